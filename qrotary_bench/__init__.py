@@ -1,0 +1,75 @@
+"""Rotary fine-tuning with compressed frozen blocks, and a harness that compares the formats.
+
+The names in `__all__` and `qrotary_bench.testing` are the public surface. They load on first use,
+so that importing the package does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qrotary_bench.backends.registry import get_backend
+    from qrotary_bench.bench.runner import compare
+    from qrotary_bench.errors import InputError, UnavailableError
+    from qrotary_bench.integrations.distributed import reduce_gradients
+    from qrotary_bench.integrations.trainer import attach_trainer
+    from qrotary_bench.loss import next_token_loss
+    from qrotary_bench.planning.choice import Choice
+    from qrotary_bench.planning.estimate import estimate
+    from qrotary_bench.planning.pick import pick_backend
+    from qrotary_bench.pretrained import load_rotary, save_rotary
+    from qrotary_bench.reports.report import Report, load_report
+    from qrotary_bench.rotary.linear import RotaryLinear
+    from qrotary_bench.rotary.rotation import Rotation, rotate
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Choice",
+    "InputError",
+    "Report",
+    "RotaryLinear",
+    "Rotation",
+    "UnavailableError",
+    "attach_trainer",
+    "compare",
+    "estimate",
+    "get_backend",
+    "load_report",
+    "load_rotary",
+    "next_token_loss",
+    "pick_backend",
+    "reduce_gradients",
+    "rotate",
+    "save_rotary",
+]
+
+_HOMES = {
+    "Choice": "planning.choice",
+    "InputError": "errors",
+    "Report": "reports.report",
+    "RotaryLinear": "rotary.linear",
+    "Rotation": "rotary.rotation",
+    "UnavailableError": "errors",
+    "attach_trainer": "integrations.trainer",
+    "compare": "bench.runner",
+    "estimate": "planning.estimate",
+    "get_backend": "backends.registry",
+    "load_report": "reports.report",
+    "load_rotary": "pretrained",
+    "next_token_loss": "loss",
+    "pick_backend": "planning.pick",
+    "reduce_gradients": "integrations.distributed",
+    "rotate": "rotary.rotation",
+    "save_rotary": "pretrained",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,74 @@
+"""Every feature that torch 2.1, the only release MS-AMP runs on, lacks or spells otherwise."""
+
+import functools
+from typing import Any
+
+import torch
+
+_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+HAS_CUSTOM_OP = _VERSION >= (2, 4)
+HAS_FUSED_CPU_ADAMW = _VERSION >= (2, 4)
+HAS_CPU_INT_MM = _VERSION >= (2, 6)
+HAS_STORAGE_WEAKREFS = _VERSION >= (2, 2)
+HAS_SCALED_MM = _VERSION >= (2, 5)
+
+
+def is_compiling() -> bool:
+    return HAS_CUSTOM_OP and torch.compiler.is_compiling()
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype that autocast gives a matmul on this device, or None when it is off."""
+    if device.type == "meta":
+        return None
+    if _VERSION >= (2, 4):
+        enabled = torch.is_autocast_enabled(device.type)
+        return torch.get_autocast_dtype(device.type) if enabled else None
+    if device.type == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
+def aminmax(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if _VERSION < (2, 3) and x.element_size() == 2:
+        return x.min(), x.max()
+    return torch.aminmax(x)
+
+
+def in_backward() -> bool:
+    """True while autograd runs, which is when checkpointing recomputes a forward."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def onednn_op(name: str) -> Any | None:
+    """One of oneDNN's quantized operators, if this build has it."""
+    if _VERSION < (2, 4) or not torch.backends.mkldnn.is_available():
+        return None
+    return getattr(torch.ops.onednn, name, None)
+
+
+def has_fast_cpu_int_mm() -> bool:
+    """`torch._int_mm` calls oneDNN only with AVX-512 VNNI. Elsewhere it is a plain loop."""
+    if not HAS_CPU_INT_MM or not torch.backends.mkldnn.is_available():
+        return False
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+    return getattr(torch.cpu, "_is_vnni_supported", bool)()
+
+
+def onednn_beats_mkl() -> bool:
+    """torch's fp32 matmul is MKL's, which leaves AVX-512 unused on AMD's CPUs. oneDNN does not."""
+    return bool(torch.backends.mkldnn.enabled) and _is_amd_with_avx512()
+
+
+@functools.cache
+def _is_amd_with_avx512() -> bool:
+    if not hasattr(torch.cpu, "get_capabilities") or not torch.backends.mkldnn.is_available():
+        return False
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkl.is_available()
+    return wide and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+
+
+def has_native_cpu_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

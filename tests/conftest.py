@@ -1,0 +1,83 @@
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import qrotary_bench as qr
+
+settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-cuda", action="store_true", help="Fail, rather than skip, without a GPU."
+    )
+    parser.addoption("--require-vendor", help="Fail unless this backend's vendor engine works.")
+
+
+def pytest_sessionstart(session):
+    if session.config.getoption("--require-cuda") and not torch.cuda.is_available():
+        pytest.exit(
+            f"This needs an NVIDIA GPU, and torch {torch.__version__} sees none. Check the driver "
+            "and that torch is a CUDA build. `tox -e bench` runs the same matrix on the CPU.",
+            returncode=1,
+        )
+    if name := session.config.getoption("--require-vendor"):
+        try:
+            qr.get_backend(name, engine="vendor")
+        except qr.UnavailableError as error:
+            pytest.exit(str(error), returncode=1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def plugins(tmp_path, monkeypatch):
+    """The example plug-in and some faulty ones, installed for this process and its workers."""
+    site, example = tmp_path / "site", Path(__file__).parents[1] / "backends" / "example-plugin"
+    (site / "plugins-1.dist-info").mkdir(parents=True)
+    shutil.copy(example / "qrotary_example.py", site)
+    (site / "broken_plugin.py").write_text("raise RuntimeError('cannot find its kernels')")
+    shutil.copy(Path(__file__).with_name("faulty_plugins.py"), site)
+    points = ["example-int8 = qrotary_example:RowInt8", "broken = broken_plugin:Backend"]
+    points += [f"{n.lower()} = faulty_plugins:{n}" for n in ("Killed", "Hangs", "Greedy", "Leaks")]
+    (site / "plugins-1.dist-info/METADATA").write_text("Name: plugins\nVersion: 1\n")
+    (site / "plugins-1.dist-info/entry_points.txt").write_text(
+        "\n".join(["[qrotary_bench.backends]", *points])
+    )
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """The real entry point, in this process and an empty folder: (status, stdout, stderr)."""
+    from qrotary_bench.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *args: None)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["qrotary-bench", *map(str, words)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return run
