@@ -1,0 +1,1 @@
+"""Tuned CPU code. It knows nothing of models."""
