@@ -1,0 +1,112 @@
+"""The `vendor` engine of `te-fp8`: Transformer Engine 2's quantizers and the GEMM of its Linear.
+
+The weight is wrapped anew for each call, so the transposed copy that the backward GEMM makes on
+Ada and Hopper is freed with the wrapper. A `te.Linear` would keep it, at 2 bytes a weight.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import transformer_engine.pytorch as te
+from torch import Tensor
+from transformer_engine.pytorch.cpp_extensions import general_gemm
+
+from qrotary_bench.backends.base import Packed
+from qrotary_bench.backends.padding import cropped, padded
+
+
+@functools.cache
+def recipe_problem(block: bool) -> str | None:
+    if not hasattr(te, "DType"):
+        return "this Transformer Engine is too old. Upgrade it to 2.20 or newer."
+    check = te.is_fp8_block_scaling_available if block else te.is_fp8_available
+    available, reason = check(return_reason=True)
+    return None if available else f"{reason} Use engine auto."
+
+
+class TeVendor:
+    """One scale per tensor. Transformer Engine does not pad, so sizes grow to `multiple`."""
+
+    multiple = 16
+    grad_format = "kFloat8E5M2"
+
+    def pack(self, weight: Tensor) -> Packed:
+        cast = self._cast(weight.float(), "kFloat8E4M3", None)
+        return cropped(cast._data, *weight.shape), cast._scale_inv.reshape(())
+
+    def unpack(self, packed: Packed, dtype: torch.dtype) -> Tensor:
+        values = self._weight(packed, torch.float32).dequantize()
+        return cropped(values, *packed[0].shape).to(dtype)
+
+    def linear(self, x: Tensor, packed: Packed, scale: Tensor | None) -> Tensor:
+        weight, cast = self._weight(packed, x.dtype), self._cast(x, "kFloat8E4M3", scale)
+        out, *_ = general_gemm(weight, cast, out_dtype=x.dtype)
+        return cropped(out, len(x), packed[0].shape[0])
+
+    def input_grad(self, grad: Tensor, packed: Packed, scale: Tensor | None) -> Tensor:
+        weight, cast = self._weight(packed, grad.dtype), self._cast(grad, self.grad_format, scale)
+        weight.update_usage(rowwise_usage=True, columnwise_usage=True)
+        out, *_ = general_gemm(
+            weight, cast, out_dtype=grad.dtype, layout="NN", grad=True, use_split_accumulator=True
+        )
+        return cropped(out, len(grad), packed[0].shape[1])
+
+    def _cast(self, x: Tensor, format_name: str, scale: Tensor | None) -> Any:
+        quantizer = self._quantizer(getattr(te.DType, format_name), x.device, scale)
+        return quantizer(padded(x, self.multiple, self.multiple))
+
+    def _quantizer(self, fp8: Any, device: torch.device, scale: Tensor | None) -> Any:
+        if scale is None:
+            return te.Float8CurrentScalingQuantizer(fp8, device, rowwise=True, columnwise=False)
+        scale, unread_amax = scale.reshape(1), scale.new_zeros(1)
+        return te.Float8Quantizer(scale, unread_amax, fp8, rowwise=True, columnwise=False)
+
+    def _weight(self, packed: Packed, dtype: torch.dtype) -> Any:
+        codes, fp8 = padded(packed[0], self.multiple, self.multiple), te.DType.kFloat8E4M3
+        return te.Float8Tensor(
+            shape=codes.shape,
+            dtype=dtype,
+            data=codes,
+            fp8_scale_inv=packed[1].reshape(1),
+            fp8_dtype=fp8,
+            quantizer=self._quantizer(fp8, codes.device, None),
+            device=codes.device,
+        )
+
+
+class TeBlockVendor(TeVendor):
+    """A scale per 128 x 128 weights, and per 1 x 128 inputs or gradients."""
+
+    multiple = 128
+    grad_format = "kFloat8E4M3"
+
+    def pack(self, weight: Tensor) -> Packed:
+        values = padded(weight.float(), 128, 128)
+        cast = _block_quantizer(dimensions=2)(values)
+        grid = cropped(cast._rowwise_scale_inv, len(values) // 128, values.shape[1] // 128)
+        return cropped(cast._rowwise_data, *weight.shape), grid
+
+    def _quantizer(self, fp8: Any, device: torch.device, scale: Tensor | None) -> Any:
+        return _block_quantizer(dimensions=1)
+
+    def _weight(self, packed: Packed, dtype: torch.dtype) -> Any:
+        codes = padded(packed[0], 128, 128)
+        return te.Float8BlockwiseQTensor(
+            shape=codes.shape,
+            dtype=dtype,
+            rowwise_data=codes,
+            rowwise_scale_inv=padded(packed[1], 1, 4),
+            columnwise_data=None,
+            columnwise_scale_inv=None,
+            fp8_dtype=te.DType.kFloat8E4M3,
+            quantizer=_block_quantizer(dimensions=2),
+            is_2D_scaled=True,
+            device=codes.device,
+        )
+
+
+def _block_quantizer(dimensions: int) -> Any:
+    return te.Float8BlockQuantizer(
+        te.DType.kFloat8E4M3, rowwise=True, columnwise=False, block_scaling_dim=dimensions
+    )

@@ -1,0 +1,79 @@
+"""Backends by name. A format's module, or a plug-in, is imported only when it is asked for."""
+
+import dataclasses
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import torch
+
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.plugin import Plugin, load_plugin
+from qrotary_bench.backends.spec import parse_spec
+from qrotary_bench.errors import InputError, UnavailableError, check_choice
+
+GROUP = "qrotary_bench.backends"
+
+BUILT_IN = {
+    "dense": "dense:Dense",
+    "fp16": "half:Fp16",
+    "bf16": "half:Bf16",
+    "bnb-blockwise": "bnb_blockwise:BnbBlockwise",
+    "bnb-int8": "bnb_int8:BnbInt8",
+    "bnb-nf4": "bnb_4bit:BnbNf4",
+    "bnb-fp4": "bnb_4bit:BnbFp4",
+    "msamp-fp8": "msamp_fp8:MsampFp8",
+    "te-fp8": "te_fp8:TeFp8",
+    "torchao-int8": "torchao_weights:TorchaoInt8",
+    "torchao-fp8": "torchao_weights:TorchaoFp8",
+    "int8": "int8:Int8",
+    "gptq-int4": "gptq:GptqInt4",
+    "gptq-int8": "gptq:GptqInt8",
+}
+
+
+def get_backend(name: str, engine: str = "auto", **options: Any) -> Backend:
+    """The backend called `name`, which may carry options: `"bnb-nf4:double_quant=true"`.
+
+    Raises `InputError` for an unknown name or option, and `UnavailableError` if no device of this
+    machine can run it on `engine`.
+    """
+    backend = build_backend(name, engine, **options)
+    try:
+        backend.engine_on(default_device())
+    except UnavailableError:
+        if backend.problem(backend.engine, torch.device("cpu")):
+            raise
+    return backend
+
+
+def build_backend(spec: str, engine: str = "auto", **options: Any) -> Backend:
+    """Check a name and its options, without asking whether it can run in this process."""
+    name, written = parse_spec(spec)
+    options = {"engine": engine, **written, **options}
+    if name not in BUILT_IN:
+        check_choice("backend", name, backend_names())
+        return load_plugin(entry_points(group=GROUP)[name], options)
+    cls = EntryPoint(name, f"{GROUP}.{BUILT_IN[name]}", GROUP).load()
+    for key in options:
+        check_choice(f"{name} option", key, [field.name for field in dataclasses.fields(cls)])
+    return cls(**options)
+
+
+def as_backend(backend: Any) -> Backend:
+    """A `Backend` from a name, or from any object with `pack` and `unpack`."""
+    if isinstance(backend, str):
+        return get_backend(backend)
+    if isinstance(backend, Backend):
+        return backend
+    if isinstance(backend, type):
+        raise InputError(f"Give an instance of the backend, {backend.__name__}(), not its class.")
+    return Plugin(inner=backend, label=getattr(backend, "name", type(backend).__name__))
+
+
+def backend_names() -> list[str]:
+    """Built-in names first. A plug-in cannot take one of them over."""
+    return [*BUILT_IN, *sorted(entry_points(group=GROUP).names - BUILT_IN.keys())]
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
