@@ -1,0 +1,112 @@
+"""Calibrated packing at the start: a block at a time, each on the packed blocks' outputs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qrotary_bench.errors import InputError, one_line
+
+# Stands for the output of the block before, so that a batch keeps only one hidden state.
+_PREVIOUS = object()
+
+
+class _Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _AllSeen(Exception):
+    pass
+
+
+def calibrate(
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    batches: Sequence[Any],
+    opened: Callable[[nn.Module], contextlib.AbstractContextManager[None]],
+) -> None:
+    """Show each block its inputs while `opened(block)` holds it active."""
+    with evaluating(model):
+        calls = [_trace(model, blocks, batch) for batch in batches]
+        hidden: list[Any] = [None] * len(batches)
+        for block in calls[0]:
+            with opened(block), torch.enable_grad():  # Layers observe only training forwards.
+                for call, previous in zip(calls, hidden, strict=True):
+                    _run(block, call.get(block), previous)
+            with torch.no_grad():
+                hidden = [_run(block, c.get(block), h) for c, h in zip(calls, hidden, strict=True)]
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _trace(model: nn.Module, blocks: Sequence[nn.Module], batch: Any) -> dict[nn.Module, _Call]:
+    """The arguments of each block's first call, in the order that the blocks run."""
+    calls: dict[nn.Module, _Call] = {}
+    last = _PREVIOUS
+
+    def record(block: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        nonlocal last
+        if block in calls:
+            return
+        calls[block] = _replaced(_Call(args, kwargs), last, _PREVIOUS)
+        last = _first(output)
+        if len(calls) == len(blocks):
+            raise _AllSeen
+
+    args, kwargs = _arguments(model, batch)
+    hooks = [block.register_forward_hook(record, with_kwargs=True) for block in blocks]
+    try:
+        with torch.no_grad(), contextlib.suppress(_AllSeen):
+            model(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(
+            f"The model refused a calibration batch ({one_line(error)}). Each must be its input: "
+            "a tensor, a tuple of arguments or a dict of keyword arguments."
+        ) from error
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return calls
+
+
+def _arguments(model: nn.Module, batch: Any) -> _Call:
+    device = next(model.parameters()).device
+
+    def moved(value: Any) -> Any:
+        return value.to(device) if isinstance(value, Tensor) else value
+
+    # A key-value cache would grow each time a block is replayed.
+    kwargs = {"use_cache": False} if hasattr(getattr(model, "config", None), "use_cache") else {}
+    if isinstance(batch, Mapping):
+        return _Call((), {**{key: moved(value) for key, value in batch.items()}, **kwargs})
+    return _Call(tuple(map(moved, batch if isinstance(batch, tuple | list) else [batch])), kwargs)
+
+
+def _run(block: nn.Module, call: _Call | None, previous: Tensor | None) -> Any:
+    if call is None:
+        return previous
+    # A block may add to its input in place, and it runs twice.
+    args, kwargs = _replaced(call, _PREVIOUS, None if previous is None else previous.clone())
+    return _first(block(*args, **kwargs))
+
+
+def _replaced(call: _Call, old: Any, new: Any) -> _Call:
+    args = tuple(new if value is old else value for value in call.args)
+    return _Call(args, {key: new if value is old else value for key, value in call.kwargs.items()})
+
+
+def _first(output: Any) -> Any:
+    first = output[0] if isinstance(output, tuple | list) else output
+    return first if isinstance(first, Tensor) else torch.empty(0)
