@@ -1,0 +1,193 @@
+"""The next-token loss, a chunk of logits at a time wherever that is the model's own loss."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from qrotary_bench.rotary.calibration import evaluating
+from qrotary_bench.workload.sequences import Batch
+
+CHUNK_TOKENS = 128
+
+
+_CHUNKABLE: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
+
+
+def next_token_loss(
+    model: Any, input_ids: Tensor, labels: Tensor | None = None, **inputs: Any
+) -> Tensor:
+    """`model(input_ids, labels=labels, **inputs).loss`, without ever holding the whole logits.
+
+    For a Hugging Face causal language model, rotary or not. `labels` default to the inputs, and
+    -100 carries no loss. A model whose loss is more than cross-entropy computes it itself.
+    """
+    if labels is None:
+        mask = inputs.get("attention_mask")
+        labels = input_ids if mask is None else input_ids.masked_fill(mask == 0, -100)
+    if model not in _CHUNKABLE:
+        _CHUNKABLE[model] = is_plain_cross_entropy(model)
+    inputs.pop("use_cache", None)
+    shifted = F.pad(labels[:, 1:], (0, 1), value=-100).flatten()
+    places = (shifted != -100).nonzero().flatten()
+    batch = Batch(input_ids, places, shifted[places], input_ids.numel(), inputs)
+    balanced = inputs.get(
+        "output_router_logits", getattr(model.config, "output_router_logits", False)
+    )
+    return NextTokenLoss(model, None, _CHUNKABLE[model] and not balanced).total(batch) / len(places)
+
+
+class NextTokenLoss:
+    """`mark(phase)` tells a memory meter what the next allocations are for."""
+
+    def __init__(self, model: Any, compute_dtype: str | None, chunked: bool | None = None) -> None:
+        self.model, self.head = model, model.get_output_embeddings()
+        device = next(model.parameters()).device.type
+        bf16 = functools.partial(torch.autocast, device, torch.bfloat16)
+        self.autocast: Callable[[], Any] = (
+            bf16 if compute_dtype == "bf16" else contextlib.nullcontext
+        )
+        with self.autocast():
+            self.chunked = is_plain_cross_entropy(model) if chunked is None else chunked
+        self.mark: Callable[[str], None] = lambda phase: None
+
+    def total(self, batch: Batch) -> Tensor:
+        """The loss summed over the batch's targets, ready for backward."""
+        self.mark("forward")
+        if not self.chunked:
+            return self._own_total(batch)
+        hidden = self._hidden(batch)
+        self.mark("logits")
+        if not torch.is_grad_enabled():
+            scores = zip(
+                self._scores(hidden, self._logits), batch.targets.split(CHUNK_TOKENS), strict=True
+            )
+            return torch.stack([F.nll_loss(*pair, reduction="sum") for pair in scores]).sum()
+        trained = [parameter for parameter in self.head.parameters() if parameter.requires_grad]
+        return _Chunked.apply(self._logits, batch.targets, hidden, *trained)
+
+    @torch.no_grad()
+    def log_probabilities(self, batch: Batch) -> Iterator[Tensor]:
+        """For the positions that carry loss, `CHUNK_TOKENS` at a time."""
+        if self.chunked:
+            yield from self._scores(self._hidden(batch), self._logits)
+        else:
+            logits = self._run(batch).logits.flatten(0, 1)
+            yield from self._scores(batch.places, logits.__getitem__)
+
+    def _scores(self, rows: Tensor, logits: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+        return (logits(chunk).float().log_softmax(-1) for chunk in rows.split(CHUNK_TOKENS))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        with self.autocast():
+            return self.head(hidden)
+
+    def _run(self, batch: Batch, **more: Any) -> Any:
+        with self.autocast():
+            return self.model(input_ids=batch.ids, use_cache=False, **(batch.inputs or {}), **more)
+
+    def _own_total(self, batch: Batch) -> Tensor:
+        labels = torch.full(batch.ids.shape, -100, device=batch.ids.device)
+        labels.view(-1)[batch.places + 1] = batch.targets
+        with self.head.register_forward_pre_hook(lambda *_: self.mark("logits")):
+            return self._run(batch, labels=labels).loss * len(batch.targets)
+
+    def _hidden(self, batch: Batch) -> Tensor:
+        """The head's input at the positions that carry loss."""
+
+        def stop(hidden: Tensor) -> Tensor:
+            raise _Reached(hidden)
+
+        try:
+            with _forward_replaced(self.head, stop):
+                self._run(batch)
+        except _Reached as reached:
+            return reached.args[0].flatten(0, 1).index_select(0, batch.places)
+        raise RuntimeError("The model never called its head.")
+
+
+class _Chunked(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits exist, so that none is computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, head: Any, targets: Tensor, hidden: Tensor, *trained: Tensor) -> Tensor:
+        ctx.grads = [torch.zeros_like(tensor) for tensor in (hidden, *trained)]
+        chunks = (t.split(CHUNK_TOKENS) for t in (hidden.detach(), targets, ctx.grads[0]))
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for rows, wanted, into in zip(*chunks, strict=True):
+            total += _add_gradients(
+                head, wanted, (rows.detach().requires_grad_(), *trained), (into, *ctx.grads[1:])
+            )
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        if grads is None:
+            raise RuntimeError("This loss has been through backward already. Compute it again.")
+        return None, None, *(grad.mul_(factor) for grad in grads)
+
+
+def _add_gradients(
+    head: Any, targets: Tensor, inputs: Sequence[Tensor], sums: Sequence[Tensor]
+) -> Tensor:
+    """One chunk's summed loss. `inputs` are its hidden states and the head's parameters."""
+    with torch.enable_grad():
+        logits = head(inputs[0])
+    # Softmax minus the targets, worked out in place: autograd would hold three such tensors.
+    scores, targets = logits.detach().float(), targets.unsqueeze(1)
+    scores.sub_(scores.amax(1, keepdim=True))
+    chosen, totals = scores.gather(1, targets), scores.exp_().sum(1, keepdim=True)
+    scores.div_(totals).scatter_add_(1, targets, torch.full_like(chosen, -1))
+    for into, grad in zip(
+        sums, torch.autograd.grad(logits, inputs, scores.to(logits.dtype)), strict=True
+    ):
+        into.add_(grad)
+    return (totals.log() - chosen).sum()
+
+
+class _Reached(Exception):
+    pass
+
+
+@torch.no_grad()
+def is_plain_cross_entropy(model: Any) -> bool:
+    """Whether the model's loss is the cross-entropy of its head's output, and nothing else.
+
+    The head's output is replaced twice. Large logits show soft caps and scales (Gemma 2, Cohere,
+    Granite); logits that leave no cross-entropy show an added term (a router's balance loss).
+    """
+    head = model.get_output_embeddings()
+    if head is None or not hasattr(head, "out_features"):
+        return False
+    size, device = head.out_features, next(model.parameters()).device
+    ids = torch.arange(1, 5, device=device).view(1, 4) % size
+    large = 100 * torch.arange(4.0 * size, device=device).sin().view(1, 4, size)
+    certain = 100 * F.one_hot(ids.roll(-1), size).float()
+    for logits in (large, certain):
+        with evaluating(model), _forward_replaced(head, lambda _, out=logits: out.clone()):  # type: ignore[misc]
+            result = model(input_ids=ids, labels=ids, use_cache=False)
+        expected = F.cross_entropy(logits[0, :-1], ids[0, 1:])
+        if not torch.equal(result.logits.float(), logits):
+            return False
+        if not torch.isclose(result.loss.float(), expected, rtol=1e-6, atol=1e-9):
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def _forward_replaced(
+    module: torch.nn.Module, forward: Callable[[Tensor], Tensor]
+) -> Iterator[None]:
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]

@@ -1,0 +1,43 @@
+"""From what the user calls a model to a local folder."""
+
+import re
+from pathlib import Path
+
+from qrotary_bench.errors import InputError, one_line
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_OFFLINE = "To try the command without a download, use --model tiny."
+
+
+def model_folder(name: str, weights: bool = True, trust_remote_code: bool = False) -> Path:
+    """A folder as it is, or a Hub model's snapshot with only the files that we read."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise InputError(f"{name} is a file. Give the model's folder, or its config.json.")
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith(".json"):
+        raise InputError(f"There is no model at {name}. Check the path. {_OFFLINE}")
+    patterns = _SMALL_FILES + (["*.py"] if trust_remote_code else [])
+    folder = _download(name, patterns + (["model*.safetensors"] if weights else []))
+    if weights and not any(folder.glob("model*.safetensors")):
+        folder = _download(name, [*patterns, "pytorch_model*.bin"])
+    return folder
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except errors.GatedRepoError as error:
+        cause = "is gated. Accept its terms on huggingface.co and run `hf auth login`."
+        raise InputError(f"The model {name} {cause} {_OFFLINE}") from error
+    except errors.RepositoryNotFoundError as error:
+        cause = "is neither a folder nor a Hub model that you can read. Check the name."
+        raise InputError(f"The model {name} {cause} {_OFFLINE}") from error
+    except Exception as error:  # The client raises many kinds for a network that is down.
+        cause = f"is not a folder, and could not be downloaded ({one_line(error)[:120]})."
+        raise InputError(
+            f"The model {name} {cause} Check the name and the network. {_OFFLINE}"
+        ) from error

@@ -1,0 +1,35 @@
+"""A model's tokenizer, or one token per byte for a model that has none."""
+
+from pathlib import Path
+from typing import Any
+
+from qrotary_bench.errors import InputError, one_line
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _FILES)
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The Rust library raises a bare Exception.
+        raise InputError(
+            f"Cannot load the tokenizer in {folder} ({one_line(error)}). Download it again."
+        ) from error
+
+
+def byte_tokenizer() -> Any:
+    """256 bytes and an end token."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>")
