@@ -1,0 +1,1 @@
+"""Rotation under other libraries: Hugging Face's Trainer, and torch.distributed."""

@@ -1,0 +1,117 @@
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from support import Net, changed, hf_model, loss_of, snapshot, train, uncalibrated
+from transformers import AutoModelForCausalLM
+from user_loops import make_trainer
+
+import qrotary_bench as qr
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def trained(out, resume=None, kind="llama", **details):
+    torch.manual_seed(0)
+    model = hf_model(kind, vocab_size=257, attention_dropout=0.1)
+    trainer, rotation = make_trainer(out, model=model, **details)
+    before = snapshot(model)
+    qr.attach_trainer(trainer, rotation)
+    trainer.train(resume_from_checkpoint=resume)
+    return before, model
+
+
+@uncalibrated
+@pytest.mark.parametrize(
+    "details",
+    [
+        {},
+        {"bf16": True, "activation_checkpointing": True, "gradient_accumulation_steps": 2},
+        {"backend": "msamp-fp8:scaling=delayed", "optim": "adamw_bnb_8bit"},
+        {"backend": "gptq-int8", "optim": "adafactor"},
+        {"kind": "mixtral"},
+        {"kind": "gpt_neox"},
+        {"trl": True, "bf16": True},
+    ],
+    ids=str,
+)
+def test_every_block_trains_and_a_resumed_run_equals_an_unbroken_one(details):
+    if details.get("trl"):
+        pytest.importorskip("trl")
+    before, whole = trained("whole", **details)
+    assert changed(before, whole) == {name for name in before if ".layers." in name}
+    _, resumed = trained("resumed", "whole/checkpoint-4", **details)
+    assert not changed(snapshot(whole), resumed)
+    assert not changed(snapshot(whole), AutoModelForCausalLM.from_pretrained("whole/checkpoint-12"))
+
+
+def test_with_every_block_active_it_is_the_stock_trainer():
+    model = hf_model().requires_grad_(False)
+    model.model.layers.requires_grad_(True)
+    for each in (model, stock := copy.deepcopy(model)):
+        trainer, rotation = make_trainer("out", "dense", each, {"active_blocks": 3})
+        rotation.unwrap() if each is stock else qr.attach_trainer(trainer, rotation)
+        trainer.train()
+    assert not changed(snapshot(stock), model)
+
+
+@pytest.mark.parametrize("mistake", ["nothing", "unattached optimizer", "another optimizer"])
+def test_a_trainer_that_would_train_a_part_raises_before_its_first_step(mistake):
+    trainer, rotation = make_trainer("out")
+    optimizer, before = torch.optim.AdamW(rotation.parameters()), snapshot(trainer.model)
+    if mistake == "unattached optimizer":
+        trainer.optimizer = optimizer
+    elif mistake == "another optimizer":
+        rotation.attach(optimizer)
+    del rotation
+    with pytest.raises(qr.InputError, match="attach_trainer"):
+        trainer.train()
+    assert not changed(before, trainer.model)
+
+
+def test_so_does_any_optimizer_that_lacks_blocks_and_no_other():
+    model, other = Net(), Net()
+    rotation = qr.rotate(model, "fp16")
+    loss_of(model).backward()
+    partial = torch.optim.SGD(p for p in model.parameters() if p.requires_grad)
+    with pytest.raises(qr.InputError, match="1 of the rotation's 4 blocks"):
+        partial.step()
+    torch.optim.SGD(other.parameters()).step()
+    torch.optim.SGD(rotation.parameters()).step()  # To rotate by advance().
+    rotation.unwrap()
+    partial.step()
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_rotation_that_never_moves_warns_once(by_hand, recwarn):
+    model = Net()
+    rotation = qr.rotate(model, "fp16", interval=2)
+    optimizer = torch.optim.SGD(rotation.parameters())
+    train(model, optimizer, 2)
+    if by_hand:
+        rotation.advance()
+    train(model, optimizer, 5)
+    assert sum("has not moved" in str(warning.message) for warning in recwarn) == (not by_hand)
+
+
+def test_other_set_ups_that_cannot_work():
+    trainer, rotation = make_trainer("out", max_steps=6)
+    with pytest.raises(qr.InputError, match="own model"):
+        qr.attach_trainer(trainer, qr.rotate(hf_model(), "fp16"))
+    qr.attach_trainer(trainer, rotation)
+    with pytest.raises(qr.InputError, match="already"):
+        qr.attach_trainer(trainer, rotation)
+    with pytest.raises(qr.InputError, match=r"would never train.*an interval of 2"):
+        trainer.train()
+
+    trained("out")
+    Path("out/checkpoint-4/rotation-0.safetensors").unlink()
+    with pytest.raises(qr.InputError, match="load_rotary"):
+        trained("out", "out/checkpoint-4")
+    pytest.importorskip("trl")
+    with pytest.raises(qr.InputError, match="embeddings='dense'"):
+        trained("sft", trl=True, bf16=False, options={"embeddings": "packed"})
