@@ -1,0 +1,1 @@
+"""From records to statistics, tables and pages. Nothing here touches a model."""

@@ -1,0 +1,94 @@
+"""The record of one run: a JSON file that every later release must go on reading."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qrotary_bench.errors import InputError, one_line
+
+FORMAT_VERSION = 1
+REFERENCE = "dense"
+
+Record = dict[str, Any]
+
+_SHAPE: dict[str, Any] = {
+    "label": str,
+    "spec": str,
+    "baseline": bool,
+    "seed": int,
+    "lr": float | int,
+    "status": str,
+    "detail": str,
+    "engine": str | None,
+    **dict.fromkeys(("settings", "model", "data", "versions", "hardware"), dict),
+    **dict.fromkeys(("metrics", "memory", "heldout"), dict),
+    **dict.fromkeys(("notes", "probe_seconds", "steps", "layers"), list),
+}
+# Settings that need not be equal for losses to pair. The digests stand for the model and the data.
+_FREE = {"model", "data", "eval_data", "engine", "device", "seeds", "encoding", "trust_remote_code"}
+_FREE |= {f"{kind}_column" for kind in ("text", "prompt", "answer", "messages")}
+
+
+def new_record(
+    entry: Mapping[str, Any],
+    seed: int,
+    lr: float,
+    shared: Mapping[str, Any],
+    result: Mapping[str, Any],
+) -> Record:
+    blank = {key: kind() if kind in (dict, list) else None for key, kind in _SHAPE.items()}
+    head = {"format_version": FORMAT_VERSION, **blank, **entry, "seed": seed, "lr": lr}
+    return {**head, **shared, **result}
+
+
+def read_records(folder: Path) -> list[Record]:
+    """In the order in which they were first made."""
+    return [_read(path) for path in sorted((folder / "runs").glob("[!.]*.json"))]
+
+
+def best_rate(records: Sequence[Record]) -> float:
+    """Among one row's runs, the rate with the lowest validation loss on the sweep's seed."""
+    swept = [record for record in records if record["seed"] == records[0]["seed"]]
+    scores = {
+        record["lr"]: (record["status"] != "ok", record["metrics"].get("validation_loss", math.inf))
+        for record in swept
+    }
+    return min(scores, key=scores.__getitem__)
+
+
+def differences(a: Mapping[str, Any], b: Mapping[str, Any], strict: bool = False) -> list[str]:
+    """Why two runs cannot be paired. With `strict`, why they cannot share a folder."""
+    found = [part for part in ("model", "data") if a[part]["digest"] != b[part]["digest"]]
+    configs = {run["model"].get("config_digest") for run in (a, b)} - {None}
+    found += ["the model's config"] * (len(configs) > 1 and "model" not in found)
+    free = _FREE - {"engine", "device", "seeds"} if strict else _FREE
+    for key in [key for key in a["settings"] if key in b["settings"] and key not in free]:
+        if a["settings"][key] != b["settings"][key]:
+            found.append(f"{key} ({a['settings'][key]} and {b['settings'][key]})")
+    return found
+
+
+def _read(path: Path) -> Record:
+    remedy = "Remove it, and run the comparison again to replace it."
+    try:
+        record = json.loads(path.read_bytes(), parse_constant=_refuse)
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({one_line(error)}). {remedy}") from error
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} is not a run's record. Move it out of the folder.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade qrotary-bench."
+        )
+    for key, kind in _SHAPE.items():
+        if key not in record or not isinstance(record[key], kind):
+            raise InputError(f"{path} is damaged: its {key} is missing or misshapen. {remedy}")
+    return record
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"it holds {constant}, which no run writes")

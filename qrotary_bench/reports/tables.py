@@ -1,0 +1,136 @@
+"""Rows and records as pandas tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from qrotary_bench.reports.records import Record
+from qrotary_bench.reports.rows import Row, reference_for
+from qrotary_bench.reports.statistics import speed
+
+COMPONENTS = [
+    "packed_weights",
+    "dense_weights",
+    "active_weights",
+    "gradients",
+    "optimizer_state",
+    "activations",
+    "logits",
+    "other",
+]
+_MEASURED = [
+    "frozen_bytes_per_param",
+    "peak_device_bytes",
+    "peak_rss_bytes",
+    "master_bytes",
+    "initial_loss",
+    "eval_loss",
+    "export_loss",
+    "weight_error",
+    "kl",
+    "trained_fraction",
+    "optimizer_bytes_per_param",
+    "peak_reserved_bytes",
+    "validation_loss",
+]
+_FIGURES = [
+    *_MEASURED[:4],
+    "tokens_per_s",
+    *_MEASURED[4:7],
+    *("loss_delta", "loss_delta_low", "loss_delta_high"),
+    *_MEASURED[7:],
+    *(
+        "tokens_per_s_low",
+        "tokens_per_s_high",
+        "speed_ratio",
+        "speed_ratio_low",
+        "speed_ratio_high",
+    ),
+    *("update_survival", "lr", "seeds", "steps"),
+    *(f"{component}_bytes" for component in COMPONENTS),
+]
+
+
+def summary_table(rows: Sequence[Row]) -> pd.DataFrame:
+    columns = ["backend", "engine", "status", "detail", *_FIGURES, "hardware"]
+    table = pd.DataFrame([_summary(row, reference_for(row, rows)) for row in rows], columns=columns)
+    return table.astype(dict.fromkeys(_FIGURES, float))
+
+
+def record_table(records: Sequence[Record], part: str) -> pd.DataFrame:
+    """`steps` or `layers` of every run."""
+    keys = {
+        "steps": "step loss seconds tokens active",
+        "layers": "layer parameters weight_error distance",
+    }
+    rows = [
+        {"backend": r["label"], "engine": r["engine"], "seed": r["seed"], "lr": r["lr"], **item}
+        for r in records
+        for item in r[part]
+    ]
+    table = pd.DataFrame(rows, columns=["backend", "engine", "seed", "lr", *keys[part].split()])
+    if part == "steps":
+        table["active"] = table["active"].map(" ".join)
+    return table
+
+
+def hardware_name(hardware: dict[str, Any]) -> str:
+    if not hardware:
+        return ""
+    cpu = f"{hardware['cpu']} ({hardware['instructions']}, {hardware['threads']} threads)"
+    return f"{hardware['gpu']}, with {cpu}" if hardware["gpu"] else cpu
+
+
+def _summary(row: Row, reference: Row | None) -> dict[str, Any]:
+    first, failure = row.chosen[0], row.failure
+    values: dict[str, Any] = {
+        "backend": row.label,
+        "engine": first["engine"],
+        "status": failure["status"] if failure else "ok",
+        "hardware": hardware_name(first["hardware"]),
+        "lr": first["lr"],
+        "seeds": len(row.chosen),
+    }
+    if failure:
+        seed = f"Seed {failure['seed']}: " if len(row.chosen) > 1 else ""
+        return {**values, "detail": seed + failure["detail"]}
+    heaviest = max(row.chosen, key=lambda record: record["metrics"]["peak_device_bytes"])
+    values.update({name: row.metric(name) for name in _MEASURED})
+    values.update({f"{name}_bytes": heaviest["memory"].get(name, 0) for name in COMPONENTS})
+    values["steps"] = min(len(record["steps"]) for record in row.chosen)
+    values["update_survival"] = first.get("update_survival")
+    intervals = {"tokens_per_s": speed(row.speeds, row.drift) if row.speeds else None}
+    if reference:
+        intervals.update(loss_delta=row.loss_over(reference), speed_ratio=row.speed_over(reference))
+    for name, interval in intervals.items():
+        values.update(zip((name, f"{name}_low", f"{name}_high"), interval or (), strict=False))
+    notes = [note for record in row.chosen[:1] for note in record["notes"]]
+    return {**values, "detail": " ".join(notes + _reasons(values, row, reference))}
+
+
+def _reasons(values: dict[str, Any], row: Row, reference: Row | None) -> list[str]:
+    """Why each empty figure is empty."""
+
+    def lacks(name: str) -> bool:
+        return values.get(name) is None
+
+    reasons = []
+    if lacks("tokens_per_s") and row.chosen[0].get("shared_device"):
+        reasons.append("No speed: runs shared a device; name each once in --devices.")
+    elif lacks("tokens_per_s"):
+        reasons.append("No speed: the run ended before one whole pass; raise --steps.")
+    elif reference and reference.hardware != row.hardware:
+        reasons.append("No speed ratio: dense ran on other hardware.")
+    if reference is None:
+        reasons.append("No loss_delta: there is no finished dense run.")
+    elif lacks("loss_delta"):
+        reasons.append("No loss_delta: dense ran with other seeds.")
+    elif lacks("loss_delta_low"):
+        reasons.append("No loss interval: only one sequence is held out.")
+    if lacks("frozen_bytes_per_param"):
+        also = " or weight_error" if lacks("weight_error") else ""
+        reasons.append(f"No frozen bytes{also}: no matrix is held frozen in a format.")
+    if lacks("peak_rss_bytes"):
+        reasons.append("No peak_rss_bytes: this system does not report it.")
+    return reasons
