@@ -1,0 +1,1 @@
+"""The harness: one fresh process per run, and what it measures."""

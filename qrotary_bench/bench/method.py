@@ -1,0 +1,70 @@
+"""A way to fine-tune, as the harness sees it: a rotation under some backend, or a baseline."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Method:
+    """Matrices go by their names in the stock model."""
+
+    model: Any
+    engine = "vendor"
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
+    def attach(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        """The optimizer to step."""
+        return optimizer
+
+    def active(self) -> list[str]:
+        return []
+
+    def passes(self, steps: int) -> int:
+        """Whole passes after `steps` steps. Without rotation every step is one."""
+        return steps
+
+    def freeze_all(self) -> None:
+        """Pack everything that is ever packed, so that a loss does not depend on the position."""
+
+    def resume(self) -> None:
+        """Undo `freeze_all`."""
+
+    def heavy_positions(self, steps: int) -> Iterator[int]:
+        """Go to each position that may need the most memory, and yield the steps to take there."""
+        yield 2
+
+    def fixed_position(self) -> None:
+        """Go to a position that is the same in every process."""
+
+    def shipped(self, name: str) -> Tensor:
+        """The Parameter as the user would export it."""
+        return self.model.get_parameter(name).detach()
+
+    def trained(self, name: str) -> bool:
+        """False if it differs from the original only because it was rounded."""
+        return True
+
+    def unchanged(self, name: str) -> Tensor | None:
+        """Before training, the model's own copy of the original, if it has one."""
+        return self.shipped(name)
+
+    def as_packed(self, name: str) -> Tensor | None:
+        """The matrix as it computes while frozen; None if it is not frozen in any format."""
+        return None
+
+    def frozen_tensors(self) -> tuple[list[Tensor], int]:
+        """All that the frozen matrices hold on the device now, and how many weights they are."""
+        return [], 0
+
+    def master_bytes(self) -> int:
+        return 0
+
+    def notes(self) -> list[str]:
+        return []
+
+    def details(self) -> dict[str, Any]:
+        return {}

@@ -1,0 +1,31 @@
+"""Backends that end their worker in each of the ways that the harness must survive."""
+
+import os
+import signal
+import time
+
+import torch
+from qrotary_example import RowInt8
+
+
+class Killed(RowInt8):
+    def pack(self, weight):
+        print("about to die", flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Hangs(RowInt8):
+    def pack(self, weight):
+        with open(os.environ["HANG_MARKER"], "w") as file:  # noqa: PTH123
+            file.write(str(os.getpid()))
+        time.sleep(300)
+
+
+class Greedy(RowInt8):
+    def pack(self, weight):
+        return (torch.empty(2**60, dtype=torch.uint8),)
+
+
+class Leaks(RowInt8):
+    def pack(self, weight):
+        raise RuntimeError(f"refused <b>[red]{os.environ['HF_TOKEN']}")
