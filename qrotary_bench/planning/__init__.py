@@ -1,0 +1,1 @@
+"""Predicting memory from a config, and choosing what fits."""

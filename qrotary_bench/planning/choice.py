@@ -1,0 +1,75 @@
+"""What `pick` chose, as a command and as Python."""
+
+import dataclasses
+from typing import Any
+
+import pandas as pd
+from transformers import PreTrainedModel
+
+from qrotary_bench.bench.learner import checkpointing_switch
+from qrotary_bench.bench.settings import StepSettings, shared_fields
+from qrotary_bench.reports.display import flags
+from qrotary_bench.rotary.settings import RotationSettings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Choice:
+    """`qr.load_rotary(name, choice.backend, **choice.options)` sets it up, as does `qr.rotate`.
+
+    Turn checkpointing on yourself if `checkpointing` is true; `python` shows how.
+    """
+
+    backend: str
+    active_blocks: int | None
+    checkpointing: bool
+    embeddings: str
+    options: dict[str, Any]
+    need_bytes: int
+    budget_bytes: int
+    command: str = dataclasses.field(repr=False)
+    python: str = dataclasses.field(repr=False)
+    notes: list[str] = dataclasses.field(repr=False)
+    candidates: pd.DataFrame = dataclasses.field(repr=False, compare=False)
+
+
+def make_choice(
+    backend: str, settings: StepSettings, need: int, budget: int, table: pd.DataFrame
+) -> Choice:
+    defaults = dataclasses.asdict(StepSettings(compute_dtype="fp32"))
+    values = shared_fields(settings, StepSettings)
+    always = ("model", "seq_len", "batch_size", "embeddings")
+    values = {
+        name: value for name, value in values.items() if value != defaults[name] or name in always
+    }
+    options = {k: v for k, v in values.items() if hasattr(RotationSettings, k)}
+    command = flags({**values, "backends": backend, "no_reference": True})
+
+    spec = backend if settings.engine == "auto" else f"{backend}:engine={settings.engine}"
+    loading = {k: v for k, v in values.items() if k in (*options, "device", "trust_remote_code")}
+    arguments = ", ".join(
+        [repr(settings.model), repr(spec), *(f"{k}={v!r}" for k, v in loading.items())]
+    )
+    lines = ["import qrotary_bench as qr", f"model, rotation = qr.load_rotary({arguments})"]
+    lines += [f"model.{checkpointing_switch(PreTrainedModel)}()"] * bool(settings.checkpointing)
+    notes = [
+        f"The need is for batches of {settings.batch_size} x {settings.seq_len} tokens, with the "
+        "loss from qr.next_token_loss: whole logits take more."
+    ]
+    notes.append(
+        " ".join(["To fine-tune: qrotary-bench train", *flags({**values, "backend": backend})])
+    )
+    if settings.device != "cpu":
+        notes.append("It is an estimate, whose method was checked on one kind of GPU, an H200.")
+    return Choice(
+        backend=backend,
+        active_blocks=settings.active_blocks,
+        checkpointing=bool(settings.checkpointing),
+        embeddings=settings.embeddings,
+        options=options,
+        need_bytes=need,
+        budget_bytes=budget,
+        command=" ".join(["qrotary-bench compare", *command]),
+        python="\n".join(lines),
+        notes=notes,
+        candidates=table,
+    )

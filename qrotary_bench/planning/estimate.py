@@ -1,0 +1,151 @@
+"""`estimate`: the peak on the device, in host memory and on disk, from a config alone."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+import torch
+
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.bench.defaults import with_device, with_rotation
+from qrotary_bench.bench.entries import backend_specs
+from qrotary_bench.bench.options import build
+from qrotary_bench.bench.settings import StepSettings
+from qrotary_bench.errors import InputError, UnavailableError, one_line
+from qrotary_bench.planning.costs import Costs
+from qrotary_bench.planning.inventory import Inventory, take_inventory
+from qrotary_bench.planning.runtime import CUDA_HOST_BYTES, CUDA_WORKSPACE_BYTES, runtime_bytes
+from qrotary_bench.planning.settings import EstimateSettings
+from qrotary_bench.planning.trace import Trace
+from qrotary_bench.reports.tables import COMPONENTS
+from qrotary_bench.rotary.masters import MasterStore
+from qrotary_bench.workload.model import ModelChoice
+from qrotary_bench.workload.skeleton import build_skeleton
+
+# What glibc and oneDNN hold beside the live tensors: an allowance set above the runs in reports/.
+_HEAP_SLACK_BYTES = 448 * 2**20
+_GROWING_SLACK, _MOST_GROWING_SLACK_BYTES = 0.15, 512 * 2**20
+_FIGURES = [
+    *(
+        "frozen_bytes_per_param",
+        "peak_device_bytes",
+        "peak_rss_bytes",
+        "master_bytes",
+        "disk_bytes",
+    ),
+    *(f"{component}_bytes" for component in COMPONENTS),
+]
+_CUDA = "Without the CUDA context. The method was checked on one kind of GPU, an H200."
+
+
+def estimate(model: Any = None, **options: Any) -> pd.DataFrame:
+    """Predict each backend's memory at the worst rotation, with no weights and no GPU.
+
+    `model` is what `compare` takes, or a loaded Hugging Face model or config. The other arguments
+    are the flags of `qrotary-bench estimate`. The columns are named as in a report's summary.
+    """
+    settings, choice = resolve(EstimateSettings, model, options)
+    return Planner(choice, settings, lambda message: None).table()
+
+
+def resolve(
+    cls: Any, model: Any, options: dict[str, Any], known: Any = ()
+) -> tuple[Any, ModelChoice]:
+    config = getattr(model, "config", model)
+    if hasattr(config, "model_type"):
+        name = config.name_or_path or "MODEL"
+        settings = build(cls, {**options, "model": name}, known)
+        return settings, ModelChoice(name, config, None, False, settings.trust_remote_code)
+    if isinstance(model, torch.nn.Module):
+        raise InputError(
+            "Only a Hugging Face language model can be planned for. Give one, or its name."
+        )
+    settings = build(cls, {**options, "model": model}, known)
+    return settings, ModelChoice.find(settings.model, settings.trust_remote_code, weights=False)
+
+
+class Planner:
+    """Keeps traces and costs, so that asking about many set-ups is cheap."""
+
+    def __init__(self, model: ModelChoice, settings: Any, say: Callable[[str], None]) -> None:
+        self.model, self.settings = model, with_device(settings, must_exist=False)
+        model.check_length(settings.seq_len)
+        self.target = torch.device(self.settings.device)
+        self.is_here = (
+            self.target.type == "cpu" or (self.target.index or 0) < torch.cuda.device_count()
+        )
+        self.device = self.target if self.is_here else torch.device("cpu")
+        self.dtype = self.settings.dtype
+        self._runtime = runtime_bytes() if self.target.type == "cpu" else None
+        self.specs = list(
+            dict.fromkeys(backend_specs(settings.backends, settings.engine, self.device, say))
+        )
+        self.skeleton = build_skeleton(model.config, trust_remote_code=settings.trust_remote_code)
+        self._trace = functools.cache(functools.partial(Trace, model.config))
+        self.inventory = functools.cache(self._inventory)
+        self.costs = functools.cache(
+            lambda spec: Costs(self.backend(spec), self.device, self.dtype)
+        )
+
+    def table(self) -> pd.DataFrame:
+        settings = with_rotation(self.settings, self.skeleton)[0]
+        rows = [self.row(spec, settings) for spec in self.specs]
+        table = pd.DataFrame(rows, columns=["backend", "engine", "status", "detail", *_FIGURES])
+        return table.astype(dict.fromkeys(_FIGURES, float))
+
+    def backend(self, spec: str) -> Backend:
+        """For a GPU that is not here, the engine on this CPU that allocates most like its own."""
+        backend = build_backend(spec, self.settings.engine)
+        if not self.is_here and backend.engine == "auto":
+            named = (
+                dataclasses.replace(backend, engine=e) for e in backend.engines if e != "fused"
+            )
+            backend = next((b for b in named if not b.problem(b.engine, self.device)), backend)
+        backend.engine_on(self.device)
+        return backend
+
+    def row(self, spec: str, settings: StepSettings) -> dict[str, Any]:
+        try:
+            backend, costs = self.backend(spec), self.costs(spec)
+            inventory = self.inventory(settings)
+            packed = inventory.packed_bytes(costs)
+        except UnavailableError as error:
+            return {"backend": spec, "status": "unavailable", "detail": str(error)}
+        except Exception as error:  # A plug-in's own code.
+            return {"backend": spec, "status": "crashed", "detail": one_line(error)}
+        parts = self._trace(settings, backend.calibrates).peak(costs)
+        place = "none" if backend.lossless else MasterStore(settings.master).kind_for(self.target)
+        masters = 0 if place == "none" else 4 * inventory.packed_weights
+        if place == "host" and self.target.type == "cuda":
+            masters = inventory.pinned_master_bytes
+        in_memory = masters if place == "host" else 0
+        if self.target.type == "cpu":
+            parts["other"] = parts.get("other", 0) + in_memory
+            tensors = max(sum(parts.values()), packed + inventory.evaluation_bytes + in_memory)
+        else:
+            parts["other"] = parts.get("other", 0) + CUDA_WORKSPACE_BYTES
+            tensors = in_memory + inventory.loading_bytes
+        return {
+            "backend": spec,
+            "engine": backend.engine_on(self.device),
+            "status": "ok",
+            "detail": "" if self.target.type == "cpu" else _CUDA,
+            "frozen_bytes_per_param": packed / inventory.packed_weights if packed else None,
+            "peak_device_bytes": sum(parts.values()),
+            "peak_rss_bytes": self.resident(tensors),
+            "master_bytes": masters,
+            "disk_bytes": masters if place == "disk" else 0,
+            **{f"{component}_bytes": parts.get(component, 0) for component in COMPONENTS},
+        }
+
+    def resident(self, tensors: int) -> int:
+        """What the system sees of a process that holds this much in tensors."""
+        slack = min(_GROWING_SLACK * tensors, _MOST_GROWING_SLACK_BYTES) + _HEAP_SLACK_BYTES
+        runtime = self._runtime.result() if self._runtime else CUDA_HOST_BYTES
+        return round(runtime + tensors + slack)
+
+    def _inventory(self, settings: StepSettings) -> Inventory:
+        return take_inventory(self.skeleton, settings.rotation())

@@ -1,0 +1,48 @@
+"""A model's weights, counted by what a rotation does with them."""
+
+import collections
+import dataclasses
+from typing import Any
+
+from qrotary_bench.backends.base import Shape
+from qrotary_bench.planning.costs import Costs
+from qrotary_bench.rotary.masters import pinned_bytes
+from qrotary_bench.rotary.plan import make_plan
+from qrotary_bench.rotary.settings import RotationSettings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inventory:
+    shapes: collections.Counter[Shape]  # Of the matrices that a backend is given.
+    block_sizes: list[int]
+    dense_bytes: int
+    pinned_master_bytes: int
+    evaluation_bytes: int  # Beside the packed weights, while the masters are evaluated.
+    loading_bytes: int
+
+    @property
+    def packed_weights(self) -> int:
+        return sum(rows * columns * count for (rows, columns), count in self.shapes.items())
+
+    def packed_bytes(self, costs: Costs) -> int:
+        return sum(costs.bytes("packed", *shape, 0) * count for shape, count in self.shapes.items())
+
+
+def take_inventory(skeleton: Any, settings: RotationSettings) -> Inventory:
+    plan = make_plan(skeleton, settings)
+    layouts = {p: m.layout for m in plan.mounts for p in m.module.parameters() if p in plan.packed}
+    parts = [part for parameter, layout in layouts.items() for part in layout.split(parameter.data)]
+    modules = [block.module for block in plan.blocks if block.module]
+    inside = {parameter for module in modules for parameter in module.parameters()}
+    dense = sum(tensor.nbytes for tensor in plan.dense)
+    unpacked = sum(parameter.nbytes for parameter in layouts if parameter not in inside)
+    largest = max(parameter.nbytes for parameter in skeleton.parameters())
+    block = max(sum(parameter.nbytes for parameter in module.parameters()) for module in modules)
+    return Inventory(
+        shapes=collections.Counter((part.shape[0], part.shape[1]) for part in parts),
+        block_sizes=[sum(p.numel() for p in b.parameters) for b in plan.blocks if b.parameters],
+        dense_bytes=dense,
+        pinned_master_bytes=sum(pinned_bytes(parameter.nbytes) for parameter in layouts),
+        evaluation_bytes=dense + max(unpacked + block + largest, 2 * largest),
+        loading_bytes=2 * largest,
+    )

@@ -1,0 +1,214 @@
+"""`pick`: the best set-up that fits a memory budget."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+
+from qrotary_bench.bench.defaults import with_rotation
+from qrotary_bench.errors import InputError, UnavailableError, one_line
+from qrotary_bench.host import available_bytes
+from qrotary_bench.planning.choice import Choice, make_choice
+from qrotary_bench.planning.estimate import Planner, resolve
+from qrotary_bench.planning.runtime import cuda_need
+from qrotary_bench.planning.scores import Score, from_report, probe
+from qrotary_bench.planning.settings import PickSettings, parse_size
+from qrotary_bench.reports.units import size
+from qrotary_bench.workload.model import ModelChoice
+
+_CHECKPOINTING_TIME = 4 / 3  # One more forward through the half of the model that backward covers.
+
+_COLUMNS = [
+    "backend",
+    "chosen",
+    "active_blocks",
+    "checkpointing",
+    "embeddings",
+    "need_bytes",
+    "reason",
+]
+
+
+def pick_backend(model: Any = None, memory: str | int | None = None, **options: Any) -> Choice:
+    """Choose the backend, active blocks, checkpointing and embeddings for a memory budget.
+
+    `model` is as for `estimate`, and the other arguments are the flags of `qrotary-bench pick`.
+    Raises `UnavailableError`, saying by how much, if nothing fits.
+    """
+    budget = None if memory is None else str(memory)
+    settings, found = resolve(PickSettings, model, {**options, "memory": budget})
+    search = Search(found, settings, lambda message: None)
+    if search.choice is None:
+        raise UnavailableError(search.shortfall())
+    return search.choice
+
+
+class _Candidate(NamedTuple):
+    backend: str
+    settings: PickSettings
+
+
+class Search:
+    """Tries set-ups from the most preferred down, and stops at the first that fits."""
+
+    def __init__(
+        self, model: ModelChoice, settings: PickSettings, say: Callable[[str], None]
+    ) -> None:
+        budget = parse_size(settings.memory) if settings.memory else None
+        measured, source = from_report(settings.report) if settings.report else (None, model.name)
+        if source != model.name:
+            say(f"The report was measured on {source}, not on {model.name}.")
+        if measured and settings.backends == ("all",):
+            settings = dataclasses.replace(settings, backends=tuple(measured))
+        self._planner = planner = Planner(model, settings, say)
+        self._prefer, self.budget = settings.prefer, budget or _free(planner)
+        self._setups = self._search_space()
+        self._excluded: dict[str, str] = {}
+        self._scores = {s: score for s in planner.specs if (score := self._score(s, measured))}
+        if not self._scores:
+            raise InputError(f"No backend can be weighed. {' '.join(set(self._excluded.values()))}")
+        self._order = sorted(
+            itertools.starmap(_Candidate, itertools.product(self._scores, self._setups)),
+            key=self._rank,
+        )
+        self._winner = next(filter(self._fits, self._order), None)
+        self.table = pd.DataFrame([self._row(spec) for spec in planner.specs], columns=_COLUMNS)
+        self.choice = None
+        if self._winner:
+            need = self._need(self._winner)
+            self.choice = make_choice(*self._winner, need, self.budget, self.table)
+
+    def shortfall(self) -> str:
+        least = min((self._leanest(spec) for spec in self._scores), key=self._need)
+        need = self._need(least)
+        return (
+            f"Nothing fits in {size(self.budget)}. The leanest set-up, {least.backend} with "
+            f"{_describe(least.settings)}, needs {size(need)}: {size(need - self.budget)} more. "
+            "Lower --batch-size or --seq-len, or use a smaller model."
+        )
+
+    def _search_space(self) -> list[PickSettings]:
+        planner, given = self._planner, self._planner.settings
+        setups = []
+        for embeddings in [given.embeddings] if given.embeddings else ["dense", "packed"]:
+            base = dataclasses.replace(given, embeddings=embeddings)
+            blocks = len(with_rotation(base, planner.skeleton)[1].sizes)
+            counts = {max(1, round(blocks * share)) for share in (0, 0.1, 0.2, 0.5, 1)}
+            fixed = given.active_blocks or given.active_params
+            recomputes = [False, True][: 1 + planner.skeleton.supports_gradient_checkpointing]
+            for count in [given.active_blocks] if fixed else sorted(counts):
+                for checkpointing in (
+                    recomputes if given.checkpointing is None else [given.checkpointing]
+                ):
+                    setups.append(
+                        dataclasses.replace(base, active_blocks=count, checkpointing=checkpointing)
+                    )
+        return setups
+
+    def _score(self, spec: str, measured: dict[str, Score] | None) -> Score | None:
+        planner, clock = self._planner, self._prefer == "speed"
+        if clock and measured is None and not planner.is_here:
+            raise InputError("Speed cannot be probed without that GPU. Give a --report made on it.")
+        shapes = planner.inventory(self._setups[0]).shapes
+        shape = max(shapes, key=lambda shape: shape[0] * shape[1] * shapes[shape])
+        tokens = planner.settings.batch_size * planner.settings.seq_len
+        try:
+            backend = planner.backend(spec)
+            if measured is None:
+                return probe(backend, shape, tokens, planner.device, planner.dtype, clock)
+        except Exception as error:  # Unavailable, or a plug-in's own code.
+            self._excluded[spec] = f"It cannot run: {one_line(error)}"
+            return None
+        if spec not in measured or (clock and measured[spec].time is None):
+            self._excluded[spec] = f"The report has no {self._prefer} for it."
+            return None
+        return measured[spec]
+
+    def _rank(self, candidate: _Candidate) -> tuple[Any, ...]:
+        score, settings = self._scores[candidate.backend], candidate.settings
+        packed, blocks = settings.embeddings == "packed", settings.active_blocks or 0
+        time = score.time_class(_CHECKPOINTING_TIME if settings.checkpointing else 1)
+        if self._prefer == "speed":
+            return time, score.loss, bool(settings.checkpointing), packed, blocks
+        return score.loss, packed, -blocks, time
+
+    def _fits(self, candidate: _Candidate) -> bool:
+        return self._floor(candidate) <= self.budget and self._need(candidate) <= self.budget
+
+    def _floor(self, candidate: _Candidate) -> int:
+        """A need that takes no trace: the weights, and the active ones' gradients and state."""
+        inventory = self._planner.inventory(candidate.settings)
+        packed = inventory.packed_bytes(self._planner.costs(candidate.backend))
+        active = sum(sorted(inventory.block_sizes)[: candidate.settings.active_blocks or 1])
+        extra = 12 if candidate.settings.optimizer == "adamw" else 3
+        return self._seen(packed + inventory.dense_bytes + extra * active)
+
+    def _need(self, candidate: _Candidate) -> int:
+        row = self._planner.row(*candidate)
+        on_cpu = self._planner.target.type == "cpu"
+        return row["peak_rss_bytes"] if on_cpu else self._seen(row["peak_device_bytes"])
+
+    def _seen(self, tensors: int) -> int:
+        if self._planner.target.type == "cpu":
+            return self._planner.resident(tensors)
+        return cuda_need(tensors)
+
+    def _leanest(self, spec: str) -> _Candidate:
+        fewest = min(setup.active_blocks or 0 for setup in self._setups)
+        lean = [setup for setup in self._setups if (setup.active_blocks or 0) == fewest]
+        recomputing = [setup for setup in lean if setup.checkpointing] or lean
+        return min((_Candidate(spec, setup) for setup in recomputing), key=self._need)
+
+    def _row(self, spec: str) -> dict[str, Any]:
+        if spec in self._excluded:
+            return {"backend": spec, "chosen": False, "reason": self._excluded[spec]}
+        winner, own = self._winner, self._scores[spec]
+        figure = {"loss": "loss_text", "speed": "time_text"}[self._prefer]
+        if winner and spec == winner.backend:
+            candidate, reason = winner, f"Chosen, with {getattr(own, figure)}."
+        else:
+            first = next(candidate for candidate in self._order if candidate.backend == spec)
+            if winner and self._rank(first)[0] > self._rank(winner)[0]:
+                theirs = getattr(self._scores[winner.backend], figure)
+                reason = f"Worse in {self._prefer}: {getattr(own, figure)}, against {theirs}."
+                return {"backend": spec, "chosen": False, "reason": reason}
+            candidate = self._leanest(spec)
+            over = self._need(candidate) - self.budget
+            if over > 0 or winner is None:
+                reason = f"Does not fit: at its leanest it needs {size(over)} more."
+            else:
+                candidate = next(c for c in self._order if c.backend == spec and self._fits(c))
+                reason = self._narrow_loss(candidate, winner)
+        settings = {name: getattr(candidate.settings, name) for name in _COLUMNS[2:5]}
+        row = {"backend": spec, "chosen": candidate is winner, "need_bytes": self._need(candidate)}
+        return {**row, **settings, "reason": reason}
+
+    def _narrow_loss(self, candidate: _Candidate, winner: _Candidate) -> str:
+        own, theirs = self._scores[candidate.backend], self._scores[winner.backend]
+        if self._rank(candidate) == self._rank(winner):
+            return f"Ties with {winner.backend}, which is listed first."
+        tied = self._rank(candidate)[0] == self._rank(winner)[0]
+        if tied and own.loss > theirs.loss:
+            return f"Ties on speed, but has {own.loss_text}, against {theirs.loss_text}."
+        if candidate.settings == winner.settings:
+            lead = "Ties on loss, but has" if tied else "Worse in speed:"
+            return f"{lead} {own.time_text}, against {theirs.time_text}."
+        return f"Fits only with {_describe(candidate.settings)}."
+
+
+def _describe(settings: PickSettings) -> str:
+    count = settings.active_blocks
+    parts = [f"{count} active block{'s' * (count != 1)}"] if count else []
+    parts += ["checkpointing"] * bool(settings.checkpointing)
+    return ", ".join([*parts, f"embeddings {settings.embeddings}"])
+
+
+def _free(planner: Planner) -> int:
+    if not planner.is_here:
+        raise InputError(f"There is no {planner.target} here to ask. Give its size as --memory.")
+    if planner.target.type == "cuda":
+        return torch.cuda.mem_get_info(planner.target.index or 0)[0]
+    return available_bytes()

@@ -1,0 +1,95 @@
+"""How each backend ranks in loss and in time: from a report, or from a quick probe."""
+
+import math
+import statistics
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from qrotary_bench.backends.base import Backend, Shape
+from qrotary_bench.bench.clock import timed
+from qrotary_bench.errors import InputError
+from qrotary_bench.reports.report import load_report
+
+# An output error below this counts as none, so that fp16 ties with dense.
+_NEGLIGIBLE_ERROR = 1e-3
+# Times within about 12% of each other are a tie for a probe this short.
+_TIME_STEP = 1.25
+
+
+class Score(NamedTuple):
+    loss: float  # 0 for all that tie with the best.
+    loss_text: str
+    time: float | None  # Relative.
+    time_text: str = ""
+
+    def time_class(self, factor: float = 1.0) -> int:
+        return round(math.log((self.time or 1.0) * factor, _TIME_STEP))
+
+
+def probe(
+    backend: Backend,
+    shape: Shape,
+    tokens: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    clock: bool,
+) -> Score:
+    """One frozen layer of the model's own width, on Gaussian data, beside a dense one."""
+    # At a CPU's sizes, a GPU would only show how fast Python launches kernels.
+    rows, most = (16384, 8192) if clock and device.type == "cuda" else (2048, 512)
+    generator, shape = torch.Generator().manual_seed(0), (min(shape[0], rows), shape[1])
+    tokens = min(tokens, most) if clock else 32
+    weight, x, grad = (
+        torch.randn(size, generator=generator).to(device)
+        for size in (shape, (tokens, shape[1]), (tokens, shape[0]))
+    )
+    packed, exact = backend.pack_calibrated(weight, None), F.linear(x, weight)
+    error = ((backend.linear(x, packed, shape, None) - exact).norm() / exact.norm()).item()
+    score = Score(
+        error if error > _NEGLIGIBLE_ERROR else 0.0, f"an output error of {error:.2g}", None
+    )
+    if not clock:
+        return score
+    weight, x, grad = weight.to(dtype), x.to(dtype), grad.to(dtype)
+    ratios = [
+        timed(
+            device,
+            lambda: (
+                backend.linear(x, packed, shape, None),
+                backend.input_grad(grad, packed, shape),
+            ),
+        )[1]
+        / timed(device, lambda: (F.linear(x, weight), grad @ weight))[1]
+        for _ in range(6)
+    ]
+    ratio = statistics.median(ratios[1:])
+    return score._replace(time=ratio, time_text=f"{ratio:.2f} times a dense layer's time")
+
+
+def from_report(folder: str) -> tuple[dict[str, Score], str]:
+    """Scores by backend, and the model that they were measured on."""
+    rows = [
+        row
+        for row in load_report(folder)._rows
+        if not row.failure and not row.chosen[0]["baseline"]
+    ]
+    if not rows:
+        raise InputError(f"No backend finished in {folder}. Give another report, or none.")
+    best = min(rows, key=lambda row: row.metric("export_loss") or 0)
+    fastest = max(rows, key=lambda row: statistics.fmean(row.speeds or [0]))
+    scores: dict[str, Score] = {}
+    for row in rows:
+        gap, ratio, loss = (
+            row.loss_over(best),
+            row.speed_over(fastest),
+            row.metric("export_loss") or 0,
+        )
+        behind = 0.0 if gap and gap.covers(0) else loss - (best.metric("export_loss") or 0)
+        score = Score(behind, f"an export loss of {loss:.4f}", None)
+        if ratio:
+            text = f"{statistics.geometric_mean(row.speeds):,.0f} tokens/s"
+            score = score._replace(time=1.0 if ratio.covers(1) else 1 / ratio.value, time_text=text)
+        scores.setdefault(row.chosen[0]["spec"], score)
+    return scores, best.chosen[0]["settings"]["model"]

@@ -1,0 +1,148 @@
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import hf_config, hf_model
+
+import qrotary_bench as qr
+from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.bench.defaults import with_device
+from qrotary_bench.bench.learner import Learner
+from qrotary_bench.bench.ledger import Ledger
+from qrotary_bench.bench.memory import Meter, full_batches
+from qrotary_bench.bench.rotary_method import RotaryMethod
+from qrotary_bench.bench.settings import StepSettings
+from qrotary_bench.planning.costs import Costs
+from qrotary_bench.planning.pick import Search
+from qrotary_bench.planning.runtime import cuda_need
+from qrotary_bench.planning.scores import Score
+from qrotary_bench.planning.settings import parse_size
+from qrotary_bench.rotary.assembly import Assembly
+from qrotary_bench.workload.checkpoint import Checkpoint
+
+WIDE = {"hidden_size": 128, "vocab_size": 3000, "num_hidden_layers": 4}
+SEVEN_B = {"hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 32000}
+SEVEN_B.update(num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=32)
+
+
+def real_peak(folder, spec, options):
+    settings, checkpoint = with_device(StepSettings(**options)), Checkpoint(folder)
+    with Ledger(torch.device("cpu")) as ledger:
+        assembly = Assembly(checkpoint.skeleton("cpu"), build_backend(spec), settings.rotation())
+        method = RotaryMethod(assembly, checkpoint, None)
+        meter = Meter(Learner(method, settings, 1e-3), ledger)
+        for count in method.heavy_positions(0):
+            meter.steps(full_batches(settings, 3000), count, lambda: None)
+    return sum(ledger.peak().values())
+
+
+@pytest.mark.filterwarnings("ignore:.*no calibration data")
+@pytest.mark.parametrize(
+    ("kind", "spec", "options"),
+    [
+        ("llama", "dense", {}),
+        ("llama", "bnb-blockwise", {"checkpointing": True, "embeddings": "packed"}),
+        ("llama", "bnb-nf4", {"embeddings": "rotate", "active_blocks": 2}),
+        ("llama", "gptq-int4", {"grad_accum": 3}),
+        ("llama", "example-int8", {"compute_dtype": "bf16", "master": "none"}),
+        ("llama", "msamp-fp8", {"active_precision": "fp8", "optimizer": "adamw-fp8"}),
+        ("gpt2", "int8", {"master": "host"}),
+        ("gemma2", "fp16", {}),
+        ("mixtral", "te-fp8", {}),
+    ],
+)
+def test_the_estimate_is_within_five_percent_of_a_real_step(kind, spec, options, tmp_path, plugins):
+    hf_model(kind, **WIDE).save_pretrained(tmp_path)
+    options = {"device": "cpu", "seq_len": 96, "interval": 2, **options}
+    (row,) = qr.estimate(tmp_path / "config.json", backends=[spec], **options).to_dict("records")
+    assert row["peak_device_bytes"] == pytest.approx(real_peak(tmp_path, spec, options), rel=0.05)
+
+
+@pytest.mark.parametrize("spec", ["bnb-nf4:double_quant=true", "fp16:engine=vendor", "int8"])
+@pytest.mark.parametrize("kind", ["packed", "forward", "backward"])
+def test_costs_extend_to_shapes_that_were_not_sampled(spec, kind):
+    costs, shape = Costs(build_backend(spec), torch.device("cpu"), torch.float32), (3200, 1536, 640)
+    assert costs.bytes(kind, *shape) == pytest.approx(max(costs._measure(kind, *shape)), rel=0.01)
+
+
+@pytest.mark.parametrize("shape", [(640, 1536), (3200, 896)])
+def test_so_does_calibration_whether_the_hessian_or_the_weight_is_larger(shape):
+    costs = Costs(build_backend("gptq-int4"), torch.device("cpu"), torch.float32)
+    real = max(costs._measure("calibrate", *shape, 0))
+    assert costs.bytes("calibrate", *shape, 0) == pytest.approx(real, rel=0.01)
+
+
+def test_a_7b_config_for_a_gpu_that_need_not_be_here():
+    table = qr.estimate(
+        hf_config(**SEVEN_B), backends=["bnb-nf4"], device="cuda:7", active_blocks=1
+    )
+    (row,), matrices = table.to_dict("records"), 4 * 4096**2 + 3 * 4096 * 11008
+    assert row["packed_weights_bytes"] == pytest.approx(31 * matrices * 0.5625, rel=0.04)
+    pinned = 32 * (4 * 64 + 3 * 256) * 2**20  # Each matrix takes a power of two.
+    assert row["master_bytes"] == pinned < row["peak_rss_bytes"] and row["disk_bytes"] == 0
+    assert "checked on one kind of GPU" in row["detail"]
+
+
+def test_with_no_gpu_the_estimate_and_the_need_hold_for_the_runs_on_an_h200():
+    root, names = Path(__file__).parents[2], ["dense", "bf16", "bnb-nf4"]
+    options = {"batch_size": 8, "seq_len": 1024, "checkpointing": True, "interval": 2}
+    model, real = root / "tests/benchmarks/llama_1b.json", qr.load_report(root / "reports/h200")
+    for row in qr.estimate(model, backends=names, device="cuda:7", **options).itertuples():
+        run = real.summary.set_index("backend").loc[row.backend]
+        assert row.peak_device_bytes == pytest.approx(run.peak_device_bytes, rel=0.05)
+        assert row.master_bytes == run.master_bytes and row.peak_rss_bytes > run.peak_rss_bytes
+        context = 770 * 2**20  # What the driver showed beyond the allocator's reserve.
+        assert cuda_need(row.peak_device_bytes) > run.peak_reserved_bytes + context
+
+
+def test_a_slower_backend_is_not_said_to_tie_on_loss(monkeypatch):
+    scores = {"bf16": Score(0, "0", 1.0, "1"), "bnb-nf4": Score(0.1, "0.1", 1.3, "1.3")}
+    monkeypatch.setattr("qrotary_bench.planning.pick.probe", lambda b, *rest: scores[b.name])
+    monkeypatch.setattr(Search, "_fits", lambda self, c: bool(c.settings.checkpointing))
+    choice = qr.pick_backend("tiny", "64GiB", backends=list(scores), prefer="speed", device="cpu")
+    assert choice.candidates["reason"][1] == "Worse in speed: 1.3, against 1."
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"),
+    [
+        ("24GB", 24e9),
+        ("24GiB", 24 * 2**30),
+        ("24g", 24 * 2**30),
+        ("1.5 gib", 1.5 * 2**30),
+        ("8000000", 8e6),
+    ],
+)
+def test_budgets(text, nbytes):
+    assert parse_size(text) == nbytes
+
+
+def test_a_tighter_budget_gives_a_leaner_choice_that_runs_as_printed(tmp_path):
+    hf_model(**WIDE).save_pretrained(tmp_path)
+    options = {"backends": ["dense", "bnb-nf4"], "device": "cpu", "active_blocks": 1}
+    roomy = qr.pick_backend(tmp_path, "64GiB", **options)
+    assert (roomy.backend, roomy.checkpointing, roomy.embeddings) == ("dense", False, "dense")
+    assert roomy.candidates["reason"][1].startswith("Worse in loss")
+    tight = qr.pick_backend(tmp_path, roomy.need_bytes - 1, **options)
+    assert tight.checkpointing and tight.need_bytes <= tight.budget_bytes
+    assert "--checkpointing" in shlex.split(tight.command)
+    scope = {}
+    exec(tight.python, scope)
+    assert scope["model"].is_gradient_checkpointing and len(scope["rotation"].active) == 1
+    with pytest.raises(qr.UnavailableError, match=r"Nothing fits.*bnb-nf4.*MiB more"):
+        qr.pick_backend(tmp_path, "100MB", **options)
+
+
+@pytest.mark.parametrize(("prefer", "chosen"), [("loss", "dense"), ("speed", "bnb-blockwise")])
+def test_a_report_decides(prefer, chosen, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "reports" / "format-1" / "runs", tmp_path / "runs")
+    file = next((tmp_path / "runs").glob("*bnb*"))
+    record = json.loads(file.read_text())
+    record["metrics"].update(tokens_per_s=1e12, export_loss=99)
+    record["heldout"]["export_loss_sums"] = [99 * count for count in record["heldout"]["tokens"]]
+    file.write_text(json.dumps(record))
+    choice = qr.pick_backend("tiny", "64GiB", report=tmp_path, prefer=prefer, device="cpu")
+    assert choice.backend == chosen
