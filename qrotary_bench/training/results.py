@@ -1,0 +1,61 @@
+"""What a finished fine-tune leaves: the model, the held-out tokens and its figures."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qrotary_bench.bench.trainee import Trainee
+from qrotary_bench.errors import InputError, one_line
+from qrotary_bench.pretrained import save_rotary
+from qrotary_bench.reports.folder import write_whole
+from qrotary_bench.workload.model import ModelChoice
+
+FORMAT_VERSION = 1
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def export(model: Any, source: ModelChoice, folder: Path, dtype: str) -> None:
+    save_rotary(model, folder, dtype=DTYPES[dtype])
+    source.tokenizer().save_pretrained(folder)
+    if source.trust_remote_code and source.folder:
+        for code in source.folder.glob("*.py"):
+            shutil.copyfile(code, folder / code.name)
+
+
+def write_results(
+    folder: Path, trainee: Trainee, record: dict[str, Any], steps: list[dict[str, Any]]
+) -> None:
+    import pandas as pd
+
+    from qrotary_bench.reports.sheets import csv_bytes
+
+    lines = []
+    for batch in trainee.split("heldout").in_order(1):
+        labels = torch.full_like(batch.ids[0], -100).index_put_((batch.places + 1,), batch.targets)
+        lines.append(json.dumps({"input_ids": batch.ids[0].tolist(), "labels": labels.tolist()}))
+    summary = {key: record[key] for key in ("backend", "engine")} | record["metrics"]
+    files = {
+        "heldout.jsonl": "".join(f"{line}\n" for line in lines).encode(),
+        "steps.csv": csv_bytes(pd.DataFrame({**s, "active": " ".join(s["active"])} for s in steps)),
+        "summary.csv": csv_bytes(pd.DataFrame([summary])),
+        "run.json": json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1).encode(),
+    }
+    for name, content in files.items():
+        write_whole(folder / name, content)
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Of a folder that has a `model`."""
+    try:
+        record = json.loads((folder / "run.json").read_bytes())
+        float(record["metrics"]["export_loss"]), dict(record["settings"])
+        record["model"]["digest"], record["data"]["digest"]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise InputError(
+            f"{folder / 'model'} exists, without a readable run.json beside it "
+            f"({one_line(error)[:80]}). Give another --out."
+        ) from error
+    return record

@@ -1,0 +1,76 @@
+"""`train` on two gloo ranks, on loopback."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from forked import command_line, ranks, signal_at
+from safetensors.torch import load_file
+from support import hf_config
+
+BACKWARD = "torch:Tensor.backward"
+
+
+def test_under_torchrun_two_ranks_match_one_process_with_the_doubled_batch(cli, command):
+    hf_config(vocab_size=257).save_pretrained("base")  # Without dropout.
+    command = [
+        *command,
+        "--steps",
+        "12",
+        "--grad-accum",
+        "2",
+        "--clip",
+        "0.5",
+        "--backend",
+        "dense",
+    ]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    torchrun += ["--local-addr", "127.0.0.1", "-m", "qrotary_bench"]
+    interface = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    job = subprocess.run(
+        [*torchrun, *command, "--out", "pair"],
+        env={**os.environ, **interface},
+        capture_output=True,
+        text=True,
+    )
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.count("The model is in") == 1
+    assert cli(*command, "--batch-size", 4, "--out", "alone")[0] == 0
+    pair, alone = (pd.read_csv(f"{out}/steps.csv") for out in ("pair", "alone"))
+    assert list(pair["tokens"]) == list(alone["tokens"]) and pair["active"].nunique() == 3
+    assert list(pair["loss"]) == pytest.approx(list(alone["loss"]), rel=1e-6)
+    pair, alone = (load_file(f"{out}/model/model.safetensors") for out in ("pair", "alone"))
+    torch.testing.assert_close(pair, alone, atol=2e-5, rtol=0)
+
+
+def test_a_dead_rank_ends_the_job_and_it_resumes_exactly(cli, command):
+    command = [*command, "--steps", 14, "--save-every", 4, "--resume", "--clip", 0.5]
+    command += ["--backend", "msamp-fp8:scaling=delayed"]
+    command += ["--active-precision", "fp8", "--optimizer", "adamw-fp8"]
+    whole, cut = ((command_line, *command, "--out", out) for out in ("whole", "cut"))
+    assert [status for status, _ in ranks([whole], [whole])] == [0, 0]
+
+    (status, log), (dead, _) = ranks([cut], [(signal_at, BACKWARD, 6, signal.SIGKILL), cut])
+    assert (status, dead) == (1, -signal.SIGKILL) and "Traceback" not in log
+    assert "Another rank has ended" in log and "goes on from cut/checkpoints/step-000004" in log
+    assert "ranks (2 and 1)" in cli(*cut[1:])[2]
+
+    for status, log in ranks([cut], [(signal_at, BACKWARD, 3, signal.SIGTERM), cut]):
+        assert status == 130 and "saved cut/checkpoints/step-000007" in log
+    assert [status for status, _ in ranks([cut], [cut])] == [0, 0]
+    assert len({Path(o, "model/model.safetensors").read_bytes() for o in ("whole", "cut")}) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [(["--seed", 1], "differ in seeds"), (["--out", "b"], "Not every rank")]
+)
+def test_ranks_with_other_commands_are_refused(command, change, message):
+    call = (command_line, *command, "--out", "a")
+    for status, log in ranks([call], [(*call, *change)]):
+        assert status == 2 and message in log
