@@ -1,0 +1,3 @@
+from qrotary_bench.cli.main import main
+
+main()

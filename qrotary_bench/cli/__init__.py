@@ -1,0 +1,1 @@
+"""The `qrotary-bench` command. Nothing heavy is imported until a command runs."""

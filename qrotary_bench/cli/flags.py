@@ -1,0 +1,58 @@
+"""Click options from the fields of a settings class."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from qrotary_bench.bench.options import build, flag, is_list, item_type
+from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.planning.settings import PickSettings
+from qrotary_bench.training.settings import TrainSettings
+
+T = TypeVar("T")
+Command = Callable[..., Any]
+
+# One config file may serve every command.
+CONFIG_KEYS = [
+    field.name
+    for cls in (CompareSettings, PickSettings, TrainSettings)
+    for field in dataclasses.fields(cls)
+]
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+
+
+def settings_flags(cls: Any) -> Callable[[Command], Command]:
+    """Values stay text, and None when not given: `options.build` converts and checks them."""
+
+    def decorate(command: Command) -> Command:
+        help = "A TOML file of these options. Flags override it."
+        command = click.option("--config", metavar="FILE", help=help)(command)
+        for field in reversed(dataclasses.fields(cls)):
+            names = [flag(field.name), *["--seed"] * (field.name == "seeds"), field.name]
+            command = click.option(*names, **_details(field))(command)
+        return command
+
+    return decorate
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value != ()}
+
+
+def built(cls: type[T], values: dict[str, Any]) -> T:
+    return build(cls, given(values), CONFIG_KEYS)
+
+
+def _details(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    kind, help, default = item_type(field), field.metadata["help"], field.default
+    if kind is bool:
+        return {"is_flag": True, "default": None, "help": help}
+    if default not in (None, ()):
+        help += (
+            f" Default: {','.join(map(str, default)) if isinstance(default, tuple) else default}."
+        )
+    metavar = "|".join(field.metadata["choices"]) or {int: "N", float: "X", str: "TEXT"}[kind]
+    return {"metavar": metavar + ",..." * is_list(field), "multiple": is_list(field), "help": help}

@@ -1,0 +1,96 @@
+"""`estimate` and `pick`."""
+
+import json
+from typing import Any
+
+import click
+
+from qrotary_bench.cli import terminal
+from qrotary_bench.cli.flags import CONFIG_KEYS, given, json_flag, settings_flags
+from qrotary_bench.planning.settings import EstimateSettings, PickSettings
+from qrotary_bench.reports.units import size
+
+_COLUMNS = {
+    "Device peak": "peak_device_bytes",
+    "Host peak": "peak_rss_bytes",
+    "On disk": "disk_bytes",
+    "Packed weights": "packed_weights_bytes",
+    "Dense weights": "dense_weights_bytes",
+    "Active weights": "active_weights_bytes",
+    "Grads": "gradients_bytes",
+    "Optim. state": "optimizer_state_bytes",
+    "Activ- ations": "activations_bytes",
+    "Logits": "logits_bytes",
+}
+
+
+@click.command()
+@settings_flags(EstimateSettings)
+@json_flag
+def estimate(as_json: bool, **options: Any) -> int:
+    """Predict each backend's memory from the config alone."""
+    from qrotary_bench.planning.estimate import Planner
+
+    table = Planner(*_resolved(EstimateSettings, options), terminal.ProgressBar().say).table()
+    good = table[table["status"] == "ok"]
+    if as_json:
+        terminal.show_json(_rows(table))
+    else:
+        unit, name = (2**30, "GiB") if good["peak_device_bytes"].max() > 10**10 else (2**20, "MiB")
+        rows = [
+            [
+                row["backend"],
+                *(f"{row[c] / unit:,.{int(name == 'GiB')}f}" for c in _COLUMNS.values()),
+            ]
+            for row in _rows(good)
+        ]
+        terminal.say(f"{name} at the worst rotation. The parts are as they stand at the peak.")
+        terminal.show_table(["Backend", *_COLUMNS], rows, text_columns=1)
+        terminal.show_remarks(table)
+    return 0 if len(good) == len(table) else 1
+
+
+@click.command()
+@settings_flags(PickSettings)
+@json_flag
+def pick(as_json: bool, **options: Any) -> int:
+    """Choose the backend and the settings for a memory budget."""
+    from qrotary_bench.planning.pick import Search
+
+    search = Search(*_resolved(PickSettings, options), terminal.ProgressBar().say)
+    choice, rows = search.choice, _rows(search.table)
+    if as_json:
+        extras = {"command": choice.command, "python": choice.python} if choice else {}
+        rows.sort(key=lambda row: not row["chosen"])
+        terminal.show_json([{**row, **extras} if row["chosen"] else row for row in rows])
+    else:
+        terminal.show_table(["Backend", "Why"], [[r["backend"], r["reason"]] for r in rows], 2)
+    if choice is None:
+        click.echo(search.shortfall(), err=True)
+        return 1
+    if not as_json:
+        need, budget = size(choice.need_bytes), size(choice.budget_bytes)
+        terminal.say("")
+        terminal.say(f"Use {choice.backend}: it needs up to {need} of {budget}.", "bold")
+        for line in ("", choice.command, "", *choice.python.splitlines(), "", *choice.notes):
+            terminal.say(line)
+    return 0
+
+
+def _resolved(cls: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    from qrotary_bench.planning.estimate import resolve
+
+    options = given(options)
+    settings, model = resolve(cls, options.pop("model"), options, CONFIG_KEYS)
+    return model, settings
+
+
+def _rows(table: Any) -> list[dict[str, Any]]:
+    """Plain values: null for what is missing, and counts as integers."""
+    return [
+        {
+            k: int(v) if k.endswith(("_bytes", "_blocks")) and v is not None else v
+            for k, v in row.items()
+        }
+        for row in json.loads(table.to_json(orient="records"))
+    ]

@@ -1,0 +1,161 @@
+import http.server
+import json
+import os
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from support import hf_config, hf_model
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("qrotary-results",)
+
+
+@pytest.fixture
+def files(cli):
+    Path("short.txt").write_text("Too little.")
+    Path("typo.toml").write_text("stepz = 3")
+    Path("broken.toml").write_text("steps: 3")
+    hf_model().save_pretrained("cut")
+    Path("cut/model.safetensors").write_bytes(Path("cut/model.safetensors").read_bytes()[:9999])
+    hf_config(num_hidden_layers=0).save_pretrained("blockless")
+    hf_config(hidden_size=2**16, intermediate_size=2**16).save_pretrained("wide")
+    Path("deep.json").write_text('{"model_type": "qwen2", "num_hidden_layers": 1000000000}')
+    Path("nested.json").write_text("[" * 100_000)
+    hf_config().save_pretrained("pickled")
+    torch.save({"weight": MakesAFolder()}, "pickled/pytorch_model.bin")
+    hf_config("t5").save_pretrained("t5")
+    Path("remote").mkdir()
+    Path("remote/config.json").write_text(
+        '{"model_type": "own", "auto_map": {"AutoConfig": "a.B"}}'
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--backends fp61", "Did you mean 'fp16'"),
+        ("--backends bnb-nf4:block_size=3", "block_size must be"),
+        ("--baselines lorra", "Did you mean 'lora'"),
+        ("--stepz 3", "--steps"),
+        ("--config typo.toml", "Did you mean 'steps'"),
+        ("--config broken.toml", "line 1"),
+        ("--config missing.toml", "Cannot read missing.toml"),
+        ("--steps 1.5", "--steps must be a whole number"),
+        ("--lr nan", "--lr must be a number above 0"),
+        ("--seeds 1,1", "different seeds"),
+        ("--order up", "Choose from: shuffled"),
+        ("--engine fuse", "Did you mean 'fused'"),
+        ("--model ./missing", "--model tiny"),
+        ("--model no-such/model", "--model tiny"),
+        ("--model cut", "model.safetensors is truncated"),
+        ("--model blockless/config.json", "no block to rotate"),
+        ("--model wide/config.json", "limit of 2,147,483,647 weights"),
+        ("--model deep.json", "limit of 4,096"),
+        ("--model nested.json", "not valid JSON"),
+        ("--model pickled", "more than plain tensors"),
+        ("--model t5", "not a causal language model"),
+        ("--model remote", "--trust-remote-code"),
+        ("--data missing.jsonl", "no file or folder missing.jsonl"),
+        ("--data short.txt", "too little data"),
+        ("--prompt-column a", "together"),
+        ("--seq-len 9999", "2048 positions"),
+        ("--active-blocks 5", "model's 4 blocks"),
+        ("--active-params 1k", "less than the largest block"),
+        ("--skip mlp", "Did you mean '*.mlp'"),
+        ("--device cuda:99", "no device cuda:99"),
+        ("--devices cpu,cuda:99", "no device cuda:99"),
+        ("--devices cpu --device cpu", "not both"),
+        ("--out short.txt/results", "Cannot write to"),
+        ("--python fp16=/no/python", "not a program"),
+    ],
+)
+def test_bad_input_exits_2_in_a_line(cli, files, words, message, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    status, out, err = cli("compare", "--model", "tiny", *words.split())
+    assert (status, out) == (2, "")
+    assert message in err.splitlines()[-1] and len(err.splitlines()) <= 2
+    assert not Path("qrotary-results").exists()
+
+
+@pytest.mark.parametrize(
+    ("code", "kind", "message"),
+    [(403, "GatedRepo", "is gated"), (404, "RepoNotFound", "Check the name"), (400, "", "network")],
+)
+def test_a_model_that_the_hub_refuses(cli, code, kind, message, monkeypatch, tmp_path):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(code)
+            self.send_header("X-Error-Code", kind)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{hub.server_port}"
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        status, _, err = cli("compare", "--model", "someone/private")
+        hub.shutdown()
+    assert (status, len(err.splitlines())) == (2, 1) and message in err and "--model tiny" in err
+
+
+def test_a_line_past_the_limit_is_refused(cli):
+    Path("a.jsonl").write_text('{"text": "' + "a" * 68_000_000 + '"}')
+    status, _, err = cli("data", "--model", "tiny", "--data", "a.jsonl")
+    assert status == 2 and "a.jsonl, line 1" in err and "67,108,864 characters" in err
+
+
+def test_a_large_corpus_is_read_only_as_far_as_the_run_needs(cli):
+    with Path("a.txt").open("w") as file:
+        file.writelines(f"Line {number} of many.\n" for number in range(100_000))
+        file.truncate(10**9)  # Zero bytes, which would be refused.
+    words = "train --model tiny --data a.txt --seq-len 16 --steps 4 --backend dense"
+    status, _, err = cli(*words.split())
+    assert status == 0 and "Read the first 65," in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_file_as_windows_saves_it_and_flags_override_it(cli, encoding):
+    Path("café.txt").write_text("0123456789")
+    config = 'model = "tiny"\r\nData = "café.txt"\r\nseq-len = 4\r\nbackends = ["fp16"]\r\n'
+    Path("a.toml").write_bytes(config.encode(encoding))
+    assert "Loss on: '0123'\n" in cli("data", "--config", "a.toml")[1]
+    assert "Loss on: '012'\n" in cli("data", "--config", "a.toml", "--seq-len", 3)[1]
+
+
+def test_data_as_json(cli):
+    Path("a.jsonl").write_text('{"prompt": "ab", "completion": "c"}\n' * 2)
+    Path("a.csv").write_text("input,output\nab,c\nab,c\n")
+    first, second = (
+        json.loads(cli("data", "--model", "tiny", "--data", n, "--json")[1])
+        for n in ("a.jsonl", "a.csv")
+    )
+    assert (first["rows"], first["tokens"], first["digest"]) == (2, 10, second["digest"])
+
+
+def test_backends_says_what_works_and_why_not(cli, plugins):
+    status, out, _ = cli("backends")
+    assert status == 0 and "cannot find its kernels" in out
+    rows = {row["backend"]: row for row in json.loads(cli("backends", "--json")[1])}
+    assert rows["bnb-blockwise"]["options"] == {"block_size": 128}
+    assert "vendor" in rows["msamp-fp8"]["unavailable"].keys() | rows["msamp-fp8"]["engines"]
+
+
+def test_estimate_and_pick(cli):
+    model = ["--model", "tiny", "--backends", "dense,fp16", "--device", "cpu"]
+    dense, fp16 = json.loads(cli("estimate", *model, "--json")[1])
+    assert (
+        fp16["peak_device_bytes"] < dense["peak_device_bytes"]
+        and fp16["frozen_bytes_per_param"] == 2
+    )
+    assert "fp16" in cli("estimate", *model)[1]
+    status, out, _ = cli("pick", *model, "--memory", "24g")
+    assert status == 0 and "qrotary-bench compare --model tiny" in out and "qr.load_rotary(" in out
+    status, out, err = cli("pick", *model, "--memory", "10MB", "--json")
+    assert (
+        status == 1 and "Nothing fits" in err and not any(row["chosen"] for row in json.loads(out))
+    )
+    assert cli("pick", *model, "--memory", "24")[0] == 2

@@ -1,0 +1,80 @@
+"""What programs and scripts may rely on. A release may add to it, and never take away."""
+
+import inspect
+
+import pytest
+
+import qrotary_bench as qr
+from qrotary_bench import testing
+from qrotary_bench.cli.main import cli
+
+ROTATION = (
+    "active_blocks active_params interval order churn master embeddings active_precision skip"
+)
+# The arguments in order; those after * by keyword only.
+SIGNATURES = {
+    "attach_trainer": "trainer rotation",
+    "compare": "",
+    "estimate": "model",
+    "get_backend": "name engine",
+    "load_report": "directory",
+    "load_rotary": "name_or_path backend * device dtype trust_remote_code calibration",
+    "next_token_loss": "model input_ids labels",
+    "pick_backend": "model memory",
+    "reduce_gradients": "rotation tokens",
+    "rotate": f"model backend * {ROTATION} seed master_dir blocks train calibration",
+    "save_rotary": "model folder * dtype",
+    "check_backend": "backend * device tolerance",
+}
+MEMBERS = {
+    "Choice": "backend active_blocks checkpointing embeddings options need_bytes budget_bytes "
+    "command python notes candidates",
+    "InputError": "",
+    "Report": "save",
+    "RotaryLinear": "from_linear freeze activate frozen",
+    "Rotation": "active passes dense_tensors update_survival parameters attach advance state_dict "
+    "load_state_dict unwrap",
+    "UnavailableError": "",
+}
+MODEL = "config model trust_remote_code seq_len"
+DATA = "data encoding text_column prompt_column answer_column messages_column loss_on"
+DATA += " no_chat_template"
+STEP = f"{MODEL} {ROTATION} engine batch_size grad_accum optimizer checkpointing device"
+STEP += " compute_dtype"
+RUN = f"{STEP} {DATA} steps time_budget lr seeds seed eval_data eval_sequences master_dir"
+RUN += " timeout out"
+FLAGS = {
+    "backends": "json",
+    "compare": f"{RUN} backends no_reference baselines timing_runs devices python",
+    "data": f"{MODEL} {DATA} json",
+    "estimate": f"{STEP} backends json",
+    "pick": f"{STEP} backends memory prefer report json",
+    "report": "out against",
+    "train": f"{RUN} backend epochs warmup_steps schedule clip weight_decay eval_every save_every "
+    "keep resume export_dtype",
+}
+
+
+def test_every_public_name_is_listed_here():
+    assert {*qr.__all__, *testing.__all__} == {*SIGNATURES, *MEMBERS}
+    assert set(cli.commands) == set(FLAGS)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_arguments(name):
+    found = inspect.signature(getattr(testing if name in testing.__all__ else qr, name)).parameters
+    in_order, _, by_keyword = SIGNATURES[name].partition("*")
+    assert list(found)[: len(in_order.split())] == in_order.split()
+    assert set(by_keyword.split()) <= set(found)
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_members(name):
+    cls = getattr(qr, name)
+    assert set(MEMBERS[name].split()) <= {*dir(cls), *inspect.get_annotations(cls)}
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(command):
+    found = {flag for option in cli.commands[command].params for flag in option.opts}
+    assert {f"--{name.replace('_', '-')}" for name in FLAGS[command].split()} <= found
