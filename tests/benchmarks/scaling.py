@@ -1,0 +1,54 @@
+"""Time and memory with ten times the blocks, the steps or the data. Usage: scaling.py"""
+
+import random
+import tempfile
+import time
+from pathlib import Path
+
+import pandas as pd
+
+import qrotary_bench as qr
+from qrotary_bench.bench.defaults import with_device
+from qrotary_bench.bench.options import build
+from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.workload.data.corpus import Reader
+from qrotary_bench.workload.model import ModelChoice
+from qrotary_bench.workload.skeleton import tiny_config
+
+CASES = {
+    "base": {},
+    "10 x blocks": {"blocks": 40},
+    "10 x steps": {"steps": 400},
+    "10 x data": {"words": 1_000_000},
+}
+
+
+def measure(folder, blocks=4, steps=40, words=100_000):
+    config = tiny_config()
+    config.num_hidden_layers = blocks
+    config.save_pretrained(folder)
+    numbers = random.Random(0).choices(range(10**6), k=words)
+    (folder / "data.txt").write_text(" ".join(map(str, numbers)))
+    options = {"model": folder / "config.json", "data": folder / "data.txt", "steps": steps}
+    options.update(backends=["bnb-blockwise"], no_reference=True, active_blocks=1, interval=1)
+    began = time.perf_counter()
+    report = qr.compare(**options, timing_runs=1, out=folder / "out")
+    middle = time.perf_counter()
+    settings = with_device(build(CompareSettings, options))
+    for _ in Reader(settings.data, ModelChoice.find("tiny"), 128, settings.read_options()):
+        pass
+    return {
+        "Whole command, s": middle - began,
+        "Training, s": report.steps["seconds"].sum(),
+        "Reading all the data, s": time.perf_counter() - middle,
+        "Peak tensors, MiB": report.summary["peak_device_bytes"][0] / 2**20,
+        "Peak RSS, MiB": report.summary["peak_rss_bytes"][0] / 2**20,
+    }
+
+
+if __name__ == "__main__":
+    rows = {}
+    for name, change in {"warm-up": {"steps": 4}, **CASES}.items():
+        with tempfile.TemporaryDirectory() as folder:
+            rows[name] = measure(Path(folder), **change)
+    print(pd.DataFrame(rows).T.drop("warm-up").to_markdown(floatfmt=".1f"))

@@ -1,0 +1,147 @@
+"""Everything that only a GPU can check. `tox -e cuda` runs these, and fails without one."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from support import VARIANTS, Net, error, frozen_layer, rotating, train, uncalibrated, wait_for
+
+import qrotary_bench as qr
+from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.bench.clock import timed
+from qrotary_bench.testing import check_backend
+
+pytestmark = [pytest.mark.cuda, uncalibrated]
+
+GPU = torch.device("cuda")
+PAIRS = [(n, e) for n in VARIANTS for e in build_backend(n).engines if e != "fused"]
+
+
+def on_gpu(name, engine):
+    backend = build_backend(name, engine)
+    if problem := backend.problem(engine, GPU):
+        pytest.skip(problem)
+    return backend
+
+
+@pytest.mark.parametrize(("name", "engine"), PAIRS)
+def test_conformance(name, engine):
+    backend = on_gpu(name, engine)
+    check_backend(backend, device=GPU)
+    assert backend.engine_on(GPU) == engine
+
+
+@pytest.mark.parametrize(("name", "engine"), [pair for pair in PAIRS if pair[1] != "emulated"])
+@pytest.mark.parametrize("shape", [(256, 512, 384), (10, 72, 40)])
+def test_each_engine_agrees_with_the_emulated_one_and_keeps_no_copy(name, engine, shape):
+    count, inputs, outputs = shape
+    linear, results = torch.nn.Linear(inputs, outputs, device=GPU), []
+    x, grad = (
+        torch.randn(count, inputs, device=GPU, requires_grad=True),
+        torch.randn(count, outputs, device=GPU),
+    )
+    for backend in (on_gpu(name, engine), build_backend(name, "emulated")):
+        layer = qr.RotaryLinear.from_linear(copy.deepcopy(linear), backend)
+        layer.freeze()
+        with torch.autocast("cuda", torch.bfloat16):
+            out = layer(x)
+        results.append((out.detach(), torch.autograd.grad(out, x, grad.bfloat16())[0]))
+    assert all(error(ours, emulated) < 0.02 for ours, emulated in zip(*results, strict=True))
+
+    layer = qr.RotaryLinear.from_linear(copy.deepcopy(linear), on_gpu(name, engine))
+    layer.freeze()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(layer(x), x, grad)
+    # Autograd's thread lets go of the result a moment later. The room is for amax windows alone.
+    wait_for(lambda: torch.cuda.memory_allocated() - before < 16_384, seconds=2)
+
+
+@pytest.mark.parametrize("name", ["msamp-fp8", "te-fp8", "te-fp8:scaling=block"])
+def test_the_vendor_packs_the_same_bytes(name):
+    weight = torch.randn(256, 384, device=GPU)
+    packs = [on_gpu(name, engine).pack(weight) for engine in ("vendor", "emulated")]
+    torch.testing.assert_close(*packs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("engine", ["vendor", "emulated"])
+@pytest.mark.parametrize("scaling", ["current", "delayed", "block"])
+def test_te_fp8_computes_what_transformer_engines_linear_does(scaling, engine):
+    on_gpu(f"te-fp8:scaling={scaling}", "vendor")
+    import transformer_engine.pytorch as te
+    from transformer_engine.common import recipe
+
+    # Their delayed recipe also casts the weight at a scale of 1 at first, so let ours be 1 too.
+    linear = torch.nn.Linear(512, 384, bias=False, device=GPU)
+    linear.weight.data *= 448 / linear.weight.data.abs().max()
+    stock = te.Linear(512, 384, bias=False, params_dtype=torch.float32).requires_grad_(False)
+    stock.weight.copy_(linear.weight.data)
+    layer = qr.RotaryLinear.from_linear(linear, on_gpu(f"te-fp8:scaling={scaling}", engine))
+    layer.freeze()
+    x, grad = torch.randn(256, 512, device=GPU).requires_grad_(), torch.randn(256, 384, device=GPU)
+    recipes = {
+        "current": recipe.Float8CurrentScaling,
+        "delayed": recipe.DelayedScaling,
+        "block": recipe.Float8BlockScaling,
+    }
+    with te.autocast(recipe=recipes[scaling]()):
+        expected = stock(x)
+    out = layer(x)
+    assert error(out, expected) < 2e-3
+    assert error(*(torch.autograd.grad(y, x, grad)[0] for y in (out, expected))) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["fp16", "bnb-blockwise", "msamp-fp8", "int8"])
+def test_a_frozen_layer_moves_to_the_gpu_and_back(name):
+    (layer, stock), x = frozen_layer(name, 64, 32), torch.randn(32, 64)
+    expected = layer(x)
+    assert error(layer.cuda()(x.cuda()).cpu(), expected) < 0.02
+    layer.activate()
+    assert torch.equal(layer.weight.cpu(), stock.weight)
+    layer.weight.data += 1
+    layer.freeze()
+    assert layer._weights["weight"].master.load().is_pinned()
+    assert torch.equal(layer.cpu().state_dict()["weight"], stock.weight + 1)
+
+
+@pytest.mark.parametrize("precision", ["full", "fp8"])
+@pytest.mark.parametrize("name", ["bnb-blockwise", "msamp-fp8", "te-fp8:scaling=delayed", "int8"])
+def test_rotation_learns_in_flat_memory(name, precision):
+    on_gpu(name, "emulated")
+    model, _, optimizer = rotating(
+        Net(width=64).cuda(), name, order="ascending", interval=2, active_precision=precision
+    )
+    losses, sizes = [], []
+    for _ in range(4):
+        losses += [train(model, optimizer, 1)[0] for _ in range(8)]
+        sizes.append(torch.cuda.memory_allocated())
+    assert losses[-1] < 0.8 * losses[0] and sizes[2] == sizes[3]
+
+
+@pytest.mark.parametrize("name", ["fp16", "bnb-blockwise", "te-fp8", "int8"])
+def test_a_frozen_layer_never_synchronizes(name):
+    layer, x = (
+        frozen_layer(name, 64, 32)[0].cuda(),
+        torch.randn(32, 64, device=GPU, requires_grad=True),
+    )
+    layer(x).sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer(x).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert x.grad.isfinite().all()
+
+
+def test_the_clock_returns_only_when_the_gpu_is_done():
+    x = torch.randn(4096, 4096, device=GPU)
+    assert timed(GPU, lambda: x @ x)[1] > 0 and torch.cuda.current_stream().query()
+
+
+def test_a_masters_bytes_are_what_the_pinned_allocator_took():
+    gc.collect()
+    layer = qr.RotaryLinear.from_linear(torch.nn.Linear(3000, 3000, device=GPU), "fp16")
+    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    layer.freeze()
+    taken = torch.cuda.host_memory_stats()["allocated_bytes.current"] - before
+    assert layer._weights["weight"].master.nbytes == pytest.approx(taken, abs=2**10)

@@ -1,0 +1,66 @@
+"""Whole models on a GPU: the families, the options and `Trainer`."""
+
+import copy
+
+import pytest
+import torch
+from support import changed, error, hf_model, loss_of, rotating, snapshot, train
+from user_loops import make_trainer
+
+import qrotary_bench as qr
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "mixtral", "qwen2_moe"])
+@pytest.mark.parametrize("name", ["bnb-blockwise", "bnb-nf4", "te-fp8"])
+def test_a_pass_under_autocast_trains_every_packed_weight(kind, name):
+    model, rotation, optimizer = rotating(hf_model(kind).cuda(), name, embeddings="rotate")
+    before, dense = snapshot(model), {tensor.name for tensor in rotation.dense_tensors}
+    for step in range(4):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = loss_of(model, step)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert rotation.passes == 1
+    assert {n for n, _ in model.named_parameters()} - dense <= changed(before, model)
+
+
+@pytest.mark.parametrize("master", ["host", "disk", "none"])
+def test_load_rotary_trains_and_saves(master, tmp_path):
+    stock = hf_model()
+    stock.save_pretrained(tmp_path / "start")
+    model, rotation = qr.load_rotary(tmp_path / "start", "bnb-blockwise", master=master, interval=1)
+    assert all(parameter.is_cuda for parameter in model.parameters())
+    assert error(loss_of(model).cpu(), loss_of(stock)) < 1e-2
+    optimizer = torch.optim.AdamW(rotation.parameters(), lr=1e-2)
+    rotation.attach(optimizer)
+    train(model, optimizer, 3)
+    model.save_pretrained(tmp_path / "end")
+    assert not changed(snapshot(model), type(stock).from_pretrained(tmp_path / "end"))
+
+
+def test_compiled_blocks_train_as_eager_ones_do():
+    torch.compiler.reset()
+    start, runs = hf_model(use_cache=False).cuda(), []
+    for compiled in (False, True):
+        model, _, optimizer = rotating(copy.deepcopy(start), "bnb-blockwise", order="ascending")
+        for block in model.model.layers if compiled else ():
+            block.compile(fullgraph=True)
+        runs.append(train(model, optimizer, 4))
+    assert runs[1] == pytest.approx(runs[0], rel=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", ["bnb-blockwise", "msamp-fp8:scaling=delayed"])
+def test_trainer_trains_every_block_and_resumes(name, precision, tmp_path):
+    models = []
+    for out, resume in (("whole", None), ("resumed", str(tmp_path / "whole/checkpoint-4"))):
+        trainer, rotation = make_trainer(tmp_path / out, name, use_cpu=False, **{precision: True})
+        before = snapshot(trainer.model)
+        qr.attach_trainer(trainer, rotation)
+        trainer.train(resume_from_checkpoint=resume)
+        assert changed(before, trainer.model) == {key for key in before if ".layers." in key}
+        models.append(snapshot(trainer.model))
+    torch.testing.assert_close(*models, rtol=0, atol=1e-3)
