@@ -78,13 +78,15 @@ class Int8(Backend):
         if fused and (gemm := integer_gemm()):
             rounded, steps = int8_rows.quantize_rows(x, factors, gemm.levels)
             out = int8_rows.rescaled(gemm.multiply(rounded, codes), steps, after)
+            outliers = int8_rows.scaled_columns(x, wide, before)
         else:
             rest = x * factors
             steps = rest.abs().amax(1, keepdim=True) / _levels(engine)
             rounded = rest.mul_(steps.clamp(min=1e-37).reciprocal()).round_()
             products = _int_mm(rounded, codes) if engine == "int-mm" else rounded @ codes.float()
             out = (products * steps).mul_(after)
-        return out.addmm_(x.index_select(1, wide).mul_(before[wide]), codes[wide] * after)
+            outliers = x.index_select(1, wide).mul_(before[wide])
+        return out.addmm_(outliers, codes[wide] * after)
 
     def _stored(self, packed: Packed, shape: Shape) -> Coded:
         codes, scales = packed

@@ -31,10 +31,9 @@ def integer_gemm() -> IntegerGemm | None:
 def _qlinear(a: Tensor, b: Tensor) -> Tensor:
     from qrotary_bench.kernels.int8_rows import transposed
 
-    # Repacked on each call: keeping oneDNN's layout for both directions costs 2 bytes a weight.
-    # It ignores strides, so the rows must really be contiguous.
-    rows = b.t() if b.t().is_contiguous() else transposed(b)
-    weight = torch.ops.onednn.qlinear_prepack(rows, list(a.shape))
+    # Copied on each call: keeping oneDNN's tensor for both directions costs 2 bytes a weight.
+    # The operator takes this plain layout, so `qlinear_prepack` would only add passes.
+    weight = (b if b.is_contiguous() else transposed(b.t())).to_mkldnn()
     ones, zeros = (
         a.new_ones(b.shape[1], dtype=torch.float32),
         a.new_zeros(b.shape[1], dtype=torch.long),
@@ -48,7 +47,7 @@ def _qlinear(a: Tensor, b: Tensor) -> Tensor:
 def _is_exact(gemm: IntegerGemm) -> bool:
     a = torch.full((32, 64), gemm.levels, dtype=torch.int8, device="cpu")
     b = torch.full((64, 32), 127, dtype=torch.int8, device="cpu")
-    b[:, 1] = -127
+    b[:, 1], b[2, 3] = -127, 5  # Also shows a layout that is misread.
     try:
         expected = a.long() @ b.long()
         layouts = (b, b.t().contiguous().t())

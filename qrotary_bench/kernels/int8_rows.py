@@ -25,6 +25,13 @@ def quantize_rows(x: Tensor, factors: Tensor, levels: int) -> tuple[Tensor, Tens
     return codes, steps
 
 
+def scaled_columns(x: Tensor, columns: Tensor, factors: Tensor) -> Tensor:
+    """`(x * factors)[:, columns]`."""
+    out = x.new_empty(len(x), len(columns))
+    _gather(x, columns, factors, out)
+    return out
+
+
 def rescaled(products: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """`products * rows[:, None] * columns` in fp32, written over the products."""
     out = products.view(torch.float32)
@@ -50,6 +57,14 @@ def _transpose(matrix: NDArray, out: NDArray) -> None:
             for column in range(uint64(left), uint64(min(left + 64, columns))):
                 for row in range(uint64(top), uint64(min(top + 8, rows))):
                     out[column, row] = matrix[row, column]
+
+
+@kernel
+def _gather(x: NDArray, columns: NDArray, factors: NDArray, out: NDArray) -> None:
+    for row in prange(len(x)):
+        for place in range(len(columns)):
+            column = uint64(columns[place])
+            out[row, place] = x[row, column] * factors[column]
 
 
 # Magnitudes are compared as integers, which order alike, vectorize, and keep a NaN on top.
