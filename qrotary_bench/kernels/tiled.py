@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qrotary_bench import compat
@@ -18,6 +19,8 @@ _ONEDNN_WORK = 2**23
 
 def linear(x: Tensor, matrix: Stored, bias: Tensor | None) -> Tensor:
     """`x @ matrix.T + bias` for a 2-D `x`."""
+    if _is_one_tile(matrix, x):
+        return _linear(x, decode(matrix).to(x.dtype), bias)
     out = x.new_empty(len(x), matrix.shape[0])
     for rows, tile in _tiles(matrix, x):
         if _suits_onednn(x, tile):
@@ -31,6 +34,8 @@ def linear(x: Tensor, matrix: Stored, bias: Tensor | None) -> Tensor:
 
 def input_grad(grad: Tensor, matrix: Stored) -> Tensor:
     """`grad @ matrix` for a 2-D `grad`."""
+    if _is_one_tile(matrix, grad):
+        return _linear(grad, decode(matrix).to(grad.dtype).t(), None)
     # Summing the tiles' shares in a 16-bit dtype would lose more than one whole matmul does.
     dtype = torch.promote_types(grad.dtype, torch.float32)
     out = grad.new_empty(0)
@@ -52,20 +57,33 @@ def decode(matrix: Stored) -> Tensor:
     return out
 
 
+def _linear(x: Tensor, tile: Tensor, bias: Tensor | None) -> Tensor:
+    return _onednn_linear(x, tile, bias) if _suits_onednn(x, tile) else F.linear(x, tile, bias)
+
+
 def _suits_onednn(operand: Tensor, tile: Tensor) -> bool:
-    large = len(operand) * tile.numel() >= _ONEDNN_WORK and min(tile.shape) > 1
-    return large and tile.dtype == torch.float32 and compat.onednn_beats_mkl()
+    if not compat.onednn_beats_mkl() or tile.dtype != torch.float32:
+        return False
+    return len(operand) * tile.numel() >= _ONEDNN_WORK and min(tile.shape) > 1
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
+def _tile_rows(operand: Tensor) -> int:
+    """With few tokens the tile should stay in cache; with many, the matmul prefers a larger one."""
+    return 256 if operand.shape[0] < 256 else 640
+
+
+def _is_one_tile(matrix: Stored, operand: Tensor) -> bool:
+    """On such a matrix, slicing and looping would cost as much as decoding."""
+    return matrix.shape[0] <= _tile_rows(operand)
+
+
 def _tiles(matrix: Stored, operand: Tensor) -> Iterator[tuple[slice, Tensor]]:
     rows, columns = matrix.shape
-    # With few tokens the tile should stay in cache; with many, the matmul prefers a larger one.
-    tile_rows = 256 if len(operand) < 256 else 640
-    count = -(-rows // tile_rows)
+    count = -(-rows // _tile_rows(operand))
     height = min(rows, -(-rows // (count * 16)) * 16)  # Even tiles: a thin last one is slow.
     buffer = operand.new_empty(height, columns, dtype=torch.float32)
     for first in range(0, rows, height):

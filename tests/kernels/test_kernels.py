@@ -48,16 +48,13 @@ def test_tiled_matmuls_match_float64_across_tiles(dtype, limit, tokens):
 
 @needs_new_torch
 @pytest.mark.parametrize("onednn", [False, True])
-def test_either_matmul_library_matches_float64(onednn, monkeypatch):
+@pytest.mark.parametrize("rows", [601, 1101])
+def test_either_matmul_library_matches_float64(rows, onednn, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
     monkeypatch.setattr(tiled.compat, "onednn_beats_mkl", lambda: onednn)
-    matrix = random_coded(1101, 135)
-    x, grad, bias = (
-        torch.randn(135, 301).t(),
-        torch.randn(1, 1101).expand(301, -1),
-        torch.randn(1101),
-    )
+    matrix, bias = random_coded(rows, 135), torch.randn(rows)
+    x, grad = torch.randn(135, 301).t(), torch.randn(1, rows).expand(301, -1)
     exact = matrix.decode().double()
     assert error(tiled.linear(x, matrix, bias), x.double() @ exact.t() + bias.double()) < 1e-6
     assert error(tiled.input_grad(grad, matrix), grad.double() @ exact) < 1e-6
