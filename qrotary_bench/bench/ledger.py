@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qrotary_bench import compat
 
+_CONTAINERS = (list, tuple, dict)
+
 
 @dataclasses.dataclass(eq=False)
 class Allocation:
@@ -106,7 +108,7 @@ def leaves(*values: Any) -> list[Any]:
     """An operator's arguments or results, flat. torch's pytree would take most of a trace."""
     found = []
     for value in values:
-        if isinstance(value, list | tuple | dict):
+        if isinstance(value, _CONTAINERS):
             found += leaves(*(value.values() if isinstance(value, dict) else value))
         else:
             found.append(value)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,7 +63,7 @@ class Costs:
         return self._scratch(lambda: self._backend.pack_calibrated(weight, hessian))
 
     def _scratch(self, work: Callable[[], Packed]) -> tuple[Packed, list[int]]:
-        with Ledger(self._device) as ledger:
+        with _SkipsMatmuls(self._device) as ledger:
             result = work()
         changes = (sign * allocation.nbytes for allocation, sign in ledger.events)
         start = -storage_bytes(result, self._device)
@@ -71,6 +72,16 @@ class Costs:
     def _random(self, rows: int, columns: int) -> torch.Tensor:
         values = torch.rand(rows, columns, generator=torch.Generator().manual_seed(0))
         return values.to(self._device)
+
+
+class _SkipsMatmuls(Ledger):
+    """Only sizes count here, and on a CPU without native bf16 one such product takes seconds."""
+
+    def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        plain = func is torch.ops.aten.mm.default and all(type(a) is torch.Tensor for a in args)
+        if plain and args[0].element_size() == 2:
+            return args[0].new_zeros(len(args[0]), args[1].shape[1])
+        return super().execute(func, args, kwargs)
 
 
 def _weights(size: int, nodes: Sequence[int]) -> list[tuple[int, float]]:

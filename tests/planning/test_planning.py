@@ -68,6 +68,15 @@ def test_costs_extend_to_shapes_that_were_not_sampled(spec, kind):
     assert costs.bytes(kind, *shape) == pytest.approx(max(costs._measure(kind, *shape)), rel=0.01)
 
 
+@pytest.mark.parametrize("spec", ["fp16:engine=vendor", "bnb-nf4"])
+@pytest.mark.parametrize("kind", ["forward", "backward"])
+def test_skipping_16_bit_products_changes_no_cost(spec, kind, monkeypatch):
+    costs = Costs(build_backend(spec), torch.device("cpu"), torch.bfloat16)
+    skipped = costs.bytes(kind, 320, 64, 8)
+    monkeypatch.setattr("qrotary_bench.planning.costs._SkipsMatmuls", Ledger)
+    assert skipped == max(costs._measure(kind, 320, 64, 8)) > 0
+
+
 @pytest.mark.parametrize("shape", [(640, 1536), (3200, 896)])
 def test_so_does_calibration_whether_the_hessian_or_the_weight_is_larger(shape):
     costs = Costs(build_backend("gptq-int4"), torch.device("cpu"), torch.float32)
