@@ -1,11 +1,14 @@
 """The LoRA baselines, through the real PEFT."""
 
+import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qrotary_bench.bench.method import Method
 from qrotary_bench.bench.settings import StepSettings
+from qrotary_bench.errors import UnavailableError
 from qrotary_bench.host import release_freed_memory
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.linear import linear_layout
@@ -110,6 +113,7 @@ class QLora(Lora):
             matrix.cpu(), False, compress_statistics=True, quant_type="nf4", module=layer
         )
         layer.weight = weight.to(matrix.device)
+        _check_unpacking(path, layer.weight)
         # On some CPUs evaluation would repack the weight for good, in a layout without backward.
         layer.support_avx512bf16_for_cpu = False
         self._replace(path, layer)
@@ -123,6 +127,22 @@ class QLora(Lora):
     def _storage(self, weight: Any) -> list[Tensor]:
         states = (weight.quant_state, weight.quant_state.state2)
         return [weight.data, *(tensor for state in states for tensor in (state.absmax, state.code))]
+
+
+def _check_unpacking(path: str, weight: Any) -> None:
+    """The AVX-512 kernel misplaces scales unless rows hold whole blocks; one long row does."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    state, long_row = weight.quant_state, copy.copy(weight.quant_state)
+    if weight.device.type != "cpu" or state.shape[1] % state.blocksize == 0:
+        return
+    long_row.shape = torch.Size((1, state.shape.numel()))
+    stock, right = (dequantize_4bit(weight.data, s).flatten() for s in (state, long_row))
+    if not torch.allclose(stock, right, rtol=0.01):
+        raise UnavailableError(
+            f"On this CPU bitsandbytes unpacks {path} wrongly, because its {state.shape[1]} inputs "
+            f"are no multiple of {state.blocksize}. Run qlora on a GPU, or use lora-torchao."
+        )
 
 
 class LoraTorchao(Lora):

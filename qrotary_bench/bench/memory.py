@@ -52,6 +52,7 @@ class Meter:
             self._tag_weights()
         elif phase == "update":
             self.ledger.tag(self._gradients(), "gradients")
+            self.ledger.tag(self.learner.method.calibration_tensors(), "other")
             tensors, weights = self.learner.method.frozen_tensors()
             if weights:
                 self.frozen_bytes_per_param = storage_bytes(tensors, self.learner.device) / weights

@@ -60,6 +60,10 @@ class Method:
         """All that the frozen matrices hold on the device now, and how many weights they are."""
         return [], 0
 
+    def calibration_tensors(self) -> list[Tensor]:
+        """What forward passes add up for the next packing. It is not an activation."""
+        return []
+
     def master_bytes(self) -> int:
         return 0
 

@@ -75,6 +75,10 @@ class RotaryMethod(Method):
         tensors += [t for weight in frozen for window in weight.windows() for t in window.tensors()]
         return tensors, sum(weight.shape.numel() for weight in frozen)
 
+    def calibration_tensors(self) -> list[Tensor]:
+        observers = (weight.observer for weight in self._weights.values())
+        return [o.hessian for o in observers if o and o.hessian is not None]
+
     def master_bytes(self) -> int:
         return sum(weight.master.nbytes for weight in self._weights.values() if weight.master)
 

@@ -1,5 +1,6 @@
 """What a run measures, against independent oracles. These runs share the test's process."""
 
+import copy
 import math
 
 import pytest
@@ -10,7 +11,9 @@ from torch.profiler import profile
 from transformers import AutoModelForCausalLM
 
 import qrotary_bench as qr
+from qrotary_bench.bench import quality
 from qrotary_bench.bench.ledger import Ledger
+from qrotary_bench.bench.memory import Meter
 from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.workload.sequences import Sequences
 
@@ -130,6 +133,40 @@ def test_baselines_learn_from_the_same_start(start, name, kind, tmp_path):
     )
     assert metrics["export_loss"] < metrics["initial_loss"] - 0.1
     assert math.isfinite(metrics["tokens_per_s"])
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_qlora_never_runs_on_a_kernel_that_misplaces_scales(start, faulty, tmp_path, monkeypatch):
+    """The stand-ins are a right kernel, and one that is right only for a single row."""
+    from bitsandbytes import functional
+
+    def unpack(codes, state, stock=functional.dequantize_4bit):
+        shape, state = state.shape, copy.copy(state)
+        state.shape = torch.Size((1, shape.numel()))
+        values = stock(codes, state).view(shape)
+        return values * 2 if faulty and len(values) > 1 else values
+
+    monkeypatch.setattr(functional, "dequantize_4bit", unpack)
+    hf_model(vocab_size=257, hidden_size=96).save_pretrained(tmp_path)
+    if faulty:
+        with pytest.raises(qr.UnavailableError, match=r"q_proj wrongly.* 96 inputs"):
+            start("qlora", True, model=tmp_path)
+    else:
+        run = start("qlora", True, model=tmp_path)
+        assert quality.packing_errors(run.method, run.checkpoint)[1] < 0.1
+
+
+def test_hessians_are_not_counted_as_activations(start):
+    sizes = {}
+    for name in ("gptq-int4", "bnb-nf4"):
+        run = start(name, interval=3)
+        with Ledger(torch.device("cpu")) as ledger:
+            Meter(run.learner, ledger).steps(run.full_batches, 1, lambda: None)
+        kept = [ledger.allocation(tensor) for tensor in run.method.calibration_tensors()]
+        sizes[name] = sum(item.nbytes for item in kept if item.component == "other")
+    config = run.checkpoint.config
+    squares = 6 * config.hidden_size**2 + config.intermediate_size**2
+    assert sizes == {"gptq-int4": 4 * squares, "bnb-nf4": 0}
 
 
 @pytest.mark.parametrize("name", ["lora", "badam"])
