@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -45,6 +46,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _small_heap():
+    """As in a worker. A run collects garbage often, and scanning every import takes seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

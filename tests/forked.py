@@ -1,5 +1,6 @@
 """Processes to kill or to join as ranks, forked from a server that imported everything once."""
 
+import gc
 import multiprocessing
 import os
 import pkgutil
@@ -86,6 +87,7 @@ def fill_the_disk_after_a_checkpoint():
 
 
 def _run(calls, folder, log, environment):
+    gc.freeze()  # Scanning the server's objects would copy every page of them.
     os.chdir(folder)
     os.environ.update(environment)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
