@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from qrotary_bench.planning.pick import pick_backend
     from qrotary_bench.pretrained import load_rotary, save_rotary
     from qrotary_bench.reports.report import Report, load_report
+    from qrotary_bench.rotary.compiling import compile_blocks
     from qrotary_bench.rotary.linear import RotaryLinear
     from qrotary_bench.rotary.rotation import Rotation, rotate
 
@@ -33,6 +34,7 @@ __all__ = [
     "UnavailableError",
     "attach_trainer",
     "compare",
+    "compile_blocks",
     "estimate",
     "get_backend",
     "load_report",
@@ -53,6 +55,7 @@ _HOMES = {
     "UnavailableError": "errors",
     "attach_trainer": "integrations.trainer",
     "compare": "bench.runner",
+    "compile_blocks": "rotary.compiling",
     "estimate": "planning.estimate",
     "get_backend": "backends.registry",
     "load_report": "reports.report",

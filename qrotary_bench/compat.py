@@ -12,6 +12,7 @@ HAS_FUSED_CPU_ADAMW = _VERSION >= (2, 4)
 HAS_CPU_INT_MM = _VERSION >= (2, 6)
 HAS_STORAGE_WEAKREFS = _VERSION >= (2, 2)
 HAS_SCALED_MM = _VERSION >= (2, 5)
+HAS_TRITON_KERNELS = _VERSION >= (2, 11)
 
 
 def is_compiling() -> bool:
@@ -28,6 +29,18 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     if device.type == "cpu":
         return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
     return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+
+
+def without_autocast() -> Any:
+    """On every device. `torch.autocast(enabled=False)` takes twenty times as long to enter."""
+    return torch._C._DisableAutocast()
+
+
+def stream_of(device: torch.device) -> int | None:
+    """What tells one CUDA stream from another, without building a `Stream`."""
+    if device.type != "cuda" or not torch.cuda.is_initialized():
+        return None
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def aminmax(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

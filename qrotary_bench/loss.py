@@ -3,19 +3,17 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from qrotary_bench import compat
+from qrotary_bench.head_loss import CHUNK_TOKENS, ChunkedLoss, Head, chunk_tokens, kernel_problem
 from qrotary_bench.rotary.calibration import evaluating
 from qrotary_bench.workload.sequences import Batch
-
-CHUNK_TOKENS = 128
-
 
 _CHUNKABLE: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
@@ -44,12 +42,22 @@ def next_token_loss(
 
 
 class NextTokenLoss:
-    """`mark(phase)` tells a memory meter what the next allocations are for."""
+    """`mark(phase)` tells a memory meter what the next allocations are for.
 
-    def __init__(self, model: Any, compute_dtype: str | None, chunked: bool | None = None) -> None:
+    The chunks are sized for the model's device, or for the kind that `sized_for` names.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        compute_dtype: str | None,
+        chunked: bool | None = None,
+        sized_for: str | None = None,
+    ) -> None:
         self.model, self.head = model, model.get_output_embeddings()
-        device = next(model.parameters()).device.type
-        bf16 = functools.partial(torch.autocast, device, torch.bfloat16)
+        self._device = next(model.parameters()).device
+        self._sized_for = sized_for or self._device.type
+        bf16 = functools.partial(torch.autocast, self._device.type, torch.bfloat16)
         self.autocast: Callable[[], Any] = (
             bf16 if compute_dtype == "bf16" else contextlib.nullcontext
         )
@@ -64,29 +72,44 @@ class NextTokenLoss:
             return self._own_total(batch)
         hidden = self._hidden(batch)
         self.mark("logits")
+        head = self._prepared_head()
         if not torch.is_grad_enabled():
             scores = zip(
-                self._scores(hidden, self._logits), batch.targets.split(CHUNK_TOKENS), strict=True
+                self._scores(hidden, head.logits), batch.targets.split(CHUNK_TOKENS), strict=True
             )
             return torch.stack([F.nll_loss(*pair, reduction="sum") for pair in scores]).sum()
         trained = [parameter for parameter in self.head.parameters() if parameter.requires_grad]
-        return _Chunked.apply(self._logits, batch.targets, hidden, *trained)
+        size = chunk_tokens(self._sized_for, self.head.out_features)
+        return ChunkedLoss.apply(head, size, batch.targets, hidden, *trained)
 
     @torch.no_grad()
     def log_probabilities(self, batch: Batch) -> Iterator[Tensor]:
         """For the positions that carry loss, `CHUNK_TOKENS` at a time."""
         if self.chunked:
-            yield from self._scores(self._hidden(batch), self._logits)
+            yield from self._scores(self._hidden(batch), self._prepared_head().logits)
         else:
             logits = self._run(batch).logits.flatten(0, 1)
             yield from self._scores(batch.places, logits.__getitem__)
 
+    def notes(self) -> list[str]:
+        """What a reader of this run's memory and speed must know."""
+        if not self.chunked:
+            return ["The model's loss is its own, so whole logits exist."]
+        problem = kernel_problem(self._device) if self._device.type == "cuda" else None
+        return [f"The loss is not fused: {problem}"] if problem else []
+
     def _scores(self, rows: Tensor, logits: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
         return (logits(chunk).float().log_softmax(-1) for chunk in rows.split(CHUNK_TOKENS))
 
-    def _logits(self, hidden: Tensor) -> Tensor:
+    def _prepared_head(self) -> Head:
         with self.autocast():
-            return self.head(hidden)
+            head = Head.of(self.head, compat.autocast_dtype(self._device))
+
+        def logits(hidden: Tensor) -> Tensor:
+            with self.autocast():
+                return head.logits(hidden)
+
+        return Head(logits, head.leaves)
 
     def _run(self, batch: Batch, **more: Any) -> Any:
         with self.autocast():
@@ -110,47 +133,6 @@ class NextTokenLoss:
         except _Reached as reached:
             return reached.args[0].flatten(0, 1).index_select(0, batch.places)
         raise RuntimeError("The model never called its head.")
-
-
-class _Chunked(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so that none is computed twice."""
-
-    @staticmethod
-    def forward(ctx: Any, head: Any, targets: Tensor, hidden: Tensor, *trained: Tensor) -> Tensor:
-        ctx.grads = [torch.zeros_like(tensor) for tensor in (hidden, *trained)]
-        chunks = (t.split(CHUNK_TOKENS) for t in (hidden.detach(), targets, ctx.grads[0]))
-        total = hidden.new_zeros((), dtype=torch.float32)
-        for rows, wanted, into in zip(*chunks, strict=True):
-            total += _add_gradients(
-                head, wanted, (rows.detach().requires_grad_(), *trained), (into, *ctx.grads[1:])
-            )
-        return total
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None
-        if grads is None:
-            raise RuntimeError("This loss has been through backward already. Compute it again.")
-        return None, None, *(grad.mul_(factor) for grad in grads)
-
-
-def _add_gradients(
-    head: Any, targets: Tensor, inputs: Sequence[Tensor], sums: Sequence[Tensor]
-) -> Tensor:
-    """One chunk's summed loss. `inputs` are its hidden states and the head's parameters."""
-    with torch.enable_grad():
-        logits = head(inputs[0])
-    # Softmax minus the targets, worked out in place: autograd would hold three such tensors.
-    scores, targets = logits.detach().float(), targets.unsqueeze(1)
-    scores.sub_(scores.amax(1, keepdim=True))
-    chosen, totals = scores.gather(1, targets), scores.exp_().sum(1, keepdim=True)
-    scores.div_(totals).scatter_add_(1, targets, torch.full_like(chosen, -1))
-    for into, grad in zip(
-        sums, torch.autograd.grad(logits, inputs, scores.to(logits.dtype)), strict=True
-    ):
-        into.add_(grad)
-    return (totals.log() - chosen).sum()
 
 
 class _Reached(Exception):

@@ -15,12 +15,15 @@ settings.register_profile("quick", max_examples=20, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+if not torch.cuda.is_available():  # Triton reads this when it is imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--require-cuda", action="store_true", help="Fail, rather than skip, without a GPU."
     )
+    parser.addoption("--toy", action="store_true", help="Run the GPU's matrix small, on a CPU.")
     parser.addoption("--require-vendor", help="Fail unless this backend's vendor engine works.")
 
 

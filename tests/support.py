@@ -32,7 +32,9 @@ VARIANTS = [
 
 def backend_or_skip(name, engine="auto"):
     try:
-        return qr.get_backend(name, engine)
+        backend = qr.get_backend(name, engine)
+        backend.require(torch.device("cpu"))
+        return backend
     except qr.UnavailableError as error:
         pytest.skip(str(error))
 

@@ -15,6 +15,7 @@ ROTATION = (
 SIGNATURES = {
     "attach_trainer": "trainer rotation",
     "compare": "",
+    "compile_blocks": "model * blocks",
     "estimate": "model",
     "get_backend": "name engine",
     "load_report": "directory",
@@ -42,7 +43,7 @@ DATA += " no_chat_template"
 STEP = f"{MODEL} {ROTATION} engine batch_size grad_accum optimizer checkpointing device"
 STEP += " compute_dtype"
 RUN = f"{STEP} {DATA} steps time_budget lr seeds seed eval_data eval_sequences master_dir"
-RUN += " timeout out"
+RUN += " timeout out compile"
 FLAGS = {
     "backends": "json",
     "compare": f"{RUN} backends no_reference baselines timing_runs devices python",

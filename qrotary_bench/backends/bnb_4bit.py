@@ -1,12 +1,13 @@
 import dataclasses
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.base import Backend, Packed, Shape, checked
-from qrotary_bench.backends.bnb_blockwise import bnb_dtype, check_block_size, dynamic_table
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.bnb_blockwise import check_block_size, dynamic_table
+from qrotary_bench.backends.packed import Packed, Shape, checked
 from qrotary_bench.errors import InputError
 from qrotary_bench.kernels.coded import Coded
 
@@ -31,7 +32,7 @@ class _Bnb4bit(Backend):
             raise InputError(f"double_quant must be true or false, not {self.double_quant!r}.")
 
     def pack(self, weight: Tensor) -> Packed:
-        self.engine_on(weight.device)
+        self.require(weight.device)
         from bitsandbytes.functional import quantize_4bit
 
         codes, state = quantize_4bit(
@@ -44,34 +45,9 @@ class _Bnb4bit(Backend):
             return codes, state.absmax, state.state2.absmax, state.offset
         return codes, state.absmax
 
-    def linear(
-        self, x: Tensor, packed: Packed, shape: Shape, bias: Tensor | None, scaling: Any = None
-    ) -> Tensor:
-        # On a CPU, `matmul_4bit` only dequantizes and multiplies, as the base class does.
-        if not x.is_cuda or self.engine_on(x.device) != "vendor" or x.dtype == torch.float64:
-            return super().linear(x, packed, shape, bias)
-        from bitsandbytes import matmul_4bit
-
-        return matmul_4bit(x, packed[0], self._state(packed, shape, x.dtype), bias=bias)
-
-    def _stored(self, packed: Packed, shape: Shape) -> Coded:
+    def stored(self, packed: Packed, shape: Shape) -> Coded:
         table = _table(self.quant_type, packed[0].device)
         return Coded(packed[0], table, self._absmax(packed), shape, self.block_size, wraps=True)
-
-    def _vendor_unpack(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Tensor:
-        from bitsandbytes.functional import dequantize_4bit
-
-        # The AVX-512 kernel misplaces scales unless rows hold whole blocks; one long row does.
-        layout = shape if shape[1] % self.block_size == 0 else (1, shape[0] * shape[1])
-        values = dequantize_4bit(packed[0], self._state(packed, layout, bnb_dtype(dtype)))
-        return values.reshape(shape).to(dtype)
-
-    def _state(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Any:
-        from bitsandbytes.functional import QuantState
-
-        table = _table(self.quant_type, packed[0].device)
-        absmax = self._absmax(packed)
-        return QuantState(absmax, torch.Size(shape), table, self.block_size, self.quant_type, dtype)
 
     def _absmax(self, packed: Packed) -> Tensor:
         if not self.double_quant:

@@ -4,7 +4,8 @@ import functools
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.base import Backend, Packed, Shape, checked
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.packed import Packed, Shape, checked
 from qrotary_bench.errors import InputError
 from qrotary_bench.kernels.coded import Coded
 
@@ -23,24 +24,16 @@ class BnbBlockwise(Backend):
         check_block_size(self.block_size, smallest=64)
 
     def pack(self, weight: Tensor) -> Packed:
-        self.engine_on(weight.device)
+        self.require(weight.device)
         from bitsandbytes.functional import quantize_blockwise
 
         values = checked(weight).float().contiguous()
         codes, state = quantize_blockwise(values, blocksize=self.block_size)
         return codes, state.absmax
 
-    def _stored(self, packed: Packed, shape: Shape) -> Coded:
+    def stored(self, packed: Packed, shape: Shape) -> Coded:
         codes, absmax = packed
         return Coded(codes, dynamic_table(codes.device), absmax, shape, self.block_size, wraps=True)
-
-    def _vendor_unpack(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Tensor:
-        from bitsandbytes.functional import QuantState, dequantize_blockwise
-
-        codes, absmax = packed
-        table = dynamic_table(codes.device)
-        state = QuantState(absmax, code=table, blocksize=self.block_size, dtype=bnb_dtype(dtype))
-        return dequantize_blockwise(codes, state).to(dtype)
 
 
 def check_block_size(size: int, smallest: int) -> None:
@@ -48,11 +41,6 @@ def check_block_size(size: int, smallest: int) -> None:
     allowed = [2**power for power in range(5, 13) if 2**power >= smallest]
     if not isinstance(size, int) or size not in allowed:
         raise InputError(f"block_size must be one of {allowed}, not {size!r}.")
-
-
-def bnb_dtype(dtype: torch.dtype) -> torch.dtype:
-    """bitsandbytes has no float64 kernels."""
-    return torch.float32 if dtype == torch.float64 else dtype
 
 
 @functools.cache

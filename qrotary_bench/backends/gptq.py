@@ -1,12 +1,14 @@
 import dataclasses
+import functools
 import warnings
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.base import Backend, Packed, Shape, checked
+from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.gptq_solver import compensated_levels
+from qrotary_bench.backends.packed import Packed, Shape, checked
 from qrotary_bench.errors import check_count
 from qrotary_bench.kernels.coded import Coded, spread, tile_amax
 
@@ -19,7 +21,6 @@ class _Gptq(Backend):
     still to be rounded (GPTQ; Frantar et al., 2022).
     """
 
-    engines = ("fused", "emulated")
     calibrates = True
     bits: ClassVar[int]
 
@@ -53,10 +54,9 @@ class _Gptq(Backend):
             codes = codes[0::2] << 4 | codes[1::2]
         return codes, scales
 
-    def _stored(self, packed: Packed, shape: Shape) -> Coded:
+    def stored(self, packed: Packed, shape: Shape) -> Coded:
         codes, scales = packed
-        half = 2 ** (self.bits - 1)
-        table = torch.arange(-half, half, dtype=torch.float32, device=codes.device)
+        table = _levels(self.bits, codes.device)
         return Coded(codes, table, scales, shape, min(self.group_size, shape[1]))
 
 
@@ -75,3 +75,9 @@ class GptqInt8(_Gptq):
     bits = 8
 
     group_size: int = 128
+
+
+@functools.cache
+def _levels(bits: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.arange(-(2 ** (bits - 1)), 2 ** (bits - 1), dtype=torch.float32, device=device)

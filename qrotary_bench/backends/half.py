@@ -3,27 +3,27 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.base import Backend, Packed, Shape, amax, checked
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.packed import FP16_OVERFLOW, Packed, Shape, checked, magnitude
 from qrotary_bench.errors import NonFiniteError
 
 
 class _Half(Backend):
+    coded = False
     storage: ClassVar[torch.dtype]
+    overflow: ClassVar[float]  # The smallest magnitude that rounds to infinity.
 
     def pack(self, weight: Tensor) -> Packed:
-        values = checked(weight).to(self.storage, memory_format=torch.contiguous_format, copy=True)
-        if not values.is_meta and amax(values).isinf():
+        weight, largest = checked(weight), magnitude(weight)
+        if largest >= self.overflow:
             raise NonFiniteError(
-                f"A weight of {amax(weight):.6g} is beyond {self.name}'s largest value, "
+                f"A weight of {largest:.6g} is beyond {self.name}'s largest value, "
                 f"{torch.finfo(self.storage).max:.6g}. Use bf16, dense or a scaled format."
             )
-        return (values,)
+        return (weight.to(self.storage, memory_format=torch.contiguous_format, copy=True),)
 
-    def _stored(self, packed: Packed, shape: Shape) -> Tensor:
+    def stored(self, packed: Packed, shape: Shape) -> Tensor:
         return packed[0]
-
-    def _vendor_unpack(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Tensor:
-        return packed[0].to(dtype)
 
 
 class Fp16(_Half):
@@ -31,6 +31,7 @@ class Fp16(_Half):
 
     name = "fp16"
     storage = torch.float16
+    overflow = FP16_OVERFLOW
 
 
 class Bf16(_Half):
@@ -38,3 +39,4 @@ class Bf16(_Half):
 
     name = "bf16"
     storage = torch.bfloat16
+    overflow = 2.0**128 - 2.0**119

@@ -1,6 +1,7 @@
 """A third party's class, seen through the interface."""
 
 import dataclasses
+import functools
 import inspect
 from importlib.metadata import EntryPoint
 from typing import Any
@@ -8,8 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.base import ENGINES, Backend, Packed, Shape, checked
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.engines.base import Engine
+from qrotary_bench.backends.engines.emulated import PLAIN_TORCH
+from qrotary_bench.backends.engines.order import ENGINE_NAMES
+from qrotary_bench.backends.packed import Packed, Shape, checked
 from qrotary_bench.errors import InputError, UnavailableError, check_choice, one_line
+
+
+class _Label(Engine):
+    """A plug-in does its own work. Its `engine` is a name for reports, and selects none of ours."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def caveat(self, backend: Any, device: torch.device) -> str | None:
+        return PLAIN_TORCH if self.name == "emulated" else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,12 +42,12 @@ class Plugin(Backend):
                     f"A backend is a name or an object with pack and unpack, and "
                     f"{type(self.inner).__name__} has no {method}."
                 )
-        traits = {
-            "name": self.label,
-            "engines": (getattr(self.inner, "engine", "emulated"),),
-            "calibrates": hasattr(self.inner, "pack_calibrated"),
-        }
-        vars(self).update(traits)
+        vars(self).update(name=self.label, calibrates=hasattr(self.inner, "pack_calibrated"))
+
+    @functools.cached_property
+    def candidates(self) -> dict[str, Engine]:
+        label = getattr(self.inner, "engine", "emulated")
+        return {label: _Label(label)}
 
     def pack(self, weight: Tensor) -> Packed:
         return self._plain(self.inner.pack(checked(weight)))
@@ -46,7 +61,7 @@ class Plugin(Backend):
         return self.inner.unpack(packed, torch.Size(shape), dtype)
 
     def linear(
-        self, x: Tensor, packed: Packed, shape: Shape, bias: Tensor | None, scaling: Any = None
+        self, x: Any, packed: Packed, shape: Shape, bias: Tensor | None, scaling: Any = None
     ) -> Tensor:
         if hasattr(self.inner, "linear"):
             return self.inner.linear(x, packed, torch.Size(shape), bias)
@@ -69,7 +84,7 @@ class Plugin(Backend):
 def load_plugin(entry: EntryPoint, options: dict[str, Any]) -> Plugin:
     options = dict(options)
     engine = options.pop("engine")
-    check_choice("engine", engine, ENGINES)
+    check_choice("engine", engine, ENGINE_NAMES)
     try:
         cls = entry.load()
         accepted = inspect.signature(cls).parameters

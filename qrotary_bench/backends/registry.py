@@ -23,6 +23,7 @@ BUILT_IN = {
     "bnb-fp4": "bnb_4bit:BnbFp4",
     "msamp-fp8": "msamp_fp8:MsampFp8",
     "te-fp8": "te_fp8:TeFp8",
+    "fp8-rowwise": "fp8_rowwise:Fp8Rowwise",
     "torchao-int8": "torchao_weights:TorchaoInt8",
     "torchao-fp8": "torchao_weights:TorchaoFp8",
     "int8": "int8:Int8",
@@ -39,7 +40,7 @@ def get_backend(name: str, engine: str = "auto", **options: Any) -> Backend:
     """
     backend = build_backend(name, engine, **options)
     try:
-        backend.engine_on(default_device())
+        backend.require(default_device())
     except UnavailableError:
         if backend.problem(backend.engine, torch.device("cpu")):
             raise

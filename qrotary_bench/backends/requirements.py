@@ -9,6 +9,8 @@ import torch
 from qrotary_bench.errors import one_line
 
 _REMEDIES = {
+    "triton": "It comes with CUDA builds of torch. Otherwise run: pip install triton",
+    "qrotary_bench": "Use the Triton that comes with your torch.",
     "msamp": "Run it in MS-AMP's container, or give --python msamp-fp8=PATH.",
     "transformer_engine": 'Run: pip install --no-build-isolation "transformer_engine[pytorch]"',
 }

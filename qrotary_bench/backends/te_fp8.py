@@ -1,14 +1,15 @@
 import dataclasses
+import functools
 
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.base import Packed, Shape
 from qrotary_bench.backends.fp8 import cast
-from qrotary_bench.backends.fp8.base import Fp8Backend, Vendor
+from qrotary_bench.backends.fp8.base import Fp8Backend
 from qrotary_bench.backends.fp8.cast import E4M3, E5M2, te_block_scale, te_scale
-from qrotary_bench.backends.fp8.window import AmaxWindow, Scaling, tainted
-from qrotary_bench.backends.requirements import gpu_problem, import_problem
+from qrotary_bench.backends.fp8.window import AmaxWindow, Scaling
+from qrotary_bench.backends.packed import Packed, Shape
+from qrotary_bench.backends.rounding import FP8_BLOCK, Fp8Rounding
 from qrotary_bench.errors import check_choice
 from qrotary_bench.kernels.coded import Coded, spread, tile_amax
 
@@ -23,7 +24,6 @@ class TeFp8(Fp8Backend):
     """
 
     name = "te-fp8"
-    rule = te_scale
 
     scaling: str = "current"
 
@@ -31,46 +31,24 @@ class TeFp8(Fp8Backend):
         super().__post_init__()
         check_choice("te-fp8 scaling", self.scaling, ("current", "delayed", "block"))
 
+    @functools.cached_property
+    def rounding(self) -> Fp8Rounding:
+        if self.scaling == "block":
+            return Fp8Rounding(te_block_scale, "block", grad_dtype=E4M3)
+        return Fp8Rounding(te_scale, "tensor")
+
     def new_scaling(self) -> Scaling | None:
         if self.scaling != "delayed":
             return None
         return Scaling(*(AmaxWindow(te_scale, d, 1024, warm_up=False) for d in (E4M3, E5M2)))
 
-    def problem(self, engine: str, device: torch.device) -> str | None:
-        if engine == "scaled-mm" and self.scaling == "block":
-            return "it takes only one scale per tensor. Use scaling=current, or engine auto."
-        if engine != "vendor":
-            return super().problem(engine, device)
-        problem = gpu_problem(device, (8, 9)) or import_problem("transformer_engine.pytorch")
-        if problem:
-            return problem
-        from qrotary_bench.backends.fp8.te_vendor import recipe_problem
-
-        return recipe_problem(self.scaling == "block")
-
-    def _encode(self, weight: Tensor) -> Packed:
+    def encode(self, weight: Tensor) -> Packed:
         if self.scaling != "block":
-            return super()._encode(weight)
-        grid, scales = _block_scales(weight, band=128)
+            return super().encode(weight)
+        grid = te_block_scale(tile_amax(weight, FP8_BLOCK, FP8_BLOCK), torch.finfo(E4M3).max)
+        scales = spread(grid, (len(weight), weight.shape[1]), FP8_BLOCK, FP8_BLOCK)
         return cast.encode(weight, scales, E4M3).view(torch.uint8), grid.reciprocal()
 
-    def _rounded(self, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None) -> Tensor:
-        if self.scaling != "block":
-            return super()._rounded(x, dtype, window)
-        return cast.rounded(x, _block_scales(x, band=1)[1], E4M3).to(x.dtype)
-
-    def _stored(self, packed: Packed, shape: Shape) -> Coded:
-        coded = super()._stored(packed, shape)
-        return coded._replace(run=128, band=128) if self.scaling == "block" else coded
-
-    def _vendor(self) -> Vendor:
-        from qrotary_bench.backends.fp8.te_vendor import TeBlockVendor, TeVendor
-
-        return TeBlockVendor() if self.scaling == "block" else TeVendor()
-
-
-def _block_scales(x: Tensor, band: int) -> tuple[Tensor, Tensor]:
-    """One scale per tile, and the same spread over `x`."""
-    largest = tile_amax(x, band, 128)
-    grid = tainted(te_block_scale(largest, torch.finfo(E4M3).max), largest)
-    return grid, spread(grid, (x.shape[0], x.shape[1]), band, 128)
+    def stored(self, packed: Packed, shape: Shape) -> Coded:
+        coded = super().stored(packed, shape)
+        return coded._replace(run=FP8_BLOCK, band=FP8_BLOCK) if self.scaling == "block" else coded

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 
+from qrotary_bench.rotary.transfers import join_downloads
+
 T = TypeVar("T")
 
 
@@ -19,6 +21,7 @@ def timed(device: torch.device, work: Callable[[], T]) -> tuple[T, float]:
         torch.cuda.synchronize()
         start.record()
         result = work()
+        join_downloads(device)
         end.record()
         end.synchronize()
     return result, start.elapsed_time(end) / 1000

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from qrotary_bench.backends.base import ENGINES
+from qrotary_bench.backends.engines.order import ENGINE_NAMES
 from qrotary_bench.backends.registry import default_device
 from qrotary_bench.bench.settings import RunSettings, StepSettings
 from qrotary_bench.errors import InputError, check_choice
@@ -23,7 +23,7 @@ _LEAST_SHARE, _RATE_AT_LEAST_SHARE = 0.1, 2e-4
 
 
 def with_device(settings: S, must_exist: bool = True) -> S:
-    check_choice("--engine", settings.engine, ENGINES)
+    check_choice("--engine", settings.engine, ENGINE_NAMES)
     name = (settings.device or str(default_device())).lower()
     if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
         raise InputError(f"There is no device {name!r}. Use cpu, cuda or cuda:N.")

@@ -30,7 +30,7 @@ def backend_specs(
             continue
         for name in [name for name in backend_names() if name not in asked]:
             try:
-                build_backend(name, engine).engine_on(device)
+                build_backend(name, engine).require(device)
                 specs.append(name)
             except UnavailableError as error:
                 say(f"Leaving out {name}. {error}")

@@ -17,6 +17,7 @@ _LIBRARIES = [
     "transformers",
     "numpy",
     "numba",
+    "triton",
     "bitsandbytes",
     "torchao",
     "transformer_engine",

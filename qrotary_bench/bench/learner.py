@@ -39,7 +39,8 @@ class Learner:
         self._clip, self._parameters = recipe.clip, method.parameters()
         if settings.checkpointing:
             getattr(method.model, checkpointing_switch(method.model))({"use_reentrant": False})
-        self.loss = NextTokenLoss(method.model, settings.compute_dtype, chunked)
+        target = torch.device(settings.device or self.device).type  # `estimate` traces on a CPU.
+        self.loss = NextTokenLoss(method.model, settings.compute_dtype, chunked, target)
         self.inner_optimizer = make_optimizer(
             settings.optimizer, self._parameters, lr, recipe.weight_decay
         )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -54,7 +55,8 @@ class Ledger(TorchDispatchMode):
     def add_existing(self) -> None:
         """Whatever any Python object holds, so that no cache goes uncounted."""
         gc.collect()
-        self.tag((item for item in gc.get_objects() if issubclass(type(item), Tensor)), "other")
+        tensors = (item for item in gc.get_objects() if issubclass(type(item), Tensor))
+        self.tag((t for t in tensors if not is_fake(t)), "other")  # The compiler keeps fake ones.
 
     def tag(self, tensors: Iterable[Tensor], component: str) -> None:
         for storage in storages(tensors, self.device):

@@ -1,5 +1,6 @@
 """The peak of a training step and a rotation, at the worst position, and what it is made of."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qrotary_bench import compilations
 from qrotary_bench.bench.learner import Learner
 from qrotary_bench.bench.ledger import Ledger, storage_bytes
 from qrotary_bench.bench.settings import StepSettings
@@ -79,7 +81,11 @@ class Meter:
 
 
 def measure_memory(
-    learner: Learner, batches: Sequence[Batch], steps: int, progress: Callable[[], None]
+    learner: Learner,
+    batches: Sequence[Batch],
+    steps: int,
+    progress: Callable[[], None],
+    compiled: bool = False,
 ) -> dict[str, Any]:
     """Trains on, so call it after everything else."""
     meters = []
@@ -88,7 +94,7 @@ def measure_memory(
     for count in learner.method.heavy_positions(steps):
         meters.append(Meter(learner, Ledger(learner.device)))
         meters[-1].ledger.add_existing()
-        with meters[-1].ledger:
+        with meters[-1].ledger, _uncompiled() if compiled else contextlib.nullcontext():
             meters[-1].steps(batches, count, progress)
     meter = max(meters, key=lambda meter: sum(meter.ledger.peak().values()))
     parts = meter.ledger.peak()
@@ -98,8 +104,35 @@ def measure_memory(
         "optimizer_bytes_per_param": meter.optimizer_bytes_per_param,
     }
     if learner.device.type == "cuda":  # The allocator also sees workspaces and rounding.
+        if compiled:
+            _step_at_heavy_positions(learner, batches, steps, progress)
         peak = torch.cuda.max_memory_allocated(learner.device)
         parts["other"] = max(0, parts.get("other", 0) + peak - result["peak_device_bytes"])
         reserved = torch.cuda.max_memory_reserved(learner.device)
         result.update(peak_device_bytes=peak, peak_reserved_bytes=reserved)
     return {**result, "components": parts}
+
+
+def compiled_memory_note(device: torch.device) -> str:
+    figures = "The peak's components are" if device.type == "cuda" else "The peak of tensors is"
+    return f"{figures} measured on uncompiled steps: compiled code hides its allocations."
+
+
+def _uncompiled() -> Any:
+    return torch.compiler.set_stance("force_eager")
+
+
+def _step_at_heavy_positions(
+    learner: Learner, batches: Sequence[Batch], steps: int, progress: Callable[[], None]
+) -> None:
+    """Leave the allocator's peak at that of compiled steps. Tuning a kernel takes memory too, so
+    a round that compiled is made again."""
+    for _ in range(2):
+        compiled_before = compilations.count()
+        torch.cuda.reset_peak_memory_stats(learner.device)
+        for count in learner.method.heavy_positions(steps):
+            for _ in range(count):
+                learner.step(batches)
+                progress()
+        if compilations.count() == compiled_before:
+            return

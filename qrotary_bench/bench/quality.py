@@ -9,8 +9,9 @@ from torch import Tensor
 
 from qrotary_bench.bench.method import Method
 from qrotary_bench.errors import NonFiniteError
+from qrotary_bench.head_loss import CHUNK_TOKENS
 from qrotary_bench.host import release_freed_memory
-from qrotary_bench.loss import CHUNK_TOKENS, NextTokenLoss
+from qrotary_bench.loss import NextTokenLoss
 from qrotary_bench.rotary.calibration import evaluating
 from qrotary_bench.workload.checkpoint import Checkpoint
 from qrotary_bench.workload.sequences import Batch

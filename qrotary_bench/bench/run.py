@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from qrotary_bench import compilations
 from qrotary_bench.bench import quality
+from qrotary_bench.bench.clock import timed
 from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.loop import Progress, training_steps
-from qrotary_bench.bench.memory import full_batches, measure_memory
+from qrotary_bench.bench.memory import compiled_memory_note, full_batches, measure_memory
 from qrotary_bench.bench.probe import probe_seconds
 from qrotary_bench.bench.trainee import Trainee
 from qrotary_bench.errors import NonFiniteError
@@ -73,11 +75,14 @@ class Run(Trainee):
         if self.job.settings.timing_runs > 1:
             self.probe_speed()
         progress, steps = self._progress("measuring memory", 0.9), len(self.result["steps"])
-        memory = measure_memory(self.learner, self.full_batches, steps, progress)
+        memory = measure_memory(
+            self.learner, self.full_batches, steps, progress, self.settings.compile
+        )
         self.result["memory"] = memory.pop("components")
         metrics.update(memory, peak_rss_bytes=peak_rss_bytes())
-        if not self.learner.loss.chunked:
-            self.result["notes"].append("The model's loss is its own, so whole logits exist.")
+        self.result["notes"] += self.learner.loss.notes()
+        if self.settings.compile:
+            self.result["notes"].append(compiled_memory_note(self.device))
 
     def probe_speed(self) -> None:
         progress = self._progress("timing", 0.85)
@@ -92,12 +97,16 @@ class Run(Trainee):
 
     def _train(self) -> None:
         progress = Progress(self.result.setdefault("steps", []))
-        self.warm_up()
+        compiled_before = compilations.count()
+        seconds = timed(self.device, self.warm_up)[1]
+        progress.compile_seconds = seconds if compilations.count() != compiled_before else 0.0
         for record in training_steps(self, progress):
             phase = f"step {record['step']}, loss {record['loss']:.3f}"
             self._report(phase, 0.2 + 0.6 * progress.done)
         if progress.tokens_per_s:
             self.metrics["tokens_per_s"] = progress.tokens_per_s
+        if progress.compile_seconds:
+            self.metrics["compile_seconds"] = progress.compile_seconds
 
     def _original(self, name: str) -> torch.Tensor:
         """Before training, a dense embedding is the original and need not be read again."""

@@ -52,7 +52,7 @@ class DataSettings(ModelSettings):
 class StepSettings(ModelSettings):
     """All that decides the memory and the time of a step."""
 
-    engine: str = option("auto", "auto, vendor, fused, scaled-mm, int-mm or emulated.")
+    engine: str = option("auto", "auto, triton, fused, vendor, scaled-mm, int-mm or emulated.")
     batch_size: int = option(2, "Sequences per forward pass.")
     grad_accum: int = option(1, "Forward passes per optimizer step.")
     optimizer: str = option("adamw", "The optimizer of every run.", choices=OPTIMIZERS)
@@ -94,6 +94,7 @@ class RunSettings(StepSettings, DataSettings):
     time_budget: float | None = option(None, "Instead, train for this many seconds.")
     lr: tuple[float, ...] = option((), "Several rates make a sweep. Default: one per method.")
     seeds: tuple[int, ...] = option((0,), "One run per seed.", minimum=0)
+    compile: bool = option(False, "Compile each block with torch.compile, in baselines too.")
     eval_data: str | None = option(None, "Held-out data. Default: set apart from --data.")
     eval_sequences: int = option(12, "Held-out sequences.")
     master_dir: str | None = option(None, "The folder for disk masters and other scratch files.")

@@ -18,6 +18,7 @@ from qrotary_bench.bench.streamed import streamed_model
 from qrotary_bench.host import release_freed_memory
 from qrotary_bench.loss import NextTokenLoss
 from qrotary_bench.rotary.assembly import Assembly
+from qrotary_bench.rotary.compiling import compile_blocks
 from qrotary_bench.workload.checkpoint import Checkpoint
 from qrotary_bench.workload.sequences import Batch, Sequences
 
@@ -42,6 +43,8 @@ class Trainee:
         self.training = self.split("train")
         self.method = self._load(entry, model_folder)
         self.learner = Learner(self.method, settings, lr, recipe=recipe)
+        if settings.compile:
+            compile_blocks(self.method.model)
 
     def batches(self, step: int) -> list[Batch]:
         """The ranks' batches side by side are those of one process with a larger batch."""

@@ -1,1 +1,1 @@
-"""Tuned CPU code. It knows nothing of models."""
+"""Tuned code: Numba for a CPU, and Triton under `gpu`. It knows nothing of models."""

@@ -12,20 +12,24 @@ _MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
 
 def round_to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """`(x * scale).clamp(range).to(dtype).float() * (1 / scale)` for a 2-D `x`, bit for bit."""
+    """`(x * scale).clamp(range).to(dtype).float() * (1 / scale)` for a 2-D `x`, bit for bit.
+
+    There is one scale, or one per row.
+    """
     info = torch.finfo(dtype)
     values = x.float().contiguous()
     out = torch.empty_like(values)
-    constants = (scale.item(), info.max, info.tiny, 2.0 ** (23 - _MANTISSA_BITS[dtype]))
-    _round(values, tuple(np.float32(constant) for constant in constants), out)
+    constants = (info.max, info.tiny, 2.0 ** (23 - _MANTISSA_BITS[dtype]))
+    _round(values, scale.reshape(-1), tuple(np.float32(constant) for constant in constants), out)
     return out
 
 
 @kernel
-def _round(x: NDArray, constants: tuple, out: NDArray) -> None:
-    scale, largest, smallest_normal, shift = constants
-    inverse = np.float32(1) / scale
+def _round(x: NDArray, scales: NDArray, constants: tuple, out: NDArray) -> None:
+    largest, smallest_normal, shift = constants
     for row in prange(x.shape[0]):
+        scale = scales[np.int64(row) % len(scales)]
+        inverse = np.float32(1) / scale
         for column in range(x.shape[1]):
             value = x[row, column] * scale
             size = abs(value)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from qrotary_bench.backends.base import Backend, Packed
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.packed import Packed
 from qrotary_bench.bench.ledger import Ledger, storage_bytes
 
 # Sizes to sample at, per axis. They are past the size of a tile and of every format's blocks.

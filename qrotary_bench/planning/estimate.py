@@ -100,9 +100,8 @@ class Planner:
         """For a GPU that is not here, the engine on this CPU that allocates most like its own."""
         backend = build_backend(spec, self.settings.engine)
         if not self.is_here and backend.engine == "auto":
-            named = (
-                dataclasses.replace(backend, engine=e) for e in backend.engines if e != "fused"
-            )
+            alike = (name for name, e in backend.candidates.items() if e.stands_in_for_gpu)
+            named = (dataclasses.replace(backend, engine=name) for name in alike)
             backend = next((b for b in named if not b.problem(b.engine, self.device)), backend)
         backend.engine_on(self.device)
         return backend

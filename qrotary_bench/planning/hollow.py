@@ -27,7 +27,7 @@ class HollowLedger(Ledger):
         self._shapes: dict[Any, Any] = {}
 
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if _is_view(func):
+        if is_view(func):
             return func(*args, **kwargs)
         given = leaves(args, kwargs)
         small = all(map(self._is_small, given))
@@ -78,7 +78,7 @@ class HollowLedger(Ledger):
 
 
 @functools.cache
-def _is_view(func: Any) -> bool:
+def is_view(func: Any) -> bool:
     unmarked = torch.Tag.inplace_view in func.tags or func.__name__.startswith("_unsafe_view")
     return func.is_view or unmarked
 

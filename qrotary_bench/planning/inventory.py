@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from typing import Any
 
-from qrotary_bench.backends.base import Shape
+from qrotary_bench.backends.packed import Shape
 from qrotary_bench.planning.costs import Costs
 from qrotary_bench.rotary.masters import pinned_bytes
 from qrotary_bench.rotary.plan import make_plan

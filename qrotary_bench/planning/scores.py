@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from qrotary_bench.backends.base import Backend, Shape
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.packed import Shape
 from qrotary_bench.bench.clock import timed
 from qrotary_bench.errors import InputError
 from qrotary_bench.reports.report import load_report

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.base import Backend, Packed, Shape
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.packed import Packed, Shape
 from qrotary_bench.bench.learner import Learner
 from qrotary_bench.bench.ledger import Allocation, Event, highest
 from qrotary_bench.bench.memory import Meter, full_batches
@@ -37,8 +38,8 @@ class Trace:
         rotation = dataclasses.replace(settings.rotation(), interval=min(settings.interval or 2, 2))
         with ledger, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
             warnings.filterwarnings("ignore", ".*no calibration data")
-            assembly = Assembly(model, backend, rotation, _Nowhere(settings.master))
-            method = RotaryMethod(assembly, _Unread(model), None)
+            assembly = Assembly(model, backend, rotation, Nowhere(settings.master))
+            method = RotaryMethod(assembly, Unread(model), None)
             usual, ledger.real_floats = ledger.real_floats, 8 * size
             chunked = is_plain_cross_entropy(model)
             ledger.real_floats = usual
@@ -74,8 +75,9 @@ class _Notes:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _StandIn(Backend):
-    name, engines = "stand-in", ("emulated",)
+    name = "stand-in"
 
+    engine: str = "emulated"
     notes: _Notes = dataclasses.field(repr=False, compare=False)
     calibrates: bool  # type: ignore[misc]
 
@@ -91,7 +93,7 @@ class _StandIn(Backend):
         return self._result(torch.zeros(shape, dtype=dtype), "unpack", shape, 0)
 
     def linear(
-        self, x: Tensor, packed: Packed, shape: Shape, bias: Any, scaling: Any = None
+        self, x: Any, packed: Packed, shape: Shape, bias: Any, scaling: Any = None
     ) -> Tensor:
         return self._result(x.new_zeros(len(x), shape[0]), "forward", shape, len(x))
 
@@ -103,7 +105,7 @@ class _StandIn(Backend):
         return result
 
 
-class _Unread:
+class Unread:
     """Stands for the checkpoint."""
 
     def __init__(self, model: Any) -> None:
@@ -124,7 +126,7 @@ class _Unwritten(Master):
         return self._value.expand(self._shape)
 
 
-class _Nowhere(MasterStore):
+class Nowhere(MasterStore):
     """Masters take no room in a trace; `estimate` adds them where they would be."""
 
     def kind_for(self, device: torch.device) -> str:

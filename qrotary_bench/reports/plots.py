@@ -112,6 +112,8 @@ def _curves(figure: Any, rows: Sequence[Row], across: str) -> None:
     axes, lines = figure.subplots(), []
     for index, (row, colour) in enumerate(zip(rows, itertools.cycle(_COLOURS))):
         steps = row.chosen[0]["steps"]
+        if across == "seconds":  # As in the speed, the steps that compiled are left out.
+            steps = [step for step in steps if not step.get("compiled")] or steps
         x, losses = np.cumsum([step[across] for step in steps]), [step["loss"] for step in steps]
         window = np.ones(max(1, len(steps) // 8))
         totals, counts = (np.convolve(v, window)[: len(x)] for v in (losses, np.ones(len(x))))

@@ -29,6 +29,8 @@ _SHAPE: dict[str, Any] = {
 # Settings that need not be equal for losses to pair. The digests stand for the model and the data.
 _FREE = {"model", "data", "eval_data", "engine", "device", "seeds", "encoding", "trust_remote_code"}
 _FREE |= {f"{kind}_column" for kind in ("text", "prompt", "answer", "messages")}
+# What a record ran with if it is older than the option.
+_LATER_SETTINGS = {"compile": False}
 
 
 def new_record(
@@ -64,9 +66,10 @@ def differences(a: Mapping[str, Any], b: Mapping[str, Any], strict: bool = False
     configs = {run["model"].get("config_digest") for run in (a, b)} - {None}
     found += ["the model's config"] * (len(configs) > 1 and "model" not in found)
     free = _FREE - {"engine", "device", "seeds"} if strict else _FREE
-    for key in [key for key in a["settings"] if key in b["settings"] and key not in free]:
-        if a["settings"][key] != b["settings"][key]:
-            found.append(f"{key} ({a['settings'][key]} and {b['settings'][key]})")
+    ours, theirs = ({**_LATER_SETTINGS, **run["settings"]} for run in (a, b))
+    for key in [key for key in ours if key in theirs and key not in free]:
+        if ours[key] != theirs[key]:
+            found.append(f"{key} ({ours[key]} and {theirs[key]})")
     return found
 
 

@@ -33,13 +33,14 @@ _MEASURED = [
     "optimizer_bytes_per_param",
     "peak_reserved_bytes",
     "validation_loss",
+    "compile_seconds",
 ]
 _FIGURES = [
     *_MEASURED[:4],
     "tokens_per_s",
     *_MEASURED[4:7],
     *("loss_delta", "loss_delta_low", "loss_delta_high"),
-    *_MEASURED[7:],
+    *_MEASURED[7:-1],
     *(
         "tokens_per_s_low",
         "tokens_per_s_high",
@@ -49,6 +50,7 @@ _FIGURES = [
     ),
     *("update_survival", "lr", "seeds", "steps"),
     *(f"{component}_bytes" for component in COMPONENTS),
+    _MEASURED[-1],
 ]
 
 
@@ -61,7 +63,7 @@ def summary_table(rows: Sequence[Row]) -> pd.DataFrame:
 def record_table(records: Sequence[Record], part: str) -> pd.DataFrame:
     """`steps` or `layers` of every run."""
     keys = {
-        "steps": "step loss seconds tokens active",
+        "steps": "step loss seconds tokens active compiled",
         "layers": "layer parameters weight_error distance",
     }
     rows = [
@@ -72,6 +74,7 @@ def record_table(records: Sequence[Record], part: str) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns=["backend", "engine", "seed", "lr", *keys[part].split()])
     if part == "steps":
         table["active"] = table["active"].map(" ".join)
+        table["compiled"] = table["compiled"].eq(True)  # Older records do not say.
     return table
 
 
@@ -106,7 +109,16 @@ def _summary(row: Row, reference: Row | None) -> dict[str, Any]:
     for name, interval in intervals.items():
         values.update(zip((name, f"{name}_low", f"{name}_high"), interval or (), strict=False))
     notes = [note for record in row.chosen[:1] for note in record["notes"]]
+    notes += _compile_note(values["compile_seconds"], first)
     return {**values, "detail": " ".join(notes + _reasons(values, row, reference))}
+
+
+def _compile_note(seconds: float | None, record: Record) -> list[str]:
+    if seconds is None:
+        return []
+    count = sum(step.get("compiled", False) for step in record["steps"])
+    where = f" and {count} of {len(record['steps'])} steps" if count else ""
+    return [f"Compiling took {seconds:.0f} s, in the warm-up{where}, which the speed leaves out."]
 
 
 def _reasons(values: dict[str, Any], row: Row, reference: Row | None) -> list[str]:
@@ -118,6 +130,8 @@ def _reasons(values: dict[str, Any], row: Row, reference: Row | None) -> list[st
     reasons = []
     if lacks("tokens_per_s") and row.chosen[0].get("shared_device"):
         reasons.append("No speed: runs shared a device; name each once in --devices.")
+    elif lacks("tokens_per_s") and all(s.get("compiled") for s in row.chosen[0]["steps"]):
+        reasons.append("No speed: every step compiled; raise --steps.")
     elif lacks("tokens_per_s"):
         reasons.append("No speed: the run ended before one whole pass; raise --steps.")
     elif reference and reference.hardware != row.hardware:

@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from qrotary_bench import compat
-from qrotary_bench.backends.fp8 import cast, scaled_mm
+from qrotary_bench.backends.fp8 import cast, gemm
 from qrotary_bench.backends.fp8.cast import E4M3, E5M2, msamp_scale
 from qrotary_bench.backends.fp8.window import Scaling, current_scale
 from qrotary_bench.backends.requirements import gpu_problem
 from qrotary_bench.kernels.coded import byte_table
-from qrotary_bench.rotary.frozen_op import without_autocast
 
 
 class Scaled(NamedTuple):
@@ -103,6 +102,6 @@ class ActiveFp8Linear(torch.autograd.Function):
 def _matmul(a: Scaled, b: Scaled, dtype: torch.dtype) -> Tensor:
     """`a @ b.T`."""
     if has_fp8_gemm(a.codes.device):
-        return scaled_mm.matmul(*a, *b, dtype)
-    with without_autocast(a.codes.device):
+        return gemm.matmul(*a, *b, dtype)
+    with compat.without_autocast():
         return a.values().to(dtype) @ b.values().to(dtype).t()

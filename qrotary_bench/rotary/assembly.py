@@ -14,6 +14,7 @@ from qrotary_bench.host import MemoryKeeper, release_freed_memory
 from qrotary_bench.rotary import guards
 from qrotary_bench.rotary.calibration import calibrate
 from qrotary_bench.rotary.embedding import VOCABULARY_LAYOUT
+from qrotary_bench.rotary.glance import glances
 from qrotary_bench.rotary.linear import RotaryLinear
 from qrotary_bench.rotary.masters import MasterStore, Source, SourceMaster
 from qrotary_bench.rotary.module import RotaryModule
@@ -87,7 +88,9 @@ class Assembly:
         leaving = [w for p, w in self.weights.items() if not w.frozen and p not in wanted]
         for weight in leaving:  # The spent gradients make room for the packing.
             weight.parameter.grad = None
-        for weight, state in [(weight, weight.prepare()) for weight in leaving]:
+        seen = glances([weight.parameter.detach() for weight in leaving])
+        states = [weight.prepare(glance) for weight, glance in zip(leaving, seen, strict=True)]
+        for weight, state in zip(leaving, states, strict=True):
             weight.commit(state)
         for parameter in self._trainable:
             if parameter not in wanted:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch import nn
 
 from qrotary_bench.errors import InputError
+from qrotary_bench.rotary.layout import Layout
 from qrotary_bench.rotary.linear import linear_layout
 
 Named = dict[str, nn.Module]
@@ -41,7 +42,7 @@ def find_blocks(model: nn.Module, globs: Sequence[str] = ()) -> Named:
             "layers that hold matrices. Name them with blocks=, such as blocks='layer*'."
         )
     # A list of bare linears, or a far smaller stack, beside the main one is a head.
-    stacks = [s for s in stacks if not all(map(linear_layout, s.values()))] or stacks
+    stacks = [s for s in stacks if not all(map(_layout, s.values()))] or stacks
     sizes = [sum(p.numel() for m in stack.values() for p in m.parameters()) for stack in stacks]
     kept = [stack for stack, size in zip(stacks, sizes, strict=True) if size * 20 >= max(sizes)]
     blocks: dict[nn.Module, str] = {}
@@ -104,7 +105,7 @@ def _stacks(module: nn.Module, prefix: str) -> Iterator[Named]:
     if isinstance(module, nn.ModuleList):
         # A stage that only groups layers is not itself a block.
         stack = {n: m for n, m in layers.items() if not isinstance(m, nn.ModuleList)}
-        stack = {n: m for n, m in stack.items() if not linear_layout(m)} or stack
+        stack = {n: m for n, m in stack.items() if not _layout(m)} or stack
     elif isinstance(module, nn.Sequential | nn.ModuleDict):
         counts = collections.Counter(map(_kind, layers.values()))
         stack = {name: layer for name, layer in layers.items() if counts[_kind(layer)] > 1}
@@ -117,23 +118,28 @@ def _stacks(module: nn.Module, prefix: str) -> Iterator[Named]:
             yield from _stacks(child, f"{name}.")
 
 
+def _layout(module: nn.Module) -> Layout | None:
+    """A rotary layer counts as the one it stands for, so a model keeps its blocks as it rotates."""
+    return linear_layout(vars(module).get("_original", module))
+
+
 def _holds_matrix(module: nn.Module) -> bool:
     return any(
-        linear_layout(inner) or any(p.dim() == 3 for p in inner.parameters(recurse=False))
+        _layout(inner) or any(p.dim() == 3 for p in inner.parameters(recurse=False))
         for inner in module.modules()
         if not isinstance(inner, nn.modules.conv._ConvNd)
     )
 
 
 def _kind(module: nn.Module) -> object:
-    if type(module) is nn.Sequential or linear_layout(module):
+    if type(module) is nn.Sequential or _layout(module):
         return type(module), *(parameter.shape for parameter in module.parameters())
     return type(module)
 
 
 def _shape(module: nn.Module) -> tuple[int, ...] | None:
     """(out, in) of a linear layer."""
-    layout = linear_layout(module)
+    layout = _layout(module)
     return tuple(layout.split(module.get_parameter("weight").data)[0].shape) if layout else None
 
 

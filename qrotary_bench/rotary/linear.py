@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from qrotary_bench import compat
 from qrotary_bench.backends.registry import as_backend
 from qrotary_bench.errors import InputError
 from qrotary_bench.rotary.active_fp8 import ActiveFp8Linear
 from qrotary_bench.rotary.dispatch import frozen_linear
-from qrotary_bench.rotary.frozen_op import as_operands
+from qrotary_bench.rotary.frozen_op import compute_dtype
 from qrotary_bench.rotary.layout import Layout
 from qrotary_bench.rotary.masters import MasterStore
 from qrotary_bench.rotary.module import RotaryModule
@@ -82,17 +83,25 @@ class RotaryLinear(RotaryModule):
         weight = self._weights["weight"]
         if weight.frozen:
             if len(weight.shapes) == 1:
-                return frozen_linear(input, weight, 0, self.bias)
+                return frozen_linear(input, weight, 0, self._parameters.get("bias"))
             parts = [frozen_linear(input, weight, part) for part in range(len(weight.shapes))]
             out = torch.cat(parts, dim=-1)
             return out if self.bias is None else out + self.bias.to(out.dtype)
+        if weight.observer is None and weight.active_scaling is None:
+            return self._original.forward(input)
+        if compat.is_compiling():  # Hessians and amax windows are state, which a graph cannot hold.
+            return torch.compiler.disable(self._forward_with_state)(input, weight)
+        return self._forward_with_state(input, weight)
+
+    def _forward_with_state(self, input: Tensor, weight: RotaryWeight) -> Tensor:
         if weight.observer is not None:
             weight.observer.observe(input)
         scaling = weight.active_scaling
         if scaling is None or not input.numel():
             return self._original.forward(input)
-        scaling.input.recording = torch.is_grad_enabled()
-        x, bias = as_operands(input, self.bias)
+        scaling.input.recording, dtype = torch.is_grad_enabled(), compute_dtype(input)
+        x = input.reshape(-1, input.shape[-1]).to(dtype)
+        bias = None if self.bias is None else self.bias.to(dtype)
         out = ActiveFp8Linear.apply(x, self.weight, bias, weight.layout.transposed, scaling)
         return out.view(*input.shape[:-1], self.out_features)
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.host import scratch_root
+from qrotary_bench.rotary.transfers import download
 
 
 class Master:
@@ -26,6 +27,9 @@ class Master:
     def load(self) -> Tensor:
         """The values on the CPU, to be read and not written."""
         raise NotImplementedError
+
+    def copy_to(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return self.load().to(device, dtype, copy=True)
 
     def prefetch(self) -> None:
         """Hint that `load` comes soon."""
@@ -41,14 +45,26 @@ class HostMaster(Master):
     def __init__(self, values: Tensor) -> None:
         self._values = torch.empty(
             values.shape, dtype=values.dtype, device="cpu", pin_memory=values.is_cuda
-        ).copy_(values)
+        )
         self.nbytes = pinned_bytes(values.nbytes) if values.is_cuda else values.nbytes
+        self._written = download(values, self._values) if values.is_cuda else None
+        if self._written is None:
+            self._values.copy_(values)
 
     def load(self) -> Tensor:
+        if self._written is not None:
+            self._written.synchronize()
+            self._written = None  # A forked data loader may not touch CUDA.
         return self._values
 
+    def copy_to(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        if device.type != "cuda":
+            return super().copy_to(device, dtype)
+        # On the stream that computes, which needs these values next. The host does not wait.
+        return self.load().to(device, non_blocking=True).to(dtype)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Master":
-        return HostMaster(self._values)
+        return HostMaster(self.load())
 
 
 def pinned_bytes(nbytes: int) -> int:

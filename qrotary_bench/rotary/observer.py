@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from qrotary_bench import compat
-from qrotary_bench.rotary.frozen_op import without_autocast
 
 
 class InputObserver:
@@ -26,5 +25,5 @@ class InputObserver:
         rows = x.detach().reshape(-1, x.shape[-1]).float()
         if self.hessian is None:
             self.hessian = rows.new_zeros(rows.shape[1], rows.shape[1])
-        with without_autocast(x.device):
+        with compat.without_autocast():
             self.hessian = self.hessian.to(x.device).addmm_(rows.t(), rows)

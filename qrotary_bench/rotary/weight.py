@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qrotary_bench.backends.base import Backend, Packed, Shape
+from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.fp8.window import AmaxWindow, Scaling
 from qrotary_bench.backends.msamp_fp8 import msamp_windows
+from qrotary_bench.backends.packed import Packed, Shape, measured
 from qrotary_bench.errors import InputError
 from qrotary_bench.rotary.compiled_op import key_for
+from qrotary_bench.rotary.glance import Glance, first_row
 from qrotary_bench.rotary.layout import Layout
 from qrotary_bench.rotary.masters import HostMaster, Master, MasterStore
 from qrotary_bench.rotary.observer import InputObserver
 from qrotary_bench.rotary.placeholder import park, unpark
+from qrotary_bench.rotary.transfers import join_downloads
 
 
 class Frozen(NamedTuple):
@@ -64,14 +67,18 @@ class RotaryWeight:
         """Whether the exact weights alone give the same packed tensors again."""
         return self.backend.lossless or (self.store.kind != "none" and not self.backend.calibrates)
 
-    def prepare(self) -> Frozen:
+    def prepare(self, glance: Glance | None = None) -> Frozen:
         """All the work of freezing that can fail. It changes nothing."""
         values = self.parameter.detach()
+        with measured(glance.largest if glance else None):
+            return self._frozen(values, glance.first_row if glance else first_row(values))
+
+    def _frozen(self, values: Tensor, row: Tensor) -> Frozen:
         hessian = self.observer.hessian if self.observer else None
         if not self.packed and self.master is None:
             return Frozen(self.pack(values, hessian), self._save(values))
         before = self.master.load() if self.master else self.unpacked()
-        if not _equal(before, values):
+        if not _equal(before, values, row):
             packed = self.pack(values, hessian)
             survival = (0.0, 0.0) if self.master else self._survival(before, values, packed)
             return Frozen(packed, self._save(values), survival)
@@ -93,7 +100,7 @@ class RotaryWeight:
         if self.master is None:
             values = self.unpacked()
         else:
-            values = self.master.load().to(parameter.device, parameter.dtype, copy=True)
+            values = self.master.copy_to(parameter.device, parameter.dtype)
         unpark(parameter, values)
         parameter.requires_grad_(self.trainable)
         self.frozen, self._last_read = False, None
@@ -113,8 +120,9 @@ class RotaryWeight:
         maybe_edited = held.data_ptr() == values.data_ptr()
         values = values.detach().to(self.parameter.device, self.parameter.dtype)
         # Equal values keep their packed tensors, which another device may round otherwise.
-        if maybe_edited or not _equal(held, values):
+        if maybe_edited or not _equal(held, values, first_row(values)):
             self.commit(Frozen(self.pack(values, quiet=True), self._save(values)))
+            join_downloads(values.device)  # The caller may write to its tensor next.
 
     def exact(self) -> Tensor:
         """The weights to ship. Tied modules get one tensor, which is how savers see the tie."""
@@ -173,6 +181,8 @@ class RotaryWeight:
             park(self.parameter, self.shape, self.name)
 
 
-def _equal(stored: Tensor, values: Tensor) -> bool:
-    """Trained weights nearly always differ in the first row, which spares reading the rest."""
-    return all(torch.equal(stored[:end].to(values), values[:end]) for end in (1, None))
+def _equal(stored: Tensor, values: Tensor, row: Tensor) -> bool:
+    """`row` is the first of `values`. If that differs, the rest need not be read."""
+    if not torch.equal(first_row(stored).to(values.dtype).to(row), row):
+        return False
+    return torch.equal(stored.to(values), values)

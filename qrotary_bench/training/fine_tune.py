@@ -89,11 +89,13 @@ class FineTune:
             "steps": len(progress.steps),
             "tokens": progress.tokens,
             "tokens_per_s": progress.tokens_per_s,
+            "compile_seconds": progress.compile_seconds or None,
             "peak_rss_bytes": peak_rss_bytes(),
         }
         written.files.close()
         record = {"backend": self.settings.backend, "engine": self.method.engine, **self._shared}
-        record.update(metrics=metrics, notes=self.method.notes(), versions=environment.versions())
+        notes = self.method.notes() + self.learner.loss.notes()
+        record.update(metrics=metrics, notes=notes, versions=environment.versions())
         record["export_dtype"] = self.settings.export_dtype
         record["hardware"] = environment.hardware(self.trainee.device)
         results.write_results(folder.path, self.trainee, record, progress.steps)
@@ -122,7 +124,8 @@ class FineTune:
         step, loss = record["step"], record["loss"]
         writer.add_scalar("train/loss", loss, step)
         writer.add_scalar("train/lr", record["lr"], step)
-        writer.add_scalar("train/tokens_per_s", record["tokens"] / record["seconds"], step)
+        if not record["compiled"]:
+            writer.add_scalar("train/tokens_per_s", record["tokens"] / record["seconds"], step)
         self._observer.progress(self.progress.done, 1, f"step {step}, loss {loss:.3f}")
         if evaluate:
             record["export_loss"] = self._held_out_loss(self.method.shipped)

@@ -39,12 +39,17 @@ def write_results(
     summary = {key: record[key] for key in ("backend", "engine")} | record["metrics"]
     files = {
         "heldout.jsonl": "".join(f"{line}\n" for line in lines).encode(),
-        "steps.csv": csv_bytes(pd.DataFrame({**s, "active": " ".join(s["active"])} for s in steps)),
+        "steps.csv": csv_bytes(pd.DataFrame(map(_step_row, steps))),
         "summary.csv": csv_bytes(pd.DataFrame([summary])),
         "run.json": json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1).encode(),
     }
     for name, content in files.items():
         write_whole(folder / name, content)
+
+
+def _step_row(step: dict[str, Any]) -> dict[str, Any]:
+    # Steps from an older checkpoint do not say whether they compiled.
+    return {**step, "active": " ".join(step["active"]), "compiled": step.get("compiled", False)}
 
 
 def read_record(folder: Path) -> dict[str, Any]:

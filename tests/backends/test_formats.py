@@ -18,7 +18,7 @@ ON_CPU = [
     (n, e) for n, e in ENGINES if e != "vendor" or n.split(":")[0] not in ("msamp-fp8", "te-fp8")
 ]
 ON_CPU.remove(("te-fp8:scaling=block", "scaled-mm"))
-ROUNDS_INPUTS = ("msamp-fp8", "te-fp8", "bnb-int8", "int8")
+ROUNDS_INPUTS = ("msamp-fp8", "te-fp8", "fp8-rowwise", "bnb-int8", "int8")
 
 # name -> the most bytes per weight, and the most error on a Gaussian matrix
 LIMITS = {
@@ -33,6 +33,7 @@ LIMITS = {
     "msamp-fp8": (1.001, 0.028),
     "te-fp8": (1.001, 0.028),
     "te-fp8:scaling=block": (1.001, 0.028),
+    "fp8-rowwise": (1.01, 0.028),
     "torchao-int8": (1.04, 0.01),
     "torchao-fp8": (1.04, 0.028),
     "int8": (1.04, 0.01),

@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import math
 
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 import torch
 from support import backend_or_skip, error, frozen_layer, needs_new_torch, rotating, train
 
+import qrotary_bench as qr
 from qrotary_bench.backends.fp8.cast import E4M3, msamp_scale, te_block_scale, te_scale
 from qrotary_bench.backends.fp8.window import AmaxWindow
 
@@ -60,7 +63,7 @@ def fp8_oracle(values, mantissa, largest, power_of_two, tile=None):
     return torch.from_numpy(out)
 
 
-@pytest.mark.parametrize("engine", ["fused", "emulated", "scaled-mm"])
+@pytest.mark.parametrize("engine", ["triton", "fused", "emulated", "scaled-mm"])
 @pytest.mark.parametrize("shape", [(10, 72, 40), (7, 133, 259), (1, 3, 5)])
 @pytest.mark.parametrize("name", ["msamp-fp8", "te-fp8", "te-fp8:scaling=block"])
 def test_layers_match_a_float64_oracle(name, engine, shape):
@@ -109,13 +112,20 @@ def test_a_step_that_never_reached_the_layer_leaves_its_window():
     assert feed(window, 1e-3) == [2**18]
 
 
-@pytest.mark.parametrize("name", ["msamp-fp8", "te-fp8:scaling=block", "int8"])
-def test_an_infinite_gradient_reaches_the_grad_scaler(name):
-    layer, _ = frozen_layer(name)
+@pytest.mark.parametrize("engine", ["auto", "triton"])
+@pytest.mark.parametrize("fault", [math.inf, -math.inf, math.nan])
+@pytest.mark.parametrize(
+    "name", ["msamp-fp8", "te-fp8:scaling=delayed", "te-fp8:scaling=block", "fp8-rowwise", "int8"]
+)
+def test_an_overflow_reaches_the_grad_scaler(name, fault, engine):
+    layer, _ = frozen_layer(backend_or_skip(name, engine))
     x, grad = torch.randn(4, 40, requires_grad=True), torch.randn(4, 24)
-    grad[0, 0] = math.inf
+    grad[2, 1] = fault
     layer(x).backward(grad)
-    assert not x.grad.isfinite().all()
+    assert not x.grad[2].isfinite().any()
+    x.data[2, 1] = fault
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not layer(x)[2].isfinite().any()
 
 
 def test_evaluating_does_not_change_training():
@@ -132,21 +142,52 @@ def test_evaluating_does_not_change_training():
 
 
 @needs_new_torch
-@pytest.mark.parametrize("shape", [(16, 32, 48), (7, 37, 53), (1, 1, 1)])
-def test_cuda_shapes_and_layouts_without_a_gpu(shape):
-    from torch._subclasses import FakeTensorMode
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("shape", [(16, 32, 48), (7, 37, 53), (7, 37, 48), (1, 1, 1)])
+@pytest.mark.parametrize("name", ["msamp-fp8", "fp8-rowwise"])
+@pytest.mark.parametrize("engine", ["triton", "scaled-mm"])
+def test_operands_are_what_cudas_gemm_takes(engine, name, shape, dtype, monkeypatch):
+    def strict(a, b, a_scale, b_scale, bias=None, *, out_dtype, use_fast_accum):
+        assert a.stride() == (a.shape[1], 1) and b.stride() == (1, len(b))
+        assert len(b) % 16 == b.shape[1] % 16 == 0 and b.dtype == E4M3
+        assert a_scale.dtype == b_scale.dtype == torch.float32
+        if b_scale.numel() > 1:
+            assert (a_scale.shape, b_scale.shape) == ((len(a), 1), (1, b.shape[1]))
+            assert a_scale.is_contiguous() and out_dtype == torch.bfloat16
+        else:
+            assert a_scale.numel() == 1
+        assert bias is None or bias.dtype == out_dtype != torch.float32
+        calls.append(use_fast_accum)
+        out = (a.float() * a_scale) @ (b.float() * b_scale)
+        return (out if bias is None else out + bias).to(out_dtype)
 
-    from qrotary_bench.backends.fp8 import scaled_mm
+    (count, inputs, outputs), calls = shape, []
+    layer, stock = frozen_layer(backend_or_skip(name, engine), inputs, outputs)
+    monkeypatch.setattr(torch, "_scaled_mm", strict)
+    x = torch.randn(count, inputs, dtype=dtype, requires_grad=True)
+    out = layer(x)
+    out.sum().backward()
+    assert error(out, stock(x.float())) < 0.1 and out.dtype == dtype
+    assert calls == [engine == "triton", False]
 
-    count, inputs, outputs = shape
-    with FakeTensorMode():
-        one, codes = (
-            torch.ones((), device="cuda"),
-            torch.empty(outputs, inputs, device="cuda").byte(),
-        )
-        x, grad = (torch.empty(count, n, device="cuda").bfloat16() for n in (inputs, outputs))
-        assert scaled_mm.linear(x, one, codes, one).shape == grad.shape
-        assert scaled_mm.input_grad(grad, one, codes, one).shape == x.shape
-        odd = torch.empty(16, 40, device="cuda", dtype=E4M3)
-        with pytest.raises(RuntimeError, match="divisible by 16"):  # So the mode does check.
-            torch._scaled_mm(odd, odd.t(), one, one, out_dtype=torch.bfloat16)
+
+@pytest.mark.parametrize("engine", ["triton", "fused", "scaled-mm", "emulated"])
+@pytest.mark.parametrize("shape", [(48, 256, 128), (7, 133, 259)])
+def test_rowwise_agrees_with_torchaos_emulated_recipe(engine, shape):
+    float8 = pytest.importorskip("torchao.float8")
+    (count, inputs, outputs), backend = shape, backend_or_skip("fp8-rowwise", engine)
+    linear = torch.nn.Linear(inputs, outputs)
+    linear.weight.data *= torch.logspace(-1, 1, outputs).unsqueeze(1)  # Unlike scales.
+    linear.weight.data[5] = 0
+    recipe = float8.Float8LinearConfig.from_recipe_name("rowwise")
+    theirs = float8.convert_to_float8_training(
+        torch.nn.Sequential(copy.deepcopy(linear)), config=dataclasses.replace(recipe, emulate=True)
+    )
+    ours = qr.RotaryLinear.from_linear(linear, backend)
+    ours.freeze()
+    x = (torch.randn(count, inputs) * torch.logspace(-2, 2, count).unsqueeze(1)).requires_grad_()
+    grad = torch.randn(count, outputs) * 1e-8
+    outs = ours(x), theirs(x)
+    assert error(*outs) < 1e-6
+    # Only subnormal codes differ. The format's own error is 0.04.
+    assert error(*(torch.autograd.grad(out, x, grad)[0] for out in outs)) < 2e-4

@@ -3,7 +3,8 @@ import torch
 from support import backend_or_skip, error, frozen_layer
 
 import qrotary_bench as qr
-from qrotary_bench.backends import int8
+from qrotary_bench.backends.engines import fused
+from qrotary_bench.backends.engines.int_mm import IntMm
 from qrotary_bench.kernels import int8_gemm
 
 
@@ -16,7 +17,7 @@ def oracle(x, weight, outliers, levels):
     return ((rest / step).round() * step + (x - rest)) @ weight.double()
 
 
-@pytest.mark.parametrize("engine", ["fused", "int-mm", "emulated"])
+@pytest.mark.parametrize("engine", ["triton", "fused", "int-mm", "emulated"])
 @pytest.mark.parametrize("shape", [(20, 64, 48), (7, 133, 259), (1, 9, 17)])
 def test_both_directions_match_float64(engine, shape):
     count, inputs, outputs = shape
@@ -24,7 +25,7 @@ def test_both_directions_match_float64(engine, shape):
     layer, stock = frozen_layer(backend, inputs, outputs)
     codes, scales = backend.pack(stock.weight)
     x, grad = torch.randn(count, inputs, requires_grad=True), torch.randn(count, outputs)
-    out, levels = layer(x), int8._levels(engine)
+    out, levels = layer(x), fused.integer_gemm().levels if engine == "fused" else 127
     out.backward(grad)
     assert error(out, oracle(x, codes.t() * scales, 1, levels) + stock.bias) < 5e-4
     assert error(x.grad, oracle(grad * scales, codes, 1, levels)) < 5e-4
@@ -48,13 +49,13 @@ def test_the_seven_bit_route(monkeypatch):
     gemm = int8_gemm.IntegerGemm(int8_gemm._qlinear, 63)
     if not int8_gemm.compat.onednn_op("qlinear_pointwise"):
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(int8, "integer_gemm", lambda: gemm)
+    monkeypatch.setattr(fused, "integer_gemm", lambda: gemm)
     test_both_directions_match_float64("fused", (7, 133, 259))
     assert "7 bits" in qr.get_backend("int8").caveat(torch.device("cpu"))
 
 
 def test_without_a_fast_gemm_it_falls_back_and_says_so(monkeypatch):
-    monkeypatch.setattr(int8, "integer_gemm", lambda: None)
+    monkeypatch.setattr(fused, "integer_gemm", lambda: None)
     backend, cpu = qr.get_backend("int8"), torch.device("cpu")
     assert backend.engine_on(cpu) == "emulated"
     assert "emulated" in backend.caveat(cpu)
@@ -70,4 +71,4 @@ def test_operands_are_padded_and_laid_out_as_cuda_wants(monkeypatch):
 
     monkeypatch.setattr(torch, "_int_mm", strict)
     a, b = torch.randint(-9, 9, (3, 13)), torch.randint(-9, 9, (13, 5))
-    assert torch.equal(int8._int_mm(a.float(), b.to(torch.int8)).long(), a @ b)
+    assert torch.equal(IntMm().multiply(a.float(), b.to(torch.int8)).long(), a @ b)

@@ -25,19 +25,28 @@ from qrotary_bench.host import peak_rss_bytes
 from qrotary_bench.reports.tables import hardware_name
 
 SETTINGS = CompareSettings(batch_size=2, seq_len=256, active_blocks=3, interval=5, steps=150)
-LEAN = {"checkpointing": True, "embeddings": "packed"}
 # (label, spec, is a baseline, steps, changed settings). A rotation takes one whole pass.
-METHODS = [
+SHARED = [
     ("dense", "dense", False, 50, {}),
     ("bnb-blockwise", "bnb-blockwise", False, 50, {}),
-    ("int8", "int8", False, 50, {}),
-    ("bnb-blockwise, checkpointing, packed embeddings", "bnb-blockwise", False, 50, LEAN),
-    ("bnb-blockwise, one block", "bnb-blockwise", False, 150, {"active_blocks": 1}),
-    ("BAdam, one block", "badam", True, 149, {}),  # Its first visit is one step short.
     ("full AdamW", "full", True, 8, {}),
     ("LoRA, rank 16", "lora", True, 8, {}),
     ("QLoRA, rank 16", "qlora", True, 8, {}),
 ]
+# By whether all of them use checkpointing. Together they would not fit in 24 GiB.
+GROUPS = {
+    False: [
+        *SHARED,
+        ("int8", "int8", False, 50, {}),
+        ("bnb-blockwise, one block", "bnb-blockwise", False, 150, {"active_blocks": 1}),
+        ("BAdam, one block", "badam", True, 149, {}),  # Its first visit is one step short.
+    ],
+    True: [
+        *SHARED,
+        ("bnb-nf4", "bnb-nf4", False, 50, {}),
+        ("bnb-blockwise, packed embeddings", "bnb-blockwise", False, 50, {"embeddings": "packed"}),
+    ],
+}
 
 
 def serve(job, pipe):
@@ -71,25 +80,31 @@ def ask(pipe, go_on):
     return pipe.recv()
 
 
-def main(out=Path("qrotary-results/peers")):
+def race(methods, settings):
     with tempfile.TemporaryDirectory() as folder:
-        workspace = prepare(with_device(SETTINGS), Path(folder))
-        pipes = [start(workspace, folder, *method) for method in METHODS]
+        workspace = prepare(settings, Path(folder))
+        pipes = [start(workspace, folder, *method) for method in methods]
         for pipe in pipes:
             pipe.recv()
         turns = [
-            ((step + 0.5) / m[3], index) for index, m in enumerate(METHODS) for step in range(m[3])
+            ((step + 0.5) / m[3], index) for index, m in enumerate(methods) for step in range(m[3])
         ]
         for _, index in sorted(turns):
             ask(pipes[index], True)
-        rows = [(method[0], *ask(pipe, False)) for method, pipe in zip(METHODS, pipes, strict=True)]
+        rows = [(method[0], *ask(pipe, False)) for method, pipe in zip(methods, pipes, strict=True)]
     table = pd.DataFrame(
         rows, columns=["Method", "Engine", "Tokens/s", "Peak tensors, MiB", "Peak RSS, MiB"]
     )
     table.insert(3, "Over dense", table["Tokens/s"] / table["Tokens/s"][0])
-    machine = hardware_name(hardware(torch.device(workspace.settings.device)))
-    formats = ("", "", ".0f", ".2f", ".0f", ".0f")
-    text = f"{table.to_markdown(index=False, floatfmt=formats)}\n\n{machine}\n"
+    return table.to_markdown(index=False, floatfmt=("", "", ".0f", ".2f", ".0f", ".0f"))
+
+
+def main(out=Path("qrotary-results/peers")):
+    settings, parts = with_device(SETTINGS), []
+    for checkpointing, methods in GROUPS.items():
+        parts.append(f"## {'With' if checkpointing else 'Without'} checkpointing")
+        parts.append(race(methods, dataclasses.replace(settings, checkpointing=checkpointing)))
+    text = "\n\n".join([*parts, hardware_name(hardware(torch.device(settings.device)))]) + "\n"
     out.mkdir(parents=True, exist_ok=True)
     (out / "peers.md").write_text(text)
     print(text)

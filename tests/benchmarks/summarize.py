@@ -19,6 +19,16 @@ CPU_TARGETS = {
     ("int8", "2048 x 2048", 2048): 0.70,
     ("int8", "4096 x 4096", 512): 0.85,
 }
+# The same over dense bf16, back to back, on a Hopper GPU.
+GPU_TARGETS = {
+    (backend, "4096 x 4096", 8192): target
+    for target, backends in (
+        (0.75, "msamp-fp8 te-fp8 fp8-rowwise"),
+        (0.85, "int8"),
+        (1.10, "bnb-blockwise bnb-nf4 bnb-fp4 torchao-int8 torchao-fp8 gptq-int4 gptq-int8"),
+    )
+    for backend in backends.split()
+}
 ROW = ["backend", "engine"]
 
 
@@ -29,40 +39,47 @@ def summarize(source, folder):
     hardware, dtype = table.pop("hardware")[0], table["dtype"][0]
     table.to_csv(folder / "matrix.csv", index=False, float_format="%.6g")
 
-    matmuls = table.dropna(subset="tokens").astype({"tokens": int})
-    sums = matmuls.groupby([*ROW, "shape", "tokens"], sort=False)[
-        ["seconds", "dense_seconds"]
-    ].sum()
-    ratios = (sums["seconds"] / sums["dense_seconds"]).rename("ratio").reset_index()
-    ratios["case"] = ratios["shape"] + ", " + ratios["tokens"].astype(str) + " tokens"
-    moves = table[table["tokens"].isna()].assign(ms=lambda t: t["seconds"] * 1000)
-    moves["case"] = moves["operation"] + " " + moves["shape"]
+    both = table[table["operation"] == "both"].astype({"tokens": int})
+    both = both.assign(case=both["shape"] + ", " + both["tokens"].astype(str) + " tokens")
+    ratios = both.assign(ratio=both["seconds"] / both["dense_seconds"])
     parts = [
         "# One frozen layer",
         f"{hardware_name(hardware)}, computing in {dtype}.",
         "## Forward plus input gradient, over a dense layer's time in the same rounds",
         wide(ratios, "ratio").to_markdown(index=False, floatfmt=".2f"),
-        "## Freezing and activating, in milliseconds",
-        wide(moves, "ms").to_markdown(index=False, floatfmt=".0f"),
     ]
+    if "queued_seconds" in both:
+        ratios = both.assign(ratio=both["queued_seconds"] / both["dense_queued_seconds"])
+        parts += [
+            "## The same with calls back to back, as in a training step",
+            wide(ratios, "ratio").to_markdown(index=False, floatfmt=".2f"),
+        ]
+    moves = table[table["tokens"].isna()].assign(ms=lambda t: t["seconds"] * 1000)
+    moves["case"] = moves["operation"] + " " + moves["shape"]
     notes = table.dropna(subset="caveat").assign(
         backend=lambda t: t["backend"] + " on " + t["engine"]
     )
-    notes = notes.rename(columns={"caveat": "detail"})
-    parts.append("\n".join(f"- {note}" for note in remarks(notes)))
+    parts += [
+        "## Freezing and activating, in milliseconds",
+        wide(moves, "ms").to_markdown(index=False, floatfmt=".0f"),
+        "\n".join(f"- {note}" for note in remarks(notes.rename(columns={"caveat": "detail"}))),
+    ]
     if hardware["gpu"] is None:
-        fused = ratios[ratios["engine"].str.startswith("fused")]
-        keys = fused[["backend", "shape", "tokens"]].itertuples(index=False, name=None)
-        held = fused.assign(target=[CPU_TARGETS.get(key) for key in keys]).dropna(subset="target")
-        held["result"] = (held["ratio"] <= held["target"]).map({True: "met", False: "MISSED"})
-        columns = [*ROW, "case", "ratio", "target", "result"]
-        parts += [
-            "## Targets of the fused engine",
-            held[columns].to_markdown(index=False, floatfmt=".2f"),
-        ]
+        parts += targets(ratios, "fused", CPU_TARGETS, "## Targets of the fused engine")
+    else:
+        parts += targets(ratios, "triton", GPU_TARGETS, "## Targets of the triton engine on Hopper")
     text = "\n\n".join(parts) + "\n"
     (folder / "matrix.md").write_text(text)
     return text
+
+
+def targets(ratios, engine, limits, title):
+    own = ratios[ratios["engine"].str.startswith(engine)]
+    keys = own[["backend", "shape", "tokens"]].itertuples(index=False, name=None)
+    held = own.assign(target=[limits.get(key) for key in keys]).dropna(subset="target")
+    held["result"] = (held["ratio"] <= held["target"]).map({True: "met", False: "MISSED"})
+    columns = [*ROW, "case", "ratio", "target", "result"]
+    return [title, held[columns].to_markdown(index=False, floatfmt=".2f")] if len(held) else []
 
 
 def wide(table, values):

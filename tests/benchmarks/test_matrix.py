@@ -4,6 +4,7 @@ Nothing here asserts a time. Each round also times a dense layer, just before, s
 taken within one run and the machine's drift cancels. `summarize.py` checks the targets.
 """
 
+import dataclasses
 import statistics
 
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 import qrotary_bench as qr
 from qrotary_bench import compat
 from qrotary_bench.backends.registry import backend_names, build_backend, default_device
+from qrotary_bench.backends.requirements import gpu_problem
 from qrotary_bench.bench.clock import timed
 from qrotary_bench.bench.environment import hardware
 
@@ -20,17 +22,35 @@ pytestmark = [pytest.mark.matrix, pytest.mark.filterwarnings("ignore:.*no calibr
 
 DEVICE = default_device()
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
-ATTENTION, MLP, SMALL = (4096, 4096), (11008, 4096), (2048, 2048)
+ATTENTION, MLP, SMALL, TOY = (4096, 4096), (11008, 4096), (2048, 2048), (128, 64)
 CASES = [(ATTENTION, 64), (ATTENTION, 512), (MLP, 64), (MLP, 512), (SMALL, 2048)]
 if DEVICE.type == "cuda":  # A GPU finishes the small cases faster than Python can launch them.
     CASES = [(ATTENTION, 512), (ATTENTION, 8192), (MLP, 512), (MLP, 8192)]
+OPERATIONS = ["forward", "both"]  # The second is forward plus input gradient.
+PEERS = [
+    *(
+        ("torchao", recipe, how)
+        for recipe in ("tensorwise", "rowwise")
+        for how in ("eager", "compiled")
+    ),
+    ("transformer-engine", "current", "eager"),
+]
 
 
 def pytest_generate_tests(metafunc):
-    # Finding the engines imports every library, which a run without the matrix should not pay for.
-    wanted = "not matrix" not in metafunc.config.getoption("markexpr")
-    pairs = list(engines()) if wanted else [("dense", "vendor")]
-    metafunc.parametrize("backend", pairs, ids="-".join, indirect=True, scope="module")
+    toy, names = metafunc.config.getoption("--toy"), metafunc.fixturenames
+    if "backend" in names:
+        # Finding the engines imports every library, which a run without the matrix should not pay.
+        wanted = "not matrix" not in metafunc.config.getoption("markexpr")
+        pairs = list(engines()) if wanted and not toy else [("fp8-rowwise", "triton")]
+        metafunc.parametrize("backend", pairs, ids="-".join, indirect=True, scope="module")
+    if "peer" in names:
+        peers = PEERS if DEVICE.type == "cuda" else PEERS[::2] if toy else []
+        metafunc.parametrize("peer", peers, ids="-".join)
+    if "tokens" in names:
+        metafunc.parametrize(("shape", "tokens"), [(TOY, 32)] if toy else CASES, ids=str)
+    else:
+        metafunc.parametrize("shape", [TOY] if toy else [ATTENTION, MLP], ids=str)
 
 
 def engines():
@@ -53,14 +73,45 @@ def backend(request):
     torch.backends.mkldnn.enabled = before
 
 
-def layers(backend, shape):
-    """A rotary layer, and the dense layer that it is measured against."""
-    linears = [nn.utils.skip_init(nn.Linear, *shape[::-1], False, device=DEVICE) for _ in range(2)]
-    weight = torch.randn(64, shape[1]).repeat(shape[0] // 64, 1) * 0.02
-    for linear in linears:
+def linears(shape):
+    """An fp32 layer to convert, and the dense layer that it is measured against."""
+    pair = [nn.utils.skip_init(nn.Linear, *shape[::-1], False, device=DEVICE) for _ in range(2)]
+    weight = torch.randn(64, shape[1], device=DEVICE).repeat(shape[0] // 64, 1) * 0.02
+    for linear in pair:
         linear.weight.data.copy_(weight)
-    rotary = qr.RotaryLinear.from_linear(linears[0], backend)
-    return rotary, linears[1].to(DTYPE).requires_grad_(False)
+    return pair[0], pair[1].to(DTYPE).requires_grad_(False)
+
+
+def torchao_layer(linear, recipe, how):
+    float8 = pytest.importorskip("torchao.float8")
+    config = float8.Float8LinearConfig.from_recipe_name(recipe)
+    config = dataclasses.replace(config, emulate=DEVICE.type == "cpu")
+    frozen = nn.Sequential(linear.to(DTYPE).requires_grad_(False))
+    layer = float8.convert_to_float8_training(frozen, config=config)
+    caveat = "It keeps a 16-bit weight, and casts it at each call."
+    if how == "eager":
+        return layer, f"{caveat} Uncompiled, it also computes a frozen weight's gradient."
+    torch.compiler.reset()
+    return torch.compile(layer, dynamic=False), caveat
+
+
+def transformer_engine_layer(linear, recipe, how):
+    if problem := build_backend("te-fp8").problem("vendor", DEVICE):
+        pytest.skip(problem)
+    import transformer_engine.pytorch as te
+    from transformer_engine.common.recipe import Float8CurrentScaling
+
+    scaling = Float8CurrentScaling()
+    with torch.no_grad(), te.quantized_model_init(recipe=scaling):
+        layer = te.Linear(linear.in_features, linear.out_features, bias=False, params_dtype=DTYPE)
+        layer.weight.copy_(linear.weight.to(DTYPE))
+    layer.requires_grad_(False)
+
+    def forward(x):
+        with te.autocast(recipe=scaling):
+            return layer(x)
+
+    return forward, "On Ada and Hopper it keeps a transposed copy, for 2 bytes a weight."
 
 
 def measure(benchmark, work, before, rounds, **info):
@@ -85,32 +136,71 @@ def describe(backend, shape, operation):
     return {**about, "caveat": backend.caveat(DEVICE)}
 
 
-@pytest.mark.parametrize("operation", ["forward", "backward"])
-@pytest.mark.parametrize(("shape", "tokens"), CASES, ids=str)
-def test_matmul(benchmark, backend, shape, tokens, operation):
-    rotary, dense = layers(backend, shape)
-    rotary.freeze()
+def time_matmul(benchmark, layer, dense, tokens, operation, queued, info):
+    shape = tuple(dense.weight.shape)
     x = torch.randn(tokens, shape[1], device=DEVICE, dtype=DTYPE, requires_grad=True)
     grad = torch.randn(tokens, shape[0], device=DEVICE, dtype=DTYPE)
 
     def work(layer):
         if operation == "forward":
             return lambda: layer(x)
-        out = layer(x)
-        return lambda: torch.autograd.grad(out, x, grad, retain_graph=True)[0]
+        # Transformer Engine frees what it saved, so each backward needs a forward of its own.
+        return lambda: torch.autograd.grad(layer(x), x, grad)[0]
 
-    ours, theirs = work(rotary), work(dense)
+    ours, theirs = work(layer), work(dense)
     rounds = 1 if (shape, tokens) == (MLP, 512) else 7 if shape == ATTENTION else 3
-    info = describe(backend, shape, operation)
     measure(benchmark, ours, lambda: timed(DEVICE, theirs)[1], rounds, tokens=tokens, **info)
+    if queued:
+        turns = [[back_to_back(call) for call in (theirs, ours)] for _ in range(5)]
+        medians = map(statistics.median, zip(*turns, strict=True))
+        names = ("dense_queued_seconds", "queued_seconds")
+        benchmark.extra_info.update(zip(names, medians, strict=True))
     exact = theirs().float()
     assert (ours().float() - exact).norm() < 0.2 * exact.norm()
 
 
+def back_to_back(call):
+    """Seconds per call when the host runs ahead of the device, as it does in a training step."""
+    count = 20 if DEVICE.type == "cuda" else 2
+
+    def calls():
+        for _ in range(count):
+            call()
+
+    return timed(DEVICE, calls)[1] / count
+
+
+@pytest.fixture
+def queued(request):
+    """A CPU has no queue of launches, so there single calls say everything."""
+    return DEVICE.type == "cuda" or request.config.getoption("--toy")
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_matmul(benchmark, backend, shape, tokens, operation, queued):
+    linear, dense = linears(shape)
+    layer = qr.RotaryLinear.from_linear(linear, backend)
+    layer.freeze()
+    time_matmul(
+        benchmark, layer, dense, tokens, operation, queued, describe(backend, shape, operation)
+    )
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_peer(benchmark, peer, shape, tokens, operation, queued):
+    if DEVICE.type == "cuda" and (problem := gpu_problem(DEVICE, (8, 9))):
+        pytest.skip(problem)
+    (library, recipe, how), (linear, dense) = peer, linears(shape)
+    build = torchao_layer if library == "torchao" else transformer_engine_layer
+    layer, caveat = build(linear, recipe, how)
+    info = {"backend": f"{library}'s own Linear, {recipe}", "engine": how, "caveat": caveat}
+    info.update(shape="{} x {}".format(*shape), operation=operation)
+    time_matmul(benchmark, layer, dense, tokens, operation, queued, info)
+
+
 @pytest.mark.parametrize("operation", ["freeze", "activate"])
-@pytest.mark.parametrize("shape", [ATTENTION, MLP], ids=str)
 def test_rotation(benchmark, backend, shape, operation):
-    layer, _ = layers(backend, shape)
+    layer = qr.RotaryLinear.from_linear(linears(shape)[0], backend)
 
     def before():
         if operation == "activate":

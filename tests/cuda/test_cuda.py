@@ -2,12 +2,14 @@
 
 import copy
 import gc
+import warnings
 
 import pytest
 import torch
 from support import VARIANTS, Net, error, frozen_layer, rotating, train, uncalibrated, wait_for
 
 import qrotary_bench as qr
+from qrotary_bench import head_loss
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.bench.clock import timed
 from qrotary_bench.testing import check_backend
@@ -118,7 +120,7 @@ def test_rotation_learns_in_flat_memory(name, precision):
     assert losses[-1] < 0.8 * losses[0] and sizes[2] == sizes[3]
 
 
-@pytest.mark.parametrize("name", ["fp16", "bnb-blockwise", "te-fp8", "int8"])
+@pytest.mark.parametrize("name", ["fp16", "bnb-blockwise", "te-fp8", "fp8-rowwise", "int8"])
 def test_a_frozen_layer_never_synchronizes(name):
     layer, x = (
         frozen_layer(name, 64, 32)[0].cuda(),
@@ -131,6 +133,43 @@ def test_a_frozen_layer_never_synchronizes(name):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert x.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("name", [n for n in VARIANTS if build_backend(n).engines[0] == "triton"])
+def test_auto_does_not_fall_back_from_triton(name):
+    """The other tests skip an engine that fails its self-check, so this one must not."""
+    backend = build_backend(name)
+    if torch.cuda.get_device_capability() < backend.candidates["triton"].capability:
+        pytest.skip("this GPU is too old for the format")
+    assert backend.engine_on(GPU) == "triton", backend.caveat(GPU)
+    assert head_loss.kernel_problem(GPU) is None
+
+
+@pytest.mark.parametrize("name", ["fp8-rowwise", "te-fp8", "int8"])
+def test_an_input_of_over_two_billion_values(name):
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB free")
+    layer = frozen_layer(name, 4096, 64)[0].cuda()
+    x = torch.randn(2**13, 4096, device=GPU, dtype=torch.bfloat16)
+    assert error(layer(x.repeat(65, 1))[-len(x) :], layer(x)) < 0.01
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8-rowwise", "int8"])
+def test_a_rotation_waits_once_and_its_masters_are_exact(name):
+    model, rotation, optimizer = rotating(Net(width=1024).cuda(), name, interval=9)
+    train(model, optimizer, 1)
+    expected = {key: values.clone() for key, values in model.state_dict().items()}
+    with warnings.catch_warnings(record=True) as waits:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            rotation.advance()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("synchronizing CUDA operation" in str(wait.message) for wait in waits) == 1
+    for _ in range(8):  # These would land on the freed weights if a copy still needed them.
+        torch.full((2048, 1024), torch.nan, device=GPU)
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0, check_device=False)
 
 
 def test_the_clock_returns_only_when_the_gpu_is_done():

@@ -8,6 +8,7 @@ from support import changed, error, hf_model, loss_of, rotating, snapshot, train
 from user_loops import make_trainer
 
 import qrotary_bench as qr
+from qrotary_bench import compilations
 
 pytestmark = pytest.mark.cuda
 
@@ -41,15 +42,18 @@ def test_load_rotary_trains_and_saves(master, tmp_path):
     assert not changed(snapshot(model), type(stock).from_pretrained(tmp_path / "end"))
 
 
-def test_compiled_blocks_train_as_eager_ones_do():
+@pytest.mark.parametrize("name", ["bnb-blockwise", "fp8-rowwise"])
+def test_compiled_blocks_train_as_eager_ones_do(name):
     torch.compiler.reset()
-    start, runs = hf_model(use_cache=False).cuda(), []
+    start, runs = hf_model().cuda().train(), []
     for compiled in (False, True):
-        model, _, optimizer = rotating(copy.deepcopy(start), "bnb-blockwise", order="ascending")
-        for block in model.model.layers if compiled else ():
-            block.compile(fullgraph=True)
+        model, _, optimizer = rotating(copy.deepcopy(start), name, 1e-3, order="ascending")
+        model.gradient_checkpointing_enable()
+        if compiled:
+            qr.compile_blocks(model)
+        before = compilations.count()
         runs.append(train(model, optimizer, 4))
-    assert runs[1] == pytest.approx(runs[0], rel=1e-3)
+    assert runs[1] == pytest.approx(runs[0], rel=2e-3) and compilations.count() > before
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

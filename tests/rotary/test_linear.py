@@ -200,6 +200,13 @@ def test_compiled_it_agrees_and_saves_no_dense_weight(name):
     assert torch.equal(compiled(x), layer(x))
 
 
+def test_a_second_derivative_is_refused():
+    layer, x = frozen_layer("fp16")[0], torch.randn(2, 40, requires_grad=True)
+    (grad,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        grad.sum().backward()
+
+
 def test_other_modules_and_wrong_inputs_are_refused():
     with pytest.raises(qr.InputError, match="not a plain linear layer"):
         qr.RotaryLinear.from_linear(nn.Embedding(4, 4), "fp16")

@@ -1,1 +1,1 @@
-"""What the FP8 formats share: casts, scale rules, amax windows and GPU engines."""
+"""What the FP8 formats share: casts, scale rules and amax windows."""

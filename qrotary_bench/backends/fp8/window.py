@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.base import amax
 from qrotary_bench.backends.fp8.cast import ScaleRule
+from qrotary_bench.backends.packed import amax
 
 
 def current_scale(x: Tensor, rule: ScaleRule, dtype: torch.dtype) -> Tensor:
@@ -34,10 +34,13 @@ class AmaxWindow:
         self.steps = torch.zeros((), dtype=torch.int32)
         self.recording = True
 
-    def scale_for(self, x: Tensor) -> Tensor:
-        if self.history.device != x.device:
+    def move_to(self, device: torch.device) -> None:
+        if self.history.device != device:
             with torch.inference_mode(False):
-                self.load([tensor.to(x.device) for tensor in self.tensors()])
+                self.load([tensor.to(device) for tensor in self.tensors()])
+
+    def scale_for(self, x: Tensor) -> Tensor:
+        self.move_to(x.device)
         largest = amax(x)
         if self.recording:
             self.history[0] = torch.maximum(self.history[0], largest)

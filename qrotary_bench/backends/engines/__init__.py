@@ -1,0 +1,1 @@
+"""The code that executes a format, one engine to a file. `order.py` lists them."""

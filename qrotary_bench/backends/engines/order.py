@@ -1,0 +1,46 @@
+"""Every engine, in the order in which `auto` tries them. A new one is added here alone."""
+
+from typing import Any
+
+from qrotary_bench.backends.engines import (
+    bnb_vendor,
+    emulated,
+    fused,
+    int_mm,
+    msamp_vendor,
+    scaled_mm,
+    te_vendor,
+    torch_vendor,
+    torchao_vendor,
+    triton,
+)
+from qrotary_bench.backends.engines.base import Engine
+
+# Several may share a name, if no format is served by two of them.
+ENGINES: tuple[Engine, ...] = (
+    triton.TritonDecoder(),
+    triton.TritonFp8(),
+    triton.TritonInt8(),
+    fused.Fused(),
+    fused.FusedInt8(),
+    torch_vendor.TorchVendor(),
+    bnb_vendor.BnbBlockwiseVendor(),
+    bnb_vendor.Bnb4bitVendor(),
+    bnb_vendor.BnbInt8Vendor(),
+    torchao_vendor.TorchaoVendor(),
+    msamp_vendor.MsampVendor(),
+    te_vendor.TeVendor(),
+    te_vendor.TeBlockVendor(),
+    # These two multiply in the compute dtype, so they gain nothing on a vendor's engine.
+    triton.TritonFloats(),
+    triton.TritonFp8Blocks(),
+    scaled_mm.ScaledMm(),
+    int_mm.IntMm(),
+    emulated.Emulated(),
+    emulated.EmulatedInt8(),
+)
+ENGINE_NAMES = ("auto", *dict.fromkeys(engine.name for engine in ENGINES))
+
+
+def engines_for(backend: Any) -> dict[str, Engine]:
+    return {engine.name: engine for engine in ENGINES if engine.serves(backend)}

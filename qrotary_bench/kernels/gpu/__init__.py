@@ -1,0 +1,1 @@
+"""Triton kernels. Their tensors are contiguous, and Triton is imported with them."""

@@ -1,0 +1,74 @@
+"""The one decoder of `Coded` matrices."""
+
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from qrotary_bench.kernels.coded import Coded
+from qrotary_bench.kernels.gpu.launch import Kernel, programs, tile_rows
+from qrotary_bench.kernels.gpu.values import span, store
+
+
+def decode(matrix: Coded, dtype: torch.dtype) -> Tensor:
+    """`matrix.decode().to(dtype)`, bit for bit."""
+    out = matrix.scales.new_empty(matrix.shape, dtype=dtype)
+    # A group lies within one row and one run, so its scale is looked up once.
+    group = math.gcd(matrix.run, matrix.shape[1], 16)
+    groups = out.numel() // group
+    each = tile_rows(groups, group)
+    _decode(
+        (programs(groups, each),),
+        matrix.codes.view(torch.uint8),
+        matrix.table,
+        matrix.scales,
+        out,
+        groups,
+        COLUMNS=matrix.shape[1],
+        RUN=matrix.run,
+        BAND=matrix.band,
+        WRAPS=matrix.wraps,
+        FACTOR=matrix.factor,
+        NIBBLES=matrix.nibbles,
+        ROWS=each,
+        GROUP=group,
+    )
+    return out
+
+
+@Kernel
+def _decode(
+    codes: tl.tensor,
+    table: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,  # Each is a group.
+    COLUMNS: tl.constexpr,
+    RUN: tl.constexpr,
+    BAND: tl.constexpr,
+    WRAPS: tl.constexpr,
+    FACTOR: tl.constexpr,
+    NIBBLES: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    group = span(tl.program_id(0), ROWS, WIDE)[:, None]
+    inside, first = group < rows, group * GROUP
+    places = first + tl.arange(0, GROUP)[None, :]
+    if not NIBBLES:
+        code = tl.load(codes + places, inside, other=0).to(tl.int32)
+    elif GROUP > 1:
+        pairs = group * (GROUP // 2) + tl.arange(0, GROUP // 2)[None, :]
+        pair = tl.load(codes + pairs, inside, other=0).to(tl.int32)
+        code = tl.interleave(pair >> 4, pair & 15)
+    else:
+        pair = tl.load(codes + places // 2, inside, other=0).to(tl.int32)
+        code = tl.where(places % 2 == 0, pair >> 4, pair & 15)
+    if WRAPS:
+        run = first // RUN
+    else:
+        run = first // COLUMNS // BAND * ((COLUMNS + RUN - 1) // RUN) + first % COLUMNS // RUN
+    values = tl.load(table + code) * tl.load(scales + run, inside, other=0.0)
+    store(out + places, values if FACTOR == 1.0 else values * FACTOR, inside)

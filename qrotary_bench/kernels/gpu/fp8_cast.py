@@ -1,0 +1,137 @@
+"""Finding the scale and casting to FP8."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qrotary_bench.kernels.gpu.amax import raise_to_amax
+from qrotary_bench.kernels.gpu.launch import Kernel, programs, row_block, tile_rows
+from qrotary_bench.kernels.gpu.rounding import fp8_codes, fp8_scale, reciprocal
+from qrotary_bench.kernels.gpu.rows import WIDEST_BLOCK, read_block, row_amax
+from qrotary_bench.kernels.gpu.values import DTYPES, as_float, magnitude, span
+
+_MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
+
+
+class Window(NamedTuple):
+    """Delayed scaling. The cast raises the first value of `history`, unless that is None."""
+
+    history: Tensor | None
+    scale: Tensor
+    steps: Tensor
+    warm_up: int  # Until this many steps, the scale is taken just in time.
+
+
+def empty_fp8(x: Tensor, by_row: bool) -> tuple[Tensor, Tensor]:
+    """Room for the codes, in sixteens of columns, and for what the scales need."""
+    rows, columns = x.shape
+    codes = x.new_empty(rows, (columns + 15) // 16 * 16, dtype=torch.uint8)
+    if by_row:
+        return codes, x.new_empty(rows, dtype=torch.float32)
+    return codes, x.new_zeros(2, dtype=torch.float32)
+
+
+def cast_fp8(
+    x: Tensor,
+    dtype: torch.dtype,
+    fp8: torch.dtype,
+    rule: str,
+    by_row: bool,
+    factors: Tensor | None = None,
+    window: Window | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The codes of `x.to(dtype) * factors`, and each row's inverse scale or (the tensor's, amax).
+
+    By row it is one launch. A tensor's amax must be whole before any value is cast, so it is two.
+    """
+    (rows, columns), (codes, scales) = x.shape, empty_fp8(x, by_row)
+    largest = None if by_row else scales[1]
+    if largest is not None:
+        raise_to_amax(largest, x, dtype)
+    block, warps = row_block(codes.shape[1], WIDEST_BLOCK)
+    each = tile_rows(rows, block)
+    state: Sequence[Tensor | None] = window[:3] if window else (None, None, None)
+    _cast(
+        (programs(rows, each),),
+        x,
+        factors,
+        codes,
+        scales,
+        largest,
+        *state,
+        rows,
+        WARM_UP=window.warm_up if window else 0,
+        RULE=rule,
+        LARGEST=torch.finfo(fp8).max,
+        MANTISSA=_MANTISSA_BITS[fp8],
+        DTYPE=DTYPES[dtype],
+        COLUMNS=columns,
+        WIDTH=codes.shape[1],
+        ROWS=each,
+        BLOCK=block,
+        warps=warps,
+    )
+    return codes, scales
+
+
+@Kernel
+def _cast(
+    x: tl.tensor,
+    factors: tl.tensor,
+    codes: tl.tensor,
+    inverses: tl.tensor,
+    largest: tl.tensor,
+    history: tl.tensor,
+    delayed: tl.tensor,
+    steps: tl.tensor,
+    rows: tl.tensor,
+    WARM_UP: tl.constexpr,
+    RULE: tl.constexpr,
+    LARGEST: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    DTYPE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    row = span(tl.program_id(0), ROWS, WIDE)[:, None]
+    starts, real = x + row * COLUMNS, row < rows
+    head = read_block(starts, real, factors, 0, COLUMNS, BLOCK, DTYPE)
+    if largest is None:
+        amax, writes = row_amax(head, starts, real, factors, COLUMNS, BLOCK, DTYPE), real
+    else:
+        amax, writes = tl.zeros((ROWS, 1), tl.float32) + tl.load(largest), row == 0
+    if delayed is None:
+        scale = fp8_scale(amax, 1.0, LARGEST, RULE)
+    else:
+        old = tl.load(delayed)
+        scale = tl.where(tl.load(steps) < WARM_UP, fp8_scale(amax, old, LARGEST, RULE), old)
+    if history is not None and tl.program_id(0) == 0:
+        seen = tl.maximum(magnitude(tl.load(history)), magnitude(tl.load(largest)))
+        tl.store(history, as_float(seen))
+    # NaN where the values were not finite. Saturating would hide that from a GradScaler.
+    tl.store(inverses + row, reciprocal(scale) + (amax - amax), writes)
+
+    column = tl.arange(0, BLOCK)[None, :]
+    _write(codes + row * WIDTH + column, head * scale, real & (column < WIDTH), LARGEST, MANTISSA)
+    for first in range(BLOCK, WIDTH, BLOCK):
+        values = read_block(starts, real, factors, first, COLUMNS, BLOCK, DTYPE) * scale
+        inside = real & (first + column < WIDTH)
+        _write(codes + row * WIDTH + first + column, values, inside, LARGEST, MANTISSA)
+
+
+@triton.jit
+def _write(
+    pointers: tl.tensor,
+    values: tl.tensor,
+    mask: tl.tensor,
+    LARGEST: tl.constexpr,
+    MANTISSA: tl.constexpr,
+) -> None:
+    tl.store(pointers, fp8_codes(values, LARGEST, MANTISSA).to(tl.uint8), mask)

@@ -1,0 +1,84 @@
+"""`compile_blocks`: `torch.compile` for each block, inside whatever checkpoints it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from qrotary_bench import compat
+from qrotary_bench.errors import InputError, UnavailableError, one_line
+from qrotary_bench.rotary.discovery import find_blocks
+from qrotary_bench.rotary.settings import Globs, RotationSettings
+
+# A block is frozen or active, its input needs a gradient or not, and its shape is fixed or not.
+# At torch's limit of 8 a second kind of block would silently run uncompiled.
+_MOST_GRAPHS = 64
+_CACHES = ("cache", "past_key_values")
+
+
+def compile_blocks(model: nn.Module, *, blocks: Globs = ()) -> None:
+    """Compile each block of `model`, in place. It may rotate or not, now or later.
+
+    Blocks of one kind share their graphs, and checkpointing stays outside them. Without gradients,
+    as in evaluation and generation, they run uncompiled. `blocks` is as for `rotate`.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"compile_blocks() takes an nn.Module, not {type(model).__name__}.")
+    if not compat.HAS_CUSTOM_OP:
+        raise UnavailableError("Compiling needs torch 2.4 or newer. Upgrade it, or do not compile.")
+    found = find_blocks(model, RotationSettings(blocks=blocks).blocks)
+    fresh = {name: block for name, block in found.items() if not hasattr(block, "_stock_class")}
+    for name, block in fresh.items():
+        if "forward" in vars(block):
+            raise InputError(
+                f"{name} has a forward of its own, such as accelerate's device hooks set, which "
+                "would run uncompiled. Load the model on one device, or do not compile."
+            )
+    for block in fresh.values():
+        block.__class__ = _compiled_class(type(block))  # type: ignore[arg-type]
+    for owner in map(model.get_submodule, {".".join(name.split(".")[:-2]) for name in fresh}):
+        if hasattr(getattr(owner, "config", None), "use_cache"):
+            owner.register_forward_pre_hook(_without_cache, with_kwargs=True)
+
+
+@functools.cache
+def _compiled_class(stock: Any) -> Any:
+    """transformers wraps the `forward` of each subclass in its checkpoint, and only the outermost
+    wrapper acts. `block.compile()` has the checkpoint inside, where it stops the compiler."""
+
+    @torch.compile
+    def compiled(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return stock.forward(block, *args, **kwargs)
+
+    @functools.wraps(stock.forward)
+    def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if compat.is_compiling() or not torch.is_grad_enabled():
+            return stock.forward(block, *args, **kwargs)
+        try:
+            with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+                return compiled(block, *args, **kwargs)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            raise UnavailableError(
+                f"torch cannot compile {stock.__name__} here ({one_line(error.inner_exception)}). "
+                "It needs a C++ compiler, and on a GPU Triton. Install them, or do not compile."
+            ) from error
+
+    def reduce(block: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (stock,), block.__getstate__()
+
+    # Under the stock name and module, by which transformers finds its layers.
+    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": stock.__module__}
+    return type(stock.__name__, (stock,), {**members, "_stock_class": stock})
+
+
+def _blank(stock: Any) -> nn.Module:
+    return object.__new__(_compiled_class(stock))
+
+
+def _without_cache(owner: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """A key-value cache is indexed by depth, so each block would get a graph of its own. Training
+    has no use for one, so it is made only if asked for."""
+    unasked = all(kwargs.get(name) is None for name in ("use_cache", *_CACHES))
+    if unasked and len(args) < 2 and torch.is_grad_enabled():
+        kwargs["use_cache"] = False

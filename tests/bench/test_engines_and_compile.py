@@ -1,0 +1,71 @@
+"""Runs under the `triton` engine and under `--compile`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from runs import measured, run_maker
+from support import backend_or_skip
+
+import qrotary_bench as qr
+from qrotary_bench.reports.records import differences
+
+FORMAT_1 = Path(__file__).parents[1] / "reports/format-1"
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    return run_maker(tmp_path_factory.mktemp("run"), "cpu")
+
+
+@pytest.mark.parametrize("name", ["bnb-blockwise", "msamp-fp8", "fp8-rowwise"])
+def test_the_interpreted_engine_trains_with_the_losses_of_emulated(start, name):
+    backend_or_skip(name, "triton")
+    ours, emulated = (measured(start(name, engine=e, steps=4)) for e in ("triton", "emulated"))
+    assert ours["engine"] == "triton" and "Triton's interpreter" in ours["notes"][0]
+    for figure in ("initial_loss", "eval_loss", "export_loss"):
+        assert ours["metrics"][figure] == pytest.approx(emulated["metrics"][figure], rel=1e-3)
+    assert ours["metrics"]["export_loss"] < ours["metrics"]["initial_loss"] - 0.1
+
+
+@pytest.mark.parametrize(("spec", "baseline"), [("fp8-rowwise", False), ("lora", True)])
+def test_steps_that_compile_are_kept_out_of_the_speed(start, spec, baseline):
+    torch.compiler.reset()
+    eager = measured(start(spec, baseline, checkpointing=True))
+    run = start(spec, baseline, checkpointing=True, compile=True)
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        result = measured(run)
+    metrics, steps = result["metrics"], result["steps"]
+    timed = [step for step in steps if not step["compiled"]]
+    assert 0 < len(timed) < len(steps) and "compile_seconds" not in eager["metrics"]
+    tokens, seconds = (sum(step[key] for step in timed) for key in ("tokens", "seconds"))
+    assert metrics["tokens_per_s"] == pytest.approx(tokens / seconds)
+    assert metrics["compile_seconds"] > sum(step["seconds"] for step in steps) - seconds
+    assert metrics["export_loss"] == pytest.approx(eager["metrics"]["export_loss"], rel=1e-3)
+    assert metrics["peak_device_bytes"] == pytest.approx(
+        eager["metrics"]["peak_device_bytes"], rel=0.2
+    )
+    assert "measured on uncompiled steps" in result["notes"][-1]
+
+
+def test_a_record_from_before_the_option_is_an_uncompiled_one():
+    old = json.loads(next(FORMAT_1.glob("runs/*.json")).read_text())
+    new = {
+        flag: {**old, "settings": {**old["settings"], "compile": flag}} for flag in (False, True)
+    }
+    assert differences(old, new[False], strict=True) == []
+    assert differences(old, new[True]) == ["compile (False and True)"]
+
+
+def test_the_report_gives_compile_time_apart(tmp_path):
+    folder = Path(shutil.copytree(FORMAT_1, tmp_path / "results"))
+    path = sorted(folder.glob("runs/*.json"))[1]
+    record = json.loads(path.read_text())
+    record["metrics"]["compile_seconds"], record["steps"][1]["compiled"] = 41.2, True
+    path.write_text(json.dumps(record))
+    report = qr.load_report(folder)
+    assert report.summary["compile_seconds"].fillna(0).tolist() == [0, 41.2]
+    assert "Compiling took 41 s, in the warm-up and 1 of 4 steps" in report.summary["detail"][1]
+    assert report.steps["compiled"].sum() == 1

@@ -1,0 +1,72 @@
+"""What `tox -e cuda` runs. It needs no network, and also runs in any environment of your own."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+RUN = "--model tests/benchmarks/llama_1b.json --device cuda --batch-size 8 --seq-len 1024"
+RUN += " --checkpointing --active-blocks 2 --interval 4 --eval-sequences 8 --timing-runs 1"
+TOY_RUN = "--model tiny --device cpu --seq-len 16 --checkpointing --steps 4 --timing-runs 1"
+TOY_RUN += " --engine triton --no-reference"
+# The rows of each comparison, and those of the toy.
+ROWS = {
+    "comparison": (
+        "--backends bf16,bnb-blockwise,bnb-nf4,msamp-fp8,fp8-rowwise,int8 --baselines lora,qlora",
+        "--backends bnb-nf4:engine=emulated,bnb-nf4",
+    ),
+    "compiled": (
+        "--compile --no-reference --backends bf16,fp8-rowwise --baselines lora",
+        "--compile --backends fp8-rowwise --active-blocks 4",
+    ),
+}
+PARTS = ["tests", "matrix", *ROWS]
+
+
+def commands(part, toy, out, scratch, more):
+    """Arguments for Python."""
+    if part == "tests":
+        size = ["-k", "transposing or clock"] if toy else ["--require-cuda", "-n", "4"]
+        return [[*PYTEST, "tests/cuda", "tests/kernels/test_gpu_kernels.py", *size, *more]]
+    if part == "matrix":
+        times = scratch / "matrix.json"
+        options = ["-m", "matrix", "--benchmark-quiet", f"--benchmark-json={times}"]
+        size = "--toy" if toy else "--require-cuda"
+        return [
+            [*PYTEST, "tests/benchmarks/test_matrix.py", *options, size, *more],
+            ["tests/benchmarks/summarize.py", times, out / "matrix"],
+        ]
+    flags = f"{TOY_RUN if toy else RUN} {ROWS[part][toy]}".split()
+    return [["-m", "qrotary_bench", "compare", *flags, "--out", out / part, *more]]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.epilog = "Other arguments go to the part, or with several parts to the matrix's pytest."
+    parser.add_argument("--part", action="append", choices=PARTS, help="Default: all.")
+    parser.add_argument("--out", type=Path, default=Path("qrotary-results/cuda"))
+    parser.add_argument("--toy", action="store_true", help="Check the wiring, small, on the CPU.")
+    options, more = parser.parse_known_args()
+    parts = options.part or PARTS
+    taker = parts[0] if len(parts) == 1 else "matrix"
+    if more and taker not in parts:
+        parser.error(f"{' '.join(more)} would go to the matrix. Add that part, or name only one.")
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    if options.toy:
+        environment.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in parts:
+            folders = options.out.resolve(), Path(scratch)
+            for words in commands(part, options.toy, *folders, more * (part == taker)):
+                print(f"{part}: python", *words, flush=True)
+                if status := subprocess.call([sys.executable, *words], cwd=ROOT, env=environment):
+                    return status
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

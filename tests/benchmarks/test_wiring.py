@@ -1,0 +1,64 @@
+"""The scripts that need a GPU, or stand in for one, run here at a small size."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.cli.flags import built
+from qrotary_bench.cli.main import cli
+
+pytest.importorskip("triton")
+
+HERE = Path(__file__).parent
+
+
+def run_part(part, out):
+    command = [sys.executable, HERE / "cuda_parts.py", "--toy", "--part", part, "--out", out]
+    alone = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
+    ended = subprocess.run(command, env=alone, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    return ended.stdout
+
+
+def test_the_tests_part(tmp_path):
+    assert "6 passed, 1 skipped" in run_part("tests", tmp_path)
+
+
+def test_the_matrix_part(tmp_path):
+    run_part("matrix", tmp_path)
+    table = pd.read_csv(tmp_path / "matrix/matrix.csv").dropna(subset="tokens")
+    assert {"fp8-rowwise", "torchao's own Linear, rowwise"} <= set(table["backend"])
+    times = ["seconds", "dense_seconds", "queued_seconds", "dense_queued_seconds"]
+    assert (table[times] > 0).all(axis=None)
+    page = (tmp_path / "matrix/matrix.md").read_text()
+    assert "back to back" in page and "Triton's interpreter" in page
+
+
+def test_the_comparison_part_holds_one_format_under_two_engines(tmp_path):
+    run_part("comparison", tmp_path)
+    summary = pd.read_csv(tmp_path / "comparison/summary.csv")
+    assert list(summary["engine"]) == ["emulated", "triton"]
+    assert summary["export_loss"][0] == pytest.approx(summary["export_loss"][1], rel=1e-6)
+    assert "Triton's interpreter" in summary["detail"][1]
+
+
+def test_the_compiled_part(tmp_path):
+    run_part("compiled", tmp_path)
+    (row,) = pd.read_csv(tmp_path / "compiled/summary.csv").itertuples()
+    assert row.compile_seconds > 0 and row.tokens_per_s > 0 and row.export_loss < row.initial_loss
+
+
+@pytest.mark.parametrize("part", ["comparison", "compiled"])
+def test_the_full_size_commands_parse(part, tmp_path):
+    ((_, _, name, *words),) = runpy.run_path(HERE / "cuda_parts.py")["commands"](
+        part, False, tmp_path, tmp_path, []
+    )
+    options = cli.commands[name].make_context(name, list(map(str, words))).params
+    settings = built(CompareSettings, options)
+    assert (HERE.parents[1] / settings.model).exists() and settings.compile == (part == "compiled")

@@ -1,0 +1,120 @@
+"""Compiles what the `triton` engine launches, with no GPU. Usage: compile_for_gpus.py CAPABILITY
+
+Prints a line of JSON for each kernel. Run it without TRITON_INTERPRET.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from qrotary_bench.kernels.coded import Coded
+from qrotary_bench.kernels.gpu import cross_entropy, decode, fp8_cast, int8_cast, int8_rescale
+from qrotary_bench.kernels.gpu.launch import Kernel
+from qrotary_bench.kernels.gpu.transpose import transposed
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def empty(*shape, dtype=FP32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launch_all():
+    """Each branch of each kernel: at Llama's widths, at a ragged one, and past 2^31 values."""
+    for columns, levels, run, band, wraps, dtype in (
+        (4096, 256, 128, 1, True, BF16),
+        (11008, 16, 64, 1, False, FP16),
+        (4096, 256, 128, 128, False, FP32),
+        (2**19 + 1, 16, 64, 1, True, BF16),
+    ):
+        codes, shape = empty(4096, columns, dtype=torch.uint8), (4096, columns)
+        decode.decode(Coded(codes, empty(levels), empty(99), shape, run, band, wraps), dtype)
+    for shape in ((11008, 4096), (2**16 + 1, 2**15 + 1)):
+        transposed(empty(*shape, dtype=torch.uint8))
+    for rows, columns, dtype in ((2048, 32000, BF16), (2**16, 50257, FP32), (256, 257, FP16)):
+        cross_entropy.cross_entropy_(
+            empty(rows, columns, dtype=dtype), empty(rows, dtype=torch.long)
+        )
+    for rows, columns, source, dtype, count in (
+        (8192, 4096, FP32, BF16, 32),
+        (8192, 11008, BF16, BF16, 64),
+        (2**17, 28672, FP16, FP16, 64),
+        (37, 133, FP32, FP32, 0),
+    ):
+        x = empty(rows, columns, dtype=source)
+        codes, extras = int8_cast.cast_int8(x, dtype, empty(columns), count)
+        sums, parts = (
+            empty(*codes.shape, dtype=torch.int32),
+            int8_cast.Extras.of(extras, codes, count),
+        )
+        after, bias = (empty(columns), empty(columns, dtype=dtype)) if count != 64 else (None, None)
+        int8_rescale.rescaled(sums, parts, codes, after, bias, (rows, columns), dtype)
+    window = fp8_cast.Window(empty(16), empty(), empty(dtype=torch.int32), 16)
+    for rows, columns, source, arguments in (
+        (8192, 4096, FP32, (BF16, E4M3, "log2", False)),
+        (8192, 5632, BF16, (BF16, E5M2, "exact", False, None, window)),
+        (8192, 2048, FP32, (BF16, E4M3, "power", True)),
+        (8192, 11008, BF16, (BF16, E4M3, "power", True, empty(11008))),
+        (2**17, 28672, FP16, (FP16, E4M3, "power", True, empty(28672))),
+        (8192, 128, BF16, (BF16, E4M3, "power", True)),
+        (37, 133, FP32, (FP32, E5M2, "log2", False)),
+    ):
+        fp8_cast.cast_fp8(empty(rows, columns, dtype=source), *arguments)
+
+
+def compile_launch(capability, function, args, constants, options):
+    """Specialized as Triton does at a launch: on None, and on pointers aligned to 16 bytes."""
+    given = dict(zip(function.arg_names, args, strict=False))
+    constants = {**constants, **{name: None for name, value in given.items() if value is None}}
+    signature = {
+        name: "constexpr"
+        if name in constants
+        else "i32"
+        if name == "rows"
+        else mangle_type(given[name])
+        for name in function.arg_names
+    }
+    aligned = {
+        (index,): [["tt.divisibility", 16]]
+        for index, value in enumerate(args)
+        if torch.is_tensor(value) and value.storage_offset() * value.element_size() % 16 == 0
+    }
+    source = ASTSource(function, signature, constants, aligned)
+    kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+    found = {key: int(value) for key, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
+    return {
+        "kernel": f"{function.fn.__module__}.{function.fn.__name__}",
+        "columns": constants["COLUMNS"],
+        "wide": constants["WIDE"],
+        "registers": found["REG"],
+        "threads": 32 * options["num_warps"],
+        "spilled": found["STACK"] + found["LOCAL"],
+        "shared": kernel.metadata.shared,
+        "vector_stores": bool(re.search(r"st\.global\S*\.v[248]\.", kernel.asm["ptx"])),
+    }
+
+
+def main(capability):
+    def launch(kernel, grid, *rest):
+        print(json.dumps({**compile_launch(capability, kernel.function, *rest), "grid": grid}))
+
+    Kernel.launch = launch
+    launch_all()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

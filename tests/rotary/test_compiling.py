@@ -1,0 +1,120 @@
+import copy
+import io
+
+import pytest
+import torch
+from support import Net, hf_model, loss_of, needs_new_torch, rotating, tokens, train, uncalibrated
+
+import qrotary_bench as qr
+
+pytestmark = [needs_new_torch, uncalibrated]
+
+
+class Graphs:
+    """Counts the graphs that are compiled, and the calls that run through them."""
+
+    def __init__(self):
+        self.compiled = self.calls = 0
+
+    def __call__(self, graph, inputs):
+        self.compiled += 1
+        function = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        def counted(*args):
+            self.calls += 1
+            return function(*args)
+
+        return counted
+
+
+@pytest.fixture
+def graphs():
+    torch.compiler.reset()
+    counter = Graphs()
+    with torch.compiler.set_stance(force_backend=counter):
+        yield counter
+
+
+@pytest.mark.parametrize(("depth", "checkpointing"), [(4, "before"), (12, "after"), (6, "never")])
+def test_blocks_really_compile_and_share_their_graphs(depth, checkpointing, graphs):
+    start, runs, steps = hf_model(num_hidden_layers=depth).train(), [], 3 * depth // 2
+    for compiled in (False, True):
+        model, rotation, optimizer = rotating(
+            copy.deepcopy(start), "fp8-rowwise", 1e-4, active_blocks=2
+        )
+        if checkpointing == "before":
+            model.gradient_checkpointing_enable()
+        if compiled:
+            qr.compile_blocks(model)
+        if checkpointing == "after":
+            model.gradient_checkpointing_enable()
+        runs.append(train(model, optimizer, steps))
+        assert rotation.passes == 3
+    assert runs[1] == pytest.approx(runs[0], rel=1e-3)
+    assert graphs.compiled == 4  # Frozen or active, with an input that needs a gradient or not.
+    # Checkpointing runs the lowest active block and all above it a second time.
+    recomputed = 3 * sum(range(2, depth + 1, 2)) * (checkpointing != "never")
+    assert graphs.calls == steps * depth + recomputed
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "mixtral", "plain"])
+def test_other_models_train_as_they_do_uncompiled(kind, graphs):
+    start, runs = Net(blocks=2) if kind == "plain" else hf_model(kind, num_hidden_layers=2), []
+    for compiled in (False, True):
+        model = copy.deepcopy(start)
+        if compiled:
+            qr.compile_blocks(model)  # Before the rotation, which the other tests do not try.
+        runs.append(train(model, rotating(model)[2], 2))
+    assert runs[1] == pytest.approx(runs[0], rel=1e-4) and graphs.calls >= 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"backend": "gptq-int8"}, {"backend": "te-fp8:scaling=delayed"}, {"active_precision": "fp8"}],
+)
+def test_layers_with_state_keep_it_right(options, graphs):
+    start, runs = Net(blocks=2), []
+    for compiled in (False, True):
+        model, _, optimizer = rotating(copy.deepcopy(start), **{"interval": 2, **options})
+        if compiled:
+            qr.compile_blocks(model)
+        runs.append(train(model, optimizer, 5))
+    assert runs[1] == pytest.approx(runs[0], rel=1e-4) and graphs.calls
+
+
+def test_the_model_stays_an_ordinary_one(graphs, tmp_path):
+    stock = hf_model()
+    model = copy.deepcopy(stock)
+    for _ in range(2):
+        qr.compile_blocks(model)
+    assert type(model.model.layers[0]).__mro__[1] is type(stock.model.layers[0])
+    assert torch.equal(*(m.generate(tokens(), max_new_tokens=3) for m in (model, stock)))
+    assert graphs.compiled == 0
+    model.save_pretrained(tmp_path)
+    loaded = type(stock).from_pretrained(tmp_path)
+    assert loaded.config.use_cache and torch.equal(loss_of(loaded), loss_of(stock))
+    file = io.BytesIO()
+    torch.save(model, file)
+    for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        torch.testing.assert_close(loss_of(twin), loss_of(stock))
+    assert (graphs.compiled, graphs.calls) == (1, 6)
+
+
+def test_what_cannot_be_compiled_is_refused():
+    def no_compiler(graph, inputs):
+        raise OSError("no g++")
+
+    model = Net()
+    with pytest.raises(qr.InputError, match="Module, not str"):
+        qr.compile_blocks("gpt2")
+    with pytest.raises(qr.InputError, match="matches no whole"):
+        qr.compile_blocks(model, blocks="layers.*")
+    model.blocks[1].forward = model.blocks[1].forward
+    with pytest.raises(qr.InputError, match=r"blocks\.1 has a forward of its own"):
+        qr.compile_blocks(model)
+    qr.compile_blocks(model, blocks="blocks.[02]")
+    with (
+        torch.compiler.set_stance(force_backend=no_compiler),
+        pytest.raises(qr.UnavailableError, match=r"no g\+\+.*do not compile"),
+    ):
+        loss_of(model)
