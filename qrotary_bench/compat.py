@@ -13,6 +13,7 @@ HAS_CPU_INT_MM = _VERSION >= (2, 6)
 HAS_STORAGE_WEAKREFS = _VERSION >= (2, 2)
 HAS_SCALED_MM = _VERSION >= (2, 5)
 HAS_TRITON_KERNELS = _VERSION >= (2, 11)
+HAS_CPU_ROW_SCALES = _VERSION >= (2, 13)  # In `torch._scaled_mm`.
 
 
 def is_compiling() -> bool:

@@ -136,7 +136,7 @@ def test_the_interpreter_runs_only_when_named_and_is_labelled():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
 def test_without_a_gpu_or_the_interpreter_it_names_both():
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", "3.6")
     script = "import qrotary_bench as qr; qr.get_backend('int8', 'triton')"
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     ended = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)

@@ -164,6 +164,7 @@ def test_operands_are_what_cudas_gemm_takes(engine, name, shape, dtype, monkeypa
     (count, inputs, outputs), calls = shape, []
     layer, stock = frozen_layer(backend_or_skip(name, engine), inputs, outputs)
     monkeypatch.setattr(torch, "_scaled_mm", strict)
+    monkeypatch.setattr("qrotary_bench.compat.HAS_CPU_ROW_SCALES", True)
     x = torch.randn(count, inputs, dtype=dtype, requires_grad=True)
     out = layer(x)
     out.sum().backward()

@@ -17,7 +17,7 @@ import pandas as pd
 import torch
 
 import qrotary_bench as qr
-from qrotary_bench import head_loss
+from qrotary_bench import compat, head_loss
 from qrotary_bench.bench.learner import Learner
 from qrotary_bench.bench.ledger import leaves
 from qrotary_bench.bench.memory import full_batches
@@ -102,7 +102,7 @@ def step(backend, counter):
 def main():
     warnings.simplefilter("ignore")
     backends, rows = {spec: qr.get_backend(spec, "triton") for spec in BACKENDS}, []
-    head_loss.kernel_problem = lambda device: None
+    head_loss.kernel_problem, compat.HAS_CPU_ROW_SCALES = lambda device: None, True  # As on a GPU.
     for spec, backend in backends.items():
         counter = Counter()
         Kernel.launch = lambda kernel, grid, args, *rest, counter=counter: counter.add(args)

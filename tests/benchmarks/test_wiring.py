@@ -13,7 +13,7 @@ from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.cli.flags import built
 from qrotary_bench.cli.main import cli
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", "3.6")
 
 HERE = Path(__file__).parent
 

@@ -4,10 +4,13 @@ from pathlib import Path
 import pytest
 import torch
 from support import Net, changed, hf_model, loss_of, snapshot, train, uncalibrated
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainingArguments
 from user_loops import make_trainer
 
 import qrotary_bench as qr
+
+_RENAMED = hasattr(TrainingArguments, "activation_checkpointing")
+CHECKPOINTING = "activation_checkpointing" if _RENAMED else "gradient_checkpointing"
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +33,7 @@ def trained(out, resume=None, kind="llama", **details):
     "details",
     [
         {},
-        {"bf16": True, "activation_checkpointing": True, "gradient_accumulation_steps": 2},
+        {"bf16": True, CHECKPOINTING: True, "gradient_accumulation_steps": 2},
         {"backend": "msamp-fp8:scaling=delayed", "optim": "adamw_bnb_8bit"},
         {"backend": "gptq-int8", "optim": "adafactor"},
         {"kind": "mixtral"},

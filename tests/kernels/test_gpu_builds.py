@@ -23,7 +23,7 @@ def defined_kernels():
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_every_kernel_compiles_with_no_spill_and_within_shared_memory(capability):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", "3.6")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_for_gpus.py"), str(capability)]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import VARIANTS, error, uncalibrated
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", "3.6")
 
 from qrotary_bench.backends.fp8.cast import E4M3, E5M2, encode, msamp_scale
 from qrotary_bench.backends.fp8.window import AmaxWindow

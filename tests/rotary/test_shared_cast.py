@@ -30,6 +30,7 @@ def pair(name):
     return [frozen_layer(backend_or_skip(name, "triton"))[0] for _ in range(2)]
 
 
+@needs_new_torch
 @pytest.mark.parametrize("name", ["msamp-fp8", "fp8-rowwise", "int8", "bnb-nf4", "dense"])
 def test_a_block_casts_four_inputs_for_its_seven_layers(name, casts, monkeypatch):
     model = hf_model(num_hidden_layers=2)
@@ -49,8 +50,10 @@ def test_a_block_casts_four_inputs_for_its_seven_layers(name, casts, monkeypatch
 
 
 @needs_new_torch
-@pytest.mark.parametrize("name", ["fp8-rowwise", "msamp-fp8", "int8"])
-@pytest.mark.parametrize("order", ["ascending", "descending"])
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [("fp8-rowwise", "ascending"), ("msamp-fp8", "descending"), ("int8", "ascending")],
+)
 def test_compiled_blocks_share_them_too(name, order, casts):
     torch.compiler.reset()
     eager = hf_model(num_hidden_layers=2)

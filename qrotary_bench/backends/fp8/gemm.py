@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qrotary_bench import compat
 from qrotary_bench.backends.padding import cropped, padded
 
 
@@ -26,7 +27,7 @@ def matmul(
     """
     left, right, (tokens, outputs) = _padded(a, 1), _padded(b, 16), (a.shape[0], b.shape[0])
     by_row, whole = b_inverse.dim() > 0, right.shape[0] == outputs
-    if by_row and (dtype != torch.bfloat16 or not whole):  # Some GPUs scale rows only into bf16.
+    if by_row and not (whole and _scales_rows(a.device, dtype)):
         one = ones((), a.device)
         out = matmul(left, one, right, one, torch.float32, fast_sums=fast_sums)
         out = cropped(out, tokens, outputs).mul_(a_inverse.view(-1, 1)).mul_(b_inverse)
@@ -49,6 +50,11 @@ def matmul(
 def ones(shape: tuple[int, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.ones(shape, dtype=torch.float32, device=device)
+
+
+def _scales_rows(device: torch.device, dtype: torch.dtype) -> bool:
+    """Some GPUs scale rows only into bf16."""
+    return dtype == torch.bfloat16 and (device.type != "cpu" or compat.HAS_CPU_ROW_SCALES)
 
 
 def _padded(codes: Tensor, row_multiple: int) -> Tensor:
