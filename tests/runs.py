@@ -10,13 +10,13 @@ from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.bench.workspace import prepare
 
 
-def run_maker(folder, device):
-    """Builds a `Run` of the tiny model, with any settings changed."""
+def run_maker(folder, device, model="tiny"):
+    """Builds a `Run`, with any settings changed."""
     (folder / "rows.csv").write_text(
         "prompt,answer\n" + "".join(f"{n}+{n},{'#' * (n % 9)}{2 * n}\n" for n in range(200))
     )
     options = {
-        "model": "tiny",
+        "model": model,
         "data": folder / "rows.csv",
         "seq_len": 24,
         "steps": 8,

@@ -36,7 +36,7 @@ def backend_or_skip(name, engine="auto"):
         backend.require(torch.device("cpu"))
         return backend
     except qr.UnavailableError as error:
-        if "Use the Triton that comes with" in str(error):  # A failed self-check is our fault.
+        if "Try a newer torch" in str(error):  # A failed self-check is our fault.
             raise
         pytest.skip(str(error))
 

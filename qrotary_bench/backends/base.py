@@ -101,7 +101,7 @@ class Backend:
 
     def require(self, device: torch.device) -> None:
         """Raise unless some engine runs on `device`. Unlike `runner`, it tries the plainest first,
-        so a process that only asks compiles nothing and takes no memory on a GPU."""
+        so under `auto` a process that only asks compiles nothing and takes no memory on a GPU."""
         self._first_working(self._allowed()[::-1], device)
 
     def problem(self, engine: str, device: torch.device) -> str | None:

@@ -1,4 +1,4 @@
-"""Whether our Triton kernels can run on a device, and whether they come out right there."""
+"""Whether our Triton kernels can run on a device, and whether a kernel comes out right there."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,7 @@ from qrotary_bench.backends.requirements import gpu_problem, import_problem
 from qrotary_bench.errors import one_line, out_of_memory
 
 _INTERPRETER = "To check it on a CPU, start with TRITON_INTERPRET=1 and name the engine."
+_UPGRADE = "Try a newer torch with its own Triton, or use engine auto."
 
 
 def triton_problem(device: torch.device, capability: tuple[int, int], named: bool) -> str | None:
@@ -45,4 +46,4 @@ def trial_problem(trial: Callable[[], list[tuple[float, float]]], reference: str
         if not wrong:
             return None
         cause = f"in its self-check it differed from {reference} by {wrong[0]:.2g} of the norm."
-    return f"{cause} Use the Triton that comes with your torch, or engine auto."
+    return f"{cause} {_UPGRADE}"

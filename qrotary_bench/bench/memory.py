@@ -88,9 +88,11 @@ def measure_memory(
     compiled: bool = False,
 ) -> dict[str, Any]:
     """Trains on, so call it after everything else."""
-    meters = []
+    meters, peaks = [], None
     if learner.device.type == "cuda":  # Loading and evaluation are not part of this figure.
         torch.cuda.reset_peak_memory_stats(learner.device)
+        if compiled:  # First, before uncompiled steps make the allocator reserve more.
+            peaks = compiled_peaks(learner, batches, steps, progress)
     for count in learner.method.heavy_positions(steps):
         meters.append(Meter(learner, Ledger(learner.device)))
         meters[-1].ledger.add_existing()
@@ -104,11 +106,8 @@ def measure_memory(
         "optimizer_bytes_per_param": meter.optimizer_bytes_per_param,
     }
     if learner.device.type == "cuda":  # The allocator also sees workspaces and rounding.
-        if compiled:
-            _step_at_heavy_positions(learner, batches, steps, progress)
-        peak = torch.cuda.max_memory_allocated(learner.device)
+        peak, reserved = peaks or _allocator_peaks(learner.device)
         parts["other"] = max(0, parts.get("other", 0) + peak - result["peak_device_bytes"])
-        reserved = torch.cuda.max_memory_reserved(learner.device)
         result.update(peak_device_bytes=peak, peak_reserved_bytes=reserved)
     return {**result, "components": parts}
 
@@ -122,17 +121,22 @@ def _uncompiled() -> Any:
     return torch.compiler.set_stance("force_eager")
 
 
-def _step_at_heavy_positions(
+def compiled_peaks(
     learner: Learner, batches: Sequence[Batch], steps: int, progress: Callable[[], None]
-) -> None:
-    """Leave the allocator's peak at that of compiled steps. Tuning a kernel takes memory too, so
-    a round that compiled is made again."""
+) -> tuple[int, int]:
+    """The allocator's. Tuning a kernel takes memory too, so a round that compiled is made again."""
     for _ in range(2):
         compiled_before = compilations.count()
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(learner.device)
         for count in learner.method.heavy_positions(steps):
             for _ in range(count):
                 learner.step(batches)
                 progress()
         if compilations.count() == compiled_before:
-            return
+            break
+    return _allocator_peaks(learner.device)
+
+
+def _allocator_peaks(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)

@@ -118,7 +118,10 @@ def _compile_note(seconds: float | None, record: Record) -> list[str]:
         return []
     count = sum(step.get("compiled", False) for step in record["steps"])
     where = f" and {count} of {len(record['steps'])} steps" if count else ""
-    return [f"Compiling took {seconds:.0f} s, in the warm-up{where}, which the speed leaves out."]
+    return [
+        f"Compiling took {seconds:.0f} s, in the warm-up{where}, which the speed leaves out. "
+        "Rows share a cache of compiled code, so that time does not rank them."
+    ]
 
 
 def _reasons(values: dict[str, Any], row: Row, reference: Row | None) -> list[str]:

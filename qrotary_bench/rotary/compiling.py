@@ -47,7 +47,9 @@ def _compiled_class(stock: Any) -> Any:
     """transformers wraps the `forward` of each subclass in its checkpoint, and only the outermost
     wrapper acts. `block.compile()` has the checkpoint inside, where it stops the compiler."""
 
-    @torch.compile
+    # Dropout must draw what it draws uncompiled: a reentrant checkpoint's first forward has no
+    # gradients, so only its second is compiled.
+    @torch.compile(options={"fallback_random": True})
     def compiled(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return stock.forward(block, *args, **kwargs)
 

@@ -11,13 +11,19 @@ from support import VARIANTS, backend_or_skip, error, frozen_layer, rotating, tr
 
 import qrotary_bench as qr
 from qrotary_bench.backends import trial
-from qrotary_bench.backends.engines import order, self_check, triton
+from qrotary_bench.backends.engines import int_mm, order, scaled_mm, self_check, triton
 from qrotary_bench.backends.engines.base import Engine
 from qrotary_bench.backends.registry import build_backend
 
 pytestmark = uncalibrated
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _own_keys(monkeypatch):
+    """A backend that settled on a faulty engine here must not stand for its equals afterwards."""
+    monkeypatch.setattr("qrotary_bench.rotary.compiled_op._BACKENDS", {})
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -105,6 +111,23 @@ def test_auto_falls_back_from_kernels_that_fail_and_says_why(target, fault, caus
     assert backend.caveat(CPU).startswith("This fell back from the triton engine")
     with pytest.raises(qr.UnavailableError, match=cause):
         qr.get_backend("fp8-rowwise", "triton")
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(
+    ("name", "gemm", "module"),
+    [("fp8-rowwise", "scaled-mm", scaled_mm), ("int8", "int-mm", int_mm)],
+)
+def test_auto_passes_every_engine_whose_gemm_fails(name, gemm, module, monkeypatch):
+    monkeypatch.setattr(order, "ENGINES", [e for e in order.ENGINES if e.name != "fused"])
+    monkeypatch.setattr(module, "gpu_problem", lambda device, capability: None)
+    monkeypatch.setattr(torch, f"_{gemm.replace('-', '_')}", lambda *args, **options: refuse())
+    backend = build_backend(name)
+    layer, stock = frozen_layer(backend)
+    assert error(layer(torch.eye(40)), stock(torch.eye(40))) < 0.1
+    note = backend.caveat(CPU)
+    assert backend.engine_on(CPU) == "emulated" and "engine auto" not in note
+    assert all(f"fell back from the {engine} engine" in note for engine in ("triton", gemm))
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")

@@ -10,20 +10,25 @@ from runs import measured, run_maker
 from support import backend_or_skip
 
 import qrotary_bench as qr
+from qrotary_bench import compilations
+from qrotary_bench.bench.memory import compiled_peaks
 from qrotary_bench.reports.records import differences
 
 FORMAT_1 = Path(__file__).parents[1] / "reports/format-1"
+TOY = Path(__file__).parents[1] / "benchmarks/llama_toy.json"
 
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
-    return run_maker(tmp_path_factory.mktemp("run"), "cpu")
+    return run_maker(tmp_path_factory.mktemp("run"), "cpu", str(TOY))
 
 
 @pytest.mark.parametrize("name", ["bnb-blockwise", "msamp-fp8", "fp8-rowwise"])
 def test_the_interpreted_engine_trains_with_the_losses_of_emulated(start, name):
     backend_or_skip(name, "triton")
-    ours, emulated = (measured(start(name, engine=e, steps=4)) for e in ("triton", "emulated"))
+    ours, emulated = (
+        measured(start(name, engine=e, steps=4, lr=1e-2)) for e in ("triton", "emulated")
+    )
     assert ours["engine"] == "triton" and "Triton's interpreter" in ours["notes"][0]
     for figure in ("initial_loss", "eval_loss", "export_loss"):
         assert ours["metrics"][figure] == pytest.approx(emulated["metrics"][figure], rel=1e-3)
@@ -48,6 +53,23 @@ def test_steps_that_compile_are_kept_out_of_the_speed(start, spec, baseline):
         eager["metrics"]["peak_device_bytes"], rel=0.2
     )
     assert "measured on uncompiled steps" in result["notes"][-1]
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_gpus_compiled_peak_is_that_of_a_round_that_compiled_nothing(
+    start, compiles, monkeypatch
+):
+    run, rounds = start("fp16"), []
+
+    def progress():
+        rounds[-1] += 1
+
+    monkeypatch.setattr(compilations, "count", lambda: int(compiles and bool(rounds)))
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: rounds.append(0))
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: rounds[-1])
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: len(rounds))
+    steps = sum(run.method.heavy_positions(0))
+    assert compiled_peaks(run.learner, run.full_batches, 0, progress) == (steps, 1 + compiles)
 
 
 def test_a_record_from_before_the_option_is_an_uncompiled_one():

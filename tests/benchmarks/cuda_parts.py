@@ -4,15 +4,15 @@ import argparse
 import os
 import subprocess
 import sys
-import tempfile
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 RUN = "--model tests/benchmarks/llama_1b.json --device cuda --batch-size 8 --seq-len 1024"
 RUN += " --checkpointing --active-blocks 2 --interval 4 --eval-sequences 8 --timing-runs 1"
-TOY_RUN = "--model tiny --device cpu --seq-len 16 --checkpointing --steps 4 --timing-runs 1"
-TOY_RUN += " --engine triton --no-reference"
+TOY_RUN = "--model tests/benchmarks/llama_toy.json --device cpu --seq-len 16 --checkpointing"
+TOY_RUN += " --steps 2 --eval-sequences 2 --timing-runs 1 --engine triton --no-reference"
 # The rows of each comparison, and those of the toy.
 ROWS = {
     "comparison": (
@@ -21,19 +21,19 @@ ROWS = {
     ),
     "compiled": (
         "--compile --no-reference --backends bf16,fp8-rowwise --baselines lora",
-        "--compile --backends fp8-rowwise --active-blocks 4",
+        "--compile --backends fp8-rowwise --active-blocks 2",
     ),
 }
 PARTS = ["tests", "matrix", *ROWS]
 
 
-def commands(part, toy, out, scratch, more):
+def commands(part, toy, out, more):
     """Arguments for Python."""
     if part == "tests":
         size = ["-k", "transposing or clock"] if toy else ["--require-cuda", "-n", "4"]
         return [[*PYTEST, "tests/cuda", "tests/kernels/test_gpu_kernels.py", *size, *more]]
     if part == "matrix":
-        times = scratch / "matrix.json"
+        times = out / "matrix.json"
         options = ["-m", "matrix", "--benchmark-quiet", f"--benchmark-json={times}"]
         size = "--toy" if toy else "--require-cuda"
         return [
@@ -44,11 +44,19 @@ def commands(part, toy, out, scratch, more):
     return [["-m", "qrotary_bench", "compare", *flags, "--out", out / part, *more]]
 
 
+def has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.epilog = "Other arguments go to the part, or with several parts to the matrix's pytest."
     parser.add_argument("--part", action="append", choices=PARTS, help="Default: all.")
-    parser.add_argument("--out", type=Path, default=Path("qrotary-results/cuda"))
+    # `compare` does not repeat the runs that a folder has, though the code may have changed.
+    fresh = Path("qrotary-results/cuda", time.strftime("%Y%m%d-%H%M%S"))
+    parser.add_argument("--out", type=Path, default=fresh, help="Default: a new folder.")
     parser.add_argument("--toy", action="store_true", help="Check the wiring, small, on the CPU.")
     options, more = parser.parse_known_args()
     parts = options.part or PARTS
@@ -58,14 +66,20 @@ def main():
     environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
     if options.toy:
         environment.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
-    with tempfile.TemporaryDirectory() as scratch:
-        for part in parts:
-            folders = options.out.resolve(), Path(scratch)
-            for words in commands(part, options.toy, *folders, more * (part == taker)):
-                print(f"{part}: python", *words, flush=True)
-                if status := subprocess.call([sys.executable, *words], cwd=ROOT, env=environment):
-                    return status
-    return 0
+    elif not has_gpu():
+        return (
+            "This needs an NVIDIA GPU, and torch sees none. Check the driver, and that torch is a "
+            "CUDA build. `tox -e bench` runs the same matrix on the CPU."
+        )
+    out, failed = options.out.resolve(), []
+    out.mkdir(parents=True, exist_ok=True)
+    for part in parts:  # One case that fails must not cost the times of the others.
+        for words in commands(part, options.toy, out, more * (part == taker)):
+            print(f"{part}: python", *words, flush=True)
+            if subprocess.call([sys.executable, *words], cwd=ROOT, env=environment):
+                failed.append(part)
+    print(f"The results are in {out}")
+    return f"These parts failed: {', '.join(dict.fromkeys(failed))}" if failed else 0
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import torch
@@ -99,15 +100,23 @@ def step(backend, counter):
         return counter.count(lambda: (learner.accumulate(batches), learner.discard_gradients()))
 
 
+def counted(work, backend):
+    """(ops, allocations, bytes) on the paths that a GPU takes."""
+    counter = Counter()
+    with (
+        mock.patch.object(Kernel, "launch", lambda kernel, grid, args, *rest: counter.add(args)),
+        mock.patch.object(head_loss, "kernel_problem", lambda device: None),
+        mock.patch.object(compat, "HAS_CPU_ROW_SCALES", True),
+    ):
+        return work(backend, counter)
+
+
 def main():
     warnings.simplefilter("ignore")
     backends, rows = {spec: qr.get_backend(spec, "triton") for spec in BACKENDS}, []
-    head_loss.kernel_problem, compat.HAS_CPU_ROW_SCALES = lambda device: None, True  # As on a GPU.
     for spec, backend in backends.items():
-        counter = Counter()
-        Kernel.launch = lambda kernel, grid, args, *rest, counter=counter: counter.add(args)
         (ops, empty, moved), (all_ops, all_empty, all_moved) = (
-            work(backend, counter) for work in (forward, step)
+            counted(work, backend) for work in (forward, step)
         )
         figures, limits = (ops, moved / 1e6, all_ops), TARGETS.get(spec, ())
         met = all(limit is None or x <= limit for x, limit in zip(figures, limits, strict=False))

@@ -13,6 +13,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
+from qrotary_bench import compilations
 from qrotary_bench.bench.clock import timed
 from qrotary_bench.bench.defaults import with_device
 from qrotary_bench.bench.environment import hardware
@@ -55,9 +56,10 @@ def serve(job, pipe):
     pipe.send(None)
     tokens = seconds = step = 0
     while pipe.recv():
-        batches = run.batches(step)
-        seconds += timed(run.device, lambda batches=batches: run.learner.step(batches))[1]
-        tokens, step = tokens + sum(batch.tokens for batch in batches), step + 1
+        batches, compiled_before, step = run.batches(step), compilations.count(), step + 1
+        took = timed(run.device, lambda batches=batches: run.learner.step(batches))[1]
+        if compilations.count() == compiled_before:
+            tokens, seconds = tokens + sum(batch.tokens for batch in batches), seconds + took
         pipe.send(None)
     if not run.method.passes(step):
         raise SystemExit(f"{job.entry.label} made no whole pass")

@@ -1,5 +1,6 @@
 """The scripts that need a GPU, or stand in for one, run here at a small size."""
 
+import json
 import os
 import runpy
 import subprocess
@@ -8,7 +9,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
+from support import backend_or_skip
 
+from qrotary_bench.bench.environment import hardware
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.cli.flags import built
 from qrotary_bench.cli.main import cli
@@ -57,8 +61,38 @@ def test_the_compiled_part(tmp_path):
 @pytest.mark.parametrize("part", ["comparison", "compiled"])
 def test_the_full_size_commands_parse(part, tmp_path):
     ((_, _, name, *words),) = runpy.run_path(HERE / "cuda_parts.py")["commands"](
-        part, False, tmp_path, tmp_path, []
+        part, False, tmp_path, []
     )
     options = cli.commands[name].make_context(name, list(map(str, words))).params
     settings = built(CompareSettings, options)
     assert (HERE.parents[1] / settings.model).exists() and settings.compile == (part == "compiled")
+
+
+def test_a_part_that_fails_costs_no_other_its_results(tmp_path, monkeypatch):
+    ran = []
+    monkeypatch.setattr(subprocess, "call", lambda words, **options: ran.append(words) or 1)
+    monkeypatch.setattr(sys, "argv", ["cuda_parts.py", "--toy", "--out", str(tmp_path)])
+    message = runpy.run_path(HERE / "cuda_parts.py")["main"]()
+    assert message == "These parts failed: tests, matrix, comparison, compiled" and len(ran) == 5
+
+
+def test_a_gpus_matrix_is_held_to_its_targets_back_to_back(tmp_path):
+    case = {"engine": "triton", "shape": "4096 x 4096", "dtype": "bf16", "caveat": None}
+    case.update(seconds=9, dense_seconds=1, dense_queued_seconds=1)
+    case["hardware"] = {**hardware(torch.device("cpu")), "gpu": "H100"}
+    both = {"operation": "both", "tokens": 8192, "queued_seconds": 0.8}
+    rows = [{"backend": "fp8-rowwise", **both}, {"backend": "int8", **both}]
+    rows.append({"backend": "int8", "operation": "freeze"})
+    source = tmp_path / "matrix.json"
+    source.write_text(json.dumps({"benchmarks": [{"extra_info": case | row} for row in rows]}))
+    page = runpy.run_path(HERE / "summarize.py")["summarize"](source, tmp_path)
+    assert [line.split("|")[-2].strip() for line in page.splitlines()[-2:]] == ["MISSED", "met"]
+
+
+@pytest.mark.parametrize("name", ["msamp-fp8", "fp8-rowwise", "int8"])
+def test_a_frozen_forward_stays_within_its_ops_and_bytes(name, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # The script sets it, and this undoes that.
+    script = runpy.run_path(str(HERE / "operations.py"))
+    ops, _, moved = script["counted"](script["forward"], backend_or_skip(name, "triton"))
+    most_ops, most_mb, _ = script["TARGETS"][name]
+    assert 3 <= ops <= most_ops and 100 <= moved / 1e6 <= most_mb

@@ -6,6 +6,7 @@ import torch
 from support import Net, hf_model, loss_of, needs_new_torch, rotating, tokens, train, uncalibrated
 
 import qrotary_bench as qr
+from qrotary_bench import compilations
 
 pytestmark = [needs_new_torch, uncalibrated]
 
@@ -59,7 +60,8 @@ def test_blocks_really_compile_and_share_their_graphs(depth, checkpointing, grap
 
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "mixtral", "plain"])
 def test_other_models_train_as_they_do_uncompiled(kind, graphs):
-    start, runs = Net(blocks=2) if kind == "plain" else hf_model(kind, num_hidden_layers=2), []
+    sizes = {"num_hidden_layers": 2, **({"num_local_experts": 2} if kind == "mixtral" else {})}
+    start, runs = Net(blocks=2) if kind == "plain" else hf_model(kind, **sizes), []
     for compiled in (False, True):
         model = copy.deepcopy(start)
         if compiled:
@@ -80,6 +82,24 @@ def test_layers_with_state_keep_it_right(options, graphs):
             qr.compile_blocks(model)
         runs.append(train(model, optimizer, 5))
     assert runs[1] == pytest.approx(runs[0], rel=1e-4) and graphs.calls
+
+
+def test_inductor_draws_the_dropout_of_a_reentrant_checkpoints_first_forward():
+    class Dropping(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(8, 8, bias=False)
+            self.linear.weight.data = torch.eye(8)
+
+        def forward(self, x):
+            return torch.nn.functional.dropout(self.linear(x))
+
+    model, x = torch.nn.Sequential(Dropping(), Dropping()), torch.ones(16, 8, requires_grad=True)
+    qr.compile_blocks(model)
+    before = compilations.count()
+    out = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=True)
+    out.sum().backward()
+    assert out.any() and torch.equal(x.grad, out) and compilations.count() > before
 
 
 def test_the_model_stays_an_ordinary_one(graphs, tmp_path):

@@ -8,14 +8,15 @@ from torch import Tensor
 from qrotary_bench import compat
 from qrotary_bench.backends.engines.base import UNFUSED
 from qrotary_bench.backends.engines.emulated import EmulatedInt8
+from qrotary_bench.backends.engines.self_check import SelfChecked
 from qrotary_bench.backends.padding import padded
 from qrotary_bench.backends.requirements import gpu_problem
 
 
-class IntMm(EmulatedInt8):
+class IntMm(SelfChecked, EmulatedInt8):
     name = "int-mm"
 
-    def problem(self, backend: Any, device: torch.device) -> str | None:
+    def obstacle(self, backend: Any, device: torch.device) -> str | None:
         # On a CPU it is for checking: only when asked for by name.
         checking = device.type == "cpu" and backend.engine == self.name and compat.HAS_CPU_INT_MM
         return None if checking else gpu_problem(device, (8, 0))

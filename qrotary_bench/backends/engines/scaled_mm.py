@@ -6,20 +6,21 @@ import torch
 from torch import Tensor
 
 from qrotary_bench import compat
-from qrotary_bench.backends.engines.base import FP8_EMULATED, UNFUSED, Engine, Matrix
+from qrotary_bench.backends.engines.base import FP8_EMULATED, UNFUSED, Matrix
+from qrotary_bench.backends.engines.self_check import SelfChecked
 from qrotary_bench.backends.fp8.cast import E4M3, encode
 from qrotary_bench.backends.fp8.gemm import matmul
 from qrotary_bench.backends.requirements import gpu_problem
 from qrotary_bench.backends.rounding import Fp8Rounding
 
 
-class ScaledMm(Engine):
+class ScaledMm(SelfChecked):
     name = "scaled-mm"
 
     def serves(self, backend: Any) -> bool:
         return isinstance(backend.rounding, Fp8Rounding)
 
-    def problem(self, backend: Any, device: torch.device) -> str | None:
+    def obstacle(self, backend: Any, device: torch.device) -> str | None:
         if backend.rounding.span == "block":
             return "it takes no scales by block. Use scaling=current, or engine auto."
         if not compat.HAS_SCALED_MM:

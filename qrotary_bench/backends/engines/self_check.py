@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from typing import Any
 
 import torch
@@ -14,6 +15,28 @@ from qrotary_bench.backends.trial import trial_problem
 _TOKENS, _SHAPE = 37, (272, 528)
 # A format's own error is several times this, so a wrong scale or rounding shows.
 _TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 3e-3}
+
+
+class SelfChecked(Engine):
+    """Also for those that only call a GEMM of torch's: it may be what failed the engine before."""
+
+    def obstacle(self, backend: Any, device: torch.device) -> str | None:
+        """A `problem` that is known without trying."""
+        raise NotImplementedError
+
+    def is_expected(self, backend: Any, device: torch.device) -> bool:
+        """Whether a user would be surprised if `auto` passed it over."""
+        return self.obstacle(backend, device) is None
+
+    def problem(self, backend: Any, device: torch.device) -> str | None:
+        return self.obstacle(backend, device) or disagreement(self, backend, device)
+
+    def fallback_note(self, backend: Any, device: torch.device) -> str | None:
+        if not self.is_expected(backend, device):
+            return None
+        # This reader is on `auto` already.
+        problem = re.sub(r", or (use )?engine auto[^.]*", "", backend.problem(self.name, device))
+        return f"This fell back from the {self.name} engine: {problem}"
 
 
 @functools.cache

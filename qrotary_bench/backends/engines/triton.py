@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.engines.base import Cast, Engine, Matrix, as_dtype
-from qrotary_bench.backends.engines.self_check import disagreement
+from qrotary_bench.backends.engines.base import Cast, Matrix, as_dtype
+from qrotary_bench.backends.engines.self_check import SelfChecked
 from qrotary_bench.backends.fp8.cast import E4M3, msamp_scale, te_block_scale, te_scale
-from qrotary_bench.backends.fp8.gemm import matmul, ones
+from qrotary_bench.backends.fp8.gemm import ROW_SCALES, matmul, ones
 from qrotary_bench.backends.fp8.window import AmaxWindow
 from qrotary_bench.backends.padding import cropped, padded
 from qrotary_bench.backends.rounding import FP8_BLOCK, Fp8Rounding, Int8Rounding
@@ -21,14 +21,14 @@ from qrotary_bench.kernels.coded import Coded, byte_table
 _RULES: dict[Any, str] = {msamp_scale: "log2", te_scale: "exact", te_block_scale: "power"}
 
 
-class _Triton(Engine):
+class _Triton(SelfChecked):
     name = "triton"
     capability = (8, 0)
     stands_in_for_gpu = False  # On a CPU it would take the interpreter.
 
-    def problem(self, backend: Any, device: torch.device) -> str | None:
+    def obstacle(self, backend: Any, device: torch.device) -> str | None:
         problem = triton_problem(device, self.capability, backend.engine == self.name)
-        return problem or self.limit(backend) or disagreement(self, backend, device)
+        return problem or self.limit(backend)
 
     def limit(self, backend: Any) -> str | None:
         return None
@@ -40,10 +40,8 @@ class _Triton(Engine):
             return "These times are those of Triton's interpreter, and say nothing about a GPU."
         return None
 
-    def fallback_note(self, backend: Any, device: torch.device) -> str | None:
-        if device.type == "cpu" and triton_problem(device, self.capability, named=False):
-            return None  # There it was never the default.
-        return f"This fell back from the triton engine: {backend.problem(self.name, device)}"
+    def is_expected(self, backend: Any, device: torch.device) -> bool:
+        return device.type != "cpu" or not triton_problem(device, self.capability, named=False)
 
     def unpack(self, weight: Matrix, dtype: torch.dtype) -> Tensor:
         stored = weight.stored()
@@ -75,6 +73,9 @@ class TritonFp8(_Triton):
 
     def serves(self, backend: Any) -> bool:
         return _span(backend) in ("tensor", "row")
+
+    def caveat(self, backend: Any, device: torch.device) -> str | None:
+        return super().caveat(backend, device) or (ROW_SCALES if _span(backend) == "row" else None)
 
     def cast(self, backend: Any, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None) -> Cast:
         return _cast_fp8(backend.rounding, x, dtype, E4M3, window, None)

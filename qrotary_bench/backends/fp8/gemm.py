@@ -9,6 +9,11 @@ from torch import Tensor
 from qrotary_bench import compat
 from qrotary_bench.backends.padding import cropped, padded
 
+ROW_SCALES = (
+    "Row scales are fused into the GEMM in bf16, for widths in sixteens. Otherwise they take "
+    "extra passes, which the time includes."
+)
+
 
 def matmul(
     a: Tensor,
