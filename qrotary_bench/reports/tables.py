@@ -120,7 +120,7 @@ def _compile_note(seconds: float | None, record: Record) -> list[str]:
     where = f" and {count} of {len(record['steps'])} steps" if count else ""
     return [
         f"Compiling took {seconds:.0f} s, in the warm-up{where}, which the speed leaves out. "
-        "Rows share a cache of compiled code, so that time does not rank them."
+        "Compile times do not rank rows, which share a cache of compiled code."
     ]
 
 
