@@ -25,6 +25,7 @@ def raise_to_amax(largest: Tensor, x: Tensor, dtype: torch.dtype) -> None:
         ROWS=each,
         STEPS=steps,
         BLOCK=block,
+        warps=8,
     )
 
 

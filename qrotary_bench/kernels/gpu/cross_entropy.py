@@ -12,6 +12,8 @@ def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
     """Each row's loss, NaN for a target outside the row. `logits` become softmax minus targets."""
     (rows, columns), losses = logits.shape, logits.new_empty(len(logits), dtype=torch.float32)
     block, warps = row_block(columns, 2**13)
+    if columns % 16 and columns > block:  # Each value is loaded alone, which takes registers.
+        warps *= 2
     each = tile_rows(rows, block)
     constants = {"COLUMNS": columns, "ROWS": each, "BLOCK": block, "warps": warps}
     _cross_entropy((programs(rows, each),), logits, targets, logits, losses, rows, **constants)
