@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from qrotary_bench.backends.registry import get_backend
-    from qrotary_bench.bench.runner import compare
+    from qrotary_bench.bench.compare import compare
     from qrotary_bench.errors import InputError, UnavailableError
     from qrotary_bench.integrations.distributed import reduce_gradients
     from qrotary_bench.integrations.trainer import attach_trainer
-    from qrotary_bench.loss import next_token_loss
+    from qrotary_bench.models.pretrained import load_rotary, save_rotary
     from qrotary_bench.planning.choice import Choice
     from qrotary_bench.planning.estimate import estimate
     from qrotary_bench.planning.pick import pick_backend
-    from qrotary_bench.pretrained import load_rotary, save_rotary
     from qrotary_bench.reports.report import Report, load_report
     from qrotary_bench.rotary.compiling import compile_blocks
-    from qrotary_bench.rotary.linear import RotaryLinear
+    from qrotary_bench.rotary.layers.linear import RotaryLinear
     from qrotary_bench.rotary.rotation import Rotation, rotate
+    from qrotary_bench.training.loss import next_token_loss
 
 __version__ = "0.1.0"
 
@@ -50,21 +50,21 @@ _HOMES = {
     "Choice": "planning.choice",
     "InputError": "errors",
     "Report": "reports.report",
-    "RotaryLinear": "rotary.linear",
+    "RotaryLinear": "rotary.layers.linear",
     "Rotation": "rotary.rotation",
     "UnavailableError": "errors",
     "attach_trainer": "integrations.trainer",
-    "compare": "bench.runner",
+    "compare": "bench.compare",
     "compile_blocks": "rotary.compiling",
     "estimate": "planning.estimate",
     "get_backend": "backends.registry",
     "load_report": "reports.report",
-    "load_rotary": "pretrained",
-    "next_token_loss": "loss",
+    "load_rotary": "models.pretrained",
+    "next_token_loss": "training.loss",
     "pick_backend": "planning.pick",
     "reduce_gradients": "integrations.distributed",
     "rotate": "rotary.rotation",
-    "save_rotary": "pretrained",
+    "save_rotary": "models.pretrained",
 }
 
 

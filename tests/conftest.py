@@ -58,6 +58,35 @@ def _small_heap():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _known_runtime(monkeypatch):
+    """Measuring a worker's own memory starts torch in another process. One test does that."""
+    monkeypatch.setattr("qrotary_bench.planning.runtime._measure", lambda: 600 * 2**20)
+
+
+@pytest.fixture(scope="session")
+def start(tmp_path_factory):
+    """Builds a run of `tiny` on the CPU, in this process."""
+    from runs import run_maker
+
+    return run_maker(tmp_path_factory.mktemp("run"), "cpu")
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """Real workers, without the ten seconds that each takes to import torch and transformers."""
+    from forked import ForkedWorker
+
+    from qrotary_bench.bench import launcher
+
+    fresh = launcher.start_worker
+
+    def start_worker(python, *rest):
+        return fresh(python, *rest) if python else ForkedWorker(*rest)
+
+    monkeypatch.setattr(launcher, "start_worker", start_worker)
+
+
 @pytest.fixture
 def plugins(tmp_path, monkeypatch):
     """The example plug-in and some faulty ones, installed for this process and its workers."""

@@ -1,4 +1,4 @@
-"""Processes to kill or to join as ranks, forked from a server that imported everything once."""
+"""Workers, ranks and processes to kill, forked from a server that imported everything once."""
 
 import gc
 import multiprocessing
@@ -7,16 +7,20 @@ import pkgutil
 import resource
 import signal
 import socket
+import subprocess
 import sys
+from multiprocessing.reduction import DupFd
 from pathlib import Path
 
 import torch
 
+from qrotary_bench.bench import worker
 from qrotary_bench.cli.main import main
-from qrotary_bench.training.checkpoints import Checkpoints
+from qrotary_bench.finetune.checkpoints import Checkpoints
 
 HEAVY = [
-    "qrotary_bench.training.command",
+    "qrotary_bench.finetune.command",
+    "qrotary_bench.bench.run",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
@@ -29,11 +33,40 @@ HEAVY = [
 
 def started(*calls, log="log", environment=()):
     """A process that makes each `(function, *arguments)` call in turn. Its errors go to `log`."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(HEAVY)
-    process = context.Process(target=_run, args=(calls, Path.cwd(), log, dict(environment)))
-    process.start()
-    return process
+    return _forked(_run, calls, Path.cwd(), log, dict(environment))
+
+
+class ForkedWorker:
+    """What the launcher uses of a `Popen`. The process runs the worker's own `main`."""
+
+    def __init__(self, folder, environment, log):
+        (theirs_in, ours_in), (ours_out, theirs_out) = os.pipe(), os.pipe()
+        streams = [_Descriptor(number) for number in (theirs_in, theirs_out, log.fileno())]
+        self._process = _forked(_work, streams, folder, environment)
+        os.close(theirs_in), os.close(theirs_out)
+        self.stdin, self.stdout = os.fdopen(ours_in, "wb"), os.fdopen(ours_out, "rb")
+        self.pid, self.returncode = self._process.pid, None
+        self.stdout.readline()  # It has a process group of its own from here on.
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        self.returncode = self._process.exitcode
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired("worker", timeout)
+
+
+class _Descriptor:
+    """Pickled as a copy of the open file, for the process that is being started."""
+
+    def __init__(self, number):
+        self.number = number
+
+    def __reduce__(self):
+        return _detached, (DupFd(self.number),)
+
+
+def _detached(copy):
+    return copy.detach()
 
 
 def outcome(process, log="log"):
@@ -84,6 +117,27 @@ def fill_the_disk_after_a_checkpoint():
         return path
 
     Checkpoints.save = save
+
+
+def _forked(target, *arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(HEAVY)
+    process = context.Process(target=target, args=arguments)
+    process.start()
+    return process
+
+
+def _work(streams, folder, environment):
+    gc.freeze()
+    os.setsid()
+    os.chdir(folder)
+    os.environ.update(environment)
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    sys.stdin = os.fdopen(0)
+    os.write(1, b"\n")
+    worker.main()
 
 
 def _run(calls, folder, log, environment):

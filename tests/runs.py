@@ -2,43 +2,48 @@
 
 import dataclasses
 
-from qrotary_bench.bench.defaults import with_device
-from qrotary_bench.bench.job import Entry, Job
-from qrotary_bench.bench.options import build
-from qrotary_bench.bench.run import Run
+import torch
+
+from qrotary_bench.backends.registry import as_backend_map
+from qrotary_bench.bench.job import Job
+from qrotary_bench.bench.run import MeasuredRun
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.bench.workspace import prepare
+from qrotary_bench.memory.peak import full_batches
+from qrotary_bench.models.pretrained_weights import PretrainedWeights
+from qrotary_bench.options import build
+from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.training.defaults import placed, with_rotation
+from qrotary_bench.training.inputs import prepare
+from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.methods.rotary import RotaryMethod
+from qrotary_bench.training.optimizers import UpdateSettings
+from qrotary_bench.training.settings import StepSettings
+from qrotary_bench.training.step import TrainingStep
+from qrotary_bench.training.tasks.causal_lm import CausalLm, task_spec
+
+
+def prepared(folder, **options):
+    return prepare(*placed(build(CompareSettings, options)), folder)
 
 
 def run_maker(folder, device, model="tiny"):
-    """Builds a `Run`, with any settings changed."""
+    """Builds a `MeasuredRun`, with any settings changed."""
     (folder / "rows.csv").write_text(
         "prompt,answer\n" + "".join(f"{n}+{n},{'#' * (n % 9)}{2 * n}\n" for n in range(200))
     )
-    options = {
-        "model": model,
-        "data": folder / "rows.csv",
-        "seq_len": 24,
-        "steps": 8,
-        "device": device,
-    }
-    options.update(timing_runs=1, eval_sequences=5)
-    workspace = prepare(with_device(build(CompareSettings, options)), folder)
+    options = {"seq_len": 24, "steps": 8, "timing_runs": 1, "eval_sequences": 5}
+    inputs = prepared(folder, model=model, data=folder / "rows.csv", device=device, **options)
 
-    def make(spec="dense", baseline=False, lr=1e-3, model=workspace.model_folder, **changes):
-        settings, entry = (
-            dataclasses.replace(workspace.settings, **changes),
-            Entry(spec, spec, baseline),
-        )
+    def make(spec="dense", baseline=False, lr=1e-3, model=None, **changes):
         job = Job(
-            settings=settings,
-            entry=entry,
+            settings=dataclasses.replace(inputs.settings, **changes),
+            method=MethodSpec(spec, spec, baseline),
+            task=task_spec(model, folder, 24) if model else inputs.task,
             seed=0,
             lr=lr,
-            model_folder=str(model),
-            data_folder=str(folder),
+            scratch=str(folder),
         )
-        return Run(job, {}, lambda *news: None)
+        return MeasuredRun(job, {}, lambda *news: None)
 
     return make
 
@@ -46,3 +51,27 @@ def run_maker(folder, device, model="tiny"):
 def measured(run):
     run.measure()
     return run.result
+
+
+def stock_loss(model, run):
+    """Per token, a sequence at a time and so with no padding, by transformers' own loss."""
+    total = count = 0
+    for batch in run.training.task.held_out("heldout", 1):
+        labels = torch.full_like(batch.ids, -100)
+        labels[0, batch.places + 1] = batch.targets
+        total += model(batch.ids, labels=labels).loss.item() * len(batch.targets)
+        count += len(batch.targets)
+    return total / count
+
+
+def rotary_step(folder, spec, **options):
+    """(step, its largest batches) for a model's folder, with no data."""
+    settings, placement = placed(StepSettings(**options))
+    weights = PretrainedWeights(folder)
+    skeleton, backends = weights.skeleton(placement.device), as_backend_map(spec)
+    rotation = with_rotation(settings, skeleton)[0].rotation()
+    method = RotaryMethod(RotaryModel(skeleton, backends, rotation), weights, None)
+    task = CausalLm(weights, settings.seq_len, placement.precision)
+    update = UpdateSettings(optimizer=settings.optimizer, lr=1e-3)
+    step = TrainingStep(method, task, update, settings.checkpointing)
+    return step, full_batches(task, settings.batch_size, settings.grad_accum)

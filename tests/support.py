@@ -1,9 +1,7 @@
 """Small models, and the helpers that several test files share."""
 
 import copy
-import functools
 import gc
-import signal
 import time
 
 import pytest
@@ -11,14 +9,12 @@ import torch
 from torch import nn
 
 import qrotary_bench as qr
-from qrotary_bench.backends.registry import BUILT_IN
-from qrotary_bench.bench.ledger import storage_bytes
+from qrotary_bench.backends.formats import BUILT_IN
+from qrotary_bench.memory.allocations import storage_bytes
 
 needs_new_torch = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs a current torch")
 uncalibrated = pytest.mark.filterwarnings("ignore:.*no calibration data")
 
-# A suite that is started in the background ignores Ctrl-C, and its children would too.
-HEED_INTERRUPTS = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
 
 VARIANTS = [
     *BUILT_IN,

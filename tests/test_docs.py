@@ -6,28 +6,65 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
+from support import Net
 
+import qrotary_bench as qr
 from qrotary_bench.cli.main import cli as group
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "reports" / "README.md"]
-EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{number}", marks=[pytest.mark.hub] * ("SmolLM" in code))
+EXAMPLES = {
+    f"{page.stem}-{number}": code
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     if "tuned/model" not in code  # It ends the walk-through.
-]
+}
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_python_examples_run(code, tmp_path, monkeypatch):
+def short(page):
+    return str(page.relative_to(ROOT))
+
+
+def holds_every_block(s):
+    held = s["optimizer"].param_groups[0]["params"]
+    return len(s["rotation"].active) == 3 and len(held) == len(
+        [*s["model"].model.layers.parameters()]
+    )
+
+
+def saved_what_it_trained(s):
+    tuned = load_file(next(Path("tuned").glob("model*.safetensors")))
+    state = s["model"].state_dict()
+    return s["rotation"].state_dict()["visits"] == 2 and all(
+        map(torch.equal, tuned.values(), map(state.get, tuned))
+    )
+
+
+# What each example must have done, given its variables.
+OUTCOMES = {
+    "README-0": holds_every_block,
+    "library-0": saved_what_it_trained,
+    "library-1": lambda s: s["packed"][0].dtype == torch.uint8 and s["layer"].weight.requires_grad,
+    "library-2": lambda s: s["choice"].backend == "fp16" and len(s["report"].steps) == 4,
+    "training-1": lambda s: s["trainer"].state.global_step == 3 and s["rotation"].passes == 1,
+    "writing-a-backend-0": lambda s: qr.rotate(Net(), s["Halves"]()).active != [],
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.hub] * ("SmolLM" in code)) for n, code in EXAMPLES.items()],
+)
+def test_python_examples_do_what_they_say(name, tmp_path, monkeypatch, forked_workers):
     monkeypatch.chdir(tmp_path)
     scope = {"__name__": __name__}
-    exec(code, scope)
-    assert scope.keys() & {"qr", "check_backend"}
+    exec(EXAMPLES[name], scope)
+    assert OUTCOMES[name](scope)
 
 
-def test_the_walk_through_leads_from_pick_to_a_loaded_model(cli, capsys):
+def test_the_walk_through_leads_from_pick_to_a_loaded_model(cli, capsys, forked_workers):
     """As written, but with the built-in model."""
     rows = ({"prompt": f"What is {n} + 3?", "completion": f"It is {n + 3}."} for n in range(90))
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -40,12 +77,24 @@ def test_the_walk_through_leads_from_pick_to_a_loaded_model(cli, capsys):
     assert "What is 2 + 3?\nIt is" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_commands_parse_and_links_exist(page):
+@pytest.mark.parametrize("page", PAGES, ids=short)
+def test_commands_parse(page):
     text = page.read_text()
     for line in re.findall(r"(?m)(?:^|`|/bin/|-m )qrotary[-_]bench ([a-z][^`#\n]*)", text):
         name, *words = shlex.split(line)
         assert name in group.commands
         group.commands[name].make_context(name, words + ["DIR"] * (name == "report"))
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
-        assert (page.parent / target).exists()
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("reports/**/*.md")}), ids=short)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"

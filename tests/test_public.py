@@ -1,6 +1,7 @@
 """What programs and scripts may rely on. A release may add to it, and never take away."""
 
 import inspect
+from pathlib import Path
 
 import pytest
 
@@ -31,7 +32,7 @@ MEMBERS = {
     "Choice": "backend active_blocks checkpointing embeddings options need_bytes budget_bytes "
     "command python notes candidates",
     "InputError": "",
-    "Report": "save",
+    "Report": "save summary steps layers verdict caveats directory",
     "RotaryLinear": "from_linear freeze activate frozen",
     "Rotation": "active passes dense_tensors update_survival parameters attach advance state_dict "
     "load_state_dict unwrap",
@@ -72,7 +73,8 @@ def test_arguments(name):
 @pytest.mark.parametrize("name", MEMBERS)
 def test_members(name):
     cls = getattr(qr, name)
-    assert set(MEMBERS[name].split()) <= {*dir(cls), *inspect.get_annotations(cls)}
+    made = qr.load_report(Path(__file__).parent / "reports/format-1") if cls is qr.Report else cls
+    assert set(MEMBERS[name].split()) <= {*dir(made), *inspect.get_annotations(cls)}
 
 
 @pytest.mark.parametrize("command", FLAGS)

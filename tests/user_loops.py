@@ -15,7 +15,8 @@ def own_loop(out, seed=0, extra_advance=False, plan=False):
     if rank >= 0:
         dist.init_process_group("gloo")
     if plan and rank == 0:
-        qr.estimate("tiny", backends=["dense"], seq_len=8)  # It must not wait for the others.
+        # It must not wait for the others.
+        qr.estimate("tiny", backends=["dense"], seq_len=8, device="cuda:7")
     torch.manual_seed(seed)
     model = Net().double()
     rotation = qr.rotate(model, "bnb-blockwise", interval=2)
@@ -58,7 +59,7 @@ def make_trainer(out, backend="bnb-blockwise", model=None, options=(), trl=False
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    from qrotary_bench.workload.tokenizer import byte_tokenizer
+    from qrotary_bench.models.tokenizer import byte_tokenizer
 
     data = Dataset.from_list([{"text": f"{n} and {n} make {2 * n}"} for n in range(16)])
     settings, tokenizer = SFTConfig(out, **arguments), byte_tokenizer()

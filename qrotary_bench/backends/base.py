@@ -11,10 +11,10 @@ from qrotary_bench.backends.engines.base import Cast, Engine, Matrix
 from qrotary_bench.backends.engines.order import ENGINE_NAMES, engines_for
 from qrotary_bench.backends.fp8.window import Scaling
 from qrotary_bench.backends.packed import Packed, Shape
-from qrotary_bench.backends.requirements import import_problem
 from qrotary_bench.backends.rounding import Rounding
 from qrotary_bench.errors import UnavailableError, check_choice
 from qrotary_bench.kernels.coded import Coded
+from qrotary_bench.machine.requirements import import_problem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

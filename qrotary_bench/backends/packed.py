@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qrotary_bench import compat
 from qrotary_bench.errors import InputError, NonFiniteError
+from qrotary_bench.machine import compat
 
 Packed = tuple[Tensor, ...]
 Shape = tuple[int, int]

@@ -1,35 +1,23 @@
 """Backends by name. A format's module, or a plug-in, is imported only when it is asked for."""
 
 import dataclasses
-from importlib.metadata import EntryPoint, entry_points
+import pkgutil
+from importlib.metadata import entry_points
 from typing import Any
 
 import torch
 
+from qrotary_bench.backends import formats
 from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.formats import BUILT_IN
+from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.backends.plugin import Plugin, load_plugin
 from qrotary_bench.backends.spec import parse_spec
 from qrotary_bench.errors import InputError, UnavailableError, check_choice
+from qrotary_bench.machine.devices import default_device
 
+# Plug-ins register under this name, so it stays whatever the package's layout.
 GROUP = "qrotary_bench.backends"
-
-BUILT_IN = {
-    "dense": "dense:Dense",
-    "fp16": "half:Fp16",
-    "bf16": "half:Bf16",
-    "bnb-blockwise": "bnb_blockwise:BnbBlockwise",
-    "bnb-int8": "bnb_int8:BnbInt8",
-    "bnb-nf4": "bnb_4bit:BnbNf4",
-    "bnb-fp4": "bnb_4bit:BnbFp4",
-    "msamp-fp8": "msamp_fp8:MsampFp8",
-    "te-fp8": "te_fp8:TeFp8",
-    "fp8-rowwise": "fp8_rowwise:Fp8Rowwise",
-    "torchao-int8": "torchao_weights:TorchaoInt8",
-    "torchao-fp8": "torchao_weights:TorchaoFp8",
-    "int8": "int8:Int8",
-    "gptq-int4": "gptq:GptqInt4",
-    "gptq-int8": "gptq:GptqInt8",
-}
 
 
 def get_backend(name: str, engine: str = "auto", **options: Any) -> Backend:
@@ -54,7 +42,7 @@ def build_backend(spec: str, engine: str = "auto", **options: Any) -> Backend:
     if name not in BUILT_IN:
         check_choice("backend", name, backend_names())
         return load_plugin(entry_points(group=GROUP)[name], options)
-    cls = EntryPoint(name, f"{GROUP}.{BUILT_IN[name]}", GROUP).load()
+    cls = pkgutil.resolve_name(f"{formats.__name__}.{BUILT_IN[name]}")
     for key in options:
         check_choice(f"{name} option", key, [field.name for field in dataclasses.fields(cls)])
     return cls(**options)
@@ -71,10 +59,11 @@ def as_backend(backend: Any) -> Backend:
     return Plugin(inner=backend, label=getattr(backend, "name", type(backend).__name__))
 
 
+def as_backend_map(backend: Any) -> BackendMap:
+    """The backend of each matrix, from whatever the user gave as `backend`."""
+    return BackendMap.uniform(as_backend(backend))
+
+
 def backend_names() -> list[str]:
     """Built-in names first. A plug-in cannot take one of them over."""
     return [*BUILT_IN, *sorted(entry_points(group=GROUP).names - BUILT_IN.keys())]
-
-
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -1,15 +1,40 @@
 """What every backend can do on this machine."""
 
-import dataclasses
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
+from qrotary_bench.backends.options import plain_options
 from qrotary_bench.backends.plugin import Plugin
-from qrotary_bench.backends.registry import backend_names, build_backend, default_device
+from qrotary_bench.backends.registry import backend_names, build_backend
 from qrotary_bench.errors import UnavailableError
+from qrotary_bench.machine.devices import default_device
 
 
 def survey() -> list[dict[str, Any]]:
     return [_row(name) for name in backend_names()]
+
+
+def backend_specs(
+    asked: Sequence[str], engine: str, device: torch.device, say: Callable[[str], None]
+) -> list[str]:
+    """Checked, with `all` spelled out. One that cannot run here is for its worker to report."""
+    specs = []
+    for spec in asked:
+        if spec != "all":
+            with contextlib.suppress(UnavailableError):
+                build_backend(spec, engine)
+            specs.append(spec)
+            continue
+        for name in [name for name in backend_names() if name not in asked]:
+            try:
+                build_backend(name, engine).require(device)
+                specs.append(name)
+            except UnavailableError as error:
+                say(f"Leaving out {name}. {error}")
+    return specs
 
 
 def _row(name: str) -> dict[str, Any]:
@@ -22,9 +47,7 @@ def _row(name: str) -> dict[str, Any]:
         extras["engines"] = [engine for engine, problem in problems.items() if not problem]
         extras["unavailable"] = {engine: problem for engine, problem in problems.items() if problem}
         if not isinstance(backend, Plugin):
-            extras["options"] = {
-                k: v for k, v in dataclasses.asdict(backend).items() if k != "engine"
-            }
+            extras["options"] = plain_options(backend)
         row.update(
             engine=backend.engine_on(device), status="ok", detail=backend.caveat(device) or ""
         )

@@ -1,1 +1,1 @@
-"""The harness: one fresh process per run, and what it measures."""
+"""`compare`: one fresh process per run, and what it measures."""

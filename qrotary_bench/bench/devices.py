@@ -8,21 +8,24 @@ from typing import TypeVar
 
 import torch
 
-from qrotary_bench.bench.defaults import with_device
-from qrotary_bench.bench.process import Workers
+from qrotary_bench.bench.launcher import Launcher
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.errors import InputError
+from qrotary_bench.machine.devices import Placement
+from qrotary_bench.training.defaults import placed
 
 T = TypeVar("T")
 
 
-def with_devices(settings: CompareSettings) -> CompareSettings:
-    """`devices` is never empty afterwards. With several, `device` is their kind."""
+def with_devices(settings: CompareSettings) -> tuple[CompareSettings, Placement]:
+    """`devices` is never empty afterwards. With several, `device` is their kind.
+
+    The placement is the first one's, and the others are like it.
+    """
     if settings.devices and settings.device:
         raise InputError("Give --device or --devices, not both.")
-    asked = settings.devices or (settings.device,)
-    each = [with_device(dataclasses.replace(settings, device=name)) for name in asked]
-    devices = [torch.device(str(one.device)) for one in each]
+    each = [placed(settings, name) for name in settings.devices or (settings.device,)]
+    devices = [placement.device for _, placement in each]
     if len(devices) > 1 and len(kinds := set(map(_kind, devices))) > 1:
         raise InputError(
             f"--devices mixes {' and '.join(sorted(kinds))}, whose times cannot be compared. Give "
@@ -31,7 +34,8 @@ def with_devices(settings: CompareSettings) -> CompareSettings:
     if settings.time_budget and are_shared(list(map(str, devices))):
         raise InputError("Runs that share a device have no fair --time-budget. Name each once.")
     device = str(devices[0]) if len(devices) == 1 else devices[0].type
-    return dataclasses.replace(each[0], device=device, devices=tuple(map(str, devices)))
+    settings, placement = each[0]
+    return dataclasses.replace(settings, device=device, devices=tuple(map(str, devices))), placement
 
 
 def are_shared(names: Sequence[str]) -> bool:
@@ -39,7 +43,7 @@ def are_shared(names: Sequence[str]) -> bool:
 
 
 def spread(
-    tasks: Sequence[Callable[[str], T]], devices: Sequence[str], workers: Workers
+    tasks: Sequence[Callable[[str], T]], devices: Sequence[str], launcher: Launcher
 ) -> list[T]:
     """Run the tasks in order, each on the next device that is free."""
     free: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -60,7 +64,7 @@ def spread(
                 future.result()
         except BaseException:
             pool.shutdown(wait=False, cancel_futures=True)
-            workers.stop()
+            launcher.stop()
             raise
     return [future.result() for future in futures]
 

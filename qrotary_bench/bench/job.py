@@ -2,28 +2,21 @@
 
 import dataclasses
 import json
-from typing import NamedTuple
 
-from qrotary_bench.bench.options import build
 from qrotary_bench.bench.settings import CompareSettings
-
-
-class Entry(NamedTuple):
-    """One row of the comparison."""
-
-    label: str
-    spec: str
-    baseline: bool
+from qrotary_bench.options import build
+from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.tasks.spec import TaskSpec
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
-    settings: CompareSettings
-    entry: Entry
+    settings: CompareSettings  # With its own device, and every default settled.
+    method: MethodSpec
+    task: TaskSpec
     seed: int
     lr: float
-    model_folder: str
-    data_folder: str
+    scratch: str
     validate: bool = False
     only_timing: bool = False
 
@@ -33,8 +26,6 @@ class Job:
     @classmethod
     def from_json(cls, text: str) -> "Job":
         fields = json.loads(text)
-        settings, entry = (
-            build(CompareSettings, fields.pop("settings")),
-            Entry(*fields.pop("entry")),
-        )
-        return cls(settings=settings, entry=entry, **fields)
+        fields["settings"] = build(CompareSettings, fields["settings"])
+        fields.update(method=MethodSpec(*fields["method"]), task=TaskSpec(*fields["task"]))
+        return cls(**fields)

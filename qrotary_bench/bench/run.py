@@ -2,24 +2,26 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from qrotary_bench import compilations
-from qrotary_bench.bench import quality
-from qrotary_bench.bench.clock import timed
+from qrotary_bench.bench.fidelity import movement, packing_errors
 from qrotary_bench.bench.job import Job
-from qrotary_bench.bench.loop import Progress, training_steps
-from qrotary_bench.bench.memory import compiled_memory_note, full_batches, measure_memory
-from qrotary_bench.bench.probe import probe_seconds
-from qrotary_bench.bench.trainee import Trainee
+from qrotary_bench.bench.timing import probe_seconds
 from qrotary_bench.errors import NonFiniteError
-from qrotary_bench.host import peak_rss_bytes
+from qrotary_bench.machine import compilations
+from qrotary_bench.machine.clock import timed
+from qrotary_bench.machine.devices import Placement
+from qrotary_bench.machine.environment import hardware
+from qrotary_bench.machine.host import peak_rss_bytes
+from qrotary_bench.memory.peak import compiled_memory_note, full_batches, measure_memory
+from qrotary_bench.training.loop import History
+from qrotary_bench.training.optimizers import UpdateSettings
+from qrotary_bench.training.run import TrainingRun
 
 
-class Run(Trainee):
+class MeasuredRun:
     """Fills `result` as it goes, so that a run that fails keeps what it had measured."""
 
     def __init__(
@@ -27,91 +29,90 @@ class Run(Trainee):
     ) -> None:
         self.job, self.result, self._report = job, result, report
         self.metrics: dict[str, Any] = result.setdefault("metrics", {})
-        self._progress("loading", 0.0)()
-        folders = Path(job.model_folder), Path(job.data_folder)
-        super().__init__(job.settings, job.entry, job.seed, job.lr, *folders)
-        size = self.checkpoint.config.get_text_config().vocab_size
-        self.full_batches = full_batches(self.settings, size)
-        result["engine"] = self.method.engine
+        self._report("loading", 0.0)
+        settings = job.settings
+        placement = Placement.named(str(settings.device), str(settings.compute_dtype))
+        placement.make_current()
+        result["hardware"] = hardware(placement.device)
+        task = job.task.open(placement.precision)
+        update = UpdateSettings(optimizer=settings.optimizer, lr=job.lr)
+        self.training = TrainingRun(task, job.method, settings, placement, update, job.seed)
+        self.full_batches = full_batches(task, settings.batch_size, settings.grad_accum)
+        result["engine"] = self.training.method.engine
 
     def measure(self) -> None:
-        heldout, metrics = self.split("heldout").in_order(self.settings.batch_size), self.metrics
-        self.method.freeze_all()
-        errors, metrics["weight_error"] = quality.packing_errors(self.method, self.checkpoint)
-        dense = self.streamed(self._original)
-        before = quality.evaluate(
-            self.learner.loss, heldout, self._progress("evaluating", 0.1), dense
-        )
-        metrics.update(initial_loss=before.loss, kl=before.kl)
-        del dense
-        self.tidy()
-        self.method.resume()
-
+        errors = self._before_training()
         self._train()
-
-        progress = self._progress("evaluating", 0.8)
-        self.method.freeze_all()
-        self.tidy()
-        self.result["layers"], metrics["trained_fraction"] = quality.movement(
-            self.method, self.checkpoint, errors
-        )
-        self.result.update(notes=self.method.notes(), **self.method.details())
-        metrics["master_bytes"] = self.method.master_bytes()
-        metrics["eval_loss"] = quality.evaluate(self.learner.loss, heldout, progress).loss
-        shipped = self.streamed(self.method.shipped)
-        exported = quality.evaluate(shipped, heldout, progress)
-        metrics["export_loss"] = exported.loss
-        self.result["heldout"] = {"tokens": exported.tokens, "export_loss_sums": exported.sums}
-        if self.job.validate:
-            validation = self.split("validation").in_order(self.settings.batch_size)
-            metrics["validation_loss"] = quality.evaluate(shipped, validation, progress).loss
-        del shipped
-        self.tidy()
-        if exported.loss > 2 * before.loss:
-            raise NonFiniteError(
-                f"The held-out loss rose from {before.loss:.3g} to {exported.loss:.3g}. Lower --lr."
-            )
-
+        self._after_training(errors)
         if self.job.settings.timing_runs > 1:
             self.probe_speed()
-        progress, steps = self._progress("measuring memory", 0.9), len(self.result["steps"])
-        memory = measure_memory(
-            self.learner, self.full_batches, steps, progress, self.settings.compile
-        )
-        self.result["memory"] = memory.pop("components")
-        metrics.update(memory, peak_rss_bytes=peak_rss_bytes())
-        self.result["notes"] += self.learner.loss.notes()
-        if self.settings.compile:
-            self.result["notes"].append(compiled_memory_note(self.device))
+        self._measure_memory()
 
     def probe_speed(self) -> None:
-        progress = self._progress("timing", 0.85)
-        seconds = probe_seconds(self.learner, self.full_batches[0], progress)
+        seconds = probe_seconds(
+            self.training.step, self.full_batches[0], self._progress("timing", 0.85)
+        )
         self.result["probe_seconds"] = [seconds]
 
-    def warm_up(self) -> None:
-        """A forward and a backward that update nothing, so that first-call costs are not timed."""
-        self.learner.accumulate(self.batches(0))
-        self.learner.discard_gradients()
-        torch.manual_seed(self.job.seed)
+    def _before_training(self) -> dict[str, float]:
+        """Returns each matrix's packing error."""
+        run = self.training
+        run.method.freeze_all()
+        errors, self.metrics["weight_error"] = packing_errors(run.method, run.task.weights)
+        before = run.evaluate(reference=self._original, progress=self._progress("evaluating", 0.1))
+        self.metrics.update(initial_loss=before.loss, kl=before.kl)
+        run.method.resume()
+        return errors
 
     def _train(self) -> None:
-        progress = Progress(self.result.setdefault("steps", []))
+        history = History(self.result.setdefault("steps", []))
         compiled_before = compilations.count()
-        seconds = timed(self.device, self.warm_up)[1]
-        progress.compile_seconds = seconds if compilations.count() != compiled_before else 0.0
-        for record in training_steps(self, progress):
+        seconds = timed(self.training.device, self.training.warm_up)[1]
+        history.compile_seconds = seconds if compilations.count() != compiled_before else 0.0
+        for record in self.training.train(history):
             phase = f"step {record['step']}, loss {record['loss']:.3f}"
-            self._report(phase, 0.2 + 0.6 * progress.done)
-        if progress.tokens_per_s:
-            self.metrics["tokens_per_s"] = progress.tokens_per_s
-        if progress.compile_seconds:
-            self.metrics["compile_seconds"] = progress.compile_seconds
+            self._report(phase, 0.2 + 0.6 * history.done)
+        if history.tokens_per_s:
+            self.metrics["tokens_per_s"] = history.tokens_per_s
+        if history.compile_seconds:
+            self.metrics["compile_seconds"] = history.compile_seconds
+
+    def _after_training(self, errors: dict[str, float]) -> None:
+        run, method, metrics = self.training, self.training.method, self.metrics
+        evaluate = functools.partial(run.evaluate, progress=self._progress("evaluating", 0.8))
+        method.freeze_all()
+        run.tidy()
+        self.result["layers"], metrics["trained_fraction"] = movement(
+            method, run.task.weights, errors
+        )
+        self.result.update(notes=method.notes(), **method.details())
+        metrics["master_bytes"] = method.master_bytes()
+        metrics["eval_loss"] = evaluate().loss
+        exported = evaluate(method.shipped)
+        before, after = metrics["initial_loss"], exported.loss
+        metrics["export_loss"] = after
+        self.result["heldout"] = {"tokens": exported.terms, "export_loss_sums": exported.sums}
+        if self.job.validate:
+            metrics["validation_loss"] = evaluate(method.shipped, split="validation").loss
+        if after > 2 * before:
+            raise NonFiniteError(
+                f"The held-out loss rose from {before:.3g} to {after:.3g}. Lower --lr."
+            )
+
+    def _measure_memory(self) -> None:
+        step, compiled = self.training.step, self.job.settings.compile
+        progress, steps = self._progress("measuring memory", 0.9), len(self.result["steps"])
+        memory = measure_memory(step, self.full_batches, steps, progress, compiled)
+        self.result["memory"] = memory.pop("components")
+        self.metrics.update(memory, peak_rss_bytes=peak_rss_bytes())
+        self.result["notes"] += step.loss.notes()
+        if compiled:
+            self.result["notes"].append(compiled_memory_note(step.device))
 
     def _original(self, name: str) -> torch.Tensor:
         """Before training, a dense embedding is the original and need not be read again."""
-        values = self.method.unchanged(name)
-        return self.checkpoint.read(name) if values is None else values
+        values = self.training.method.unchanged(name)
+        return self.training.task.weights.read(name) if values is None else values
 
     def _progress(self, phase: str, fraction: float) -> Callable[[], None]:
         return functools.partial(self._report, phase, fraction)

@@ -37,18 +37,16 @@ def main() -> None:
 
 def _work(job: Job, report: Any) -> dict[str, Any]:
     gc.disable()  # Imports make millions of objects and no garbage; scanning them takes seconds.
-    import torch
     import transformers.modeling_utils  # noqa: F401
 
-    from qrotary_bench.bench import environment
-    from qrotary_bench.bench.run import Run
+    from qrotary_bench.bench.run import MeasuredRun
+    from qrotary_bench.machine import environment
 
     gc.freeze()
     gc.enable()
     result: dict[str, Any] = {"status": "ok", "detail": ""}
     try:
-        result["hardware"] = environment.hardware(torch.device(str(job.settings.device)))
-        run = Run(job, result, report)
+        run = MeasuredRun(job, result, report)
         run.probe_speed() if job.only_timing else run.measure()
     except Exception as error:
         traceback.print_exc()
@@ -69,7 +67,7 @@ def _failure(error: Exception, started: bool) -> tuple[str, str]:
 def _follow_parent(job: Job) -> None:
     """Standard input closes when the parent dies, however it dies."""
     os.read(0, 1)
-    shutil.rmtree(job.data_folder, ignore_errors=True)
+    shutil.rmtree(job.scratch, ignore_errors=True)
     os._exit(1)
 
 

@@ -14,7 +14,7 @@ from qrotary_bench.cli.flags import built, settings_flags
 def compare(**options: Any) -> int:
     """Train a model under each backend; report memory, speed and loss."""
     settings = built(CompareSettings, options)
-    from qrotary_bench.bench.runner import run_comparison
+    from qrotary_bench.bench.compare import run_comparison
 
     with terminal.ProgressBar() as bar:
         result, finished = run_comparison(settings, bar)

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import click
 
-from qrotary_bench.bench.options import build, flag, is_list, item_type
 from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.finetune.settings import TrainSettings
+from qrotary_bench.options import build, flag, is_list, item_type
 from qrotary_bench.planning.settings import PickSettings
-from qrotary_bench.training.settings import TrainSettings
 
 T = TypeVar("T")
 Command = Callable[..., Any]

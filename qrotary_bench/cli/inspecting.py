@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from qrotary_bench.bench.settings import DataSettings
 from qrotary_bench.cli import terminal
 from qrotary_bench.cli.flags import built, json_flag, settings_flags
+from qrotary_bench.training.settings import DataSettings
 
 
 @click.command()
@@ -46,12 +46,13 @@ def backends(as_json: bool) -> None:
 def data(as_json: bool, **options: Any) -> None:
     """Show what would be read from the data, without training."""
     settings = built(DataSettings, options)
-    from qrotary_bench.workload.data.corpus import Reader, describe
-    from qrotary_bench.workload.model import ModelChoice
+    from qrotary_bench.data.corpus import describe
+    from qrotary_bench.models.choice import ModelChoice
+    from qrotary_bench.training.tasks.causal_lm import open_reader
 
     model = ModelChoice.find(settings.model, settings.trust_remote_code, weights=False)
     model.check_length(settings.seq_len)
-    reader = Reader(settings.data, model, settings.seq_len, settings.read_options())
+    reader = open_reader(model, settings.seq_len, settings.read_options(), settings.data)
     rows = iter(reader)
     sample = reader.decoded(next(rows))
     for _ in rows:

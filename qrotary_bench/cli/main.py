@@ -12,7 +12,7 @@ import click
 import qrotary_bench
 from qrotary_bench.cli import comparing, inspecting, planning, training
 from qrotary_bench.errors import FailedError, InputError, UnavailableError
-from qrotary_bench.reports.units import printable
+from qrotary_bench.units import printable
 
 
 @click.group(

@@ -8,7 +8,7 @@ import click
 from qrotary_bench.cli import terminal
 from qrotary_bench.cli.flags import CONFIG_KEYS, given, json_flag, settings_flags
 from qrotary_bench.planning.settings import EstimateSettings, PickSettings
-from qrotary_bench.reports.units import size
+from qrotary_bench.units import size, unit_for
 
 _COLUMNS = {
     "Device peak": "peak_device_bytes",
@@ -31,12 +31,12 @@ def estimate(as_json: bool, **options: Any) -> int:
     """Predict each backend's memory from the config alone."""
     from qrotary_bench.planning.estimate import Planner
 
-    table = Planner(*_resolved(EstimateSettings, options), terminal.ProgressBar().say).table()
+    table = Planner(_resolved(EstimateSettings, options), terminal.ProgressBar().say).table()
     good = table[table["status"] == "ok"]
     if as_json:
         terminal.show_json(_rows(table))
     else:
-        unit, name = (2**30, "GiB") if good["peak_device_bytes"].max() > 10**10 else (2**20, "MiB")
+        unit, name = unit_for(good["peak_device_bytes"].max())
         rows = [
             [
                 row["backend"],
@@ -57,7 +57,7 @@ def pick(as_json: bool, **options: Any) -> int:
     """Choose the backend and the settings for a memory budget."""
     from qrotary_bench.planning.pick import Search
 
-    search = Search(*_resolved(PickSettings, options), terminal.ProgressBar().say)
+    search = Search(_resolved(PickSettings, options), terminal.ProgressBar().say)
     choice, rows = search.choice, _rows(search.table)
     if as_json:
         extras = {"command": choice.command, "python": choice.python} if choice else {}
@@ -77,12 +77,11 @@ def pick(as_json: bool, **options: Any) -> int:
     return 0
 
 
-def _resolved(cls: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+def _resolved(cls: Any, options: dict[str, Any]) -> Any:
     from qrotary_bench.planning.estimate import resolve
 
     options = given(options)
-    settings, model = resolve(cls, options.pop("model"), options, CONFIG_KEYS)
-    return model, settings
+    return resolve(cls, options.pop("model"), options, CONFIG_KEYS)
 
 
 def _rows(table: Any) -> list[dict[str, Any]]:

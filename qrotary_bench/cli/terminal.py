@@ -13,7 +13,7 @@ from rich.measure import Measurement
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from qrotary_bench.reports.units import printable
+from qrotary_bench.units import printable
 
 if TYPE_CHECKING:
     from qrotary_bench.reports.report import Report

@@ -7,7 +7,7 @@ import click
 from qrotary_bench.cli import terminal
 from qrotary_bench.cli.flags import built, settings_flags
 from qrotary_bench.errors import FailedError, out_of_memory
-from qrotary_bench.training.settings import TrainSettings
+from qrotary_bench.finetune.settings import TrainSettings
 
 
 @click.command()
@@ -15,8 +15,8 @@ from qrotary_bench.training.settings import TrainSettings
 def train(**options: Any) -> int:
     """Fine-tune under one backend, with checkpoints, and export the model."""
     settings = built(TrainSettings, options)
-    from qrotary_bench.training.command import run_training
-    from qrotary_bench.training.stops import StoppedError
+    from qrotary_bench.finetune.command import run_training
+    from qrotary_bench.finetune.stops import StoppedError
 
     try:
         with terminal.ProgressBar(log_seconds=30) as bar:

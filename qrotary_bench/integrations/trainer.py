@@ -13,8 +13,8 @@ from transformers import PreTrainedModel, Trainer
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.integrations.distributed import reduce_gradients
-from qrotary_bench.rotary.rotation import Rotation
-from qrotary_bench.workload.tensor_tree import load_tree, save_tree
+from qrotary_bench.models.tensor_tree import load_tree, save_tree
+from qrotary_bench.rotary.rotation import Rotation, driver_of
 
 
 def attach_trainer(trainer: Any, rotation: Rotation) -> None:
@@ -52,7 +52,7 @@ class _Hooks:
                 parameter.requires_grad_(False)
         self.rotation.attach(self.trainer.optimizer)
         steps = self.trainer.state.max_steps  # 0 until train() has been called.
-        short = self.rotation._assembly.schedule.too_short(steps)
+        short = driver_of(self.rotation).rotary.schedule.too_short(steps)
         if steps and short and not self.rotation.passes:
             raise InputError(short)
         return optimizer
@@ -97,13 +97,13 @@ class _Hooks:
 def _check(trainer: Any, rotation: Rotation) -> None:
     if not isinstance(trainer, Trainer) or not isinstance(rotation, Rotation):
         raise InputError("Call attach_trainer(trainer, rotation) with a Trainer and a Rotation.")
-    assembly, args = rotation._assembly, trainer.args
+    rotary, args = driver_of(rotation).rotary, trainer.args
     reads_head = any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__)
     head = reads_head and trainer.model.get_output_embeddings()
     problems = {
         "This trainer is attached already. Attach it once.": "create_optimizer" in vars(trainer),
         "The trainer must hold the rotation's own model. Drop model_init and peft_config.": (
-            trainer.model is not assembly.model or trainer.model_init is not None
+            trainer.model is not rotary.model or trainer.model_init is not None
         ),
         "A rotation cannot run under DeepSpeed or FSDP. Use plain torchrun.": (
             trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
@@ -115,7 +115,7 @@ def _check(trainer: Any, rotation: Rotation) -> None:
             "layerwise" in args.optim.value or "lomo" in args.optim.value
         ),
         "TRL reads the head's matrix directly. Use embeddings='dense'.": (
-            head and head.weight in assembly.weights
+            head and head.weight in rotary.weights
         ),
     }
     for message, found in problems.items():

@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 from transformers import PreTrainedModel
 
-from qrotary_bench.bench.learner import checkpointing_switch
-from qrotary_bench.bench.settings import StepSettings, shared_fields
-from qrotary_bench.reports.display import flags
+from qrotary_bench.options import flags, shared_fields
 from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.training.settings import StepSettings
+from qrotary_bench.training.tasks.causal_lm import checkpointing_switch
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

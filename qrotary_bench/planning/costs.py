@@ -11,7 +11,7 @@ import torch
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import Packed
-from qrotary_bench.bench.ledger import Ledger, storage_bytes
+from qrotary_bench.memory.allocations import AllocationLog, storage_bytes
 
 # Sizes to sample at, per axis. They are past the size of a tile and of every format's blocks.
 _ROWS, _COLUMNS, _TOKENS = (1280, 2560), (512, 1024), (256, 512)
@@ -64,9 +64,9 @@ class Costs:
         return self._scratch(lambda: self._backend.pack_calibrated(weight, hessian))
 
     def _scratch(self, work: Callable[[], Packed]) -> tuple[Packed, list[int]]:
-        with _SkipsMatmuls(self._device) as ledger:
+        with _SkipsMatmuls(self._device) as log:
             result = work()
-        changes = (sign * allocation.nbytes for allocation, sign in ledger.events)
+        changes = (sign * allocation.nbytes for allocation, sign in log.events)
         start = -storage_bytes(result, self._device)
         return result, list(itertools.accumulate(changes, initial=start))
 
@@ -75,7 +75,7 @@ class Costs:
         return values.to(self._device)
 
 
-class _SkipsMatmuls(Ledger):
+class _SkipsMatmuls(AllocationLog):
     """Only sizes count here, and on a CPU without native bf16 one such product takes seconds."""
 
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

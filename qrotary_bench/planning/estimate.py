@@ -3,27 +3,28 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.bench.defaults import with_device, with_rotation
-from qrotary_bench.bench.entries import backend_specs
-from qrotary_bench.bench.options import build
-from qrotary_bench.bench.settings import StepSettings
+from qrotary_bench.backends.survey import backend_specs
 from qrotary_bench.errors import InputError, UnavailableError, one_line
+from qrotary_bench.machine.devices import Placement, is_present
+from qrotary_bench.models.choice import ModelChoice
+from qrotary_bench.models.skeleton import build_skeleton
+from qrotary_bench.options import build
 from qrotary_bench.planning.costs import Costs
 from qrotary_bench.planning.inventory import Inventory, take_inventory
 from qrotary_bench.planning.runtime import CUDA_HOST_BYTES, CUDA_WORKSPACE_BYTES, runtime_bytes
 from qrotary_bench.planning.settings import EstimateSettings
 from qrotary_bench.planning.trace import Trace
-from qrotary_bench.reports.tables import COMPONENTS
-from qrotary_bench.rotary.masters import MasterStore
-from qrotary_bench.workload.model import ModelChoice
-from qrotary_bench.workload.skeleton import build_skeleton
+from qrotary_bench.reports.columns import COMPONENTS
+from qrotary_bench.rotary.weights.masters import MasterStore
+from qrotary_bench.training.defaults import placed, with_rotation
+from qrotary_bench.training.settings import StepSettings
 
 # What glibc and oneDNN hold beside the live tensors: an allowance set above the runs in reports/.
 _HEAP_SLACK_BYTES = 448 * 2**20
@@ -47,44 +48,48 @@ def estimate(model: Any = None, **options: Any) -> pd.DataFrame:
     `model` is what `compare` takes, or a loaded Hugging Face model or config. The other arguments
     are the flags of `qrotary-bench estimate`. The columns are named as in a report's summary.
     """
-    settings, choice = resolve(EstimateSettings, model, options)
-    return Planner(choice, settings, lambda message: None).table()
+    return Planner(resolve(EstimateSettings, model, options), lambda message: None).table()
 
 
-def resolve(
-    cls: Any, model: Any, options: dict[str, Any], known: Any = ()
-) -> tuple[Any, ModelChoice]:
+class Request(NamedTuple):
+    """What to plan for. The device need not be here."""
+
+    model: ModelChoice
+    settings: Any
+    placement: Placement
+
+
+def resolve(cls: Any, model: Any, options: dict[str, Any], known: Any = ()) -> Request:
     config = getattr(model, "config", model)
     if hasattr(config, "model_type"):
         name = config.name_or_path or "MODEL"
         settings = build(cls, {**options, "model": name}, known)
-        return settings, ModelChoice(name, config, None, False, settings.trust_remote_code)
-    if isinstance(model, torch.nn.Module):
+        choice = ModelChoice(name, config, None, False, settings.trust_remote_code)
+    elif isinstance(model, torch.nn.Module):
         raise InputError(
             "Only a Hugging Face language model can be planned for. Give one, or its name."
         )
-    settings = build(cls, {**options, "model": model}, known)
-    return settings, ModelChoice.find(settings.model, settings.trust_remote_code, weights=False)
+    else:
+        settings = build(cls, {**options, "model": model}, known)
+        choice = ModelChoice.find(settings.model, settings.trust_remote_code, weights=False)
+    return Request(choice, *placed(settings, must_exist=False))
 
 
 class Planner:
     """Keeps traces and costs, so that asking about many set-ups is cheap."""
 
-    def __init__(self, model: ModelChoice, settings: Any, say: Callable[[str], None]) -> None:
-        self.model, self.settings = model, with_device(settings, must_exist=False)
+    def __init__(self, request: Request, say: Callable[[str], None]) -> None:
+        model, settings, placement = request
         model.check_length(settings.seq_len)
-        self.target = torch.device(self.settings.device)
-        self.is_here = (
-            self.target.type == "cpu" or (self.target.index or 0) < torch.cuda.device_count()
-        )
+        self.settings, self.target = settings, placement.device
+        self.is_here, self.dtype = is_present(self.target), placement.precision.dtype
         self.device = self.target if self.is_here else torch.device("cpu")
-        self.dtype = self.settings.dtype
         self._runtime = runtime_bytes() if self.target.type == "cpu" else None
         self.specs = list(
             dict.fromkeys(backend_specs(settings.backends, settings.engine, self.device, say))
         )
         self.skeleton = build_skeleton(model.config, trust_remote_code=settings.trust_remote_code)
-        self._trace = functools.cache(functools.partial(Trace, model.config))
+        self._trace = functools.cache(functools.partial(Trace, model.config, placement))
         self.inventory = functools.cache(self._inventory)
         self.costs = functools.cache(
             lambda spec: Costs(self.backend(spec), self.device, self.dtype)
@@ -115,7 +120,7 @@ class Planner:
             return {"backend": spec, "status": "unavailable", "detail": str(error)}
         except Exception as error:  # A plug-in's own code.
             return {"backend": spec, "status": "crashed", "detail": one_line(error)}
-        parts = self._trace(settings, backend.calibrates).peak(costs)
+        parts = self._trace(settings, (("*", backend.calibrates),)).peak({"*": costs})
         place = "none" if backend.lossless else MasterStore(settings.master).kind_for(self.target)
         masters = 0 if place == "none" else 4 * inventory.packed_weights
         if place == "host" and self.target.type == "cuda":

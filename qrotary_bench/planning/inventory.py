@@ -6,9 +6,9 @@ from typing import Any
 
 from qrotary_bench.backends.packed import Shape
 from qrotary_bench.planning.costs import Costs
-from qrotary_bench.rotary.masters import pinned_bytes
-from qrotary_bench.rotary.plan import make_plan
+from qrotary_bench.rotary.plan.parameters import make_plan
 from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.weights.masters import pinned_bytes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
-from qrotary_bench.bench.defaults import with_rotation
 from qrotary_bench.errors import InputError, UnavailableError, one_line
-from qrotary_bench.host import available_bytes
+from qrotary_bench.machine.host import available_bytes
 from qrotary_bench.planning.choice import Choice, make_choice
-from qrotary_bench.planning.estimate import Planner, resolve
+from qrotary_bench.planning.estimate import Planner, Request, resolve
 from qrotary_bench.planning.runtime import cuda_need
 from qrotary_bench.planning.scores import Score, from_report, probe
-from qrotary_bench.planning.settings import PickSettings, parse_size
-from qrotary_bench.reports.units import size
-from qrotary_bench.workload.model import ModelChoice
+from qrotary_bench.planning.settings import PickSettings
+from qrotary_bench.training.defaults import with_rotation
+from qrotary_bench.units import parse_size, size
 
 _CHECKPOINTING_TIME = 4 / 3  # One more forward through the half of the model that backward covers.
 
@@ -39,8 +38,8 @@ def pick_backend(model: Any = None, memory: str | int | None = None, **options: 
     Raises `UnavailableError`, saying by how much, if nothing fits.
     """
     budget = None if memory is None else str(memory)
-    settings, found = resolve(PickSettings, model, {**options, "memory": budget})
-    search = Search(found, settings, lambda message: None)
+    request = resolve(PickSettings, model, {**options, "memory": budget})
+    search = Search(request, lambda message: None)
     if search.choice is None:
         raise UnavailableError(search.shortfall())
     return search.choice
@@ -54,16 +53,15 @@ class _Candidate(NamedTuple):
 class Search:
     """Tries set-ups from the most preferred down, and stops at the first that fits."""
 
-    def __init__(
-        self, model: ModelChoice, settings: PickSettings, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, request: Request, say: Callable[[str], None]) -> None:
+        model, settings, _ = request
         budget = parse_size(settings.memory) if settings.memory else None
         measured, source = from_report(settings.report) if settings.report else (None, model.name)
         if source != model.name:
             say(f"The report was measured on {source}, not on {model.name}.")
         if measured and settings.backends == ("all",):
             settings = dataclasses.replace(settings, backends=tuple(measured))
-        self._planner = planner = Planner(model, settings, say)
+        self._planner = planner = Planner(request._replace(settings=settings), say)
         self._prefer, self.budget = settings.prefer, budget or _free(planner)
         self._setups = self._search_space()
         self._excluded: dict[str, str] = {}
@@ -97,7 +95,7 @@ class Search:
             base = dataclasses.replace(given, embeddings=embeddings)
             blocks = len(with_rotation(base, planner.skeleton)[1].sizes)
             counts = {max(1, round(blocks * share)) for share in (0, 0.1, 0.2, 0.5, 1)}
-            fixed = given.active_blocks or given.active_params
+            fixed = given.active_blocks is not None or given.active_params is not None
             recomputes = [False, True][: 1 + planner.skeleton.supports_gradient_checkpointing]
             for count in [given.active_blocks] if fixed else sorted(counts):
                 for checkpointing in (
@@ -142,7 +140,7 @@ class Search:
         """A need that takes no trace: the weights, and the active ones' gradients and state."""
         inventory = self._planner.inventory(candidate.settings)
         packed = inventory.packed_bytes(self._planner.costs(candidate.backend))
-        active = sum(sorted(inventory.block_sizes)[: candidate.settings.active_blocks or 1])
+        active = sum(sorted(inventory.block_sizes)[: candidate.settings.rotation().most_blocks])
         extra = 12 if candidate.settings.optimizer == "adamw" else 3
         return self._seen(packed + inventory.dense_bytes + extra * active)
 

@@ -18,9 +18,9 @@ _CUDA_CONTEXT_BYTES = 2**30
 
 _SCRIPT = """
 import torch, transformers.models.llama.modeling_llama
-import qrotary_bench as qr, qrotary_bench.bench.run
-from qrotary_bench.backends.requirements import import_problem
-from qrotary_bench.host import peak_rss_bytes
+import qrotary_bench as qr, qrotary_bench.memory.peak, qrotary_bench.training.run
+from qrotary_bench.machine.requirements import import_problem
+from qrotary_bench.machine.host import peak_rss_bytes
 import_problem("bitsandbytes")
 layer = qr.RotaryLinear.from_linear(torch.nn.Linear(64, 64), "msamp-fp8", master="none")
 layer.freeze()

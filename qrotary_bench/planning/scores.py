@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import Shape
-from qrotary_bench.bench.clock import timed
 from qrotary_bench.errors import InputError
-from qrotary_bench.reports.report import load_report
+from qrotary_bench.machine.clock import timed
+from qrotary_bench.reports.report import load_report, rows_of
 
 # An output error below this counts as none, so that fp16 ties with dense.
 _NEGLIGIBLE_ERROR = 1e-3
@@ -73,7 +73,7 @@ def from_report(folder: str) -> tuple[dict[str, Score], str]:
     """Scores by backend, and the model that they were measured on."""
     rows = [
         row
-        for row in load_report(folder)._rows
+        for row in rows_of(load_report(folder))
         if not row.failure and not row.chosen[0]["baseline"]
     ]
     if not rows:

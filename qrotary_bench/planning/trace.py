@@ -7,78 +7,101 @@ backend's `Costs` are filled in afterwards.
 import copy
 import dataclasses
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.backends.packed import Packed, Shape
-from qrotary_bench.bench.learner import Learner
-from qrotary_bench.bench.ledger import Allocation, Event, highest
-from qrotary_bench.bench.memory import Meter, full_batches
-from qrotary_bench.bench.rotary_method import RotaryMethod
-from qrotary_bench.bench.settings import StepSettings
-from qrotary_bench.loss import is_plain_cross_entropy
+from qrotary_bench.machine.devices import Placement
+from qrotary_bench.memory.allocations import Allocation, Event, highest
+from qrotary_bench.memory.dry_run import DryRunLog
+from qrotary_bench.memory.meter import StepMeter
+from qrotary_bench.memory.peak import full_batches
+from qrotary_bench.models.skeleton import build_skeleton
 from qrotary_bench.planning.costs import Costs
-from qrotary_bench.planning.hollow import HollowLedger
-from qrotary_bench.rotary.assembly import Assembly
-from qrotary_bench.rotary.masters import Master, MasterStore
-from qrotary_bench.workload.skeleton import build_skeleton
+from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.weights.masters import Master, MasterStore
+from qrotary_bench.training.loss import is_plain_cross_entropy
+from qrotary_bench.training.methods.rotary import RotaryMethod
+from qrotary_bench.training.optimizers import UpdateSettings
+from qrotary_bench.training.settings import StepSettings
+from qrotary_bench.training.step import TrainingStep
+from qrotary_bench.training.tasks.causal_lm import CausalLm
 
-Spec = tuple[str, int, int, int]  # (kind, rows, columns, tokens)
+# What a stand-in was asked for: (its glob, kind, rows, columns, tokens).
+Call = tuple[str, str, int, int, int]
 
 
 class Trace:
-    def __init__(self, config: Any, settings: StepSettings, calibrates: bool) -> None:
-        ledger = HollowLedger()
-        backend = _StandIn(notes=_Notes(ledger), calibrates=calibrates)
+    """`calibrating` has each backend's glob, and whether that backend calibrates."""
+
+    def __init__(
+        self,
+        config: Any,
+        placement: Placement,
+        settings: StepSettings,
+        calibrating: tuple[tuple[str, bool], ...],
+    ) -> None:
+        log, self._calls = DryRunLog(), dict[Allocation, Call]()
+        backends = {
+            glob: _StandIn(notes=_Notes(log, self._calls, glob), calibrates=calibrates, glob=glob)
+            for glob, calibrates in calibrating
+        }
         model = build_skeleton(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
-        size = config.get_text_config().vocab_size
+        weights = Unread(model)
         rotation = dataclasses.replace(settings.rotation(), interval=min(settings.interval or 2, 2))
-        with ledger, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        with log, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
             warnings.filterwarnings("ignore", ".*no calibration data")
-            assembly = Assembly(model, backend, rotation, Nowhere(settings.master))
-            method = RotaryMethod(assembly, Unread(model), None)
-            usual, ledger.real_floats = ledger.real_floats, 8 * size
+            rotary = RotaryModel(model, BackendMap(backends), rotation, Nowhere(settings.master))
+            method = RotaryMethod(rotary, weights, None)
+            usual, log.real_floats = log.real_floats, 8 * config.get_text_config().vocab_size
             chunked = is_plain_cross_entropy(model)
-            ledger.real_floats = usual
-            meter = Meter(Learner(method, settings, 1e-4, chunked), ledger)
-            ledger.tag(model.buffers(), "other")
-            self._since, batches = len(ledger.events), full_batches(settings, size)
+            log.real_floats = usual
+            task = CausalLm(
+                weights, settings.seq_len, placement.precision, None, chunked, placement.device.type
+            )
+            update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
+            meter = StepMeter(TrainingStep(method, task, update, settings.checkpointing), log)
+            log.tag(model.buffers(), "other")
+            self._since = len(log.events)
+            batches = full_batches(task, settings.batch_size, settings.grad_accum)
             for count in method.heavy_positions(0):
                 meter.steps(batches, count, lambda: None)
-            self._events, self._specs = list(ledger.events), backend.notes.specs
+            self._events = list(log.events)
 
-    def peak(self, costs: Costs) -> dict[str, int]:
-        """Bytes by component at the highest point, under that backend."""
-        sizes = {allocation: costs.bytes(*spec) for allocation, spec in self._specs.items()}
+    def peak(self, costs: Mapping[str, Costs]) -> dict[str, int]:
+        """Bytes by component at the highest point, with those costs for each glob."""
+        sizes = {item: costs[call[0]].bytes(*call[1:]) for item, call in self._calls.items()}
         return highest(self._events, lambda item: sizes.get(item, item.nbytes), self._since)
 
 
-class _Notes:
-    def __init__(self, ledger: HollowLedger) -> None:
-        self.ledger = ledger
-        self.specs: dict[Allocation, Spec] = {}
+class _Notes(NamedTuple):
+    log: DryRunLog
+    calls: dict[Allocation, Any]
+    glob: str
 
-    def scratch(self, *spec: Any) -> None:
+    def scratch(self, *call: Any) -> None:
         """Space that a backend takes and gives back within one call."""
         allocation = Allocation(0, "other")
-        self.specs[allocation] = spec
-        self.ledger.events += [Event(allocation, sign) for sign in (1, -1)]
+        self.calls[allocation] = (self.glob, *call)
+        self.log.events += [Event(allocation, sign) for sign in (1, -1)]
 
     def packed(self, shape: Shape) -> Packed:
         token = torch.empty(1, dtype=torch.uint8)
-        self.specs[self.ledger.allocation(token)] = ("packed", *shape, 0)
+        self.calls[self.log.allocation(token)] = (self.glob, "packed", *shape, 0)
         return (token,)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _StandIn(Backend):
     name = "stand-in"
-
     engine: str = "emulated"
     notes: _Notes = dataclasses.field(repr=False, compare=False)
+    glob: str  # Layers share a cast only if their backends are equal.
     calibrates: bool  # type: ignore[misc]
 
     def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:
@@ -106,9 +129,10 @@ class _StandIn(Backend):
 
 
 class Unread:
-    """Stands for the checkpoint."""
+    """Stands for the pretrained weights."""
 
     def __init__(self, model: Any) -> None:
+        self.config = model.config
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     def read(self, name: str) -> Tensor:

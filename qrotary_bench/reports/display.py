@@ -1,14 +1,14 @@
 """The short table that people read, the same in the terminal, in Markdown and in HTML."""
 
 import re
-import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from qrotary_bench.options import flags
 from qrotary_bench.reports.records import Record
-from qrotary_bench.reports.units import printable, size
+from qrotary_bench.units import printable, size
 
 
 class Cell(NamedTuple):
@@ -48,18 +48,6 @@ def command(records: Sequence[Record]) -> str:
     values["seeds"] = list(dict.fromkeys(record["seed"] for record in records))
     values["backends"] = values["backends"] or ""
     return printable(" ".join(["qrotary-bench compare", *flags(values)]))
-
-
-def flags(values: dict[str, Any]) -> list[str]:
-    words = []
-    for name, value in values.items():
-        flag = "--" + name.replace("_", "-")
-        if value is True:
-            words.append(flag)
-        elif value is not None and value is not False and value not in ([], ()):
-            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-            words.append(f"{flag} {shlex.quote(text)}")
-    return words
 
 
 def _cells(row: dict[Any, Any]) -> dict[str, Cell]:

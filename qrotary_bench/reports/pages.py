@@ -11,7 +11,7 @@ import pandas as pd
 from qrotary_bench.reports import display
 from qrotary_bench.reports.records import Record
 from qrotary_bench.reports.tables import hardware_name
-from qrotary_bench.reports.units import printable
+from qrotary_bench.units import printable
 
 
 def render(template: str, summary: pd.DataFrame, records: Sequence[Record], **parts: Any) -> str:
@@ -38,6 +38,8 @@ def render(template: str, summary: pd.DataFrame, records: Sequence[Record], **pa
         "Hardware": "; ".join({hardware_name(r["hardware"]): 0 for r in records if r["hardware"]}),
         "Versions": ", ".join(versions),
     }
+    if guessed := first["data"].get("guessed_encodings"):
+        facts["Encoding"] = f"guessed as {' and '.join(guessed)}"
     if first["settings"]["lr"] or summary["lr"].nunique() > 1:
         facts["Rates"] = ", ".join(
             f"{b} {lr:g}" for b, lr in zip(summary["backend"], summary["lr"], strict=True)

@@ -9,9 +9,9 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from qrotary_bench.reports.rows import Row
-from qrotary_bench.reports.tables import COMPONENTS
-from qrotary_bench.reports.units import printable
+from qrotary_bench.reports.columns import COMPONENTS
+from qrotary_bench.reports.rows import SummaryRow
+from qrotary_bench.units import printable
 
 _STYLE: Any = {
     "svg.hashsalt": "qrotary-bench",  # The same records give the same files.
@@ -32,12 +32,12 @@ class Plot(NamedTuple):
     svg: bytes
 
 
-def make_plots(rows: Sequence[Row]) -> list[Plot]:
+def make_plots(rows: Sequence[SummaryRow]) -> list[Plot]:
     good = [row for row in rows if not row.failure]
     if not good:
         return []
     curves = "Training loss of the first seed, as a running mean. Ticks below mark rotations."
-    recipes: list[tuple[str, str, str, Callable[[Any, Sequence[Row]], None]]] = [
+    recipes: list[tuple[str, str, str, Callable[[Any, Sequence[SummaryRow]], None]]] = [
         ("memory", "Memory by component", "Live tensors at each row's peak.", _memory),
         (
             "pareto",
@@ -70,7 +70,7 @@ def pareto_front(points: Sequence[Sequence[float]]) -> list[bool]:
     return [not ((array <= point).all(1) & (array < point).any(1)).any() for point in array]
 
 
-def _memory(figure: Any, rows: Sequence[Row]) -> None:
+def _memory(figure: Any, rows: Sequence[SummaryRow]) -> None:
     figure.set_figheight(max(2.6, 1 + 0.3 * len(rows)))
     axes, left = figure.subplots(), np.zeros(len(rows))
     peaks = [max(row.chosen, key=lambda r: r["metrics"]["peak_device_bytes"]) for row in rows]
@@ -86,7 +86,7 @@ def _memory(figure: Any, rows: Sequence[Row]) -> None:
     figure.legend(loc="outside right upper", frameon=False)
 
 
-def _pareto(figure: Any, rows: Sequence[Row]) -> None:
+def _pareto(figure: Any, rows: Sequence[SummaryRow]) -> None:
     by_memory, by_speed = figure.subplots(1, 2, sharey=True)
     comparable = len({row.hardware for row in rows}) == 1 and all(row.speeds for row in rows)
     speeds = [float(np.exp(np.log(row.speeds).mean())) if comparable else 0.0 for row in rows]
@@ -108,7 +108,7 @@ def _pareto(figure: Any, rows: Sequence[Row]) -> None:
     _legend(figure, marks, rows)
 
 
-def _curves(figure: Any, rows: Sequence[Row], across: str) -> None:
+def _curves(figure: Any, rows: Sequence[SummaryRow], across: str) -> None:
     axes, lines = figure.subplots(), []
     for index, (row, colour) in enumerate(zip(rows, itertools.cycle(_COLOURS))):
         steps = row.chosen[0]["steps"]
@@ -128,7 +128,7 @@ def _curves(figure: Any, rows: Sequence[Row], across: str) -> None:
     _legend(figure, lines, rows)
 
 
-def _layers(figure: Any, rows: Sequence[Row]) -> None:
+def _layers(figure: Any, rows: Sequence[SummaryRow]) -> None:
     axes, lines, shown = figure.subplots(), [], []
     for row, colour in zip(rows, itertools.cycle(_COLOURS)):
         errors = [layer["weight_error"] or np.nan for layer in row.chosen[0]["layers"]]
@@ -142,10 +142,10 @@ def _layers(figure: Any, rows: Sequence[Row]) -> None:
         _legend(figure, lines, shown)
 
 
-def _legend(figure: Any, marks: Sequence[Any], rows: Sequence[Row]) -> None:
+def _legend(figure: Any, marks: Sequence[Any], rows: Sequence[SummaryRow]) -> None:
     figure.set_figheight(max(3.6, 0.5 + 0.22 * len(rows)))
     figure.legend(marks, [_name(row) for row in rows], loc="outside right upper", frameon=False)
 
 
-def _name(row: Row) -> str:
+def _name(row: SummaryRow) -> str:
     return printable(row.label)[:40]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qrotary_bench.errors import InputError, one_line
+from qrotary_bench.format_versions import readable_version
 
 FORMAT_VERSION = 1
 REFERENCE = "dense"
@@ -34,14 +35,14 @@ _LATER_SETTINGS = {"compile": False}
 
 
 def new_record(
-    entry: Mapping[str, Any],
+    method: Mapping[str, Any],
     seed: int,
     lr: float,
     shared: Mapping[str, Any],
     result: Mapping[str, Any],
 ) -> Record:
     blank = {key: kind() if kind in (dict, list) else None for key, kind in _SHAPE.items()}
-    head = {"format_version": FORMAT_VERSION, **blank, **entry, "seed": seed, "lr": lr}
+    head = {"format_version": FORMAT_VERSION, **blank, **method, "seed": seed, "lr": lr}
     return {**head, **shared, **result}
 
 
@@ -79,14 +80,8 @@ def _read(path: Path) -> Record:
         record = json.loads(path.read_bytes(), parse_constant=_refuse)
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({one_line(error)}). {remedy}") from error
-    version = record.get("format_version") if isinstance(record, dict) else None
-    if not isinstance(version, int):
+    if readable_version(record, FORMAT_VERSION, path) is None:
         raise InputError(f"{path} is not a run's record. Move it out of the folder.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade qrotary-bench."
-        )
     for key, kind in _SHAPE.items():
         if key not in record or not isinstance(record[key], kind):
             raise InputError(f"{path} is damaged: its {key} is missing or misshapen. {remedy}")

@@ -6,8 +6,8 @@ import pandas as pd
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.reports.records import differences
-from qrotary_bench.reports.report import Report
-from qrotary_bench.reports.rows import Row
+from qrotary_bench.reports.report import Report, rows_of
+from qrotary_bench.reports.rows import SummaryRow
 from qrotary_bench.reports.statistics import speed
 
 # A change counts when it is both larger than this and, where it has an interval, no tie.
@@ -18,20 +18,21 @@ LOSS_TOLERANCE = 0.002
 
 def changes(new: Report, old: Report) -> pd.DataFrame:
     """A row per backend and figure, whose `result` may be `regression`."""
-    if differing := differences(new._records[0], old._records[0]):
+    new_rows, old_rows = rows_of(new), rows_of(old)
+    if differing := differences(new_rows[0].records[0], old_rows[0].records[0]):
         raise InputError(
             f"{new.directory} and {old.directory} cannot be compared: they differ in "
             f"{', '.join(differing)}. Run them with the same model, data and settings."
         )
     rows = []
-    for before in old._rows:
-        alike = [row for row in new._rows if row.label == before.label]
+    for before in old_rows:
+        alike = [row for row in new_rows if row.label == before.label]
         after = min(alike, key=lambda row: row.hardware != before.hardware, default=None)
         rows += [(before.label, *change) for change in _changes(before, after)]
     return pd.DataFrame(rows, columns=["backend", "figure", "old", "new", "result"])
 
 
-def _changes(old: Row, new: Row | None) -> list[tuple[str, Any, Any, str]]:
+def _changes(old: SummaryRow, new: SummaryRow | None) -> list[tuple[str, Any, Any, str]]:
     if new is None:
         return [("status", _status(old), "not run", "not compared")]
     if old.failure or new.failure:
@@ -69,5 +70,5 @@ def _judge(worse_by: float, tolerance: float, tied: bool | None) -> str:
     return "regression" if worse_by > 0 else "better"
 
 
-def _status(row: Row) -> str:
+def _status(row: SummaryRow) -> str:
     return row.failure["status"] if row.failure else "ok"

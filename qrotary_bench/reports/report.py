@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.reports.folder import write_whole
+from qrotary_bench.files import write_whole
 from qrotary_bench.reports.records import Record, differences, read_records
-from qrotary_bench.reports.rows import make_rows
+from qrotary_bench.reports.rows import SummaryRow, make_rows
 from qrotary_bench.reports.sheets import csv_bytes
 from qrotary_bench.reports.tables import record_table, summary_table
-from qrotary_bench.reports.units import printable
 from qrotary_bench.reports.verdict import caveats, verdict
+from qrotary_bench.units import printable
 
 
 class Report:
@@ -78,6 +78,11 @@ class Report:
 
         parts = {"verdict": self.verdict, "caveats": self.caveats, "plots": self._plots}
         return render(name, self.summary, self._records, **parts)
+
+
+def rows_of(report: Report) -> list[SummaryRow]:
+    """For code that needs more of a report than we promise to keep."""
+    return report._rows
 
 
 def load_report(directory: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Report:

@@ -13,7 +13,7 @@ from qrotary_bench.reports.statistics import Drift, Interval, paired_loss, poole
 
 
 @dataclasses.dataclass(eq=False)
-class Row:
+class SummaryRow:
     """One backend or baseline, on one engine and one kind of hardware."""
 
     label: str
@@ -52,7 +52,7 @@ class Row:
             return None
         return max(values) if name.endswith("_bytes") else statistics.fmean(values)
 
-    def loss_over(self, other: "Row") -> Interval | None:
+    def loss_over(self, other: "SummaryRow") -> Interval | None:
         """`export_loss` minus the other's, paired by seed and by held-out sequence."""
         theirs = {record["seed"]: record["heldout"] for record in other.chosen}
         pairs = [(r["heldout"], theirs[r["seed"]]) for r in self.chosen if r["seed"] in theirs]
@@ -61,7 +61,7 @@ class Row:
         gaps = [np.subtract(a["export_loss_sums"], b["export_loss_sums"]) for a, b in pairs]
         return paired_loss(gaps, pairs[0][0]["tokens"])
 
-    def speed_over(self, other: "Row") -> Interval | None:
+    def speed_over(self, other: "SummaryRow") -> Interval | None:
         if not self.speeds or not other.speeds or self.hardware != other.hardware:
             return None
         return (
@@ -71,7 +71,7 @@ class Row:
         )
 
 
-def make_rows(records: Sequence[Record]) -> list[Row]:
+def make_rows(records: Sequence[Record]) -> list[SummaryRow]:
     groups: dict[tuple[str, str | None, str], list[Record]] = {}
     # A run that died early knows neither its engine nor its hardware, and joins its label's row.
     for record in sorted(records, key=lambda record: record["engine"] is None):
@@ -86,7 +86,10 @@ def make_rows(records: Sequence[Record]) -> list[Row]:
             key = next(alike, key)
         groups.setdefault(key, []).append(record)
     order = {id(record): index for index, record in enumerate(records)}
-    rows = [Row(key[0], sorted(group, key=lambda r: order[id(r)])) for key, group in groups.items()]
+    rows = [
+        SummaryRow(key[0], sorted(group, key=lambda r: order[id(r)]))
+        for key, group in groups.items()
+    ]
     rows.sort(key=lambda row: order[id(row.records[0])])
     for hardware in {row.hardware for row in rows}:
         there = [row for row in rows if row.hardware == hardware]
@@ -99,7 +102,7 @@ def make_rows(records: Sequence[Record]) -> list[Row]:
     return rows
 
 
-def reference_for(row: Row, rows: Sequence[Row]) -> Row | None:
+def reference_for(row: SummaryRow, rows: Sequence[SummaryRow]) -> SummaryRow | None:
     """`dense`, from the same hardware if it ran there."""
     found = [other for other in rows if other.label == REFERENCE and not other.failure]
     return min(found, key=lambda other: other.hardware != row.hardware, default=None)

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from qrotary_bench.reports.units import printable
+from qrotary_bench.units import printable
 
 
 def csv_bytes(table: pd.DataFrame) -> bytes:

@@ -5,59 +5,16 @@ from typing import Any
 
 import pandas as pd
 
+from qrotary_bench.reports.columns import COMPONENTS, FIGURES, MEASURED
 from qrotary_bench.reports.records import Record
-from qrotary_bench.reports.rows import Row, reference_for
+from qrotary_bench.reports.rows import SummaryRow, reference_for
 from qrotary_bench.reports.statistics import speed
 
-COMPONENTS = [
-    "packed_weights",
-    "dense_weights",
-    "active_weights",
-    "gradients",
-    "optimizer_state",
-    "activations",
-    "logits",
-    "other",
-]
-_MEASURED = [
-    "frozen_bytes_per_param",
-    "peak_device_bytes",
-    "peak_rss_bytes",
-    "master_bytes",
-    "initial_loss",
-    "eval_loss",
-    "export_loss",
-    "weight_error",
-    "kl",
-    "trained_fraction",
-    "optimizer_bytes_per_param",
-    "peak_reserved_bytes",
-    "validation_loss",
-    "compile_seconds",
-]
-_FIGURES = [
-    *_MEASURED[:4],
-    "tokens_per_s",
-    *_MEASURED[4:7],
-    *("loss_delta", "loss_delta_low", "loss_delta_high"),
-    *_MEASURED[7:-1],
-    *(
-        "tokens_per_s_low",
-        "tokens_per_s_high",
-        "speed_ratio",
-        "speed_ratio_low",
-        "speed_ratio_high",
-    ),
-    *("update_survival", "lr", "seeds", "steps"),
-    *(f"{component}_bytes" for component in COMPONENTS),
-    _MEASURED[-1],
-]
 
-
-def summary_table(rows: Sequence[Row]) -> pd.DataFrame:
-    columns = ["backend", "engine", "status", "detail", *_FIGURES, "hardware"]
+def summary_table(rows: Sequence[SummaryRow]) -> pd.DataFrame:
+    columns = ["backend", "engine", "status", "detail", *FIGURES, "hardware"]
     table = pd.DataFrame([_summary(row, reference_for(row, rows)) for row in rows], columns=columns)
-    return table.astype(dict.fromkeys(_FIGURES, float))
+    return table.astype(dict.fromkeys(FIGURES, float))
 
 
 def record_table(records: Sequence[Record], part: str) -> pd.DataFrame:
@@ -85,7 +42,7 @@ def hardware_name(hardware: dict[str, Any]) -> str:
     return f"{hardware['gpu']}, with {cpu}" if hardware["gpu"] else cpu
 
 
-def _summary(row: Row, reference: Row | None) -> dict[str, Any]:
+def _summary(row: SummaryRow, reference: SummaryRow | None) -> dict[str, Any]:
     first, failure = row.chosen[0], row.failure
     values: dict[str, Any] = {
         "backend": row.label,
@@ -99,7 +56,7 @@ def _summary(row: Row, reference: Row | None) -> dict[str, Any]:
         seed = f"Seed {failure['seed']}: " if len(row.chosen) > 1 else ""
         return {**values, "detail": seed + failure["detail"]}
     heaviest = max(row.chosen, key=lambda record: record["metrics"]["peak_device_bytes"])
-    values.update({name: row.metric(name) for name in _MEASURED})
+    values.update({name: row.metric(name) for name, kind in FIGURES.items() if kind == MEASURED})
     values.update({f"{name}_bytes": heaviest["memory"].get(name, 0) for name in COMPONENTS})
     values["steps"] = min(len(record["steps"]) for record in row.chosen)
     values["update_survival"] = first.get("update_survival")
@@ -124,7 +81,7 @@ def _compile_note(seconds: float | None, record: Record) -> list[str]:
     ]
 
 
-def _reasons(values: dict[str, Any], row: Row, reference: Row | None) -> list[str]:
+def _reasons(values: dict[str, Any], row: SummaryRow, reference: SummaryRow | None) -> list[str]:
     """Why each empty figure is empty."""
 
     def lacks(name: str) -> bool:

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from qrotary_bench.reports.rows import Row
-from qrotary_bench.reports.units import size
+from qrotary_bench.reports.rows import SummaryRow
+from qrotary_bench.units import size
 
 NOISY_DEVIATION = 0.05
 _TOY_PARAMETERS = 20_000_000
 _WIDE = 1.5  # A tie whose interval spans more than this says little.
 
 
-def verdict(rows: Sequence[Row]) -> str:
+def verdict(rows: Sequence[SummaryRow]) -> str:
     """Of the rows that tie with the lowest loss, the one with the least memory wins."""
     good = [row for row in rows if not row.failure]
     if not good:
@@ -42,7 +42,7 @@ def verdict(rows: Sequence[Row]) -> str:
     return text + (" This rests on one seed." if len(winner.chosen) == 1 else "")
 
 
-def caveats(rows: Sequence[Row]) -> list[str]:
+def caveats(rows: Sequence[SummaryRow]) -> list[str]:
     good = [row for row in rows if not row.failure]
     if not good:
         return []
@@ -85,14 +85,14 @@ def caveats(rows: Sequence[Row]) -> list[str]:
     return found
 
 
-def _lightest(rows: Sequence[Row]) -> Row:
+def _lightest(rows: Sequence[SummaryRow]) -> SummaryRow:
     """Within 1% memory decides nothing, so there the format nearest to the dense model wins."""
     least = min(map(_memory, rows))
     near = [row for row in rows if _memory(row) <= 1.01 * least]
     return min(near, key=lambda row: (_figure(row, "kl"), _memory(row)))
 
 
-def _against(row: Row, other: Row) -> str:
+def _against(row: SummaryRow, other: SummaryRow) -> str:
     change = _memory(row) / _memory(other) - 1
     memory = f"needs {abs(change):.0%} {'more' if change > 0 else 'less'} memory"
     parts = ["needs the same memory" if abs(change) < 0.005 else memory]
@@ -107,10 +107,10 @@ def _against(row: Row, other: Row) -> str:
     return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
 
 
-def _figure(row: Row, name: str) -> float:
+def _figure(row: SummaryRow, name: str) -> float:
     value = row.metric(name)
     return math.inf if value is None else value
 
 
-def _memory(row: Row) -> float:
+def _memory(row: SummaryRow) -> float:
     return _figure(row, "peak_device_bytes")

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from qrotary_bench import compat
 from qrotary_bench.errors import InputError, UnavailableError, one_line
-from qrotary_bench.rotary.discovery import find_blocks
+from qrotary_bench.machine import compat
+from qrotary_bench.rotary.plan.discovery import find_blocks
 from qrotary_bench.rotary.settings import Globs, RotationSettings
 
 # A block is frozen or active, its input needs a gradient or not, and its shape is fixed or not.

@@ -1,143 +1,86 @@
 """`rotate`, and the `Rotation` that it returns."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
-from qrotary_bench.backends.registry import as_backend
+from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.errors import InputError
-from qrotary_bench.rotary import watch
-from qrotary_bench.rotary.assembly import Assembly
-from qrotary_bench.rotary.attachment import Attachment
-from qrotary_bench.rotary.masters import Source
-from qrotary_bench.rotary.plan import DenseTensor
+from qrotary_bench.rotary.driver import RotationDriver
+from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.plan.parameters import DenseTensor
 from qrotary_bench.rotary.settings import Globs, RotationSettings
-from qrotary_bench.rotary.state import load_state, save_state
 
 
 class Rotation:
     """The moving active set of one model. Get one from `rotate` or `load_rotary`."""
 
-    def __init__(
-        self, assembly: Assembly, calibration: Iterable[Any] | None, source: Source | None = None
-    ) -> None:
-        self._live: Assembly | None = assembly
-        self._position, self._steps = assembly.schedule.first(), 0
-        self._attachment: Attachment | None = None
-        assembly.install(self._position.active, calibration, source)
-        blocks = [block.parameters for block in assembly.blocks]
-        watch.watch(assembly.model, blocks, assembly.settings.interval)
-        if any(p.element_size() == 2 for p in self.parameters()):
-            warnings.warn(
-                "The model's weights are 16-bit, so small updates will be rounded away. Load it "
-                "in float32 and train under autocast: only the active blocks stay dense.",
-                stacklevel=3,
-            )
+    def __init__(self, driver: RotationDriver) -> None:
+        self._driver: RotationDriver | None = driver
 
     @property
     def active(self) -> list[str]:
         """The module names of the active blocks, lowest first."""
-        return [self._assembly.blocks[index].name for index in sorted(self._position.active)]
+        return driver_of(self).active()
 
     @property
     def passes(self) -> int:
         """How many whole passes have ended."""
-        return self._assembly.schedule.passes(self._position)
+        return driver_of(self).passes()
 
     @property
     def dense_tensors(self) -> list[DenseTensor]:
         """Every Parameter that is never packed, as (name, nbytes, reason)."""
-        return list(self._assembly.plan.dense)
+        return list(driver_of(self).rotary.plan.dense)
 
     @property
     def update_survival(self) -> float | None:
         """With `master="none"`, the share of the updates so far that outlived packing."""
-        weights = self._assembly.weights.values()
-        kept, made = (sum(weight.survival[i] for weight in weights) for i in (0, 1))
-        return kept / made if made else None
+        return driver_of(self).update_survival()
 
     def parameters(self) -> list[nn.Parameter]:
         """All that will ever train, active now or not. Give these to the optimizer."""
-        return list(self._named_parameters())
+        return list(driver_of(self).rotary.trained().values())
 
     def attach(self, optimizer: Any, *more: Any) -> None:
         """Rotate after every `interval` real steps, and drop the state of what is frozen.
 
         Several optimizers may share the parameters; a step is then one step of each.
         """
-        attachment = Attachment((optimizer, *more), self._named_parameters(), self._after_step)
-        if self._attachment is not None:
-            self._attachment.remove()
-        self._attachment = attachment
-        watch.clear(self._assembly.model, attachment.optimizers)
+        driver_of(self).attach((optimizer, *more))
 
     def advance(self) -> None:
         """Move on to the next active set now."""
-        position = self._assembly.schedule.after(self._position)
-        self._assembly.move(position.active)
-        self._position, self._steps = position, 0
-        watch.note_move(self._assembly.model)
-        self._moved()
+        driver_of(self).advance()
 
     def state_dict(self) -> dict[str, Any]:
         """The position and scale histories. The weights are in the model's `state_dict()`."""
-        return save_state(self._assembly, self._position, self._steps)
+        return driver_of(self).state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved position. Load the model's weights first."""
-        self._position, self._steps = load_state(self._assembly, state)
-        self._moved()
+        driver_of(self).load(state)
 
     def unwrap(self) -> nn.Module:
         """End the rotation, and return the plain model, dense and holding the masters."""
-        assembly = self._assembly
-        assembly.restore()
-        watch.end_watch(assembly.model)
-        if self._attachment is not None:
-            self._attachment.remove()
-        self._live = self._attachment = None
-        return assembly.model
+        driver = driver_of(self)
+        driver.end()
+        self._driver = None
+        return driver.rotary.model
 
     def __repr__(self) -> str:
-        if self._live is None:
+        if self._driver is None:
             return "Rotation(unwrapped)"
-        return f"Rotation(backend={self._live.backend.name!r}, active={self.active})"
+        return f"Rotation(backend={self._driver.rotary.backends.name!r}, active={self.active})"
 
-    @property
-    def _assembly(self) -> Assembly:
-        if self._live is None:
-            raise InputError("This rotation has been unwrapped. Call rotate() for a new one.")
-        return self._live
 
-    def _named_parameters(self) -> dict[nn.Parameter, str]:
-        assembly = self._assembly
-        trained = {*assembly.plan.throughout, *(p for b in assembly.blocks for p in b.parameters)}
-        return {p: name for name, p in assembly.model.named_parameters() if p in trained}
-
-    def _after_step(self) -> None:
-        for weight in self._assembly.weights.values():
-            for window in weight.windows():
-                window.advance()
-        self._steps += 1
-        interval = self._assembly.settings.interval
-        if self._steps >= interval:
-            self.advance()
-        if self._steps == interval - 1:
-            self._assembly.prefetch(self._assembly.schedule.after(self._position).active)
-
-    def _jump(self, active: tuple[int, ...], steps_left: int) -> None:
-        """Leave the schedule for a chosen active set. The harness measures memory this way."""
-        self._assembly.move(active)
-        self._position = self._position._replace(active=active, waiting=())
-        self._steps = self._assembly.settings.interval - steps_left
-        self._moved()
-
-    def _moved(self) -> None:
-        if self._attachment is not None:
-            self._attachment.follow()
+def driver_of(rotation: Rotation) -> RotationDriver:
+    """For the layers above, which need more of a user's rotation than we promise to keep."""
+    if rotation._driver is None:
+        raise InputError("This rotation has been unwrapped. Call rotate() for a new one.")
+    return rotation._driver
 
 
 def rotate(
@@ -183,4 +126,5 @@ def rotate(
     """
     options = {name: value for name, value in locals().items() if hasattr(RotationSettings, name)}
     settings = RotationSettings(**options)
-    return Rotation(Assembly(model, as_backend(backend), settings), calibration)
+    rotary = RotaryModel(model, as_backend_map(backend), settings)
+    return Rotation(RotationDriver(rotary, calibration))

@@ -26,7 +26,7 @@ class Schedule:
     def __init__(self, sizes: Sequence[int], settings: RotationSettings) -> None:
         self.sizes, self.settings = list(sizes), settings
         self._costs = self.sizes if settings.active_params else [1] * len(sizes)
-        self._budget = settings.active_params or settings.active_blocks or 1
+        self._budget = settings.active_params or settings.most_blocks
         if max(self._costs) > self._budget:
             raise InputError(
                 f"active_params={self._budget:,} is less than the largest block, which has "

@@ -5,32 +5,51 @@ import os
 from collections.abc import Sequence
 
 from qrotary_bench.errors import InputError, check_choice, check_count
+from qrotary_bench.options import option
 
 ORDERS = ("shuffled", "ascending", "descending", "random")
 MASTERS = ("auto", "host", "disk", "none")
 EMBEDDINGS = ("dense", "packed", "rotate")
-PRECISIONS = ("full", "fp8")
+ACTIVE_PRECISIONS = ("full", "fp8")
 
 Globs = str | Sequence[str]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RotationSettings:
+class RotationOptions:
+    """Those that the commands have too. They choose a missing budget or interval for the run."""
+
+    active_blocks: int | None = option(None, "Blocks that train at once. Default: a tenth of them.")
+    active_params: int | None = option(
+        None, "Instead, a ceiling on their parameters, such as 300M."
+    )
+    interval: int | None = option(None, "Steps between rotations. Default: --steps makes a pass.")
+    order: str = option("shuffled", "The order of the visits.", choices=ORDERS)
+    churn: float = option(1.0, "The share of the active blocks that a rotation replaces.")
+    master: str = option("auto", "Where the exact weights are kept.", choices=MASTERS)
+    embeddings: str = option(
+        "dense", "How the embedding and the head are held.", choices=EMBEDDINGS
+    )
+    active_precision: str = option(
+        "full", "The active layers' arithmetic.", choices=ACTIVE_PRECISIONS
+    )
+    skip: tuple[str, ...] = option((), "Globs of modules to leave unpacked.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RotationSettings(RotationOptions):
     """`rotate` documents each field."""
 
-    active_blocks: int | None = None
-    active_params: int | None = None
     interval: int = 50
-    order: str = "shuffled"
-    churn: float = 1.0
     seed: int = 0
-    master: str = "auto"
     master_dir: str | os.PathLike[str] | None = None
-    embeddings: str = "dense"
-    active_precision: str = "full"
     blocks: Globs = ()
-    skip: Globs = ()
     train: Globs = ()
+
+    @property
+    def most_blocks(self) -> int:
+        """The budget, unless it is `active_params`."""
+        return 1 if self.active_blocks is None else self.active_blocks
 
     def __post_init__(self) -> None:
         if self.active_blocks is not None and self.active_params is not None:
@@ -45,7 +64,7 @@ class RotationSettings:
         check_choice("order", self.order, ORDERS)
         check_choice("master", self.master, MASTERS)
         check_choice("embeddings", self.embeddings, EMBEDDINGS)
-        check_choice("active_precision", self.active_precision, PRECISIONS)
+        check_choice("active_precision", self.active_precision, ACTIVE_PRECISIONS)
         if not isinstance(self.churn, int | float) or not 0 < self.churn <= 1:
             raise InputError(
                 "churn is the share of the active blocks replaced at each rotation: above 0 and "

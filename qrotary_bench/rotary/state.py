@@ -5,22 +5,31 @@ from typing import Any
 
 import torch
 
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.options import default_options, plain_options
 from qrotary_bench.errors import InputError
-from qrotary_bench.rotary.assembly import Assembly
+from qrotary_bench.format_versions import readable_version
+from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.schedule import Position
-from qrotary_bench.rotary.weight import RotaryWeight
+from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.weights.weight import RotaryWeight
 
 FORMAT_VERSION = 1
 
 _SCHEDULE = ("active_blocks", "active_params", "interval", "order", "churn", "seed")
 
 
-def save_state(assembly: Assembly, position: Position, steps: int) -> dict[str, Any]:
-    weights = {weight.name: _save_weight(weight) for weight in assembly.weights.values()}
+def save_state(rotary: RotaryModel, position: Position, steps: int) -> dict[str, Any]:
+    """`packing` is the first backend's. A matrix under another has a `packing` of its own."""
+    packing, weights = _packing(next(iter(rotary.backends)), rotary.settings), {}
+    for weight in rotary.weights.values():
+        weights[weight.name] = _save_weight(weight)
+        if (own := _packing(weight.backend, rotary.settings)) != packing:
+            weights[weight.name]["packing"] = own
     return {
         "format_version": FORMAT_VERSION,
-        "schedule": schedule_settings(assembly),
-        "packing": _packing(assembly),
+        "schedule": schedule_settings(rotary),
+        "packing": packing,
         "active": list(position.active),
         "waiting": [list(group) for group in position.waiting],
         "laps": position.laps,
@@ -30,15 +39,14 @@ def save_state(assembly: Assembly, position: Position, steps: int) -> dict[str, 
     }
 
 
-def load_state(assembly: Assembly, state: dict[str, Any]) -> tuple[Position, int]:
+def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, int]:
     """Move the model to the saved position, and return that with the steps taken there."""
-    version = state.get("format_version")
-    if version != FORMAT_VERSION:
+    if readable_version(state, FORMAT_VERSION, "This state") is None:
         raise InputError(
-            f"This is not a rotation's state of format {FORMAT_VERSION} (format_version: "
-            f"{version}). Give what Rotation.state_dict() returned, or upgrade qrotary-bench."
+            "This is not a rotation's state: it has no format_version. Give what "
+            "Rotation.state_dict() returned."
         )
-    for key, now in schedule_settings(assembly).items():
+    for key, now in schedule_settings(rotary).items():
         if state["schedule"][key] != now:
             raise InputError(
                 f"The state was saved with {key}={state['schedule'][key]!r}, but this rotation "
@@ -47,30 +55,40 @@ def load_state(assembly: Assembly, state: dict[str, Any]) -> tuple[Position, int
     waiting = tuple(map(tuple, state["waiting"]))
     position = Position(tuple(state["active"]), waiting, state["laps"], state["visits"])
     # Under another format the masters still hold everything; only scale histories start anew.
-    same_format = state["packing"] == _packing(assembly)
+    saved = {weight: state["weights"].get(weight.name, {}) for weight in rotary.weights.values()}
+    kept = {
+        weight: own
+        for weight, own in saved.items()
+        if _packs_alike(own.get("packing", state["packing"]), weight.backend, rotary.settings)
+    }
     with warnings.catch_warnings():
-        if same_format:  # What this move packs gives way to the saved packing.
+        if len(kept) == len(saved):  # What this move packs gives way to the saved packing.
             warnings.filterwarnings("ignore", ".*no calibration data")
-        assembly.move(position.active)
-    if same_format:
-        for weight in assembly.weights.values():
-            _load_weight(weight, state["weights"].get(weight.name, {}))
+        rotary.move(position.active)
+    for weight, own in kept.items():
+        _load_weight(weight, own)
     return position, state["steps"]
 
 
-def schedule_settings(assembly: Assembly) -> dict[str, Any]:
-    settings = {key: getattr(assembly.settings, key) for key in _SCHEDULE}
+def schedule_settings(rotary: RotaryModel) -> dict[str, Any]:
+    settings = {key: getattr(rotary.settings, key) for key in _SCHEDULE}
     if settings["active_params"] is None:
-        settings["active_blocks"] = settings["active_blocks"] or 1
-    return {**settings, "blocks": [block.name for block in assembly.blocks]}
+        settings["active_blocks"] = rotary.settings.most_blocks
+    return {**settings, "blocks": [block.name for block in rotary.blocks]}
 
 
-def _packing(assembly: Assembly) -> dict[str, Any]:
-    backend = assembly.backend
-    options = vars(getattr(backend, "inner", backend)).items()
-    plain = {k: v for k, v in options if k != "engine" and isinstance(v, int | float | str)}
-    masterless, precision = assembly.settings.master == "none", assembly.settings.active_precision
-    return {"backend": backend.name, "masterless": masterless, "precision": precision, **plain}
+def _packing(backend: Backend, settings: RotationSettings) -> dict[str, Any]:
+    return {
+        "backend": backend.name,
+        "masterless": settings.master == "none",
+        "precision": settings.active_precision,
+        **plain_options(backend),
+    }
+
+
+def _packs_alike(saved: dict[str, Any], backend: Backend, settings: RotationSettings) -> bool:
+    """A state from before an option existed was packed as that option's default packs."""
+    return {**default_options(backend), **saved} == _packing(backend, settings)
 
 
 def _save_weight(weight: RotaryWeight) -> dict[str, Any]:
@@ -80,8 +98,8 @@ def _save_weight(weight: RotaryWeight) -> dict[str, Any]:
     if not weight.repackable:
         state["packed"] = [list(part) for part in weight.packed]
         state["survival"] = list(weight.survival)
-    if weight.observer and weight.observer.hessian is not None:
-        state["hessian"] = weight.observer.hessian.clone()
+    if weight.input_moments and weight.input_moments.hessian is not None:
+        state["hessian"] = weight.input_moments.hessian.clone()
     if not weight.frozen and not weight.repackable and weight.master is None:
         # Loaded into a layer that is frozen at the time, these values would only be packed.
         state["values"] = weight.parameter.detach().clone()
@@ -95,8 +113,8 @@ def _load_weight(weight: RotaryWeight, state: dict[str, Any]) -> None:
     if "packed" in state:
         weight.packed = [tuple(tensor.to(device) for tensor in part) for part in state["packed"]]
         weight.survival = (state["survival"][0], state["survival"][1])
-    if weight.observer:
-        weight.observer.hessian = state["hessian"].clone() if "hessian" in state else None
+    if weight.input_moments:
+        weight.input_moments.hessian = state["hessian"].clone() if "hessian" in state else None
     if "values" in state:
         with torch.no_grad():
             weight.parameter.copy_(state["values"])

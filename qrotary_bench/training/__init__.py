@@ -1,1 +1,1 @@
-"""`train`: one whole fine-tune, with checkpoints and an export."""
+"""One training run and its loop, for any method and any task."""

@@ -1,51 +1,75 @@
-"""The options of `train`. This module does not import torch."""
+"""The options of a step and of a run. This module does not import torch."""
 
 import dataclasses
-import math
+from typing import Any
 
-from qrotary_bench.bench.options import option
-from qrotary_bench.bench.settings import RunSettings
-from qrotary_bench.errors import InputError
+from qrotary_bench.data.options import ReadOptions
+from qrotary_bench.options import option, shared_fields
+from qrotary_bench.rotary.settings import (
+    RotationOptions,
+    RotationSettings,
+)
 
 SCHEDULES = ("constant", "linear", "cosine")
+OPTIMIZERS = ("adamw", "adamw-8bit", "adamw-fp8")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainSettings(RunSettings):
-    backend: str = option("bnb-blockwise", "A name, with any options (bnb-nf4:double_quant=true).")
-    epochs: float | None = option(None, "Times through the data. Default: 1.")
-    steps: int | None = option(None, "Instead, this many optimizer steps.")
-    lr: tuple[float, ...] = option((), "The highest rate. Default: as in compare.")
-    seeds: tuple[int, ...] = option((0,), "One seed.", minimum=0)
-    warmup_steps: int = option(0, "Steps over which the rate rises.", minimum=0)
-    schedule: str = option("constant", "How the rate goes on after that.", choices=SCHEDULES)
-    clip: float = option(0.0, "A ceiling on the gradients' norm; 0 for none.", minimum=0)
-    weight_decay: float = option(0.0, "AdamW's, on matrices only.", minimum=0)
-    eval_every: int | None = option(None, "Steps between evaluations. Default: only at the ends.")
-    save_every: int | None = option(None, "Steps between checkpoints. Default: ten minutes' worth.")
-    keep: int = option(2, "Checkpoints to keep.")
-    resume: bool = option(False, "Go on from the newest whole checkpoint in --out, if any.")
-    export_dtype: str = option("fp32", "Of OUT/model.", choices=("fp32", "bf16", "fp16"))
-    timeout: float = option(3600.0, "Under torchrun, seconds to wait for another rank.")
+class ModelSettings:
+    model: str = option(
+        "HuggingFaceTB/SmolLM2-135M",
+        "Hub name, folder, a config.json (random weights), or tiny (built in, offline).",
+    )
+    trust_remote_code: bool = option(False, "Run code that comes with the model.")
+    seq_len: int = option(128, "Tokens per sequence.", minimum=2)
 
-    def __post_init__(self) -> None:
-        for name in ("lr", "seeds"):
-            if len(getattr(self, name)) > 1:
-                raise InputError(f"train makes one run. Give --{name} one value, or use compare.")
 
-    def checked_epochs(self) -> float | None:
-        """None if steps or time set the length of the run."""
-        if self.epochs and (self.steps or self.time_budget):
-            raise InputError("Give --epochs, or --steps or --time-budget, but not both.")
-        if self.time_budget and not self.steps and self.schedule != "constant":
-            raise InputError(f"A {self.schedule} schedule needs --steps or --epochs to end at.")
-        return None if self.steps or self.time_budget else self.epochs or 1.0
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataSettings(ReadOptions, ModelSettings):
+    data: str | None = option(None, "File, folder or Hub data set. Default: Python's help topics.")
 
-    def rate_factor(self, steps_done: int) -> float:
-        """The next step's share of --lr. It is never 0: a visit may be a single step."""
-        if steps_done < self.warmup_steps:
-            return (steps_done + 1) / self.warmup_steps
-        if self.schedule == "constant" or self.steps is None:
-            return 1.0
-        done = (steps_done - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
-        return 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(**shared_fields(self, ReadOptions))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepSettings(RotationOptions, ModelSettings):
+    """All that decides the memory and the time of a step."""
+
+    engine: str = option(
+        "auto", "auto, or one that `qrotary-bench backends` lists, such as triton."
+    )
+    batch_size: int = option(2, "Sequences per forward pass.")
+    grad_accum: int = option(1, "Forward passes per optimizer step.")
+    optimizer: str = option("adamw", "The optimizer of every run.", choices=OPTIMIZERS)
+    checkpointing: bool = option(False, "Recompute activations in backward.")
+    device: str | None = option(None, "cpu, cuda or cuda:N. Default: cuda if there is one.")
+    compute_dtype: str | None = option(
+        None, "Default: bf16 on a GPU that has it, else fp32.", choices=("fp32", "bf16")
+    )
+
+    def rotation(self, **more: Any) -> RotationSettings:
+        values = shared_fields(self, RotationSettings)
+        return RotationSettings(**{k: v for k, v in values.items() if v is not None}, **more)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunSettings(StepSettings, DataSettings):
+    """What `compare` and `train` share."""
+
+    steps: int | None = option(None, "Optimizer steps. Default: one pass, of about 20.")
+    time_budget: float | None = option(None, "Instead, train for this many seconds.")
+    lr: tuple[float, ...] = option((), "Several rates make a sweep. Default: one per method.")
+    seeds: tuple[int, ...] = option((0,), "One run per seed.", minimum=0)
+    compile: bool = option(False, "Compile each block with torch.compile, in baselines too.")
+    eval_data: str | None = option(None, "Held-out data. Default: set apart from --data.")
+    eval_sequences: int = option(12, "Held-out sequences.")
+    master_dir: str | None = option(
+        None, "The folder for disk masters and other scratch files.", recorded=False
+    )
+    timeout: float = option(
+        3600.0, "Seconds of silence after which a worker is stopped.", recorded=False
+    )
+    out: str | None = option(
+        None, "The results' folder. Default: one under qrotary-results/.", recorded=False
+    )

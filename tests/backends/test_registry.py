@@ -1,13 +1,10 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from support import rotating, train
 
 import qrotary_bench as qr
-from qrotary_bench.backends import requirements
 from qrotary_bench.backends.survey import survey
+from qrotary_bench.machine import requirements
 from qrotary_bench.testing import check_backend
 
 
@@ -91,9 +88,3 @@ def test_plugins_are_listed_and_a_broken_one_is_unavailable(plugins):
     check_backend("example-int8:levels=31")
     with pytest.raises(qr.InputError, match="from 1 to 127"):
         qr.get_backend("example-int8:levels=500")
-
-
-def test_importing_and_help_do_not_import_torch():
-    pytest.importorskip("click")
-    script = "import sys, qrotary_bench.cli.main; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

@@ -10,8 +10,8 @@ from runs import measured, run_maker
 from support import backend_or_skip
 
 import qrotary_bench as qr
-from qrotary_bench import compilations
-from qrotary_bench.bench.memory import compiled_peaks
+from qrotary_bench.machine import compilations
+from qrotary_bench.memory.peak import compiled_peaks
 from qrotary_bench.reports.records import differences
 
 FORMAT_1 = Path(__file__).parents[1] / "reports/format-1"
@@ -68,8 +68,8 @@ def test_a_gpus_compiled_peak_is_that_of_a_round_that_compiled_nothing(
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: rounds.append(0))
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: rounds[-1])
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: len(rounds))
-    steps = sum(run.method.heavy_positions(0))
-    assert compiled_peaks(run.learner, run.full_batches, 0, progress) == (steps, 1 + compiles)
+    steps = sum(run.training.method.heavy_positions(0))
+    assert compiled_peaks(run.training.step, run.full_batches, 0, progress) == (steps, 1 + compiles)
 
 
 def test_a_record_from_before_the_option_is_an_uncompiled_one():

@@ -3,9 +3,11 @@
 import numpy as np
 from support import hf_model
 
-from qrotary_bench.bench.job import Entry, Job
-from qrotary_bench.bench.process import Workers
+from qrotary_bench.bench.job import Job
+from qrotary_bench.bench.launcher import Launcher
 from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.tasks.causal_lm import task_spec
 
 
 def test_a_worker_trains_and_measures(tmp_path):
@@ -18,14 +20,15 @@ def test_a_worker_trains_and_measures(tmp_path):
         steps=9,
         interval=3,
         device="cpu",
+        compute_dtype="fp32",
         timing_runs=1,
         active_precision="fp8",
         optimizer="adamw-fp8",
     )
-    entry, phases = Entry("fp8", "msamp-fp8:scaling=delayed", False), []
-    folders = {"model_folder": str(tmp_path / "model"), "data_folder": str(tmp_path)}
-    job = Job(settings=settings, entry=entry, seed=0, lr=1e-2, **folders)
-    result = Workers().run(job, None, lambda phase, fraction: phases.append(fraction))
+    method, phases = MethodSpec("fp8", "msamp-fp8:scaling=delayed", False), []
+    task = task_spec(tmp_path / "model", tmp_path, 16)
+    job = Job(settings=settings, method=method, task=task, seed=0, lr=1e-2, scratch=str(tmp_path))
+    result = Launcher().run(job, None, lambda phase, fraction: phases.append(fraction))
     assert result["status"] == "ok", result.get("log")
     metrics = result["metrics"]
     assert metrics["export_loss"] < metrics["initial_loss"]

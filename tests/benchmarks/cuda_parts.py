@@ -31,7 +31,7 @@ def commands(part, toy, out, more):
     """Arguments for Python."""
     if part == "tests":
         size = ["-k", "transposing or clock"] if toy else ["--require-cuda", "-n", "4"]
-        return [[*PYTEST, "tests/cuda", "tests/kernels/test_gpu_kernels.py", *size, *more]]
+        return [[*PYTEST, "tests/cuda", "tests/kernels/gpu/test_gpu_kernels.py", *size, *more]]
     if part == "matrix":
         times = out / "matrix.json"
         options = ["-m", "matrix", "--benchmark-quiet", f"--benchmark-json={times}"]

@@ -2,19 +2,19 @@
 
 import gc
 import itertools
+import tempfile
+from pathlib import Path
 
 import pandas as pd
 
 import qrotary_bench as qr
-from qrotary_bench.backends.registry import get_backend
-from qrotary_bench.bench.defaults import with_device, with_rotation
-from qrotary_bench.bench.learner import Learner
-from qrotary_bench.bench.memory import full_batches, measure_memory
-from qrotary_bench.bench.rotary_method import RotaryMethod
-from qrotary_bench.bench.settings import StepSettings
-from qrotary_bench.rotary.assembly import Assembly
-from qrotary_bench.workload.checkpoint import Checkpoint
-from qrotary_bench.workload.hub import model_folder
+from qrotary_bench.memory.peak import full_batches, measure_memory
+from qrotary_bench.training.defaults import placed
+from qrotary_bench.training.inputs import prepare
+from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.optimizers import UpdateSettings
+from qrotary_bench.training.run import TrainingRun
+from qrotary_bench.training.settings import RunSettings
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "EleutherAI/pythia-70m"]
 BACKENDS = ["fp16", "bnb-blockwise", "msamp-fp8", "bnb-nf4"]
@@ -24,14 +24,14 @@ SHAPES = [(1, 128), (2, 256)]
 def measured(backend, **options):
     """As the last phase of a run measures it."""
     gc.collect()
-    checkpoint = Checkpoint(model_folder(options["model"]))
-    settings = with_device(StepSettings(**options))
-    skeleton = checkpoint.skeleton(settings.device)
-    settings = with_rotation(settings, skeleton)[0]
-    assembly = Assembly(skeleton, get_backend(backend), settings.rotation())
-    learner = Learner(RotaryMethod(assembly, checkpoint, None), settings, 1e-4)
-    batches = full_batches(settings, checkpoint.config.vocab_size)
-    return measure_memory(learner, batches, 0, lambda: None)["peak_device_bytes"]
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = prepare(*placed(RunSettings(interval=50, steps=1, **options)), Path(folder))
+        settings, placement = inputs.settings, inputs.placement
+        task, method = inputs.task.open(placement.precision), MethodSpec(backend, backend, False)
+        update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
+        step = TrainingRun(task, method, settings, placement, update, seed=0).step
+        batches = full_batches(task, settings.batch_size, settings.grad_accum)
+        return measure_memory(step, batches, 0, lambda: None)["peak_device_bytes"]
 
 
 def rows():

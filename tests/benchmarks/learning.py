@@ -4,57 +4,67 @@
 
 Each argument is one run of SmolLM2-135M, which prints how far the validation loss fell. `ramp`
 raises the rate over a visit's first steps, `keep` gives a block its Adam moments back, `method`
-names a baseline, and the rest go to `load_rotary`.
+names a baseline, and the rest are options of `compare`.
 """
 
 import ast
 import contextlib
+import dataclasses
 import sys
 import tempfile
 from pathlib import Path
 
-import torch
+from qrotary_bench.machine.precision import FP32
+from qrotary_bench.options import build
+from qrotary_bench.training.defaults import placed
+from qrotary_bench.training.inputs import prepare
+from qrotary_bench.training.loop import History
+from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.optimizers import UpdateSettings
+from qrotary_bench.training.run import TrainingRun
+from qrotary_bench.training.settings import RunSettings
 
-import qrotary_bench as qr
-from qrotary_bench.bench.baselines import load_baseline
-from qrotary_bench.bench.quality import evaluate
-from qrotary_bench.bench.settings import StepSettings
-from qrotary_bench.loss import NextTokenLoss
-from qrotary_bench.workload.checkpoint import Checkpoint
-from qrotary_bench.workload.data.corpus import Reader, write_splits
-from qrotary_bench.workload.data.options import ReadOptions
-from qrotary_bench.workload.model import ModelChoice
-from qrotary_bench.workload.sequences import Sequences
-
-MODEL, BATCH, LENGTH, HELD_OUT = "HuggingFaceTB/SmolLM2-135M", 2, 128, 16
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+DEFAULTS = {"model": MODEL, "device": "cpu", "steps": 40, "active_blocks": 3, "interval": 4}
 
 
-def held_out_loss(model, batches):
-    return evaluate(NextTokenLoss(model, None, True), batches, lambda: None).loss
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RampedUpdate(UpdateSettings):
+    ramp: int
+    interval: int
+
+    def rate(self, steps_done):
+        return self.lr * min(1, (steps_done % self.interval + 1) / self.ramp)
 
 
-def trained(training, lr, steps=40, ramp=1, keep=False, seed=0, method=None, **options):
-    torch.manual_seed(seed)
-    options = {"active_blocks": 3, "interval": 4, **options}
-    if method:
-        checkpoint = Checkpoint(ModelChoice.find(MODEL).folder)
-        owner = load_baseline(method, checkpoint, StepSettings(device="cpu"))
-        model = owner.model.train()
-    else:
-        model, owner = qr.load_rotary(MODEL, "dense", device="cpu", seed=seed, **options)
-    loss, kept = NextTokenLoss(model, None, True), {}
-    optimizer = torch.optim.AdamW(owner.parameters(), lr, weight_decay=0.0, fused=True)
-    optimizer.register_step_post_hook(lambda *_: kept.update(optimizer.state if keep else {}))
-    if not method:
-        owner.attach(optimizer)
-    for step in range(steps):
-        batch = training.shuffled(seed, step * BATCH, BATCH)
-        (loss.total(batch) / len(batch.targets)).backward()
-        optimizer.state.update({p: state for p, state in kept.items() if p.requires_grad})
-        optimizer.param_groups[0]["lr"] = lr * min(1, (step % options["interval"] + 1) / ramp)
-        optimizer.step()
-        optimizer.zero_grad()
-    return model
+def keep_moments(step):
+    state, kept = step.inner_optimizer.state, {}
+
+    def mark(phase):
+        if phase == "update":
+            state.update({p: moments for p, moments in kept.items() if p.requires_grad})
+        elif phase == "rotation":
+            kept.update(state)
+
+    step.loss.mark = mark
+
+
+def losses(data, lr, ramp=1, keep=False, seed=0, method=None, **options):
+    """Before and after. On the validation split, so that nothing is chosen on the reported one."""
+    settings = build(RunSettings, {**DEFAULTS, "data": data, "eval_sequences": 16, **options})
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = prepare(*placed(settings), Path(scratch))
+        update = RampedUpdate(optimizer="adamw", lr=lr, ramp=ramp, interval=settings.interval)
+        spec = MethodSpec("", method or "dense", baseline=bool(method))
+        run = TrainingRun(
+            inputs.task.open(FP32), spec, inputs.settings, inputs.placement, update, seed
+        )
+        if keep:
+            keep_moments(run.step)
+        before = run.evaluate(split="validation").loss
+        for _ in run.train(History()):
+            pass
+        return before, run.evaluate(split="validation").loss
 
 
 def parsed(text):
@@ -64,17 +74,10 @@ def parsed(text):
 
 
 def main(data, *runs):
-    with tempfile.TemporaryDirectory() as scratch:
-        reader = Reader(data, ModelChoice.find(MODEL), LENGTH, ReadOptions())
-        write_splits(Path(scratch), reader, None, None, HELD_OUT)
-        # The validation split, so that what is chosen here is not chosen on the reported one.
-        training, apart = (Sequences(Path(scratch) / n, LENGTH) for n in ("train", "validation"))
-        batches = apart.in_order(4)
-        before = held_out_loss(trained(training, 0.0, steps=0), batches)
-        for run in runs:
-            options = {k: parsed(v) for k, v in (pair.split("=") for pair in run.split(","))}
-            after = held_out_loss(trained(training, **options), batches)
-            print(f"{run}: {before:.3f} - {before - after:.4f}", flush=True)
+    for run in runs:
+        options = {k: parsed(v) for k, v in (pair.split("=") for pair in run.split(","))}
+        before, after = losses(data, **options)
+        print(f"{run}: {before:.3f} - {before - after:.4f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,17 +18,22 @@ import pandas as pd
 import torch
 
 import qrotary_bench as qr
-from qrotary_bench import compat, head_loss
-from qrotary_bench.bench.learner import Learner
-from qrotary_bench.bench.ledger import leaves
-from qrotary_bench.bench.memory import full_batches
-from qrotary_bench.bench.method import Method
-from qrotary_bench.bench.settings import StepSettings
+from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.kernels.gpu.launch import Kernel
-from qrotary_bench.planning.hollow import HollowLedger, is_view
+from qrotary_bench.machine import compat
+from qrotary_bench.machine.precision import Precision
+from qrotary_bench.memory.allocations import leaves
+from qrotary_bench.memory.dry_run import DryRunLog, is_view
+from qrotary_bench.memory.peak import full_batches
+from qrotary_bench.models.skeleton import build_skeleton, read_config
 from qrotary_bench.planning.trace import Nowhere, Unread
-from qrotary_bench.rotary.assembly import Assembly
-from qrotary_bench.workload.skeleton import build_skeleton, read_config
+from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.training import head_loss
+from qrotary_bench.training.methods.base import Method
+from qrotary_bench.training.optimizers import UpdateSettings
+from qrotary_bench.training.settings import StepSettings
+from qrotary_bench.training.step import TrainingStep
+from qrotary_bench.training.tasks.causal_lm import CausalLm
 
 FP8 = ["msamp-fp8", "te-fp8", "fp8-rowwise"]
 UNFUSED = ["dense", "msamp-fp8:engine=scaled-mm", "int8:engine=int-mm"]
@@ -46,7 +51,7 @@ STEP = StepSettings(
 PRODUCTS = ("mm", "addmm", "bmm", "_scaled_mm", "_int_mm", "_scaled_dot_product")
 
 
-class Counter(HollowLedger):
+class Counter(DryRunLog):
     def __init__(self):
         super().__init__()
         self.ops = self.allocations = self.bytes = 0
@@ -92,12 +97,17 @@ def step(backend, counter):
     config = read_config(Path(__file__).with_name("llama_1b.json"))
     method = Method()
     method.model = model = build_skeleton(config)
+    weights = Unread(model)
     with counter:
-        Assembly(model, backend, STEP.rotation(), Nowhere("host")).install(
-            (10, 11), None, Unread(model)
+        rotary = RotaryModel(model, as_backend_map(backend), STEP.rotation(), Nowhere("host"))
+        rotary.install((10, 11), None, weights)
+        task = CausalLm(
+            weights, STEP.seq_len, Precision.named(STEP.compute_dtype), None, True, "cuda"
         )
-        learner, batches = Learner(method, STEP, 1e-4, True), full_batches(STEP, config.vocab_size)
-        return counter.count(lambda: (learner.accumulate(batches), learner.discard_gradients()))
+        update = UpdateSettings(optimizer=STEP.optimizer, lr=1e-4)
+        taken = TrainingStep(method, task, update, STEP.checkpointing)
+        batches = full_batches(task, STEP.batch_size, STEP.grad_accum)
+        return counter.count(lambda: (taken.accumulate(batches), taken.discard_gradients()))
 
 
 def counted(work, backend):

@@ -11,19 +11,18 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
-import torch
 
-from qrotary_bench import compilations
-from qrotary_bench.bench.clock import timed
-from qrotary_bench.bench.defaults import with_device
-from qrotary_bench.bench.environment import hardware
-from qrotary_bench.bench.job import Entry, Job
-from qrotary_bench.bench.memory import measure_memory
-from qrotary_bench.bench.run import Run
+from qrotary_bench.bench.job import Job
+from qrotary_bench.bench.run import MeasuredRun
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.bench.workspace import prepare
-from qrotary_bench.host import peak_rss_bytes
+from qrotary_bench.machine.environment import hardware
+from qrotary_bench.machine.host import peak_rss_bytes
+from qrotary_bench.memory.peak import measure_memory
 from qrotary_bench.reports.tables import hardware_name
+from qrotary_bench.training.defaults import placed
+from qrotary_bench.training.inputs import prepare
+from qrotary_bench.training.loop import History
+from qrotary_bench.training.methods.registry import MethodSpec
 
 SETTINGS = CompareSettings(batch_size=2, seq_len=256, active_blocks=3, interval=5, steps=150)
 # (label, spec, is a baseline, steps, changed settings). A rotation takes one whole pass.
@@ -51,26 +50,24 @@ GROUPS = {
 
 
 def serve(job, pipe):
-    run = Run(job, {}, lambda *news: None)
+    measured, history = MeasuredRun(job, {}, lambda *news: None), History()
+    run, steps = measured.training, measured.training.train(history)
     run.warm_up()
     pipe.send(None)
-    tokens = seconds = step = 0
     while pipe.recv():
-        batches, compiled_before, step = run.batches(step), compilations.count(), step + 1
-        took = timed(run.device, lambda batches=batches: run.learner.step(batches))[1]
-        if compilations.count() == compiled_before:
-            tokens, seconds = tokens + sum(batch.tokens for batch in batches), seconds + took
+        next(steps)
         pipe.send(None)
-    if not run.method.passes(step):
-        raise SystemExit(f"{job.entry.label} made no whole pass")
-    peak = measure_memory(run.learner, run.full_batches, step, lambda: None)["peak_device_bytes"]
-    pipe.send((run.method.engine, tokens / seconds, peak / 2**20, peak_rss_bytes() / 2**20))
+    if not run.method.passes(len(history.steps)):
+        raise SystemExit(f"{job.method.label} made no whole pass")
+    memory = measure_memory(run.step, measured.full_batches, len(history.steps), lambda: None)
+    peaks = (nbytes / 2**20 for nbytes in (memory["peak_device_bytes"], peak_rss_bytes()))
+    pipe.send((run.method.engine, history.tokens_per_s, *peaks))
 
 
-def start(workspace, folder, label, spec, baseline, steps, changes):
-    settings = dataclasses.replace(workspace.settings, master_dir=folder, **changes)
-    places = {"model_folder": str(workspace.model_folder), "data_folder": folder}
-    job = Job(settings=settings, entry=Entry(label, spec, baseline), seed=0, lr=1e-4, **places)
+def start(inputs, folder, label, spec, baseline, steps, changes):
+    settings = dataclasses.replace(inputs.settings, master_dir=folder, **changes)
+    method = MethodSpec(label, spec, baseline)
+    job = Job(settings=settings, method=method, task=inputs.task, seed=0, lr=1e-4, scratch=folder)
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     context.Process(target=serve, args=(job, theirs), daemon=True).start()
@@ -82,10 +79,10 @@ def ask(pipe, go_on):
     return pipe.recv()
 
 
-def race(methods, settings):
+def race(methods, settings, placement):
     with tempfile.TemporaryDirectory() as folder:
-        workspace = prepare(settings, Path(folder))
-        pipes = [start(workspace, folder, *method) for method in methods]
+        inputs = prepare(settings, placement, Path(folder))
+        pipes = [start(inputs, folder, *method) for method in methods]
         for pipe in pipes:
             pipe.recv()
         turns = [
@@ -102,11 +99,12 @@ def race(methods, settings):
 
 
 def main(out=Path("qrotary-results/peers")):
-    settings, parts = with_device(SETTINGS), []
+    (settings, placement), parts = placed(SETTINGS), []
     for checkpointing, methods in GROUPS.items():
         parts.append(f"## {'With' if checkpointing else 'Without'} checkpointing")
-        parts.append(race(methods, dataclasses.replace(settings, checkpointing=checkpointing)))
-    text = "\n\n".join([*parts, hardware_name(hardware(torch.device(settings.device)))]) + "\n"
+        changed = dataclasses.replace(settings, checkpointing=checkpointing)
+        parts.append(race(methods, changed, placement))
+    text = "\n\n".join([*parts, hardware_name(hardware(placement.device))]) + "\n"
     out.mkdir(parents=True, exist_ok=True)
     (out / "peers.md").write_text(text)
     print(text)

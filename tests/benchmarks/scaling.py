@@ -8,12 +8,11 @@ from pathlib import Path
 import pandas as pd
 
 import qrotary_bench as qr
-from qrotary_bench.bench.defaults import with_device
-from qrotary_bench.bench.options import build
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.workload.data.corpus import Reader
-from qrotary_bench.workload.model import ModelChoice
-from qrotary_bench.workload.skeleton import tiny_config
+from qrotary_bench.models.choice import ModelChoice
+from qrotary_bench.models.skeleton import tiny_config
+from qrotary_bench.options import build
+from qrotary_bench.training.tasks.causal_lm import open_reader
 
 CASES = {
     "base": {},
@@ -34,8 +33,8 @@ def measure(folder, blocks=4, steps=40, words=100_000):
     began = time.perf_counter()
     report = qr.compare(**options, timing_runs=1, out=folder / "out")
     middle = time.perf_counter()
-    settings = with_device(build(CompareSettings, options))
-    for _ in Reader(settings.data, ModelChoice.find("tiny"), 128, settings.read_options()):
+    settings = build(CompareSettings, options)
+    for _ in open_reader(ModelChoice.find("tiny"), 128, settings.read_options(), settings.data):
         pass
     return {
         "Whole command, s": middle - began,

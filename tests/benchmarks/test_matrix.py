@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 import qrotary_bench as qr
-from qrotary_bench import compat
-from qrotary_bench.backends.registry import backend_names, build_backend, default_device
-from qrotary_bench.backends.requirements import gpu_problem
-from qrotary_bench.bench.clock import timed
-from qrotary_bench.bench.environment import hardware
+from qrotary_bench.backends.registry import backend_names, build_backend
+from qrotary_bench.machine import compat
+from qrotary_bench.machine.clock import timed
+from qrotary_bench.machine.devices import default_device
+from qrotary_bench.machine.environment import hardware
+from qrotary_bench.machine.requirements import gpu_problem
 
 pytestmark = [pytest.mark.matrix, pytest.mark.filterwarnings("ignore:.*no calibration data")]
 

@@ -1,6 +1,7 @@
 """The scripts that need a GPU, or stand in for one, run here at a small size."""
 
 import json
+import math
 import os
 import runpy
 import subprocess
@@ -12,10 +13,11 @@ import pytest
 import torch
 from support import backend_or_skip
 
-from qrotary_bench.bench.environment import hardware
+import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.cli.flags import built
-from qrotary_bench.cli.main import cli
+from qrotary_bench.cli.main import cli as group
+from qrotary_bench.machine.environment import hardware
 
 pytest.importorskip("triton", "3.6")
 
@@ -28,6 +30,23 @@ def run_part(part, out):
     ended = subprocess.run(command, env=alone, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     return ended.stdout
+
+
+@pytest.fixture
+def compare_part(cli, forked_workers, monkeypatch, tmp_path):
+    """Runs a part's toy comparison from this process, and gives its summary."""
+    backend_or_skip("fp8-rowwise", "triton")
+    monkeypatch.chdir(HERE.parents[1])
+
+    def run(part):
+        ((_, _, *words),) = runpy.run_path(HERE / "cuda_parts.py")["commands"](
+            part, True, tmp_path, []
+        )
+        status, out, err = cli(*words)
+        assert status == 0, out + err
+        return pd.read_csv(tmp_path / part / "summary.csv")
+
+    return run
 
 
 def test_the_tests_part(tmp_path):
@@ -44,17 +63,15 @@ def test_the_matrix_part(tmp_path):
     assert "back to back" in page and "Triton's interpreter" in page
 
 
-def test_the_comparison_part_holds_one_format_under_two_engines(tmp_path):
-    run_part("comparison", tmp_path)
-    summary = pd.read_csv(tmp_path / "comparison/summary.csv")
+def test_the_comparison_part_holds_one_format_under_two_engines(compare_part):
+    summary = compare_part("comparison")
     assert list(summary["engine"]) == ["emulated", "triton"]
     assert summary["export_loss"][0] == pytest.approx(summary["export_loss"][1], rel=1e-6)
     assert "Triton's interpreter" in summary["detail"][1]
 
 
-def test_the_compiled_part(tmp_path):
-    run_part("compiled", tmp_path)
-    (row,) = pd.read_csv(tmp_path / "compiled/summary.csv").itertuples()
+def test_the_compiled_part(compare_part):
+    (row,) = compare_part("compiled").itertuples()
     assert row.compile_seconds > 0 and row.tokens_per_s > 0 and row.export_loss < row.initial_loss
 
 
@@ -63,7 +80,7 @@ def test_the_full_size_commands_parse(part, tmp_path):
     ((_, _, name, *words),) = runpy.run_path(HERE / "cuda_parts.py")["commands"](
         part, False, tmp_path, []
     )
-    options = cli.commands[name].make_context(name, list(map(str, words))).params
+    options = group.commands[name].make_context(name, list(map(str, words))).params
     settings = built(CompareSettings, options)
     assert (HERE.parents[1] / settings.model).exists() and settings.compile == (part == "compiled")
 
@@ -96,3 +113,22 @@ def test_a_frozen_forward_stays_within_its_ops_and_bytes(name, monkeypatch):
     ops, _, moved = script["counted"](script["forward"], backend_or_skip(name, "triton"))
     most_ops, most_mb, _ = script["TARGETS"][name]
     assert 3 <= ops <= most_ops and 100 <= moved / 1e6 <= most_mb
+
+
+def test_a_stored_report_keeps_its_table_its_command_and_only_the_plots_named(tmp_path):
+    qr.load_report(HERE.parent / "reports/format-1").save(tmp_path / "whole")
+    kept = tmp_path / "kept"
+    runpy.run_path(HERE / "keep_report.py")["keep"](tmp_path / "whole", kept, "memory")
+    assert {path.name for path in kept.rglob("*.*")} == {"summary.csv", "report.md", "memory.svg"}
+    page = (kept / "report.md").read_text()
+    assert page.count("](plots/") == 1 and "| dense |" in page and "qrotary-bench compare" in page
+
+
+def test_the_check_of_two_commits_sees_one_bit_and_no_time():
+    differences = runpy.run_path(HERE / "same_results.py")["differences"]
+    old = {"run": {"steps": [{"loss": 1.0, "seconds": 2.0}], "kl": 0.0}}
+    new = {"run": {"steps": [{"loss": math.nextafter(1, 2), "seconds": 3.0}]}}
+    assert differences(old, new) == [
+        "/run/steps/0/loss: 1.0, then 1.0000000000000002",
+        "/run/kl: 0.0, then 'absent'",
+    ]

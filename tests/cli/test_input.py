@@ -1,6 +1,8 @@
 import http.server
 import json
 import os
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -8,14 +10,23 @@ import pytest
 import torch
 from support import hf_config, hf_model
 
+from qrotary_bench.cli.main import cli as group
+
 
 class MakesAFolder:
     def __reduce__(self):
         return os.mkdir, ("qrotary-results",)
 
 
-@pytest.fixture
-def files(cli):
+@pytest.fixture(scope="module")
+def bad_files(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("bad"))
+        write_bad_files()
+        return Path.cwd()
+
+
+def write_bad_files():
     Path("short.txt").write_text("Too little.")
     Path("typo.toml").write_text("stepz = 3")
     Path("broken.toml").write_text("steps: 3")
@@ -73,7 +84,8 @@ def files(cli):
         ("--python fp16=/no/python", "not a program"),
     ],
 )
-def test_bad_input_exits_2_in_a_line(cli, files, words, message, monkeypatch):
+def test_bad_input_exits_2_in_a_line(cli, bad_files, words, message, monkeypatch):
+    monkeypatch.chdir(bad_files)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     status, out, err = cli("compare", "--model", "tiny", *words.split())
     assert (status, out) == (2, "")
@@ -159,3 +171,20 @@ def test_estimate_and_pick(cli):
         status == 1 and "Nothing fits" in err and not any(row["chosen"] for row in json.loads(out))
     )
     assert cli("pick", *model, "--memory", "24")[0] == 2
+
+
+HELP = """
+import contextlib, sys
+from qrotary_bench.cli.main import cli, main
+for words in ([], *([name] for name in cli.commands)):
+    sys.argv = ["qrotary-bench", *words, "--help"]
+    with contextlib.suppress(SystemExit):
+        main()
+print("torch" in sys.modules)
+"""
+
+
+def test_importing_and_help_do_not_import_torch():
+    out = subprocess.check_output([sys.executable, "-c", HELP], text=True)
+    assert out.count("Usage: qrotary-bench") == 1 + len(group.commands) and "--active-blocks" in out
+    assert out.splitlines()[-1] == "False"

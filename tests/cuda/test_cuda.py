@@ -9,10 +9,10 @@ import torch
 from support import VARIANTS, Net, error, frozen_layer, rotating, train, uncalibrated, wait_for
 
 import qrotary_bench as qr
-from qrotary_bench import head_loss
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.bench.clock import timed
+from qrotary_bench.machine.clock import timed
 from qrotary_bench.testing import check_backend
+from qrotary_bench.training import head_loss
 
 pytestmark = [pytest.mark.cuda, uncalibrated]
 

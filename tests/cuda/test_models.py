@@ -8,7 +8,7 @@ from support import changed, error, hf_model, loss_of, rotating, snapshot, train
 from user_loops import make_trainer
 
 import qrotary_bench as qr
-from qrotary_bench import compilations
+from qrotary_bench.machine import compilations
 
 pytestmark = pytest.mark.cuda
 

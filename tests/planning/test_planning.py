@@ -5,38 +5,39 @@ from pathlib import Path
 
 import pytest
 import torch
+from runs import rotary_step
 from support import hf_config, hf_model
 
 import qrotary_bench as qr
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.bench.defaults import with_device
-from qrotary_bench.bench.learner import Learner
-from qrotary_bench.bench.ledger import Ledger
-from qrotary_bench.bench.memory import Meter, full_batches
-from qrotary_bench.bench.rotary_method import RotaryMethod
-from qrotary_bench.bench.settings import StepSettings
+from qrotary_bench.memory.allocations import AllocationLog
+from qrotary_bench.memory.meter import StepMeter
+from qrotary_bench.planning import runtime
 from qrotary_bench.planning.costs import Costs
 from qrotary_bench.planning.pick import Search
 from qrotary_bench.planning.runtime import cuda_need
 from qrotary_bench.planning.scores import Score
-from qrotary_bench.planning.settings import parse_size
-from qrotary_bench.rotary.assembly import Assembly
-from qrotary_bench.workload.checkpoint import Checkpoint
+from qrotary_bench.units import parse_size
 
 WIDE = {"hidden_size": 128, "vocab_size": 3000, "num_hidden_layers": 4}
 SEVEN_B = {"hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 32000}
 SEVEN_B.update(num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=32)
 
 
+MEASURE_RUNTIME = runtime._measure  # Before the stand-in of `conftest.py` replaces it.
+
+
 def real_peak(folder, spec, options):
-    settings, checkpoint = with_device(StepSettings(**options)), Checkpoint(folder)
-    with Ledger(torch.device("cpu")) as ledger:
-        assembly = Assembly(checkpoint.skeleton("cpu"), build_backend(spec), settings.rotation())
-        method = RotaryMethod(assembly, checkpoint, None)
-        meter = Meter(Learner(method, settings, 1e-3), ledger)
-        for count in method.heavy_positions(0):
-            meter.steps(full_batches(settings, 3000), count, lambda: None)
-    return sum(ledger.peak().values())
+    with AllocationLog(torch.device("cpu")) as log:
+        step, batches = rotary_step(folder, spec, **options)
+        for count in step.method.heavy_positions(0):
+            StepMeter(step, log).steps(batches, count, lambda: None)
+    return sum(log.peak().values())
+
+
+def test_a_workers_own_memory_is_measured_in_a_process_like_it(monkeypatch):
+    monkeypatch.setattr(runtime, "_FALLBACK_BYTES", 0)
+    assert 200 * 2**20 < MEASURE_RUNTIME() < 4 * 2**30
 
 
 @pytest.mark.filterwarnings("ignore:.*no calibration data")
@@ -73,7 +74,7 @@ def test_costs_extend_to_shapes_that_were_not_sampled(spec, kind):
 def test_skipping_16_bit_products_changes_no_cost(spec, kind, monkeypatch):
     costs = Costs(build_backend(spec), torch.device("cpu"), torch.bfloat16)
     skipped = costs.bytes(kind, 320, 64, 8)
-    monkeypatch.setattr("qrotary_bench.planning.costs._SkipsMatmuls", Ledger)
+    monkeypatch.setattr("qrotary_bench.planning.costs._SkipsMatmuls", AllocationLog)
     assert skipped == max(costs._measure(kind, 320, 64, 8)) > 0
 
 
@@ -96,9 +97,9 @@ def test_a_7b_config_for_a_gpu_that_need_not_be_here():
 
 
 def test_with_no_gpu_the_estimate_and_the_need_hold_for_the_runs_on_an_h200():
-    root, names = Path(__file__).parents[2], ["dense", "bf16", "bnb-nf4"]
+    root, names = Path(__file__).parents[1], ["dense", "bf16", "bnb-nf4"]
     options = {"batch_size": 8, "seq_len": 1024, "checkpointing": True, "interval": 2}
-    model, real = root / "tests/benchmarks/llama_1b.json", qr.load_report(root / "reports/h200")
+    model, real = root / "benchmarks/llama_1b.json", qr.load_report(root / "reports/recorded/h200")
     for row in qr.estimate(model, backends=names, device="cuda:7", **options).itertuples():
         run = real.summary.set_index("backend").loc[row.backend]
         assert row.peak_device_bytes == pytest.approx(run.peak_device_bytes, rel=0.05)

@@ -12,6 +12,7 @@ import qrotary_bench as qr
 from qrotary_bench.reports.plots import pareto_front
 from qrotary_bench.reports.regressions import changes
 
+RECORDED = Path(__file__).with_name("recorded")
 DENSE = {"label": "dense"}
 GPU = {"cpu": "x", "instructions": "AVX2", "cores": 8, "threads": 8, "gpu": "Some GPU"}
 
@@ -25,8 +26,8 @@ def test_format_1_opens_whole():
     assert len(report.steps) == 2 * 4 and len(report.layers) == 2 * 30
 
 
-def test_every_committed_report_opens():
-    folders = [path.parent for path in (Path(__file__).parents[2] / "reports").glob("*/runs")]
+def test_the_records_of_real_studies_open():
+    folders = [path.parent for path in RECORDED.glob("*/runs")]
     assert folders
     for folder in folders:
         stored = pd.read_csv(folder / "summary.csv")["export_loss"]
@@ -210,7 +211,7 @@ def test_the_page_in_a_browser(results, width, tmp_path):
 
 
 def test_a_sliver_of_memory_does_not_outweigh_a_much_lower_kl():
-    report = qr.load_report(Path(__file__).parents[2] / "reports" / "gsm8k")
+    report = qr.load_report(RECORDED / "gsm8k")
     table = report.summary.set_index("backend").loc[["msamp-fp8", "bnb-blockwise"]]
     assert (
         table["peak_device_bytes"].is_monotonic_increasing and table["kl"].is_monotonic_decreasing

@@ -6,7 +6,7 @@ import torch
 from support import Net, hf_model, loss_of, needs_new_torch, rotating, tokens, train, uncalibrated
 
 import qrotary_bench as qr
-from qrotary_bench import compilations
+from qrotary_bench.machine import compilations
 
 pytestmark = [needs_new_torch, uncalibrated]
 

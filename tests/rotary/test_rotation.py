@@ -21,7 +21,7 @@ from support import (
 from torch import nn
 
 import qrotary_bench as qr
-from qrotary_bench.bench.ledger import Ledger
+from qrotary_bench.memory.allocations import AllocationLog
 
 exactly = {"rtol": 0, "atol": 0}
 
@@ -194,6 +194,8 @@ def test_a_state_of_other_settings_or_a_later_format_is_refused():
         qr.rotate(Net(), "fp16", interval=6).load_state_dict(state)
     with pytest.raises(qr.InputError, match="upgrade"):
         qr.rotate(Net(), "fp16", interval=5).load_state_dict({**state, "format_version": 2})
+    with pytest.raises(qr.InputError, match="not a rotation's state"):
+        qr.rotate(Net(), "fp16", interval=5).load_state_dict(Net().state_dict())
 
 
 def test_a_state_of_format_1_goes_on_where_it_was():
@@ -281,10 +283,10 @@ def test_a_failed_rotate_names_the_layer_and_restores_the_model(master):
 def test_wrapping_leaves_the_rng_alone_and_adds_at_most_one_layer():
     model = Net(blocks=8, width=128)
     rng, size = torch.get_rng_state(), sum(p.nbytes for p in model.parameters())
-    with Ledger(torch.device("cpu")) as ledger:
-        ledger.tag(model.parameters(), "weights")
+    with AllocationLog(torch.device("cpu")) as log:
+        log.tag(model.parameters(), "weights")
         qr.rotate(model, "fp16")
-    assert size <= sum(ledger.peak().values()) <= size + 128 * 256 * 4
+    assert size <= sum(log.peak().values()) <= size + 128 * 256 * 4
     assert torch.equal(torch.get_rng_state(), rng)
 
 
@@ -296,7 +298,7 @@ def test_without_a_master_the_surviving_share_is_reported(lr, low, high):
 
 
 def test_the_next_masters_are_prefetched(monkeypatch):
-    from qrotary_bench.rotary.masters import DiskMaster
+    from qrotary_bench.rotary.weights.masters import DiskMaster
 
     model, _, optimizer = rotating(interval=2, order="ascending")
     fetched = []

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qrotary_bench import compat
 from qrotary_bench.backends.engines.base import FP8_EMULATED, Matrix
 from qrotary_bench.backends.engines.emulated import Emulated, EmulatedInt8
 from qrotary_bench.backends.fp8.window import AmaxWindow
-from qrotary_bench.backends.requirements import import_problem
 from qrotary_bench.backends.rounding import Fp8Rounding, Int8Rounding, LlmInt8Rounding
-from qrotary_bench.kernels.int8_gemm import integer_gemm
+from qrotary_bench.kernels.cpu.int8_gemm import integer_gemm
+from qrotary_bench.machine import compat
+from qrotary_bench.machine.requirements import import_problem
 
 _EMULATES = {
     Fp8Rounding: FP8_EMULATED,
@@ -42,19 +42,19 @@ class Fused(Emulated):
         return _decoded(weight, dtype)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
-        from qrotary_bench.kernels import tiled
+        from qrotary_bench.kernels.cpu import tiled
 
         return tiled.linear(self.rounded_input(x, weight), weight.stored(), bias)
 
     def input_grad(self, grad: Tensor, weight: Matrix) -> Tensor:
-        from qrotary_bench.kernels import tiled
+        from qrotary_bench.kernels.cpu import tiled
 
         return tiled.input_grad(self.rounded_grad(grad, weight), weight.stored())
 
     def rounded_fp8(
         self, rounding: Fp8Rounding, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
     ) -> Tensor:
-        from qrotary_bench.kernels.fp8_round import round_to_fp8
+        from qrotary_bench.kernels.cpu.fp8_round import round_to_fp8
 
         if rounding.span == "block":
             return rounding.rounded(x, dtype)
@@ -84,7 +84,7 @@ class FusedInt8(EmulatedInt8):
     def product(
         self, rounding: Int8Rounding, x: Tensor, before: Tensor, codes: Tensor, after: Tensor
     ) -> Tensor:
-        from qrotary_bench.kernels import int8_rows
+        from qrotary_bench.kernels.cpu import int8_rows
 
         gemm = integer_gemm()
         # oneDNN misreads the strides of a matrix with one row or one column.
@@ -105,6 +105,6 @@ def _problem(device: torch.device) -> str | None:
 
 
 def _decoded(weight: Matrix, dtype: torch.dtype) -> Tensor:
-    from qrotary_bench.kernels import tiled
+    from qrotary_bench.kernels.cpu import tiled
 
     return tiled.decode(weight.stored()).to(dtype)

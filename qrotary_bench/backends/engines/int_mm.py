@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qrotary_bench import compat
 from qrotary_bench.backends.engines.base import UNFUSED
 from qrotary_bench.backends.engines.emulated import EmulatedInt8
 from qrotary_bench.backends.engines.self_check import SelfChecked
 from qrotary_bench.backends.padding import padded
-from qrotary_bench.backends.requirements import gpu_problem
+from qrotary_bench.machine import compat
+from qrotary_bench.machine.requirements import gpu_problem
 
 
 class IntMm(SelfChecked, EmulatedInt8):

@@ -3,18 +3,14 @@
 from typing import Any
 
 from qrotary_bench.backends.engines import (
-    bnb_vendor,
     emulated,
     fused,
     int_mm,
-    msamp_vendor,
     scaled_mm,
-    te_vendor,
-    torch_vendor,
-    torchao_vendor,
     triton,
 )
 from qrotary_bench.backends.engines.base import Engine
+from qrotary_bench.backends.engines.vendors import bnb, msamp, te, torch, torchao
 
 # Several may share a name, if no format is served by two of them.
 ENGINES: tuple[Engine, ...] = (
@@ -23,14 +19,14 @@ ENGINES: tuple[Engine, ...] = (
     triton.TritonInt8(),
     fused.Fused(),
     fused.FusedInt8(),
-    torch_vendor.TorchVendor(),
-    bnb_vendor.BnbBlockwiseVendor(),
-    bnb_vendor.Bnb4bitVendor(),
-    bnb_vendor.BnbInt8Vendor(),
-    torchao_vendor.TorchaoVendor(),
-    msamp_vendor.MsampVendor(),
-    te_vendor.TeVendor(),
-    te_vendor.TeBlockVendor(),
+    torch.TorchVendor(),
+    bnb.BnbBlockwiseVendor(),
+    bnb.Bnb4bitVendor(),
+    bnb.BnbInt8Vendor(),
+    torchao.TorchaoVendor(),
+    msamp.MsampVendor(),
+    te.TeVendor(),
+    te.TeBlockVendor(),
     # These two multiply in the compute dtype, so they gain nothing on a vendor's engine.
     triton.TritonFloats(),
     triton.TritonFp8Blocks(),

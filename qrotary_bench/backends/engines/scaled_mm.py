@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qrotary_bench import compat
 from qrotary_bench.backends.engines.base import FP8_EMULATED, UNFUSED, Matrix
 from qrotary_bench.backends.engines.self_check import SelfChecked
 from qrotary_bench.backends.fp8.cast import E4M3, encode
 from qrotary_bench.backends.fp8.gemm import matmul
-from qrotary_bench.backends.requirements import gpu_problem
 from qrotary_bench.backends.rounding import Fp8Rounding
+from qrotary_bench.machine import compat
+from qrotary_bench.machine.requirements import gpu_problem
 
 
 class ScaledMm(SelfChecked):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.engines.base import Engine, Matrix
-from qrotary_bench.backends.trial import trial_problem
+from qrotary_bench.kernels.trial import trial_problem
 
 # In sixteens, as models are, but with a partial block each way.
 _TOKENS, _SHAPE = 37, (272, 528)

@@ -15,8 +15,8 @@ from qrotary_bench.backends.fp8.gemm import ROW_SCALES, matmul, ones
 from qrotary_bench.backends.fp8.window import AmaxWindow
 from qrotary_bench.backends.padding import cropped, padded
 from qrotary_bench.backends.rounding import FP8_BLOCK, Fp8Rounding, Int8Rounding
-from qrotary_bench.backends.trial import triton_problem
 from qrotary_bench.kernels.coded import Coded, byte_table
+from qrotary_bench.kernels.trial import triton_problem
 
 _RULES: dict[Any, str] = {msamp_scale: "log2", te_scale: "exact", te_block_scale: "power"}
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qrotary_bench import compat
 from qrotary_bench.backends.padding import cropped, padded
+from qrotary_bench.machine import compat
 
 ROW_SCALES = (
     "Row scales are fused into the GEMM in bf16, for widths in sixteens. Otherwise they take "

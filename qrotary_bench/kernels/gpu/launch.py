@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from qrotary_bench import compilations
+from qrotary_bench.machine import compilations
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 

@@ -1,0 +1,1 @@
+"""The `vendor` engine: each format on its own library's kernels."""

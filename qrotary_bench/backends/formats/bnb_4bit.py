@@ -1,0 +1,81 @@
+import dataclasses
+import functools
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.formats.bnb_blockwise import check_block_size, dynamic_table
+from qrotary_bench.backends.packed import Packed, Shape, checked
+from qrotary_bench.errors import InputError
+from qrotary_bench.kernels.coded import Coded
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Bnb4bit(Backend):
+    """Two codes to a byte, with one absmax per `block_size` weights.
+
+    `double_quant` stores the absmax values themselves in 8 bits, as QLoRA does.
+    """
+
+    library = "bitsandbytes"
+    quant_type: ClassVar[str]
+
+    block_size: int = 64
+    double_quant: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_block_size(self.block_size, smallest=32)
+        if not isinstance(self.double_quant, bool):
+            raise InputError(f"double_quant must be true or false, not {self.double_quant!r}.")
+
+    def pack(self, weight: Tensor) -> Packed:
+        self.require(weight.device)
+        from bitsandbytes.functional import quantize_4bit
+
+        codes, state = quantize_4bit(
+            checked(weight).float().contiguous(),
+            blocksize=self.block_size,
+            compress_statistics=self.double_quant,
+            quant_type=self.quant_type,
+        )
+        if self.double_quant:
+            return codes, state.absmax, state.state2.absmax, state.offset
+        return codes, state.absmax
+
+    def stored(self, packed: Packed, shape: Shape) -> Coded:
+        table = _table(self.quant_type, packed[0].device)
+        return Coded(packed[0], table, self._absmax(packed), shape, self.block_size, wraps=True)
+
+    def _absmax(self, packed: Packed) -> Tensor:
+        if not self.double_quant:
+            return packed[1]
+        from bitsandbytes.functional import dequantize_blockwise
+
+        _, codes, absmax, offset = packed
+        table = dynamic_table(codes.device)
+        return dequantize_blockwise(codes, absmax=absmax, code=table, blocksize=256).add_(offset)
+
+
+class BnbNf4(_Bnb4bit):
+    """bitsandbytes' 4-bit NormalFloat, QLoRA's format."""
+
+    name = "bnb-nf4"
+    quant_type = "nf4"
+
+
+class BnbFp4(_Bnb4bit):
+    """bitsandbytes' 4-bit float."""
+
+    name = "bnb-fp4"
+    quant_type = "fp4"
+
+
+@functools.cache
+def _table(quant_type: str, device: torch.device) -> Tensor:
+    from bitsandbytes.functional import get_4bit_type
+
+    with torch.inference_mode(False):
+        return get_4bit_type(quant_type, device=device).float()

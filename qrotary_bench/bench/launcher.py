@@ -1,0 +1,170 @@
+"""Starting a worker, sleeping while it runs, and telling how it ended."""
+
+import contextlib
+import json
+import os
+import queue
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from qrotary_bench.bench.job import Job
+
+_LOG_CHARACTERS = 8000
+_SECRETS = re.compile(r"hf_[A-Za-z0-9]{16,}|(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+")
+
+
+class StoppedLauncherError(Exception):
+    """The comparison is ending, so this run has no result."""
+
+
+class Launcher:
+    """Runs jobs, from any thread. No worker outlives its call."""
+
+    def __init__(self) -> None:
+        self._running: set[Any] = set()
+        self._lock, self._stopped = threading.Lock(), False
+
+    def run(
+        self, job: Job, python: str | None, on_progress: Callable[[str, float], None]
+    ) -> dict[str, Any]:
+        """The worker's result, or a status that says why there is none."""
+        kills = _oom_kills()
+        with tempfile.TemporaryFile(dir=job.scratch) as log:
+            try:
+                process = self._start(job, python, log)
+            except OSError as error:
+                detail = f"Cannot start {python}: {error.strerror}. Check --python."
+                return {"status": "unavailable", "detail": detail}
+            try:
+                result = _converse(process, job, on_progress)
+            finally:
+                with self._lock:
+                    self._running.remove(process)
+                _stop(process)
+            text = _tail(log)
+        if result is None and self._stopped:
+            raise StoppedLauncherError
+        result = result or _death(process.returncode, _oom_kills() > kills, text)
+        if result["status"] != "ok":
+            result.update(log=_scrubbed(text), detail=_scrubbed(result["detail"]))
+        return result
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for process in self._running:
+                _kill(process)
+
+    def _start(self, job: Job, python: str | None, log: IO[bytes]) -> Any:
+        with self._lock:
+            if self._stopped:
+                raise StoppedLauncherError
+            process = start_worker(python, job.scratch, _environment(own=python is None), log)
+            self._running.add(process)
+        return process
+
+
+def start_worker(
+    python: str | None, folder: str, environment: dict[str, str], log: IO[bytes]
+) -> Any:
+    return subprocess.Popen(
+        [python or sys.executable, "-m", "qrotary_bench.bench.worker"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        cwd=folder,  # Not the user's folder, whose files could shadow modules.
+        env=environment,
+        start_new_session=True,  # Ctrl-C goes to the parent alone, which cleans up.
+    )
+
+
+def _converse(
+    process: Any, job: Job, on_progress: Callable[[str, float], None]
+) -> dict[str, Any] | None:
+    lines: queue.Queue[bytes] = queue.Queue()
+    threading.Thread(target=_pump, args=(process.stdout, lines), daemon=True).start()
+    with contextlib.suppress(OSError):
+        process.stdin.write(job.to_json().encode() + b"\n")
+        process.stdin.flush()
+    try:
+        while line := lines.get(timeout=job.settings.timeout):
+            if line.startswith(b'{"result"'):
+                return json.loads(line)["result"]
+            if line.startswith(b'{"phase"'):
+                on_progress(*json.loads(line).values())
+    except queue.Empty:
+        detail = (
+            f"No progress for {job.settings.timeout:g} s. If steps are that slow, raise --timeout."
+        )
+        return {"status": "timeout", "detail": detail}
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(timeout=10)
+    return None
+
+
+def _pump(stream: IO[bytes], lines: "queue.Queue[bytes]") -> None:
+    with stream:
+        for line in stream:
+            if line.endswith(b"\n"):
+                lines.put(line)
+    lines.put(b"")
+
+
+def _kill(process: Any) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
+
+
+def _stop(process: Any) -> None:
+    _kill(process)
+    process.wait()
+    with contextlib.suppress(OSError):
+        process.stdin.close()
+
+
+def _death(code: int, out_of_memory: bool, log: str) -> dict[str, Any]:
+    last = log.strip().rpartition("\n")[2][:300]
+    if code == -9 and out_of_memory:
+        detail = "The system killed it for lack of memory. Try --checkpointing, or a smaller batch."
+        return {"status": "oom", "detail": detail}
+    if "No module named" in last:
+        detail = f"{last}. Install qrotary-bench and its pins in that interpreter."
+        return {"status": "unavailable", "detail": detail}
+    cause = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+    return {
+        "status": "crashed",
+        "detail": f"The worker {cause}. {last if code > 0 else ''}".strip(),
+    }
+
+
+def _environment(own: bool) -> dict[str, str]:
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1"}  # Or bitsandbytes would look for kernels.
+    if own:  # It must find what this process finds, such as a plug-in beside a script.
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).absolute()) for p in sys.path)
+    return environment
+
+
+def _oom_kills() -> int:
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path("/proc/vmstat").read_text().split("oom_kill ")[1].split()[0])
+    return 0
+
+
+def _tail(log: IO[bytes]) -> str:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_CHARACTERS))
+    return log.read().decode(errors="replace")
+
+
+def _scrubbed(text: str) -> str:
+    """Records get shared, so no access token may reach one."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and re.search("TOKEN$|SECRET|PASSWORD|_KEY$", name):
+            text = text.replace(value, "***")
+    return _SECRETS.sub("***", text)

@@ -1,0 +1,135 @@
+"""Rows from JSON: one value a line, a list, or values one after another. Read as a stream."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from qrotary_bench.data.columns import DataRow, is_row
+from qrotary_bench.data.options import ReadOptions
+from qrotary_bench.text_files import MAX_ROW_CHARACTERS, TextFile, problem, too_long
+
+MAX_NESTING = 100
+
+# Between rows: commas, comment lines, and the fence of a block pasted from a chat.
+_GAP = re.compile(r"(?:[\s,]+|(?:```|//|#)[^\n]*\n|```\Z)*")
+
+
+def json_rows(file: TextFile, options: ReadOptions) -> Iterator[DataRow]:
+    path = file.path
+    for index, (line, value) in enumerate(_values(file)):
+        if _depth_exceeds(value, MAX_NESTING):
+            raise _too_deep(path, line)
+        rows = _unwrapped(value, options) if index == 0 else None
+        if rows is not None:
+            yield from (DataRow(f"{path}, row {n}", _as_row(row)) for n, row in enumerate(rows, 1))
+        else:
+            yield DataRow(f"{path}, line {line}", _as_row(value))
+
+
+def _as_row(value: Any) -> Any:
+    if isinstance(value, list):
+        return {"messages": value}
+    return {"text": value} if type(value) is str else value
+
+
+def _unwrapped(value: Any, options: ReadOptions) -> list[Any] | None:
+    """The rows of a file that is one object: around a list, or column by column as pandas saves."""
+    if not isinstance(value, dict) or not value:
+        return None
+    columns = [list(c.values()) if isinstance(c, dict) else c for c in value.values()]
+    if not is_row(value, options):
+        lists = [item for item in value.values() if isinstance(item, list) and item]
+        lists = [item for item in lists if isinstance(item[0], dict)]
+        return lists[0] if len(lists) == 1 else None
+    if all(isinstance(c, list) and c and len(c) == len(columns[0]) for c in columns):
+        if not any(isinstance(column[0], dict) for column in columns):
+            return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
+    return None
+
+
+class _Number(str):
+    """A number as it was typed: 1.50 stays 1.50."""
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for key, value in pairs:
+        if row.setdefault(key, value) != value:
+            raise ValueError(f"the key {key!r} appears twice")
+    return row
+
+
+def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
+    """Top-level values with their lines. A list that opens the file gives its items instead."""
+    decoder = json.JSONDecoder(
+        object_pairs_hook=_unique,
+        parse_int=_Number,
+        parse_float=_Number,
+        parse_constant=lambda _: None,
+    )
+    path, source, text, at, line = file.path, file.pieces(), "", 0, 1
+    first, in_list, ended = True, False, False
+
+    def read_more() -> None:
+        nonlocal text, at, ended
+        text, at = text[at:], 0
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise too_long(path, line)
+        goal = min(2 * len(text), MAX_ROW_CHARACTERS)  # Doubling keeps a long row linear.
+        while not ended and len(text) <= goal:
+            piece = next(source, "")
+            text, ended = text + piece, not piece
+
+    while True:
+        gap = _GAP.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, gap), gap
+        if len(text) - at < 256 and not ended:
+            read_more()
+            continue
+        if at == len(text):
+            break
+        if first and text[at] == "[" and not _is_conversation(text[at : at + 256]):
+            first, in_list, at = False, True, at + 1
+            continue
+        if in_list and text[at] == "]":
+            first, in_list, at = True, False, at + 1
+            continue
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            cut_short = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
+            if cut_short and not ended:
+                read_more()
+                continue
+            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            later = text.count("\n", at, error.pos)
+            cause += f" of line {line + later}" if later else ""
+            raise problem(path, line, f"not valid JSON ({cause}). Repair this row.") from error
+        except RecursionError as error:
+            raise _too_deep(path, line) from error
+        except ValueError as error:
+            raise problem(path, line, f"{error}. Keep one of the two.") from error
+        yield line, value
+        first, line, at = False, line + text.count("\n", at, end), end
+    if in_list:
+        raise problem(path, line, "the list never ends, so the file is cut short. Copy it again.")
+
+
+def _is_conversation(start: str) -> bool:
+    return bool(re.match(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"', start))
+
+
+def _depth_exceeds(value: Any, limit: int) -> bool:
+    level = [value]
+    for _ in range(limit + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return False
+        level = [c for item in level for c in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def _too_deep(path: Path, line: int) -> Exception:
+    return problem(path, line, f"values nest over the limit of {MAX_NESTING} levels. Flatten them.")

@@ -1,0 +1,27 @@
+"""How a user's files are to be read."""
+
+import dataclasses
+
+from qrotary_bench.errors import InputError
+from qrotary_bench.options import option
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    encoding: str | None = option(None, "The files' encoding. Default: detected.")
+    text_column: str | None = option(None, "The column of plain text.")
+    prompt_column: str | None = option(None, "The column of prompts.")
+    answer_column: str | None = option(None, "The column of answers.")
+    messages_column: str | None = option(None, "The column of chats.")
+    loss_on: str = option(
+        "answers", "The tokens that the loss falls on.", choices=("answers", "all")
+    )
+    no_chat_template: bool = option(False, "Do not use the tokenizer's chat template.")
+
+    def __post_init__(self) -> None:
+        if bool(self.prompt_column) != bool(self.answer_column):
+            raise InputError("Give --prompt-column and --answer-column together.")
+        if sum(map(bool, (self.text_column, self.prompt_column, self.messages_column))) > 1:
+            raise InputError(
+                "Give only one of --text-column, --prompt-column and --messages-column."
+            )

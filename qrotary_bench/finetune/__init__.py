@@ -1,0 +1,1 @@
+"""`train`: one whole fine-tune, with checkpoints and an export."""

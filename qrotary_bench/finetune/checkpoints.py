@@ -1,0 +1,89 @@
+"""Finding, checking, publishing and pruning checkpoints. `snapshot` knows what is in one."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from qrotary_bench.errors import InputError, one_line
+from qrotary_bench.files import digest_of, publish
+from qrotary_bench.finetune.run_folder import RunFolder
+from qrotary_bench.format_versions import readable_version
+
+FORMAT_VERSION = 1
+
+_MANIFEST = "checkpoint.json"
+
+
+class _DamagedError(Exception):
+    pass
+
+
+class Checkpoints:
+    def __init__(self, folder: RunFolder, keep: int) -> None:
+        self._folder, self._keep = folder, keep
+        self._damaged: set[Path] = set()
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        found = self._folder.checkpoints.glob("step-*")
+        numbered = [path for path in found if re.fullmatch(r"step-[0-9]+", path.name)]
+        return sorted(numbered, key=lambda path: -int(path.name[5:]))
+
+    def newest_whole(self, say: Callable[[str], None]) -> tuple[Path, dict[str, Any]] | None:
+        """With its manifest. None if there is no checkpoint at all."""
+        for path in self.paths():
+            try:
+                return path, _verified(path)
+            except _DamagedError as error:
+                self._damaged.add(path)
+                say(f"Passing over {path}: {error}.")
+        if self._damaged:
+            raise InputError(
+                f"No checkpoint in {self._folder.checkpoints} is whole. Copy one there again, or "
+                "give another --out to start anew."
+            )
+        return None
+
+    def save(self, step: int, facts: dict[str, Any], write: Callable[[Path], None]) -> Path:
+        """Every rank calls it, and `write`s its own files. Old ones go only once it is whole."""
+        folder, ranks = self._folder, self._folder.ranks
+        partial = folder.partial / f"step-{step:06d}"
+        target = folder.checkpoints / partial.name
+        try:
+            partial.mkdir(exist_ok=True)
+            write(partial)
+            ranks.wait()
+            if ranks.rank == 0:
+                files = {path.name: digest_of([path]) for path in sorted(partial.iterdir())}
+                manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
+                (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+                if target in self._damaged:
+                    folder.discard(target)
+                    self._damaged.remove(target)
+                publish(partial, target)
+                for old in [p for p in self.paths() if p not in self._damaged][self._keep :]:
+                    folder.discard(old)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise OSError(f"Cannot write {target}: {error.strerror or error}.") from error
+        ranks.wait()
+        return target
+
+
+def _verified(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((path / _MANIFEST).read_bytes())
+        if readable_version(manifest, FORMAT_VERSION, path) is None:
+            raise _DamagedError(f"its {_MANIFEST} has no format version")
+        for name, digest in manifest["files"].items():
+            if digest_of([path / Path(name).name]) != digest:
+                raise _DamagedError(f"{name} has changed since it was written")
+        dict(manifest["settings"]), manifest["model"]["digest"], manifest["data"]["digest"]
+    except InputError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise _DamagedError(f"it is damaged ({one_line(error)})") from error
+    return manifest

@@ -1,0 +1,124 @@
+"""`train` from its settings to its record: the checks, then a new or a resumed fine-tune."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.errors import FailedError, InputError, NonFiniteError
+from qrotary_bench.files import slug
+from qrotary_bench.finetune import results
+from qrotary_bench.finetune.checkpoints import Checkpoints
+from qrotary_bench.finetune.fine_tune import FineTune
+from qrotary_bench.finetune.run_folder import RunFolder
+from qrotary_bench.finetune.settings import TrainSettings
+from qrotary_bench.machine.disk import lack_of_room
+from qrotary_bench.machine.ranks import LostRankError, Ranks, joined, own_device
+from qrotary_bench.progress import ProgressListener, Silent
+from qrotary_bench.reports.records import differences
+from qrotary_bench.reports.results_folder import RESULTS
+from qrotary_bench.training.defaults import placed
+from qrotary_bench.training.inputs import PreparedInputs, prepare
+
+
+def run_training(
+    settings: TrainSettings, listener: ProgressListener
+) -> tuple[Path, dict[str, Any]] | None:
+    """The model's folder and the run's record; None on a rank other than 0."""
+    epochs = settings.checked_epochs()
+    name = slug(f"train-{Path(settings.model).name}-{settings.backend}")
+    out = Path(settings.out).expanduser() if settings.out else RESULTS / name
+    settings, placement = placed(settings, own_device(settings.device))
+    placement.make_current()
+    with joined(placement.device, settings.timeout) as ranks:
+        build_backend(settings.backend, settings.engine).engine_on(placement.device)
+        folder = RunFolder(out, ranks)
+        with folder.opened(settings.master_dir) as scratch:
+            settings = dataclasses.replace(settings, master_dir=str(scratch))
+            inputs = _settled(prepare(settings, placement, scratch, epochs, ranks.count), ranks)
+            record = _run(inputs, folder, Silent() if ranks.rank else listener)
+    return (folder.model, record) if record and folder.ranks.rank == 0 else None
+
+
+def _settled(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInputs[TrainSettings]:
+    """With its one rate, once the ranks agree on everything."""
+    settings = dataclasses.replace(inputs.settings, lr=inputs.settings.lr or (inputs.default_lr,))
+    if settings.steps and settings.warmup_steps >= settings.steps:
+        raise InputError(f"--warmup-steps must be fewer than the run's {settings.steps} steps.")
+    chosen = inputs.shared["settings"]
+    chosen.update(lr=list(settings.lr), ranks=ranks.count)
+    del chosen["device"], chosen["epochs"]  # A run may move, and the steps say how long it is.
+    facts = {k: v for k, v in chosen.items() if k not in ("model", "data", "eval_data")}
+    facts.update({part: inputs.shared[part]["digest"] for part in ("model", "data")})
+    facts.update(resume=settings.resume, save_every=settings.save_every)
+    if found := ranks.differing(facts):
+        raise InputError(f"The ranks differ in {', '.join(found)}. Give all the same command.")
+    return dataclasses.replace(inputs, settings=settings)
+
+
+def _run(
+    inputs: PreparedInputs[TrainSettings], folder: RunFolder, listener: ProgressListener
+) -> dict[str, Any] | None:
+    settings, checkpoints = inputs.settings, Checkpoints(folder, inputs.settings.keep)
+    if not settings.resume and (checkpoints.paths() or folder.model.exists()):
+        raise InputError(
+            f"{folder.path} holds a run already. Add --resume to go on, or give another --out."
+        )
+    if folder.model.exists():
+        record = _unchanged(results.read_record(folder.path), inputs, folder)
+        listener.say(f"The run in {folder.path} has finished already.")
+        return record
+    newest = checkpoints.newest_whole(listener.say)
+    if newest:
+        _unchanged(newest[1], inputs, folder)
+    _announce(inputs, folder, listener, fresh=newest is None)
+    listener.progress(0, 1, "loading")
+    run = FineTune(inputs, folder.ranks, checkpoints, listener)
+    if newest:
+        run.resume(newest[0])
+    try:
+        run.train(folder.path / "logs")
+        return run.finish(folder) if folder.ranks.rank == 0 else None
+    except NonFiniteError as error:
+        raise FailedError(f"The run diverged. {error}") from error
+    except (OSError, LostRankError) as error:
+        kept = checkpoints.paths()
+        rest = f"goes on from {kept[0]}" if kept else "starts anew"
+        raise FailedError(f"{error} Once that is mended, --resume {rest}.") from error
+
+
+def _unchanged(
+    stored: dict[str, Any], inputs: PreparedInputs[TrainSettings], folder: RunFolder
+) -> dict[str, Any]:
+    if found := differences(stored, inputs.shared, strict=True):
+        raise InputError(
+            f"The run in {folder.path} and this one differ in {', '.join(found)}. Resume with its "
+            "settings, or give another --out."
+        )
+    return stored
+
+
+def _announce(
+    inputs: PreparedInputs[TrainSettings],
+    folder: RunFolder,
+    listener: ProgressListener,
+    fresh: bool,
+) -> None:
+    settings = inputs.settings
+    inputs.announce(listener.say)
+    length = f"{settings.steps:,} steps" if settings.steps else f"{settings.time_budget:g} s"
+    listener.say(
+        f"Training for {length} at a rate of {settings.lr[0]:.3g}, rotating every "
+        f"{settings.interval}, into {folder.path}."
+    )
+    if not fresh:
+        return
+    if settings.resume:
+        listener.say("There is no checkpoint yet, so this starts from the beginning.")
+    # A new checkpoint, or the export, is written beside those that are kept.
+    needed = 4 * inputs.shared["model"]["parameters"] * (settings.keep + 1)
+    if lack := lack_of_room(folder.path, needed):
+        listener.say(
+            f"Warning: checkpoints and the export may need {lack}. Lower --keep, or give an --out "
+            "on a larger disk."
+        )

@@ -1,0 +1,144 @@
+"""The steps of `train`, with evaluations and checkpoints between them."""
+
+import time
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from qrotary_bench.errors import InputError
+from qrotary_bench.files import publish
+from qrotary_bench.finetune import results
+from qrotary_bench.finetune.checkpoints import Checkpoints
+from qrotary_bench.finetune.run_folder import RunFolder
+from qrotary_bench.finetune.settings import TrainSettings
+from qrotary_bench.finetune.snapshot import read_snapshot, write_snapshot
+from qrotary_bench.finetune.stops import DeferredStop, StoppedError
+from qrotary_bench.integrations.distributed import check_equal_start
+from qrotary_bench.machine import environment
+from qrotary_bench.machine.host import peak_rss_bytes
+from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.models.pretrained_weights import PretrainedWeights
+from qrotary_bench.options import shared_fields
+from qrotary_bench.progress import ProgressListener
+from qrotary_bench.training.inputs import PreparedInputs
+from qrotary_bench.training.loop import History
+from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.methods.rotary import RotaryMethod
+from qrotary_bench.training.optimizers import UpdateSettings
+from qrotary_bench.training.run import TrainingRun
+from qrotary_bench.training.tasks.causal_lm import CausalLm, CausalLmInputs
+
+_SAVE_SECONDS = 600
+
+
+class FineTune:
+    """Rank 0 alone evaluates, logs and exports."""
+
+    def __init__(
+        self,
+        inputs: PreparedInputs[TrainSettings],
+        ranks: Ranks,
+        checkpoints: Checkpoints,
+        listener: ProgressListener,
+    ) -> None:
+        self.settings = settings = inputs.settings
+        self._shared, self._checkpoints, self._listener = inputs.shared, checkpoints, listener
+        self._source = cast(CausalLmInputs, inputs.source).model
+        (seed,), (lr,) = settings.seeds, settings.lr
+        update = UpdateSettings(**{**shared_fields(settings, UpdateSettings), "lr": lr})
+        task = inputs.task.open(inputs.placement.precision)
+        method = MethodSpec(settings.backend, settings.backend, baseline=False)
+        self.run = TrainingRun(task, method, settings, inputs.placement, update, seed, ranks)
+        self.method = cast(RotaryMethod, self.run.method)
+        self.ranks, self.history = ranks, History()
+        if ranks.count > 1:
+            check_equal_start(self.method.rotary, ranks)
+        torch.manual_seed(seed + ranks.rank * 2**20)
+
+    def resume(self, checkpoint: Path) -> None:
+        self.history = read_snapshot(checkpoint, self.run.step, self.method.driver)
+        if self.ranks.differing({"step": len(self.history.steps)}):
+            raise InputError(f"The ranks find different checkpoints in {checkpoint.parent}. Retry.")
+        self.run.tidy()
+        self._listener.say(f"Going on from {checkpoint}.")
+
+    def train(self, logs: Path) -> None:
+        """To the end, which is always a checkpoint: a failed export then loses nothing."""
+        first, writer = len(self.history.steps), None
+        if self.ranks.rank == 0:  # Steps that a killed run logged after its checkpoint are hidden.
+            writer = SummaryWriter(str(logs), purge_step=first + 1 if first else 0, flush_secs=10)
+        try:
+            if writer and not first:
+                self.history.initial_loss = self.run.evaluate(self.method.shipped).loss
+                writer.add_scalar("eval/export_loss", self.history.initial_loss, 0)
+            with DeferredStop() as stop:
+                self._steps(writer, stop)
+        finally:
+            if writer:
+                writer.close()
+
+    def finish(self, folder: RunFolder) -> dict[str, Any]:
+        """The model comes last, so a folder that has one has everything."""
+        self._listener.progress(1, 1, "exporting")
+        self.method.freeze_all()
+        self.run.tidy()
+        partial, history = folder.partial / "model", self.history
+        results.export(self.method.model, self._source, partial, self.settings.export_dtype)
+        written = PretrainedWeights(partial, trust_remote_code=self.settings.trust_remote_code)
+        metrics = {
+            "initial_loss": history.initial_loss,
+            "export_loss": self.run.evaluate(written.read).loss,
+            "steps": len(history.steps),
+            "tokens": history.tokens,
+            "tokens_per_s": history.tokens_per_s,
+            "compile_seconds": history.compile_seconds or None,
+            "peak_rss_bytes": peak_rss_bytes(),
+        }
+        written.close()
+        record = {"backend": self.settings.backend, "engine": self.method.engine, **self._shared}
+        notes = self.method.notes() + self.run.step.loss.notes()
+        record.update(metrics=metrics, notes=notes, versions=environment.versions())
+        record["export_dtype"] = self.settings.export_dtype
+        record["hardware"] = environment.hardware(self.run.device)
+        heldout = cast(CausalLm, self.run.task).held_out("heldout", 1)
+        results.write_results(folder.path, heldout, record, history.steps)
+        publish(partial, folder.model)
+        return record
+
+    def _steps(self, writer: SummaryWriter | None, stop: DeferredStop) -> None:
+        settings, saved_at = self.settings, time.monotonic()
+        for record in self.run.train(self.history):
+            step, last = record["step"], self.history.done >= 1
+            record["lr"] = self.run.step.update.rate(step - 1)
+            if writer:
+                self._log(writer, record, last or _due(step, settings.eval_every))
+            late = not settings.save_every and time.monotonic() - saved_at > _SAVE_SECONDS
+            stopping, overdue = self.ranks.highest(stop.asked, late)
+            if stopping or overdue or last or _due(step, settings.save_every):
+                if writer:
+                    writer.flush()
+                path = self._checkpoints.save(step, self._shared, self._write)
+                saved_at = time.monotonic()
+                if self.ranks.highest(stop.asked)[0]:
+                    raise StoppedError(f"Stopped, and saved {path}.")
+
+    def _log(self, writer: SummaryWriter, record: dict[str, Any], evaluate: bool) -> None:
+        step, loss = record["step"], record["loss"]
+        writer.add_scalar("train/loss", loss, step)
+        writer.add_scalar("train/lr", record["lr"], step)
+        if not record["compiled"]:
+            writer.add_scalar("train/tokens_per_s", record["tokens"] / record["seconds"], step)
+        self._listener.progress(self.history.done, 1, f"step {step}, loss {loss:.3f}")
+        if evaluate:
+            record["export_loss"] = self.run.evaluate(self.method.shipped).loss
+            writer.add_scalar("eval/export_loss", record["export_loss"], step)
+            self._listener.say(f"Step {step}: held-out loss {record['export_loss']:.4f}")
+
+    def _write(self, folder: Path) -> None:
+        write_snapshot(folder, self.run.step, self.method.driver, self.history)
+
+
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

@@ -1,0 +1,50 @@
+"""The options of `train`. This module does not import torch."""
+
+import dataclasses
+
+from qrotary_bench.errors import InputError
+from qrotary_bench.options import option
+from qrotary_bench.training.settings import SCHEDULES, RunSettings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainSettings(RunSettings):
+    backend: str = option("bnb-blockwise", "A name, with any options (bnb-nf4:double_quant=true).")
+    epochs: float | None = option(None, "Times through the data. Default: 1.")
+    steps: int | None = option(None, "Instead, this many optimizer steps.")
+    lr: tuple[float, ...] = option((), "The highest rate. Default: as in compare.")
+    seeds: tuple[int, ...] = option((0,), "One seed.", minimum=0)
+    warmup_steps: int = option(0, "Steps over which the rate rises.", minimum=0)
+    schedule: str = option("constant", "How the rate goes on after that.", choices=SCHEDULES)
+    clip: float = option(0.0, "A ceiling on the gradients' norm; 0 for none.", minimum=0)
+    weight_decay: float = option(0.0, "AdamW's, on matrices only.", minimum=0)
+    eval_every: int | None = option(
+        None, "Steps between evaluations. Default: only at the ends.", recorded=False
+    )
+    save_every: int | None = option(
+        None, "Steps between checkpoints. Default: ten minutes' worth.", recorded=False
+    )
+    keep: int = option(2, "Checkpoints to keep.", recorded=False)
+    resume: bool = option(
+        False, "Go on from the newest whole checkpoint in --out, if any.", recorded=False
+    )
+    export_dtype: str = option(
+        "fp32", "Of OUT/model.", choices=("fp32", "bf16", "fp16"), recorded=False
+    )
+    timeout: float = option(
+        3600.0, "Under torchrun, seconds to wait for another rank.", recorded=False
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("lr", "seeds"):
+            if len(getattr(self, name)) > 1:
+                raise InputError(f"train makes one run. Give --{name} one value, or use compare.")
+
+    def checked_epochs(self) -> float | None:
+        """None if steps or time set the length of the run."""
+        if self.epochs and (self.steps or self.time_budget):
+            raise InputError("Give --epochs, or --steps or --time-budget, but not both.")
+        if self.time_budget and not self.steps and self.schedule != "constant":
+            raise InputError(f"A {self.schedule} schedule needs --steps or --epochs to end at.")
+        return None if self.steps or self.time_budget else self.epochs or 1.0

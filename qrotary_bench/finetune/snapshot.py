@@ -1,0 +1,74 @@
+"""All that a run must keep to go on exactly, as the files of one checkpoint.
+
+The schedule and the place in the data are functions of the step, so the history holds both.
+"""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from qrotary_bench.errors import NonFiniteError
+from qrotary_bench.models.export import saved_buffers, shard_names
+from qrotary_bench.models.tensor_tree import load_tree, save_tensors, save_tree
+from qrotary_bench.rotary.driver import RotationDriver
+from qrotary_bench.training.loop import History
+from qrotary_bench.training.step import TrainingStep
+
+# Small, because a shard is in memory beside all that training holds.
+_SHARD_BYTES = 64 * 2**20
+
+
+def write_snapshot(
+    folder: Path, step: TrainingStep, driver: RotationDriver, history: History
+) -> None:
+    """Copies, never links: a checkpoint shares no file with the disk masters."""
+    rotary, device = driver.rotary, step.device
+    generators = {"cpu": torch.get_rng_state()}
+    if device.type == "cuda":
+        generators["cuda"] = torch.cuda.get_rng_state(device)
+    own = {"rotation": driver.state(), "generators": generators}
+    save_tree({**own, "buffers": saved_buffers(rotary.model)}, _rank_file(folder, step.ranks.rank))
+    if step.ranks.rank:
+        return
+    trained = rotary.trained()
+    for name, parameter in trained.items():  # Or it would push the last good checkpoint out.
+        if parameter.requires_grad and not parameter.isfinite().all():
+            raise NonFiniteError(f"{name} is not finite. Lower --lr, or add --clip 1.")
+    for number, shard in enumerate(shard_names(trained, torch.float32, _SHARD_BYTES), 1):
+        tensors = {name: rotary.exact(trained[name]) for name in shard}
+        save_tensors(tensors, folder / f"masters-{number:05d}.safetensors", {"format": "pt"})
+    held = step.inner_optimizer.state
+    save_tree(
+        {name: held[p] for name, p in trained.items() if p in held},
+        folder / "optimizer.safetensors",
+    )
+    (folder / "progress.json").write_text(json.dumps(dataclasses.asdict(history)))
+
+
+def read_snapshot(folder: Path, step: TrainingStep, driver: RotationDriver) -> History:
+    rotary, trained, device = driver.rotary, driver.rotary.trained(), step.device
+    for path in sorted(folder.glob("masters-*.safetensors")):
+        with safe_open(path, framework="pt") as file:
+            for name in list(file.keys()):
+                rotary.assign(trained[name], file.get_tensor(name).clone())
+    own = load_tree(_rank_file(folder, step.ranks.rank))
+    for name, values in own["buffers"].items():
+        rotary.model.get_buffer(name).copy_(values)
+    driver.load(own["rotation"])
+    # Not through load_state_dict, which would widen 8-bit moments to the weights' dtype.
+    for name, held in load_tree(folder / "optimizer.safetensors").items():
+        step.inner_optimizer.state[trained[name]] = {
+            key: value.to(device) if torch.is_tensor(value) else value
+            for key, value in held.items()
+        }
+    torch.set_rng_state(own["generators"]["cpu"])
+    if device.type == "cuda" and "cuda" in own["generators"]:
+        torch.cuda.set_rng_state(own["generators"]["cuda"], device)
+    return History(**json.loads((folder / "progress.json").read_bytes()))
+
+
+def _rank_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}.safetensors"

@@ -1,0 +1,1 @@
+"""Numba kernels, and the products that the `fused` engine builds from them."""

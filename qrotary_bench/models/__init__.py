@@ -1,0 +1,1 @@
+"""Hugging Face models: configs, pretrained weights, tokenizers and the export."""

@@ -1,0 +1,71 @@
+"""The `--model` option: a Hub name, a folder, a config.json or `tiny`."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qrotary_bench.errors import InputError
+from qrotary_bench.models.hub import model_folder
+from qrotary_bench.models.skeleton import TINY, read_config, tiny_config
+from qrotary_bench.models.tokenizer import byte_tokenizer, has_tokenizer, load_tokenizer
+from qrotary_bench.text_files import read_text
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelChoice:
+    name: str
+    config: Any
+    folder: Path | None  # Where its tokenizer, and any weights, would be.
+    pretrained: bool
+    trust_remote_code: bool
+
+    @classmethod
+    def find(
+        cls, name: str, trust_remote_code: bool = False, weights: bool = True
+    ) -> "ModelChoice":
+        if name == TINY:
+            return cls(name, tiny_config(), None, False, False)
+        path = Path(name).expanduser()
+        if path.is_file() and path.suffix.lower() == ".json":
+            config = read_config(path, trust_remote_code)
+            return cls(name, config, path.parent, False, trust_remote_code)
+        folder = model_folder(name, weights, trust_remote_code)
+        return cls(name, read_config(folder, trust_remote_code), folder, True, trust_remote_code)
+
+    def config_digest(self) -> str | None:
+        """Of the file's fields: the same weights are another model under another config."""
+        if self.folder is None:
+            return None
+        file = self.folder / "config.json" if self.pretrained else Path(self.name).expanduser()
+        fields = {**json.loads(read_text(file)), "transformers_version": None}
+        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def reads_bytes(self) -> bool:
+        return self.folder is None or not has_tokenizer(self.folder)
+
+    def tokenizer(self) -> Any:
+        if self.folder is None or self.reads_bytes:
+            return byte_tokenizer()
+        return load_tokenizer(self.folder, self.trust_remote_code)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the stored weights."""
+        return self.config.dtype or torch.float32
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    def check_length(self, seq_len: int) -> None:
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if isinstance(limit, int) and 0 < limit < seq_len:
+            raise InputError(
+                f"--seq-len {seq_len} is more than the {limit} positions that {self.name} allows. "
+                f"Use {limit} or less."
+            )

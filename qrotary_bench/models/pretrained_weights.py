@@ -1,0 +1,156 @@
+"""A checkpoint seen through a model's own names, one Parameter at a time.
+
+Files often name tensors otherwise than the model does, and store experts one by one where the
+model fuses them. transformers 5 has tables for both, which we apply lazily.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qrotary_bench.errors import InputError, one_line
+from qrotary_bench.models.skeleton import build_skeleton, read_config
+from qrotary_bench.models.weight_files import WeightFiles
+
+
+class PretrainedWeights:
+    """Opening one checks that every Parameter is there, with its shape."""
+
+    def __init__(
+        self, folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False
+    ) -> None:
+        self.folder, self.dtype, self._trust = folder, dtype, trust_remote_code
+        self.config = read_config(folder, trust_remote_code)
+        self.files = WeightFiles(folder)
+        self._model = build_skeleton(self.config, "cpu", dtype, trust_remote_code)
+        self._shapes = {name: values.shape for name, values in self._model.state_dict().items()}
+        self._keys: dict[str, list[tuple[str, Any, str | None]]] = collections.defaultdict(list)
+        self._converted: dict[str, str] = {}  # A tensor split off another -> the first of them.
+        self._match_keys()
+        if not self._match_ties():
+            self.config.tie_word_embeddings = False
+            self._model = build_skeleton(self.config, "cpu", dtype, trust_remote_code)
+        self.names = [name for name, _ in self._model.named_parameters()]
+        for name in self.names:
+            self._check(name)
+
+    def skeleton(self, device: torch.device | str) -> Any:
+        """A model with this checkpoint's buffers, and Parameters still to be filled."""
+        model = build_skeleton(copy.deepcopy(self.config), device, self.dtype, self._trust)
+        for name, buffer in model.named_buffers():
+            if name in self._keys and name in self._shapes:
+                buffer.copy_(self.read(name))
+        with contextlib.suppress(OSError, ValueError):  # Optional, and only `generate` reads it.
+            model.generation_config = type(model.generation_config).from_pretrained(self.folder)
+        return model
+
+    def dense_model(self, device: torch.device | str) -> Any:
+        model = self.skeleton(device)
+        for name, parameter in model.named_parameters():
+            parameter.data = self.read(name).to(device)
+        return model
+
+    def read(self, name: str) -> Tensor:
+        first = self._converted.get(name, name)
+        key, converter, _ = self._keys[first][0]
+        if converter is None:
+            return self.files.read(key, self.dtype)
+        converter = copy.deepcopy(converter)
+        for key, _, pattern in self._keys[first]:
+            load = functools.partial(self.files.read, key, self.dtype)
+            converter.add_tensor(first, key, pattern, load)
+        try:
+            values = converter.convert(first, model=self._model, config=self.config)[name]
+        except (RuntimeError, KeyError, ValueError) as error:
+            raise self._misshapen(name, one_line(error)) from error
+        values = values[0] if isinstance(values, list) else values
+        if values.shape != self._shapes[name]:
+            raise self._misshapen(name, f"shape {tuple(values.shape)}")
+        return values.contiguous()
+
+    def prefetch(self, name: str) -> None:
+        for key, _, _ in self._keys[self._converted.get(name, name)]:
+            self.files.prefetch(key)
+
+    def close(self) -> None:
+        """Let go of mapped pages. A later `read` opens the file again."""
+        self.files.close()
+
+    def _match_keys(self) -> None:
+        prefix, rename = self._model.base_model_prefix, _renamer(self._model)
+        for key in sorted(self.files.shapes, key=_natural):
+            for name, converter, pattern in (rename(key), (key, None, None)):
+                found = [n for n in (name, f"{prefix}.{name}") if n in self._shapes]
+                if found:
+                    self._keys[found[0]].append((key, converter, pattern))
+                    targets = converter.target_patterns if converter else []
+                    for target in targets[1:]:
+                        self._converted[found[0].replace(targets[0], target)] = found[0]
+                    break
+
+    def _match_ties(self) -> bool:
+        """Tied Parameters may be stored under either name. False if stored twice, and unequal."""
+        hold = True
+        aliases: dict[nn.Parameter, list[str]] = collections.defaultdict(list)
+        for name, parameter in self._model.named_parameters(remove_duplicate=False):
+            aliases[parameter].append(name)
+        for names in aliases.values():
+            stored = [name for name in names if name in self._keys]
+            if len(stored) > 1 and not torch.equal(*map(self.read, stored[:2])):
+                hold = False
+            for name in names if stored else ():
+                self._keys.setdefault(name, self._keys[stored[0]])
+        return hold
+
+    def _check(self, name: str) -> None:
+        keys = self._keys.get(self._converted.get(name, name))
+        if not keys:
+            raise InputError(
+                f"The checkpoint in {self.folder} lacks the tensor {name}. Check that its "
+                "config.json belongs to these weights, and that every shard is there."
+            )
+        shapes = [self.files.shapes[key] for key, _, _ in keys]
+        if keys[0][1] is None:
+            if shapes[0] != self._shapes[name]:
+                raise self._misshapen(name, f"shape {shapes[0]}")
+        elif len(keys[0][1].target_patterns) == 1:
+            if (total := sum(map(math.prod, shapes))) != self._shapes[name].numel():
+                raise self._misshapen(name, f"{total:,} values in {len(keys)} tensors")
+
+    def _misshapen(self, name: str, found: str) -> InputError:
+        return InputError(
+            f"The tensor {name} should have shape {tuple(self._shapes[name])}, but {self.folder} "
+            f"gives {found}. Check that its config.json belongs to these weights."
+        )
+
+
+def _renamer(model: Any) -> Any:
+    """key in a file -> (name in the model, its converter or None, the pattern that matched)."""
+    try:
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+    except ImportError:  # transformers 4, beside MS-AMP, names tensors as its files do.
+        return lambda key: (key, None, None)
+    mapping = get_model_conversion_mapping(model)
+    renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
+    by_pattern = {pattern: entry for entry in converters for pattern in entry.source_patterns}
+
+    def rename(key: str) -> tuple[str, Any, str | None]:
+        name, pattern = loading.rename_source_key(key, renamings, converters)
+        return name, by_pattern.get(pattern), pattern
+
+    return rename
+
+
+def _natural(key: str) -> list[str]:
+    """Expert 2 before expert 10."""
+    return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", key)]

@@ -1,0 +1,114 @@
+"""The tensors in a checkpoint's files, read one at a time. Nothing here writes or runs code."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from qrotary_bench.errors import InputError, one_line
+
+# Pages of a mapped file count as this process's memory until the file is closed.
+_REOPEN_AFTER_BYTES = 32 * 2**20
+
+
+class WeightFiles:
+    def __init__(self, folder: Path) -> None:
+        self.paths = _find(folder)
+        self._stamps = {path: _stamp(path) for path in self.paths}
+        self._open: tuple[Path, Any] | None = None
+        self._served = 0
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._homes: dict[str, Path] = {}
+        for path in self.paths:
+            handle = self._handle(path)
+            for key in list(handle.keys()):
+                pickled = isinstance(handle, dict)
+                shape = handle[key].shape if pickled else handle.get_slice(key).get_shape()
+                self.shapes[key], self._homes[key] = tuple(shape), path
+        self._open = None
+
+    def read(self, key: str, dtype: torch.dtype | None = None) -> Tensor:
+        """A copy of its own, so that nothing done to it can reach the file."""
+        handle = self._handle(self._homes[key])
+        mapped = handle[key] if isinstance(handle, dict) else handle.get_tensor(key)
+        self._served += mapped.nbytes
+        if self._served > _REOPEN_AFTER_BYTES:
+            self._open = None
+        dtype = dtype if dtype and mapped.is_floating_point() else mapped.dtype
+        return mapped.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def prefetch(self, key: str) -> None:
+        """Ask the operating system to read a safetensors entry into whatever memory is spare."""
+        path = self._homes[key]
+        if path.suffix != ".safetensors" or not hasattr(os, "posix_fadvise"):
+            return
+        with contextlib.suppress(OSError, ValueError, KeyError), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            start, end = json.loads(file.read(length))[key]["data_offsets"]
+            os.posix_fadvise(file.fileno(), 8 + length + start, end - start, os.POSIX_FADV_WILLNEED)
+
+    def close(self) -> None:
+        self._open = None
+
+    def _handle(self, path: Path) -> Any:
+        if _stamp(path) != self._stamps[path]:
+            raise InputError(
+                f"{path} was changed or removed after loading, and untrained blocks are read from "
+                "it. Restore it, and save to another folder or load with master='host'."
+            )
+        if self._open is None or self._open[0] != path:
+            self._open, self._served = (path, _open(path)), 0
+        return self._open[1]
+
+
+def _find(folder: Path) -> list[Path]:
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / single).exists():
+            return [folder / single]
+        index = folder / f"{single}.index.json"
+        if index.exists():
+            return _shards(index)
+    for pattern in ("*.safetensors", "*.pth", "*.pt", "*model*.bin"):
+        if paths := sorted(folder.glob(pattern)):
+            return paths
+    raise InputError(
+        f"{folder} holds no weights (safetensors, .bin or .pth). For random weights, give the "
+        "config.json itself as the model."
+    )
+
+
+def _shards(index: Path) -> list[Path]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        paths = [index.with_name(name) for name in names]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{index} is damaged ({one_line(error)}). Download it again.") from error
+    for path in paths:
+        if not path.is_file():
+            raise InputError(f"The shard {path} is missing. Download or copy the model again.")
+    return paths
+
+
+def _open(path: Path) -> Any:
+    try:
+        if path.suffix == ".safetensors":
+            return safe_open(path, framework="pt")
+        state = torch.load(str(path), map_location="cpu", weights_only=True, mmap=True)
+        state = next((state[k] for k in ("state_dict", "model") if k in state), state)
+        return {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    except Exception as error:
+        raise InputError(
+            f"{path} is truncated, damaged or more than plain tensors ({one_line(error)[:120]}). "
+            "Download it again, or convert it to safetensors."
+        ) from error
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size, path.stat().st_mtime_ns
+    return None

@@ -1,0 +1,149 @@
+"""Options declared once. The flag, the config key and the Python argument all come from a field."""
+
+import dataclasses
+import math
+import os
+import re
+import shlex
+import sys
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from qrotary_bench.errors import InputError, check_choice
+from qrotary_bench.text_files import read_text
+
+T = TypeVar("T")
+
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    choices: Iterable[str] = (),
+    minimum: float = 1,
+    recorded: bool = True,
+) -> Any:
+    """A field. `minimum` applies to whole numbers; others must be above 0, unless it is 0.
+
+    An option is not `recorded` if it only says which runs to make, or where and when to write.
+    """
+    metadata = {"help": help, "choices": tuple(choices), "minimum": minimum, "recorded": recorded}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flags(values: dict[str, Any]) -> list[str]:
+    """The command line that gives these values, a flag with its value at a time."""
+    words = []
+    for name, value in values.items():
+        if value is True:
+            words.append(flag(name))
+        elif value is not None and value is not False and value not in ([], ()):
+            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            words.append(f"{flag(name)} {shlex.quote(text)}")
+    return words
+
+
+def shared_fields(settings: Any, cls: Any) -> dict[str, Any]:
+    """The values of `settings` that `cls` has a field for."""
+    names = [field.name for field in dataclasses.fields(cls)]
+    return {name: getattr(settings, name) for name in names if hasattr(settings, name)}
+
+
+def recorded_values(settings: Any) -> dict[str, Any]:
+    """The options that can change a result, flat and as JSON holds them."""
+    names = [field.name for field in dataclasses.fields(settings) if field.metadata["recorded"]]
+    values = {name: getattr(settings, name) for name in names}
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
+
+
+def item_type(field: dataclasses.Field[Any]) -> Any:
+    """int, float, bool or str, whether the field holds one, many or None."""
+    wrapped = isinstance(field.type, types.UnionType | types.GenericAlias)
+    return typing.get_args(field.type)[0] if wrapped else field.type
+
+
+def is_list(field: dataclasses.Field[Any]) -> bool:
+    return typing.get_origin(field.type) is tuple
+
+
+def build(cls: type[T], given: Mapping[str, Any], known: Iterable[str] = ()) -> T:
+    """`cls` from arguments, over those of the TOML file that a `config` argument names.
+
+    The file may hold `known` keys too, so that one file serves several commands.
+    """
+    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    given = {name: value for name, value in given.items() if value is not None}
+    config = given.pop("config", None)
+    for name in given:
+        check_choice("option", name, fields)
+    stored = _read_config(Path(config), list({**fields, **dict.fromkeys(known)})) if config else {}
+    values = {name: value for name, value in {**stored, **given}.items() if name in fields}
+    return cls(**{name: _coerce(fields[name], value) for name, value in values.items()})
+
+
+def _read_config(path: Path, names: list[str]) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        table = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Write lines such as steps = 30."
+        ) from error
+    values = {}
+    for key, value in table.items():
+        name = re.sub(r"[\s-]+", "_", key.strip("- ").lower())
+        check_choice(f"key in {path}:", name, names)
+        if name in values:
+            raise InputError(f"{path} sets {name} twice. Keep one.")
+        values[name] = value
+    return values
+
+
+def _coerce(field: dataclasses.Field[Any], value: Any) -> Any:
+    if not is_list(field):
+        return _item(field, value)
+    if isinstance(value, Mapping):
+        value = [f"{key}={item}" for key, item in value.items()]
+    parts = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    items = [i for part in parts for i in (part.split(",") if isinstance(part, str) else [part])]
+    return tuple(_item(field, item) for item in items if str(item).strip())
+
+
+def _item(field: dataclasses.Field[Any], value: Any) -> Any:
+    kind, name, text = item_type(field), flag(field.name), str(value).strip()
+    if kind is bool:
+        if text.lower() not in ("true", "false"):
+            raise InputError(f"{name} must be true or false, not {value!r}.")
+        return text.lower() == "true"
+    if kind is str:
+        if not isinstance(value, str | os.PathLike) and type(value).__module__ != "torch":
+            raise InputError(f"{name} takes a name or a path, not {type(value).__name__}.")
+        if choices := field.metadata["choices"]:
+            text = text.lower().removeprefix("torch.")
+            text = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(text, text)
+            check_choice(name, text, choices)
+        return text
+    match = re.fullmatch(r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d+)?)([kmb]?)", text.lower())
+    number = float(match[1].replace("_", "")) * _MULTIPLES[match[2]] if match else math.nan
+    if kind is float:
+        zero = field.metadata["minimum"] == 0
+        if not (0 < number < math.inf or (zero and number == 0)) or (match and match[2]):
+            bound = "of at least" if zero else "above"
+            raise InputError(f"{name} must be a number {bound} 0, not {value!r}.")
+        return number
+    if not number.is_integer() or number < field.metadata["minimum"]:
+        least = field.metadata["minimum"]
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(number)

@@ -1,0 +1,100 @@
+"""Moving a rotary model along its schedule. `Rotation` is the part of this that users see."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from qrotary_bench.rotary import unattached
+from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.optimizer_hooks import OptimizerHooks
+from qrotary_bench.rotary.state import load_state, save_state
+from qrotary_bench.rotary.weights.masters import Source
+
+
+class RotationDriver:
+    def __init__(
+        self, rotary: RotaryModel, calibration: Iterable[Any] | None, source: Source | None = None
+    ) -> None:
+        self.rotary, self.position = rotary, rotary.schedule.first()
+        self.steps = 0  # Taken at this position.
+        self._hooks: OptimizerHooks | None = None
+        rotary.install(self.position.active, calibration, source)
+        blocks = [block.parameters for block in rotary.blocks]
+        unattached.guard(rotary.model, blocks, rotary.settings.interval)
+        if any(p.element_size() == 2 for p in rotary.trained().values()):
+            warnings.warn(
+                "The model's weights are 16-bit, so small updates will be rounded away. Load it "
+                "in float32 and train under autocast: only the active blocks stay dense.",
+                stacklevel=3,
+            )
+
+    def active(self) -> list[str]:
+        return [self.rotary.blocks[index].name for index in sorted(self.position.active)]
+
+    def passes(self) -> int:
+        return self.rotary.schedule.passes(self.position)
+
+    def update_survival(self) -> float | None:
+        weights = self.rotary.weights.values()
+        kept, made = (sum(weight.survival[i] for weight in weights) for i in (0, 1))
+        return kept / made if made else None
+
+    def attach(self, optimizers: Sequence[Any]) -> None:
+        names = {parameter: name for name, parameter in self.rotary.trained().items()}
+        hooks = OptimizerHooks(optimizers, names, self._after_step)
+        if self._hooks is not None:
+            self._hooks.remove()
+        self._hooks = hooks
+        unattached.allow(self.rotary.model, hooks.optimizers)
+
+    def advance(self) -> None:
+        position = self.rotary.schedule.after(self.position)
+        self.rotary.move(position.active)
+        self.position, self.steps = position, 0
+        unattached.note_move(self.rotary.model)
+        self._moved()
+
+    def jump(self, active: tuple[int, ...], steps_left: int) -> None:
+        """Leave the schedule for a chosen active set."""
+        self.rotary.move(active)
+        self.position = self.position._replace(active=active, waiting=())
+        self.steps = self.rotary.settings.interval - steps_left
+        self._moved()
+
+    def freeze_all(self) -> None:
+        """Until `resume`. The position stays, and the optimizer's state goes."""
+        self.rotary.move(())
+        self._moved()
+
+    def resume(self) -> None:
+        self.rotary.move(self.position.active)
+
+    def state(self) -> dict[str, Any]:
+        return save_state(self.rotary, self.position, self.steps)
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.position, self.steps = load_state(self.rotary, state)
+        self._moved()
+
+    def end(self) -> None:
+        """Put the stock modules back, and let go of the optimizers."""
+        self.rotary.restore()
+        unattached.release(self.rotary.model)
+        if self._hooks is not None:
+            self._hooks.remove()
+        self._hooks = None
+
+    def _after_step(self) -> None:
+        for weight in self.rotary.weights.values():
+            for window in weight.windows():
+                window.advance()
+        self.steps += 1
+        interval = self.rotary.settings.interval
+        if self.steps >= interval:
+            self.advance()
+        if self.steps == interval - 1:
+            self.rotary.prefetch(self.rotary.schedule.after(self.position).active)
+
+    def _moved(self) -> None:
+        if self._hooks is not None:
+            self._hooks.follow()

@@ -1,0 +1,85 @@
+"""What rotary modules share: each stands in for a stock module and keeps that one's contract."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from qrotary_bench.rotary.weights.placeholder import park, unpark
+from qrotary_bench.rotary.weights.weight import RotaryWeight
+
+
+class RotaryModule(nn.Module):
+    """Shares the original's Parameters, attributes and hooks; the original computes when active.
+
+    So whatever the stock model must not get, such as packed tensors, is held by a `RotaryWeight`.
+    """
+
+    _original: nn.Module
+
+    def __init__(self, original: nn.Module, weights: dict[str, RotaryWeight]) -> None:
+        super().__init__()
+        vars(self).update(vars(original), _original=original)
+        self._weights = weights
+
+    @property
+    def frozen(self) -> bool:
+        return all(weight.frozen for weight in self._weights.values())
+
+    def extra_repr(self) -> str:
+        backend = next(iter(self._weights.values())).backend
+        details = [self._original.extra_repr(), f"backend={backend.name}", f"frozen={self.frozen}"]
+        return ", ".join(filter(None, details))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RotaryModule":
+        for name, weight in self._weights.items():
+            self._parameters[name] = weight.parameter
+            if weight.frozen:  # Converting the placeholder itself would fill a whole matrix.
+                unpark(weight.parameter, weight.parameter.new_zeros(()))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            for name, weight in self._weights.items():
+                weight.parameter = getattr(self, name)
+                if weight.frozen:
+                    park(weight.parameter, weight.shape, weight.name)
+        for weight in self._weights.values():
+            device = weight.parameter.device
+            weight.packed = [tuple(tensor.to(device) for tensor in part) for part in weight.packed]
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, weight in self._weights.items():
+            if weight.frozen and not weight.parameter.is_meta:
+                destination[prefix + name] = weight.exact()
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        # The stock code checks keys and shapes, and loads the bias. It is kept from copying into a
+        # placeholder, and from replacing a Parameter that the rotation and an optimizer hold.
+        state, taken = dict(state), {}
+        for name, weight in self._weights.items():
+            values = state.get(prefix + name)
+            if isinstance(values, Tensor) and values.shape == weight.shape:
+                weight.assign(state.pop(prefix + name))
+                taken[name], self._parameters[name] = weight.parameter, None
+        try:
+            metadata = {**metadata, "assign_to_params_buffers": False}
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+        finally:
+            self._parameters.update(taken)
+
+
+def exact_values(model: nn.Module, name: str) -> Tensor:
+    """One entry of `model.state_dict()`, without loading the others."""
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    weight = module._weights.get(attribute) if isinstance(module, RotaryModule) else None
+    return weight.exact() if weight else model.get_parameter(name).detach()
+
+
+def stock_module(module: nn.Module) -> nn.Module:
+    """The module that a rotary one stands in for. Any other stands for itself."""
+    return module._original if isinstance(module, RotaryModule) else module

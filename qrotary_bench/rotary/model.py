@@ -1,0 +1,220 @@
+"""A model with rotary modules mounted in it, and the moves between active sets."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from qrotary_bench.backends.mapping import BackendMap
+from qrotary_bench.errors import InputError
+from qrotary_bench.machine.host import MemoryKeeper, release_freed_memory
+from qrotary_bench.rotary.layers.embedding import VOCABULARY_LAYOUT
+from qrotary_bench.rotary.layers.linear import RotaryLinear
+from qrotary_bench.rotary.layers.module import RotaryModule
+from qrotary_bench.rotary.plan import guards
+from qrotary_bench.rotary.plan.parameters import make_plan
+from qrotary_bench.rotary.schedule import Schedule
+from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.weights.calibration import calibrate
+from qrotary_bench.rotary.weights.masters import MasterStore, Source, SourceMaster
+from qrotary_bench.rotary.weights.readback import read_back
+from qrotary_bench.rotary.weights.weight import Frozen, RotaryWeight
+
+_RELEASE_AFTER_BYTES = 2**27
+
+
+class RotaryModel:
+    """Building one checks everything that can be checked and leaves the model as it is."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        backends: BackendMap,
+        settings: RotationSettings,
+        store: MasterStore | None = None,
+    ) -> None:
+        guards.check_model(model)
+        self.model, self.backends, self.settings = model, backends, settings
+        self.plan = make_plan(model, settings)
+        self.blocks = [block for block in self.plan.blocks if block.parameters]
+        sizes = [sum(parameter.numel() for parameter in b.parameters) for b in self.blocks]
+        self.schedule = Schedule(sizes, settings)
+        self.store = store or MasterStore(settings.master, settings.master_dir)
+        self.weights: dict[nn.Parameter, RotaryWeight] = {}
+        self._wrappers = self._wrap()
+        self._trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
+        self._undo, self._memory = contextlib.ExitStack(), MemoryKeeper()
+        for parameter, weight in self.weights.items():
+            weight.backend.engine_on(parameter.device)
+        mastered = [p for p, weight in self.weights.items() if not weight.backend.lossless]
+        for device in {parameter.device for parameter in mastered}:
+            # A block's new masters are written before its old ones go.
+            self.store.check_room(sum(p.nbytes for p in mastered) + 4 * max(sizes), device)
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        """All that will ever train. Optimizers, checkpoints and ranks go by this list alone."""
+        trained = {*self.plan.throughout, *(p for b in self.blocks for p in b.parameters)}
+        return {name: p for name, p in self.model.named_parameters() if p in trained}
+
+    def exact(self, parameter: nn.Parameter) -> torch.Tensor:
+        """Its values, frozen or not."""
+        weight = self.weights.get(parameter)
+        return weight.exact() if weight else parameter.detach()
+
+    def assign(self, parameter: nn.Parameter, values: torch.Tensor) -> None:
+        if weight := self.weights.get(parameter):
+            weight.assign(values)
+        else:
+            parameter.detach().copy_(values)
+
+    def install(
+        self, active: Sequence[int], calibration: Iterable[Any] | None, source: Source | None = None
+    ) -> None:
+        """Mount the rotary modules and freeze all but `active`. A failure restores the model."""
+        batches = self._calibration_batches(calibration)
+        if source is None and self.store.kind == "none":
+            for weight in self.weights.values():  # Once one is packed there is no way back.
+                weight.pack(weight.parameter.detach(), quiet=True)
+        self._mount()
+        try:
+            if source is not None:
+                self._fill(source)
+            if batches:
+                modules = [block.module for block in self.plan.blocks if block.module]
+                calibrate(self.model, modules, batches, self._opened)
+            keep = self._parameters(active)
+            for parameter, weight in self.weights.items():  # One at a time, for a low peak.
+                if not weight.frozen and parameter not in keep:
+                    weight.commit(weight.prepare())
+            self.move(active)
+        except BaseException:
+            if source is None:
+                self.restore()
+            raise
+        if self.store.kind == "none":
+            for weight in self.weights.values():
+                weight.master = None
+
+    def move(self, active: Sequence[int]) -> None:
+        """Freeze first, then activate. If a matrix cannot be frozen, none is."""
+        wanted = self._parameters(active)
+        leaving = [w for p, w in self.weights.items() if not w.frozen and p not in wanted]
+        for weight in leaving:  # The spent gradients make room for the packing.
+            weight.parameter.grad = None
+        readbacks = read_back([weight.parameter.detach() for weight in leaving])
+        states = [
+            weight.prepare(readback) for weight, readback in zip(leaving, readbacks, strict=True)
+        ]
+        for weight, state in zip(leaving, states, strict=True):
+            weight.commit(state)
+        for parameter in self._trainable:
+            if parameter not in wanted:
+                parameter.requires_grad_(False).grad = None
+        self._memory.tidy()
+        for parameter in wanted:
+            if parameter in self.weights:
+                self.weights[parameter].activate()
+            parameter.requires_grad_(True)
+
+    def prefetch(self, active: Sequence[int]) -> None:
+        for parameter in self._parameters(active) & self.weights.keys():
+            weight = self.weights[parameter]
+            if weight.frozen and weight.master is not None:
+                weight.master.prefetch()
+
+    def restore(self) -> None:
+        """Put the stock modules back, holding the masters."""
+        for weight in self.weights.values():
+            weight.activate()
+            weight.master, weight.packed = None, []
+        for parameter, trainable in self._trainable.items():
+            parameter.requires_grad_(trainable)
+        for module, wrapper in self._wrappers.items():
+            module.training = wrapper.training
+        self._undo.close()
+
+    def _parameters(self, active: Sequence[int]) -> set[nn.Parameter]:
+        return {*self.plan.throughout, *(p for i in active for p in self.blocks[i].parameters)}
+
+    def _wrap(self) -> dict[nn.Module, RotaryModule]:
+        wrappers = {}
+        for _, module, wrapper, layout in self.plan.mounts:
+            own = module.named_parameters(recurse=False)
+            matrices = {name: p for name, p in own if p in self.plan.packed}
+            for parameter in matrices.values():
+                self.weights[parameter] = self.weights.get(parameter) or RotaryWeight(
+                    self.plan.packed[parameter],
+                    parameter,
+                    layout,
+                    self.backends.for_matrix(self.plan.packed[parameter]),
+                    self.store,
+                    is_linear=wrapper is RotaryLinear and layout != VOCABULARY_LAYOUT,
+                    active_fp8=self.settings.active_precision == "fp8",
+                )
+            wrappers[module] = wrapper(module, {n: self.weights[p] for n, p in matrices.items()})
+        return wrappers
+
+    def _mount(self) -> None:
+        for path, module, _, _ in self.plan.mounts:
+            parent, _, name = path.rpartition(".")
+            self._set(self.model.get_submodule(parent), name, self._wrappers[module], module)
+        owners = {".".join(b.name.split(".")[:-2]) for b in self.plan.blocks if b.module}
+        for owner in map(self.model.get_submodule, owners):
+            self._undo.callback(owner.register_forward_pre_hook(guards.before_stack).remove)
+        for module in self.model.modules():
+            if getattr(module, "use_nested_tensor", False):  # That path reads weights directly.
+                self._set(module, "use_nested_tensor", False, True)
+
+    def _set(self, owner: nn.Module, name: str, new: Any, old: Any) -> None:
+        setattr(owner, name, new)
+        self._undo.callback(setattr, owner, name, old)
+
+    def _fill(self, source: Source) -> None:
+        read = 0
+        for name, parameter in self.model.named_parameters():
+            values = source.read(name).to(parameter.device, parameter.dtype)
+            weight = self.weights.get(parameter)
+            if weight is None:
+                parameter.data = values
+                continue
+            if weight.backend.lossless:
+                master = None
+            elif self.store.kind_for(values.device) == "host":
+                master = self.store.save(values)
+            else:
+                master = SourceMaster(source, name)
+            weight.commit(Frozen(weight.pack(values, quiet=True), master))
+            read += values.nbytes
+            if read > _RELEASE_AFTER_BYTES:
+                read = 0
+                release_freed_memory()
+
+    @contextlib.contextmanager
+    def _opened(self, block: nn.Module) -> Iterator[None]:
+        weights = [self.weights[p] for p in block.parameters() if p in self.weights]
+        for weight in weights:
+            weight.activate()
+        yield
+        for weight in weights:
+            weight.commit(weight.prepare())
+        release_freed_memory()
+
+    def _calibration_batches(self, calibration: Iterable[Any] | None) -> list[Any]:
+        calibrating = self.backends.calibrating()
+        if calibrating is None:
+            return []
+        if isinstance(calibration, torch.Tensor) or hasattr(calibration, "keys"):
+            calibration = [calibration]
+        batches = [] if calibration is None else list(calibration)
+        if calibration is not None and not batches:
+            raise InputError("calibration holds no batch. Give a few training batches, or None.")
+        if not batches:
+            warnings.warn(
+                f"{calibrating.name} has no calibration data, so each block is rounded without "
+                "compensation until its first visit. Give a few training batches as calibration=.",
+                stacklevel=4,
+            )
+        return batches

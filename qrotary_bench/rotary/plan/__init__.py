@@ -1,0 +1,1 @@
+"""Finding the blocks, deciding what is packed, and refusing what cannot rotate."""

@@ -1,0 +1,61 @@
+"""Set-ups around a model that would silently break a rotation, or silently slow it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from qrotary_bench.errors import InputError
+from qrotary_bench.machine import compat
+from qrotary_bench.rotary.layers.module import RotaryModule
+
+_WRAPPERS = {
+    "DataParallel",
+    "DistributedDataParallel",
+    "FullyShardedDataParallel",
+    "FSDPModule",
+    "DeepSpeedEngine",
+}
+_PARALLEL = (
+    "A rotation cannot run inside {}: it fixes the trainable parameters once, and would stop "
+    "reducing gradients after the first rotation. Use the plain model, with "
+    "qr.reduce_gradients() in your own loop or qr.attach_trainer() under Trainer."
+)
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"rotate() takes an nn.Module, not {type(model).__name__}. To load a model by name, "
+            "use load_rotary()."
+        )
+    for module in model.modules():
+        if isinstance(module, RotaryModule):
+            raise InputError("This model already rotates. Call unwrap() on its rotation first.")
+        for cls in type(module).__mro__:
+            if cls.__name__ in _WRAPPERS:
+                raise InputError(_PARALLEL.format(cls.__name__))
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta or isinstance(parameter, nn.UninitializedParameter):
+            raise InputError(f"{name} has no values yet. Load the weights, or use load_rotary().")
+
+
+def before_stack(owner: nn.Module, args: Any) -> None:
+    """Forward pre-hook of the module that runs a stack of blocks."""
+    if compat.is_compiling() or not torch.is_grad_enabled():
+        return
+    if DistributedDataParallel._get_active_ddp_module() is not None:
+        raise InputError(_PARALLEL.format("DistributedDataParallel"))
+    checkpoint = getattr(owner, "_gradient_checkpointing_func", None)
+    if not isinstance(checkpoint, functools.partial):
+        return
+    # transformers makes the embedding's output require a gradient, so backward would run through
+    # every block. Only reentrant checkpointing needs that, and the other kind computes the same.
+    if "use_reentrant" in checkpoint.keywords or checkpoint.func.__name__.startswith("checkpoint"):
+        checkpoint.keywords["use_reentrant"] = False
+        for module in owner.modules():
+            for key, hook in list(module._forward_hooks.items()):
+                if getattr(hook, "__name__", "") == "make_inputs_require_grads":
+                    del module._forward_hooks[key]

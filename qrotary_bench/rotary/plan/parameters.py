@@ -1,0 +1,188 @@
+"""What becomes of each Parameter: packed or dense; rotating, always training or never."""
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from qrotary_bench.errors import InputError
+from qrotary_bench.rotary.layers.embedding import (
+    VOCABULARY_LAYOUT,
+    RotaryEmbedding,
+    is_plain_embedding,
+)
+from qrotary_bench.rotary.layers.experts import RotaryExperts, experts_layout
+from qrotary_bench.rotary.layers.linear import RotaryLinear, computes_linear, linear_layout
+from qrotary_bench.rotary.layers.module import RotaryModule
+from qrotary_bench.rotary.plan import discovery
+from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.weights.layout import Layout
+
+# The vendors' kernels count a matrix's weights in 32 bits.
+MAX_MATRIX_WEIGHTS = 2**31 - 1
+
+_SKIPPED, _THROUGHOUT = "matched by skip", "trains throughout"
+
+
+class DenseTensor(NamedTuple):
+    name: str
+    nbytes: int
+    reason: str
+
+
+class Block(NamedTuple):
+    name: str
+    module: nn.Module | None  # None for the embedding and head, which are not one module.
+    parameters: list[nn.Parameter]  # Only those that train.
+
+
+class Mount(NamedTuple):
+    """A module to replace. A module that is mounted twice has two."""
+
+    path: str
+    module: nn.Module
+    wrapper: type[RotaryModule]
+    layout: Layout
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    blocks: list[Block]  # Lowest first. A block with nothing to train is never active.
+    mounts: list[Mount]
+    packed: dict[nn.Parameter, str]
+    throughout: list[nn.Parameter]
+    dense: list[DenseTensor]
+
+
+def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
+    """Look at the model without changing it."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    stack = discovery.find_blocks(model, settings.blocks)
+    inside = {inner for block in stack.values() for inner in block.modules()}
+    outside = {n: m for n, m in model.named_modules() if n and m not in inside}
+    vocabulary = discovery.find_vocabulary(model, outside)
+    heads = discovery.find_task_heads(model, stack, outside, vocabulary)
+    in_blocks = {parameter for block in stack.values() for parameter in block.parameters()}
+    throughout = _selected(model, "train", settings.train)
+    throughout |= {p for head in heads.values() for p in head.parameters()} - in_blocks
+    rest = [p for p in names if p not in in_blocks and p not in throughout]
+
+    def trained(parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
+        return [p for p in parameters if p.requires_grad and p not in throughout]
+
+    blocks = [Block(name, block, trained([*block.parameters()])) for name, block in stack.items()]
+    if settings.embeddings == "rotate" and rest:
+        first = next(iter(vocabulary), names[rest[0]].rpartition(".")[0])
+        blocks.insert(0, Block(first, None, trained(rest)))
+    if not any(block.parameters for block in blocks):
+        raise InputError(
+            "No block has a parameter to rotate: each is frozen already or matched by train=. "
+            "Call requires_grad_(True) on those that should train."
+        )
+    reasons = dict.fromkeys(_selected(model, "skip", settings.skip), _SKIPPED)
+    reasons.update(dict.fromkeys(throughout, _THROUGHOUT))
+    tables = set(vocabulary.values()) if settings.embeddings != "dense" else set()
+    mounts = _mounts(model, inside, tables, reasons)
+    _check_share(in_blocks, reasons, names)
+    for parameter, name in names.items():
+        if parameter not in reasons and parameter.shape[-2:].numel() > MAX_MATRIX_WEIGHTS:
+            raise InputError(
+                f"{name} has shape {tuple(parameter.shape)}, over the limit of "
+                f"{MAX_MATRIX_WEIGHTS:,} weights in a packed matrix. Check the config, or skip it."
+            )
+    return Plan(
+        blocks=blocks,
+        mounts=mounts,
+        packed={p: name for p, name in names.items() if p not in reasons},
+        throughout=[p for p in names if p in throughout and p.requires_grad],
+        dense=[
+            DenseTensor(name, p.nbytes, reasons[p]) for p, name in names.items() if p in reasons
+        ],
+    )
+
+
+def _selected(model: nn.Module, option: str, globs: Sequence[str]) -> set[nn.Parameter]:
+    """The Parameters that a glob names, or that lie in a module that it names."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    modules = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
+    chosen = discovery.matching(option, globs, [*modules, *parameters])
+    return {p for name, p in parameters.items() if chosen & {name, *discovery.parents(name)}}
+
+
+def _mounts(
+    model: nn.Module,
+    inside: set[nn.Module],
+    tables: set[nn.Module],
+    reasons: dict[nn.Parameter, str],
+) -> list[Mount]:
+    """The modules to replace. Adds to `reasons` why each other Parameter stays dense."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    candidates, layouts = [], collections.defaultdict(set)
+    for path, module in modules.items():
+        verdict: Mount | str = "outside the blocks"
+        if module in tables:
+            verdict = _vocabulary_mount(path, module)
+        elif module in inside:
+            verdict = _block_mount(path, module, modules[path.rpartition(".")[0]])
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.dim() < 2 or name == "bias":
+                reasons.setdefault(parameter, "not a matrix")
+            elif isinstance(verdict, str):
+                reasons.setdefault(parameter, verdict)
+            elif type(parameter) is not nn.Parameter or not parameter.is_floating_point():
+                reasons.setdefault(parameter, "already quantized, or a tensor subclass")
+            else:
+                layouts[parameter].add(verdict.layout)
+                candidates.append((verdict, parameter))
+    for parameter, found in layouts.items():
+        if len(found) > 1:
+            reasons.setdefault(parameter, "shared by layers that lay it out differently")
+    refused = {mount.module: reasons[p] for mount, p in candidates if p in reasons}
+    for mount, parameter in candidates:  # A module's matrices are packed together or not at all.
+        if mount.module in refused:
+            reasons.setdefault(parameter, refused[mount.module])
+    return list({m.path: m for m, _ in candidates if m.module not in refused}.values())
+
+
+def _block_mount(path: str, module: nn.Module, parent: nn.Module) -> Mount | str:
+    if layout := experts_layout(module):
+        return Mount(path, module, RotaryExperts, layout)
+    layout = linear_layout(module)
+    if layout is None:
+        return f"held by {type(module).__name__}, which is not a linear layer"
+    if isinstance(parent, nn.MultiheadAttention) or path.endswith(".dt_proj"):
+        return f"read directly by {type(parent).__name__}"
+    if not computes_linear(module, layout):
+        return f"{type(module).__name__} has a forward of its own"
+    return Mount(path, module, RotaryLinear, layout)
+
+
+def _vocabulary_mount(path: str, module: nn.Module) -> Mount | str:
+    if is_plain_embedding(module):
+        return Mount(path, module, RotaryEmbedding, VOCABULARY_LAYOUT)
+    if linear_layout(module) == Layout() and computes_linear(module, Layout()):
+        return Mount(path, module, RotaryLinear, VOCABULARY_LAYOUT)
+    return f"{type(module).__name__} has a forward of its own"
+
+
+def _check_share(
+    in_blocks: set[nn.Parameter], reasons: dict[nn.Parameter, str], names: dict[nn.Parameter, str]
+) -> None:
+    """A model that is called compressed must not be mostly dense without the user's knowing."""
+    asked = (_SKIPPED, _THROUGHOUT)
+    matrices = [p for p in names if p in in_blocks and p.dim() > 1 and reasons.get(p) not in asked]
+    left = [parameter for parameter in matrices if parameter in reasons]
+    share = sum(p.numel() for p in left) / max(1, sum(p.numel() for p in matrices))
+    if share <= 0.25:
+        return
+    largest = max(left, key=lambda parameter: parameter.numel())
+    message = (
+        f"{share:.0%} of the blocks' weights cannot be packed. The largest is {names[largest]}, "
+        f"{reasons[largest]}. To rotate with them dense, name them in skip=."
+    )
+    if share > 0.75:
+        raise InputError(message)
+    warnings.warn(message, stacklevel=5)

@@ -1,0 +1,1 @@
+"""One matrix between active and frozen: the frozen op, masters and calibration."""

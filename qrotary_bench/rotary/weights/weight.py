@@ -1,0 +1,188 @@
+"""One Parameter's life between active (dense) and frozen (packed, with a master)."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.formats.msamp_fp8 import msamp_windows
+from qrotary_bench.backends.fp8.window import AmaxWindow, Scaling
+from qrotary_bench.backends.packed import Packed, Shape, measured
+from qrotary_bench.errors import InputError
+from qrotary_bench.machine.transfers import join_downloads
+from qrotary_bench.rotary.weights.compiled_op import key_for
+from qrotary_bench.rotary.weights.hessian import InputMoments
+from qrotary_bench.rotary.weights.layout import Layout
+from qrotary_bench.rotary.weights.masters import HostMaster, Master, MasterStore
+from qrotary_bench.rotary.weights.placeholder import park, unpark
+from qrotary_bench.rotary.weights.readback import Readback, first_row
+
+
+class Frozen(NamedTuple):
+    packed: list[Packed]  # One per part of the layout.
+    master: Master | None
+    survival: tuple[float, float] = (0.0, 0.0)  # See `RotaryWeight.survival`.
+
+
+class RotaryWeight:
+    """Shared by every module that holds the Parameter, so ties survive.
+
+    Packed tensors are not buffers: `.half()` would round their scales.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parameter: nn.Parameter,
+        layout: Layout,
+        backend: Backend,
+        store: MasterStore,
+        *,
+        is_linear: bool = True,
+        active_fp8: bool = False,
+    ) -> None:
+        self.name, self.parameter, self.layout = name, parameter, layout
+        self.backend, self.store, self.key = backend, store, key_for(backend)
+        self.shape, self.trainable = parameter.shape, parameter.requires_grad
+        self.shapes: list[Shape] = [(len(p), p.shape[1]) for p in layout.split(parameter.data)]
+        self.frozen = False
+        self.packed: list[Packed] = []
+        self.master: Master | None = None
+        # Without a master: the packed weight's moves along its updates, and the updates' squares.
+        self.survival = (0.0, 0.0)
+        self.scaling = [backend.new_scaling() for _ in self.shapes]
+        self._observes, self._active_fp8 = (
+            backend.calibrates and is_linear,
+            active_fp8 and is_linear,
+        )
+        self.input_moments: InputMoments | None = None
+        self.active_scaling: Scaling | None = None
+        self._last_read: weakref.ref[Tensor] | None = None
+        self._begin_visit()
+
+    @property
+    def repackable(self) -> bool:
+        """Whether the exact weights alone give the same packed tensors again."""
+        return self.backend.lossless or (self.store.kind != "none" and not self.backend.calibrates)
+
+    def prepare(self, readback: Readback | None = None) -> Frozen:
+        """All the work of freezing that can fail. It changes nothing."""
+        values = self.parameter.detach()
+        with measured(readback.largest if readback else None):
+            return self._frozen(values, readback.first_row if readback else first_row(values))
+
+    def _frozen(self, values: Tensor, row: Tensor) -> Frozen:
+        hessian = self.input_moments.hessian if self.input_moments else None
+        if not self.packed and self.master is None:
+            return Frozen(self.pack(values, hessian), self._save(values))
+        before = self.master.load() if self.master else self.unpacked()
+        if not _equal(before, values, row):
+            packed = self.pack(values, hessian)
+            survival = (0.0, 0.0) if self.master else self._survival(before, values, packed)
+            return Frozen(packed, self._save(values), survival)
+        # Untrained, so no write. Repacking unpacked values would drift, or undo calibration.
+        if self.packed and (hessian is None or self.master is None):
+            return Frozen(self.packed, self.master)
+        return Frozen(self.pack(values, hessian), self.master)
+
+    def commit(self, state: Frozen) -> None:
+        self.packed, self.master, self.frozen = state.packed, state.master, True
+        self.survival = (self.survival[0] + state.survival[0], self.survival[1] + state.survival[1])
+        self.input_moments = self.active_scaling = self._last_read = None
+        park(self.parameter, self.shape, self.name)
+
+    def activate(self) -> None:
+        if not self.frozen:
+            return
+        parameter = self.parameter
+        if self.master is None:
+            values = self.unpacked()
+        else:
+            values = self.master.copy_to(parameter.device, parameter.dtype)
+        unpark(parameter, values)
+        parameter.requires_grad_(self.trainable)
+        self.frozen, self._last_read = False, None
+        if self.repackable:
+            self.packed = []
+        self._begin_visit()
+
+    def assign(self, values: Tensor) -> None:
+        """Take new values, in whichever state."""
+        if not self.frozen:
+            with torch.no_grad():
+                self.parameter.copy_(values)
+            return
+        # The caller may have edited, in place, the very tensor that `exact` gave.
+        self._last_read = None
+        held = self.exact()
+        maybe_edited = held.data_ptr() == values.data_ptr()
+        values = values.detach().to(self.parameter.device, self.parameter.dtype)
+        # Equal values keep their packed tensors, which another device may round otherwise.
+        if maybe_edited or not _equal(held, values, first_row(values)):
+            self.commit(Frozen(self.pack(values, quiet=True), self._save(values)))
+            join_downloads(values.device)  # The caller may write to its tensor next.
+
+    def exact(self) -> Tensor:
+        """The weights to ship. Tied modules get one tensor, which is how savers see the tie."""
+        if not self.frozen:
+            return self.parameter.detach()
+        values = self._last_read() if self._last_read else None
+        if values is None or values.dtype != self.parameter.dtype:
+            values = self.master.load() if self.master else self.unpacked().cpu()
+            # Calibrated packing cannot be redone, so `assign` must be able to tell an edit.
+            private = isinstance(self.master, HostMaster) and not self.repackable
+            values = values.to(self.parameter.dtype, copy=private)
+            self._last_read = weakref.ref(values)
+        return values
+
+    def pack(
+        self, values: Tensor, hessian: Tensor | None = None, quiet: bool = False
+    ) -> list[Packed]:
+        """`quiet` is for packing that no calibration is expected for."""
+        parts = self.layout.split(values)
+        try:
+            if hessian is None and self._observes and not quiet:
+                return [self.backend.pack(part) for part in parts]
+            return [self.backend.pack_calibrated(part, hessian) for part in parts]
+        except InputError as error:
+            raise type(error)(f"Cannot pack {self.name}: {error}") from error
+
+    def unpacked(self, packed: list[Packed] | None = None) -> Tensor:
+        values = self.parameter.new_empty(self.shape)
+        parts = zip(self.layout.split(values), packed or self.packed, self.shapes, strict=True)
+        for part, tensors, shape in parts:
+            part.copy_(self.backend.unpack(tensors, shape, values.dtype))
+        return values
+
+    def windows(self) -> list[AmaxWindow]:
+        """The amax windows in use now."""
+        scalings = self.scaling if self.frozen else [self.active_scaling]
+        return [window for scaling in scalings if scaling for window in scaling]
+
+    def _begin_visit(self) -> None:
+        self.input_moments = InputMoments() if self._observes else None
+        self.active_scaling = msamp_windows() if self._active_fp8 else None
+
+    def _save(self, values: Tensor) -> Master | None:
+        return None if self.backend.lossless else self.store.save(values)
+
+    def _survival(self, before: Tensor, after: Tensor, packed: list[Packed]) -> tuple[float, float]:
+        update, kept = (after - before).float(), (self.unpacked(packed) - before).float()
+        return kept.mul_(update).sum().item(), update.square_().sum().item()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last_read": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, key=key_for(state["backend"]))
+        if self.frozen:
+            park(self.parameter, self.shape, self.name)
+
+
+def _equal(stored: Tensor, values: Tensor, row: Tensor) -> bool:
+    """`row` is the first of `values`. If that differs, the rest need not be read."""
+    if not torch.equal(first_row(stored).to(values.dtype).to(row), row):
+        return False
+    return torch.equal(stored.to(values), values)

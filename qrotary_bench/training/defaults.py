@@ -1,0 +1,67 @@
+"""The defaults that depend on the model or the machine, and the checks that go with them."""
+
+import dataclasses
+import math
+from typing import Any, TypeVar
+
+from qrotary_bench.backends.engines.order import ENGINE_NAMES
+from qrotary_bench.errors import InputError, check_choice
+from qrotary_bench.machine.devices import Placement
+from qrotary_bench.rotary.plan.parameters import make_plan
+from qrotary_bench.rotary.schedule import Schedule
+from qrotary_bench.training.settings import RunSettings, StepSettings
+
+S = TypeVar("S", bound=StepSettings)
+R = TypeVar("R", bound=RunSettings)
+
+_PASS_STEPS = 20
+_TIMED_INTERVAL = 5
+_LEAST_SHARE, _RATE_AT_LEAST_SHARE = 0.1, 2e-4
+
+
+def placed(settings: S, device: str | None = None, must_exist: bool = True) -> tuple[S, Placement]:
+    """Settle the device and the precision. Each command does it once, before anything else.
+
+    The settings come back with their names, for the records. `device` stands in for `--device`.
+    """
+    check_choice("--engine", settings.engine, ENGINE_NAMES)
+    placement = Placement.resolve(device or settings.device, settings.compute_dtype, must_exist)
+    names: dict[str, Any] = {
+        "device": str(placement.device),
+        "compute_dtype": placement.precision.name,
+    }
+    return dataclasses.replace(settings, **names), placement
+
+
+def with_rotation(settings: S, skeleton: Any) -> tuple[S, Schedule]:
+    """Settle the budget, and refuse a rotation that this model cannot have."""
+    plan = make_plan(skeleton, settings.rotation())
+    sizes = [sum(p.numel() for p in block.parameters) for block in plan.blocks if block.parameters]
+    if settings.active_blocks is None and settings.active_params is None:
+        settings = dataclasses.replace(settings, active_blocks=max(1, round(len(sizes) / 10)))
+    if settings.checkpointing and not skeleton.supports_gradient_checkpointing:
+        raise InputError(f"{type(skeleton).__name__} has no checkpointing. Drop --checkpointing.")
+    return settings, Schedule(sizes, settings.rotation())
+
+
+def with_length(settings: R, schedule: Schedule) -> R:
+    """Of the interval and the steps, whichever is missing is chosen to make whole passes."""
+    stops, interval, steps = len(list(schedule.positions())), settings.interval, settings.steps
+    if steps is not None:
+        interval = interval or max(1, min(50, steps // stops))
+    elif settings.time_budget is not None:
+        interval = interval or _TIMED_INTERVAL
+    else:
+        interval = interval or max(1, round(_PASS_STEPS / stops))
+        steps = interval * stops
+    return dataclasses.replace(settings, interval=interval, steps=steps)
+
+
+def default_rate(schedule: Schedule) -> float:
+    """A weight trains for only its share of the steps, so the rate is divided by its square root.
+
+    Nothing under a tenth was measured, so the rate rises no further.
+    """
+    sets = [position.active for position in schedule.positions()]
+    share = max(_LEAST_SHARE, sum(map(len, sets)) / len(sets) / len(schedule.sizes))
+    return float(f"{_RATE_AT_LEAST_SHARE * math.sqrt(_LEAST_SHARE / share):.2g}")

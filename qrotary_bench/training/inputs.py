@@ -1,0 +1,70 @@
+"""The model, the data and the settings of a command, checked and prepared before any training."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from qrotary_bench.errors import InputError
+from qrotary_bench.machine.devices import Placement
+from qrotary_bench.options import recorded_values
+from qrotary_bench.rotary.schedule import Schedule
+from qrotary_bench.training.defaults import default_rate, with_length, with_rotation
+from qrotary_bench.training.settings import RunSettings
+from qrotary_bench.training.tasks.base import TaskInputs
+from qrotary_bench.training.tasks.registry import task_inputs
+from qrotary_bench.training.tasks.spec import TaskSpec
+
+S = TypeVar("S", bound=RunSettings)
+
+# More than a time budget gets through; beyond that the data repeats.
+_TOKENS_PER_SECOND = {"cpu": 5_000, "cuda": 200_000}
+
+
+@dataclasses.dataclass(frozen=True)
+class PreparedInputs(Generic[S]):
+    settings: S  # With every default settled.
+    placement: Placement
+    source: TaskInputs
+    task: TaskSpec
+    shared: dict[str, Any]  # The part of every record that says what was run.
+    schedule: Schedule
+
+    @property
+    def default_lr(self) -> float:
+        return default_rate(self.schedule)
+
+    def announce(self, say: Callable[[str], None]) -> None:
+        """What was read, and what the user should know before waiting for a run."""
+        say(self.source.describe(self.shared["data"]))
+        short = self.settings.steps and self.schedule.too_short(self.settings.steps)
+        for warning in filter(None, (short, self.placement.warning())):
+            say(f"Warning: {warning}")
+
+
+def prepare(
+    settings: S, placement: Placement, scratch: Path, epochs: float | None = None, ranks: int = 1
+) -> PreparedInputs[S]:
+    """With `epochs`, all the data is read, and it sets the steps."""
+    if not settings.seeds or len(set(settings.seeds)) < len(settings.seeds):
+        raise InputError("--seeds needs one or more different seeds, such as 0,1,2.")
+    source = task_inputs(settings)
+    settings, schedule = with_rotation(settings, source.skeleton)
+    per_step, wanted = settings.batch_size * settings.grad_accum * ranks, None
+    if epochs is None:
+        settings = with_length(settings, schedule)
+        pace = _TOKENS_PER_SECOND[placement.device.type] * ranks
+        by_time = int((settings.time_budget or 0) * pace / settings.seq_len)
+        wanted = settings.steps * per_step if settings.steps else by_time
+    data = source.write_data(scratch, wanted)
+    if epochs is not None:
+        steps = math.ceil(epochs * data["sequences"]["train"] / per_step)
+        settings = with_length(dataclasses.replace(settings, steps=steps), schedule)
+    settings = dataclasses.replace(settings, lr=tuple(dict.fromkeys(settings.lr)))
+    if len(settings.lr) > 1 and not data["sequences"]["validation"]:
+        raise InputError("There is too little data to choose among rates. Give more, or one --lr.")
+    model = source.write_model(scratch)
+    shared = {"settings": recorded_values(settings), "model": model, "data": data}
+    schedule = Schedule(schedule.sizes, settings.rotation(seed=settings.seeds[0]))
+    return PreparedInputs(settings, placement, source, source.spec(scratch), shared, schedule)

@@ -1,0 +1,68 @@
+"""The one training loop."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from qrotary_bench.errors import NonFiniteError
+from qrotary_bench.machine import compilations
+from qrotary_bench.machine.clock import timed
+from qrotary_bench.training.optimizers import set_rate
+from qrotary_bench.training.step import TrainingStep
+from qrotary_bench.training.tasks.base import TaskBatch
+
+
+@dataclasses.dataclass
+class History:
+    """A run's steps so far. It is plain JSON, and also the position in the data."""
+
+    steps: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    tokens: int = 0
+    seconds: float = 0.0
+    done: float = 0.0  # From 0 to 1, by steps or by the time budget.
+    # Over the whole passes, because a step's time depends on how deep its active blocks lie.
+    tokens_per_s: float | None = None
+    initial_loss: float | None = None
+    # A step that compiled is no timing: its first calls also load and tune kernels. It counts
+    # here, and neither in `seconds` nor in the speed.
+    compile_seconds: float = 0.0
+    compile_tokens: int = 0
+
+    def add(self, tokens: int, seconds: float, compiled: bool) -> None:
+        self.tokens += tokens
+        if compiled:
+            self.compile_tokens += tokens
+            self.compile_seconds += seconds
+        else:
+            self.seconds += seconds
+
+
+def training_steps(
+    step: TrainingStep,
+    batches_of: Callable[[int], Sequence[TaskBatch]],
+    history: History,
+    steps: int | None,
+    time_budget: float | None,
+) -> Iterator[dict[str, Any]]:
+    """Train to the end, and yield each step's record. What the caller does then is not timed."""
+    method, ranks = step.method, step.ranks
+    while history.done < 1:
+        number = len(history.steps) + 1
+        batches, active, passes = batches_of(number - 1), method.active(), method.passes(number - 1)
+        set_rate(step.inner_optimizer, step.update.rate(number - 1))
+        compiled_before = compilations.count()
+        value, seconds = timed(step.device, functools.partial(step.take, batches))
+        loss, tokens = ranks.sum(value.item(), sum(batch.tokens for batch in batches))
+        seconds, compiled = ranks.highest(seconds, compilations.count() != compiled_before)
+        if not math.isfinite(loss):
+            raise NonFiniteError(f"The loss is {loss} at step {number}. Lower --lr.")
+        record = {"step": number, "loss": loss, "seconds": seconds, "tokens": int(tokens)}
+        history.steps.append({**record, "active": active, "compiled": bool(compiled)})
+        history.add(int(tokens), seconds, bool(compiled))
+        if method.passes(number) > passes and history.seconds:
+            history.tokens_per_s = (history.tokens - history.compile_tokens) / history.seconds
+        by_time = history.seconds / (time_budget or math.inf)
+        history.done = min(1, max(number / (steps or math.inf), by_time))
+        yield history.steps[-1]

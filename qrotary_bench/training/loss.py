@@ -1,0 +1,196 @@
+"""The next-token loss, a chunk of logits at a time wherever that is the model's own loss."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qrotary_bench.data.sequences import Batch
+from qrotary_bench.machine import compat
+from qrotary_bench.machine.precision import FP32, Precision
+from qrotary_bench.rotary.weights.calibration import evaluating
+from qrotary_bench.training.head_loss import (
+    CHUNK_TOKENS,
+    ChunkedLoss,
+    Head,
+    chunk_tokens,
+    kernel_problem,
+)
+from qrotary_bench.training.tasks.base import BatchScores
+
+_CHUNKABLE: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
+
+
+def next_token_loss(
+    model: Any, input_ids: Tensor, labels: Tensor | None = None, **inputs: Any
+) -> Tensor:
+    """`model(input_ids, labels=labels, **inputs).loss`, without ever holding the whole logits.
+
+    For a Hugging Face causal language model, rotary or not. `labels` default to the inputs, and
+    -100 carries no loss. A model whose loss is more than cross-entropy computes it itself.
+    """
+    if labels is None:
+        mask = inputs.get("attention_mask")
+        labels = input_ids if mask is None else input_ids.masked_fill(mask == 0, -100)
+    if model not in _CHUNKABLE:
+        _CHUNKABLE[model] = is_plain_cross_entropy(model)
+    inputs.pop("use_cache", None)
+    shifted = F.pad(labels[:, 1:], (0, 1), value=-100).flatten()
+    places = (shifted != -100).nonzero().flatten()
+    batch = Batch(input_ids, places, shifted[places], input_ids.numel(), inputs)
+    balanced = inputs.get(
+        "output_router_logits", getattr(model.config, "output_router_logits", False)
+    )
+    return NextTokenLoss(model, FP32, _CHUNKABLE[model] and not balanced).total(batch) / len(places)
+
+
+class NextTokenLoss:
+    """`mark(phase)` tells a memory meter what the next allocations are for.
+
+    The chunks are sized for the model's device, or for the kind that `sized_for` names.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        precision: Precision = FP32,
+        chunked: bool | None = None,
+        sized_for: str | None = None,
+    ) -> None:
+        self.model, self.head = model, model.get_output_embeddings()
+        self._device = next(model.parameters()).device
+        self._sized_for = sized_for or self._device.type
+        self.autocast = functools.partial(precision.autocast, self._device)
+        with self.autocast():
+            self.chunked = is_plain_cross_entropy(model) if chunked is None else chunked
+        self.mark: Callable[[str], None] = lambda phase: None
+
+    def total(self, batch: Batch) -> Tensor:
+        """The loss summed over the batch's targets, ready for backward."""
+        self.mark("forward")
+        if not self.chunked:
+            return self._own_total(batch)
+        hidden = self._hidden(batch)
+        self.mark("logits")
+        head = self._prepared_head()
+        if not torch.is_grad_enabled():
+            scores = zip(
+                self._normalized(hidden, head.logits),
+                batch.targets.split(CHUNK_TOKENS),
+                strict=True,
+            )
+            return torch.stack([F.nll_loss(*pair, reduction="sum") for pair in scores]).sum()
+        trained = [parameter for parameter in self.head.parameters() if parameter.requires_grad]
+        size = chunk_tokens(self._sized_for, self.head.out_features)
+        return ChunkedLoss.apply(head, size, batch.targets, hidden, *trained)
+
+    @torch.no_grad()
+    def log_probabilities(self, batch: Batch) -> Iterator[Tensor]:
+        """For the positions that carry loss, `CHUNK_TOKENS` at a time."""
+        if self.chunked:
+            yield from self._normalized(self._hidden(batch), self._prepared_head().logits)
+        else:
+            logits = self._run(batch).logits.flatten(0, 1)
+            yield from self._normalized(batch.places, logits.__getitem__)
+
+    def scores(self, batch: Batch, reference: "NextTokenLoss | None" = None) -> BatchScores:
+        """For each sequence, and with a `reference` the KL from it."""
+        moved, losses, divergences = batch.to(self._device), [], []
+        references = reference.log_probabilities(moved) if reference else None
+        chunks = zip(self.log_probabilities(moved), moved.targets.split(CHUNK_TOKENS), strict=True)
+        for scores, targets in chunks:
+            losses.append(-scores.gather(1, targets.unsqueeze(1)).squeeze(1))
+            if references:
+                exact = next(references)
+                divergences.append(scores.neg_().add_(exact).mul_(exact.exp_()).sum().item())
+        owners, count = batch.places // batch.ids.shape[1], len(batch.ids)
+        sums = torch.zeros(count, dtype=torch.float64)
+        sums.index_add_(0, owners, torch.cat(losses).double().cpu())
+        return BatchScores(sums.tolist(), owners.bincount(minlength=count).tolist(), divergences)
+
+    def notes(self) -> list[str]:
+        if not self.chunked:
+            return ["The model's loss is its own, so whole logits exist."]
+        problem = kernel_problem(self._device) if self._device.type == "cuda" else None
+        return [f"The loss is not fused: {problem}"] if problem else []
+
+    def _normalized(self, rows: Tensor, logits: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+        return (logits(chunk).float().log_softmax(-1) for chunk in rows.split(CHUNK_TOKENS))
+
+    def _prepared_head(self) -> Head:
+        with self.autocast():
+            head = Head.of(self.head, compat.autocast_dtype(self._device))
+
+        def logits(hidden: Tensor) -> Tensor:
+            with self.autocast():
+                return head.logits(hidden)
+
+        return Head(logits, head.leaves)
+
+    def _run(self, batch: Batch, **more: Any) -> Any:
+        with self.autocast():
+            return self.model(input_ids=batch.ids, use_cache=False, **(batch.inputs or {}), **more)
+
+    def _own_total(self, batch: Batch) -> Tensor:
+        labels = torch.full(batch.ids.shape, -100, device=batch.ids.device)
+        labels.view(-1)[batch.places + 1] = batch.targets
+        with self.head.register_forward_pre_hook(lambda *_: self.mark("logits")):
+            return self._run(batch, labels=labels).loss * len(batch.targets)
+
+    def _hidden(self, batch: Batch) -> Tensor:
+        """The head's input at the positions that carry loss."""
+
+        def stop(hidden: Tensor) -> Tensor:
+            raise _Reached(hidden)
+
+        try:
+            with _forward_replaced(self.head, stop):
+                self._run(batch)
+        except _Reached as reached:
+            return reached.args[0].flatten(0, 1).index_select(0, batch.places)
+        raise RuntimeError("The model never called its head.")
+
+
+class _Reached(Exception):
+    pass
+
+
+@torch.no_grad()
+def is_plain_cross_entropy(model: Any) -> bool:
+    """Whether the model's loss is the cross-entropy of its head's output, and nothing else.
+
+    The head's output is replaced twice. Large logits show soft caps and scales (Gemma 2, Cohere,
+    Granite); logits that leave no cross-entropy show an added term (a router's balance loss).
+    """
+    head = model.get_output_embeddings()
+    if head is None or not hasattr(head, "out_features"):
+        return False
+    size, device = head.out_features, next(model.parameters()).device
+    ids = torch.arange(1, 5, device=device).view(1, 4) % size
+    large = 100 * torch.arange(4.0 * size, device=device).sin().view(1, 4, size)
+    certain = 100 * F.one_hot(ids.roll(-1), size).float()
+    for logits in (large, certain):
+        with evaluating(model), _forward_replaced(head, lambda _, out=logits: out.clone()):  # type: ignore[misc]
+            result = model(input_ids=ids, labels=ids, use_cache=False)
+        expected = F.cross_entropy(logits[0, :-1], ids[0, 1:])
+        if not torch.equal(result.logits.float(), logits):
+            return False
+        if not torch.isclose(result.loss.float(), expected, rtol=1e-6, atol=1e-9):
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def _forward_replaced(
+    module: torch.nn.Module, forward: Callable[[Tensor], Tensor]
+) -> Iterator[None]:
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]

@@ -1,0 +1,165 @@
+"""The LoRA baselines, through the real PEFT."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qrotary_bench.errors import UnavailableError
+from qrotary_bench.machine.host import release_freed_memory
+from qrotary_bench.rotary.layers.linear import linear_layout
+from qrotary_bench.rotary.plan.discovery import find_blocks
+from qrotary_bench.training.methods.base import Baseline
+from qrotary_bench.training.tasks.base import Weights
+
+
+class Lora(Baseline):
+    """PEFT's LoRA on all linear layers, with alpha twice the rank."""
+
+    lr = 5e-4
+    libraries: tuple[str, ...] = ("peft",)
+    options = ("lr", "rank")
+
+    def __init__(
+        self, weights: Weights, device: torch.device, dtype: torch.dtype, rank: int = 16
+    ) -> None:
+        from peft import LoraConfig, get_peft_model
+
+        self._weights, self._device, self._dtype = weights, device, dtype
+        self.model = model = weights.skeleton(device)
+        layouts = {
+            name: layout
+            for prefix, block in find_blocks(model).items()
+            for name, module in block.named_modules(prefix=prefix)
+            if (layout := linear_layout(module))
+        }
+        self._transposed = {name for name, layout in layouts.items() if layout.transposed}
+        for name in [name for name, _ in model.named_parameters()]:
+            parameter, path = model.get_parameter(name), name.removesuffix(".weight")
+            parameter.data = weights.read(name).to(parameter.device)
+            if path in layouts:  # Compressed as it loads, as transformers would.
+                self._compress(path)
+                release_freed_memory()
+        config = LoraConfig(
+            r=rank,
+            lora_alpha=2 * rank,
+            target_modules=list(layouts),
+            fan_in_fan_out=bool(self._transposed) and type(self) is Lora,
+        )
+        get_peft_model(model, config)  # In place.
+        self._layers = {f"{name}.weight": model.get_submodule(name) for name in layouts}
+        self._own = dict(model.named_parameters())  # PEFT renames those of the adapted layers.
+
+    def shipped(self, name: str) -> Tensor:
+        """Merged into the original weights, as PEFT advises for a quantized base."""
+        layer = self._layers.get(name)
+        if name in self._own:
+            return self._own[name].detach()
+        values = self._weights.read(name).to(self._device)
+        if layer is None:
+            return values
+        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        return values + self._stock(name, (up @ down).detach() * layer.scaling["default"])
+
+    def unchanged(self, name: str) -> Tensor | None:
+        return self.shipped(name) if name in self._own else None
+
+    def as_packed(self, name: str) -> Tensor | None:
+        if name not in self._layers:
+            return None
+        return self._dequantized(name, self._layers[name].get_base_layer().weight)
+
+    def frozen_tensors(self) -> tuple[list[Tensor], int]:
+        layers = self._layers.values()
+        tensors = [t for layer in layers for t in self._storage(layer.get_base_layer().weight)]
+        return tensors, sum(layer.in_features * layer.out_features for layer in layers)
+
+    def _compress(self, path: str) -> None:
+        # Autocast would save a bf16 copy beside each fp32 weight, and compute the same.
+        weight = self.model.get_submodule(path).weight
+        weight.data = weight.data.to(self._dtype)
+
+    def _dequantized(self, name: str, weight: Any) -> Tensor:
+        return weight.detach()
+
+    def _storage(self, weight: Any) -> list[Tensor]:
+        return [weight]
+
+    def _stock(self, name: str, matrix: Tensor) -> Tensor:
+        """Between (out, in) and the stock module's own layout."""
+        return matrix.t() if name.removesuffix(".weight") in self._transposed else matrix
+
+    def _replace(self, path: str, layer: nn.Module) -> None:
+        layer.bias = self.model.get_submodule(path).bias
+        self.model.set_submodule(path, layer)
+
+    def _matrix(self, path: str) -> Tensor:
+        return self._stock(path, self.model.get_submodule(path).weight.data).contiguous()
+
+
+class QLora(Lora):
+    """LoRA over bitsandbytes' NF4 with double quantization."""
+
+    libraries = ("bitsandbytes", "peft")
+
+    def _compress(self, path: str) -> None:
+        from bitsandbytes.nn import Linear4bit, Params4bit
+
+        matrix, dtype = self._matrix(path), self._dtype
+        layer = Linear4bit(*matrix.shape[::-1], False, dtype, quant_type="nf4", device="meta")
+        weight = Params4bit(
+            matrix.cpu(), False, compress_statistics=True, quant_type="nf4", module=layer
+        )
+        layer.weight = weight.to(matrix.device)
+        _check_unpacking(path, layer.weight)
+        # On some CPUs evaluation would repack the weight for good, in a layout without backward.
+        layer.support_avx512bf16_for_cpu = False
+        self._replace(path, layer)
+        self.model.is_loaded_in_4bit = True
+
+    def _dequantized(self, name: str, weight: Any) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return self._stock(name, dequantize_4bit(weight.data, weight.quant_state))
+
+    def _storage(self, weight: Any) -> list[Tensor]:
+        states = (weight.quant_state, weight.quant_state.state2)
+        return [weight.data, *(tensor for state in states for tensor in (state.absmax, state.code))]
+
+
+def _check_unpacking(path: str, weight: Any) -> None:
+    """The AVX-512 kernel misplaces scales unless rows hold whole blocks; one long row does."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    state, long_row = weight.quant_state, copy.copy(weight.quant_state)
+    if weight.device.type != "cpu" or state.shape[1] % state.blocksize == 0:
+        return
+    long_row.shape = torch.Size((1, state.shape.numel()))
+    stock, right = (dequantize_4bit(weight.data, s).flatten() for s in (state, long_row))
+    if not torch.allclose(stock, right, rtol=0.01):
+        raise UnavailableError(
+            f"On this CPU bitsandbytes unpacks {path} wrongly, because its {state.shape[1]} inputs "
+            f"are no multiple of {state.blocksize}. Run qlora on a GPU, or use lora-torchao."
+        )
+
+
+class LoraTorchao(Lora):
+    """LoRA over torchao's weight-only int8."""
+
+    libraries = ("torchao.quantization", "peft")
+
+    def _compress(self, path: str) -> None:
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+        from transformers import TorchAoConfig
+        from transformers.quantizers.quantizer_torchao import TorchAoHfQuantizer
+
+        matrix, config = self._matrix(path), Int8WeightOnlyConfig(set_inductor_config=False)
+        layer = nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta")
+        layer.weight = nn.Parameter(matrix, requires_grad=False)
+        quantize_(layer, config)
+        self._replace(path, layer)
+        self.model.hf_quantizer = TorchAoHfQuantizer(TorchAoConfig(config))  # PEFT looks for it.
+
+    def _dequantized(self, name: str, weight: Any) -> Tensor:
+        return self._stock(name, weight.dequantize())

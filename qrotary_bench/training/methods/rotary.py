@@ -1,0 +1,99 @@
+"""Rotation, as a `Method`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qrotary_bench.rotary.driver import RotationDriver
+from qrotary_bench.rotary.layers.active_fp8 import has_fp8_gemm
+from qrotary_bench.rotary.layers.module import exact_values
+from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.weights.masters import Source
+from qrotary_bench.training.methods.base import Method
+
+
+class RotaryMethod(Method):
+    def __init__(self, rotary: RotaryModel, source: Source, calibration: list[Any] | None) -> None:
+        self.rotary, self.model = rotary, rotary.model
+        self._device = next(self.model.parameters()).device
+        self.engine = rotary.backends.engine_on(self._device)
+        self.driver = RotationDriver(rotary, calibration, source)
+        self._weights = {weight.name: weight for weight in rotary.weights.values()}
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.rotary.trained().values())
+
+    def attach(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        self.driver.attach([optimizer])
+        return optimizer
+
+    def active(self) -> list[str]:
+        return self.driver.active()
+
+    def passes(self, steps: int) -> int:
+        return self.driver.passes()
+
+    def freeze_all(self) -> None:
+        self.driver.freeze_all()
+
+    def resume(self) -> None:
+        self.driver.resume()
+
+    def heavy_positions(self, steps: int) -> Iterator[int]:
+        interval = self.rotary.settings.interval
+        # The second step of a visit has the optimizer's state beside its activations.
+        count = min(interval, 2)
+        for active in self.rotary.schedule.heaviest(at_least=steps // interval):
+            self.driver.jump(active, steps_left=count)
+            yield count
+
+    def fixed_position(self) -> None:
+        # Near the top, so that it is quick, with a frozen block for backward to go through.
+        self.driver.jump((max(0, len(self.rotary.blocks) - 2),), steps_left=1)
+
+    def shipped(self, name: str) -> Tensor:
+        return exact_values(self.model, name)
+
+    def trained(self, name: str) -> bool:
+        weight = self._weights.get(name)
+        if weight is None or weight.master or weight.backend.lossless:
+            return True
+        return weight.survival[1] > 0
+
+    def unchanged(self, name: str) -> Tensor | None:
+        return None if name in self._weights else self.shipped(name)
+
+    def as_packed(self, name: str) -> Tensor | None:
+        return self._weights[name].unpacked() if name in self._weights else None
+
+    def frozen_tensors(self) -> tuple[list[Tensor], int]:
+        frozen = [weight for weight in self._weights.values() if weight.frozen]
+        tensors = [tensor for weight in frozen for part in weight.packed for tensor in part]
+        tensors += [t for weight in frozen for window in weight.windows() for t in window.tensors()]
+        return tensors, sum(weight.shape.numel() for weight in frozen)
+
+    def calibration_tensors(self) -> list[Tensor]:
+        moments = (weight.input_moments for weight in self._weights.values())
+        return [each.hessian for each in moments if each and each.hessian is not None]
+
+    def master_bytes(self) -> int:
+        return sum(weight.master.nbytes for weight in self._weights.values() if weight.master)
+
+    def notes(self) -> list[str]:
+        notes = [backend.caveat(self._device) for backend in self.rotary.backends]
+        if self.rotary.settings.active_precision == "fp8" and not has_fp8_gemm(self._device):
+            notes.append(
+                "The active layers' FP8 arithmetic is emulated; their saved bytes are real."
+            )
+        if any(w.backend.calibrates and len(w.shapes) > 1 for w in self._weights.values()):
+            notes.append("Experts and embeddings are rounded without calibration.")
+        if (survival := self.driver.update_survival()) is not None:
+            notes.append(f"With no master, {survival:.0%} of the update survived packing.")
+        return [note for note in dict.fromkeys(notes) if note]
+
+    def details(self) -> dict[str, Any]:
+        dense = [tensor._asdict() for tensor in self.rotary.plan.dense]
+        matrices = [tensor for tensor in dense if tensor["reason"] != "not a matrix"]
+        return {"update_survival": self.driver.update_survival(), "dense_matrices": matrices}

@@ -1,0 +1,109 @@
+"""How gradients become an update: the optimizers that `--optimizer` names, and their rate."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qrotary_bench.backends.fp8.cast import E4M3
+from qrotary_bench.errors import UnavailableError
+from qrotary_bench.machine import compat
+from qrotary_bench.machine.requirements import import_problem
+from qrotary_bench.rotary.weights.scaled import PackedGrad, Scaled
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UpdateSettings:
+    optimizer: str
+    lr: float
+    weight_decay: float = 0.0
+    clip: float = 0.0
+    warmup_steps: int = 0
+    schedule: str = "constant"
+    steps: int | None = None  # Where a falling schedule ends.
+
+    def rate(self, steps_done: int) -> float:
+        """The next step's. It is never 0: a visit may be a single step."""
+        if steps_done < self.warmup_steps:
+            return self.lr * ((steps_done + 1) / self.warmup_steps)
+        if self.schedule == "constant" or self.steps is None:
+            return self.lr
+        done = (steps_done - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
+        left = 1 - done if self.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.lr * left
+
+
+def make_optimizer(
+    name: str, parameters: list[nn.Parameter], lr: float, weight_decay: float
+) -> torch.optim.Optimizer:
+    """Only matrices decay: not biases or norms."""
+    groups: list[Any] = parameters
+    if weight_decay:
+        matrices = {"params": [p for p in parameters if p.dim() > 1], "weight_decay": weight_decay}
+        groups = [matrices, {"params": [p for p in parameters if p.dim() <= 1]}]
+    if name == "adamw-fp8":
+        return AdamWFp8(groups, lr)
+    if name == "adamw-8bit":
+        if problem := import_problem("bitsandbytes"):
+            raise UnavailableError(f"adamw-8bit cannot run: {problem}")
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(groups, lr, weight_decay=0.0)
+    fused = parameters[0].is_cuda or compat.HAS_FUSED_CPU_ADAMW
+    return torch.optim.AdamW(groups, lr, weight_decay=0.0, fused=fused)
+
+
+def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+
+
+class AdamWFp8(torch.optim.Optimizer):
+    """MS-AMP's O2: an E4M3 first moment and a scaled fp16 second, 3 bytes a weight.
+
+    Each step computes in fp32, a tensor at a time, and rounds the moments only to store them.
+    It also takes the gradients of FP8 active layers as E4M3, in place of `.grad`.
+    """
+
+    def __init__(
+        self, params: Iterable[nn.Parameter], lr: float, weight_decay: float = 0.0
+    ) -> None:
+        defaults = {"lr": lr, "weight_decay": weight_decay, "betas": (0.9, 0.999), "eps": 1e-8}
+        super().__init__(params, defaults)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.packed_grad = PackedGrad()
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                grad = parameter.packed_grad.take(parameter.grad)
+                if grad is not None:
+                    self._update(parameter, grad.float(), group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.packed_grad.total = None
+
+    def _update(self, parameter: nn.Parameter, grad: Tensor, group: dict[str, Any]) -> None:
+        state, (beta1, beta2) = self.state[parameter], group["betas"]
+        step = state["step"] = state.get("step", 0) + 1
+        first = _load(state, "exp_avg", grad).lerp_(grad, 1 - beta1)
+        second = _load(state, "exp_avg_sq", grad).mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        for key, values, dtype in (("exp_avg", first, E4M3), ("exp_avg_sq", second, torch.float16)):
+            state[key], state[f"{key}_inverse"] = Scaled.of(values, dtype)
+        denominator = second.div_(1 - beta2**step).sqrt_().add_(group["eps"])
+        parameter.mul_(1 - group["lr"] * group["weight_decay"])
+        parameter.addcdiv_(first, denominator, value=-group["lr"] / (1 - beta1**step))
+
+
+def _load(state: dict[str, Any], key: str, like: Tensor) -> Tensor:
+    if key not in state:
+        return torch.zeros_like(like)
+    return Scaled(state[key], state[f"{key}_inverse"]).values()

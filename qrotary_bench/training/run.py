@@ -1,0 +1,118 @@
+"""A task's model loaded under one method, with its optimizer and its batches."""
+
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from qrotary_bench.backends.mapping import BackendMap
+from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.machine.devices import Placement
+from qrotary_bench.machine.host import release_freed_memory
+from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.models.streamed import streamed_model
+from qrotary_bench.rotary.compiling import compile_blocks
+from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.training.evaluation import Scores, evaluate
+from qrotary_bench.training.loop import History, training_steps
+from qrotary_bench.training.methods.base import Method
+from qrotary_bench.training.methods.registry import MethodSpec, parse_baseline
+from qrotary_bench.training.methods.rotary import RotaryMethod
+from qrotary_bench.training.optimizers import UpdateSettings
+from qrotary_bench.training.settings import RunSettings
+from qrotary_bench.training.step import TrainingStep
+from qrotary_bench.training.tasks.base import Loss, Task, TaskBatch
+
+# Gives the values of one of the model's Parameters.
+Read = Callable[[str], torch.Tensor]
+
+
+class TrainingRun:
+    def __init__(
+        self,
+        task: Task,
+        method: MethodSpec,
+        settings: RunSettings,
+        placement: Placement,
+        update: UpdateSettings,
+        seed: int,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self.task, self.device, self._settings, self._seed = task, placement.device, settings, seed
+        torch.manual_seed(seed)
+        if method.baseline:
+            self.method: Method = self._baseline(method.spec, placement.precision.dtype)
+        else:
+            self.method = self._rotation(method.spec)
+        self.step = TrainingStep(self.method, task, update, settings.checkpointing, ranks)
+        if settings.compile:
+            compile_blocks(self.method.model)
+
+    def batches(self, steps_done: int) -> list[TaskBatch]:
+        """The ranks' batches side by side are those of one process with a larger batch."""
+        size, count, ranks = self._settings.batch_size, self._settings.grad_accum, self.step.ranks
+        turns = range(steps_done * count, (steps_done + 1) * count)
+        starts = ((turn * ranks.count + ranks.rank) * size for turn in turns)
+        return [self.task.training_batch(self._seed, start, size) for start in starts]
+
+    def train(self, history: History) -> Iterator[dict[str, Any]]:
+        """Go on from `history` to the end, and yield each step's record."""
+        length = self._settings.steps, self._settings.time_budget
+        return training_steps(self.step, self.batches, history, *length)
+
+    def warm_up(self) -> None:
+        """A forward and a backward that update nothing, so that first-call costs are not timed."""
+        self.step.accumulate(self.batches(0))
+        self.step.discard_gradients()
+        torch.manual_seed(self._seed)
+
+    def evaluate(
+        self,
+        weights: Read | None = None,
+        reference: Read | None = None,
+        split: str = "heldout",
+        progress: Callable[[], None] = lambda: None,
+    ) -> Scores:
+        """Of the model as it stands, or of the stock model with those `weights`.
+
+        KL is from the stock model with the weights of `reference`. The run is left as it is.
+        """
+        batches = self.task.held_out(split, self._settings.batch_size)
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            scores = evaluate(
+                self._stock_loss(weights) if weights else self.step.loss,
+                batches,
+                progress,
+                self._stock_loss(reference) if reference else None,
+            )
+        self.tidy()
+        return scores
+
+    def tidy(self) -> None:
+        self.task.weights.close()
+        gc.collect()
+        release_freed_memory()
+
+    def _stock_loss(self, read: Read) -> Loss:
+        skeleton = self.task.weights.skeleton(self.device)
+        return self.task.loss(streamed_model(skeleton, read, self.device))
+
+    def _baseline(self, spec: str, dtype: torch.dtype) -> Method:
+        cls, options = parse_baseline(spec)
+        return cls.load(
+            weights=self.task.weights,
+            device=self.device,
+            dtype=dtype,
+            interval=self._settings.interval,
+            checkpointing=self._settings.checkpointing,
+            **options,
+        )
+
+    def _rotation(self, spec: str) -> Method:
+        settings, weights, calibration = self._settings, self.task.weights, None
+        backends = BackendMap.uniform(build_backend(spec, settings.engine))
+        if backends.calibrating():
+            calibration = self.task.calibration(self._seed, settings.batch_size)
+        skeleton, rotation = weights.skeleton(self.device), settings.rotation(seed=self._seed)
+        return RotaryMethod(RotaryModel(skeleton, backends, rotation), weights, calibration)

@@ -1,0 +1,103 @@
+"""What a run needs of a task. Methods, the loop and the meters know a task only through this."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from qrotary_bench.rotary.weights.masters import Source
+from qrotary_bench.training.tasks.spec import TaskSpec
+
+
+class Weights(Source, Protocol):
+    """The model before training, a Parameter at a time, so that a dense copy need never exist."""
+
+    names: list[str]
+
+    def skeleton(self, device: torch.device) -> Any:
+        """The model, with Parameters that are still to be filled from `read`."""
+
+    def dense_model(self, device: torch.device) -> Any: ...
+
+    def close(self) -> None:
+        """Free whatever reading took. They can be read again."""
+
+
+class TaskBatch(Protocol):
+    @property
+    def tokens(self) -> int:
+        """What speed is counted in."""
+
+    @property
+    def terms(self) -> int:
+        """How many terms its loss is the sum of."""
+
+    def to(self, device: torch.device) -> Any: ...
+
+
+class BatchScores(NamedTuple):
+    sums: list[float]  # The summed loss of each example, so that runs can be paired.
+    terms: list[int]
+    divergences: list[float]  # Parts of the summed KL from a reference; empty without one.
+
+
+class Loss(Protocol):
+    """A task's loss on one model."""
+
+    model: Any
+    mark: Callable[[str], None]  # Tells a memory meter what the next allocations are for.
+
+    def total(self, batch: Any) -> Tensor:
+        """Summed over the batch's terms, and ready for backward. The batch is on the device."""
+
+    def scores(self, batch: Any, reference: Any = None) -> BatchScores:
+        """Without gradients. `reference` is the same task's loss on another model."""
+
+    def notes(self) -> list[str]:
+        """What a reader of this run's memory and speed must know."""
+
+
+class Task(Protocol):
+    """A model, its batches and its loss, in the process that trains."""
+
+    @property
+    def weights(self) -> Weights: ...
+
+    def loss(self, model: Any) -> Loss: ...
+
+    def enable_checkpointing(self, model: Any) -> None: ...
+
+    def training_batch(self, seed: int, start: int, size: int) -> TaskBatch:
+        """Examples `start` onward of an endless stream, so that a step's number says which."""
+
+    def held_out(self, split: str, size: int) -> Sequence[TaskBatch]:
+        """All of `heldout` or `validation`."""
+
+    def largest_batch(self, size: int) -> TaskBatch:
+        """The most memory that a batch of that size can ask for."""
+
+    def calibration(self, seed: int, size: int) -> list[Any]:
+        """A few inputs of the model, for a backend that calibrates."""
+
+
+class TaskInputs(Protocol):
+    """A task before any run: what the user named, checked, and then written out for the runs."""
+
+    skeleton: Any  # To plan the rotation on. It need not have values.
+
+    def write_data(self, folder: Path, wanted: int | None) -> dict[str, Any]:
+        """At least `wanted` training examples (None: all), and the splits that are set apart.
+
+        Returns facts for the records, among them a `digest`, and each split's `sequences`.
+        """
+
+    def write_model(self, folder: Path) -> dict[str, Any]:
+        """Returns facts for the records, among them a `digest` and the `parameters`."""
+
+    def describe(self, data: dict[str, Any]) -> str:
+        """What `write_data` read, in a sentence or two."""
+
+    def spec(self, folder: Path) -> TaskSpec:
+        """How a run opens what was written."""

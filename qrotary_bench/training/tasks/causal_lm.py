@@ -1,0 +1,145 @@
+"""A Hugging Face causal language model, on sequences of tokens."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qrotary_bench.data.corpus import Reader, Vocabulary, describe, write_splits
+from qrotary_bench.data.options import ReadOptions
+from qrotary_bench.data.sequences import Batch, Sequences
+from qrotary_bench.errors import InputError
+from qrotary_bench.files import digest_of
+from qrotary_bench.machine.disk import lack_of_room
+from qrotary_bench.machine.precision import Precision
+from qrotary_bench.models.choice import ModelChoice
+from qrotary_bench.models.export import write_random_model
+from qrotary_bench.models.pretrained_weights import PretrainedWeights
+from qrotary_bench.models.skeleton import build_skeleton
+from qrotary_bench.training.loss import NextTokenLoss
+from qrotary_bench.training.settings import RunSettings
+from qrotary_bench.training.tasks.spec import TaskSpec
+
+_CALIBRATION_TOKENS = 4096
+
+
+class CausalLmInputs:
+    def __init__(self, settings: RunSettings) -> None:
+        self._settings = settings
+        self.model = ModelChoice.find(settings.model, settings.trust_remote_code)
+        self.model.check_length(settings.seq_len)
+        self.skeleton = build_skeleton(
+            self.model.config, trust_remote_code=settings.trust_remote_code
+        )
+
+    def write_data(self, folder: Path, wanted: int | None) -> dict[str, Any]:
+        settings = self._settings
+        reader = functools.partial(
+            open_reader, self.model, settings.seq_len, settings.read_options()
+        )
+        training, held_out = (
+            reader(settings.data),
+            settings.eval_data and reader(settings.eval_data),
+        )
+        return write_splits(folder, training, held_out or None, wanted, settings.eval_sequences)
+
+    def write_model(self, folder: Path) -> dict[str, Any]:
+        """Only random weights are written. Pretrained ones are read where they are."""
+        model, trust, home = self.model, self._settings.trust_remote_code, self._home(folder)
+        parameters = sum(parameter.numel() for parameter in self.skeleton.parameters())
+        if not model.pretrained:
+            if lack := lack_of_room(folder.parent, parameters * model.dtype.itemsize):
+                raise InputError(
+                    f"The random weights need {lack}. Give a --master-dir on a larger disk."
+                )
+            write_random_model(model.config, home, trust)
+        return {
+            "digest": digest_of(PretrainedWeights(home, trust_remote_code=trust).files.paths),
+            "parameters": parameters,
+            "pretrained": model.pretrained,
+            "byte_tokens": model.reads_bytes,
+            "config_digest": model.config_digest(),
+        }
+
+    def describe(self, data: dict[str, Any]) -> str:
+        return describe(data)
+
+    def spec(self, folder: Path) -> TaskSpec:
+        settings = self._settings
+        return task_spec(self._home(folder), folder, settings.seq_len, settings.trust_remote_code)
+
+    def _home(self, folder: Path) -> Path:
+        return (
+            self.model.folder if self.model.pretrained and self.model.folder else folder / "model"
+        )
+
+
+class CausalLm:
+    """`weights` has a `config`. `data` is the folder of the splits, which a dry run lacks.
+
+    `chunked` and `sized_for` are as for `NextTokenLoss`.
+    """
+
+    def __init__(
+        self,
+        weights: Any,
+        seq_len: int,
+        precision: Precision,
+        data: Path | None = None,
+        chunked: bool | None = None,
+        sized_for: str | None = None,
+    ) -> None:
+        self.weights, self._seq_len, self._data = weights, seq_len, data
+        self._precision, self._chunked, self._sized_for = precision, chunked, sized_for
+        self.split = functools.cache(self._open_split)
+        self.held_out = functools.cache(lambda split, size: self.split(split).in_order(size))
+
+    def loss(self, model: Any) -> NextTokenLoss:
+        loss = NextTokenLoss(model, self._precision, self._chunked, self._sized_for)
+        self._chunked = loss.chunked  # Finding it out takes two forwards.
+        return loss
+
+    def enable_checkpointing(self, model: Any) -> None:
+        getattr(model, checkpointing_switch(model))({"use_reentrant": False})
+
+    def training_batch(self, seed: int, start: int, size: int) -> Batch:
+        return self.split("train").shuffled(seed, start, size)
+
+    def largest_batch(self, size: int) -> Batch:
+        """No padding, and a loss on every token."""
+        vocabulary, shape = self.weights.config.get_text_config().vocab_size, (size, self._seq_len)
+        return Batch.of(np.random.RandomState(0).randint(vocabulary, size=shape, dtype=np.int32))
+
+    def calibration(self, seed: int, size: int) -> list[Any]:
+        sequences = math.ceil(min(_CALIBRATION_TOKENS / self._seq_len, len(self.split("train"))))
+        return [self.training_batch(seed, start, size).ids for start in range(0, sequences, size)]
+
+    def _open_split(self, name: str) -> Sequences:
+        if self._data is None:
+            raise RuntimeError("This task was made without data.")
+        return Sequences(self._data / name, self._seq_len)
+
+
+def task_spec(model: Path, data: Path, seq_len: int, trust_remote_code: bool = False) -> TaskSpec:
+    arguments = {"model": str(model.resolve()), "data": str(data), "seq_len": seq_len}
+    return TaskSpec(f"{__name__}:_opened", {**arguments, "trust_remote_code": trust_remote_code})
+
+
+def open_reader(model: ModelChoice, seq_len: int, options: ReadOptions, data: str | None) -> Reader:
+    vocabulary = Vocabulary(model.tokenizer(), model.vocabulary_size, model.reads_bytes, model.name)
+    return Reader(data, vocabulary, seq_len, options)
+
+
+def checkpointing_switch(model: object) -> str:
+    """The method that turns checkpointing on, which transformers 5 renamed."""
+    new = "activation_checkpointing_enable"
+    return new if hasattr(model, new) else "gradient_checkpointing_enable"
+
+
+def _opened(
+    precision: Precision, model: str, data: str, seq_len: int, trust_remote_code: bool
+) -> CausalLm:
+    weights = PretrainedWeights(Path(model), trust_remote_code=trust_remote_code)
+    return CausalLm(weights, seq_len, precision, Path(data))

@@ -1,0 +1,33 @@
+"""Sizes as people read and type them, and users' text made fit to show."""
+
+import re
+
+from qrotary_bench.errors import InputError
+
+
+def unit_for(nbytes: float) -> tuple[int, str]:
+    """The bytes in the unit to show that size in, and the unit's name."""
+    return (2**30, "GiB") if nbytes >= 10 * 2**30 else (2**20, "MiB")
+
+
+def size(nbytes: float) -> str:
+    unit, name = unit_for(nbytes)
+    return f"{nbytes / unit:,.{int(name == 'GiB' or nbytes < 100 * unit)}f} {name}"
+
+
+def parse_size(text: str) -> int:
+    """`GB` is a power of 1000. `GiB` and `g`, as in Docker, are powers of 1024."""
+    match = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d+)?) *(?:([kmgt])(i?b?)|b)?", text.strip().lower())
+    if match:
+        base, power = 1000 if match[3] == "b" else 1024, " kmgt".index(match[2] or " ")
+        nbytes = float(match[1]) * base**power
+        if 0 < nbytes < 2**63 and (match[2] or nbytes >= 10**6):
+            return int(nbytes)
+    raise InputError(
+        f"Cannot read the budget {text!r}. Write it with a unit, such as 24GB or 1.5GiB."
+    )
+
+
+def printable(text: object) -> str:
+    """One line, with no control characters for a terminal to obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", " ", str(text))

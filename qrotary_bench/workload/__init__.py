@@ -1,1 +1,0 @@
-"""What a run works on: models and data."""

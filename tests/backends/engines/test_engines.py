@@ -1,0 +1,172 @@
+"""Choosing an engine, and falling back from `triton`."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import VARIANTS, backend_or_skip, error, frozen_layer, rotating, train, uncalibrated
+
+import qrotary_bench as qr
+from qrotary_bench.backends.engines import int_mm, order, scaled_mm, self_check, triton
+from qrotary_bench.backends.engines.base import Engine
+from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.kernels import trial
+
+pytestmark = uncalibrated
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _own_keys(monkeypatch):
+    """A backend that settled on a faulty engine here must not stand for its equals afterwards."""
+    monkeypatch.setattr("qrotary_bench.rotary.weights.compiled_op._BACKENDS", {})
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_no_format_has_two_engines_of_one_name(name):
+    backend = build_backend(name)
+    assert [engine.name for engine in order.ENGINES if engine.serves(backend)] == [*backend.engines]
+
+
+def test_triton_comes_first_wherever_it_has_a_kernel_and_a_real_gemm():
+    others = {name for name in VARIANTS if build_backend(name).engines[0] != "triton"}
+    assert others == {"dense", "fp16", "bf16", "bnb-int8", "te-fp8:scaling=block"}
+
+
+def test_a_new_engine_needs_no_change_to_a_format(monkeypatch):
+    class Doubling(Engine):
+        name = "doubling"
+
+        def serves(self, backend):
+            return backend.coded and backend.rounding is None
+
+        def unpack(self, weight, dtype):
+            return 2 * super().unpack(weight, dtype)
+
+    monkeypatch.setattr(order, "ENGINES", (Doubling(), *order.ENGINES))
+    layer, stock = frozen_layer("gptq-int8")
+    assert error(layer(torch.eye(40)) - stock.bias, 2 * stock.weight.t()) < 0.02
+    assert build_backend("int8").engine_on(CPU) != "doubling"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("name", [n for n in VARIANTS if n not in ("dense", "bnb-int8")])
+def test_triton_layers_equal_emulated_ones_in_every_dtype(name, dtype):
+    wide, linear, results = dtype == torch.float64, torch.nn.Linear(133, 67), []
+    x = torch.randn(2, 133, 19, dtype=dtype if wide else torch.float32).transpose(1, 2)
+    grad = torch.randn(67, dtype=dtype).expand(2, 19, 67)
+    for engine in ("triton", "emulated"):
+        layer = qr.RotaryLinear.from_linear(copy.deepcopy(linear), backend_or_skip(name, engine))
+        layer.freeze()
+        with torch.autocast("cpu", torch.bfloat16 if wide else dtype):
+            out = layer(x.requires_grad_())
+        results.append((out, torch.autograd.grad(out, x, grad)[0]))
+    for ours, emulated in zip(*results, strict=True):
+        assert ours.dtype == emulated.dtype
+        assert error(ours, emulated) < max(1e-6, torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("name", ["msamp-fp8:scaling=delayed", "te-fp8:scaling=delayed"])
+def test_delayed_scales_move_under_triton_as_under_emulated(name):
+    runs = []
+    for engine in ("triton", "emulated"):
+        torch.manual_seed(0)
+        model, _, optimizer = rotating(backend=backend_or_skip(name, engine), interval=2, lr=1e-3)
+        runs.append(train(model, optimizer, 4))
+    assert runs[0] == pytest.approx(runs[1], rel=1e-3)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """`auto` may take the interpreted kernels, which are then checked anew."""
+    backend_or_skip("bnb-blockwise", "triton")
+    stock = triton.triton_problem
+    monkeypatch.setattr(triton, "triton_problem", lambda d, c, named: stock(d, c, True))
+    self_check.disagreement.cache_clear()
+    yield
+    self_check.disagreement.cache_clear()
+
+
+def refuse(*args):
+    raise RuntimeError("ptxas fatal: no such target")
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(
+    ("target", "fault", "cause"),
+    [
+        ("transpose.transposed", lambda codes: codes.t().roll(1, 0).contiguous(), "self-check"),
+        ("transpose.transposed", lambda codes: (codes | 127).t().contiguous(), "self-check"),
+        ("launch.Kernel.launch", refuse, "could not be compiled or run .*no such target"),
+    ],
+)
+def test_auto_falls_back_from_kernels_that_fail_and_says_why(target, fault, cause, monkeypatch):
+    monkeypatch.setattr(f"qrotary_bench.kernels.gpu.{target}", fault)
+    backend = build_backend("fp8-rowwise")
+    assert backend.engine_on(CPU) == "fused"
+    assert backend.caveat(CPU).startswith("This fell back from the triton engine")
+    with pytest.raises(qr.UnavailableError, match=cause):
+        qr.get_backend("fp8-rowwise", "triton")
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(
+    ("name", "gemm", "module"),
+    [("fp8-rowwise", "scaled-mm", scaled_mm), ("int8", "int-mm", int_mm)],
+)
+def test_auto_passes_every_engine_whose_gemm_fails(name, gemm, module, monkeypatch):
+    monkeypatch.setattr(order, "ENGINES", [e for e in order.ENGINES if e.name != "fused"])
+    monkeypatch.setattr(module, "gpu_problem", lambda device, capability: None)
+    monkeypatch.setattr(torch, f"_{gemm.replace('-', '_')}", lambda *args, **options: refuse())
+    backend = build_backend(name)
+    layer, stock = frozen_layer(backend)
+    assert error(layer(torch.eye(40)), stock(torch.eye(40))) < 0.1
+    note = backend.caveat(CPU)
+    assert backend.engine_on(CPU) == "emulated" and "engine auto" not in note
+    assert all(f"fell back from the {engine} engine" in note for engine in ("triton", gemm))
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_auto_falls_back_without_triton_or_beyond_its_limits(monkeypatch):
+    assert "at most 64 outliers" in build_backend("int8:outliers=65").caveat(CPU)
+    monkeypatch.setattr(trial, "import_problem", lambda module: "triton is not installed.")
+    monkeypatch.setattr(trial, "gpu_problem", lambda device, capability: None)
+    backend, gpu = build_backend("bnb-nf4"), torch.device("cuda")
+    assert backend.engine_on(gpu) == "vendor"
+    assert backend.caveat(gpu) == "This fell back from the triton engine: triton is not installed."
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_the_self_check_runs_once_and_disturbs_nothing(monkeypatch):
+    calls, stock, state = [], self_check._compare, torch.get_rng_state()
+    monkeypatch.setattr(self_check, "_compare", lambda *args: calls.append(1) or stock(*args))
+    build_backend("int8").require(CPU)
+    assert not calls
+    with torch.autocast("cpu", torch.float16), torch._subclasses.FakeTensorMode():
+        assert {build_backend("int8").engine_on(CPU) for _ in range(2)} == {"triton"}
+    assert calls == [1] and torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_interpreter_runs_only_when_named_and_is_labelled():
+    assert "Triton's interpreter" in backend_or_skip("fp8-rowwise", "triton").caveat(CPU)
+    backend = build_backend("fp8-rowwise")
+    assert backend.engine_on(CPU) == "fused" and "triton" not in backend.caveat(CPU)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
+def test_without_a_gpu_or_the_interpreter_it_names_both():
+    pytest.importorskip("triton", "3.6")
+    script = "import qrotary_bench as qr; qr.get_backend('int8', 'triton')"
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    ended = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert b"needs an NVIDIA GPU" in ended.stderr and b"TRITON_INTERPRET=1" in ended.stderr
+
+
+def test_a_copy_chooses_its_engine_anew():
+    backend = qr.get_backend("int8")
+    backend.engine_on(CPU)
+    assert "_settled" in vars(backend) and "_settled" not in vars(copy.deepcopy(backend))

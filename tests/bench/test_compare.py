@@ -1,0 +1,197 @@
+"""`compare` from end to end, with a process for each run."""
+
+import json
+import os
+import shlex
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+from forked import command_line, outcome, started
+from support import wait_for
+
+import qrotary_bench as qr
+from qrotary_bench.reports.records import read_records
+
+pytestmark = pytest.mark.usefixtures("forked_workers")
+QUICK = [
+    "compare",
+    "--model",
+    "tiny",
+    "--steps",
+    "8",
+    "--seq-len",
+    "32",
+    "--device",
+    "cpu",
+    "--out",
+    "out",
+]
+FIGURES = [
+    "frozen_bytes_per_param",
+    "peak_device_bytes",
+    "peak_rss_bytes",
+    "master_bytes",
+    "tokens_per_s",
+    "initial_loss",
+    "eval_loss",
+    "export_loss",
+    "loss_delta",
+    "loss_delta_low",
+    "loss_delta_high",
+    "weight_error",
+    "kl",
+    "trained_fraction",
+]
+
+
+def test_a_comparison_its_files_and_running_it_again(cli, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    command = [*QUICK, "--backends", "fp16,bnb-blockwise,bnb-blockwise", "--timing-runs", 1]
+    status, out, err = cli(*command)
+    assert status == 0, err
+    summary = pd.read_csv("out/summary.csv").set_index("backend")
+    assert list(summary.index) == ["dense", "fp16", "bnb-blockwise", "bnb-blockwise#2"]
+    assert summary[FIGURES].notna().all(axis=None) and (summary["status"] == "ok").all()
+    assert (summary["export_loss"] < summary["initial_loss"]).all()
+    assert list(summary["frozen_bytes_per_param"]) == [4, 2, 1.03125, 1.03125]
+    assert summary["peak_device_bytes"].diff()[1:3].lt(0).all()
+    report = qr.load_report("out")
+    losses, active = (
+        report.steps.pivot(index="step", columns="backend", values=v) for v in ("loss", "active")
+    )
+    assert list(losses["bnb-blockwise"]) == list(losses["bnb-blockwise#2"])
+    assert (active.nunique(axis=1) == 1).all() and active["dense"].nunique() == 4
+    assert report.verdict in out and "Read " in err
+    record = json.loads(min(Path("out/runs").iterdir()).read_text())
+    assert (
+        record["format_version"] == 1 and record["versions"]["torch"] and record["hardware"]["cpu"]
+    )
+
+    files = {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+    Path("out/report.html").unlink()
+    assert cli("report", "out")[0] == cli("report", "out", "--against", "out")[0] == 0
+    assert files == {path: path.read_bytes() for path in files}
+
+    max(Path("out/runs").iterdir()).unlink()
+    again = next(
+        line
+        for line in files[Path("out/report.md")].decode().splitlines()
+        if "bench compare" in line
+    )
+    status, _, err = cli(*shlex.split(again)[1:], "--out", "out", "--timing-runs", 1)
+    assert (status, err.count("starting")) == (0, 1)
+    assert list(pd.read_csv("out/summary.csv")["export_loss"]) == list(summary["export_loss"])
+
+    status, _, err = cli(*command, "--lr", "0.1")
+    assert status == 2 and "differ in lr" in err
+
+
+def test_a_sweep_seeds_and_timing_runs_from_python(tmp_path):
+    options = {"model": "tiny", "steps": 4, "seq_len": 32, "device": "cpu", "out": tmp_path}
+    report = qr.compare(backends=[], lr=[1e30, 1e-3], seeds=[0, 1], timing_runs=3, **options)
+    (row,) = report.summary.to_dict("records")
+    assert (row["status"], row["lr"], row["seeds"]) == ("ok", 1e-3, 2)
+    assert row["validation_loss"] != row["export_loss"]
+    assert row["tokens_per_s_low"] < row["tokens_per_s"] < row["tokens_per_s_high"]
+    assert [(r["status"], len(r["probe_seconds"])) for r in read_records(tmp_path)] == [
+        ("diverged", 0),
+        ("ok", 2),
+        ("ok", 1),
+    ]
+
+
+def test_each_failure_is_a_row_and_the_others_go_on(cli, plugins, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "a-secret-value")
+    expected = {"broken": "unavailable", "killed": "crashed", "greedy": "oom", "leaks": "crashed"}
+    expected.update({"te-fp8:engine=vendor": "unavailable", "example-int8": "ok"})
+    rows = ["--no-reference", "--backends", ",".join(expected), "--baselines", "full:lr=1e30"]
+    status, out, err = cli(*QUICK, "--timing-runs", 1, *rows)
+    expected["full:lr=1e30"] = "diverged"
+    summary = pd.read_csv("out/summary.csv").set_index("backend")
+    assert (status, dict(summary["status"])) == (1, expected)
+    assert summary[FIGURES][:-2].isna().all(axis=None) and summary["detail"].notna().all()
+    assert "NVIDIA GPU" in summary["detail"]["te-fp8:engine=vendor"]
+    written = "".join(path.read_text() for path in Path("out").rglob("*.*"))
+    assert "about to die" in written and "<b>[red]" in out
+    assert "a-secret-value" not in written + out + err
+
+
+def test_runs_are_spread_over_devices_and_those_that_share_one_have_no_speed(cli, tmp_path):
+    # Each worker goes on only once the other has started, and the first one ends last.
+    for name, other, wait in (("a", "b", "runs/0002*"), ("b", "a", ".lock")):
+        script = f"touch {tmp_path}/{name}.up\n"
+        script += f"until ls {tmp_path}/{other}.up {tmp_path}/out/{wait} >&2; do sleep 0.1; done\n"
+        Path(name).write_text(f'#!/bin/sh\n{script}exec {sys.executable} "$@"\n')
+        Path(name).chmod(0o755)
+    words = [word.replace("--device", "--devices").replace("cpu", "cpu,cpu") for word in QUICK]
+    status, _, err = cli(*words, "--backends", "fp16", "--python", "dense=./a,fp16=./b")
+    summary = pd.read_csv("out/summary.csv")
+    assert status == 0 and list(summary["backend"]) == ["dense", "fp16"], err
+    assert summary["tokens_per_s"].isna().all() and summary["export_loss"].notna().all()
+    assert summary["detail"].str.contains("shared a device").all()
+
+
+def test_each_gpu_takes_one_run_at_a_time(cli, monkeypatch):
+    """With stand-ins for the GPUs and the workers."""
+    names, busy, seen, both = ["A100", "A100", "T4"], set(), [], threading.Barrier(2, timeout=60)
+
+    def run(self, job, python, on_progress):
+        assert job.settings.device not in busy
+        busy.add(job.settings.device), seen.append(job.settings.device), both.wait()
+        busy.remove(job.settings.device)
+        return {"status": "crashed", "detail": "A stand-in."}
+
+    monkeypatch.setattr("qrotary_bench.bench.launcher.Launcher.run", run)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda device: names[device.index])
+    assert cli("compare", "--model", "tiny", "--devices", "cuda:0,cuda:1")[0] == 1
+    assert sorted(seen) == ["cuda:0", "cuda:0", "cuda:1", "cuda:1"]
+    status, _, err = cli("compare", "--model", "tiny", "--devices", "cuda:0,cuda:2")
+    assert status == 2 and "mixes A100 and T4" in err
+
+
+def test_a_worker_in_another_interpreter_that_hangs_times_out(cli, tmp_path):
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\necho "asked for $2" >&2\nexec sleep 300\n')
+    python.chmod(0o755)
+    options = [
+        "--no-reference",
+        "--backends",
+        "fp16",
+        "--python",
+        "fp16=./python",
+        "--timeout",
+        "1",
+    ]
+    assert cli(*QUICK, *options)[0] == 1
+    (record,) = read_records(Path("out"))
+    assert (record["status"], record["log"]) == (
+        "timeout",
+        "asked for qrotary_bench.bench.worker\n",
+    )
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupt_leaves_no_worker_and_no_files(cli, ending, plugins, tmp_path):
+    marker, scratch = tmp_path / "pid", tmp_path / "scratch"
+    options = [*QUICK, "--no-reference", "--backends", "hangs", "--master-dir", scratch]
+    parent = started(
+        (command_line, *options), environment={**os.environ, "HANG_MARKER": str(marker)}
+    )
+    try:
+        wait_for(lambda: marker.exists() and marker.read_text())
+        worker = psutil.Process(int(marker.read_text()))
+        status, _, err = cli(*QUICK, "--backends", "fp16")
+        assert status == 2 and "Another process" in err
+    finally:
+        os.kill(parent.pid, ending)
+    status, log = outcome(parent)
+    wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    assert status == (130 if ending == signal.SIGINT else -9) and "Traceback" not in log
+    assert not list(scratch.iterdir())

@@ -1,0 +1,144 @@
+"""What `train` computes and writes, against stock transformers and plain AdamW."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from runs import prepared
+from safetensors.torch import load_file
+from support import hf_model
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM
+
+from qrotary_bench.data.sequences import Sequences
+
+STOCK = """
+import json, sys
+sys.modules["qrotary_bench"] = None  # Any import of it fails.
+import torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained("out/model", dtype=torch.float32)
+tokenizer = transformers.AutoTokenizer.from_pretrained("out/model")
+total = count = 0
+for line in open("out/heldout.jsonl"):
+    row = {key: torch.tensor([ids]) for key, ids in json.loads(line).items()}
+    targets = (row["labels"][0, 1:] != -100).sum().item()
+    total, count = total + model(**row).loss.item() * targets, count + targets
+print(json.dumps([total / count, tokenizer.decode(row["input_ids"][0])]))
+"""
+
+
+def test_stock_transformers_reproduces_the_export_loss(cli, command, monkeypatch):
+    monkeypatch.setattr("qrotary_bench.models.export.SHARD_BYTES", 30_000)
+    options = "--out out --epochs 2 --export-dtype bf16 --eval-every 20 --save-every 9 --keep 3"
+    status, out, err = cli(*command, *options.split())
+    assert status == 0, err
+    (summary,) = pd.read_csv("out/summary.csv").to_dict("records")
+    stock = subprocess.run([sys.executable, "-c", STOCK], capture_output=True, check=True)
+    loss, text = json.loads(stock.stdout)
+    assert loss == pytest.approx(summary["export_loss"], rel=1e-6) and "+" in text
+    assert loss < summary["initial_loss"] and f"{loss:.4f}" in out
+
+    shards = list(Path("out/model").glob("*.safetensors"))
+    dtypes = {values.dtype for shard in shards for values in load_file(shard).values()}
+    assert len(shards) > 1 and dtypes == {torch.bfloat16}
+    assert "48 to train on" in err and summary["steps"] == 48
+    kept = sorted(path.name for path in Path("out/checkpoints").iterdir())
+    assert kept == ["step-000036", "step-000045", "step-000048"]
+    assert {path.suffix for path in Path("out/checkpoints").glob("*/*")} == {
+        ".json",
+        ".safetensors",
+    }
+    assert not list(Path("out").glob(".*"))
+
+    events, steps = EventAccumulator("out/logs").Reload(), pd.read_csv("out/steps.csv")
+    assert [event.step for event in events.Scalars("eval/export_loss")] == [0, 20, 40, 48]
+    assert [e.value for e in events.Scalars("train/loss")] == pytest.approx(list(steps["loss"]))
+
+
+def test_it_is_adamw_with_a_schedule_clipping_and_decay(cli, command, tmp_path):
+    hf_model(vocab_size=257).save_pretrained("plain")
+    options = "--model plain --backend dense --active-blocks 3 --steps 8 --warmup-steps 2"
+    options += " --schedule cosine --clip 0.05 --weight-decay 0.5 --out out"
+    assert cli(*command, *options.split())[0] == 0
+
+    prepared(tmp_path, model="plain", data="rows.csv", seq_len=24, device="cpu")
+    data, model = Sequences(tmp_path / "train", 24), AutoModelForCausalLM.from_pretrained("plain")
+    trained = list(model.model.layers.parameters())
+    matrices, others = ([p for p in trained if (p.dim() == 2) == kind] for kind in (True, False))
+    optimizer = torch.optim.AdamW(
+        [{"params": matrices, "weight_decay": 0.5}, {"params": others, "weight_decay": 0}]
+    )
+    for step, rate in enumerate(pd.read_csv("out/steps.csv")["lr"]):
+        batch = data.shuffled(0, 2 * step, 2)
+        logits = model(batch.ids).logits.flatten(0, 1)[batch.places]
+        torch.nn.functional.cross_entropy(logits, batch.targets).backward()
+        assert torch.nn.utils.clip_grad_norm_(trained, 0.05) > 0.05
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+        optimizer.zero_grad()
+    exported = load_file("out/model/model.safetensors")
+    torch.testing.assert_close(exported, dict(model.state_dict()), atol=2e-5, rtol=0)
+    assert list(pd.read_csv("out/steps.csv")["lr"][:3]) == [1.5e-3, 3e-3, 3e-3]
+
+
+def test_it_reaches_the_loss_that_compare_reported(cli, command, forked_workers):
+    shared = [*command[1:], "--steps", 9, "--seed", 3]
+    alone = ["--backends", "bnb-blockwise", "--no-reference", "--timing-runs", 1]
+    assert cli("compare", *shared, *alone, "--out", "a")[0] == 0
+    assert cli("train", *shared, "--eval-every", 2, "--out", "b")[0] == 0
+    assert (
+        pd.read_csv("a/summary.csv")["export_loss"][0]
+        == pd.read_csv("b/summary.csv")["export_loss"][0]
+    )
+    assert "holds a comparison" in cli("train", *shared, "--out", "a")[2]
+    assert "holds a run of train" in cli("compare", *shared, "--out", "b")[2]
+
+
+def test_a_run_too_short_for_every_block_says_so_first(cli, command):
+    status, _, err = cli(*command, "--steps", 6)
+    assert status == 0 and "would never train" in err and "an interval of 2" in err
+
+
+def test_so_does_one_in_emulated_bf16(cli, command, monkeypatch):
+    monkeypatch.setattr("qrotary_bench.machine.compat.has_native_cpu_bf16", lambda: False)
+    status, _, err = cli(*command, "--steps", 1, "--compute-dtype", "bf16")
+    assert status == 0 and "emulates bf16" in err
+
+
+def test_running_out_of_memory_is_a_line(cli, command, plugins):
+    status, _, err = cli(*command, "--backend", "greedy")
+    assert status == 1 and "Try --checkpointing" in err.splitlines()[-1]
+
+
+def test_divergence_ends_the_run_and_spares_the_good_checkpoint(cli, command):
+    words = [word.replace("3e-3", "1e30") for word in command]
+    status, _, err = cli(*words, "--save-every", 1, "--keep", 1, "--out", "out")
+    assert status == 1 and "diverged" in err and not Path("out/model").exists()
+    masters = load_file(next(Path("out/checkpoints").glob("*/masters-*")))
+    assert all(values.isfinite().all() for values in masters.values())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--backend fp61", "Did you mean 'fp16'"),
+        ("--epochs 2 --steps 3", "not both"),
+        ("--seeds 0,1", "one value"),
+        ("--clip -1", "at least 0"),
+        ("--steps 3 --warmup-steps 3", "fewer than the run's 3 steps"),
+        ("--time-budget 5 --schedule cosine", "needs --steps"),
+        ("--keep 0", "at least 1"),
+        ("--data missing.txt", "no file or folder"),
+        ("--out rows.csv/out", "Cannot write to"),
+        ("--master-dir rows.csv/masters", "another --master-dir"),
+    ],
+)
+def test_bad_input_exits_2_in_a_line_and_leaves_nothing(cli, command, words, message):
+    status, out, err = cli(*command, *words.split())
+    assert (status, out, len(err.splitlines())) == (2, "", 1) and message in err
+    assert not Path("qrotary-results").exists()

@@ -1,0 +1,109 @@
+import os
+import platform
+import subprocess
+import sys
+
+import numba
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import error, needs_new_torch
+
+from qrotary_bench.kernels.coded import Coded
+from qrotary_bench.kernels.cpu import tiled
+from qrotary_bench.kernels.cpu.fp8_round import round_to_fp8
+from qrotary_bench.memory.allocations import AllocationLog
+
+
+def random_coded(rows, columns, run=64, band=1, wraps=True, nibbles=False):
+    size = rows * columns
+    codes = torch.randint(256, ((size + 1) // 2 if nibbles else size,), dtype=torch.uint8)
+    count = -(-size // run) if wraps else -(-rows // band) * -(-columns // run)
+    table = torch.randn(16 if nibbles else 256)
+    return Coded(codes, table, torch.rand(count), (rows, columns), run, 1 if wraps else band, wraps)
+
+
+@given(*[st.integers(1, 24)] * 4, st.booleans(), st.booleans())
+def test_both_decoders_follow_the_definition(rows, columns, run, band, wraps, nibbles):
+    matrix = random_coded(rows, columns, run, band, wraps, nibbles)
+    expected = torch.empty(rows, columns)
+    for flat in range(rows * columns):
+        row, column = divmod(flat, columns)
+        code = divmod(int(matrix.codes[flat // 2]), 16)[flat % 2] if nibbles else matrix.codes[flat]
+        scale = flat // run if wraps else row // band * -(-columns // run) + column // run
+        expected[row, column] = matrix.table[int(code)] * matrix.scales[scale]
+    assert torch.equal(tiled.decode(matrix), expected)
+    assert torch.equal(matrix.decode(), expected)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_tiled_matmuls_match_float64_across_tiles(dtype, limit, tokens):
+    matrix = random_coded(1101, 35, nibbles=True)
+    x, grad, bias = (torch.randn(s).to(dtype) for s in ((tokens, 35), (tokens, 1101), (1101,)))
+    exact = matrix.decode().double()
+    assert error(tiled.linear(x, matrix, bias), x.double() @ exact.t() + bias.double()) < limit
+    assert error(tiled.input_grad(grad, matrix), grad.double() @ exact) < limit
+
+
+@needs_new_torch
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("rows", [601, 1101])
+def test_either_matmul_library_matches_float64(rows, onednn, monkeypatch):
+    if onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(tiled.compat, "onednn_beats_mkl", lambda: onednn)
+    matrix, bias = random_coded(rows, 135), torch.randn(rows)
+    x, grad = torch.randn(135, 301).t(), torch.randn(1, rows).expand(301, -1)
+    exact = matrix.decode().double()
+    assert error(tiled.linear(x, matrix, bias), x.double() @ exact.t() + bias.double()) < 1e-6
+    assert error(tiled.input_grad(grad, matrix), grad.double() @ exact) < 1e-6
+
+
+def test_no_whole_dense_matrix_exists():
+    matrix, x, grad = random_coded(4096, 256), torch.randn(4, 256), torch.randn(4, 4096)
+    with AllocationLog(torch.device("cpu")) as log:
+        tiled.linear(x, matrix, None)
+        tiled.input_grad(grad, matrix)
+    assert 0 < sum(log.peak().values()) < 4096 * 256 * 4 / 8
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("scale", [1.0, 2.0**-7, 37.3])
+def test_fp8_rounding_equals_torch_for_every_fp16_value(dtype, scale):
+    x = torch.arange(-(2**15), 2**15).short().view(torch.float16).float().view(256, 256)
+    scale, largest = torch.tensor(scale), torch.finfo(dtype).max
+    expected = (x * scale).clamp(-largest, largest).to(dtype).float() * scale.reciprocal()
+    torch.testing.assert_close(
+        round_to_fp8(x, scale, dtype), expected, rtol=0, atol=0, equal_nan=True
+    )
+
+
+def test_kernels_follow_torchs_thread_count():
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        tiled.decode(random_coded(4, 4))
+        assert (numba.get_num_threads(), torch.get_num_threads()) == (1, 1)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@needs_new_torch
+@needs_new_torch
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 CPU")
+def test_the_integer_gemm_stays_exact_where_avx2_saturates():
+    script = """
+import torch
+from qrotary_bench.kernels.cpu.int8_gemm import integer_gemm
+gemm = integer_gemm()
+a = (torch.randint(2, (40, 333)) * 2 - 1).mul(gemm.levels).to(torch.int8)
+b = (torch.randint(2, (333, 50)) * 2 - 1).mul(127).to(torch.int8)
+for layout in (b, b.t().contiguous().t()):
+    assert torch.equal(gemm.multiply(a, layout).long(), a.long() @ b.long())
+print(gemm.levels)
+"""
+    environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    levels = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert int(levels) in (63, 127)

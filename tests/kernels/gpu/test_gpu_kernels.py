@@ -1,0 +1,235 @@
+"""Each Triton kernel against the plain torch that `emulated` runs: on a GPU, or interpreted."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support import VARIANTS, error, uncalibrated
+
+pytest.importorskip("triton", "3.6")
+
+from qrotary_bench.backends.fp8.cast import E4M3, E5M2, encode, msamp_scale
+from qrotary_bench.backends.fp8.window import AmaxWindow
+from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.backends.rounding import Int8Rounding
+from qrotary_bench.kernels.gpu import fp8_cast, int8_cast, launch
+from qrotary_bench.kernels.gpu.cross_entropy import cross_entropy_
+from qrotary_bench.kernels.gpu.decode import decode
+from qrotary_bench.kernels.gpu.int8_rescale import rescaled
+from qrotary_bench.kernels.gpu.transpose import transposed
+from qrotary_bench.machine.devices import default_device
+
+DEVICE = default_device()
+pytestmark = uncalibrated
+
+GUARD = 4096
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+# (rows, columns, dtype in memory, compute dtype). The last rows are wider than a program's block.
+INPUTS = [
+    (1, 1, FP32, FP32),
+    (37, 133, FP32, BF16),
+    (131, 272, BF16, BF16),
+    (5, 515, FP32, FP16),
+    (3, 2**14 + 77, FP16, FP16),
+]
+RULES = {"msamp-fp8": "log2", "te-fp8": "exact", "fp8-rowwise": "power"}
+
+
+@pytest.fixture(autouse=True)
+def _guarded(monkeypatch):
+    """A GPU's tiles, and every tensor between guards that read as NaN and must stay as they are."""
+    stock = launch.Kernel.launch
+
+    def guarded_launch(kernel, grid, args, constants, options):
+        rooms = {}
+        for tensor in filter(torch.is_tensor, args):
+            assert tensor.is_contiguous()
+            room = torch.full((tensor.nbytes + 2 * GUARD,), 255, dtype=torch.uint8, device=DEVICE)
+            rooms[id(tensor)] = tensor, room, room[GUARD:-GUARD].view(tensor.dtype)
+            rooms[id(tensor)][2].copy_(tensor.flatten())
+        inner = [rooms[id(a)][2] if torch.is_tensor(a) else a for a in args]
+        stock(kernel, grid, inner, constants, options)
+        for tensor, room, values in rooms.values():
+            assert (room[:GUARD] == 255).all() and (room[-GUARD:] == 255).all()
+            tensor.copy_(values.view(tensor.shape))
+
+    monkeypatch.setattr(launch.Kernel, "launch", guarded_launch)
+    monkeypatch.setattr(launch, "LARGE_TILES", False)
+
+
+@pytest.fixture(params=["32-bit", "64-bit"])
+def _offsets(request, monkeypatch):
+    if request.param == "64-bit":
+        monkeypatch.setattr(launch, "WIDE_FROM", 0)
+
+
+def gaussian(rows, columns, dtype=FP32):
+    """With rows of unlike sizes, and one of zeros."""
+    values = torch.randn(rows, columns) * torch.logspace(1, -3, rows).unsqueeze(1)
+    values[1:2] = 0
+    return values.to(DEVICE, dtype)
+
+
+def assert_decodes(name, shape, dtype):
+    backend = build_backend(name, "emulated")
+    packed = backend.pack(gaussian(*shape))
+    ours = decode(backend.stored(packed, shape), dtype)
+    assert torch.equal(ours, backend.unpack(packed, shape, dtype))
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if build_backend(name).coded])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((1, 1), FP32), ((37, 133), BF16), ((130, 144), FP16), ((9, 130), FP32)]
+)
+def test_one_decoder_gives_every_format_bit_for_bit(name, shape, dtype):
+    assert_decodes(name, shape, dtype)
+
+
+@pytest.mark.usefixtures("_offsets")
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(rows=st.integers(1, 40), columns=st.integers(1, 150), group=st.integers(1, 70))
+def test_the_decoder_takes_any_shape_and_group(rows, columns, group):
+    assert_decodes(f"gptq-int4:group_size={group}", (rows, columns), BF16)
+
+
+@pytest.mark.usefixtures("_offsets")
+@pytest.mark.parametrize("shape", [(1, 1), (67, 133), (128, 64)])
+def test_transposing_pads_with_zeros(shape):
+    codes = torch.randint(1, 256, shape, dtype=torch.uint8, device=DEVICE)
+    expected = torch.nn.functional.pad(codes.t(), (0, -shape[0] % 16, 0, -shape[1] % 16))
+    assert torch.equal(transposed(codes), expected)
+
+
+@pytest.mark.usefixtures("_offsets")
+@pytest.mark.parametrize(("rows", "columns", "stored", "dtype"), INPUTS)
+@pytest.mark.parametrize(("name", "fp8"), [*zip(RULES, (E4M3, E5M2, E4M3), strict=True)])
+def test_the_fp8_cast_gives_the_same_bytes(name, fp8, rows, columns, stored, dtype):
+    x, rounding = gaussian(rows, columns, stored), build_backend(name).rounding
+    by_row = rounding.span == "row"
+    factors = torch.rand(columns, device=DEVICE) if by_row and rows % 4 > 1 else None
+    codes, scales = fp8_cast.cast_fp8(x, dtype, fp8, RULES[name], by_row, factors)
+    values = x.to(dtype) if factors is None else x.to(dtype) * factors
+    scale = rounding.scale(values, fp8)
+    assert torch.equal(codes[:, :columns], encode(values, scale, fp8).view(torch.uint8))
+    assert not codes[:, columns:].any()
+    assert torch.equal(scales if by_row else scales[:1], scale.reciprocal().flatten())
+
+
+@pytest.mark.parametrize("fp8", [E4M3, E5M2])
+def test_every_fp16_value_rounds_and_saturates_as_in_torch(fp8):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=DEVICE).view(FP16)
+    x, one = x[x.isfinite()].view(31, -1), torch.ones((), device=DEVICE)
+    window = fp8_cast.Window(None, one, one.int(), 0)
+    codes, _ = fp8_cast.cast_fp8(x, FP16, fp8, "exact", False, window=window)
+    assert torch.equal(codes, encode(x, one, fp8).view(torch.uint8))
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_scales_agree_at_their_boundaries_and_extremes(name):
+    edges = torch.tensor([448, 3.5, 449, 1, 1e-30, 1e30, 0, math.inf, math.nan])
+    amaxes = torch.cat([edges, *(torch.nextafter(edges[:2], edges[i]) for i in (5, 6))])
+    x, rounding = amaxes.unsqueeze(1).to(DEVICE), build_backend(name).rounding
+    inverses = fp8_cast.cast_fp8(x, FP32, E4M3, RULES[name], True)[1]
+    expected = torch.stack([rounding.scale(row[None], E4M3).reciprocal().sum() for row in x])
+    torch.testing.assert_close(inverses, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_fp8_cast_keeps_an_amax_window_as_torch_does():
+    ours, theirs = (AmaxWindow(msamp_scale, E4M3, 2, warm_up=True) for _ in range(2))
+    ours.move_to(DEVICE)
+    for size in (1.0, 30.0, 0.01, 500.0, math.inf, 2.0, 1.0, 1.0):
+        for x in (gaussian(40, 133) * size, gaussian(40, 133) * size / 4):
+            state = fp8_cast.Window(ours.history, ours.scale, ours.steps, 2)
+            inverse = fp8_cast.cast_fp8(x, FP32, E4M3, "log2", False, window=state)[1][0]
+            expected = theirs.scale_for(x).reciprocal()
+            torch.testing.assert_close(inverse, expected, rtol=0, atol=0, equal_nan=True)
+        ours.advance()
+        theirs.advance()
+        torch.testing.assert_close(ours.tensors(), theirs.tensors(), rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("_offsets")
+@pytest.mark.parametrize(
+    ("rows", "columns", "stored", "dtype", "outliers"),
+    [(*case, outliers) for case, outliers in zip(INPUTS, (32, 32, 5, 64, 0), strict=True)],
+)
+def test_the_int8_cast_gives_the_same_levels_and_outliers(
+    rows, columns, stored, dtype, outliers, monkeypatch
+):
+    monkeypatch.setattr(launch, "LARGE_TILES", columns > 1000 and launch.INTERPRETED)
+    x, rounding = gaussian(rows, columns, stored), Int8Rounding(outliers)
+    x[0, ::7] = 64  # More equal channels than there are outliers.
+    before, count = torch.randint(1, 3, (columns,), device=DEVICE) / 3, rounding.count(columns)
+    codes, extras = int8_cast.cast_int8(x, dtype, before, count)
+    parts = int8_cast.Extras.of(extras, codes, count)
+    # On a CPU, where torch divides by 127 and does not multiply by its reciprocal.
+    levels, steps, wide, exact = rounding.split(x.to(dtype).float().cpu(), before.cpu())
+    padded = torch.nn.functional.pad(levels, (0, -columns % 16, 0, -rows % 32))
+    assert torch.equal(codes.cpu().float(), padded)
+    assert torch.equal(parts.steps[:rows].cpu(), steps.flatten())
+    assert parts.wide.tolist() == wide.tolist()
+    assert torch.equal(parts.outliers[: rows * count].cpu(), exact.flatten())
+
+
+@pytest.mark.usefixtures("_offsets")
+@pytest.mark.parametrize(
+    ("rows", "columns", "count", "dtype"),
+    [(1, 1, 0, FP32), (530, 67, 5, BF16), (37, 133, 64, FP32)],
+)
+def test_rescaling_matches_float64(rows, columns, count, dtype):
+    codes, extras = int8_cast.empty_int8(gaussian(rows, 520), count)
+    parts = int8_cast.Extras.of(extras.normal_(), codes, count)
+    parts.wide.copy_(torch.randperm(520)[:count])
+    weight = torch.randint(-127, 128, (columns + 3, 528), dtype=torch.int8, device=DEVICE)
+    sums = torch.randint(-999, 999, (len(codes), columns + 3), dtype=torch.int32, device=DEVICE)
+    after, bias = torch.rand(2, columns, device=DEVICE).unbind()
+    out = rescaled(sums, parts, weight, after, bias * 99, (rows, columns), dtype)
+    outliers = parts.outliers[: rows * count].view(rows, count).double()
+    exact = sums[:rows, :columns].double() * parts.steps[:rows, None]
+    exact += outliers @ weight[:columns, parts.wide.long()].double().t()
+    assert error(out, exact * after + bias * 99) < (3e-3 if dtype == BF16 else 2e-6)
+
+
+@pytest.mark.usefixtures("_offsets")
+@pytest.mark.parametrize(
+    ("rows", "columns", "dtype"), [(1, 2, FP32), (37, 257, BF16), (3, 2**13 + 77, FP32)]
+)
+def test_cross_entropy_and_its_gradient_match_float64(rows, columns, dtype):
+    logits = gaussian(rows, columns, dtype) * 9
+    targets, exact = (
+        torch.randint(columns, (rows,), device=DEVICE),
+        logits.double().requires_grad_(),
+    )
+    targets[0] = logits[0].argmin()
+    losses = torch.nn.functional.cross_entropy(exact, targets, reduction="none")
+    losses.sum().backward()
+    assert error(cross_entropy_(logits, targets), losses) < 1e-6
+    assert error(logits, exact.grad) < (4e-3 if dtype == BF16 else 1e-5)
+
+
+def test_cross_entropy_hides_neither_an_overflow_nor_a_wrong_target():
+    logits = gaussian(5, 50)
+    logits[0, 3], logits[1, 3], logits[4, 3] = math.nan, math.inf, -math.inf
+    losses = cross_entropy_(logits, torch.tensor([0, 0, 50, -1, 0], device=DEVICE))
+    assert losses.isfinite().tolist() == [False, False, False, False, True]
+    assert not logits[:2].isfinite().all(1).any()
+
+
+@pytest.mark.skipif(not launch.INTERPRETED, reason="picks one program of the interpreter's grid")
+def test_a_row_past_two_billion_values_lands_in_its_place(monkeypatch):
+    """Only the last program runs, so the tensors' other pages are never touched."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    def last_program(kernel, grid, args, constants, options):
+        monkeypatch.setattr(builder, "set_grid_idx", lambda *_: choose(grid[0] - 1, 0, 0))
+        monkeypatch.setattr(builder, "set_grid_dim", lambda *_: size(grid[0], 1, 1))
+        kernel.function[(1,)](*args, **constants)
+
+    choose, size = builder.set_grid_idx, builder.set_grid_dim
+    monkeypatch.setattr(launch.Kernel, "launch", last_program)
+    x = torch.empty(2**19 + 1, 4096, dtype=BF16)
+    x[-1] = torch.randn(4096)
+    codes, inverses = fp8_cast.cast_fp8(x, BF16, E4M3, "power", True)
+    assert torch.equal(codes[-1], encode(x[-1], 1 / inverses[-1], E4M3).view(torch.uint8))

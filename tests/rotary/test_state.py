@@ -1,0 +1,64 @@
+"""A rotation's state across releases, and with several formats in one model."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+from support import Net, changed, rotating, snapshot, train
+
+import qrotary_bench as qr
+from qrotary_bench.backends.formats.msamp_fp8 import MsampFp8
+from qrotary_bench.backends.mapping import BackendMap
+from qrotary_bench.rotary.driver import RotationDriver
+from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.settings import RotationSettings
+
+DELAYED = "msamp-fp8:scaling=delayed"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WithANewOption(MsampFp8):
+    margin: int = 0
+
+
+def histories(state):
+    windows = (
+        window for weight in state["weights"].values() for window in weight.get("windows", ())
+    )
+    return torch.cat([history for history, _, _ in windows])
+
+
+@pytest.mark.parametrize(("margin", "kept"), [(0, True), (1, False)])
+def test_a_state_from_before_an_option_was_packed_as_its_default_packs(margin, kept):
+    model, rotation, optimizer = rotating(backend=DELAYED)
+    train(model, optimizer, 3)
+    state = rotation.state_dict()
+    _, later, _ = rotating(backend=WithANewOption(scaling="delayed", margin=margin))
+    later.load_state_dict(state)
+    assert histories(state).any()
+    assert torch.equal(histories(later.state_dict()), histories(state) * kept)
+
+
+def mixed(model):
+    backends = BackendMap({"*.up.*": qr.get_backend("dense"), "*": qr.get_backend(DELAYED)})
+    rotation = qr.Rotation(
+        RotationDriver(RotaryModel(model, backends, RotationSettings(interval=2)), None)
+    )
+    optimizer = torch.optim.AdamW(rotation.parameters(), lr=1e-2)
+    rotation.attach(optimizer)
+    return model, rotation, optimizer
+
+
+def test_each_matrix_has_its_own_backend_and_resumes_with_it():
+    model, rotation, optimizer = mixed(Net())
+    assert "backend=dense" in repr(model.blocks[0].up) and "msamp-fp8" in repr(model.blocks[0].fc)
+    train(model, optimizer, 5)
+    states = copy.deepcopy([each.state_dict() for each in (model, rotation, optimizer)])
+    train(model, optimizer, 5, start=5)
+    resumed = mixed(Net())
+    for each, state in zip(resumed, states, strict=True):
+        each.load_state_dict(state)
+    assert torch.equal(histories(resumed[1].state_dict()), histories(states[1]))
+    train(resumed[0], resumed[2], 5, start=5)
+    assert not changed(snapshot(model), resumed[0])

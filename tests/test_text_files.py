@@ -1,0 +1,88 @@
+"""Bytes to text: what is guessed, what is refused, and where the first accent may stand."""
+
+import gzip
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import qrotary_bench as qr
+from qrotary_bench import text_files
+from qrotary_bench.text_files import TextFile
+
+WESTERN = [
+    "Où est le café ? Là, près d'ici.\n",
+    "Die Größe der Bäume ist „für uns“ schön.\n",
+    "Hyvää päivää äiti\n",
+    "¿Qué? ¡Sí!\n",
+    "id,price\n" + "".join(f"{n},{n} €\n" for n in range(400)),
+    "T=5°\nT=6°\n",
+    "No line end after café",
+    "CAFÉ… " + "un été à Paris, " * 20,  # Its first two such bytes are valid UTF-8.
+]
+OTHERS = ["Привет, мир. Это обычный русский текст.\n", "これは日本語の文章です。\n" * 3]
+
+
+def read(path, content):
+    """(text, guesses)"""
+    path.write_bytes(content)
+    guesses = []
+    return "".join(TextFile(path, on_guess=guesses.append).pieces()), guesses
+
+
+@pytest.mark.parametrize("text", WESTERN, ids=lambda text: ascii(text[:12]))
+@pytest.mark.parametrize("ascii_lines", [0, 30_000])
+def test_windows_1252_is_read_and_named_however_late_it_shows(text, ascii_lines, tmp_path):
+    text = "A plain line of text.\n" * ascii_lines + text
+    assert read(tmp_path / "a", text.encode("cp1252")) == (text, ["cp1252"])
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("offset", [-2, -1, 0])
+def test_a_first_accent_at_the_end_of_a_read(encoding, offset, tmp_path):
+    text = ("word " * 2**16)[: text_files._BLOCK + offset] + "été\n"
+    assert read(tmp_path / "a", text.encode(encoding))[0] == text
+
+
+@pytest.mark.parametrize("text", WESTERN + OTHERS, ids=lambda text: ascii(text[:12]))
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_decides(text, encoding, tmp_path):
+    assert read(tmp_path / "a", f"\ufeff{text}".encode(encoding)) == (text, [encoding[:6]])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("offset", [-2, -1, 0])
+def test_an_emoji_across_the_end_of_a_read(encoding, offset, tmp_path):
+    text = ("word " * 2**16)[: text_files._BLOCK // 2 + offset] + "😊😊\n"
+    assert read(tmp_path / "a", text.encode(encoding))[0] == text
+
+
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff\x1a")))
+def test_utf_8_is_never_taken_for_anything_else(tmp_path_factory, text):
+    for each in (text, f"{text}\ufffd"):
+        assert read(tmp_path_factory.mktemp("text") / "a", each.encode()) == (each, [])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        OTHERS[0].encode("cp1251"),
+        OTHERS[0].encode("koi8-r"),
+        OTHERS[1].encode("shift-jis"),
+        b"A plain line of text.\n" * 999 + OTHERS[0].encode("cp1251") * 3,
+        b"caf\xe9\n" + WESTERN[0].encode(),
+        WESTERN[0].encode() + b"caf\xe9\n",
+    ],
+    ids=range(6),
+)
+def test_another_script_or_damaged_utf_8_is_refused(content, tmp_path):
+    with pytest.raises(qr.InputError, match=r"line \d+: the byte 0x.*--encoding"):
+        read(tmp_path / "a", content)
+
+
+def test_compression_goes_by_the_content_and_not_the_name(tmp_path):
+    assert read(tmp_path / "a.gz", b"unpacked\n")[0] == "unpacked\n"
+    assert (
+        read(tmp_path / "a.xz", gzip.compress(b"one\n") + gzip.compress(b"two\n"))[0]
+        == "one\ntwo\n"
+    )

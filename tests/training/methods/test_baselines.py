@@ -1,0 +1,67 @@
+"""The baselines, against the stock model that they start from."""
+
+import copy
+import math
+
+import pytest
+import torch
+from runs import measured, stock_loss
+from support import hf_model
+
+import qrotary_bench as qr
+from qrotary_bench.bench.fidelity import packing_errors
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["full", "lora", "qlora", "lora-torchao", "badam"])
+def test_baselines_learn_from_the_same_start(start, name, kind, tmp_path):
+    stock = hf_model(
+        kind,
+        vocab_size=257,
+        hidden_size=64,
+        **({"intermediate_size": 128} if kind == "llama" else {}),
+    )
+    stock.save_pretrained(tmp_path)
+    run = start(name, True, lr=3e-3, model=tmp_path, checkpointing=kind == "gpt2")
+    metrics = measured(run)["metrics"]
+    quantized = name in ("qlora", "lora-torchao")
+    assert metrics["initial_loss"] == pytest.approx(
+        stock_loss(stock, run), abs=0.03 if quantized else 1e-5
+    )
+    assert metrics["export_loss"] == pytest.approx(
+        metrics["eval_loss"], abs=0.03 if quantized else 1e-5
+    )
+    assert metrics["export_loss"] < metrics["initial_loss"] - 0.1
+    assert math.isfinite(metrics["tokens_per_s"])
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_qlora_never_runs_on_a_kernel_that_misplaces_scales(start, faulty, tmp_path, monkeypatch):
+    """The stand-ins are a right kernel, and one that is right only for a single row."""
+    from bitsandbytes import functional
+
+    def unpack(codes, state, stock=functional.dequantize_4bit):
+        shape, state = state.shape, copy.copy(state)
+        state.shape = torch.Size((1, shape.numel()))
+        values = stock(codes, state).view(shape)
+        return values * 2 if faulty and len(values) > 1 else values
+
+    monkeypatch.setattr(functional, "dequantize_4bit", unpack)
+    hf_model(vocab_size=257, hidden_size=96).save_pretrained(tmp_path)
+    if faulty:
+        with pytest.raises(qr.UnavailableError, match=r"q_proj wrongly.* 96 inputs"):
+            start("qlora", True, model=tmp_path)
+    else:
+        run = start("qlora", True, model=tmp_path)
+        assert packing_errors(run.training.method, run.training.task.weights)[1] < 0.1
+
+
+@pytest.mark.parametrize("name", ["lora", "badam"])
+def test_under_bf16_a_baseline_holds_its_frozen_weights_in_bf16(start, name):
+    pytest.importorskip("peft" if name == "lora" else name)
+    run = start(name, True, compute_dtype="bf16", steps=2, interval=2)
+    weights = [p for key, p in run.training.method.model.named_parameters() if ".layers." in key]
+    assert {p.dtype for p in weights if p.dim() > 1 and min(p.shape) > 16} == {torch.bfloat16}
+    metrics = measured(run)["metrics"]
+    assert metrics["export_loss"] < metrics["initial_loss"]
+    assert name == "lora" or 0 < metrics["trained_fraction"] < 0.6
