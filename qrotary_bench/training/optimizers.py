@@ -81,7 +81,9 @@ class AdamWFp8(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for parameter in group["params"]:
-                grad = parameter.packed_grad.take(parameter.grad)
+                # A wrapper such as BAdam's puts copies of its own in the groups.
+                packed = getattr(parameter, "packed_grad", None)
+                grad = packed.take(parameter.grad) if packed else parameter.grad
                 if grad is not None:
                     self._update(parameter, grad.float(), group)
 
@@ -89,7 +91,8 @@ class AdamWFp8(torch.optim.Optimizer):
         super().zero_grad(set_to_none)
         for group in self.param_groups:
             for parameter in group["params"]:
-                parameter.packed_grad.total = None
+                if packed := getattr(parameter, "packed_grad", None):
+                    packed.total = None
 
     def _update(self, parameter: nn.Parameter, grad: Tensor, group: dict[str, Any]) -> None:
         state, (beta1, beta2) = self.state[parameter], group["betas"]

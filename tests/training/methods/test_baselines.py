@@ -10,6 +10,7 @@ from support import hf_model
 
 import qrotary_bench as qr
 from qrotary_bench.bench.fidelity import packing_errors
+from qrotary_bench.training.settings import OPTIMIZERS
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -65,3 +66,10 @@ def test_under_bf16_a_baseline_holds_its_frozen_weights_in_bf16(start, name):
     metrics = measured(run)["metrics"]
     assert metrics["export_loss"] < metrics["initial_loss"]
     assert name == "lora" or 0 < metrics["trained_fraction"] < 0.6
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("name", ["full", "lora", "badam"])
+def test_a_baseline_learns_under_every_optimizer(start, name, optimizer):
+    metrics = measured(start(name, True, lr=3e-3, optimizer=optimizer))["metrics"]
+    assert metrics["export_loss"] < metrics["initial_loss"] - 0.1
