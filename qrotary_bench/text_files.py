@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import dataclasses
 import io
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -19,9 +20,9 @@ MAX_ROW_CHARACTERS = 64 * 2**20
 _BLOCK = 2**18
 # Those that the manual names. Given every code page, the library mistakes short Western files.
 _GUESSED = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_UNMARKED = ["utf_16_le", "utf_16_be"]
-# At its default of 0.2 it refuses a table of prices. Another script read as cp1252 is above 1.
-_MOST_MESS = 0.9
+_UNMARKED = ["utf_16_le", "utf_16_be"]  # Nearly any bytes pass for these, so many must be zero.
+# Its default of 0.2 refuses some Western text. Another script, read as cp1252, scores about 1.
+_MOST_MESS = 0.5
 # A sample of UTF-16 must not end inside a surrogate pair.
 _HALF_A_PAIR = re.compile(rb"(?s)(.[\xd8-\xdb]|[\xd8-\xdb].)+\Z")
 
@@ -142,10 +143,12 @@ def _other_than_utf8(block: bytes, first: bool, final: bool) -> str | None:
         if not stray or stray <= 10 * len(re.findall("[^\0-\x7f\udc80-\udcff]", text)):
             return None
         sample = b"".join(line for line in block.splitlines(True) if not line.isascii())
+    # Only a run of such bytes can be another script. The library would refuse a lone bullet.
+    doubtful = not wide and re.search(rb"[\x80-\xff]{4}", sample)
     best = from_bytes(
         sample,
-        cp_isolation=_GUESSED + _UNMARKED * wide,
-        threshold=_MOST_MESS,
+        cp_isolation=_GUESSED + _UNMARKED * (8 * block.count(b"\0") > len(block)),
+        threshold=_MOST_MESS if doubtful else math.inf,
         preemptive_behaviour=False,
     ).best()
     return best.encoding.replace("_", "-") if best and best.encoding != "utf_8" else None

@@ -17,6 +17,8 @@ WESTERN = [
     "¿Qué? ¡Sí!\n",
     "id,price\n" + "".join(f"{n},{n} €\n" for n in range(400)),
     "T=5°\nT=6°\n",
+    "•\n",
+    "täsmäämään\n",
     "No line end after café",
     "CAFÉ… " + "un été à Paris, " * 20,  # Its first two such bytes are valid UTF-8.
 ]
