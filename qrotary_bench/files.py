@@ -76,7 +76,7 @@ def _sync(path: Path) -> None:
         with contextlib.suppress(OSError):
             _flush(os.open(path, os.O_RDONLY))
     else:
-        _flush(os.open(path, os.O_RDWR))
+        _flush(os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR))
 
 
 def _flush(descriptor: int) -> None:

@@ -20,9 +20,8 @@ MAX_ROW_CHARACTERS = 64 * 2**20
 _BLOCK = 2**18
 # Those that the manual names. Given every code page, the library mistakes short Western files.
 _GUESSED = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_UNMARKED = ["utf_16_le", "utf_16_be"]  # Nearly any bytes pass for these, so many must be zero.
-# Its default of 0.2 refuses some Western text. Another script, read as cp1252, scores about 1.
-_MOST_MESS = 0.5
+# The library's score of garbled text, at which it refuses. Its default of 0.2 lets Hebrew pass.
+_MOST_MESS = 0.1
 # A sample of UTF-16 must not end inside a surrogate pair.
 _HALF_A_PAIR = re.compile(rb"(?s)(.[\xd8-\xdb]|[\xd8-\xdb].)+\Z")
 
@@ -133,22 +132,25 @@ def _decoder(encoding: str) -> codecs.IncrementalDecoder:
 
 def _other_than_utf8(block: bytes, first: bool, final: bool) -> str | None:
     """The library's guess, for a block that is not UTF-8 text."""
-    wide = first and b"\0" in block
-    if wide:
-        sample = block if len(block) < _BLOCK else block[:-64] + _HALF_A_PAIR.sub(b"", block[-64:])
+    sample, offered, threshold = block, _GUESSED, math.inf
+    if first and (b"\0" in block or block[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        if len(block) == _BLOCK:
+            sample = block[:-64] + _HALF_A_PAIR.sub(b"", block[-64:])
+        # Nearly any bytes pass for UTF-16 without a mark, in both orders. The zeros say which.
+        halves = {"utf_16_be": block[::2], "utf_16_le": block[1::2]}
+        offered = offered + [name for name, half in halves.items() if half.count(0) > len(half) / 4]
     else:
         # The library would also take UTF-8 that has one stray byte for cp1252, and garble it.
         text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(block, final)
         stray = len(re.findall("[\udc80-\udcff]", text))
         if not stray or stray <= 10 * len(re.findall("[^\0-\x7f\udc80-\udcff]", text)):
             return None
-        sample = b"".join(line for line in block.splitlines(True) if not line.isascii())
-    # Only a run of such bytes can be another script. The library would refuse a lone bullet.
-    doubtful = not wide and re.search(rb"[\x80-\xff]{4}", sample)
+        # Another script shows as runs of such bytes, which ASCII around them would hide. Without
+        # those the score means little: a lone bullet gets the worst.
+        runs = re.findall(rb"[\x80-\xff]{4,}", block)
+        if 3 * sum(map(len, runs)) >= stray:
+            sample, threshold = b" ".join(runs), _MOST_MESS
     best = from_bytes(
-        sample,
-        cp_isolation=_GUESSED + _UNMARKED * (8 * block.count(b"\0") > len(block)),
-        threshold=_MOST_MESS if doubtful else math.inf,
-        preemptive_behaviour=False,
+        sample, cp_isolation=offered, threshold=threshold, preemptive_behaviour=False
     ).best()
     return best.encoding.replace("_", "-") if best and best.encoding != "utf_8" else None

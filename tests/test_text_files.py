@@ -46,7 +46,9 @@ def test_a_first_accent_at_the_end_of_a_read(encoding, offset, tmp_path):
     assert read(tmp_path / "a", text.encode(encoding))[0] == text
 
 
-@pytest.mark.parametrize("text", WESTERN + OTHERS, ids=lambda text: ascii(text[:12]))
+@pytest.mark.parametrize(
+    "text", [*WESTERN, *OTHERS, "没有换行。"], ids=lambda text: ascii(text[:12])
+)
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_a_byte_order_mark_decides(text, encoding, tmp_path):
     assert read(tmp_path / "a", f"\ufeff{text}".encode(encoding)) == (text, [encoding[:6]])
@@ -57,6 +59,14 @@ def test_a_byte_order_mark_decides(text, encoding, tmp_path):
 def test_an_emoji_across_the_end_of_a_read(encoding, offset, tmp_path):
     text = ("word " * 2**16)[: text_files._BLOCK // 2 + offset] + "😊😊\n"
     assert read(tmp_path / "a", text.encode(encoding))[0] == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ["{}", "5 €", "∀x∈S: x²≥0 ⇒ √x²=|x|\n" * 9, WESTERN[0]], ids=range(4)
+)
+def test_utf_16_without_a_mark_is_read_in_its_own_byte_order(text, encoding, tmp_path):
+    assert read(tmp_path / "a", text.encode(encoding)) == (text, [encoding])
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff\x1a")))
@@ -72,10 +82,11 @@ def test_utf_8_is_never_taken_for_anything_else(tmp_path_factory, text):
         OTHERS[0].encode("koi8-r"),
         OTHERS[1].encode("shift-jis"),
         b"A plain line of text.\n" * 999 + OTHERS[0].encode("cp1251") * 3,
+        ('{"system": "You are a helpful assistant.", "user": "Как дела?"}\n' * 9).encode("cp1251"),
         b"caf\xe9\n" + WESTERN[0].encode(),
         WESTERN[0].encode() + b"caf\xe9\n",
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_another_script_or_damaged_utf_8_is_refused(content, tmp_path):
     with pytest.raises(qr.InputError, match=r"line \d+: the byte 0x.*--encoding"):

@@ -36,12 +36,8 @@ class Reader:
         self, data: str | None, vocabulary: Vocabulary, seq_len: int, options: ReadOptions
     ) -> None:
         self.name = data or "the built-in text"
-        self.tokenizer, self.tally, self.tokens, self.whole = (
-            vocabulary.tokenizer,
-            Tally(),
-            0,
-            False,
-        )
+        self.tokenizer, self.tally = vocabulary.tokenizer, Tally()
+        self.tokens, self.whole = 0, False
         self._data, self._vocabulary = data, vocabulary
         self._seq_len, self._options = seq_len, options
         self._tokenizing = ExampleTokenizer(self.tokenizer, seq_len, options, self.tally)

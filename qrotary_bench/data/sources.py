@@ -82,9 +82,8 @@ def built_in_text() -> str:
 
 def _from_rows(rows: Iterator[DataRow], options: ReadOptions, tally: Tally) -> Iterator[Example]:
     known: dict[tuple[str, ...], Columns] = {}
-    doubtful: DataRow | None = (
-        None  # It lacks a field, if a whole row has all that it has and more.
-    )
+    # It lacks a field, if a whole row has all that it has and more.
+    doubtful: DataRow | None = None
 
     def lacks_a_field(row: DataRow) -> bool:
         return any(row.fields.keys() < set(names) for names in known)

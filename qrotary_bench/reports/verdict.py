@@ -74,7 +74,7 @@ def caveats(rows: Sequence[SummaryRow]) -> list[str]:
         found.append("This is a toy model: its times are mostly overhead, and do not carry over.")
     if not record["model"]["pretrained"]:
         found.append("The weights are random, so these losses say little about a pretrained model.")
-    elif record["model"]["byte_tokens"]:
+    elif record["model"].get("byte_tokens"):
         found.append("The model's folder has no tokenizer, so the text was read as bytes.")
     if any(row.chosen[0]["baseline"] for row in good) and len(record["settings"]["lr"]) < 2:
         found.append("The rates were not swept, which can decide between methods: try --lr a,b,c.")

@@ -90,11 +90,12 @@ class TaskInputs(Protocol):
     def write_data(self, folder: Path, wanted: int | None) -> dict[str, Any]:
         """At least `wanted` training examples (None: all), and the splits that are set apart.
 
-        Returns facts for the records, among them a `digest`, and each split's `sequences`.
+        Returns facts for the records: at least its `source`, a `digest`, and `sequences`, which
+        counts `train`, `heldout` and `validation`.
         """
 
     def write_model(self, folder: Path) -> dict[str, Any]:
-        """Returns facts for the records, among them a `digest` and the `parameters`."""
+        """Returns facts for the records: at least `digest`, `parameters` and `pretrained`."""
 
     def describe(self, data: dict[str, Any]) -> str:
         """What `write_data` read, in a sentence or two."""

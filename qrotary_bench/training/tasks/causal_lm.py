@@ -39,11 +39,9 @@ class CausalLmInputs:
         reader = functools.partial(
             open_reader, self.model, settings.seq_len, settings.read_options()
         )
-        training, held_out = (
-            reader(settings.data),
-            settings.eval_data and reader(settings.eval_data),
-        )
-        return write_splits(folder, training, held_out or None, wanted, settings.eval_sequences)
+        training = reader(settings.data)
+        held_out = reader(settings.eval_data) if settings.eval_data else None
+        return write_splits(folder, training, held_out, wanted, settings.eval_sequences)
 
     def write_model(self, folder: Path) -> dict[str, Any]:
         """Only random weights are written. Pretrained ones are read where they are."""

@@ -91,7 +91,6 @@ def test_kernels_follow_torchs_thread_count():
 
 
 @needs_new_torch
-@needs_new_torch
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 CPU")
 def test_the_integer_gemm_stays_exact_where_avx2_saturates():
     script = """

@@ -174,13 +174,13 @@ def test_a_copy_is_independent_and_stays_small(master, duplicate):
     "name", ["fp16", "msamp-fp8:scaling=delayed", "te-fp8:scaling=block", "int8"]
 )
 def test_the_hot_path_never_waits_for_the_device(name):
-    class UnattachedGuard(TorchDispatchMode):
+    class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             calls.append(func.__name__)
             return func(*args, **(kwargs or {}))
 
     calls, (layer, _) = [], frozen_layer(qr.get_backend(name, "emulated"))
-    with UnattachedGuard():
+    with Recorder():
         layer(torch.randn(3, 40, requires_grad=True)).sum().backward()
     assert calls and not [c for c in calls if c.startswith(("_local_scalar", "nonzero", "equal"))]
 

@@ -8,10 +8,9 @@ import torch
 from support import Block
 from torch import nn
 
+import qrotary_bench as qr
 from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
-from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.training.methods.registry import MethodSpec
 from qrotary_bench.training.tasks.base import BatchScores
 from qrotary_bench.training.tasks.spec import TaskSpec
 
@@ -72,18 +71,37 @@ class Regression:
         return points(0, size)
 
 
-@pytest.mark.parametrize("method", [MethodSpec("", "fp16", False), MethodSpec("", "full", True)])
-def test_a_regression_is_trained_and_measured(method, tmp_path):
-    settings = CompareSettings(
-        device="cpu", compute_dtype="fp32", batch_size=64, steps=30, interval=5, timing_runs=1
-    )
-    task = TaskSpec(f"{__name__}:Regression", {"blocks": 3})
-    job = Job(settings=settings, method=method, task=task, seed=0, lr=1e-2, scratch=str(tmp_path))
-    run = MeasuredRun(Job.from_json(job.to_json()), {}, lambda *news: None)
-    run.measure()
-    metrics, before = run.metrics, SquaredError(Regression(None, 3).dense_model("cpu"))
-    assert metrics["initial_loss"] == pytest.approx(
-        before.total(points(0, 64)).item() / 64, rel=1e-3
-    )
-    assert metrics["export_loss"] < metrics["initial_loss"] / 2 and metrics["kl"] is None
-    assert metrics["trained_fraction"] == 1 and metrics["peak_device_bytes"] > 0
+class RegressionInputs:
+    def __init__(self, settings):
+        self.skeleton = Regression(None, 3).skeleton("cpu")
+
+    def write_data(self, folder, wanted):
+        sequences = {"train": wanted, "heldout": 64, "validation": 0}
+        return {"source": "random points", "digest": "0", "sequences": sequences}
+
+    def write_model(self, folder):
+        return {"digest": "0", "parameters": 888, "pretrained": True}
+
+    def describe(self, data):
+        return "Random points."
+
+    def spec(self, folder):
+        return TaskSpec(f"{__name__}:Regression", {"blocks": 3})
+
+
+def in_this_process(launcher, job, python, on_progress):
+    result = {"status": "ok", "detail": ""}
+    MeasuredRun(Job.from_json(job.to_json()), result, on_progress).measure()
+    return result
+
+
+def test_a_regression_is_compared_from_the_options_to_the_page(tmp_path, monkeypatch):
+    monkeypatch.setattr("qrotary_bench.training.inputs.task_inputs", RegressionInputs)
+    monkeypatch.setattr("qrotary_bench.bench.launcher.Launcher.run", in_this_process)
+    options = {"device": "cpu", "batch_size": 64, "steps": 30, "lr": 1e-2, "timing_runs": 1}
+    summary = qr.compare(backends=["fp16"], baselines=["full"], out=tmp_path, **options).summary
+    before = SquaredError(Regression(None, 3).dense_model("cpu")).total(points(0, 64)).item() / 64
+    assert list(summary["initial_loss"]) == pytest.approx([before] * 3, rel=1e-3)
+    assert (summary["export_loss"] < before / 2).all() and summary["kl"].isna().all()
+    assert (summary["trained_fraction"] == 1).all() and (summary["peak_device_bytes"] > 0).all()
+    assert "random points" in (tmp_path / "report.html").read_text()
