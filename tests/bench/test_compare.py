@@ -122,14 +122,12 @@ def test_each_failure_is_a_row_and_the_others_go_on(cli, plugins, monkeypatch):
 
 
 def test_runs_are_spread_over_devices_and_those_that_share_one_have_no_speed(cli, tmp_path):
-    # Each worker goes on only once the other has started, and the first one ends last.
-    for name, other, wait in (("a", "b", "runs/0002*"), ("b", "a", ".lock")):
-        script = f"touch {tmp_path}/{name}.up\n"
-        script += f"until ls {tmp_path}/{other}.up {tmp_path}/out/{wait} >&2; do sleep 0.1; done\n"
-        Path(name).write_text(f'#!/bin/sh\n{script}exec {sys.executable} "$@"\n')
-        Path(name).chmod(0o755)
+    # The first worker starts only once the second has ended, and in an interpreter of its own.
+    script = f"until ls {tmp_path}/out/runs/0002* >&2; do sleep 0.1; done\n"
+    Path("late").write_text(f'#!/bin/sh\n{script}exec {sys.executable} "$@"\n')
+    Path("late").chmod(0o755)
     words = [word.replace("--device", "--devices").replace("cpu", "cpu,cpu") for word in QUICK]
-    status, _, err = cli(*words, "--backends", "fp16", "--python", "dense=./a,fp16=./b")
+    status, _, err = cli(*words, "--backends", "fp16", "--python", "dense=./late")
     summary = pd.read_csv("out/summary.csv")
     assert status == 0 and list(summary["backend"]) == ["dense", "fp16"], err
     assert summary["tokens_per_s"].isna().all() and summary["export_loss"].notna().all()

@@ -1,5 +1,7 @@
 """What holds for every built-in backend."""
 
+import contextlib
+
 import pytest
 import torch
 from hypothesis import given
@@ -42,8 +44,16 @@ LIMITS = {
 }
 
 
+@pytest.fixture
+def uncompiled():
+    """On a CPU bitsandbytes compiles its 4-bit code anew for each shape, at seconds a time."""
+    stance = getattr(torch.compiler, "set_stance", None)
+    with stance("force_eager") if stance else contextlib.nullcontext():
+        yield
+
+
 @pytest.mark.parametrize(("name", "engine"), ON_CPU)
-def test_conformance(name, engine):
+def test_conformance(name, engine, uncompiled):
     backend = backend_or_skip(name, engine)
     check_backend(backend)
     assert backend.engine_on(torch.device("cpu")) == engine
@@ -57,6 +67,7 @@ def test_bytes_counted_from_storage_and_error(name):
     assert error(backend.unpack(packed, weight.shape, torch.float32), weight) <= LIMITS[name][1]
 
 
+@pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("name", VARIANTS)
 @given(rows=st.integers(1, 140), columns=st.integers(1, 200), exponent=st.integers(-3, 2))
 def test_every_engine_decodes_the_same_values(name, rows, columns, exponent):
@@ -73,7 +84,7 @@ def test_every_engine_decodes_the_same_values(name, rows, columns, exponent):
     ("name", "engine"), [c for c in ON_CPU if not c[0].startswith(ROUNDS_INPUTS)]
 )
 @pytest.mark.parametrize("shape", [(24, 40), (531, 77), (3, 1)])
-def test_weight_only_layers_match_float64(name, engine, shape):
+def test_weight_only_layers_match_float64(name, engine, shape, uncompiled):
     backend = backend_or_skip(name, engine)
     layer, stock = frozen_layer(backend, shape[1], shape[0])
     matrix = backend.unpack(backend.pack(stock.weight), shape, torch.float64)
@@ -103,3 +114,9 @@ def test_a_huge_weight_is_scaled_or_refused(name):
         assert (
             error(backend.unpack(backend.pack(weight), weight.shape, torch.float32), weight) < 0.2
         )
+
+
+def test_the_vendors_compiled_decoder_gives_those_values_too():
+    ours, vendor = (backend_or_skip("bnb-nf4", engine) for engine in ("emulated", "vendor"))
+    packed = ours.pack(torch.randn(37, 53))
+    assert torch.equal(*(each.unpack(packed, (37, 53), torch.float32) for each in (ours, vendor)))

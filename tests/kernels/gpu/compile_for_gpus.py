@@ -1,4 +1,4 @@
-"""Compiles what the `triton` engine launches, with no GPU. Usage: compile_for_gpus.py CAPABILITY
+"""Compiles what the `triton` engine launches, with no GPU. Usage: compile_for_gpus.py CAPABILITY...
 
 Prints a line of JSON for each kernel. Run it without TRITON_INTERPRET.
 """
@@ -108,13 +108,15 @@ def compile_launch(capability, function, args, constants, options):
     }
 
 
-def main(capability):
+def main(*capabilities):
     def launch(kernel, grid, *rest):
-        print(json.dumps({**compile_launch(capability, kernel.function, *rest), "grid": grid}))
+        for capability in capabilities:
+            build = compile_launch(capability, kernel.function, *rest)
+            print(json.dumps({**build, "capability": capability, "grid": grid}))
 
     Kernel.launch = launch
     launch_all()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))

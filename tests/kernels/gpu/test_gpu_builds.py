@@ -1,5 +1,6 @@
 """Every Triton kernel compiles for the GPUs that people use, and fits on them."""
 
+import itertools
 import json
 import os
 import re
@@ -21,17 +22,22 @@ def defined_kernels():
             yield f"qrotary_bench.kernels.gpu.{path.stem}.{name}"
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
-def test_every_kernel_compiles_with_no_spill_and_within_shared_memory(capability):
+def test_every_kernel_compiles_with_no_spill_and_within_shared_memory():
     pytest.importorskip("triton", "3.6")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_for_gpus.py"), str(capability)]
+    command = [
+        sys.executable,
+        Path(__file__).with_name("compile_for_gpus.py"),
+        *map(str, SHARED_KIB),
+    ]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
     builds = [json.loads(line) for line in lines]
-    assert {build["kernel"] for build in builds} == set(defined_kernels())
+    assert {(build["kernel"], build["capability"]) for build in builds} == set(
+        itertools.product(defined_kernels(), SHARED_KIB)
+    )
     for build in builds:
         assert build["spilled"] == 0, build
-        assert build["shared"] <= SHARED_KIB[capability] * 1024, build
+        assert build["shared"] <= SHARED_KIB[build["capability"]] * 1024, build
         assert build["registers"] * build["threads"] <= 2**16, build
         assert build["grid"][0] < 2**31 and max(build["grid"][1:], default=0) < 2**16, build
         if build["columns"] % 16 == 0 and ".amax." not in build["kernel"]:
