@@ -1,16 +1,49 @@
 """Whoever is told how a command is going."""
 
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 
 class ProgressListener(Protocol):
     def say(self, message: str) -> None: ...
-    def progress(self, done: float, total: int, description: str) -> None: ...
+    def progress(self, done: float, total: float, description: str) -> None: ...
 
 
 class Silent:
     def say(self, message: str) -> None:
         pass
 
-    def progress(self, done: float, total: int, description: str) -> None:
+    def progress(self, done: float, total: float, description: str) -> None:
         pass
+
+
+class Tally:
+    """Adds up the progress of parts that may run side by side."""
+
+    def __init__(self, listener: ProgressListener) -> None:
+        self._listener, self._lock = listener, threading.Lock()
+        self._done: list[float] = []
+        self._expected = 0.0
+
+    def expect(self, *work: float) -> None:
+        with self._lock:
+            self._expected += sum(work)
+
+    @contextlib.contextmanager
+    def part(self, name: str, work: float) -> Iterator[Callable[[str, float], None]]:
+        """Yields a function that takes the part's phase, and how much of `work` is done."""
+        with self._lock:
+            index = len(self._done)
+            self._done.append(0.0)
+
+        def progress(phase: str, amount: float) -> None:
+            with self._lock:
+                self._done[index] = min(amount, work)
+                done = sum(self._done)
+                self._listener.progress(done, max(done, self._expected, work), f"{name}: {phase}")
+
+        progress("starting", 0.0)
+        yield progress
+        self._done[index] = work

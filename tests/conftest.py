@@ -96,13 +96,17 @@ def plugins(tmp_path, monkeypatch):
     (site / "broken_plugin.py").write_text("raise RuntimeError('cannot find its kernels')")
     shutil.copy(Path(__file__).with_name("faulty_plugins.py"), site)
     points = ["example-int8 = qrotary_example:RowInt8", "broken = broken_plugin:Backend"]
-    points += [f"{n.lower()} = faulty_plugins:{n}" for n in ("Killed", "Hangs", "Greedy", "Leaks")]
+    faulty = ("Killed", "Hangs", "Greedy", "Leaks", "Backwards")
+    points += [f"{name.lower()} = faulty_plugins:{name}" for name in faulty]
     (site / "plugins-1.dist-info/METADATA").write_text("Name: plugins\nVersion: 1\n")
     (site / "plugins-1.dist-info/entry_points.txt").write_text(
         "\n".join(["[qrotary_bench.backends]", *points])
     )
     monkeypatch.syspath_prepend(site)
+    for name in ("qrotary_example", "faulty_plugins"):  # Another test's copies.
+        sys.modules.pop(name, None)
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    return site
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Backends that end their worker in each of the ways that the harness must survive."""
+"""Backends with each of the faults that the harness must survive or show."""
 
 import os
 import signal
@@ -29,3 +29,8 @@ class Greedy(RowInt8):
 class Leaks(RowInt8):
     def pack(self, weight):
         raise RuntimeError(f"refused <b>[red]{os.environ['HF_TOKEN']}")
+
+
+class Backwards(RowInt8):
+    def input_grad(self, grad, packed, shape):
+        return 0.5 * grad @ self.unpack(packed, shape, grad.dtype)

@@ -19,8 +19,8 @@ SIGNATURES = {
     "compile_blocks": "model * blocks",
     "estimate": "model",
     "get_backend": "name engine",
-    "load_report": "directory",
-    "load_rotary": "name_or_path backend * device dtype trust_remote_code calibration",
+    "load_report": "directory * tolerance",
+    "load_rotary": "name_or_path backend * device dtype trust_remote_code calibration revision",
     "next_token_loss": "model input_ids labels",
     "pick_backend": "model memory",
     "reduce_gradients": "rotation tokens",
@@ -38,20 +38,21 @@ MEMBERS = {
     "load_state_dict unwrap",
     "UnavailableError": "",
 }
-MODEL = "config model trust_remote_code seq_len"
+MODEL = "config model revision trust_remote_code seq_len"
 DATA = "data encoding text_column prompt_column answer_column messages_column loss_on"
 DATA += " no_chat_template"
 STEP = f"{MODEL} {ROTATION} engine batch_size grad_accum optimizer checkpointing device"
 STEP += " compute_dtype"
 RUN = f"{STEP} {DATA} steps time_budget lr seeds seed eval_data eval_sequences master_dir"
-RUN += " timeout out compile"
+RUN += " timeout out compile dry_run json quiet"
 FLAGS = {
     "backends": "json",
-    "compare": f"{RUN} backends no_reference baselines timing_runs devices python",
+    "compare": f"{RUN} backends no_reference baselines timing_runs devices python "
+    "tolerance no_turns",
     "data": f"{MODEL} {DATA} json",
     "estimate": f"{STEP} backends json",
     "pick": f"{STEP} backends memory prefer report json",
-    "report": "out against",
+    "report": "out against tolerance",
     "train": f"{RUN} backend epochs warmup_steps schedule clip weight_decay eval_every save_every "
     "keep resume export_dtype",
 }

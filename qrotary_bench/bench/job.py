@@ -18,7 +18,10 @@ class Job:
     lr: float
     scratch: str
     validate: bool = False
-    only_timing: bool = False
+    probe: bool = False  # Also time one fixed step, to show how the machine drifts.
+    only_timing: bool = False  # Do nothing but that.
+    twin: bool = False  # Afterwards, train the twin that shows training noise.
+    in_turns: bool = False  # Work only when the parent says so.
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

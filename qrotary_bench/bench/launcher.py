@@ -32,9 +32,16 @@ class Launcher:
         self._lock, self._stopped = threading.Lock(), False
 
     def run(
-        self, job: Job, python: str | None, on_progress: Callable[[str, float], None]
+        self,
+        job: Job,
+        python: str | None,
+        on_progress: Callable[[str, float], None],
+        wait: Callable[[int, float], bool] = lambda stage, round: True,
     ) -> dict[str, Any]:
-        """The worker's result, or a status that says why there is none."""
+        """The worker's result, or a status that says why there is none.
+
+        For a job in turns, `wait` is that of `Turns`, and the worker is sent its answer.
+        """
         kills = _oom_kills()
         with tempfile.TemporaryFile(dir=job.scratch) as log:
             try:
@@ -43,7 +50,7 @@ class Launcher:
                 detail = f"Cannot start {python}: {error.strerror}. Check --python."
                 return {"status": "unavailable", "detail": detail}
             try:
-                result = _converse(process, job, on_progress)
+                result = _converse(process, job, on_progress, wait)
             finally:
                 with self._lock:
                     self._running.remove(process)
@@ -86,19 +93,22 @@ def start_worker(
 
 
 def _converse(
-    process: Any, job: Job, on_progress: Callable[[str, float], None]
+    process: Any,
+    job: Job,
+    on_progress: Callable[[str, float], None],
+    wait: Callable[[int, float], bool],
 ) -> dict[str, Any] | None:
     lines: queue.Queue[bytes] = queue.Queue()
     threading.Thread(target=_pump, args=(process.stdout, lines), daemon=True).start()
-    with contextlib.suppress(OSError):
-        process.stdin.write(job.to_json().encode() + b"\n")
-        process.stdin.flush()
+    _send(process, job.to_json().encode() + b"\n")
     try:
         while line := lines.get(timeout=job.settings.timeout):
             if line.startswith(b'{"result"'):
                 return json.loads(line)["result"]
             if line.startswith(b'{"phase"'):
                 on_progress(*json.loads(line).values())
+            if line.startswith(b'{"stage"'):
+                _send(process, b"y" if wait(*json.loads(line).values()) else b"n")
     except queue.Empty:
         detail = (
             f"No progress for {job.settings.timeout:g} s. If steps are that slow, raise --timeout."
@@ -107,6 +117,12 @@ def _converse(
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(timeout=10)
     return None
+
+
+def _send(process: Any, message: bytes) -> None:
+    with contextlib.suppress(OSError):  # It has died, which its output will show.
+        process.stdin.write(message)
+        process.stdin.flush()
 
 
 def _pump(stream: IO[bytes], lines: "queue.Queue[bytes]") -> None:

@@ -1,9 +1,11 @@
 """From `--backends` and `--baselines` to the rows of a comparison."""
 
 import collections
+import dataclasses
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -11,8 +13,17 @@ from qrotary_bench.backends.spec import parse_spec
 from qrotary_bench.backends.survey import backend_specs
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.errors import InputError, check_choice
+from qrotary_bench.options import flag
 from qrotary_bench.reports.records import REFERENCE
+from qrotary_bench.rotary.settings import RotationOptions
 from qrotary_bench.training.methods.registry import MethodSpec, parse_baseline
+
+
+class PlannedRun(NamedTuple):
+    method: MethodSpec
+    seed: int
+    lr: float
+    place: int = 0  # Of its rate, in a sweep.
 
 
 def method_specs(
@@ -41,6 +52,28 @@ def rates(method: MethodSpec, given: tuple[float, ...], rotation_lr: float) -> t
         return given or (rotation_lr,)
     cls, options = parse_baseline(method.spec)
     return (float(options["lr"]),) if "lr" in options else given or (cls.lr,)
+
+
+def sweep(
+    methods: Sequence[MethodSpec], settings: CompareSettings, rotation_lr: float
+) -> list[PlannedRun]:
+    """The first seed's runs, a rate at a time, so that the rows can take turns at each."""
+    runs = [
+        PlannedRun(method, settings.seeds[0], lr, place)
+        for method in methods
+        for place, lr in enumerate(rates(method, settings.lr, rotation_lr))
+    ]
+    return sorted(runs, key=lambda run: run.place)
+
+
+def left_out(method: MethodSpec, given: CompareSettings) -> list[str]:
+    """A note on the options that the user gave and this row cannot take, if there are any."""
+    if not method.baseline:
+        return []
+    follows, usual = parse_baseline(method.spec)[0].follows, CompareSettings()
+    names = ["engine", *(field.name for field in dataclasses.fields(RotationOptions))]
+    lost = [n for n in names if n not in follows and getattr(given, n) != getattr(usual, n)]
+    return [f"It cannot take {', '.join(map(flag, lost))}."] if lost else []
 
 
 def interpreters(pairs: Sequence[str], methods: Sequence[MethodSpec]) -> dict[str, str]:

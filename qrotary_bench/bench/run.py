@@ -1,14 +1,22 @@
 """One run: load, evaluate, train against the clock, evaluate again, and measure memory."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import gc
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from qrotary_bench.bench.fidelity import movement, packing_errors
 from qrotary_bench.bench.job import Job
-from qrotary_bench.bench.timing import probe_seconds
+from qrotary_bench.bench.measures.fidelity import movement, packing_errors
+from qrotary_bench.bench.measures.gradients import gradient_errors
+from qrotary_bench.bench.measures.pacing import Pacing
+from qrotary_bench.bench.measures.references import References
+from qrotary_bench.bench.measures.timing import probe_seconds
+from qrotary_bench.bench.measures.twin import train_twin
+from qrotary_bench.bench.turns import LOADING, MEASURING, REPEATS, TRAINING
 from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.machine import compilations
 from qrotary_bench.machine.clock import timed
@@ -19,63 +27,95 @@ from qrotary_bench.memory.peak import compiled_memory_note, full_batches, measur
 from qrotary_bench.training.loop import History
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
+from qrotary_bench.training.settings import RunSettings
 
 
 class MeasuredRun:
-    """Fills `result` as it goes, so that a run that fails keeps what it had measured."""
+    """Fills `result` as it goes, so that a run that fails keeps what it had measured.
+
+    `wait` is that of `Turns`. A run that is alone is never asked to repeat its training.
+    """
 
     def __init__(
-        self, job: Job, result: dict[str, Any], report: Callable[[str, float], None]
+        self,
+        job: Job,
+        result: dict[str, Any],
+        report: Callable[[str, float], None],
+        wait: Callable[[int, float], bool] = lambda stage, round: False,
     ) -> None:
-        self.job, self.result, self._report = job, result, report
+        self.job, self.result, self._report, self._wait = job, result, report, wait
         self.metrics: dict[str, Any] = result.setdefault("metrics", {})
+        self._wait(LOADING, 0)
         self._report("loading", 0.0)
         settings = job.settings
-        placement = Placement.named(str(settings.device), str(settings.compute_dtype))
-        placement.make_current()
-        result["hardware"] = hardware(placement.device)
-        task = job.task.open(placement.precision)
-        update = UpdateSettings(optimizer=settings.optimizer, lr=job.lr)
-        self.training = TrainingRun(task, job.method, settings, placement, update, job.seed)
+        self._placement = Placement.named(str(settings.device), str(settings.compute_dtype))
+        self._placement.make_current()
+        result["hardware"] = hardware(self._placement.device)
+        self.training = self._load(settings)
+        task = self.training.task
         self.full_batches = full_batches(task, settings.batch_size, settings.grad_accum)
         result["engine"] = self.training.method.engine
 
     def measure(self) -> None:
         errors = self._before_training()
         self._train()
+        self._wait(MEASURING, 0)
         self._after_training(errors)
-        if self.job.settings.timing_runs > 1:
+        if self.job.probe:
             self.probe_speed()
         self._measure_memory()
+        self._repeat_timing()
+        if self.job.twin:
+            self._train_twin()
 
     def probe_speed(self) -> None:
-        seconds = probe_seconds(
-            self.training.step, self.full_batches[0], self._progress("timing", 0.85)
-        )
-        self.result["probe_seconds"] = [seconds]
+        progress = self._progress("timing", 0.85)
+        self.result["probe_seconds"] = [
+            probe_seconds(self.training.step, self.full_batches[0], progress)
+        ]
+
+    def _load(self, settings: RunSettings) -> TrainingRun:
+        job, task = self.job, self.job.task.open(self._placement.precision)
+        update = UpdateSettings(optimizer=settings.optimizer, lr=job.lr)
+        return TrainingRun(task, job.method, settings, self._placement, update, job.seed)
 
     def _before_training(self) -> dict[str, float]:
         """Returns each matrix's packing error."""
-        run = self.training
+        run, references = self.training, References(self.job, self.training.device)
         run.method.freeze_all()
         errors, self.metrics["weight_error"] = packing_errors(run.method, run.task.weights)
-        before = run.evaluate(reference=self._original, progress=self._progress("evaluating", 0.1))
-        self.metrics.update(initial_loss=before.loss, kl=before.kl)
+        before = run.evaluate(
+            reference=None if run.method.is_exact else self._original,
+            progress=self._progress("evaluating", 0.05),
+            memo=references.get,
+        )
+        self.metrics.update(initial_loss=before.loss, kl=0.0 if run.method.is_exact else before.kl)
+        self.result["heldout"] = {"tokens": before.terms, "initial_loss_sums": before.sums}
+        progress = self._progress("comparing gradients", 0.15)
+        found = gradient_errors(run, self._original, references, progress)
+        self.result["gradient_errors"] = found if all(map(math.isfinite, found)) else []
         run.method.resume()
         return errors
 
     def _train(self) -> None:
-        history = History(self.result.setdefault("steps", []))
-        compiled_before = compilations.count()
-        seconds = timed(self.training.device, self.training.warm_up)[1]
-        history.compile_seconds = seconds if compilations.count() != compiled_before else 0.0
-        for record in self.training.train(history):
-            phase = f"step {record['step']}, loss {record['loss']:.3f}"
-            self._report(phase, 0.2 + 0.6 * history.done)
-        if history.tokens_per_s:
-            self.metrics["tokens_per_s"] = history.tokens_per_s
+        run, history = self.training, History(self.result.setdefault("steps", []))
+        self._warm_up(history)
+        for record in self._paced(TRAINING, run, history):
+            step = record["step"]
+            self._report(f"step {step}, loss {record['loss']:.3f}", 0.25 + 0.5 * history.done)
+            if history.tokens_per_s != self.metrics.get("tokens_per_s"):
+                self.metrics["tokens_per_s"] = history.tokens_per_s
+                self.result["timed_steps"] = step
         if history.compile_seconds:
             self.metrics["compile_seconds"] = history.compile_seconds
+
+    def _warm_up(self, history: History) -> None:
+        """On a CPU, uncompiled, the passes that compared gradients have done that."""
+        run, compiled_before = self.training, compilations.count()
+        if run.device.type == "cpu" and not self.job.settings.compile and run.method.depths():
+            return run.reseed()
+        seconds = timed(run.device, run.warm_up)[1]
+        history.compile_seconds = seconds if compilations.count() != compiled_before else 0.0
 
     def _after_training(self, errors: dict[str, float]) -> None:
         run, method, metrics = self.training, self.training.method, self.metrics
@@ -87,11 +127,11 @@ class MeasuredRun:
         )
         self.result.update(notes=method.notes(), **method.details())
         metrics["master_bytes"] = method.master_bytes()
-        metrics["eval_loss"] = evaluate().loss
-        exported = evaluate(method.shipped)
+        packed = evaluate()
+        exported = packed if method.is_exact else evaluate(method.shipped)
         before, after = metrics["initial_loss"], exported.loss
-        metrics["export_loss"] = after
-        self.result["heldout"] = {"tokens": exported.terms, "export_loss_sums": exported.sums}
+        metrics.update(eval_loss=packed.loss, export_loss=after)
+        self.result["heldout"]["export_loss_sums"] = exported.sums
         if self.job.validate:
             metrics["validation_loss"] = evaluate(method.shipped, split="validation").loss
         if after > 2 * before:
@@ -102,12 +142,46 @@ class MeasuredRun:
     def _measure_memory(self) -> None:
         step, compiled = self.training.step, self.job.settings.compile
         progress, steps = self._progress("measuring memory", 0.9), len(self.result["steps"])
-        memory = measure_memory(step, self.full_batches, steps, progress, compiled)
+        opening = [self.training.task.smallest_batch()] if step.device.type == "cpu" else None
+        memory = measure_memory(step, self.full_batches, steps, progress, compiled, opening)
         self.result["memory"] = memory.pop("components")
         self.metrics.update(memory, peak_rss_bytes=peak_rss_bytes())
         self.result["notes"] += step.loss.notes()
         if compiled:
             self.result["notes"].append(compiled_memory_note(step.device))
+
+    def _repeat_timing(self) -> None:
+        """A short run is too noisy to time once. Each step's time becomes its mean over repeats."""
+        settings, steps, count = self.job.settings, self.result["steps"], 1
+        wanted = settings.timing_runs > 1 and not (settings.time_budget or settings.compile)
+        while wanted and "timed_steps" in self.result and self._wait(REPEATS + count - 1, 0):
+            self._report("timing again", 1.0)
+            again = self._paced(REPEATS + count - 1, self._loaded_anew(settings), History())
+            count += 1
+            for repeat, step in zip(again, steps, strict=True):
+                step["seconds"] += (repeat["seconds"] - step["seconds"]) / count
+            timed_steps = [s for s in steps[: self.result["timed_steps"]] if not s["compiled"]]
+            tokens, seconds = (sum(s[key] for s in timed_steps) for key in ("tokens", "seconds"))
+            self.metrics["tokens_per_s"], self.result["timings"] = tokens / seconds, count
+
+    def _train_twin(self) -> None:
+        steps = len(self.result["steps"])
+        settings = dataclasses.replace(self.job.settings, steps=steps, time_budget=None)
+        self.result["twin"] = train_twin(
+            self._loaded_anew(settings),
+            lambda done: self._report("measuring training noise", 1 + done / 2),
+        )
+
+    def _loaded_anew(self, settings: RunSettings) -> TrainingRun:
+        """Once memory is measured. The last model goes first, to make room."""
+        del self.training
+        gc.collect()
+        self.training = self._load(settings)
+        self.training.reseed()
+        return self.training
+
+    def _paced(self, stage: int, run: TrainingRun, history: History) -> Iterator[dict[str, Any]]:
+        return Pacing(functools.partial(self._wait, stage), self.job).steps(run, history)
 
     def _original(self, name: str) -> torch.Tensor:
         """Before training, a dense embedding is the original and need not be read again."""

@@ -3,6 +3,7 @@
 import dataclasses
 
 from qrotary_bench.options import option
+from qrotary_bench.reports.records import TOLERANCE
 from qrotary_bench.training.methods.registry import BASELINES
 from qrotary_bench.training.settings import RunSettings
 
@@ -18,8 +19,16 @@ class CompareSettings(RunSettings):
         False, "Leave out dense, the uncompressed reference.", recorded=False
     )
     baselines: tuple[str, ...] = option((), f"Any of {', '.join(BASELINES)}.", recorded=False)
+    tolerance: float = option(
+        TOLERANCE, "Losses within this share of dense's gain are equivalent.", recorded=False
+    )
+    no_turns: bool = option(
+        False, "Make the runs one after another, and not a step each in turn.", recorded=False
+    )
     timing_runs: int = option(
-        2, "Processes per row that time a step, to measure drift.", recorded=False
+        2,
+        "Processes that time a step of a row that takes no turns. 1: time nothing twice.",
+        recorded=False,
     )
     devices: tuple[str, ...] = option(
         (), "Spread the runs over these, such as cuda:0,cuda:1.", recorded=False

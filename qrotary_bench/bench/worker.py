@@ -1,11 +1,16 @@
-"""The process of one run. A job comes on standard input, and JSON lines go to standard output."""
+"""The process of one run. A job comes on standard input, and JSON lines go to standard output.
+
+In turns it sends the stage and the round that it waits for, and sleeps until y or n comes.
+"""
 
 import gc
 import json
 import os
+import queue
 import shutil
 import sys
 import threading
+import time
 import traceback
 from typing import Any
 
@@ -18,24 +23,34 @@ from qrotary_bench.errors import (
     out_of_memory,
 )
 
+_IDLE_SECONDS, _IDLE_CHECKS = 0.01, 30
+
 
 def main() -> None:
     # Whatever a library prints goes to the log, not into our messages.
     channel = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     job = Job.from_json(sys.stdin.readline())
-    threading.Thread(target=_follow_parent, args=(job,), daemon=True).start()
+    turns: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_follow_parent, args=(job, turns), daemon=True).start()
 
     def report(phase: str, fraction: float) -> None:
         print(json.dumps({"phase": phase, "fraction": fraction}), file=channel)
 
-    print(json.dumps({"result": _work(job, report)}), file=channel)
+    def wait(stage: int, round: float) -> bool:
+        if not job.in_turns:
+            return False
+        _fall_idle()
+        print(json.dumps({"stage": stage, "round": round}), file=channel)
+        return turns.get() == b"y"
+
+    print(json.dumps({"result": _work(job, report, wait)}), file=channel)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # The parent clears the scratch files; tearing torch down only takes time.
 
 
-def _work(job: Job, report: Any) -> dict[str, Any]:
+def _work(job: Job, report: Any, wait: Any) -> dict[str, Any]:
     gc.disable()  # Imports make millions of objects and no garbage; scanning them takes seconds.
     import transformers.modeling_utils  # noqa: F401
 
@@ -46,7 +61,7 @@ def _work(job: Job, report: Any) -> dict[str, Any]:
     gc.enable()
     result: dict[str, Any] = {"status": "ok", "detail": ""}
     try:
-        run = MeasuredRun(job, result, report)
+        run = MeasuredRun(job, result, report, wait)
         run.probe_speed() if job.only_timing else run.measure()
     except Exception as error:
         traceback.print_exc()
@@ -64,9 +79,19 @@ def _failure(error: Exception, started: bool) -> tuple[str, str]:
     return "crashed", one_line(error)
 
 
-def _follow_parent(job: Job) -> None:
+def _fall_idle() -> None:
+    """OpenMP's threads spin for a while after their last work, which would slow the next run."""
+    for _ in range(_IDLE_CHECKS):
+        used = time.process_time()
+        time.sleep(_IDLE_SECONDS)
+        if time.process_time() - used < _IDLE_SECONDS / 5:
+            return
+
+
+def _follow_parent(job: Job, turns: queue.SimpleQueue[bytes]) -> None:
     """Standard input closes when the parent dies, however it dies."""
-    os.read(0, 1)
+    while answer := os.read(0, 1):
+        turns.put(answer)
     shutil.rmtree(job.scratch, ignore_errors=True)
     os._exit(1)
 

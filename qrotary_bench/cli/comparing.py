@@ -6,20 +6,33 @@ import click
 
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.cli import terminal
-from qrotary_bench.cli.flags import built, settings_flags
+from qrotary_bench.cli.flags import built, json_flag, quiet_flag, settings_flags
+from qrotary_bench.cli.progress_bar import ProgressBar
 
 
 @click.command()
 @settings_flags(CompareSettings)
-def compare(**options: Any) -> int:
+@json_flag
+@quiet_flag
+def compare(as_json: bool, quiet: bool, **options: Any) -> int:
     """Train a model under each backend; report memory, speed and loss."""
     settings = built(CompareSettings, options)
-    from qrotary_bench.bench.compare import run_comparison
+    with ProgressBar(quiet) as bar, terminal.output_kept_clean():
+        from qrotary_bench.bench.compare import list_runs, run_comparison
 
-    with terminal.ProgressBar() as bar:
-        result, finished = run_comparison(settings, bar)
-    terminal.show_report(result)
-    terminal.say(f"The full report is {result.directory / 'report.html'}")
+        if settings.dry_run:
+            runs = list_runs(settings, bar)
+        else:
+            result, finished = run_comparison(settings, bar)
+    if settings.dry_run:
+        return terminal.show_runs(runs, as_json)
+    if as_json:
+        parts = {"verdict": result.verdict, "caveats": result.caveats}
+        summary, folder = terminal.plain_rows(result.summary), str(result.directory)
+        terminal.show_json({"summary": summary, **parts, "directory": folder})
+    else:
+        terminal.show_report(result)
+        terminal.say(f"The full report is {result.directory / 'report.html'}")
     return 0 if finished else 1
 
 
@@ -29,12 +42,17 @@ def compare(**options: Any) -> int:
 @click.option(
     "--against", metavar="OLD", help="Show the changes since OLD; exit 1 on a regression."
 )
-def report(folders: tuple[str, ...], out: str | None, against: str | None) -> int:
+@click.option(
+    "--tolerance", type=float, metavar="X", help="As for compare. Default: the first DIR's."
+)
+def report(
+    folders: tuple[str, ...], out: str | None, against: str | None, tolerance: float | None
+) -> int:
     """Render a report again from its records, or merge several."""
     from qrotary_bench.reports.regressions import changes
     from qrotary_bench.reports.report import load_report
 
-    result = load_report(*folders)
+    result = load_report(*folders, tolerance=tolerance)
     table = changes(result, load_report(against)) if against else None
     out = out or (folders[0] if len(folders) == 1 else None)
     if out:

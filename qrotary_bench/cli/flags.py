@@ -22,6 +22,7 @@ CONFIG_KEYS = [
 ]
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+quiet_flag = click.option("--quiet", is_flag=True, help="Leave out the progress. Notes remain.")
 
 
 def settings_flags(cls: Any) -> Callable[[Command], Command]:

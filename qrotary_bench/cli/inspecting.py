@@ -50,7 +50,9 @@ def data(as_json: bool, **options: Any) -> None:
     from qrotary_bench.models.choice import ModelChoice
     from qrotary_bench.training.tasks.causal_lm import open_reader
 
-    model = ModelChoice.find(settings.model, settings.trust_remote_code, weights=False)
+    model = ModelChoice.find(
+        settings.model, settings.trust_remote_code, weights=False, revision=settings.revision
+    )
     model.check_length(settings.seq_len)
     reader = open_reader(model, settings.seq_len, settings.read_options(), settings.data)
     rows = iter(reader)

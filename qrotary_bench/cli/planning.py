@@ -1,12 +1,12 @@
 """`estimate` and `pick`."""
 
-import json
 from typing import Any
 
 import click
 
 from qrotary_bench.cli import terminal
 from qrotary_bench.cli.flags import CONFIG_KEYS, given, json_flag, settings_flags
+from qrotary_bench.cli.progress_bar import ProgressBar
 from qrotary_bench.planning.settings import EstimateSettings, PickSettings
 from qrotary_bench.units import size, unit_for
 
@@ -31,10 +31,10 @@ def estimate(as_json: bool, **options: Any) -> int:
     """Predict each backend's memory from the config alone."""
     from qrotary_bench.planning.estimate import Planner
 
-    table = Planner(_resolved(EstimateSettings, options), terminal.ProgressBar().say).table()
+    table = Planner(_resolved(EstimateSettings, options), ProgressBar().say).table()
     good = table[table["status"] == "ok"]
     if as_json:
-        terminal.show_json(_rows(table))
+        terminal.show_json(terminal.plain_rows(table))
     else:
         unit, name = unit_for(good["peak_device_bytes"].max())
         rows = [
@@ -42,7 +42,7 @@ def estimate(as_json: bool, **options: Any) -> int:
                 row["backend"],
                 *(f"{row[c] / unit:,.{int(name == 'GiB')}f}" for c in _COLUMNS.values()),
             ]
-            for row in _rows(good)
+            for row in terminal.plain_rows(good)
         ]
         terminal.say(f"{name} at the worst rotation. The parts are as they stand at the peak.")
         terminal.show_table(["Backend", *_COLUMNS], rows, text_columns=1)
@@ -57,8 +57,8 @@ def pick(as_json: bool, **options: Any) -> int:
     """Choose the backend and the settings for a memory budget."""
     from qrotary_bench.planning.pick import Search
 
-    search = Search(_resolved(PickSettings, options), terminal.ProgressBar().say)
-    choice, rows = search.choice, _rows(search.table)
+    search = Search(_resolved(PickSettings, options), ProgressBar().say)
+    choice, rows = search.choice, terminal.plain_rows(search.table)
     if as_json:
         extras = {"command": choice.command, "python": choice.python} if choice else {}
         rows.sort(key=lambda row: not row["chosen"])
@@ -82,14 +82,3 @@ def _resolved(cls: Any, options: dict[str, Any]) -> Any:
 
     options = given(options)
     return resolve(cls, options.pop("model"), options, CONFIG_KEYS)
-
-
-def _rows(table: Any) -> list[dict[str, Any]]:
-    """Plain values: null for what is missing, and counts as integers."""
-    return [
-        {
-            k: int(v) if k.endswith(("_bytes", "_blocks")) and v is not None else v
-            for k, v in row.items()
-        }
-        for row in json.loads(table.to_json(orient="records"))
-    ]

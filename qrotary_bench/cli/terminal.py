@@ -1,8 +1,8 @@
-"""Tables, notes and the progress bar. Users' text is shown as text, never as markup."""
+"""Tables and notes. Users' text is shown as text, never as markup."""
 
+import contextlib
 import json
-import math
-import time
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +10,27 @@ import click
 from rich import box
 from rich.console import Console
 from rich.measure import Measurement
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from qrotary_bench.units import printable
+from qrotary_bench.units import printable, size
 
 if TYPE_CHECKING:
     from qrotary_bench.reports.report import Report
+
+_ONLY_ON_THE_PAGE = (
+    "Bytes per weight",
+    "Peak RSS",
+    "Masters",
+    "Speed over dense",
+    "Loss before",
+    "Export loss",
+    "KL",
+)
+_PREDICTED = {
+    "Peak tensors": "peak_device_bytes",
+    "Peak RSS": "peak_rss_bytes",
+    "On disk": "disk_bytes",
+}
 
 
 def console(stderr: bool = False) -> Console:
@@ -27,8 +41,26 @@ def say(text: str, style: str | None = None) -> None:
     console().print(printable(text), style=style, soft_wrap=True)
 
 
+def output_kept_clean() -> contextlib.AbstractContextManager[Any]:
+    """Whatever a library or a plug-in prints meanwhile goes to standard error."""
+    return contextlib.redirect_stdout(sys.stderr)
+
+
 def show_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def plain_rows(table: Any) -> list[dict[str, Any]]:
+    """Plain values: null for what is missing, and counts as integers."""
+    return [
+        {
+            k: int(v)
+            if k.endswith(("_bytes", "_blocks", "seeds", "steps")) and v is not None
+            else v
+            for k, v in row.items()
+        }
+        for row in json.loads(table.to_json(orient="records", double_precision=15))
+    ]
 
 
 def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> None:
@@ -55,11 +87,33 @@ def show_remarks(table: Any, more: Sequence[str] = ()) -> None:
         say(f"- {note}", "dim")
 
 
+def show_runs(table: Any, as_json: bool) -> int:
+    """The table of `--dry-run`. Returns the exit status."""
+    rows = plain_rows(table)
+    if as_json:
+        show_json({"runs": rows})
+    else:
+        cells = [
+            [
+                row["backend"],
+                row["engine"] or ("" if row["status"] == "ok" else row["status"].upper()),
+                str(row["seed"]),
+                f"{row['lr']:g}" if row["lr"] else "best",
+                str(row["steps"] or ""),
+                *("" if row[name] is None else size(row[name]) for name in _PREDICTED.values()),
+            ]
+            for row in rows
+        ]
+        show_table(["Backend", "Engine", "Seed", "Rate", "Steps", *_PREDICTED], cells, 2)
+        show_remarks(table, ["These are predictions. No run was started."])
+    return int(any(row["status"] != "ok" for row in rows))
+
+
 def show_report(report: "Report") -> None:
     from qrotary_bench.reports import display
 
     titles, rows = display.headline(report.summary)
-    shown = [i for i, title in enumerate(titles) if title not in ("Peak RSS", "KL")]
+    shown = [i for i, title in enumerate(titles) if title not in _ONLY_ON_THE_PAGE]
     cells = [[f"{row[i].text}\n{row[i].interval}".strip() for i in shown] for row in rows]
     # An interval's ends go on two lines, so that the table fits 80 columns.
     show_table(
@@ -68,41 +122,3 @@ def show_report(report: "Report") -> None:
     show_remarks(report.summary, report.caveats)
     say("")
     say(report.verdict, "bold")
-
-
-class ProgressBar:
-    """A bar on a terminal, and in a log a line for each run or every `log_seconds`."""
-
-    def __init__(self, log_seconds: float = math.inf) -> None:
-        self._log_seconds, self._logged_at = log_seconds, time.monotonic()
-        self._console = console(stderr=True)
-        columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-        description = TextColumn("{task.description}", markup=False)
-        # Drawn only on news, so that no thread of ours runs while a worker is timed.
-        self._bar = Progress(
-            *columns, description, console=self._console, auto_refresh=False, transient=True
-        )
-        self._task = self._bar.add_task("", total=None)
-
-    def __enter__(self) -> "ProgressBar":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._console.is_terminal:
-            self._bar.stop()
-
-    def say(self, message: str) -> None:
-        self._console.print(printable(message), soft_wrap=True)
-
-    def progress(self, done: float, total: int, description: str) -> None:
-        if self._console.is_terminal:
-            self._bar.start()
-            text = printable(description)
-            self._bar.update(
-                self._task, completed=done, total=total, description=text, refresh=True
-            )
-        elif description.endswith(": starting"):
-            self.say(f"[{int(done) + 1}/{total}] {description}")
-        elif time.monotonic() - self._logged_at > self._log_seconds:
-            self._logged_at = time.monotonic()
-            self.say(f"[{done / total:.0%}] {description}")

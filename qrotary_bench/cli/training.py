@@ -1,25 +1,33 @@
 """`train`."""
 
+from pathlib import Path
 from typing import Any
 
 import click
 
 from qrotary_bench.cli import terminal
-from qrotary_bench.cli.flags import built, settings_flags
+from qrotary_bench.cli.flags import built, json_flag, quiet_flag, settings_flags
+from qrotary_bench.cli.progress_bar import ProgressBar
 from qrotary_bench.errors import FailedError, out_of_memory
 from qrotary_bench.finetune.settings import TrainSettings
 
 
 @click.command()
 @settings_flags(TrainSettings)
-def train(**options: Any) -> int:
+@json_flag
+@quiet_flag
+def train(as_json: bool, quiet: bool, **options: Any) -> int:
     """Fine-tune under one backend, with checkpoints, and export the model."""
     settings = built(TrainSettings, options)
-    from qrotary_bench.finetune.command import run_training
+    from qrotary_bench.finetune.command import list_run, run_training
     from qrotary_bench.finetune.stops import StoppedError
 
+    if settings.dry_run:
+        with terminal.output_kept_clean():
+            run = list_run(settings, ProgressBar(quiet))
+        return terminal.show_runs(run, as_json)
     try:
-        with terminal.ProgressBar(log_seconds=30) as bar:
+        with ProgressBar(quiet) as bar, terminal.output_kept_clean():
             outcome = run_training(settings, bar)
     except (StoppedError, KeyboardInterrupt) as stop:
         raise click.Abort(f"{str(stop) or 'Interrupted.'} Add --resume to go on.") from stop
@@ -28,11 +36,19 @@ def train(**options: Any) -> int:
             raise FailedError(message) from error
         raise
     if outcome:
-        folder, record = outcome
-        for note in record["notes"]:
-            terminal.say(f"- {note}", "dim")
-        before, after = (record["metrics"][name] for name in ("initial_loss", "export_loss"))
-        advice = "" if after < before else " It did not fall: try another --lr."
-        terminal.say(f"Held-out loss went from {before:.4f} to {after:.4f}.{advice}", "bold")
-        terminal.say(f"The model is in {folder}")
+        _show(*outcome, as_json)
     return 0
+
+
+def _show(folder: Path, record: dict[str, Any], as_json: bool) -> None:
+    before, after = (record["metrics"][name] for name in ("initial_loss", "export_loss"))
+    advice = "" if after < before else " It did not fall: try another --lr."
+    verdict = f"Held-out loss went from {before:.4f} to {after:.4f}.{advice}"
+    if as_json:
+        summary = {key: record[key] for key in ("backend", "engine")} | record["metrics"]
+        parts = {"verdict": verdict, "caveats": record["notes"], "directory": str(folder.parent)}
+        return terminal.show_json({"summary": [summary], **parts, "model": str(folder)})
+    for note in record["notes"]:
+        terminal.say(f"- {note}", "dim")
+    terminal.say(verdict, "bold")
+    terminal.say(f"The model is in {folder}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.errors import FailedError, InputError, NonFiniteError
@@ -12,13 +12,16 @@ from qrotary_bench.finetune.checkpoints import Checkpoints
 from qrotary_bench.finetune.fine_tune import FineTune
 from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import TrainSettings
-from qrotary_bench.machine.disk import lack_of_room
+from qrotary_bench.machine.disk import lack_of_room, scratch_folder, scratch_root
 from qrotary_bench.machine.ranks import LostRankError, Ranks, joined, own_device
 from qrotary_bench.progress import ProgressListener, Silent
 from qrotary_bench.reports.records import differences
 from qrotary_bench.reports.results_folder import RESULTS
 from qrotary_bench.training.defaults import placed
 from qrotary_bench.training.inputs import PreparedInputs, prepare
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def run_training(
@@ -38,6 +41,22 @@ def run_training(
             inputs = _settled(prepare(settings, placement, scratch, epochs, ranks.count), ranks)
             record = _run(inputs, folder, Silent() if ranks.rank else listener)
     return (folder.model, record) if record and folder.ranks.rank == 0 else None
+
+
+def list_run(settings: TrainSettings, listener: ProgressListener) -> "pd.DataFrame":
+    """The one run, as a single process would make it. Nothing is written to `out`."""
+    from qrotary_bench.planning.listing import listed_runs, predictions
+
+    epochs = settings.checked_epochs()
+    root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
+    with scratch_folder(root) as scratch:
+        inputs = prepare(*placed(settings), scratch, epochs)
+    inputs.announce(listener.say)
+    settings = inputs.settings
+    build_backend(settings.backend, settings.engine)  # `all` is no name here.
+    (row,) = predictions(settings, [settings.backend]).values()
+    (seed,), (lr,) = settings.seeds, settings.lr or (inputs.default_lr,)
+    return listed_runs([{**row, "seed": seed, "lr": lr, "steps": settings.steps}])
 
 
 def _settled(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInputs[TrainSettings]:

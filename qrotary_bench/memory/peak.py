@@ -24,8 +24,13 @@ def measure_memory(
     steps: int,
     progress: Callable[[], None],
     compiled: bool = False,
+    opening: Sequence[TaskBatch] | None = None,
 ) -> dict[str, Any]:
-    """Trains on, so call it after everything else."""
+    """Trains on, so call it after everything else.
+
+    Of two steps at a position, the first only makes the optimizer's state, so it may take the
+    smaller `opening` batches.
+    """
     meters, peaks = [], None
     if step.device.type == "cuda":  # Loading and evaluation are not part of this figure.
         torch.cuda.reset_peak_memory_stats(step.device)
@@ -35,7 +40,8 @@ def measure_memory(
         meters.append(StepMeter(step, AllocationLog(step.device)))
         meters[-1].log.add_existing()
         with meters[-1].log, _uncompiled() if compiled else contextlib.nullcontext():
-            meters[-1].steps(batches, count, progress)
+            meters[-1].steps(opening or batches, count - 1, progress)
+            meters[-1].steps(batches, 1, progress)
     meter = max(meters, key=lambda meter: sum(meter.log.peak().values()))
     parts = meter.log.peak()
     result: dict[str, Any] = {

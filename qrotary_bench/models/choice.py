@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.models.hub import model_folder
+from qrotary_bench.models.hub import commit_of, model_folder, refuse_revision
 from qrotary_bench.models.skeleton import TINY, read_config, tiny_config
 from qrotary_bench.models.tokenizer import byte_tokenizer, has_tokenizer, load_tokenizer
 from qrotary_bench.text_files import read_text
@@ -25,15 +25,21 @@ class ModelChoice:
 
     @classmethod
     def find(
-        cls, name: str, trust_remote_code: bool = False, weights: bool = True
+        cls,
+        name: str,
+        trust_remote_code: bool = False,
+        weights: bool = True,
+        revision: str | None = None,
     ) -> "ModelChoice":
+        path = Path(name).expanduser()
+        if name == TINY or path.exists():
+            refuse_revision(name, revision)
         if name == TINY:
             return cls(name, tiny_config(), None, False, False)
-        path = Path(name).expanduser()
         if path.is_file() and path.suffix.lower() == ".json":
             config = read_config(path, trust_remote_code)
             return cls(name, config, path.parent, False, trust_remote_code)
-        folder = model_folder(name, weights, trust_remote_code)
+        folder = model_folder(name, weights, trust_remote_code, revision)
         return cls(name, read_config(folder, trust_remote_code), folder, True, trust_remote_code)
 
     def config_digest(self) -> str | None:
@@ -43,6 +49,12 @@ class ModelChoice:
         file = self.folder / "config.json" if self.pretrained else Path(self.name).expanduser()
         fields = {**json.loads(read_text(file)), "transformers_version": None}
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def commit(self) -> str | None:
+        """What a Hub model's name and revision came to."""
+        local = Path(self.name).expanduser().exists()
+        return None if local or self.folder is None else commit_of(self.folder)
 
     @property
     def reads_bytes(self) -> bool:

@@ -28,21 +28,22 @@ def load_rotary(
     device: str | torch.device | None = None,
     dtype: torch.dtype = torch.float32,
     trust_remote_code: bool = False,
+    revision: str | None = None,
     calibration: Iterable[Any] | None = None,
     **options: Any,
 ) -> tuple[Any, Rotation]:
     """Load a causal language model from the Hub or a folder, packing as it goes.
 
     Returns the model, in training mode, and its rotation. `options` are those of `rotate`, and
-    `device` is CUDA if there is one. With disk masters, blocks that have not trained are read from
-    the checkpoint, so leave it in place.
+    `device` is CUDA if there is one. `revision` pins a Hub model. With disk masters, blocks that
+    have not trained are read from the checkpoint, so leave it in place.
     """
     for option in options:
         check_choice(
             "option", option, [field.name for field in dataclasses.fields(RotationSettings)]
         )
     settings, backends = RotationSettings(**options), as_backend_map(backend)
-    folder = model_folder(os.fspath(name_or_path), trust_remote_code=trust_remote_code)
+    folder = model_folder(os.fspath(name_or_path), True, trust_remote_code, revision)
     weights = PretrainedWeights(folder, dtype, trust_remote_code)
     model = weights.skeleton(device or default_device())
     driver = RotationDriver(RotaryModel(model, backends, settings), calibration, weights)

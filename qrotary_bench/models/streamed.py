@@ -1,34 +1,48 @@
 """The stock model with given weights, of which one block at a time is in memory."""
 
-from collections.abc import Callable
+import copy
+import functools
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from qrotary_bench.models.skeleton import unfilled_values
 from qrotary_bench.rotary.plan.discovery import find_blocks
 
 
-def streamed_model(skeleton: Any, read: Callable[[str], Tensor], device: torch.device) -> Any:
-    """For evaluation. None of our layers is in it, so its loss is that of an exported model."""
+def streamed_model(
+    skeleton: Any,
+    read: Callable[[str], Tensor],
+    device: torch.device,
+    trained: Collection[str] = (),
+) -> Any:
+    """None of our layers is in it, so its loss is that of an exported model.
+
+    The `trained` Parameters stay loaded and take gradients. Backward reads each block again.
+    """
     model = skeleton.requires_grad_(False)
     names = {parameter: name for name, parameter in model.named_parameters()}
-    outside = dict(names)
+    kept = dict(names)
 
-    def load(block: nn.Module, args: Any) -> None:
-        for parameter in block.parameters():
-            parameter.data = read(names[parameter]).to(device)
+    def run(block: nn.Module, streamed: dict[str, str], *args: Any, **kwargs: Any) -> Any:
+        def call(*inputs: Any) -> Any:
+            values = {own: read(name).to(device) for own, name in streamed.items()}
+            return torch.func.functional_call(block, values, inputs, kwargs)
 
-    def drop(block: nn.Module, args: Any, output: Any) -> None:
-        for parameter in block.parameters():
-            parameter.data = unfilled_values(parameter, device)
+        if torch.is_grad_enabled():
+            return checkpoint(call, *args, use_reentrant=False)
+        return call(*args)
 
     for block in find_blocks(model).values():
-        block.register_forward_pre_hook(load)
-        block.register_forward_hook(drop)
-        for parameter in block.parameters():
-            outside.pop(parameter, None)
-    for parameter, name in outside.items():
+        streamed = {own: p for own, p in block.named_parameters() if names[p] not in trained}
+        for parameter in streamed.values():
+            kept.pop(parameter, None)
+        sources = {own: names[parameter] for own, parameter in streamed.items()}
+        # The copy shares the block's layers, and keeps its stock forward.
+        block.forward = functools.partial(run, copy.copy(block), sources)
+    for parameter, name in kept.items():
         parameter.data = read(name).to(device)
+        parameter.requires_grad_(name in trained)
     return model

@@ -45,7 +45,11 @@ def make_choice(
     command = flags({**values, "backends": backend, "no_reference": True})
 
     spec = backend if settings.engine == "auto" else f"{backend}:engine={settings.engine}"
-    loading = {k: v for k, v in values.items() if k in (*options, "device", "trust_remote_code")}
+    loading = {
+        k: v
+        for k, v in values.items()
+        if k in (*options, "device", "trust_remote_code", "revision")
+    }
     arguments = ", ".join(
         [repr(settings.model), repr(spec), *(f"{k}={v!r}" for k, v in loading.items())]
     )

@@ -71,7 +71,9 @@ def resolve(cls: Any, model: Any, options: dict[str, Any], known: Any = ()) -> R
         )
     else:
         settings = build(cls, {**options, "model": model}, known)
-        choice = ModelChoice.find(settings.model, settings.trust_remote_code, weights=False)
+        choice = ModelChoice.find(
+            settings.model, settings.trust_remote_code, weights=False, revision=settings.revision
+        )
     return Request(choice, *placed(settings, must_exist=False))
 
 

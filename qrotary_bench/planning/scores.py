@@ -12,11 +12,14 @@ from qrotary_bench.backends.packed import Shape
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.clock import timed
 from qrotary_bench.reports.report import load_report, rows_of
+from qrotary_bench.reports.verdict.choice import choose
 
 # An output error below this counts as none, so that fp16 ties with dense.
 _NEGLIGIBLE_ERROR = 1e-3
 # Times within about 12% of each other are a tie for a probe this short.
 _TIME_STEP = 1.25
+
+_APART = 1e6  # Puts a row that is shown to be worse behind all that are not.
 
 
 class Score(NamedTuple):
@@ -78,16 +81,15 @@ def from_report(folder: str) -> tuple[dict[str, Score], str]:
     ]
     if not rows:
         raise InputError(f"No backend finished in {folder}. Give another report, or none.")
-    best = min(rows, key=lambda row: row.metric("export_loss") or 0)
+    best = choose(rows).leader
     fastest = max(rows, key=lambda row: statistics.fmean(row.speeds or [0]))
     scores: dict[str, Score] = {}
     for row in rows:
-        gap, ratio, loss = (
-            row.loss_over(best),
-            row.speed_over(fastest),
-            row.metric("export_loss") or 0,
-        )
-        behind = 0.0 if gap and gap.covers(0) else loss - (best.metric("export_loss") or 0)
+        outcome, ratio = row.outcome_over(best), row.speed_over(fastest)
+        loss = row.metric("export_loss") or 0
+        # A loss that cannot be told from the best leaves it to KL, which every record has.
+        by_outcome = {"equivalent": 0.0, "worse": _APART + loss}
+        behind = by_outcome.get(str(outcome), row.metric("kl") or 0.0)
         score = Score(behind, f"an export loss of {loss:.4f}", None)
         if ratio:
             text = f"{statistics.geometric_mean(row.speeds):,.0f} tokens/s"

@@ -47,4 +47,7 @@ FIGURES = {
     "steps": DERIVED,
     **{f"{component}_bytes": DERIVED for component in COMPONENTS},
     "compile_seconds": MEASURED,
+    "gradient_error": DERIVED,
+    "gradient_error_low": DERIVED,
+    "gradient_error_high": DERIVED,
 }

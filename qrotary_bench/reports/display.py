@@ -1,14 +1,21 @@
 """The short table that people read, the same in the terminal, in Markdown and in HTML."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from qrotary_bench.options import flags
-from qrotary_bench.reports.records import Record
+from qrotary_bench.reports.records import TOLERANCE, Record, says_emulated
 from qrotary_bench.units import printable, size
+
+# Defaults that hold for every model and machine. A command is easier to read without them.
+_DEFAULTS = [
+    *[("loss_on", "answers"), ("engine", "auto"), ("grad_accum", 1), ("optimizer", "adamw")],
+    *[("order", "shuffled"), ("churn", 1.0), ("master", "auto"), ("embeddings", "dense")],
+    *[("active_precision", "full"), ("seq_len", 128), ("batch_size", 2), ("eval_sequences", 12)],
+]
 
 
 class Cell(NamedTuple):
@@ -23,6 +30,14 @@ def headline(summary: pd.DataFrame) -> tuple[list[str], list[list[Cell]]]:
     return list(rows[0]), [list(row.values()) for row in rows]
 
 
+LEGEND = (
+    "Peak tensors is the most that training holds on the device, and Peak RSS the process's memory "
+    "on the host. Masters are the exact weights, kept on the host or on disk. Export loss is the "
+    "held-out loss of the weights that you would ship: lower is better. Above dense is that loss "
+    "minus dense's, and the outcome says whether that matters. Ranges are 95% intervals."
+)
+
+
 def remarks(summary: pd.DataFrame) -> list[str]:
     """The rows' details, each sentence once, after the rows that it is true of."""
     labels: dict[str, list[str]] = {}
@@ -35,8 +50,10 @@ def remarks(summary: pd.DataFrame) -> list[str]:
     return [printable(f"{names}: {' '.join(sentences)}") for names, sentences in notes.items()]
 
 
-def command(records: Sequence[Record]) -> str:
-    """A command that makes these runs again."""
+def command(
+    records: Sequence[Record], tolerance: float, changes: Mapping[str, Any] | None = None
+) -> str:
+    """A command that makes these runs again, with any `changes`."""
     lists = {
         name: [
             spec
@@ -47,6 +64,9 @@ def command(records: Sequence[Record]) -> str:
     values = {**records[0]["settings"], **lists, "no_reference": "dense" not in lists["backends"]}
     values["seeds"] = list(dict.fromkeys(record["seed"] for record in records))
     values["backends"] = values["backends"] or ""
+    values["revision"] = records[0]["model"].get("commit")
+    values["tolerance"] = None if tolerance == TOLERANCE else tolerance
+    values = {k: v for k, v in {**values, **(changes or {})}.items() if (k, v) not in _DEFAULTS}
     return printable(" ".join(["qrotary-bench compare", *flags(values)]))
 
 
@@ -63,15 +83,21 @@ def _cells(row: dict[Any, Any]) -> dict[str, Cell]:
         )
 
     engine = row["engine"] if row["status"] == "ok" else row["status"].upper()
+    # Beside the time itself, since the engine's name does not always say it.
+    emulated = "emulated" if row["status"] == "ok" and says_emulated(engine, row["detail"]) else ""
     return {
         "Backend": Cell(printable(row["backend"])),
-        "Engine": Cell(printable(engine)),
+        "Engine": Cell(printable(engine), interval=emulated * (engine != emulated)),
         "Bytes per weight": cell("frozen_bytes_per_param", ".2f"),
         "Peak tensors": cell("peak_device_bytes", size),
         "Peak RSS": cell("peak_rss_bytes", size),
+        "Masters": cell("master_bytes", lambda nbytes: size(nbytes) if nbytes else "none"),
         "Tokens/s": cell("tokens_per_s", ",.0f", ",.0f"),
+        "Speed over dense": cell("speed_ratio", ".2f", ".2f"),
         "Loss before": cell("initial_loss", ".3f"),
         "Export loss": cell("export_loss", ".3f"),
         "Above dense": cell("loss_delta", "+.4f", "+.4f"),
+        "Loss outcome": Cell(row["loss_outcome"] if pd.notna(row["loss_outcome"]) else ""),
+        "Gradient error": cell("gradient_error", ".3f", ".3f"),
         "KL": cell("kl", ".4f"),
     }

@@ -9,12 +9,17 @@ import jinja2
 import pandas as pd
 
 from qrotary_bench.reports import display
+from qrotary_bench.reports.plots import row_colour
 from qrotary_bench.reports.records import Record
+from qrotary_bench.reports.rows import SummaryRow
 from qrotary_bench.reports.tables import hardware_name
+from qrotary_bench.reports.verdict.wording import Verdict
 from qrotary_bench.units import printable
 
 
-def render(template: str, summary: pd.DataFrame, records: Sequence[Record], **parts: Any) -> str:
+def render(
+    template: str, summary: pd.DataFrame, rows: Sequence[SummaryRow], verdict: Verdict, **parts: Any
+) -> str:
     """`template` is `report.md` or `report.html`. Every value is escaped for that format."""
     is_html = template.endswith(".html")
     environment = jinja2.Environment(
@@ -27,32 +32,65 @@ def render(template: str, summary: pd.DataFrame, records: Sequence[Record], **pa
         keep_trailing_newline=True,
     )
     environment.filters.update(base64=lambda data: base64.b64encode(data).decode(), code=_Code)
-    titles, rows = display.headline(summary)
-    versions = dict.fromkeys(
-        f"{k} {v}" for record in records for k, v in record["versions"].items()
-    )
+    titles, cells = display.headline(summary)
+    records = [record for row in rows for record in row.records]
     first = records[0]
-    facts = {
-        "Model": f"{first['settings']['model']} ({first['model']['parameters']:,} parameters)",
-        "Data": f"{first['data']['source']} (token digest {first['data']['digest'][:16]})",
-        "Hardware": "; ".join({hardware_name(r["hardware"]): 0 for r in records if r["hardware"]}),
-        "Versions": ", ".join(versions),
-    }
-    if guessed := first["data"].get("guessed_encodings"):
-        facts["Encoding"] = f"guessed as {' and '.join(guessed)}"
-    if first["settings"]["lr"] or summary["lr"].nunique() > 1:
-        facts["Rates"] = ", ".join(
-            f"{b} {lr:g}" for b, lr in zip(summary["backend"], summary["lr"], strict=True)
-        )
     return environment.get_template(f"{template}.jinja").render(
         model=printable(first["settings"]["model"]),
+        setting={name: printable(fact) for name, fact in _setting(records).items()},
+        verdict=verdict,
+        answers={
+            "What it costs": verdict.cost,
+            "How sure that is": verdict.certainty,
+            "The other rows": verdict.alternatives,
+            "To know more": verdict.next_step,
+        },
         titles=titles,
-        rows=rows,
+        legend=display.LEGEND,
+        rows=cells,
+        colours=[row_colour(index) for index in range(len(rows))],
         remarks=display.remarks(summary),
-        facts={name: printable(fact) for name, fact in facts.items()},
-        command=display.command(records),
+        facts={name: printable(fact) for name, fact in _facts(records, summary).items()},
+        command=display.command(records, rows[0].tolerance),
         **parts,
     )
+
+
+def _setting(records: Sequence[Record]) -> dict[str, str]:
+    """What a reader who has not seen the command must know."""
+    settings, model, data = (records[0][part] for part in ("settings", "model", "data"))
+    weights = "pretrained" if model["pretrained"] else "random"
+    steps, budget = settings["steps"], settings["time_budget"]
+    length = f"{steps:,} steps" if not budget else f"up to {budget:g} s of steps"
+    batch = settings["batch_size"] * settings["grad_accum"]
+    blocks = settings["active_blocks"]
+    active = (
+        f"{blocks} block{'s' * (blocks != 1)}"
+        if blocks
+        else f"{settings['active_params']:,} parameters"
+    )
+    return {
+        "Hardware": "; ".join({hardware_name(r["hardware"]): 0 for r in records if r["hardware"]}),
+        "Model": f"{settings['model']}, with {model['parameters']:,} {weights} parameters",
+        "Data": data["source"],
+        "Training": (
+            f"{length} of {batch} x {settings['seq_len']:,} tokens, in "
+            f"{settings['compute_dtype']}, {'with' if settings['checkpointing'] else 'without'} "
+            f"checkpointing. Each format trains {active} at a time, and holds the rest frozen and "
+            "compressed. dense does the same with no compression."
+        ),
+    }
+
+
+def _facts(records: Sequence[Record], summary: pd.DataFrame) -> dict[str, str]:
+    first = records[0]
+    versions = dict.fromkeys(f"{k} {v}" for r in records for k, v in r["versions"].items())
+    facts = {"Token digest": first["data"]["digest"][:16], "Versions": ", ".join(versions)}
+    if guessed := first["data"].get("guessed_encodings"):
+        facts["Encoding"] = f"guessed as {' and '.join(guessed)}"
+    rates = zip(summary["backend"], summary["lr"], strict=True)
+    each = ", ".join(f"{backend} {lr:g}" for backend, lr in rates)
+    return {**facts, "Rates": each if summary["lr"].nunique() > 1 else f"{summary['lr'][0]:g}"}
 
 
 class _Code(str):

@@ -1,8 +1,7 @@
 """The report's figures, as SVG."""
 
 import io
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -10,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from qrotary_bench.reports.columns import COMPONENTS
+from qrotary_bench.reports.fidelity_plot import Look, draw_fidelity, fidelity_caption
 from qrotary_bench.reports.rows import SummaryRow
 from qrotary_bench.units import printable
 
@@ -21,8 +21,16 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "font.size": 10,
 }
-_TAB20 = matplotlib.colormaps["tab20"]
-_COLOURS = [_TAB20(i) for i in (*range(0, 20, 2), *range(1, 20, 2))]
+# All dark enough to read as text, and in print.
+_COLOURS = [
+    *("#1f77b4", "#e66b00", "#218a21", "#d62728", "#8456b8", "#8c564b", "#d94fae", "#5f5f5f"),
+    *("#8f9000", "#0f9aa8", "#1b2a80", "#b8860b", "#00594a", "#7b1040", "#5c8fe6", "#e0705a"),
+    *("#4f6b1e", "#000000", "#a070a0", "#40ad7a"),
+]
+_MARKERS, _LINES = "os^DvPX", ("-", "--", "-.", ":")
+_COMPONENT_COLOURS = matplotlib.colormaps["Set3"]  # Pale, so that none is taken for a row's.
+
+Looks = Mapping[SummaryRow, Look]
 
 
 class Plot(NamedTuple):
@@ -30,38 +38,43 @@ class Plot(NamedTuple):
     title: str
     caption: str
     svg: bytes
+    narrow_svg: bytes = b""  # For a phone, where the other would have to be scrolled.
+
+
+def row_colour(index: int) -> str:
+    """Of the summary's row of that number, in the table and in every plot."""
+    return _COLOURS[index % len(_COLOURS)]
 
 
 def make_plots(rows: Sequence[SummaryRow]) -> list[Plot]:
-    good = [row for row in rows if not row.failure]
-    if not good:
+    """The first is the one that the page opens with."""
+    looks = {
+        row: Look(
+            printable(row.label)[:40],
+            row_colour(i),
+            _MARKERS[i % len(_MARKERS)],
+            _LINES[i // 5 % 4],
+        )
+        for i, row in enumerate(rows)
+        if not row.failure
+    }
+    if not looks:
         return []
     curves = "Training loss of the first seed, as a running mean. Ticks below mark rotations."
-    recipes: list[tuple[str, str, str, Callable[[Any, Sequence[SummaryRow]], None]]] = [
+    front = "Filled points are on the Pareto front: no other row is as good in all that is shown."
+    errors = "Relative Frobenius error of packing, before training."
+    recipes: list[tuple[str, str, str, Callable[[Any, Looks], None]]] = [
+        ("fidelity", "Fidelity against memory", fidelity_caption(list(looks)), draw_fidelity),
         ("memory", "Memory by component", "Live tensors at each row's peak.", _memory),
-        (
-            "pareto",
-            "Memory, speed and loss",
-            "Filled points are on the Pareto front: no other row is as good in all three.",
-            _pareto,
-        ),
+        ("pareto", "Memory, speed and loss", f"{front} It ignores the intervals.", _pareto),
         ("loss-tokens", "Loss against tokens", curves, lambda f, r: _curves(f, r, "tokens")),
         ("loss-time", "Loss against time", curves, lambda f, r: _curves(f, r, "seconds")),
-        (
-            "layers",
-            "Error by layer",
-            "Relative Frobenius error of packing, before training.",
-            _layers,
-        ),
+        ("layers", "Error by layer", errors, _layers),
     ]
-    plots = []
-    with matplotlib.rc_context(_STYLE):
-        for name, title, caption, draw in recipes:
-            figure, file = Figure(figsize=(8, 3.6), layout="constrained"), io.BytesIO()
-            draw(figure, good)
-            figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-            plots.append(Plot(name, title, caption, file.getvalue()))
-    return plots
+    first, *rest = (
+        Plot(name, title, text, _svg(draw, looks, 8)) for name, title, text, draw in recipes
+    )
+    return [first._replace(narrow_svg=_svg(draw_fidelity, looks, 4.2)), *rest]
 
 
 def pareto_front(points: Sequence[Sequence[float]]) -> list[bool]:
@@ -70,82 +83,91 @@ def pareto_front(points: Sequence[Sequence[float]]) -> list[bool]:
     return [not ((array <= point).all(1) & (array < point).any(1)).any() for point in array]
 
 
-def _memory(figure: Any, rows: Sequence[SummaryRow]) -> None:
-    figure.set_figheight(max(2.6, 1 + 0.3 * len(rows)))
-    axes, left = figure.subplots(), np.zeros(len(rows))
-    peaks = [max(row.chosen, key=lambda r: r["metrics"]["peak_device_bytes"]) for row in rows]
-    for component, colour in zip(COMPONENTS, _COLOURS, strict=False):
+def _svg(draw: Callable[[Any, Looks], None], looks: Looks, inches: float) -> bytes:
+    with matplotlib.rc_context(_STYLE):
+        figure, file = Figure(figsize=(inches, 3.6), layout="constrained"), io.BytesIO()
+        draw(figure, looks)
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+    return file.getvalue()
+
+
+def _memory(figure: Any, looks: Looks) -> None:
+    figure.set_figheight(max(2.6, 1 + 0.3 * len(looks)))
+    axes, left = figure.subplots(), np.zeros(len(looks))
+    peaks = [max(row.chosen, key=lambda r: r["metrics"]["peak_device_bytes"]) for row in looks]
+    for index, component in enumerate(COMPONENTS):
         widths = np.array([record["memory"].get(component, 0) for record in peaks]) / 2**20
+        style = {"color": _COMPONENT_COLOURS(index), "edgecolor": "#666", "linewidth": 0.4}
         bars = axes.barh(
-            range(len(rows)), widths, left=left, color=colour, label=component.replace("_", " ")
+            range(len(looks)), widths, left=left, label=component.replace("_", " "), **style
         )
         left = left + widths
     axes.bar_label(bars, [f"{total:,.0f}" for total in left], padding=3)
-    axes.set_yticks(range(len(rows)), [_name(row) for row in rows])
-    axes.set(xlabel="MiB", xlim=(0, left.max() * 1.1), ylim=(len(rows) - 0.5, -0.5))
+    axes.set_yticks(range(len(looks)), [look.name for look in looks.values()])
+    for label, look in zip(axes.get_yticklabels(), looks.values(), strict=True):
+        label.set_color(look.colour)
+    axes.set(xlabel="MiB", xlim=(0, left.max() * 1.1), ylim=(len(looks) - 0.5, -0.5))
     figure.legend(loc="outside right upper", frameon=False)
 
 
-def _pareto(figure: Any, rows: Sequence[SummaryRow]) -> None:
+def _pareto(figure: Any, looks: Looks) -> None:
     by_memory, by_speed = figure.subplots(1, 2, sharey=True)
-    comparable = len({row.hardware for row in rows}) == 1 and all(row.speeds for row in rows)
-    speeds = [float(np.exp(np.log(row.speeds).mean())) if comparable else 0.0 for row in rows]
+    one_machine = len({row.hardware for row in looks}) == 1
+    timed = [row for row in looks if one_machine and row.speeds and not row.emulated]
+    # A row with no real time is on the front only by its memory and its loss.
+    speeds = [float(np.exp(np.log(row.speeds).mean())) if row in timed else 0.0 for row in looks]
     points = [
         ((row.metric("peak_device_bytes") or 0) / 2**20, -speed, row.metric("export_loss") or 0)
-        for row, speed in zip(rows, speeds, strict=True)
+        for row, speed in zip(looks, speeds, strict=True)
     ]
     marks = []
-    for (memory, slowness, loss), best, colour in zip(
-        points, pareto_front(points), itertools.cycle(_COLOURS)
+    for (memory, slowness, loss), best, look in zip(
+        points, pareto_front(points), looks.values(), strict=True
     ):
-        style = {"edgecolors": [colour], "facecolors": [colour] if best else "none", "s": 60}
-        marks.append(by_memory.scatter(memory, loss, **style))
-        if comparable:
-            by_speed.scatter(-slowness, loss, **style)
+        style = {"edgecolors": look.colour, "facecolors": look.colour if best else "none", "s": 50}
+        marks.append(by_memory.scatter(memory, loss, marker=look.marker, **style))
+        if slowness:
+            by_speed.scatter(-slowness, loss, marker=look.marker, **style)
     by_memory.set(xlabel="Peak tensors, MiB (left is better)", ylabel="Export loss")
     by_memory.ticklabel_format(useOffset=False)
-    by_speed.set_xlabel("Tokens/s (right is better)" if comparable else "No comparable speeds")
-    _legend(figure, marks, rows)
+    by_speed.set_xlabel("Tokens/s, unless emulated" if timed else "No comparable speeds")
+    _legend(figure, marks, list(looks.values()))
 
 
-def _curves(figure: Any, rows: Sequence[SummaryRow], across: str) -> None:
+def _curves(figure: Any, looks: Looks, across: str) -> None:
     axes, lines = figure.subplots(), []
-    for index, (row, colour) in enumerate(zip(rows, itertools.cycle(_COLOURS))):
+    for index, (row, look) in enumerate(looks.items()):
         steps = row.chosen[0]["steps"]
         if across == "seconds":  # As in the speed, the steps that compiled are left out.
             steps = [step for step in steps if not step.get("compiled")] or steps
         x, losses = np.cumsum([step[across] for step in steps]), [step["loss"] for step in steps]
         window = np.ones(max(1, len(steps) // 8))
         totals, counts = (np.convolve(v, window)[: len(x)] for v in (losses, np.ones(len(x))))
-        lines += axes.plot(x, totals / counts, color=colour, linewidth=1.3)
+        lines += axes.plot(x, totals / counts, look.line, color=look.colour, linewidth=1.3)
         turns = [x[i] for i in range(len(x) - 1) if steps[i]["active"] != steps[i + 1]["active"]]
-        height = [0.015 + 0.15 * index / len(rows)] * len(turns)
-        axes.plot(
-            turns, height, "|", color=colour, markersize=4, transform=axes.get_xaxis_transform()
-        )
+        height = [0.015 + 0.15 * index / len(looks)] * len(turns)
+        below = axes.get_xaxis_transform()
+        axes.plot(turns, height, "|", color=look.colour, markersize=4, transform=below)
     axes.margins(y=0.2)
     axes.set(xlabel=f"{across.capitalize()} of training", ylabel="Loss")
-    _legend(figure, lines, rows)
+    _legend(figure, lines, list(looks.values()))
 
 
-def _layers(figure: Any, rows: Sequence[SummaryRow]) -> None:
+def _layers(figure: Any, looks: Looks) -> None:
     axes, lines, shown = figure.subplots(), [], []
-    for row, colour in zip(rows, itertools.cycle(_COLOURS)):
+    for row, look in looks.items():
         errors = [layer["weight_error"] or np.nan for layer in row.chosen[0]["layers"]]
         if not np.isnan(errors).all():
-            lines += axes.plot(errors, ".", color=colour, markersize=3)
-            shown.append(row)
+            lines += axes.plot(errors, look.marker, color=look.colour, markersize=2.5)
+            shown.append(look)
     axes.set(xlabel="Matrix, from the input up" if shown else "No row loses anything in packing")
     if shown:
         axes.set(ylabel="Error", yscale="log")
         axes.yaxis.set(major_formatter=lambda value, _: f"{value:g}", minor_formatter=lambda *_: "")
-        _legend(figure, lines, shown)
+        _legend(figure, lines, shown, markerscale=2.5)
 
 
-def _legend(figure: Any, marks: Sequence[Any], rows: Sequence[SummaryRow]) -> None:
-    figure.set_figheight(max(3.6, 0.5 + 0.22 * len(rows)))
-    figure.legend(marks, [_name(row) for row in rows], loc="outside right upper", frameon=False)
-
-
-def _name(row: SummaryRow) -> str:
-    return printable(row.label)[:40]
+def _legend(figure: Any, marks: Sequence[Any], looks: Sequence[Look], **style: Any) -> None:
+    figure.set_figheight(max(3.6, 0.5 + 0.22 * len(looks)))
+    names = [look.name for look in looks]
+    figure.legend(marks, names, loc="outside right upper", frameon=False, **style)

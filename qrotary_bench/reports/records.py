@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from qrotary_bench.format_versions import readable_version
 
 FORMAT_VERSION = 1
 REFERENCE = "dense"
+TOLERANCE = 0.05
 
 Record = dict[str, Any]
 
@@ -29,6 +31,7 @@ _SHAPE: dict[str, Any] = {
 }
 # Settings that need not be equal for losses to pair. The digests stand for the model and the data.
 _FREE = {"model", "data", "eval_data", "engine", "device", "seeds", "encoding", "trust_remote_code"}
+_FREE |= {"revision"}
 _FREE |= {f"{kind}_column" for kind in ("text", "prompt", "answer", "messages")}
 # What a record ran with if it is older than the option.
 _LATER_SETTINGS = {"compile": False}
@@ -46,9 +49,13 @@ def new_record(
     return {**head, **shared, **result}
 
 
-def read_records(folder: Path) -> list[Record]:
+def record_paths(folder: Path) -> list[Path]:
     """In the order in which they were first made."""
-    return [_read(path) for path in sorted((folder / "runs").glob("[!.]*.json"))]
+    return sorted((folder / "runs").glob("[!.]*.json"))
+
+
+def read_records(folder: Path) -> list[Record]:
+    return [_read(path) for path in record_paths(folder)]
 
 
 def best_rate(records: Sequence[Record]) -> float:
@@ -59,6 +66,19 @@ def best_rate(records: Sequence[Record]) -> float:
         for record in swept
     }
     return min(scores, key=scores.__getitem__)
+
+
+def says_emulated(engine: str | None, notes: str) -> bool:
+    """Whether a time is a stand-in's. The engines' notes say so, in the oldest records too."""
+    said = re.search("is emulated|Triton's interpreter|the time is not", notes)
+    return engine == "emulated" or bool(said)
+
+
+def masters_place(record: Record) -> str | None:
+    """`host` or `disk`, if the run stored masters that its peak of tensors does not count."""
+    on_gpu, kind = bool(record["hardware"].get("gpu")), record["settings"].get("master")
+    place = kind if kind in ("host", "disk") else "host" if on_gpu else "disk"
+    return place if record["metrics"].get("master_bytes") and (on_gpu or place == "disk") else None
 
 
 def differences(a: Mapping[str, Any], b: Mapping[str, Any], strict: bool = False) -> list[str]:

@@ -5,10 +5,10 @@ from typing import Any
 import pandas as pd
 
 from qrotary_bench.errors import InputError
+from qrotary_bench.reports.intervals.drift import speed
 from qrotary_bench.reports.records import differences
 from qrotary_bench.reports.report import Report, rows_of
 from qrotary_bench.reports.rows import SummaryRow
-from qrotary_bench.reports.statistics import speed
 
 # A change counts when it is both larger than this and, where it has an interval, no tie.
 MEMORY_TOLERANCE = 0.02
@@ -44,7 +44,7 @@ def _changes(old: SummaryRow, new: SummaryRow | None) -> list[tuple[str, Any, An
     found = [
         ("peak_device_bytes", before, after, _judge(after / before - 1, MEMORY_TOLERANCE, False))
     ]
-    gap = new.loss_over(old)
+    gap = new.loss_over(old)  # With no interval, its size alone decides.
     result = (
         _judge(gap.value, LOSS_TOLERANCE, gap.covers(0)) if gap else "not compared: other seeds"
     )

@@ -9,11 +9,13 @@ from typing import Any
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import write_whole
-from qrotary_bench.reports.records import Record, differences, read_records
+from qrotary_bench.reports.records import TOLERANCE, Record, differences, read_records
+from qrotary_bench.reports.results_folder import checked_tolerance, stored_tolerance
 from qrotary_bench.reports.rows import SummaryRow, make_rows
 from qrotary_bench.reports.sheets import csv_bytes
 from qrotary_bench.reports.tables import record_table, summary_table
-from qrotary_bench.reports.verdict import caveats, verdict
+from qrotary_bench.reports.verdict.caveats import coverage, warnings
+from qrotary_bench.reports.verdict.wording import Verdict, verdict
 from qrotary_bench.units import printable
 
 
@@ -24,16 +26,24 @@ class Report:
         summary: A row per backend or baseline.
         steps: A row per optimizer step of every run.
         layers: A row per matrix of every run.
-        verdict: What the numbers say, in a sentence or two.
-        caveats: What the intervals cover, and what limits the verdict.
+        verdict: What the runs support, in a paragraph. It ends with a command if more would.
+        caveats: What limits the verdict, and what the intervals cover.
         directory: The folder that it was loaded from; the first, if several.
     """
 
-    def __init__(self, records: Sequence[Record], directory: Path) -> None:
-        self._records, self._rows, self.directory = list(records), make_rows(records), directory
-        self.summary = summary_table(self._rows)
+    def __init__(
+        self, records: Sequence[Record], directory: Path, tolerance: float | None = None
+    ) -> None:
+        self.directory = directory
+        self._rows = make_rows(records, tolerance or TOLERANCE)
+        # The first records have no digest of their code, and were made with no tolerance.
+        judged = tolerance is not None or any("code" in record for record in records)
+        self.summary = summary_table(self._rows, judged)
         self.steps, self.layers = (record_table(records, part) for part in ("steps", "layers"))
-        self.verdict, self.caveats = printable(verdict(self._rows)), caveats(self._rows)
+        self._verdict = Verdict(*map(printable, verdict(self._rows, directory)))
+        self.verdict = " ".join(filter(None, self._verdict))
+        self._warnings, self._coverage = warnings(self._rows), coverage(self._rows)
+        self.caveats = [*map(printable, self._warnings), *self._coverage]
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Write the CSV files, the plots, `report.md` and `report.html`."""
@@ -76,8 +86,8 @@ class Report:
     def _page(self, name: str) -> str:
         from qrotary_bench.reports.pages import render
 
-        parts = {"verdict": self.verdict, "caveats": self.caveats, "plots": self._plots}
-        return render(name, self.summary, self._records, **parts)
+        parts = {"warnings": self._warnings, "coverage": self._coverage, "plots": self._plots}
+        return render(name, self.summary, self._rows, verdict=self._verdict, **parts)
 
 
 def rows_of(report: Report) -> list[SummaryRow]:
@@ -85,8 +95,15 @@ def rows_of(report: Report) -> list[SummaryRow]:
     return report._rows
 
 
-def load_report(directory: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Report:
-    """The report of a results' folder. Several are merged, if their runs can be paired."""
+def load_report(
+    directory: str | os.PathLike[str],
+    *more: str | os.PathLike[str],
+    tolerance: float | None = None,
+) -> Report:
+    """The report of a results' folder. Several are merged, if their runs can be paired.
+
+    `tolerance` is as for `compare`, and by default the one that the first folder was made with.
+    """
     folders = list(dict.fromkeys(Path(path).expanduser() for path in (directory, *more)))
     records: list[Record] = []
     for folder in folders:
@@ -103,9 +120,10 @@ def load_report(directory: str | os.PathLike[str], *more: str | os.PathLike[str]
                     f"The runs in {folders[0]} and {folder} cannot be paired: they differ in "
                     f"{', '.join(differing)}. Run them with the same model, data and settings."
                 )
+    chosen = stored_tolerance(folders[0]) if tolerance is None else checked_tolerance(tolerance)
     try:
-        return Report(records, folders[0])
-    except (KeyError, TypeError, ValueError) as error:
+        return Report(records, folders[0], chosen)
+    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise InputError(
             f"A record in {', '.join(map(str, folders))} is damaged ({error!r}). Remove it, and "
             "run the comparison again to replace it."

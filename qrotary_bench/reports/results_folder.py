@@ -1,17 +1,20 @@
 """The results' folder while a comparison writes to it."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import qrotary_bench
-from qrotary_bench.errors import InputError
+from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.files import slug, write_whole
-from qrotary_bench.reports.records import Record, differences, read_records
+from qrotary_bench.reports.records import TOLERANCE, Record, differences, read_records, record_paths
+from qrotary_bench.text_files import read_text
 
 RESULTS = Path("qrotary-results")
+_TOLERANCE_FILE = "tolerance.json"
 
 
 class ResultsFolder:
@@ -23,7 +26,7 @@ class ResultsFolder:
         self.path, self.records = path, read_records(path)
         self._paths: dict[tuple[str, int, float], Path] = {}
         for record in self.records:
-            if found := differences(record, shared, strict=True):
+            if found := differences(record, _unseeded(shared), strict=True):
                 raise InputError(
                     f"{path} holds results that differ in {', '.join(found)}. Give another --out."
                 )
@@ -32,6 +35,18 @@ class ResultsFolder:
         """A run that need not be made again. One that diverged would only diverge again."""
         found = (r for r in self.records if _key(r) == (label, seed, lr))
         return next((record for record in found if record["status"] in ("ok", "diverged")), None)
+
+    def set_aside(self, stale: Sequence[Record]) -> Path:
+        """Move records into a new folder under `earlier`, which `report` can read."""
+        numbered = (self.path / "earlier" / str(number) for number in itertools.count(1))
+        target = next(path for path in numbered if not path.exists())
+        (target / "runs").mkdir(parents=True)
+        for path, record in zip(record_paths(self.path), read_records(self.path), strict=True):
+            if record in stale:
+                self._paths[_key(record)] = path  # Its successor keeps its place.
+                path.rename(target / "runs" / path.name)
+        self.records = [record for record in self.records if record not in stale]
+        return target
 
     def reserve(self, label: str, seed: int, lr: float) -> Path:
         """Files are numbered as the runs are planned, so that rows keep their order."""
@@ -51,10 +66,37 @@ class ResultsFolder:
 
 
 def default_folder(shared: Mapping[str, Any]) -> Path:
-    """The same command finds its folder again, and any other gets a new one."""
-    identity = json.dumps([qrotary_bench.__version__, shared], sort_keys=True).encode()
+    """The same command finds its folder again, with any seeds, and any other gets a new one."""
+    identity = json.dumps([qrotary_bench.__version__, _unseeded(shared)], sort_keys=True).encode()
     model = slug(Path(shared["settings"]["model"]).name)
     return RESULTS / f"{model}-{hashlib.sha256(identity).hexdigest()[:8]}"
+
+
+def store_tolerance(folder: Path, tolerance: float) -> None:
+    """It changes no run, so it is no part of a record. The default needs no file."""
+    if tolerance != TOLERANCE or (folder / _TOLERANCE_FILE).exists():
+        write_whole(folder / _TOLERANCE_FILE, json.dumps(tolerance).encode())
+
+
+def stored_tolerance(folder: Path) -> float | None:
+    path = folder / _TOLERANCE_FILE
+    try:
+        return checked_tolerance(json.loads(read_text(path))) if path.exists() else None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({one_line(error)}). Remove it.") from error
+
+
+def checked_tolerance(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
+        raise InputError(
+            f"--tolerance is a share of the reference's gain, above 0 and at most 1, not "
+            f"{value!r}. For 5%, give 0.05."
+        )
+    return float(value)
+
+
+def _unseeded(shared: Mapping[str, Any]) -> dict[str, Any]:
+    return {**shared, "settings": {k: v for k, v in shared["settings"].items() if k != "seeds"}}
 
 
 def _key(record: Record) -> tuple[str, int, float]:

@@ -3,13 +3,17 @@
 import dataclasses
 import functools
 import json
+import math
 import statistics
 from collections.abc import Sequence
 
 import numpy as np
 
-from qrotary_bench.reports.records import REFERENCE, Record, best_rate
-from qrotary_bench.reports.statistics import Drift, Interval, paired_loss, pooled_drift, speed
+from qrotary_bench.reports.intervals.base import Interval, mean_distance
+from qrotary_bench.reports.intervals.drift import Drift, pooled_drift, speed
+from qrotary_bench.reports.intervals.loss import LossGap, loss_gap, outcome, twin_ratio
+from qrotary_bench.reports.intervals.turns import drift_in_turns, speed_ratio, timed_together
+from qrotary_bench.reports.records import REFERENCE, TOLERANCE, Record, best_rate, says_emulated
 
 
 @dataclasses.dataclass(eq=False)
@@ -19,6 +23,9 @@ class SummaryRow:
     label: str
     records: list[Record]
     drift: Drift | None = None  # Of its hardware, pooled over all rows there.
+    noise_ratio: float | None = None  # From the reference's twin.
+    comparisons: int = 1  # How many rows are set against the reference.
+    tolerance: float = TOLERANCE
 
     @functools.cached_property
     def chosen(self) -> list[Record]:
@@ -45,6 +52,23 @@ class SummaryRow:
         values = (r["metrics"].get("tokens_per_s") for r in self.records if r["status"] == "ok")
         return [] if self.failure else [value for value in values if value]
 
+    @property
+    def emulated(self) -> bool:
+        return says_emulated(self.chosen[0]["engine"], " ".join(self.chosen[0]["notes"]))
+
+    @property
+    def gain(self) -> float:
+        """How far training lowered the original model's loss, if this row starts from that."""
+        return (self.metric("initial_loss") or 0) - (self.metric("export_loss") or 0)
+
+    @property
+    def gradient_error(self) -> Interval | None:
+        """Over the sequences, which are the same for every seed."""
+        errors = [record.get("gradient_errors", []) for record in self.chosen]
+        if self.failure or not all(errors):
+            return None
+        return mean_distance([statistics.fmean(each) for each in zip(*errors, strict=False)])
+
     def metric(self, name: str) -> float | None:
         """Over seeds: the highest of a count of bytes, and the mean of anything else."""
         values = [record["metrics"].get(name) for record in self.chosen]
@@ -52,26 +76,54 @@ class SummaryRow:
             return None
         return max(values) if name.endswith("_bytes") else statistics.fmean(values)
 
-    def loss_over(self, other: "SummaryRow") -> Interval | None:
+    def gap_over(self, other: "SummaryRow") -> LossGap | None:
         """`export_loss` minus the other's, paired by seed and by held-out sequence."""
         theirs = {record["seed"]: record["heldout"] for record in other.chosen}
         pairs = [(r["heldout"], theirs[r["seed"]]) for r in self.chosen if r["seed"] in theirs]
         if self.failure or other.failure or not pairs:
             return None
         gaps = [np.subtract(a["export_loss_sums"], b["export_loss_sums"]) for a, b in pairs]
-        return paired_loss(gaps, pairs[0][0]["tokens"])
+        return loss_gap(gaps, pairs[0][0]["tokens"], self.noise_ratio)
+
+    def loss_over(self, other: "SummaryRow") -> Interval | None:
+        gap = self.gap_over(other)
+        return gap.interval(self.comparisons) if gap else None
+
+    @property
+    def allowance(self) -> float:
+        """How far from this row's loss another's may lie and be equivalent."""
+        return self.tolerance * max(0.0, self.gain)
+
+    def outcome_over(self, other: "SummaryRow") -> str | None:
+        interval = self.loss_over(other)
+        return outcome(interval, other.allowance) if interval else None
+
+    def took_turns_with(self, other: "SummaryRow") -> bool:
+        return bool(self.speeds and other.speeds and timed_together(self.records, other.records))
 
     def speed_over(self, other: "SummaryRow") -> Interval | None:
         if not self.speeds or not other.speeds or self.hardware != other.hardware:
             return None
-        return (
-            Interval(1.0, 1.0, 1.0)
-            if self is other
-            else speed(self.speeds, self.drift, other.speeds)
-        )
+        if self is other:
+            return Interval(1.0, 1.0, 1.0)
+        if pairs := timed_together(self.records, other.records):
+            return speed_ratio(pairs)
+        return speed(self.speeds, self.drift, other.speeds)
+
+    def speed_among(self, rows: Sequence["SummaryRow"]) -> Interval | None:
+        """Tokens per second. If all took turns, the interval leaves out their shared drift."""
+        others = [row for row in rows if row is not self and row.speeds]
+        if not self.speeds or not others or not all(map(self.took_turns_with, others)):
+            return speed(self.speeds, self.drift) if self.speeds else None
+        value, ratios = speed(self.speeds, None).value, map(self.speed_over, others)
+        margins = [math.log(ratio.high / ratio.value) for ratio in ratios if ratio and ratio.high]
+        if not margins:
+            return Interval(value)
+        factor = math.exp(statistics.fmean(margins) / math.sqrt(2))  # A ratio has two rows' noise.
+        return Interval(value, value / factor, value * factor)
 
 
-def make_rows(records: Sequence[Record]) -> list[SummaryRow]:
+def make_rows(records: Sequence[Record], tolerance: float = TOLERANCE) -> list[SummaryRow]:
     groups: dict[tuple[str, str | None, str], list[Record]] = {}
     # A run that died early knows neither its engine nor its hardware, and joins its label's row.
     for record in sorted(records, key=lambda record: record["engine"] is None):
@@ -91,14 +143,12 @@ def make_rows(records: Sequence[Record]) -> list[SummaryRow]:
         for key, group in groups.items()
     ]
     rows.sort(key=lambda row: order[id(row.records[0])])
-    for hardware in {row.hardware for row in rows}:
-        there = [row for row in rows if row.hardware == hardware]
-        probes = [[time for r in row.records for time in r["probe_seconds"]] for row in there]
-        # Whole runs show the drift directly, where a row has several; the probes stand in for them.
-        drifts = filter(None, (pooled_drift(probes), pooled_drift([row.speeds for row in there])))
-        drift = max(drifts, default=None)
-        for row in there:
-            row.drift = drift
+    comparisons = max(1, sum(not row.failure for row in rows) - 1)
+    for row in rows:
+        reference = reference_for(row, rows)
+        row.drift = _drift([other for other in rows if other.hardware == row.hardware])
+        row.noise_ratio = _noise_ratio(reference) if reference else None
+        row.comparisons, row.tolerance = comparisons, tolerance
     return rows
 
 
@@ -111,3 +161,21 @@ def reference_for(row: SummaryRow, rows: Sequence[SummaryRow]) -> SummaryRow | N
 def _hardware(record: Record) -> str:
     hardware = record["hardware"]
     return json.dumps(hardware, sort_keys=True) if hardware else ""
+
+
+def _drift(rows: Sequence[SummaryRow]) -> Drift | None:
+    """Whole runs show it directly, where a row has several. Probes and rounds stand in for them."""
+    probes = [[time for r in row.records for time in r["probe_seconds"]] for row in rows]
+    rounds = drift_in_turns([record for row in rows for record in row.records])
+    drifts = pooled_drift(probes), pooled_drift([row.speeds for row in rows]), rounds
+    return max(filter(None, drifts), default=None)
+
+
+def _noise_ratio(reference: SummaryRow) -> float | None:
+    ratios = []
+    for record in reference.chosen:
+        if twin := record.get("twin"):
+            heldout, losses = record["heldout"], [step["loss"] for step in record["steps"]]
+            gaps = np.subtract(twin["export_loss_sums"], heldout["export_loss_sums"])
+            ratios.append(twin_ratio(gaps, heldout["tokens"], np.subtract(twin["losses"], losses)))
+    return max(filter(None, ratios), default=None)

@@ -8,12 +8,12 @@ import pandas as pd
 from qrotary_bench.reports.columns import COMPONENTS, FIGURES, MEASURED
 from qrotary_bench.reports.records import Record
 from qrotary_bench.reports.rows import SummaryRow, reference_for
-from qrotary_bench.reports.statistics import speed
 
 
-def summary_table(rows: Sequence[SummaryRow]) -> pd.DataFrame:
-    columns = ["backend", "engine", "status", "detail", *FIGURES, "hardware"]
-    table = pd.DataFrame([_summary(row, reference_for(row, rows)) for row in rows], columns=columns)
+def summary_table(rows: Sequence[SummaryRow], judged: bool) -> pd.DataFrame:
+    """Unless the comparison has a tolerance and so is `judged`, `loss_outcome` is empty."""
+    columns = ["backend", "engine", "status", "detail", *FIGURES, "loss_outcome", "hardware"]
+    table = pd.DataFrame([_summary(row, rows, judged) for row in rows], columns=columns)
     return table.astype(dict.fromkeys(FIGURES, float))
 
 
@@ -42,8 +42,8 @@ def hardware_name(hardware: dict[str, Any]) -> str:
     return f"{hardware['gpu']}, with {cpu}" if hardware["gpu"] else cpu
 
 
-def _summary(row: SummaryRow, reference: SummaryRow | None) -> dict[str, Any]:
-    first, failure = row.chosen[0], row.failure
+def _summary(row: SummaryRow, rows: Sequence[SummaryRow], judged: bool) -> dict[str, Any]:
+    first, failure, reference = row.chosen[0], row.failure, reference_for(row, rows)
     values: dict[str, Any] = {
         "backend": row.label,
         "engine": first["engine"],
@@ -60,9 +60,10 @@ def _summary(row: SummaryRow, reference: SummaryRow | None) -> dict[str, Any]:
     values.update({f"{name}_bytes": heaviest["memory"].get(name, 0) for name in COMPONENTS})
     values["steps"] = min(len(record["steps"]) for record in row.chosen)
     values["update_survival"] = first.get("update_survival")
-    intervals = {"tokens_per_s": speed(row.speeds, row.drift) if row.speeds else None}
+    intervals = {"tokens_per_s": row.speed_among(rows), "gradient_error": row.gradient_error}
     if reference:
         intervals.update(loss_delta=row.loss_over(reference), speed_ratio=row.speed_over(reference))
+        values["loss_outcome"] = row.outcome_over(reference) if judged else None
     for name, interval in intervals.items():
         values.update(zip((name, f"{name}_low", f"{name}_high"), interval or (), strict=False))
     notes = [note for record in row.chosen[:1] for note in record["notes"]]
@@ -96,12 +97,26 @@ def _reasons(values: dict[str, Any], row: SummaryRow, reference: SummaryRow | No
         reasons.append("No speed: the run ended before one whole pass; raise --steps.")
     elif reference and reference.hardware != row.hardware:
         reasons.append("No speed ratio: dense ran on other hardware.")
+    elif reference and row is not reference and not row.took_turns_with(reference):
+        if any(run.get("turns") for run in (*row.records, *reference.records)):
+            reasons.append("It did not take turns with dense, so its speed ratio is less sure.")
     if reference is None:
         reasons.append("No loss_delta: there is no finished dense run.")
     elif lacks("loss_delta"):
         reasons.append("No loss_delta: dense ran with other seeds.")
-    elif lacks("loss_delta_low"):
+    elif lacks("loss_delta_low") and len(row.chosen[0]["heldout"]["tokens"]) == 1:
         reasons.append("No loss interval: only one sequence is held out.")
+    elif lacks("loss_delta_low"):
+        reasons.append("No loss interval: one seed, and no twin of dense to show training noise.")
+    if not lacks("loss_delta") and lacks("loss_outcome"):
+        reasons.append("No loss_outcome: the runs are older than it; give report a --tolerance.")
+    if lacks("gradient_error"):
+        cause = "the gradient was zero or not finite"
+        if row.chosen[0]["baseline"]:
+            cause = "a baseline trains other parameters than dense does"
+        elif any("gradient_errors" not in record for record in row.chosen):
+            cause = "the runs are older than it"
+        reasons.append(f"No gradient_error: {cause}.")
     if lacks("frozen_bytes_per_param"):
         also = " or weight_error" if lacks("weight_error") else ""
         reasons.append(f"No frozen bytes{also}: no matrix is held frozen in a format.")

@@ -64,7 +64,7 @@ def prepare(
     settings = dataclasses.replace(settings, lr=tuple(dict.fromkeys(settings.lr)))
     if len(settings.lr) > 1 and not data["sequences"]["validation"]:
         raise InputError("There is too little data to choose among rates. Give more, or one --lr.")
-    model = source.write_model(scratch)
+    model = {} if settings.dry_run else source.write_model(scratch)  # That reads every weight.
     shared = {"settings": recorded_values(settings), "model": model, "data": data}
     schedule = Schedule(schedule.sizes, settings.rotation(seed=settings.seeds[0]))
     return PreparedInputs(settings, placement, source, source.spec(scratch), shared, schedule)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,7 +22,7 @@ from qrotary_bench.training.head_loss import (
     chunk_tokens,
     kernel_problem,
 )
-from qrotary_bench.training.tasks.base import BatchScores
+from qrotary_bench.training.tasks.base import BatchScores, Memo
 
 _CHUNKABLE: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
 
@@ -69,6 +70,7 @@ class NextTokenLoss:
         with self.autocast():
             self.chunked = is_plain_cross_entropy(model) if chunked is None else chunked
         self.mark: Callable[[str], None] = lambda phase: None
+        self.memo: Memo | None = None
 
     def total(self, batch: Batch) -> Tensor:
         """The loss summed over the batch's targets, ready for backward."""
@@ -93,7 +95,9 @@ class NextTokenLoss:
     def log_probabilities(self, batch: Batch) -> Iterator[Tensor]:
         """For the positions that carry loss, `CHUNK_TOKENS` at a time."""
         if self.chunked:
-            yield from self._normalized(self._hidden(batch), self._prepared_head().logits)
+            make = functools.partial(self._hidden, batch)
+            hidden = self.memo(_key(batch), make) if self.memo else make()
+            yield from self._normalized(hidden, self._prepared_head().logits)
         else:
             logits = self._run(batch).logits.flatten(0, 1)
             yield from self._normalized(batch.places, logits.__getitem__)
@@ -158,6 +162,11 @@ class NextTokenLoss:
 
 class _Reached(Exception):
     pass
+
+
+def _key(batch: Batch) -> str:
+    values = [tensor.tolist() for tensor in (batch.ids, batch.places)]
+    return hashlib.sha256(repr(values).encode()).hexdigest()
 
 
 @torch.no_grad()

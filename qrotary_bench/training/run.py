@@ -1,7 +1,8 @@
 """A task's model loaded under one method, with its optimizer and its batches."""
 
+import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from qrotary_bench.training.methods.rotary import RotaryMethod
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.training.step import TrainingStep
-from qrotary_bench.training.tasks.base import Loss, Task, TaskBatch
+from qrotary_bench.training.tasks.base import Loss, Memo, Task, TaskBatch
 
 # Gives the values of one of the model's Parameters.
 Read = Callable[[str], torch.Tensor]
@@ -65,7 +66,16 @@ class TrainingRun:
         """A forward and a backward that update nothing, so that first-call costs are not timed."""
         self.step.accumulate(self.batches(0))
         self.step.discard_gradients()
+        self.reseed()
+
+    def reseed(self) -> None:
+        """So that every run of a seed draws the same dropout, whatever it did before step 1."""
         torch.manual_seed(self._seed)
+
+    def uncompiled(self) -> contextlib.AbstractContextManager[Any]:
+        if self._settings.compile:
+            return torch.compiler.set_stance("force_eager")
+        return contextlib.nullcontext()
 
     def evaluate(
         self,
@@ -73,19 +83,23 @@ class TrainingRun:
         reference: Read | None = None,
         split: str = "heldout",
         progress: Callable[[], None] = lambda: None,
+        memo: Memo | None = None,
     ) -> Scores:
         """Of the model as it stands, or of the stock model with those `weights`.
 
-        KL is from the stock model with the weights of `reference`. The run is left as it is.
+        KL is from the stock model with the weights of `reference`. `memo` keeps that model's
+        forward passes, or without one those of the model that is scored. The run is left as it is.
         """
         batches = self.task.held_out(split, self._settings.batch_size)
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
-            scores = evaluate(
-                self._stock_loss(weights) if weights else self.step.loss,
-                batches,
-                progress,
-                self._stock_loss(reference) if reference else None,
-            )
+            loss = self.stock_loss(weights) if weights else self.step.loss
+            exact = self.stock_loss(reference) if reference else None
+            (exact or loss).memo = memo
+            try:
+                scores = evaluate(loss, batches, progress, exact)
+            finally:
+                loss.memo = None
+            del loss, exact
         self.tidy()
         return scores
 
@@ -94,9 +108,10 @@ class TrainingRun:
         gc.collect()
         release_freed_memory()
 
-    def _stock_loss(self, read: Read) -> Loss:
+    def stock_loss(self, read: Read, trained: Sequence[str] = ()) -> Loss:
+        """On the stock model, a block at a time. Backward gives the gradients of `trained`."""
         skeleton = self.task.weights.skeleton(self.device)
-        return self.task.loss(streamed_model(skeleton, read, self.device))
+        return self.task.loss(streamed_model(skeleton, read, self.device, trained))
 
     def _baseline(self, spec: str, dtype: torch.dtype) -> Method:
         cls, options = parse_baseline(spec)

@@ -20,6 +20,7 @@ class ModelSettings:
         "HuggingFaceTB/SmolLM2-135M",
         "Hub name, folder, a config.json (random weights), or tiny (built in, offline).",
     )
+    revision: str | None = option(None, "A Hub model's branch, tag or commit. Default: main.")
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
     seq_len: int = option(128, "Tokens per sequence.", minimum=2)
 
@@ -69,6 +70,9 @@ class RunSettings(StepSettings, DataSettings):
     )
     timeout: float = option(
         3600.0, "Seconds of silence after which a worker is stopped.", recorded=False
+    )
+    dry_run: bool = option(
+        False, "List the runs with their predicted memory, and start none.", recorded=False
     )
     out: str | None = option(
         None, "The results' folder. Default: one under qrotary-results/.", recorded=False

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import sys
@@ -89,6 +90,24 @@ def test_a_comparison_its_files_and_running_it_again(cli, monkeypatch):
 
     status, _, err = cli(*command, "--lr", "0.1")
     assert status == 2 and "differ in lr" in err
+
+
+def test_only_runs_that_are_missing_or_of_changed_code_are_made(cli, plugins, monkeypatch):
+    def made(*more):
+        rows = ["--backends", "example-int8", "--timing-runs", 1, "--eval-sequences", 2]
+        status, _, err = cli(*QUICK, *rows, *more)
+        assert status == 0, err
+        return sorted(re.findall(r"(\S+): starting", err))
+
+    assert made() == ["dense", "example-int8"] and made() == []
+    with (plugins / "qrotary_example.py").open("a") as file:
+        file.write("CHANGED = True\n")
+    assert made() == ["example-int8"]
+    assert list(qr.load_report("out/earlier/1").summary["backend"]) == ["example-int8"]
+    assert made("--seeds", "0,1") == ["dense", "example-int8"]
+    assert list(qr.load_report("out").summary["seeds"]) == [2, 2]
+    monkeypatch.setattr("qrotary_bench.bench.code_digest._our_digest", lambda: "other")
+    assert made() == ["dense", "example-int8"] and len(read_records(Path("out/earlier/2"))) == 4
 
 
 def test_a_sweep_seeds_and_timing_runs_from_python(tmp_path):

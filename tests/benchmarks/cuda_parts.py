@@ -54,7 +54,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.epilog = "Other arguments go to the part, or with several parts to the matrix's pytest."
     parser.add_argument("--part", action="append", choices=PARTS, help="Default: all.")
-    # `compare` does not repeat the runs that a folder has, though the code may have changed.
+    # `compare` does not repeat the runs that a folder has, and a benchmark wants new times.
     fresh = Path("qrotary-results/cuda", time.strftime("%Y%m%d-%H%M%S"))
     parser.add_argument("--out", type=Path, default=fresh, help="Default: a new folder.")
     parser.add_argument("--toy", action="store_true", help="Check the wiring, small, on the CPU.")

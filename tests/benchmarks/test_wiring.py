@@ -81,6 +81,7 @@ def test_the_full_size_commands_parse(part, tmp_path):
         part, False, tmp_path, []
     )
     options = group.commands[name].make_context(name, list(map(str, words))).params
+    del options["as_json"], options["quiet"]
     settings = built(CompareSettings, options)
     assert (HERE.parents[1] / settings.model).exists() and settings.compile == (part == "compiled")
 

@@ -1,18 +1,70 @@
-"""How often one backend, entered twice, ties with itself on speed. Usage: ties.py"""
+"""How often speeds are called rightly. Usage: ties.py [TRIALS [OPTION=VALUE...]]
 
+Each comparison has one plug-in twice, and then the same with 15% added to every step.
+The options are those of `compare`, on `tiny` by default.
+"""
+
+import sys
 import tempfile
+from pathlib import Path
 
 import qrotary_bench as qr
+from qrotary_bench.reports.report import rows_of
 
-TRIALS = 10
+SLOWER = """
+import time
+from qrotary_bench.machine.clock import timed
+from qrotary_bench.training.step import TrainingStep
+
+stock = TrainingStep.take
+
+def take(step, batches):
+    loss, seconds = timed(step.device, lambda: stock(step, batches))
+    end = time.perf_counter() + 0.15 * seconds
+    while time.perf_counter() < end:
+        pass
+    return loss
+
+class Same:
+    def pack(self, weight):
+        return (weight.clone(),)
+
+    def unpack(self, packed, shape, dtype):
+        return packed[0].to(dtype)
+
+class Slower(Same):
+    def __init__(self):
+        TrainingStep.take = take
+"""
 
 
-def ties():
-    with tempfile.TemporaryDirectory() as out:
-        row = qr.compare(model="tiny", backends=["dense", "dense"], out=out).summary.iloc[1]
-    print(f"{row.speed_ratio:.2f} ({row.speed_ratio_low:.2f} to {row.speed_ratio_high:.2f})")
-    return row.speed_ratio_low <= 1 <= row.speed_ratio_high
+def install(site):
+    (site / "slower-1.dist-info").mkdir()
+    (site / "slower-1.dist-info/METADATA").write_text("Name: slower\nVersion: 1\n")
+    points = "[qrotary_bench.backends]\nsame = slower:Same\nslower = slower:Slower\n"
+    (site / "slower-1.dist-info/entry_points.txt").write_text(points)
+    (site / "slower.py").write_text(SLOWER)
+    sys.path.insert(0, str(site))
+
+
+def trial(out, options):
+    report = qr.compare(backends="same,same,slower", no_reference=True, out=out, **options)
+    first, *others = rows_of(report)
+    twice, slower = (row.speed_over(first) for row in others)
+    print(
+        "twice {:.2f} ({:.2f} to {:.2f}), slower {:.2f} ({:.2f} to {:.2f})".format(*twice, *slower)
+    )
+    return twice.covers(1), slower.high < 1
+
+
+def main(trials=10, *pairs):
+    options = {"model": "tiny", **dict(pair.split("=", 1) for pair in pairs)}
+    with tempfile.TemporaryDirectory() as folder:
+        install(Path(folder))
+        results = [trial(Path(folder) / str(number), options) for number in range(int(trials))]
+    ties, caught = map(sum, zip(*results, strict=True))
+    print(f"Of {trials}: the same row tied in {ties}, and the slower was called so in {caught}.")
 
 
 if __name__ == "__main__":
-    print(f"{sum(ties() for _ in range(TRIALS))} ties in {TRIALS}")
+    main(*sys.argv[1:])

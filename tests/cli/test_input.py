@@ -9,8 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from support import hf_config, hf_model
+from transformers import AutoModelForCausalLM
 
 from qrotary_bench.cli.main import cli as group
+from qrotary_bench.models.skeleton import tiny_config
+from qrotary_bench.reports.records import read_records
 
 
 class MakesAFolder:
@@ -112,6 +115,24 @@ def test_a_model_that_the_hub_refuses(cli, code, kind, message, monkeypatch, tmp
         status, _, err = cli("compare", "--model", "someone/private")
         hub.shutdown()
     assert (status, len(err.splitlines())) == (2, 1) and message in err and "--model tiny" in err
+
+
+@pytest.mark.usefixtures("forked_workers")
+def test_a_revision_is_pinned_and_its_commit_recorded(cli, monkeypatch, tmp_path):
+    """From the Hub's cache, in which `main` has moved on to a broken model."""
+    repository, old, new = tmp_path / "cache/models--someone--model", "a" * 40, "b" * 40
+    AutoModelForCausalLM.from_config(tiny_config()).save_pretrained(repository / "snapshots" / old)
+    (repository / "snapshots" / new).mkdir(), (repository / "refs").mkdir()
+    (repository / "refs/v1").write_text(old), (repository / "refs/main").write_text(new)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    command = "compare --model someone/model --backends dense --steps 1 --timing-runs 1 --out out"
+    assert cli(*command.split())[0] == 2
+    assert cli(*command.split(), "--revision", "v1", "--seq-len", 8)[0] == 0
+    assert read_records(Path("out"))[0]["model"]["commit"] == old
+    assert f"--revision {old}" in Path("out/report.md").read_text()
+    assert "at revision v2" in cli(*command.split(), "--revision", "v2")[2]
+    assert "pins a Hub model" in cli("compare", "--model", "tiny", "--revision", "v1")[2]
 
 
 def test_a_line_past_the_limit_is_refused(cli):

@@ -6,25 +6,37 @@ import numpy as np
 import pytest
 
 FORMAT_1 = Path(__file__).with_name("format-1")
+START = 3.0
 
 
 @pytest.fixture
 def results(tmp_path):
-    """Writes a folder of made-up records, each a real one with a few figures replaced."""
-    template = json.loads(next((FORMAT_1 / "runs").glob("*dense*")).read_text())
-    random = np.random.default_rng(0)
+    """Writes a folder of made-up records, each a real one with a few figures replaced.
 
-    def record(label, loss=2.0, memory=100, speed=1000, noise=0.01, **fields):
-        made = {**copy.deepcopy(template), "label": label, "spec": label, **fields}
-        tokens = np.array(made["heldout"]["tokens"])
+    The model is pretrained, every loss starts from `START`, and dense has a twin.
+    """
+    template = json.loads(next((FORMAT_1 / "runs").glob("*dense*")).read_text())
+    template["model"]["pretrained"], template["code"] = True, {"ours": "0"}
+    random, tokens = np.random.default_rng(0), np.array(template["heldout"]["tokens"])
+
+    def sums(loss, noise):
         wobble = random.normal(0, noise, len(tokens))
-        made["heldout"]["export_loss_sums"] = list(tokens * (loss + wobble - wobble.mean()))
-        made["metrics"].update(
-            export_loss=loss, peak_device_bytes=memory * 2**20, tokens_per_s=speed
-        )
-        made["metrics"].update(fields.get("more", {}))
-        made["probe_seconds"] = fields.get("probe_seconds", [1.0, 1.02])
-        return made
+        return tokens * (loss + wobble - wobble.mean())
+
+    def record(label, loss=2.0, memory=100, speed=1000, noise=0.01, bend=None, **fields):
+        made = {**copy.deepcopy(template), "label": label, "spec": label}
+        made["heldout"]["initial_loss_sums"] = list(tokens * START)
+        own = sums(loss, noise)
+        made["heldout"]["export_loss_sums"] = list(own)
+        made["metrics"].update(initial_loss=START, export_loss=loss, tokens_per_s=speed)
+        made["metrics"].update(peak_device_bytes=memory * 2**20, **fields.pop("more", {}))
+        made["probe_seconds"] = [1.0, 1.02]
+        if bend is not None:
+            made["gradient_errors"] = [bend * share for share in (0.9, 1, 1, 1.1)]
+        if label == "dense":
+            losses = [step["loss"] for step in made["steps"]]
+            made["twin"] = {"losses": losses, "export_loss_sums": list(own + sums(0, noise))}
+        return {**made, **fields}
 
     def write(name, *rows):
         (tmp_path / name / "runs").mkdir(parents=True)

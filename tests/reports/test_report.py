@@ -21,9 +21,12 @@ def test_format_1_opens_whole():
     """These records are as the first release wrote them. Never make them again."""
     folder = Path(__file__).with_name("format-1")
     report, stored = qr.load_report(folder), pd.read_csv(folder / "summary.csv")
-    columns = [name for name in stored if name not in ("detail", "engine")]
+    # One seed with no twin cannot show training noise, so the old interval of its loss was wrong.
+    withdrawn = ["loss_delta_low", "loss_delta_high"]
+    columns = [name for name in stored if name not in ("detail", "engine", *withdrawn)]
     pd.testing.assert_frame_equal(report.summary[columns], stored[columns], check_dtype=False)
     assert len(report.steps) == 2 * 4 and len(report.layers) == 2 * 30
+    assert report.summary[[*withdrawn, "gradient_error", "loss_outcome"]][1:].isna().all(axis=None)
 
 
 def test_the_records_of_real_studies_open():
@@ -50,35 +53,6 @@ def test_a_damaged_record_is_named(results, damage, message):
     file.write_text(damage(file.read_text()))
     with pytest.raises(qr.InputError, match=message):
         qr.load_report(file.parents[1])
-
-
-@pytest.mark.parametrize(
-    ("other", "verdict"),
-    [
-        ({"loss": 2.001, "memory": 50}, "Use b: .*50% less memory, ties on loss and ties on speed"),
-        ({"loss": 2.1, "memory": 50}, "Use dense: .*If its 100 MiB do not fit, b .*0.1 higher"),
-        (
-            {"loss": 1.8, "memory": 150, "speed": 500, "baseline": True},
-            "Use b: .*0.50 times the speed",
-        ),
-        ({"status": "oom"}, "Only dense finished"),
-    ],
-)
-def test_the_verdict_follows_the_numbers(results, other, verdict):
-    assert re.match(verdict, qr.load_report(results("a", DENSE, {"label": "b", **other})).verdict)
-
-
-def test_no_learning_is_no_verdict(results):
-    folder = results("a", {"label": "dense", "loss": 9}, {"label": "b", "loss": 8})
-    assert qr.load_report(folder).verdict.startswith("No run lowered")
-
-
-def test_caveats_say_what_intervals_cover(results):
-    quiet = " ".join(qr.load_report(results("a", DENSE)).caveats)
-    assert "omit training noise" in quiet and "toy model" in quiet and "noisy" not in quiet
-    rows = ({**DENSE, "seed": seed, "probe_seconds": [1.0 + seed / 3]} for seed in range(3))
-    noisy = " ".join(qr.load_report(results("b", *rows)).caveats)
-    assert "cover 3 seeds" in noisy and "machine is noisy" in noisy
 
 
 def test_the_rate_is_chosen_on_validation_not_on_the_reported_loss(results):
@@ -154,6 +128,22 @@ def test_users_text_stays_text(results):
     assert not re.search(r'(src|href)="(?!data:)', page)
 
 
+def test_the_page_opens_with_the_verdict_and_17_rows_keep_their_colours(results):
+    model = {"model": {**results.template["model"], "pretrained": False}}
+    rows = [{"label": f"row-{n}", "memory": 50 + n, "bend": n / 20, **model} for n in range(16)]
+    folder = results("a", {**DENSE, "status": "oom", **model}, *rows)
+    qr.load_report(folder).save(folder)
+    page = (folder / "report.html").read_text().partition("<body>")[2]
+    parts = ["no row is recommended", "say little about", "AMD EPYC", "Fidelity against", "<table>"]
+    assert sorted(parts, key=page.index) == parts
+    colours = re.findall(r"--row: (#\w+)", page)
+    assert len(set(colours)) == 17
+    for name in ("fidelity", "memory"):
+        plot = (folder / f"plots/{name}.svg").read_text()
+        drawn = dict(re.findall(r'fill: (#\w+)"[^>]*>(row-\d+)<', plot))
+        assert drawn == {colour: f"row-{n}" for n, colour in enumerate(colours[1:])}
+
+
 def test_the_pareto_front():
     assert pareto_front([(1, 5), (2, 2), (3, 3), (2, 2), (1, 6)]) == [
         True,
@@ -207,13 +197,4 @@ def test_the_page_in_a_browser(results, width, tmp_path):
     command = [browser, *(f"--{flag}" for flag in flags), (tmp_path / "page.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     seen = json.loads(re.search(r'<pre id="out">(.*?)</pre>', dom)[1])
-    assert seen == [["b", "d", "dense", "c"], ["dense", "d", "b", "c"], 5, 0]
-
-
-def test_a_sliver_of_memory_does_not_outweigh_a_much_lower_kl():
-    report = qr.load_report(RECORDED / "gsm8k")
-    table = report.summary.set_index("backend").loc[["msamp-fp8", "bnb-blockwise"]]
-    assert (
-        table["peak_device_bytes"].is_monotonic_increasing and table["kl"].is_monotonic_decreasing
-    )
-    assert "do not fit, bnb-blockwise needs" in report.verdict
+    assert seen == [["b", "d", "dense", "c"], ["dense", "d", "b", "c"], 6, 0]

@@ -13,6 +13,8 @@ class BAdam(Full):
     """One dense block at a time, in its default descending order, at `--interval`."""
 
     libraries = ("badam",)
+    trains_everything = False
+    follows = ("interval",)
 
     def __init__(
         self,

@@ -1,7 +1,8 @@
 """A way to fine-tune, as a run sees it: a rotation under some backend, or a baseline."""
 
+import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ class Method:
 
     model: Any
     engine = "vendor"
+    is_exact = False  # Whether it is known to compute just what the stock model does.
 
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -43,6 +45,19 @@ class Method:
 
     def fixed_position(self) -> None:
         """Go to a position that is the same in every process."""
+
+    def depths(self) -> list[list[str]]:
+        """Sets of Parameters, each of which could be active, that sample the model's depth."""
+        return []
+
+    def trial(
+        self, names: Sequence[str], rehearse: Callable[[], object]
+    ) -> contextlib.AbstractContextManager[None]:
+        """With everything frozen: make one of `depths` active, and then put all back as it was.
+
+        `rehearse` is called first if scales are taken from earlier steps.
+        """
+        raise NotImplementedError
 
     def shipped(self, name: str) -> Tensor:
         """The Parameter as the user would export it."""
@@ -84,6 +99,8 @@ class Baseline(Method):
     lr: float  # The default.
     libraries: tuple[str, ...] = ()
     options: tuple[str, ...] = ("lr",)
+    trains_everything = False  # At once, so that all of it has gradients and optimizer state.
+    follows: tuple[str, ...] = ()  # The options of a rotation that it takes too.
 
     @classmethod
     def load(cls, **values: Any) -> "Baseline":

@@ -8,6 +8,7 @@ from qrotary_bench.training.tasks.base import Weights
 
 class Full(Baseline):
     lr = 1e-4
+    trains_everything = True
 
     def __init__(self, weights: Weights, device: torch.device) -> None:
         self.model = weights.dense_model(device)

@@ -1,6 +1,7 @@
 """Rotation, as a `Method`."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.weights.masters import Source
 from qrotary_bench.training.methods.base import Method
 
+_LEAST_DEPTHS = 3
+
 
 class RotaryMethod(Method):
     def __init__(self, rotary: RotaryModel, source: Source, calibration: list[Any] | None) -> None:
@@ -21,6 +24,8 @@ class RotaryMethod(Method):
         self.engine = rotary.backends.engine_on(self._device)
         self.driver = RotationDriver(rotary, calibration, source)
         self._weights = {weight.name: weight for weight in rotary.weights.values()}
+        lossless = all(backend.lossless for backend in rotary.backends)
+        self.is_exact = lossless and rotary.settings.active_precision == "full"
 
     def parameters(self) -> list[nn.Parameter]:
         return list(self.rotary.trained().values())
@@ -52,6 +57,39 @@ class RotaryMethod(Method):
     def fixed_position(self) -> None:
         # Near the top, so that it is quick, with a frozen block for backward to go through.
         self.driver.jump((max(0, len(self.rotary.blocks) - 2),), steps_left=1)
+
+    def depths(self) -> list[list[str]]:
+        """As many blocks as are ever active, spread evenly; if those are few, in several sets."""
+        schedule, names = self.rotary.schedule, {p: n for n, p in self.model.named_parameters()}
+        sets = [position.active for position in schedule.positions()]
+        room = max(sum(schedule.sizes[index] for index in active) for active in sets)
+        stack = [index for index, block in enumerate(self.rotary.blocks) if block.module]
+        most = max(map(len, sets))
+        count, groups = min(len(stack), max(_LEAST_DEPTHS, most)), list[list[int]]()
+        for index in (stack[int((i + 0.5) * len(stack) / count)] for i in range(count)):
+            joined = [*groups[-1], index] if groups else []
+            if 0 < len(joined) <= most and sum(schedule.sizes[i] for i in joined) <= room:
+                groups[-1] = joined
+            else:
+                groups.append([index])
+        blocks = self.rotary.blocks
+        return [[names[p] for i in group for p in blocks[i].parameters] for group in groups]
+
+    @contextlib.contextmanager
+    def trial(self, names: Sequence[str], rehearse: Callable[[], object]) -> Iterator[None]:
+        wanted, weights = set(map(self.model.get_parameter, names)), self._weights.values()
+        saved = {w: [t.clone() for t in w.tensors()] for each in weights for w in each.windows()}
+        self.rotary.move([i for i, b in enumerate(self.rotary.blocks) if wanted & {*b.parameters}])
+        for weight in weights:
+            weight.input_moments = None  # Or freezing would calibrate on these inputs.
+        if windows := [window for weight in weights for window in weight.windows()]:
+            rehearse()
+            for window in windows:
+                window.advance()
+        yield
+        self.rotary.move(())
+        for window, tensors in saved.items():
+            window.load(tensors)
 
     def shipped(self, name: str) -> Tensor:
         return exact_values(self.model, name)

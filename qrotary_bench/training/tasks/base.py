@@ -43,11 +43,16 @@ class BatchScores(NamedTuple):
     divergences: list[float]  # Parts of the summed KL from a reference; empty without one.
 
 
+# Gives the tensor that it keeps under a key, or else the one that the function makes.
+Memo = Callable[[str, Callable[[], Tensor]], Tensor]
+
+
 class Loss(Protocol):
     """A task's loss on one model."""
 
     model: Any
     mark: Callable[[str], None]  # Tells a memory meter what the next allocations are for.
+    memo: Memo | None  # If set, `scores` may reuse what the same weights gave in another run.
 
     def total(self, batch: Any) -> Tensor:
         """Summed over the batch's terms, and ready for backward. The batch is on the device."""
@@ -77,6 +82,9 @@ class Task(Protocol):
 
     def largest_batch(self, size: int) -> TaskBatch:
         """The most memory that a batch of that size can ask for."""
+
+    def smallest_batch(self) -> TaskBatch:
+        """One that is quick, and still gives every Parameter a gradient."""
 
     def calibration(self, seed: int, size: int) -> list[Any]:
         """A few inputs of the model, for a backend that calibrates."""

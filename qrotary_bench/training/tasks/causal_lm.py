@@ -28,7 +28,9 @@ _CALIBRATION_TOKENS = 4096
 class CausalLmInputs:
     def __init__(self, settings: RunSettings) -> None:
         self._settings = settings
-        self.model = ModelChoice.find(settings.model, settings.trust_remote_code)
+        self.model = ModelChoice.find(
+            settings.model, settings.trust_remote_code, not settings.dry_run, settings.revision
+        )
         self.model.check_length(settings.seq_len)
         self.skeleton = build_skeleton(
             self.model.config, trust_remote_code=settings.trust_remote_code
@@ -59,6 +61,7 @@ class CausalLmInputs:
             "pretrained": model.pretrained,
             "byte_tokens": model.reads_bytes,
             "config_digest": model.config_digest(),
+            "commit": model.commit,
         }
 
     def describe(self, data: dict[str, Any]) -> str:
@@ -107,12 +110,20 @@ class CausalLm:
 
     def largest_batch(self, size: int) -> Batch:
         """No padding, and a loss on every token."""
-        vocabulary, shape = self.weights.config.get_text_config().vocab_size, (size, self._seq_len)
-        return Batch.of(np.random.RandomState(0).randint(vocabulary, size=shape, dtype=np.int32))
+        return self._random_batch(size, self._seq_len)
+
+    def smallest_batch(self) -> Batch:
+        """Experts may each have Parameters of their own, which few tokens would not all reach."""
+        has_experts = any("expert" in name for name in self.weights.names)
+        return self._random_batch(1, self._seq_len if has_experts else min(8, self._seq_len))
 
     def calibration(self, seed: int, size: int) -> list[Any]:
         sequences = math.ceil(min(_CALIBRATION_TOKENS / self._seq_len, len(self.split("train"))))
         return [self.training_batch(seed, start, size).ids for start in range(0, sequences, size)]
+
+    def _random_batch(self, *shape: int) -> Batch:
+        vocabulary = self.weights.config.get_text_config().vocab_size
+        return Batch.of(np.random.RandomState(0).randint(vocabulary, size=shape, dtype=np.int32))
 
     def _open_split(self, name: str) -> Sequences:
         if self._data is None:

@@ -70,6 +70,9 @@ class Regression:
     def largest_batch(self, size):
         return points(0, size)
 
+    def smallest_batch(self):
+        return points(0, 1)
+
 
 class RegressionInputs:
     def __init__(self, settings):
@@ -99,9 +102,11 @@ def test_a_regression_is_compared_from_the_options_to_the_page(tmp_path, monkeyp
     monkeypatch.setattr("qrotary_bench.training.inputs.task_inputs", RegressionInputs)
     monkeypatch.setattr("qrotary_bench.bench.launcher.Launcher.run", in_this_process)
     options = {"device": "cpu", "batch_size": 64, "steps": 30, "lr": 1e-2, "timing_runs": 1}
-    summary = qr.compare(backends=["fp16"], baselines=["full"], out=tmp_path, **options).summary
+    rows = {"backends": ["fp16"], "baselines": ["full"], "no_turns": True}
+    summary = qr.compare(out=tmp_path, **rows, **options).summary
     before = SquaredError(Regression(None, 3).dense_model("cpu")).total(points(0, 64)).item() / 64
     assert list(summary["initial_loss"]) == pytest.approx([before] * 3, rel=1e-3)
-    assert (summary["export_loss"] < before / 2).all() and summary["kl"].isna().all()
+    assert (summary["export_loss"] < before / 2).all() and summary["kl"][1:].isna().all()
     assert (summary["trained_fraction"] == 1).all() and (summary["peak_device_bytes"] > 0).all()
+    assert 0 < summary["gradient_error"][1] < 0.01
     assert "random points" in (tmp_path / "report.html").read_text()

@@ -1,0 +1,181 @@
+"""Making the runs of a comparison that its folder lacks."""
+
+import dataclasses
+import functools
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qrotary_bench.bench.code_digest import code_digests
+from qrotary_bench.bench.devices import are_shared, spread
+from qrotary_bench.bench.job import Job
+from qrotary_bench.bench.launcher import Launcher
+from qrotary_bench.bench.methods import PlannedRun, interpreters, rates, sweep
+from qrotary_bench.bench.room import together
+from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.bench.turns import Turns
+from qrotary_bench.progress import ProgressListener, Tally
+from qrotary_bench.reports.records import REFERENCE, Record, best_rate, new_record
+from qrotary_bench.reports.results_folder import ResultsFolder
+from qrotary_bench.training.inputs import PreparedInputs
+from qrotary_bench.training.methods.registry import MethodSpec
+
+_TWIN_WORK, _PROBE_WORK = 0.5, 0.15  # In runs, for the progress.
+
+
+@dataclasses.dataclass
+class Comparison:
+    inputs: PreparedInputs[CompareSettings]
+    scratch: Path
+    folder: ResultsFolder
+    methods: Mapping[MethodSpec, list[str]]  # Each with the notes for its records.
+    listener: ProgressListener
+
+    def __post_init__(self) -> None:
+        self._settings = settings = self.inputs.settings
+        self._pythons = interpreters(settings.python, list(self.methods))
+        self._code = {method: code_digests(method.spec, method.baseline) for method in self.methods}
+        self._launcher, self._tally, self._lock = Launcher(), Tally(self.listener), threading.Lock()
+        self._timed = not are_shared(settings.devices)
+        self._runs: dict[MethodSpec, list[Record]] = {method: [] for method in self.methods}
+
+    def run(self) -> bool:
+        """Sweep on the first seed, then the other seeds at each row's best rate, then timing."""
+        settings, methods = self._settings, list(self.methods)
+        self._set_stale_runs_aside()
+        first = sweep(methods, settings, self.inputs.default_lr)
+        self._expect(first)
+        self._train_all(first)
+        chosen = {method: best_rate(records) for method, records in self._runs.items()}
+        self._train_all([PlannedRun(m, s, chosen[m]) for s in settings.seeds[1:] for m in methods])
+        self._time_all()
+        return all(
+            r["status"] == "ok" or (r["status"] == "diverged" and r["lr"] != chosen[method])
+            for method, records in self._runs.items()
+            for r in records
+        )
+
+    def _set_stale_runs_aside(self) -> None:
+        asked, say = {method.label for method in self.methods}, self.listener.say
+        stale = [
+            record
+            for record in self.folder.records
+            if record.get("code") != code_digests(record["spec"], record["baseline"])
+        ]
+        for wanted in (True, False):
+            runs = [record for record in stale if (record["label"] in asked) == wanted]
+            labels = ", ".join(dict.fromkeys(record["label"] for record in runs))
+            if runs and wanted:
+                place = self.folder.set_aside(runs)
+                say(f"The code of {labels} has changed, so it runs again. Old runs are in {place}.")
+            elif runs:
+                say(f"Warning: the code of {labels} has changed. Name it to have it run again.")
+        if self.folder.records:
+            say(f"Keeping the runs that {self.folder.path} already holds.")
+
+    def _expect(self, first: Sequence[PlannedRun]) -> None:
+        work = [1 + _TWIN_WORK * self._has_twin(run) for run in first if not self._kept(run)]
+        made = {(r["label"], r["seed"]) for r in self.folder.records if r["status"] == "ok"}
+        later = [
+            (method.label, seed) for method in self.methods for seed in self._settings.seeds[1:]
+        ]
+        self._tally.expect(*work, *(1.0 for run in later if run not in made))
+
+    def _train_all(self, planned: Sequence[PlannedRun]) -> None:
+        settings = self._settings
+        for run in planned:
+            self.folder.reserve(run.method.label, run.seed, run.lr)
+        missing = [run for run in planned if not self._kept(run)]
+        records: dict[PlannedRun, Record | None] = {}
+        if len(settings.devices) == 1 and not settings.no_turns:
+            for group in together(missing, self.inputs, str(self.scratch), self.listener.say):
+                turns = Turns(len(group))
+                tasks = [
+                    functools.partial(self._take_turns, turns, *run) for run in enumerate(group)
+                ]
+                made = spread(tasks, settings.devices * len(group), self._launcher)
+                records.update(zip(group, made, strict=True))
+        alone = [run for run in missing if not records.get(run)]
+        # Alternating the order keeps a slow drift of the machine from favouring a row.
+        seeds = {seed: index for index, seed in enumerate(settings.seeds)}
+        alone.sort(key=lambda run: (seeds[run.seed], missing.index(run) * (-1) ** seeds[run.seed]))
+        tasks = [functools.partial(self._train, run) for run in alone]
+        records.update(zip(alone, spread(tasks, settings.devices, self._launcher), strict=True))
+        for run in planned:
+            self._runs[run.method].append(records.get(run) or self._kept(run) or {})
+
+    def _take_turns(self, turns: Turns, place: int, run: PlannedRun, device: str) -> Record | None:
+        """None if the others may be why it failed: out of memory, or a GPU that admits only one."""
+        try:
+            result = self._work(run, device, functools.partial(turns.wait, place), in_turns=True)
+        finally:
+            turns.leave(place)
+        if result["status"] == "oom" or (result["status"] == "crashed" and device != "cpu"):
+            self.listener.say(f"{run.method.label} failed beside the others, and will run alone.")
+            self._tally.expect(1.0)
+            return None
+        return self._save(run, {**result, "turns": turns.name})
+
+    def _train(self, run: PlannedRun, device: str) -> Record | None:
+        result = self._work(run, device, probe=self._timed and self._settings.timing_runs > 1)
+        if not self._timed:
+            result.update(shared_device=True)
+            result.get("metrics", {}).pop("tokens_per_s", None)
+        return self._save(run, result)
+
+    def _save(self, run: PlannedRun, result: Mapping[str, Any]) -> Record:
+        record = new_record(run.method._asdict(), run.seed, run.lr, self.inputs.shared, result)
+        record.update(code=self._code[run.method], notes=record["notes"] + self.methods[run.method])
+        with self._lock:
+            self.folder.save(record)
+        if record["status"] != "ok":
+            self.listener.say(f"{run.method.label}: {record['status']}. {record['detail']}")
+        return record
+
+    def _time_all(self) -> None:
+        """More processes for the rows that took no turns, to show how the machine drifts."""
+        settings = self._settings
+        apart = [m for m, runs in self._runs.items() if not any(r.get("turns") for r in runs)]
+        if not apart and settings.timing_runs > CompareSettings.timing_runs:
+            self.listener.say("Every row took turns, so --timing-runs was not needed.")
+        for number in range(settings.timing_runs - 1 if self._timed else 0):
+            tasks = [functools.partial(self._time, m) for m in apart[:: 1 if number % 2 else -1]]
+            spread(tasks, settings.devices, self._launcher)
+
+    def _time(self, method: MethodSpec, device: str) -> None:
+        good = [record for record in self._runs[method] if record["status"] == "ok"]
+        if good and sum(len(r["probe_seconds"]) for r in good) < self._settings.timing_runs:
+            record = good[0]
+            self._tally.expect(_PROBE_WORK)
+            run = PlannedRun(method, record["seed"], record["lr"])
+            result = self._work(run, device, only_timing=True)
+            if result["status"] == "ok" and result["hardware"] == record["hardware"]:
+                record["probe_seconds"] += result["probe_seconds"]
+                with self._lock:
+                    self.folder.save(record)
+
+    def _work(self, run: PlannedRun, device: str, *wait: Any, **fields: bool) -> dict[str, Any]:
+        method, timing = run.method, fields.get("only_timing", False)
+        with tempfile.TemporaryDirectory(dir=self.scratch) as masters:
+            job = Job(
+                settings=dataclasses.replace(self._settings, master_dir=masters, device=device),
+                method=method,
+                task=self.inputs.task,
+                seed=run.seed,
+                lr=run.lr,
+                scratch=str(self.scratch),
+                validate=len(rates(method, self._settings.lr, self.inputs.default_lr)) > 1,
+                twin=self._has_twin(run),
+                **fields,
+            )
+            work = _PROBE_WORK if timing else 1 + _TWIN_WORK * job.twin
+            with self._tally.part(method.label, work) as progress:
+                return self._launcher.run(job, self._pythons.get(method.label), progress, *wait)
+
+    def _has_twin(self, run: PlannedRun) -> bool:
+        return run.method.label == REFERENCE and run.seed == self._settings.seeds[0]
+
+    def _kept(self, run: PlannedRun) -> Record | None:
+        return self.folder.finished(run.method.label, run.seed, run.lr)

@@ -1,0 +1,1 @@
+"""What a worker measures beside its training, one file each."""

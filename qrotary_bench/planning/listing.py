@@ -1,0 +1,25 @@
+"""`--dry-run`: the runs that a command would make, with their predicted memory."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from qrotary_bench.options import shared_fields
+from qrotary_bench.planning.estimate import Planner, resolve
+from qrotary_bench.planning.settings import EstimateSettings
+from qrotary_bench.training.settings import StepSettings
+
+_FIGURES = ["lr", "steps", "peak_device_bytes", "peak_rss_bytes", "disk_bytes"]
+
+
+def predictions(settings: StepSettings, specs: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Each backend's row of `estimate`."""
+    options = {**shared_fields(settings, StepSettings), "backends": specs}
+    planner = Planner(resolve(EstimateSettings, options.pop("model"), options), lambda text: None)
+    return {spec: planner.row(spec, planner.settings) for spec in planner.specs}
+
+
+def listed_runs(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    table = pd.DataFrame(rows, columns=["backend", "engine", "status", "detail", "seed", *_FIGURES])
+    return table.astype(dict.fromkeys(_FIGURES, float))

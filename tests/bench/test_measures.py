@@ -1,0 +1,90 @@
+"""The gradient error and the twin, against the stock model."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from runs import measured
+from transformers import AutoModelForCausalLM
+
+import qrotary_bench as qr
+from qrotary_bench.bench.measures.gradients import gradient_errors, sketch
+from qrotary_bench.bench.measures.references import References
+from qrotary_bench.bench.measures.twin import train_twin
+
+
+def errors_of(run):
+    training = run.training
+    training.method.freeze_all()
+    references = References(run.job, training.device)
+    return gradient_errors(training, training.task.weights.read, references, lambda: None)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"checkpointing": True}, {"active_blocks": 3, "master": "none"}]
+)
+def test_gradient_error_against_two_whole_stock_models(start, options):
+    run, backend = start("bnb-nf4", **options), qr.get_backend("bnb-nf4", "vendor")
+    dense = AutoModelForCausalLM.from_pretrained(run.training.task.weights.folder).double()
+    depths, batches = run.training.method.depths(), run.training.task.held_out("heldout", 1)[:4]
+    assert len({name.split(".")[2] for names in depths for name in names}) == 3
+
+    def gradient(model, names, batch):
+        labels = torch.full_like(batch.ids, -100)
+        labels[0, batch.places + 1] = batch.targets
+        loss = model(batch.ids, labels=labels).loss
+        return torch.cat(
+            [g.flatten() for g in torch.autograd.grad(loss, [*map(model.get_parameter, names)])]
+        )
+
+    squares = np.zeros((2, 4))
+    for names in depths:
+        packed = copy.deepcopy(dense)
+        for name, p in packed.model.layers.named_parameters("model.layers"):
+            # With no master, even an active matrix has been through the format.
+            if p.dim() == 2 and (name not in names or "master" in options):
+                p.data = backend.unpack(backend.pack(p.float()), p.shape, torch.float32).double()
+        for index, batch in enumerate(batches):
+            exact, found = (gradient(model, names, batch) for model in (dense, packed))
+            squares[:, index] += [(found - exact).square().sum(), exact.square().sum()]
+    assert errors_of(run) == pytest.approx(np.sqrt(squares[0] / squares[1]), rel=0.02)
+
+
+def test_a_wrong_backward_shows_where_kl_and_the_weights_do_not(start, plugins):
+    right, wrong = (measured(start(name, steps=1)) for name in ("example-int8", "backwards"))
+    assert wrong["metrics"]["kl"] == pytest.approx(right["metrics"]["kl"], rel=1e-2)
+    assert min(wrong["gradient_errors"]) > 10 * max(right["gradient_errors"]) > 0
+
+
+@pytest.mark.parametrize("spec", ["gptq-int4", "msamp-fp8", "te-fp8"])
+def test_measuring_gradients_does_not_change_the_training(start, spec):
+    losses = []
+    for measure in (errors_of, lambda run: run.training.method.freeze_all()):
+        run = start(spec, steps=3, interval=1)
+        measure(run)
+        run.training.method.resume()
+        run._train()
+        losses.append([step["loss"] for step in run.result["steps"]])
+    assert losses[0] == losses[1]
+
+
+@given(st.integers(1, 700), st.sampled_from([64, 576, 16_381]), st.booleans())
+def test_a_sketch_is_linear_and_keeps_the_norm(rows, columns, low_rank):
+    shape = min(rows, 2**20 // columns), columns
+    a = torch.randn(shape[0], 1) * torch.randn(columns) if low_rank else torch.randn(shape) + 1
+    b = torch.randn(shape)
+    assert sketch(a).norm().item() == pytest.approx(a.norm().item(), rel=0.03)
+    torch.testing.assert_close(sketch(a) - sketch(b), sketch(a - b), atol=1e-3, rtol=1e-3)
+
+
+def test_the_twin_parts_from_the_reference_only_as_it_trains(start):
+    reference, run = measured(start(lr=1e-2)), start(lr=1e-2)
+    run.training.reseed()
+    twin = train_twin(run.training, lambda done: None)
+    gaps = np.abs(np.subtract(twin["losses"], [step["loss"] for step in reference["steps"]]))
+    assert gaps[0] == 0 < gaps[-1] < 0.1
+    ours, theirs = twin["export_loss_sums"], reference["heldout"]["export_loss_sums"]
+    assert ours != theirs and ours == pytest.approx(theirs, rel=0.05)

@@ -1,0 +1,64 @@
+"""Rows that take turns, and what happens where they cannot."""
+
+import itertools
+import threading
+import time
+
+import pytest
+
+import qrotary_bench as qr
+from qrotary_bench.bench import room, turns
+from qrotary_bench.bench.launcher import Launcher
+from qrotary_bench.reports.records import read_records
+
+pytestmark = pytest.mark.usefixtures("forked_workers")
+QUICK = {"model": "tiny", "steps": 4, "seq_len": 16, "eval_sequences": 2, "device": "cpu"}
+
+
+def test_one_run_works_at_a_time_and_none_gets_a_round_ahead():
+    table, working, log = turns.Turns(3), threading.Lock(), []
+
+    def run(number, rounds):
+        for round in range(1, rounds + 1):
+            table.wait(number, turns.TRAINING, round)
+            log.append((round, number, working.acquire(blocking=False)))
+            time.sleep(0.001)
+            working.release()
+        table.leave(number)
+
+    threads = [threading.Thread(target=run, args=pair) for pair in enumerate([12, 3, 12])]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(30)
+    rounds, _, alone = zip(*log, strict=True)
+    assert len(log) == 27 and list(rounds) == sorted(rounds) and all(alone)
+    assert len({next(group)[1] for _, group in itertools.groupby(log, lambda e: e[0])}) > 1
+
+
+def test_turns_change_no_result_and_a_short_run_is_timed_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(turns, "_MOST_REPEATS", 2)
+    monkeypatch.setattr(turns, "_TIMING_SECONDS", 1e6)
+    together = qr.compare(backends="msamp-fp8", out=tmp_path / "a", **QUICK).summary
+    monkeypatch.setattr(room, "available_bytes", lambda: 2**30)
+    apart = qr.compare(backends="msamp-fp8", out=tmp_path / "b", timing_runs=1, **QUICK).summary
+    same = ["export_loss", "loss_delta_low", "kl", "gradient_error", "peak_device_bytes"]
+    assert together[same].equals(apart[same])
+    first, second = read_records(tmp_path / "a")
+    assert first["turns"] == second["turns"] and first["timings"] == second["timings"] == 3
+    assert not first["probe_seconds"] and together["speed_ratio_low"].notna().all()
+    seconds = sum(step["seconds"] for step in first["steps"])
+    assert together["tokens_per_s"][0] == pytest.approx(4 * 2 * 16 / seconds)
+    assert not any("turns" in record for record in read_records(tmp_path / "b"))
+
+
+def test_a_run_that_lacks_memory_beside_the_others_is_made_alone(tmp_path, monkeypatch):
+    stock = Launcher.run
+
+    def run(launcher, job, *rest):
+        crowded = job.in_turns and job.method.label == "fp16"
+        return {"status": "oom", "detail": "No room."} if crowded else stock(launcher, job, *rest)
+
+    monkeypatch.setattr(Launcher, "run", run)
+    row = qr.compare(backends="fp16", out=tmp_path, timing_runs=1, **QUICK).summary.iloc[1]
+    assert row["status"] == "ok" and "did not take turns with dense" in row["detail"]
