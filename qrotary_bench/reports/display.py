@@ -98,6 +98,6 @@ def _cells(row: dict[Any, Any]) -> dict[str, Cell]:
         "Export loss": cell("export_loss", ".3f"),
         "Above dense": cell("loss_delta", "+.4f", "+.4f"),
         "Loss outcome": Cell(row["loss_outcome"] if pd.notna(row["loss_outcome"]) else ""),
-        "Gradient error": cell("gradient_error", ".3f", ".3f"),
+        "Gradient error": cell("gradient_error", ".2g", ".2g"),
         "KL": cell("kl", ".4f"),
     }
