@@ -17,6 +17,7 @@ from qrotary_bench.machine.disk import scratch_folder, scratch_root
 from qrotary_bench.options import build
 from qrotary_bench.planning.listing import listed_runs, predictions
 from qrotary_bench.progress import ProgressListener, Silent
+from qrotary_bench.reports.records import record_paths
 from qrotary_bench.reports.report import Report, load_report
 from qrotary_bench.reports.results_folder import (
     ResultsFolder,
@@ -68,6 +69,10 @@ def list_runs(given: CompareSettings, listener: ProgressListener) -> pd.DataFram
     """After a sweep, a run's rate is the best of it, and so is not known yet."""
     with _prepared(given, listener) as (inputs, methods, _):
         settings, rows = inputs.settings, []
+        if given.out and record_paths(Path(given.out).expanduser()):
+            listener.say(f"The list includes any runs that {given.out} holds, and would keep.")
+        if given.python:
+            listener.say("Every row is predicted in this interpreter, and not in that of --python.")
         predicted = predictions(settings, [m.spec for m in methods if not m.baseline])
         for method in methods:
             if method.baseline:

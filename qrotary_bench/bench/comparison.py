@@ -72,6 +72,9 @@ class Comparison:
                 say(f"The code of {labels} has changed, so it runs again. Old runs are in {place}.")
             elif runs:
                 say(f"Warning: the code of {labels} has changed. Name it to have it run again.")
+        for record in self.folder.records:  # Those of an unknown code are left as they are.
+            if "code" in record and record.get("outdated", False) != (record in stale):
+                self.folder.save({**record, "outdated": record in stale})
         if self.folder.records:
             say(f"Keeping the runs that {self.folder.path} already holds.")
 
@@ -128,6 +131,7 @@ class Comparison:
     def _save(self, run: PlannedRun, result: Mapping[str, Any]) -> Record:
         record = new_record(run.method._asdict(), run.seed, run.lr, self.inputs.shared, result)
         record.update(code=self._code[run.method], notes=record["notes"] + self.methods[run.method])
+        record["own_interpreter"] = run.method.label in self._pythons
         with self._lock:
             self.folder.save(record)
         if record["status"] != "ok":

@@ -17,7 +17,7 @@ from qrotary_bench.cli.progress_bar import ProgressBar
 def compare(as_json: bool, quiet: bool, **options: Any) -> int:
     """Train a model under each backend; report memory, speed and loss."""
     settings = built(CompareSettings, options)
-    with ProgressBar(quiet) as bar, terminal.output_kept_clean():
+    with terminal.output_kept_clean(), ProgressBar(quiet) as bar:
         from qrotary_bench.bench.compare import list_runs, run_comparison
 
         if settings.dry_run:

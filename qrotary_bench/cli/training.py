@@ -27,7 +27,7 @@ def train(as_json: bool, quiet: bool, **options: Any) -> int:
             run = list_run(settings, ProgressBar(quiet))
         return terminal.show_runs(run, as_json)
     try:
-        with ProgressBar(quiet) as bar, terminal.output_kept_clean():
+        with terminal.output_kept_clean(), ProgressBar(quiet) as bar:
             outcome = run_training(settings, bar)
     except (StoppedError, KeyboardInterrupt) as stop:
         raise click.Abort(f"{str(stop) or 'Interrupted.'} Add --resume to go on.") from stop

@@ -12,7 +12,7 @@ from qrotary_bench.backends.packed import Shape
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.clock import timed
 from qrotary_bench.reports.report import load_report, rows_of
-from qrotary_bench.reports.verdict.choice import choose
+from qrotary_bench.reports.verdict.choice import choose, loss_counts
 
 # An output error below this counts as none, so that fp16 ties with dense.
 _NEGLIGIBLE_ERROR = 1e-3
@@ -89,7 +89,7 @@ def from_report(folder: str) -> tuple[dict[str, Score], str]:
         loss = row.metric("export_loss") or 0
         # A loss that cannot be told from the best leaves it to KL, which every record has.
         by_outcome = {"equivalent": 0.0, "worse": _APART + loss}
-        behind = by_outcome.get(str(outcome), row.metric("kl") or 0.0)
+        behind = by_outcome.get(str(outcome) if loss_counts(best) else "", row.metric("kl") or 0.0)
         score = Score(behind, f"an export loss of {loss:.4f}", None)
         if ratio:
             text = f"{statistics.geometric_mean(row.speeds):,.0f} tokens/s"

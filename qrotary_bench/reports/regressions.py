@@ -44,10 +44,11 @@ def _changes(old: SummaryRow, new: SummaryRow | None) -> list[tuple[str, Any, An
     found = [
         ("peak_device_bytes", before, after, _judge(after / before - 1, MEMORY_TOLERANCE, False))
     ]
-    gap = new.loss_over(old)  # With no interval, its size alone decides.
-    result = (
-        _judge(gap.value, LOSS_TOLERANCE, gap.covers(0)) if gap else "not compared: other seeds"
-    )
+    result = "not compared: other seeds"
+    if gap := new.gap_over(old):
+        if gap.by_seed is None:  # With no measure of training noise, the sequences' still counts.
+            gap = gap._replace(by_seed=0.0, from_twin=True)
+        result = _judge(gap.value, LOSS_TOLERANCE, gap.interval(new.comparisons).covers(0))
     found.append(
         ("export_loss", old.metric("export_loss") or 0, new.metric("export_loss") or 0, result)
     )

@@ -26,10 +26,16 @@ class ResultsFolder:
         self.path, self.records = path, read_records(path)
         self._paths: dict[tuple[str, int, float], Path] = {}
         for record in self.records:
-            if found := differences(record, _unseeded(shared), strict=True):
+            if found := differences(record, _with_seeds(shared, 0), strict=True):
                 raise InputError(
                     f"{path} holds results that differ in {', '.join(found)}. Give another --out."
                 )
+        seed = self.records[0]["seed"] if self.records else None
+        if len(shared["settings"]["lr"]) > 1 and seed not in (None, shared["settings"]["seeds"][0]):
+            raise InputError(
+                f"{path} holds a sweep of rates on seed {seed}. Begin --seeds with {seed}, or give "
+                "another --out."
+            )
 
     def finished(self, label: str, seed: int, lr: float) -> Record | None:
         """A run that need not be made again. One that diverged would only diverge again."""
@@ -66,8 +72,10 @@ class ResultsFolder:
 
 
 def default_folder(shared: Mapping[str, Any]) -> Path:
-    """The same command finds its folder again, with any seeds, and any other gets a new one."""
-    identity = json.dumps([qrotary_bench.__version__, _unseeded(shared)], sort_keys=True).encode()
+    """The same command finds its folder again, also with more seeds. Any other gets a new one."""
+    identity = json.dumps(
+        [qrotary_bench.__version__, _with_seeds(shared, 1)], sort_keys=True
+    ).encode()
     model = slug(Path(shared["settings"]["model"]).name)
     return RESULTS / f"{model}-{hashlib.sha256(identity).hexdigest()[:8]}"
 
@@ -95,8 +103,12 @@ def checked_tolerance(value: object) -> float:
     return float(value)
 
 
-def _unseeded(shared: Mapping[str, Any]) -> dict[str, Any]:
-    return {**shared, "settings": {k: v for k, v in shared["settings"].items() if k != "seeds"}}
+def _with_seeds(shared: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """With only its first so many seeds, or with no such setting."""
+    settings = dict(shared["settings"])
+    if seeds := settings.pop("seeds")[:count]:
+        settings["seeds"] = seeds
+    return {**shared, "settings": settings}
 
 
 def _key(record: Record) -> tuple[str, int, float]:

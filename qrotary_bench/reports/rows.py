@@ -26,6 +26,7 @@ class SummaryRow:
     noise_ratio: float | None = None  # From the reference's twin.
     comparisons: int = 1  # How many rows are set against the reference.
     tolerance: float = TOLERANCE
+    reference: "SummaryRow | None" = dataclasses.field(default=None, repr=False)
 
     @functools.cached_property
     def chosen(self) -> list[Record]:
@@ -57,9 +58,20 @@ class SummaryRow:
         return says_emulated(self.chosen[0]["engine"], " ".join(self.chosen[0]["notes"]))
 
     @property
+    def steps_by_emulation(self) -> bool:
+        """Whether a stand-in's time set how far it trained, and so its loss."""
+        return self.emulated and bool(self.chosen[0]["settings"].get("time_budget"))
+
+    @property
     def gain(self) -> float:
-        """How far training lowered the original model's loss, if this row starts from that."""
-        return (self.metric("initial_loss") or 0) - (self.metric("export_loss") or 0)
+        """How far training lowered the original model's loss.
+
+        Only the reference starts from that. Without it, exporting a packed model's exact weights
+        would pass for learning, so the packed model must have gained as much.
+        """
+        ends = ["export_loss"] if self.reference else ["export_loss", "eval_loss"]
+        start = (self.reference or self).metric("initial_loss") or 0
+        return start - max(self.metric(name) or 0 for name in ends)
 
     @property
     def gradient_error(self) -> Interval | None:
@@ -92,10 +104,12 @@ class SummaryRow:
     @property
     def allowance(self) -> float:
         """How far from this row's loss another's may lie and be equivalent."""
-        return self.tolerance * max(0.0, self.gain)
+        return self.tolerance * max(0.0, (self.reference or self).gain)
 
     def outcome_over(self, other: "SummaryRow") -> str | None:
         interval = self.loss_over(other)
+        if interval and self is not other and (self.steps_by_emulation or other.steps_by_emulation):
+            return "undecided"
         return outcome(interval, other.allowance) if interval else None
 
     def took_turns_with(self, other: "SummaryRow") -> bool:
@@ -145,14 +159,14 @@ def make_rows(records: Sequence[Record], tolerance: float = TOLERANCE) -> list[S
     rows.sort(key=lambda row: order[id(row.records[0])])
     comparisons = max(1, sum(not row.failure for row in rows) - 1)
     for row in rows:
-        reference = reference_for(row, rows)
+        row.reference = reference = _reference_for(row, rows)
         row.drift = _drift([other for other in rows if other.hardware == row.hardware])
         row.noise_ratio = _noise_ratio(reference) if reference else None
         row.comparisons, row.tolerance = comparisons, tolerance
     return rows
 
 
-def reference_for(row: SummaryRow, rows: Sequence[SummaryRow]) -> SummaryRow | None:
+def _reference_for(row: SummaryRow, rows: Sequence[SummaryRow]) -> SummaryRow | None:
     """`dense`, from the same hardware if it ran there."""
     found = [other for other in rows if other.label == REFERENCE and not other.failure]
     return min(found, key=lambda other: other.hardware != row.hardware, default=None)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from qrotary_bench.reports.columns import COMPONENTS, FIGURES, MEASURED
 from qrotary_bench.reports.records import Record
-from qrotary_bench.reports.rows import SummaryRow, reference_for
+from qrotary_bench.reports.rows import SummaryRow
 
 
 def summary_table(rows: Sequence[SummaryRow], judged: bool) -> pd.DataFrame:
@@ -43,7 +43,7 @@ def hardware_name(hardware: dict[str, Any]) -> str:
 
 
 def _summary(row: SummaryRow, rows: Sequence[SummaryRow], judged: bool) -> dict[str, Any]:
-    first, failure, reference = row.chosen[0], row.failure, reference_for(row, rows)
+    first, failure, reference = row.chosen[0], row.failure, row.reference
     values: dict[str, Any] = {
         "backend": row.label,
         "engine": first["engine"],

@@ -93,8 +93,8 @@ def test_a_comparison_its_files_and_running_it_again(cli, monkeypatch):
 
 
 def test_only_runs_that_are_missing_or_of_changed_code_are_made(cli, plugins, monkeypatch):
-    def made(*more):
-        rows = ["--backends", "example-int8", "--timing-runs", 1, "--eval-sequences", 2]
+    def made(*more, backends="example-int8"):
+        rows = ["--backends", backends, "--timing-runs", 1, "--eval-sequences", 2]
         status, _, err = cli(*QUICK, *rows, *more)
         assert status == 0, err
         return sorted(re.findall(r"(\S+): starting", err))
@@ -102,7 +102,8 @@ def test_only_runs_that_are_missing_or_of_changed_code_are_made(cli, plugins, mo
     assert made() == ["dense", "example-int8"] and made() == []
     with (plugins / "qrotary_example.py").open("a") as file:
         file.write("CHANGED = True\n")
-    assert made() == ["example-int8"]
+    assert made(backends="dense") == [] and "has changed" in Path("out/report.md").read_text()
+    assert made() == ["example-int8"] and "has changed" not in Path("out/report.md").read_text()
     assert list(qr.load_report("out/earlier/1").summary["backend"]) == ["example-int8"]
     assert made("--seeds", "0,1") == ["dense", "example-int8"]
     assert list(qr.load_report("out").summary["seeds"]) == [2, 2]

@@ -71,6 +71,13 @@ def test_measuring_gradients_does_not_change_the_training(start, spec):
     assert losses[0] == losses[1]
 
 
+def test_dense_is_warmed_up_even_if_its_gradient_is_kept(start):
+    run, passes = start(), []
+    errors_of(run)
+    run.training.method.model.get_decoder().register_forward_hook(lambda *_: passes.append(1))
+    assert errors_of(run) == [0.0] * 4 and passes
+
+
 @given(st.integers(1, 700), st.sampled_from([64, 576, 16_381]), st.booleans())
 def test_a_sketch_is_linear_and_keeps_the_norm(rows, columns, low_rank):
     shape = min(rows, 2**20 // columns), columns

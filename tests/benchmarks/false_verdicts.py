@@ -1,11 +1,13 @@
 """How often training noise is called a difference. Usage: false_verdicts.py [N [OPTION=VALUE...]]
 
 Each comparison has a seed of its own, and two rows that differ only by rounding: dense, and a
-format with exact masters. The options are those of `compare`, on `tiny` by default.
+format with exact masters. The options are those of `compare`, on `tiny` by default. A Hub model
+must be in the cache.
 """
 
 import collections
 import itertools
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -18,7 +20,7 @@ RATES = "2e-4,2e-3,1e-2,3e-2"
 
 def outcome(backend, seed, lr, options):
     with tempfile.TemporaryDirectory() as out:
-        report = qr.compare(backends=backend, seed=seed, lr=lr, timing_runs=1, out=out, **options)
+        report = qr.compare(backends=backend, seeds=seed, lr=lr, timing_runs=1, out=out, **options)
     row = report.summary.iloc[1]
     if set(report.summary["status"]) != {"ok"}:
         return "failed"
@@ -42,6 +44,7 @@ def main(count=48, *pairs):
 
 
 if __name__ == "__main__":
+    os.environ["HF_HUB_OFFLINE"] = "1"  # As in a worker, before the forks' server imports anything.
     sys.path.append(str(Path(__file__).parents[1]))
     from forked import ForkedWorker
 

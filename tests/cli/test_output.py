@@ -22,9 +22,11 @@ def test_a_dry_run_lists_the_runs_and_json_then_gives_their_results(cli, monkeyp
         runs = json.loads(cli(*command, "--dry-run", "--json")[1])["runs"]
     assert not list(Path().iterdir())
 
-    status, out, err = cli(*command, "--json", "--quiet", "--order", "random", "--tolerance", 0.5)
+    with monkeypatch.context() as patch:
+        patch.setenv("FORCE_COLOR", "1")  # The bar, as on a terminal.
+        status, out, err = cli(*command, "--json", "--order", "random", "--tolerance", 0.5)
     result, table = json.loads(out), pd.read_csv("out/summary.csv")
-    assert status == 0 and "starting" not in err and result["verdict"].startswith("The weights")
+    assert status == 0 and "\x1b[" in err and result["verdict"].startswith("The weights")
     assert [list(row) for row in result["summary"]] == [list(table)] * 3
     assert [row["export_loss"] for row in result["summary"]] == pytest.approx(table["export_loss"])
     for run, row, error in zip(runs, result["summary"], (0.05, 0.05, 0.3), strict=True):
@@ -36,10 +38,11 @@ def test_a_dry_run_lists_the_runs_and_json_then_gives_their_results(cli, monkeyp
     assert max(map(len, out.partition("\n\n")[0].splitlines())) <= 80
 
 
-def test_train_takes_them_too(cli):
-    command = ["train", *QUICK, "--backend", "fp16", "--json", "--quiet"]
-    (run,) = json.loads(cli(*command, "--dry-run")[1])["runs"]
+def test_train_takes_them_too(cli, monkeypatch):
+    command = ["train", *QUICK, "--backend", "fp16", "--json"]
+    (run,) = json.loads(cli(*command, "--dry-run", "--quiet")[1])["runs"]
     assert (run["backend"], run["steps"]) == ("fp16", 4) and not list(Path().iterdir())
+    monkeypatch.setenv("FORCE_COLOR", "1")
     status, out, _ = cli(*command)
     result, stored = json.loads(out), json.loads(Path("out/run.json").read_text())
     assert status == 0 and (Path(result["model"]) / "config.json").is_file()

@@ -28,7 +28,8 @@ def results(tmp_path):
         made["heldout"]["initial_loss_sums"] = list(tokens * START)
         own = sums(loss, noise)
         made["heldout"]["export_loss_sums"] = list(own)
-        made["metrics"].update(initial_loss=START, export_loss=loss, tokens_per_s=speed)
+        made["metrics"].update(initial_loss=START, export_loss=loss, eval_loss=loss)
+        made["metrics"]["tokens_per_s"] = speed
         made["metrics"].update(peak_device_bytes=memory * 2**20, **fields.pop("more", {}))
         made["probe_seconds"] = [1.0, 1.02]
         if bend is not None:

@@ -9,7 +9,9 @@ import pytest
 
 import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.planning.scores import from_report
 from qrotary_bench.reports import display
+from qrotary_bench.reports.results_folder import ResultsFolder, default_folder
 
 RECORDED = Path(__file__).with_name("recorded")
 DENSE = {"label": "dense", "bend": 0}
@@ -105,6 +107,72 @@ def test_masters_off_the_device_are_weighed(results, masters, winner):
     verdict = qr.load_report(results("a", DENSE, ours, lora)).verdict
     assert verdict.startswith(f"Use {winner}")
     assert ("takes 120 MiB of disk for masters" in verdict) == (winner == "lora")
+
+
+def test_the_headline_says_when_masters_decided(results):
+    results.template["settings"]["master"] = "disk"
+    masters = {"more": {"master_bytes": 200 * 2**20}}
+    lora = {"label": "lora", "memory": 105, "baseline": True}
+    cases = {
+        "Use dense: .*counting masters.*b needs 20% less": (
+            DENSE,
+            {"label": "b", "memory": 80, **masters},
+        ),
+        "Use lora: it learns as well as dense, and needs less in all": ({**DENSE, **masters}, lora),
+        "Use dense: no row needs clearly less": (DENSE, {"label": "b", "memory": 99.5, "bend": 1}),
+    }
+    for number, (verdict, rows) in enumerate(cases.items()):
+        assert re.match(verdict, qr.load_report(results(str(number), *rows)).verdict)
+
+
+def test_an_emulated_time_that_set_the_steps_decides_no_loss(results):
+    results.template["settings"]["time_budget"] = 60
+    slowed = {"label": "slowed", "loss": 2.5, "memory": 50, "engine": "emulated"}
+    report = qr.load_report(results("a", DENSE, slowed))
+    assert report.summary["loss_outcome"][1] == "undecided"
+    assert report.verdict.startswith("Only dense can be judged")
+    assert any("leaves out slowed: under --time-budget" in caveat for caveat in report.caveats)
+
+
+def test_exporting_exact_weights_does_not_pass_for_learning(results):
+    packed = {"loss": 2.7, "more": {"eval_loss": 3.0}}
+    rows = {"label": "a", **packed}, {"label": "b", "memory": 50, **packed}
+    assert qr.load_report(results("a", *rows)).verdict.startswith("No run lowered")
+    qlora = {"label": "qlora", "loss": 1.5, "baseline": True, "more": {"initial_loss": 9.0}}
+    assert "5% of the 1 that dense gained" in qr.load_report(results("b", DENSE, qlora)).verdict
+
+
+def test_the_command_recalls_another_interpreter(results):
+    other = {"label": "fp16", "noise": 0.05, "own_interpreter": True}
+    assert "Add your --python" in qr.load_report(results("a", DENSE, other)).verdict
+
+
+def test_with_no_twin_a_loss_within_the_sequences_scatter_is_no_regression(results, cli):
+    old = results("old", {**DENSE, "twin": None})
+    for loss, status in ((2.003, 0), (2.1, 1)):
+        new = results(str(loss), {**DENSE, "twin": None, "loss": loss, "noise": 0.05})
+        assert cli("report", new, "--against", old)[0] == status
+
+
+@pytest.mark.parametrize("pretrained", [True, False])
+def test_pick_ranks_by_kl_where_losses_say_nothing(results, pretrained):
+    results.template["model"]["pretrained"] = pretrained
+    near = {"label": "near", "loss": 2.3, "more": {"kl": 0.001}}
+    scores, _ = from_report(str(results("a", DENSE, near, {"label": "far", "more": {"kl": 0.1}})))
+    assert (scores["far"].loss < scores["near"].loss) == pretrained
+
+
+def test_the_default_folder_follows_the_first_seed_and_a_sweep_keeps_its_own(results):
+    def shared(*seeds):
+        settings = {**results.template["settings"], "seeds": list(seeds)}
+        return {"settings": settings, **{key: results.template[key] for key in ("model", "data")}}
+
+    assert default_folder(shared(0)) == default_folder(shared(0, 1)) != default_folder(shared(1))
+    results.template["settings"]["lr"] = [1e-4, 1e-3]
+    folder = results("a", DENSE)
+    assert ResultsFolder(folder, shared(0, 1)).records
+    with pytest.raises(qr.InputError, match="Begin --seeds with 0"):
+        ResultsFolder(folder, shared(1, 2))
 
 
 def test_a_sliver_of_memory_does_not_outweigh_a_much_lower_kl():

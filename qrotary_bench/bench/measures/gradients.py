@@ -47,10 +47,14 @@ def gradient_errors(
     depths = run.method.depths()
     for names in depths:
         with run.uncompiled():  # Or another batch shape would change the graphs that are timed.
-            make = functools.partial(own if run.method.is_exact else stock, names)
-            exact = references.get(f"gradient {names}", make)
-            run.tidy()
-            found = exact if run.method.is_exact else own(names)
+            key = f"gradient {names}"
+            if run.method.is_exact:  # Made even if it is kept, since this is also the warm-up.
+                exact = found = own(names)
+                references.get(key, found.clone)
+            else:
+                exact = references.get(key, functools.partial(stock, names))
+                run.tidy()
+                found = own(names)
         squares += torch.stack([found - exact, exact]).cpu().double().square().sum(2)
         run.tidy()
     return [math.sqrt(gap / norm) for gap, norm in squares.t().tolist() if norm] if depths else []

@@ -1,1 +1,1 @@
-"""95% intervals, one file for each kind. `docs/measuring.md` has the reasoning."""
+"""95% intervals, one file for each kind. `docs/verdicts.md` has the reasoning."""

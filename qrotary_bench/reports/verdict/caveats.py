@@ -22,6 +22,13 @@ def warnings(rows: Sequence[SummaryRow]) -> list[str]:
         found.append("This is a toy model: its times are mostly overhead, and do not carry over.")
     if failed := [row.label for row in rows if row.failure]:
         found.append(f"The verdict leaves out what did not finish: {', '.join(failed)}.")
+    if slowed := [row.label for row in good if row.steps_by_emulation]:
+        found.append(
+            f"The verdict leaves out {', '.join(slowed)}: under --time-budget an emulated time "
+            "set the number of steps. Give --steps instead."
+        )
+    if outdated := [row.label for row in good if any(run.get("outdated") for run in row.chosen)]:
+        found.append(f"The code of {', '.join(outdated)} has changed since it ran.")
     if len(record["heldout"]["tokens"]) == 1:
         found.append("Losses have no interval: only one sequence is held out.")
     elif len(good) > 1 and any(len(r.chosen) == 1 and r.noise_ratio is None for r in good):
@@ -67,7 +74,7 @@ def coverage(rows: Sequence[SummaryRow]) -> list[str]:
         else:
             noisy = "This machine is noisy. " if row.drift.deviation > NOISY_DEVIATION else ""
             found.append(
-                f"{noisy}The 95% speed intervals of rows that were timed apart cover the drift "
-                f"between processes, measured at {row.drift.deviation:.1%}."
+                f"{noisy}The 95% speed intervals of rows that were timed apart cover the "
+                f"machine's drift, measured at {row.drift.deviation:.1%}."
             )
     return found

@@ -14,6 +14,7 @@ from qrotary_bench.reports.rows import SummaryRow
 _OFF_DEVICE_WEIGHT = 0.25
 _SAME_MEMORY = 1.01
 _LEAST_SHARE_OF_GAIN = 0.25  # A row that learns less is no way out for those who lack memory.
+_LEAST_GAIN = 1e-3
 
 
 class Choice(NamedTuple):
@@ -37,9 +38,7 @@ def choose(rows: Sequence[SummaryRow]) -> Choice:
     matching = [row for row in rows if outcomes[row] == "equivalent"]
     winner, smallest = lightest_of(matching, weighed=True), lightest_of(matching, weighed=False)
     enough = export_loss(leader) + (1 - _LEAST_SHARE_OF_GAIN) * leader.gain
-    below = [
-        r for r in rows if memory(r) * _SAME_MEMORY < memory(winner) and export_loss(r) < enough
-    ]
+    below = [row for row in rows if is_lighter(row, winner) and export_loss(row) < enough]
     lighter = (
         lightest_of([r for r in below if outcomes[r] != "worse"] or below, False) if below else None
     )
@@ -47,18 +46,23 @@ def choose(rows: Sequence[SummaryRow]) -> Choice:
     ahead = (
         outcomes[best] == "undecided" and export_loss(best) < export_loss(leader) - leader.allowance
     )
-    passed = smallest if memory(smallest) * _SAME_MEMORY < memory(winner) else None
+    passed = smallest if is_lighter(smallest, winner) else None
     return Choice(leader, winner, lighter, best if ahead else None, passed)
 
 
 def has_learned(row: SummaryRow) -> bool:
     """Whether its held-out loss fell, by more than the choice of sequences explains."""
-    parts = [record["heldout"] for record in row.chosen]
-    if row.gain <= 0 or not all("initial_loss_sums" in part for part in parts):
-        return row.gain > 0
-    changes = [np.subtract(part["export_loss_sums"], part["initial_loss_sums"]) for part in parts]
-    change = loss_gap([np.mean(changes, axis=0)], parts[0]["tokens"], noise_ratio=0.0).interval()
-    return not change.covers(0)
+    start, margin = (row.reference or row).chosen[0]["heldout"], 0.0
+    if "initial_loss_sums" in start:
+        end = np.mean([record["heldout"]["export_loss_sums"] for record in row.chosen], axis=0)
+        change = loss_gap([end - start["initial_loss_sums"]], start["tokens"], 0.0).interval()
+        margin = 0.0 if change.high is None else change.high - change.value
+    return row.gain > max(_LEAST_GAIN, margin)
+
+
+def loss_counts(leader: SummaryRow) -> bool:
+    """Whether the losses beside this leader's say anything about fine-tuning."""
+    return leader.chosen[0]["model"]["pretrained"] and has_learned(leader)
 
 
 def bend(row: SummaryRow) -> tuple[float, float]:
@@ -73,6 +77,10 @@ def export_loss(row: SummaryRow) -> float:
 
 def memory(row: SummaryRow) -> float:
     return row.metric("peak_device_bytes") or 0.0
+
+
+def is_lighter(row: SummaryRow, other: SummaryRow) -> bool:
+    return memory(row) * _SAME_MEMORY < memory(other)
 
 
 def off_device(row: SummaryRow) -> float:

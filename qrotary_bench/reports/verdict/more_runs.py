@@ -37,9 +37,11 @@ def to_decide(
     unused = (seed for seed in itertools.count() if seed not in seeds)
     changes = {"seeds": [*seeds, *itertools.islice(unused, count - gap.seeds)]}
     records = [record for each in rows for record in each.records]
+    if any(record.get("own_interpreter") for record in records):
+        text += " Add your --python to the command."
     if sequences == gap.sequences:
         again = command(records, row.tolerance, {**changes, "out": str(folder)})
-        return f"{text} This keeps the runs that are made:", again
+        return f"{text} Unless the code has changed, this keeps the runs so far:", again
     again = command(records, row.tolerance, {**changes, "eval_sequences": sequences})
     return f"{text} Other sequences make every run anew:", again
 

@@ -11,8 +11,9 @@ from qrotary_bench.reports.verdict.choice import (
     bend,
     choose,
     export_loss,
-    has_learned,
+    is_lighter,
     lightest_of,
+    loss_counts,
     memory,
     off_device,
 )
@@ -34,14 +35,16 @@ class Verdict(NamedTuple):
 
 
 def verdict(rows: Sequence[SummaryRow], folder: Path) -> Verdict:
-    good = [row for row in rows if not row.failure]
+    good = [row for row in rows if not row.failure and not row.steps_by_emulation]
+    left_out = any(row.steps_by_emulation for row in rows if not row.failure)
+    state = "can be judged" if left_out else "finished"
     if not good:
-        return Verdict("No run finished, so there is no verdict.")
+        return Verdict(f"No run {state}, so there is no verdict.")
     if len(good) == 1:
         (row,) = good
         change = f"{row.metric('initial_loss'):.3f} to {export_loss(row):.3f}"
         return Verdict(
-            f"Only {row.label} finished: held-out loss went from {change} in {size(memory(row))}."
+            f"Only {row.label} {state}: held-out loss went from {change} in {size(memory(row))}."
         )
     choice = choose(good)
     if reason := _why_loss_says_nothing(good, choice.leader):
@@ -61,29 +64,34 @@ def verdict(rows: Sequence[SummaryRow], folder: Path) -> Verdict:
 
 
 def _why_loss_says_nothing(rows: Sequence[SummaryRow], leader: SummaryRow) -> str | None:
-    start = min(row.metric("initial_loss") or 0 for row in rows)
     ending = "so no row is recommended for its loss."
-    if min(map(export_loss, rows)) >= start:
+    if loss_counts(leader):
+        return None
+    if all(row.gain <= 0 for row in rows):
         return f"No run lowered the held-out loss, {ending} Try other rates with --lr."
     if not leader.chosen[0]["model"]["pretrained"]:
         return f"The weights are random, {ending}"
-    if not has_learned(leader):
-        return (
-            f"{leader.label} did not clearly lower the held-out loss, and no row clearly beat it, "
-            f"{ending} Try more --steps or --eval-sequences, or other rates with --lr."
-        )
-    return None
+    return (
+        f"{leader.label} did not clearly lower the held-out loss, and no row clearly beat it, "
+        f"{ending} Try more --steps or --eval-sequences, or other rates with --lr."
+    )
 
 
 def _advice(choice: Choice, rows: Sequence[SummaryRow]) -> str:
     leader, winner = choice.leader, choice.winner
     if winner is not leader:
-        return f"Use {winner.label}: it learns as well as {leader.label}, in less memory."
+        less = memory(winner) < memory(leader)
+        how = "in less memory" if less else "and needs less in all, counting masters"
+        return f"Use {winner.label}: it learns as well as {leader.label}, {how}."
+    if choice.passed_over:
+        return (
+            f"Use {winner.label}: of those that learn best, it needs the least, counting masters."
+        )
     if all(row is leader or row.outcome_over(leader) == "worse" for row in rows):
         return f"Use {winner.label}: every other row ends with a higher loss."
-    if any(memory(row) < memory(winner) for row in rows):
+    if any(is_lighter(row, winner) for row in rows):
         return f"Use {winner.label} if it fits: no row that needs less is shown to learn as well."
-    return f"Use {winner.label}: it needs the least memory, and no row is shown to learn better."
+    return f"Use {winner.label}: no row needs clearly less memory, or is shown to learn better."
 
 
 def _rival(choice: Choice, rows: Sequence[SummaryRow]) -> SummaryRow:
@@ -101,11 +109,12 @@ def _cost(choice: Choice, rows: Sequence[SummaryRow]) -> str:
 def _certainty(choice: Choice, rows: Sequence[SummaryRow]) -> str:
     leader, winner, rival = choice.leader, choice.winner, _rival(choice, rows)
     seeds, sequences = len(winner.chosen), len(winner.chosen[0]["heldout"]["tokens"])
+    scale = leader.reference or leader
     basis = f"{_counted(seeds, 'seed')} and {_counted(sequences, 'held-out sequence')}"
     return (
         f"On {basis}, beside {rival.label}, it {_loss(winner, rival)}. Losses within "
         f"{leader.allowance:.2g} count as equivalent: {leader.tolerance * 100:g}% of the "
-        f"{leader.gain:.2g} that {leader.label} gained."
+        f"{max(0.0, scale.gain):.2g} that {scale.label} gained."
     )
 
 
@@ -115,7 +124,7 @@ def _alternatives(choice: Choice) -> list[str]:
     if challenger:
         found.append(f"{challenger.label} may be better: it {_loss(challenger, leader)}.")
     if passed_over and passed_over is not lighter:
-        found.append(f"{passed_over.label} learns as well, but {_costs(passed_over, winner)}.")
+        found.append(f"{passed_over.label} learns as well. It {_costs(passed_over, winner)}.")
     if lighter:
         found.append(
             f"If {size(memory(winner))} do not fit, {lighter.label} {_costs(lighter, winner)}. "
