@@ -46,7 +46,9 @@ def remarks(summary: pd.DataFrame) -> list[str]:
             labels.setdefault(sentence, []).append(label)
     notes: dict[str, list[str]] = {}
     for sentence, names in labels.items():
-        notes.setdefault(", ".join(dict.fromkeys(names)), []).append(sentence)
+        everyone = len(set(names)) == len(summary) > 3
+        who = "Every row" if everyone else ", ".join(dict.fromkeys(names))
+        notes.setdefault(who, []).append(sentence)
     return [printable(f"{names}: {' '.join(sentences)}") for names, sentences in notes.items()]
 
 
