@@ -78,6 +78,13 @@ def test_dense_is_warmed_up_even_if_its_gradient_is_kept(start):
     assert errors_of(run) == [0.0] * 4 and passes
 
 
+def test_held_out_batches_are_no_part_of_the_peak(start):
+    plain = measured(start(steps=1))["metrics"]["peak_device_bytes"]
+    run = start(steps=1)
+    assert run.training.task.held_out("validation", 1)
+    assert measured(run)["metrics"]["peak_device_bytes"] == plain
+
+
 @given(st.integers(1, 700), st.sampled_from([64, 576, 16_381]), st.booleans())
 def test_a_sketch_is_linear_and_keeps_the_norm(rows, columns, low_rank):
     shape = min(rows, 2**20 // columns), columns

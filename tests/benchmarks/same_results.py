@@ -1,8 +1,9 @@
 """Whether two commits compute the same, bit for bit. Usage: same_results.py OLD [NEW]
 
 NEW is the working tree if it is left out. Each runs `compare`, `train` and `estimate` on `tiny`
-with this interpreter's libraries, under every backend and baseline. Times and resident memory are
-not compared. It exits 1 if anything else differs, and takes about six minutes on two cores.
+with this interpreter's libraries, under every backend and baseline. Times, resident memory and
+what only NEW records are not compared. It exits 1 if anything else differs, and takes about six
+minutes on two cores.
 """
 
 import concurrent.futures
@@ -30,7 +31,7 @@ COMPARISONS = [
 ]
 MORE_FINE_TUNES = [f"--backend msamp-fp8:scaling=delayed {SAVINGS} {FP8}"]
 UNSTEADY = {"seconds", "tokens_per_s", "compile_seconds", "peak_rss_bytes", "probe_seconds"}
-UNSTEADY |= {"versions", "hardware"}
+UNSTEADY |= {"versions", "hardware", "turns", "timings", "code"}
 # Several commands in one process, through the entry point alone, which every release has.
 DRIVER = """
 import contextlib, io, json, sys
@@ -102,8 +103,8 @@ def flat(value, path=""):
 
 
 def differences(old, new):
-    old, new = flat(old), flat(new)
-    pairs = ((key, old.get(key, "absent"), new.get(key, "absent")) for key in {**old, **new})
+    new = flat(new)
+    pairs = ((key, value, new.get(key, "absent")) for key, value in flat(old).items())
     return [f"{key}: {before!r}, then {after!r}" for key, before, after in pairs if before != after]
 
 

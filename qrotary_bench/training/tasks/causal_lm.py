@@ -95,7 +95,6 @@ class CausalLm:
         self.weights, self._seq_len, self._data = weights, seq_len, data
         self._precision, self._chunked, self._sized_for = precision, chunked, sized_for
         self.split = functools.cache(self._open_split)
-        self.held_out = functools.cache(lambda split, size: self.split(split).in_order(size))
 
     def loss(self, model: Any) -> NextTokenLoss:
         loss = NextTokenLoss(model, self._precision, self._chunked, self._sized_for)
@@ -107,6 +106,10 @@ class CausalLm:
 
     def training_batch(self, seed: int, start: int, size: int) -> Batch:
         return self.split("train").shuffled(seed, start, size)
+
+    def held_out(self, split: str, size: int) -> list[Batch]:
+        """Made anew each time: kept, they would count in a CPU's peak."""
+        return self.split(split).in_order(size)
 
     def largest_batch(self, size: int) -> Batch:
         """No padding, and a loss on every token."""
