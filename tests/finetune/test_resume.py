@@ -1,5 +1,6 @@
 """However a run is cut off, it goes on to the same weights, bit for bit."""
 
+import contextlib
 import json
 import os
 import random
@@ -84,9 +85,13 @@ def test_a_second_process_is_refused(cli, command):
         status, _, err = cli(*command)
         assert status == 2 and "Another process" in err
     finally:
-        wait_for(
-            lambda: os.kill(first.pid, signal.SIGCONT) or first.join(0.2) or not first.is_alive()
-        )
+        with contextlib.suppress(ProcessLookupError):  # It may end between two signals.
+            wait_for(
+                lambda: (
+                    os.kill(first.pid, signal.SIGCONT) or first.join(0.2) or not first.is_alive()
+                )
+            )
+    first.join(30)
     assert first.exitcode == 0
 
 
