@@ -1,5 +1,6 @@
 """Where a run computes, and in which precision."""
 
+import os
 import re
 from typing import NamedTuple
 
@@ -51,6 +52,14 @@ class Placement(NamedTuple):
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def local_device() -> torch.device:
+    """The default one, which under torchrun is this rank's GPU, unless the user has chosen one."""
+    device, rank = default_device(), int(os.environ.get("LOCAL_RANK", 0))
+    if device.type == "cpu" or rank < 1 or torch.cuda.current_device():
+        return device
+    return torch.device("cuda", rank % torch.cuda.device_count())
 
 
 def is_present(device: torch.device) -> bool:

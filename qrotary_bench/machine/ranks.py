@@ -77,8 +77,15 @@ def joined(device: torch.device, timeout: float) -> Iterator[Ranks]:
         dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
     try:
         yield Ranks(device)
-    finally:
-        dist.destroy_process_group()
+    except BaseException:
+        # NCCL's orderly end waits for the other ranks, which may be waiting for this one.
+        (
+            dist.distributed_c10d._abort_process_group
+            if backend == "nccl"
+            else dist.destroy_process_group
+        )()
+        raise
+    dist.destroy_process_group()
 
 
 def fingerprint(content: bytes | memoryview) -> int:

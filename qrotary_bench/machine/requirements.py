@@ -42,6 +42,8 @@ def gpu_problem(device: torch.device, capability: tuple[int, int] = (0, 0)) -> s
         need += " of compute capability {}.{} or more".format(*capability)
     if device.type != "cuda" or not torch.cuda.is_available():
         return f"it needs {need}. {remedy}"
-    if torch.cuda.get_device_capability(device) < capability:
+    # ROCm reports a gfx number as the capability, and that says nothing about FP8.
+    lacks_fp8 = bool(torch.version.hip) and capability >= (8, 9)
+    if lacks_fp8 or torch.cuda.get_device_capability(device) < capability:
         return f"it needs {need}, not {torch.cuda.get_device_name(device)}. {remedy}"
     return None

@@ -10,7 +10,7 @@ import torch
 
 from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.errors import InputError, check_choice
-from qrotary_bench.machine.devices import default_device
+from qrotary_bench.machine.devices import local_device
 from qrotary_bench.models.export import write_model
 from qrotary_bench.models.hub import model_folder
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
@@ -35,7 +35,8 @@ def load_rotary(
     """Load a causal language model from the Hub or a folder, packing as it goes.
 
     Returns the model, in training mode, and its rotation. `options` are those of `rotate`, and
-    `device` is CUDA if there is one. `revision` pins a Hub model. With disk masters, blocks that
+    `device` is CUDA if there is one, and under torchrun this rank's GPU.
+    `revision` pins a Hub model. With disk masters, blocks that
     have not trained are read from the checkpoint, so leave it in place.
     """
     for option in options:
@@ -45,7 +46,7 @@ def load_rotary(
     settings, backends = RotationSettings(**options), as_backend_map(backend)
     folder = model_folder(os.fspath(name_or_path), True, trust_remote_code, revision)
     weights = PretrainedWeights(folder, dtype, trust_remote_code)
-    model = weights.skeleton(device or default_device())
+    model = weights.skeleton(device or local_device())
     driver = RotationDriver(RotaryModel(model, backends, settings), calibration, weights)
     return model.train(), Rotation(driver)
 

@@ -1,10 +1,13 @@
+import contextlib
+
 import pytest
 import torch
 
 import qrotary_bench as qr
-from qrotary_bench.machine.devices import Placement
+from qrotary_bench.machine.devices import Placement, local_device
 from qrotary_bench.machine.precision import Precision
-from qrotary_bench.machine.ranks import own_device
+from qrotary_bench.machine.ranks import joined, own_device
+from qrotary_bench.machine.requirements import gpu_problem
 
 
 @pytest.mark.parametrize("name", ["fp32", "bf16", "fp16"])
@@ -30,3 +33,42 @@ def test_under_torchrun_each_rank_takes_its_own_gpu(monkeypatch):
     assert (own_device("cuda"), own_device("cpu")) == ("cuda:1", "cpu")
     with pytest.raises(qr.InputError, match="its own GPU"):
         own_device("cuda:0")
+
+
+@pytest.mark.parametrize(
+    ("rank", "gpus", "current", "device"),
+    [(0, 4, 0, "cuda"), (2, 4, 0, "cuda:2"), (2, 1, 0, "cuda:0"), (2, 4, 3, "cuda")],
+)
+def test_the_library_loads_onto_its_ranks_gpu(rank, gpus, current, device, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", str(rank))
+    for name, answer in {
+        "is_available": 1,
+        "device_count": gpus,
+        "current_device": current,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    assert local_device() == torch.device(device)
+
+
+def test_an_amd_gpus_number_is_not_taken_for_fp8_hardware(monkeypatch):
+    answers = {"is_available": True, "get_device_capability": (9, 0), "get_device_name": "MI250"}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *device, answer=answer: answer)
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    problem, gpu = gpu_problem.__wrapped__, torch.device("cuda")
+    assert "not MI250" in problem(gpu, (8, 9)) and problem(gpu) is None
+
+
+@pytest.mark.parametrize(("error", "end"), [(None, "destroyed"), (KeyError, "aborted")])
+def test_a_rank_that_fails_does_not_wait_for_the_others(error, end, monkeypatch):
+    calls, dist = [], torch.distributed
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(dist, "init_process_group", lambda *args, **options: None)
+    monkeypatch.setattr(dist, "destroy_process_group", lambda: calls.append("destroyed"))
+    monkeypatch.setattr(
+        dist.distributed_c10d, "_abort_process_group", lambda: calls.append("aborted")
+    )
+    with contextlib.suppress(KeyError), joined(torch.device("cuda:1"), 1):
+        if error:
+            raise error
+    assert calls == [end]

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.engines.base import Engine, Matrix
-from qrotary_bench.backends.fp8.window import AmaxWindow
+from qrotary_bench.backends.engines.vendors.device_guard import on_its_device
+from qrotary_bench.backends.fp8.window import AmaxWindow, tainted
 from qrotary_bench.backends.packed import Packed
 from qrotary_bench.machine.requirements import gpu_problem, import_problem
 
@@ -28,18 +29,22 @@ class MsampVendor(Engine):
             return None
         return "MS-AMP uses its FP8 GEMM only on an H100; here it dequantizes and multiplies."
 
+    @on_its_device
     def pack(self, backend: Any, weight: Tensor) -> Packed:
         cast = _cast(weight.float(), "kfloat8_e4m3", None)
         return cast.value, cast.meta.scale_inv
 
+    @on_its_device
     def unpack(self, weight: Matrix, dtype: torch.dtype) -> Tensor:
         return _weight(weight.packed).float().to(dtype)
 
+    @on_its_device
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         cast = _cast(x, "kfloat8_e4m3", weight.input_window)
         out = _gemm(_weight(weight.packed), cast, x.dtype)
         return out if bias is None else out.add_(bias)
 
+    @on_its_device
     def input_grad(self, grad: Tensor, weight: Matrix) -> Tensor:
         cast = _cast(grad, "kfloat8_e5m2", weight.grad_window)
         transposed = _weight(weight.packed).fp8_transpose()
@@ -69,4 +74,7 @@ def _cast(x: Tensor, format_name: str, window: AmaxWindow | None) -> Any:
 
     meta = ScalingMeta(getattr(Dtypes, format_name), scale=window.scale_for(x) if window else None)
     with ScalingMeta.in_time_scaling_context(window is None):
-        return ScalingTensor(TypeCast.cast_to_fp8(x.contiguous(), meta), meta)
+        codes = TypeCast.cast_to_fp8(x.contiguous(), meta)
+    if window is None:  # MS-AMP saturates an infinity, and keeps its old scale.
+        meta.scale_inv.copy_(tainted(meta.scale_inv, meta.amax[0]))
+    return ScalingTensor(codes, meta)

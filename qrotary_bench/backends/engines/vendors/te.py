@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.engines.base import Engine, Matrix
-from qrotary_bench.backends.fp8.window import AmaxWindow
-from qrotary_bench.backends.packed import Packed
+from qrotary_bench.backends.engines.vendors.device_guard import on_its_device
+from qrotary_bench.backends.fp8.window import AmaxWindow, tainted
+from qrotary_bench.backends.packed import Packed, amax
 from qrotary_bench.backends.padding import cropped, padded
 from qrotary_bench.machine.requirements import gpu_problem, import_problem
 
@@ -27,6 +28,7 @@ class TeVendor(Engine):
     span = "tensor"
     multiple = 16
     grad_format = "kFloat8E5M2"
+    inverse_name = "_scale_inv"
 
     def serves(self, backend: Any) -> bool:
         return backend.name == "te-fp8" and backend.rounding.span == self.span
@@ -35,20 +37,27 @@ class TeVendor(Engine):
         problem = gpu_problem(device, (8, 9)) or import_problem(_LIBRARY)
         return problem or _recipe_problem(self.span == "block")
 
+    def caveat(self, backend: Any, device: torch.device) -> str | None:
+        return "The time includes a pass of ours over each operand, which finds NaN and infinity."
+
+    @on_its_device
     def pack(self, backend: Any, weight: Tensor) -> Packed:
         cast = self._cast(weight.float(), "kFloat8E4M3", None)
         return cropped(cast._data, *weight.shape), cast._scale_inv.reshape(())
 
+    @on_its_device
     def unpack(self, weight: Matrix, dtype: torch.dtype) -> Tensor:
         values = self._weight(weight.packed, torch.float32).dequantize()
         return cropped(values, *weight.shape).to(dtype)
 
+    @on_its_device
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         cast = self._cast(x, "kFloat8E4M3", weight.input_window)
         out = _gemm(self._weight(weight.packed, x.dtype), cast, out_dtype=x.dtype)
         out = cropped(out, len(x), weight.shape[0])
         return out if bias is None else out.add_(bias)
 
+    @on_its_device
     def input_grad(self, grad: Tensor, weight: Matrix) -> Tensor:
         wrapped = self._weight(weight.packed, grad.dtype)
         cast = self._cast(grad, self.grad_format, weight.grad_window)
@@ -61,7 +70,11 @@ class TeVendor(Engine):
     def _cast(self, x: Tensor, format_name: str, window: AmaxWindow | None) -> Any:
         scale = window.scale_for(x) if window else None
         quantizer = self._quantizer(getattr(_te().DType, format_name), x.device, scale)
-        return quantizer(padded(x, self.multiple, self.multiple))
+        cast = quantizer(padded(x, self.multiple, self.multiple))
+        if window is None:  # It saturates an infinity at a scale of 1, and does not show its amax.
+            inverse = getattr(cast, self.inverse_name)
+            inverse.copy_(tainted(inverse, amax(x)))
+        return cast
 
     def _quantizer(self, fp8: Any, device: torch.device, scale: Tensor | None) -> Any:
         if scale is None:
@@ -88,7 +101,9 @@ class TeBlockVendor(TeVendor):
     span = "block"
     multiple = 128
     grad_format = "kFloat8E4M3"
+    inverse_name = "_rowwise_scale_inv"
 
+    @on_its_device
     def pack(self, backend: Any, weight: Tensor) -> Packed:
         values = padded(weight.float(), 128, 128)
         cast = _block_quantizer(dimensions=2)(values)
