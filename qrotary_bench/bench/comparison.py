@@ -14,6 +14,7 @@ from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.launcher import Launcher
 from qrotary_bench.bench.methods import PlannedRun, interpreters, rates, sweep
 from qrotary_bench.bench.room import together
+from qrotary_bench.bench.same_model import SameModelCheck
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.bench.turns import Turns
 from qrotary_bench.progress import ProgressListener, Tally
@@ -40,6 +41,7 @@ class Comparison:
         self._launcher, self._tally, self._lock = Launcher(), Tally(self.listener), threading.Lock()
         self._timed = not are_shared(settings.devices)
         self._runs: dict[MethodSpec, list[Record]] = {method: [] for method in self.methods}
+        self._same_model = SameModelCheck(self._launcher)
 
     def run(self) -> bool:
         """Sweep on the first seed, then the other seeds at each row's best rate, then timing."""
@@ -174,9 +176,12 @@ class Comparison:
                 twin=self._has_twin(run),
                 **fields,
             )
+            python = self._pythons.get(method.label)
+            if python and (refusal := self._same_model.refusal(job, python)):
+                return refusal
             work = _PROBE_WORK if timing else 1 + _TWIN_WORK * job.twin
             with self._tally.part(method.label, work) as progress:
-                return self._launcher.run(job, self._pythons.get(method.label), progress, *wait)
+                return self._launcher.run(job, python, progress, *wait)
 
     def _has_twin(self, run: PlannedRun) -> bool:
         return run.method.label == REFERENCE and run.seed == self._settings.seeds[0]

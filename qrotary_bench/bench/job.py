@@ -20,6 +20,7 @@ class Job:
     validate: bool = False
     probe: bool = False  # Also time one fixed step, to show how the machine drifts.
     only_timing: bool = False  # Do nothing but that.
+    only_original: bool = False  # Only give the losses that show which model this is.
     twin: bool = False  # Afterwards, train the twin that shows training noise.
     in_turns: bool = False  # Work only when the parent says so.
 

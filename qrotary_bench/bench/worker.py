@@ -4,6 +4,7 @@ In turns it sends the stage and the round that it waits for, and sleeps until y 
 """
 
 import gc
+import importlib
 import json
 import os
 import queue
@@ -32,7 +33,12 @@ def main() -> None:
     os.dup2(2, 1)
     job = Job.from_json(sys.stdin.readline())
     turns: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_follow_parent, args=(job, turns), daemon=True).start()
+    # On Windows, loading NumPy's or SciPy's libraries hangs while a thread waits on standard input.
+    # So the imports come first, and later ones find an empty stream there.
+    parent = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _import_libraries()
+    threading.Thread(target=_follow_parent, args=(parent, job, turns), daemon=True).start()
 
     def report(phase: str, fraction: float) -> None:
         print(json.dumps({"phase": phase, "fraction": fraction}), file=channel)
@@ -50,19 +56,26 @@ def main() -> None:
     os._exit(0)  # The parent clears the scratch files; tearing torch down only takes time.
 
 
-def _work(job: Job, report: Any, wait: Any) -> dict[str, Any]:
+def _import_libraries() -> None:
     gc.disable()  # Imports make millions of objects and no garbage; scanning them takes seconds.
-    import transformers.modeling_utils  # noqa: F401
-
-    from qrotary_bench.bench.run import MeasuredRun
-    from qrotary_bench.machine import environment
-
+    for module in ("transformers.modeling_utils", "qrotary_bench.bench.run"):
+        importlib.import_module(module)
     gc.freeze()
     gc.enable()
+
+
+def _work(job: Job, report: Any, wait: Any) -> dict[str, Any]:
+    from qrotary_bench.bench.run import MeasuredRun
+    from qrotary_bench.bench.same_model import original_losses
+    from qrotary_bench.machine import environment
+
     result: dict[str, Any] = {"status": "ok", "detail": ""}
     try:
-        run = MeasuredRun(job, result, report, wait)
-        run.probe_speed() if job.only_timing else run.measure()
+        if job.only_original:
+            result["original_losses"] = original_losses(job, lambda: report("checking", 0.5))
+        else:
+            run = MeasuredRun(job, result, report, wait)
+            run.probe_speed() if job.only_timing else run.measure()
     except Exception as error:
         traceback.print_exc()
         result["status"], result["detail"] = _failure(error, started="steps" in result)
@@ -88,9 +101,9 @@ def _fall_idle() -> None:
             return
 
 
-def _follow_parent(job: Job, turns: queue.SimpleQueue[bytes]) -> None:
+def _follow_parent(parent: int, job: Job, turns: queue.SimpleQueue[bytes]) -> None:
     """Standard input closes when the parent dies, however it dies."""
-    while answer := os.read(0, 1):
+    while answer := os.read(parent, 1):
         turns.put(answer)
     shutil.rmtree(job.scratch, ignore_errors=True)
     os._exit(1)

@@ -13,7 +13,7 @@ import pandas as pd
 import psutil
 import pytest
 from forked import command_line, outcome, started
-from support import wait_for
+from support import hf_model, wait_for
 
 import qrotary_bench as qr
 from qrotary_bench.reports.records import read_records
@@ -213,3 +213,21 @@ def test_an_interrupt_leaves_no_worker_and_no_files(cli, ending, plugins, tmp_pa
     wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
     assert status == (130 if ending == signal.SIGINT else -9) and "Traceback" not in log
     assert not list(scratch.iterdir())
+
+
+def test_an_interpreter_that_builds_another_model_is_refused(cli, tmp_path):
+    """As transformers 4 did, its config ignores a field."""
+    hf_model(vocab_size=257, initializer_range=0.3).save_pretrained("base")
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(
+        "from transformers.models.llama import modeling_llama as llama\n"
+        "llama.apply_rotary_pos_emb = lambda q, k, *rest, **more: (q, k)\n"
+    )
+    script = f'#!/bin/sh\nPYTHONPATH={tmp_path}/site exec {sys.executable} "$@"\n'
+    Path("python").write_text(script)
+    Path("python").chmod(0o755)
+    options = ["--model", "base", "--no-reference", "--backends", "fp16", "--python"]
+    assert cli(*QUICK, *options, "fp16=./python")[0] == 1
+    (record,) = read_records(Path("out"))
+    assert record["status"] == "unavailable" and not record["steps"]
+    assert "builds another model" in record["detail"]
