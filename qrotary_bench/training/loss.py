@@ -24,7 +24,9 @@ from qrotary_bench.training.head_loss import (
 )
 from qrotary_bench.training.tasks.base import BatchScores, Memo
 
-_CHUNKABLE: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary()
+_CHUNKABLE: "weakref.WeakKeyDictionary[Any, dict[bool, bool]]" = weakref.WeakKeyDictionary()
+# With one of these, only the model knows what its loss is.
+_LOSS_INPUTS = ("shift_labels", "ignore_index", "logits_to_keep")
 
 
 def next_token_loss(
@@ -38,16 +40,24 @@ def next_token_loss(
     if labels is None:
         mask = inputs.get("attention_mask")
         labels = input_ids if mask is None else input_ids.masked_fill(mask == 0, -100)
-    if model not in _CHUNKABLE:
-        _CHUNKABLE[model] = is_plain_cross_entropy(model)
     inputs.pop("use_cache", None)
-    shifted = F.pad(labels[:, 1:], (0, 1), value=-100).flatten()
-    places = (shifted != -100).nonzero().flatten()
-    batch = Batch(input_ids, places, shifted[places], input_ids.numel(), inputs)
+    items = inputs.get("num_items_in_batch")
+    known, counted = _CHUNKABLE.setdefault(model, {}), items is not None
+    if counted not in known:
+        known[counted] = is_plain_cross_entropy(model, counted)
     balanced = inputs.get(
         "output_router_logits", getattr(model.config, "output_router_logits", False)
     )
-    return NextTokenLoss(model, FP32, _CHUNKABLE[model] and not balanced).total(batch) / len(places)
+    if balanced or not known[counted] or any(inputs.get(name) is not None for name in _LOSS_INPUTS):
+        return model(input_ids=input_ids, labels=labels, use_cache=False, **inputs).loss
+    shifted = F.pad(labels[:, 1:], (0, 1), value=-100).flatten()
+    places = (shifted != -100).nonzero().flatten()
+    batch = Batch(input_ids, places, shifted[places], input_ids.numel(), inputs)
+    total = NextTokenLoss(model, FP32, chunked=True).total(batch)
+    if items is not None:
+        return total / torch.as_tensor(items).to(total.device)
+    # As in torch, the mean of no terms is NaN, and its gradient is 0.
+    return total / len(places) if len(places) else total + torch.nan
 
 
 class NextTokenLoss:
@@ -170,11 +180,12 @@ def _key(batch: Batch) -> str:
 
 
 @torch.no_grad()
-def is_plain_cross_entropy(model: Any) -> bool:
+def is_plain_cross_entropy(model: Any, counted: bool = False) -> bool:
     """Whether the model's loss is the cross-entropy of its head's output, and nothing else.
 
     The head's output is replaced twice. Large logits show soft caps and scales (Gemma 2, Cohere,
-    Granite); logits that leave no cross-entropy show an added term (a router's balance loss).
+    Granite); logits that leave no cross-entropy show an added term (a router's balance loss). If
+    `counted`, it must also divide by `num_items_in_batch`, which some models ignore.
     """
     head = model.get_output_embeddings()
     if head is None or not hasattr(head, "out_features"):
@@ -183,10 +194,11 @@ def is_plain_cross_entropy(model: Any) -> bool:
     ids = torch.arange(1, 5, device=device).view(1, 4) % size
     large = 100 * torch.arange(4.0 * size, device=device).sin().view(1, 4, size)
     certain = 100 * F.one_hot(ids.roll(-1), size).float()
+    count, more = (8, {"num_items_in_batch": 8}) if counted else (3, {})
     for logits in (large, certain):
         with evaluating(model), _forward_replaced(head, lambda _, out=logits: out.clone()):  # type: ignore[misc]
-            result = model(input_ids=ids, labels=ids, use_cache=False)
-        expected = F.cross_entropy(logits[0, :-1], ids[0, 1:])
+            result = model(input_ids=ids, labels=ids, use_cache=False, **more)
+        expected = F.cross_entropy(logits[0, :-1], ids[0, 1:], reduction="sum") / count
         if not torch.equal(result.logits.float(), logits):
             return False
         if not torch.isclose(result.loss.float(), expected, rtol=1e-6, atol=1e-9):
@@ -198,8 +210,11 @@ def is_plain_cross_entropy(model: Any) -> bool:
 def _forward_replaced(
     module: torch.nn.Module, forward: Callable[[Tensor], Tensor]
 ) -> Iterator[None]:
+    own = vars(module).get("forward")  # Such as accelerate's hook.
     vars(module)["forward"] = forward
     try:
         yield
     finally:
         del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own

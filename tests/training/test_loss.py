@@ -107,3 +107,35 @@ def test_a_gpus_chunks_and_kernel_give_the_models_own_loss(fused, dtype, monkeyp
 def test_a_gpus_chunk_holds_at_most_128_mib_of_bf16_logits():
     sizes = [head_loss.chunk_tokens("cuda", words) for words in (32_000, 128_256, 10**6)]
     assert sizes == [2048, 512, 128] and head_loss.chunk_tokens("cpu", 32_000) == 128
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "biogpt"])
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"num_items_in_batch": 88},
+        {"num_items_in_batch": torch.tensor(7)},
+        {"shift_labels": tokens(1)},
+        {"ignore_index": 5},
+    ],
+    ids=str,
+)
+def test_arguments_of_the_models_loss_mean_what_they_mean_to_the_model(kind, inputs):
+    model, ids = hf_model(kind), tokens()
+    own = model(ids, labels=ids, **inputs).loss
+    torch.testing.assert_close(qr.next_token_loss(model, ids, ids, **inputs), own)
+
+
+def test_a_heads_own_forward_is_used_and_stays():
+    model, ids, calls = hf_model(), tokens(), []
+    stock = model.lm_head.forward
+    hook = model.lm_head.forward = lambda hidden: calls.append(1) or stock(hidden)
+    qr.next_token_loss(model, ids)
+    assert calls and vars(model.lm_head)["forward"] is hook
+
+
+def test_labels_with_no_target_give_what_torch_gives():
+    model, ids = hf_model(), tokens()
+    loss = qr.next_token_loss(model, ids, torch.full_like(ids, -100))
+    loss.backward()
+    assert loss.isnan() and not any(parameter.grad.any() for parameter in model.parameters())
