@@ -17,7 +17,7 @@ from qrotary_bench.text_files import read_text
 
 T = TypeVar("T")
 
-_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+_EXPONENTS = {"": 0, "k": 3, "m": 6, "b": 9}
 
 
 def option(
@@ -26,13 +26,15 @@ def option(
     *,
     choices: Iterable[str] = (),
     minimum: float = 1,
+    maximum: float = math.inf,
     recorded: bool = True,
 ) -> Any:
-    """A field. `minimum` applies to whole numbers; others must be above 0, unless it is 0.
+    """A field. The bounds are for whole numbers; others must be above 0, unless `minimum` is 0.
 
     An option is not `recorded` if it only says which runs to make, or where and when to write.
     """
-    metadata = {"help": help, "choices": tuple(choices), "minimum": minimum, "recorded": recorded}
+    bounds = {"minimum": minimum, "maximum": maximum}
+    metadata = {"help": help, "choices": tuple(choices), "recorded": recorded, **bounds}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -136,7 +138,7 @@ def _item(field: dataclasses.Field[Any], value: Any) -> Any:
             check_choice(name, text, choices)
         return text
     match = re.fullmatch(r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d+)?)([kmb]?)", text.lower())
-    number = float(match[1].replace("_", "")) * _MULTIPLES[match[2]] if match else math.nan
+    number = _number(match[1].replace("_", ""), match[2]) if match else math.nan
     if kind is float:
         zero = field.metadata["minimum"] == 0
         if not (0 < number < math.inf or (zero and number == 0)) or (match and match[2]):
@@ -146,4 +148,13 @@ def _item(field: dataclasses.Field[Any], value: Any) -> Any:
     if not number.is_integer() or number < field.metadata["minimum"]:
         least = field.metadata["minimum"]
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if number > field.metadata["maximum"]:
+        most = field.metadata["maximum"]
+        raise InputError(f"{name} may be at most {most:,}, not {value!r}.")
     return int(number)
+
+
+def _number(digits: str, multiple: str) -> float:
+    """Shifted in decimal, because 4.1 times a million is no whole number in binary."""
+    mantissa, _, exponent = digits.partition("e")
+    return float(f"{mantissa}e{int(exponent[:9] or 0) + _EXPONENTS[multiple]}")

@@ -1,5 +1,6 @@
 """Sizes as people read and type them, and users' text made fit to show."""
 
+import math
 import re
 
 from qrotary_bench.errors import InputError
@@ -12,6 +13,8 @@ def unit_for(nbytes: float) -> tuple[int, str]:
 
 def size(nbytes: float) -> str:
     unit, name = unit_for(nbytes)
+    if 0 < nbytes < unit / 20:
+        return f"{math.ceil(nbytes / 2**10)} KiB"
     return f"{nbytes / unit:,.{int(name == 'GiB' or nbytes < 100 * unit)}f} {name}"
 
 

@@ -40,8 +40,8 @@ class StepSettings(RotationOptions, ModelSettings):
     engine: str = option(
         "auto", "auto, or one that `qrotary-bench backends` lists, such as triton."
     )
-    batch_size: int = option(2, "Sequences per forward pass.")
-    grad_accum: int = option(1, "Forward passes per optimizer step.")
+    batch_size: int = option(2, "Sequences per forward pass.", maximum=2**16)
+    grad_accum: int = option(1, "Forward passes per optimizer step.", maximum=2**16)
     optimizer: str = option("adamw", "The optimizer of every run.", choices=OPTIMIZERS)
     checkpointing: bool = option(False, "Recompute activations in backward.")
     device: str | None = option(None, "cpu, cuda or cuda:N. Default: cuda if there is one.")
