@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, Trainer
 from qrotary_bench.errors import InputError
 from qrotary_bench.integrations.distributed import reduce_gradients
 from qrotary_bench.models.tensor_tree import load_tree, save_tree
+from qrotary_bench.rotary.layers.embedding import RotaryEmbedding
 from qrotary_bench.rotary.rotation import Rotation, driver_of
 
 
@@ -42,6 +43,7 @@ class _Hooks:
         self.file = f"rotation-{trainer.args.process_index}.safetensors"
 
     def create_optimizer(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        own = self.trainer.optimizer is None
         frozen = [p for p in self.rotation.parameters() if not p.requires_grad]
         for parameter in frozen:  # It takes only those that require a gradient.
             parameter.requires_grad_(True)
@@ -50,6 +52,8 @@ class _Hooks:
         finally:
             for parameter in frozen:
                 parameter.requires_grad_(False)
+        if own:
+            _widen_embedding_state(self.trainer.model, self.trainer.optimizer)
         self.rotation.attach(self.trainer.optimizer)
         steps = self.trainer.state.max_steps  # 0 until train() has been called.
         short = driver_of(self.rotation).rotary.schedule.too_short(steps)
@@ -92,6 +96,14 @@ class _Hooks:
                 )
             self.rotation.load_state_dict(load_tree(path))
         stock(checkpoint)
+
+
+def _widen_embedding_state(model: Any, optimizer: Any) -> None:
+    """As Trainer does under bitsandbytes' optimizers, for each module that is an `nn.Embedding`."""
+    if type(optimizer).__module__.startswith("bitsandbytes."):
+        for module in model.modules():
+            if isinstance(module, RotaryEmbedding):
+                optimizer.mng.register_module_override(module, "weight", {"optim_bits": 32})
 
 
 def _check(trainer: Any, rotation: Rotation) -> None:

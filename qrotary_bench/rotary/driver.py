@@ -85,6 +85,8 @@ class RotationDriver:
         self._hooks = None
 
     def _after_step(self) -> None:
+        if not self.steps:
+            self.rotary.trained()  # Raises if one has been replaced since.
         for weight in self.rotary.weights.values():
             for window in weight.windows():
                 window.advance()

@@ -43,6 +43,8 @@ class RotaryModel:
         sizes = [sum(parameter.numel() for parameter in b.parameters) for b in self.blocks]
         self.schedule = Schedule(sizes, settings)
         self.store = store or MasterStore(settings.master, settings.master_dir)
+        trained = self._parameters(range(len(self.blocks)))
+        self._trained = {name: p for name, p in model.named_parameters() if p in trained}
         self.weights: dict[nn.Parameter, RotaryWeight] = {}
         self._wrappers = self._wrap()
         self._trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
@@ -56,8 +58,8 @@ class RotaryModel:
 
     def trained(self) -> dict[str, nn.Parameter]:
         """All that will ever train. Optimizers, checkpoints and ranks go by this list alone."""
-        trained = {*self.plan.throughout, *(p for b in self.blocks for p in b.parameters)}
-        return {name: p for name, p in self.model.named_parameters() if p in trained}
+        guards.check_in_place(self.model, self._trained)
+        return dict(self._trained)
 
     def exact(self, parameter: nn.Parameter) -> torch.Tensor:
         """Its values, frozen or not."""

@@ -1,13 +1,15 @@
 """A rotation's tie to the user's optimizers: counting their real steps, and their state."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 from torch import nn
 from torch.optim import LBFGS, Adagrad, Optimizer
 
 from qrotary_bench.errors import InputError
+from qrotary_bench.rotary.paged_state import release_state, reuse_paged_state
 
 
 class OptimizerHooks:
@@ -27,9 +29,11 @@ class OptimizerHooks:
                 "rotation.parameters(), without filtering on requires_grad."
             )
         self._parameters, self._on_step = parameters, on_step
-        self._stepped: set[Optimizer] = set()
+        self._stepped: dict[Optimizer, Mapping[int, Any]] = {}  # Each with its `_scaler_round`.
         self._hooks = [o.register_step_post_hook(self._after_step) for o in self.optimizers]
-        for optimizer in self.optimizers:  # Adagrad starts with state for every parameter.
+        for optimizer in self.optimizers:
+            reuse_paged_state(optimizer)
+            # Adagrad starts with state for every parameter.
             for parameter, state in list(optimizer.state.items()):
                 if (
                     parameter in parameters
@@ -44,7 +48,7 @@ class OptimizerHooks:
             for group in optimizer.param_groups:
                 for parameter in filter(self._parameters.__contains__, group["params"]):
                     if not parameter.requires_grad:
-                        optimizer.state.pop(parameter, None)
+                        release_state(optimizer, parameter)
                     elif isinstance(optimizer, Adagrad) and not optimizer.state.get(parameter):
                         fresh = Adagrad([parameter], **optimizer.defaults)
                         optimizer.state[parameter] = fresh.state[parameter]
@@ -57,7 +61,11 @@ class OptimizerHooks:
         # A fused optimizer is called even on a step that GradScaler skips.
         if _inside_another_step(optimizer) or getattr(optimizer, "found_inf", None):
             return
-        self._stepped.add(optimizer)
+        now = _scaler_round() if len(self.optimizers) > 1 else {}
+        for other, then in list(self._stepped.items()):
+            if then is not now and id(optimizer) in then:  # This one was skipped in that round.
+                del self._stepped[other]
+        self._stepped[optimizer] = now
         if len(self._stepped) == len(self.optimizers):
             self._stepped.clear()
             self._on_step()
@@ -81,9 +89,24 @@ def _inside_another_step(optimizer: Optimizer) -> bool:
 
     The stack tells. A depth counter would stay wrong for good after a step that raised.
     """
-    frame, depth = inspect.currentframe(), 0
     hooked = inspect.unwrap(type(optimizer).step, stop=lambda f: getattr(f, "hooked", False))
+    steps = (frame for frame in _callers() if frame.f_code is hooked.__code__)
+    return sum(frame.f_locals.get("self") is optimizer for frame in steps) > 1
+
+
+def _scaler_round() -> Mapping[int, Any]:
+    """Keyed by the optimizers that the calling GradScaler has seen. Its `update` starts a new one.
+
+    It does not call an optimizer whose gradients overflowed, though it may call the others.
+    """
+    for frame in _callers():
+        if frame.f_globals.get("__name__", "").endswith("amp.grad_scaler"):
+            return getattr(frame.f_locals.get("self"), "_per_optimizer_states", {})
+    return {}
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
     while frame is not None:
-        depth += frame.f_code is hooked.__code__ and frame.f_locals.get("self") is optimizer
+        yield frame
         frame = frame.f_back
-    return depth > 1

@@ -2,9 +2,13 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from forked import outcome, ranks, started
 from safetensors.torch import load_file
+from support import rotating
 from user_loops import own_loop, under_trainer
+
+import qrotary_bench as qr
 
 
 @pytest.fixture(autouse=True)
@@ -39,3 +43,25 @@ def test_under_trainer():
     )
     torch.testing.assert_close(pair, resumed, atol=0, rtol=0)
     torch.testing.assert_close(pair, alone, atol=1e-5, rtol=0)
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    dist.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("wrapper", ["DistributedDataParallel", "FSDP", "fully_shard"])
+def test_a_wrapper_that_is_put_on_afterwards_gets_our_advice(wrapper):
+    from torch.distributed import fsdp
+
+    wrap = {
+        "DistributedDataParallel": torch.nn.parallel.DistributedDataParallel,
+        "FSDP": lambda model: fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu")),
+        "fully_shard": fsdp.fully_shard,
+    }[wrapper]
+    model = rotating()[0]
+    with pytest.raises(qr.InputError, match="reduce_gradients"):
+        wrap(model)

@@ -118,3 +118,15 @@ def test_other_set_ups_that_cannot_work():
     pytest.importorskip("trl")
     with pytest.raises(qr.InputError, match="embeddings='dense'"):
         trained("sft", trl=True, bf16=False, options={"embeddings": "packed"})
+
+
+def test_embeddings_get_the_32_bit_state_that_the_trainer_gives_them():
+    model, options = hf_model(vocab_size=256), {"embeddings": "rotate", "order": "ascending"}
+    trainer, rotation = make_trainer("out", "fp16", model, options, optim="adamw_bnb_8bit")
+    qr.attach_trainer(trainer, rotation)
+    optimizer = trainer.create_optimizer()
+    train(model, optimizer, 1)
+    states = [
+        optimizer.state[m.weight]["state1"] for m in (model.model.embed_tokens, model.lm_head)
+    ]
+    assert [state.dtype for state in states] == [torch.float32, torch.uint8]

@@ -1,6 +1,7 @@
 """Set-ups around a model that would silently break a rotation, or silently slow it."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
 from qrotary_bench.rotary.layers.module import RotaryModule
+from qrotary_bench.rotary.weights.placeholder import parallel_error
 
 _WRAPPERS = {
     "DataParallel",
@@ -18,11 +20,6 @@ _WRAPPERS = {
     "FSDPModule",
     "DeepSpeedEngine",
 }
-_PARALLEL = (
-    "A rotation cannot run inside {}: it fixes the trainable parameters once, and would stop "
-    "reducing gradients after the first rotation. Use the plain model, with "
-    "qr.reduce_gradients() in your own loop or qr.attach_trainer() under Trainer."
-)
 
 
 def check_model(model: nn.Module) -> None:
@@ -36,10 +33,21 @@ def check_model(model: nn.Module) -> None:
             raise InputError("This model already rotates. Call unwrap() on its rotation first.")
         for cls in type(module).__mro__:
             if cls.__name__ in _WRAPPERS:
-                raise InputError(_PARALLEL.format(cls.__name__))
+                raise parallel_error(cls.__name__)
     for name, parameter in model.named_parameters():
         if parameter.is_meta or isinstance(parameter, nn.UninitializedParameter):
             raise InputError(f"{name} has no values yet. Load the weights, or use load_rotary().")
+
+
+def check_in_place(model: nn.Module, trained: Mapping[str, nn.Parameter]) -> None:
+    present = set(model.parameters())
+    for name, parameter in trained.items():
+        if parameter not in present:
+            raise InputError(
+                f"{name} was replaced after the rotation began, as resize_token_embeddings does, "
+                "so it would never train. Resize or change the model first: load it with "
+                "from_pretrained, change it, and then call rotate()."
+            )
 
 
 def before_stack(owner: nn.Module, args: Any) -> None:
@@ -47,7 +55,7 @@ def before_stack(owner: nn.Module, args: Any) -> None:
     if compat.is_compiling() or not torch.is_grad_enabled():
         return
     if DistributedDataParallel._get_active_ddp_module() is not None:
-        raise InputError(_PARALLEL.format("DistributedDataParallel"))
+        raise parallel_error("DistributedDataParallel")
     checkpoint = getattr(owner, "_gradient_checkpointing_func", None)
     if not isinstance(checkpoint, functools.partial):
         return

@@ -1,16 +1,19 @@
 """What a Parameter holds while its matrix is frozen: one NaN, expanded to the matrix's shape.
 
 Ties, optimizers and parameter counts stay valid. Code that multiplies by the weight itself, instead
-of calling its layer, gets an error that names it rather than a NaN loss.
+of calling its layer, gets an error that names it rather than a NaN loss. So does a data
+parallel wrapper, which would copy the placeholder between the ranks.
 """
 
 import re
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qrotary_bench.errors import InputError
+from qrotary_bench.machine import compat
 
 _PRODUCTS = frozenset(
     [
@@ -56,6 +59,11 @@ _FORMS = frozenset(
         "__getitem__",
     ]
 )
+_WRAPPERS = {
+    "torch.nn.parallel.distributed": "DistributedDataParallel",
+    "torch.distributed.fsdp": "FSDP",
+    "deepspeed.runtime": "DeepSpeed",
+}
 
 
 class _Guarded(Tensor):
@@ -68,6 +76,8 @@ class _Guarded(Tensor):
             name = getattr(func.__self__, "__name__", "")
         if name in _PRODUCTS:
             _refuse([*args, *(kwargs or {}).values()])
+        if not compat.is_compiling():
+            _refuse_wrapper()
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
             if name in _FORMS and isinstance(args[0], _Guarded) and result is not args[0]:
@@ -99,6 +109,23 @@ def unpark(parameter: nn.Parameter, values: Tensor) -> None:
     parameter.__class__ = nn.Parameter
     vars(parameter).pop("frozen_name", None)
     parameter.data = values
+
+
+def parallel_error(wrapper: str) -> InputError:
+    return InputError(
+        f"A rotation cannot run inside {wrapper}: it fixes the trainable parameters once, and "
+        "would stop reducing gradients after the first rotation. Use the plain model, with "
+        "qr.reduce_gradients() in your own loop or qr.attach_trainer() under Trainer."
+    )
+
+
+def _refuse_wrapper() -> None:
+    """A wrapper that is put on later calls no hook of ours, but it does look at each Parameter."""
+    # No name for this frame: the cycle would keep every caller's tensors until a collection.
+    caller = sys._getframe(2).f_globals.get("__name__")
+    for module, wrapper in _WRAPPERS.items():
+        if str(caller).startswith(module):
+            raise parallel_error(wrapper)
 
 
 def _refuse(arguments: list[Any]) -> None:
