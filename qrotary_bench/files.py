@@ -16,6 +16,8 @@ from qrotary_bench.errors import InputError
 def held(path: Path) -> Iterator[None]:
     """Make the folder and keep other processes out. If nothing is written, it goes again."""
     lock = FileLock(path / ".lock", timeout=0)
+    if (path / ".lock").is_file() and (path / ".lock").stat().st_size:  # Ours is empty.
+        raise InputError(f"{path} holds a .lock that we did not write. Give another --out.")
     try:
         made = [folder for folder in (path, *path.parents) if not folder.exists()]
         path.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,8 @@ import io
 import math
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -33,12 +35,17 @@ class TextFile:
     path: Path
     encoding: str | None = None
     on_guess: Callable[[str], None] = lambda encoding: None
+    copy: Path | None = None  # Read in place of `path`, which messages name.
+
+    @property
+    def stored(self) -> Path:
+        return self.copy or self.path
 
     def pieces(self) -> Iterator[str]:
         """The text with `\\n` line ends and no byte-order marks."""
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         decoder, undecided, line = _decoder(self.encoding or "utf-8"), self.encoding is None, 1
-        for number, block in enumerate(_blocks(self.path)):
+        for number, block in enumerate(_blocks(self)):
             final, held = not block, decoder.getstate()[0]
             if undecided and (guess := _other_than_utf8(held + block, number == 0, final)):
                 decoder, block, undecided = _decoder(guess), held + block, False
@@ -77,6 +84,22 @@ class TextFile:
             yield rest
 
 
+@contextlib.contextmanager
+def rereadable(file: TextFile) -> Iterator[TextFile]:
+    """A pipe gives its bytes once, so they are kept in a temporary file."""
+    if file.path.is_file():
+        yield file
+        return
+    with tempfile.NamedTemporaryFile() as copy, file.path.open("rb") as pipe:
+        shutil.copyfileobj(pipe, copy)
+        copy.flush()
+        yield dataclasses.replace(file, copy=Path(copy.name))
+
+
+def first_bytes(file: TextFile) -> bytes:
+    return next(_blocks(file))[:4096]
+
+
 def read_text(path: Path) -> str:
     """A small file, such as a config, whole."""
     text = ""
@@ -109,15 +132,15 @@ def too_long(path: Path, line: int) -> InputError:
     )
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
+def _blocks(source: TextFile) -> Iterator[bytes]:
     """Ends with an empty block."""
     try:
-        with open_bytes(path) as file:
+        with open_bytes(source.stored) as file:
             while block := file.read(_BLOCK):
                 yield block
     except Exception as error:  # Each compression library raises its own kind.
         raise InputError(
-            f"Cannot read {path} ({one_line(error)}). Check or copy it again."
+            f"Cannot read {source.path} ({one_line(error)}). Check or copy it again."
         ) from error
     yield b""
 

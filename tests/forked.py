@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+import qrotary_bench as qr
 from qrotary_bench.bench import worker
 from qrotary_bench.cli.main import main
 from qrotary_bench.finetune.checkpoints import Checkpoints
@@ -106,6 +107,18 @@ def signal_at(target, calls, number):
         return stock(*args, **kwargs)
 
     setattr(owner, name, counted)
+
+
+def close_the_log():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 2)
+
+
+def load_and_be_killed(model, masters):
+    kept = qr.load_rotary(model, "fp16", master_dir=masters, device="cpu")
+    os.kill(os.getpid(), signal.SIGKILL)
+    return kept
 
 
 def fill_the_disk_after_a_checkpoint():

@@ -54,7 +54,7 @@ FLAGS = {
     "pick": f"{STEP} backends memory prefer report json",
     "report": "out against tolerance",
     "train": f"{RUN} backend epochs warmup_steps schedule clip weight_decay eval_every save_every "
-    "keep resume export_dtype",
+    "keep resume export_dtype accept_changed_data",
 }
 
 

@@ -17,7 +17,7 @@ from qrotary_bench.machine.disk import scratch_folder, scratch_root
 from qrotary_bench.options import build
 from qrotary_bench.planning.listing import listed_runs, predictions
 from qrotary_bench.progress import ProgressListener, Silent
-from qrotary_bench.reports.records import record_paths
+from qrotary_bench.reports.records import read_records, record_paths
 from qrotary_bench.reports.report import Report, load_report
 from qrotary_bench.reports.results_folder import (
     ResultsFolder,
@@ -106,6 +106,7 @@ def _prepared(
     interpreters(settings.python, methods)
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
-        inputs = prepare(settings, placement, scratch)
+        earlier = read_records(Path(given.out).expanduser()) if given.out else []
+        inputs = prepare(settings, placement, scratch, earlier=earlier[0] if earlier else None)
         inputs.announce(listener.say)
         yield inputs, methods, scratch

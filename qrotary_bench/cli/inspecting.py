@@ -46,7 +46,7 @@ def backends(as_json: bool) -> None:
 def data(as_json: bool, **options: Any) -> None:
     """Show what would be read from the data, without training."""
     settings = built(DataSettings, options)
-    from qrotary_bench.data.corpus import describe
+    from qrotary_bench.data.tally import describe
     from qrotary_bench.models.choice import ModelChoice
     from qrotary_bench.training.tasks.causal_lm import open_reader
 
@@ -62,6 +62,7 @@ def data(as_json: bool, **options: Any) -> None:
     account = reader.account()
     if as_json:
         return terminal.show_json({key: account[key] for key in account if key != "source"})
-    terminal.say(describe(account))
+    for line in describe(account).splitlines():
+        terminal.say(line)
     for text, has_loss in sample:
         terminal.say(f"{'Loss on' if has_loss else 'Context'}: {text!r}")

@@ -1,6 +1,10 @@
 """A command's progress on standard error, with the time left."""
 
+import contextlib
+import os
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
@@ -31,26 +35,39 @@ class ProgressBar:
 
     def __exit__(self, *exception: object) -> None:
         if self._console.is_terminal and not self._quiet:
-            self._bar.stop()
+            with self._output_may_close():
+                self._bar.stop()
 
     def say(self, message: str) -> None:
-        self._console.print(printable(message), soft_wrap=True)
+        with self._output_may_close():
+            self._console.print(printable(message), soft_wrap=True)
 
     def progress(self, done: float, total: float, description: str) -> None:
         if self._quiet:
             return
         left = self._time_left(done, total)
         if self._console.is_terminal:
-            self._bar.start()
             text = printable(f"{left}  {description}".strip())
-            self._bar.update(
-                self._task, completed=done, total=total, description=text, refresh=True
-            )
+            with self._output_may_close():
+                self._bar.start()
+                self._bar.update(
+                    self._task, completed=done, total=total, description=text, refresh=True
+                )
         elif (
             description.endswith(": starting") or time.monotonic() - self._logged_at > _LOG_SECONDS
         ):
             self._logged_at = time.monotonic()
             self.say(f"[{done / total:.0%}{', ' * bool(left)}{left}] {description}")
+
+    @contextlib.contextmanager
+    def _output_may_close(self) -> Iterator[None]:
+        """A run goes on when its terminal is closed, or the reader of its log has gone."""
+        try:
+            yield
+        except (OSError, SystemExit):  # The second is rich's answer to a broken pipe.
+            self._console.quiet = True
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
 
     def _time_left(self, done: float, total: float) -> str:
         """At the pace since the first news of work, so that a resumed run's past does not count."""

@@ -1,6 +1,7 @@
 """Reading as much data as a run needs, and setting held-out and validation sequences apart."""
 
-import dataclasses
+import codecs
+import contextlib
 import hashlib
 import itertools
 import random
@@ -10,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrotary_bench.data.options import ReadOptions
-from qrotary_bench.data.sequences import PAD
-from qrotary_bench.data.sources import Tally, examples
+from qrotary_bench.data.options import ReadOptions, Rules
+from qrotary_bench.data.readers.sources import examples
+from qrotary_bench.data.sequences import PAD, SPARE
+from qrotary_bench.data.tally import Tally
 from qrotary_bench.data.tokenizing import ExampleTokenizer
 from qrotary_bench.errors import InputError
 
@@ -27,24 +29,37 @@ class Vocabulary(NamedTuple):
     size: int  # Of the embedding.
     is_bytes: bool  # The model has no tokenizer of its own.
     model: str  # Its name, for messages.
+    stops: tuple[int, ...] = ()  # The ids at which it ends generation.
 
 
 class Reader:
-    """One source's sequences as stored rows, with a running account of what was read."""
+    """One source's sequences as stored rows, with a running account of what was read.
+
+    With `held_out`, a folder or a data set gives its held-out part.
+    """
 
     def __init__(
-        self, data: str | None, vocabulary: Vocabulary, seq_len: int, options: ReadOptions
+        self,
+        data: str | None,
+        vocabulary: Vocabulary,
+        seq_len: int,
+        options: ReadOptions,
+        rules: Rules | None = None,
+        held_out: bool = False,
     ) -> None:
         self.name = data or "the built-in text"
         self.tokenizer, self.tally = vocabulary.tokenizer, Tally()
         self.tokens, self.whole = 0, False
         self._data, self._vocabulary = data, vocabulary
         self._seq_len, self._options = seq_len, options
-        self._tokenizing = ExampleTokenizer(self.tokenizer, seq_len, options, self.tally)
+        self._rules, self._held_out = rules or Rules(), held_out
+        self._tokenizing = ExampleTokenizer(
+            self.tokenizer, vocabulary.stops, seq_len, options, self._rules, self.tally
+        )
         self._digest = hashlib.sha256()
 
     def __iter__(self) -> Iterator[bytes]:
-        for item in examples(self._data, self._options, self.tally):
+        for item in examples(self._data, self._options, self.tally, self._held_out):
             for tokens in self._tokenizing.sequences(item):
                 row = self._stored(tokens)
                 self.tokens += len(tokens)
@@ -52,17 +67,22 @@ class Reader:
                 yield row
         self.whole = True
         if not self.tokens:
-            skipped = f"all {self.tally.skipped} rows are empty, or have no answer within"
-            cause = f"{skipped} --seq-len {self._seq_len}" if self.tally.skipped else "it is empty"
+            skipped = f"all {self.tally.skipped} rows have {' or '.join(self.tally.skips)}"
+            cause = skipped if self.tally.skipped else "it is empty"
             raise InputError(f"There is too little data in {self.name}: {cause}.")
 
     def account(self) -> dict[str, Any]:
-        tally = {**dataclasses.asdict(self.tally), "columns": list(self.tally.columns)}
-        if guessed := tally.pop("guessed_encodings"):
-            tally["guessed_encodings"] = list(guessed)
-        templated = self._tokenizing.templated and self.tally.columns not in ((), ("text",))
+        template = self._tokenizing.template
+        templated = bool(template) and self.tally.columns not in ((), ("text",))
         read = {"tokens": self.tokens, "digest": self._digest.hexdigest(), "whole": self.whole}
-        return {"source": self.name, **tally, "chat_template": templated, **read}
+        read["rules"] = self._rules.version
+        if template and templated and template.has_date:
+            read["date"] = self._rules.date
+        if (encoding := self._options.encoding) and self.tally.files:
+            with contextlib.suppress(LookupError):  # Parquet has no use for one.
+                if not codecs.lookup(encoding).name.startswith("utf-8"):
+                    read["encoding"] = encoding
+        return {"source": self.name, **self.tally.facts(), "chat_template": templated, **read}
 
     def decoded(self, row: bytes) -> list[tuple[str, bool]]:
         """A stored row as stretches of text, each with whether the loss falls on it."""
@@ -86,12 +106,18 @@ class Reader:
 
 
 def write_splits(
-    folder: Path, training: Reader, held_out: Reader | None, wanted: int | None, apart: int
+    folder: Path,
+    training: Reader,
+    held_out: Reader | None,
+    wanted: int | None,
+    apart: int,
+    validate: bool = True,
 ) -> dict[str, Any]:
     """Write `train`, `heldout` and `validation`, and return an account of them.
 
     `wanted` training sequences are enough (None: all), and up to `apart` go to each other split.
-    A training sequence that equals one set apart is dropped.
+    A training sequence that equals one set apart is dropped. Unless `validate`, the validation
+    sequences are spare ones to train on.
     """
     stream = iter(training)
     pool = list(itertools.islice(stream, max(POOL, 10 * apart)))
@@ -115,39 +141,38 @@ def write_splits(
     kept = itertools.filterfalse(reserved.__contains__, itertools.chain(pool, stream))
     limit = None if wanted is None else max(wanted, sum(row not in reserved for row in pool))
     splits = {"train": itertools.islice(kept, limit), "heldout": heldout, "validation": validation}
-    digest = hashlib.sha256()
-    sizes = {name: _write(folder / name, rows, digest) for name, rows in splits.items()}
-    account = {**training.account(), "sequences": sizes, "digest": digest.hexdigest()}
+    if not validate:
+        splits.update({"validation": [], SPARE: validation})
+    sizes = {name: _write(folder / name, rows) for name, rows in splits.items()}
+    sizes["train"] += sizes.pop(SPARE, 0)
+    account = {**training.account(), "sequences": sizes, "digest": splits_digest(folder)}
     readers = filter(None, (training, held_out))
     if guessed := dict.fromkeys(name for r in readers for name in r.tally.guessed_encodings):
         account["guessed_encodings"] = list(guessed)
+    if held_out:
+        account["heldout"] = held_out.account()
     return {**account, "heldout_source": held_out.name if held_out else None}
 
 
-def _write(path: Path, rows: Iterable[bytes], digest: Any) -> int:
+def splits_digest(folder: Path, train_bytes: int | None = None) -> str:
+    """With `train_bytes`, what it was when a shorter run read only that much to train on."""
+    names = [name for name in ("train", "heldout", "validation", SPARE) if (folder / name).exists()]
+    digest, sizes = hashlib.sha256(), {name: (folder / name).stat().st_size for name in names}
+    if train_bytes:
+        sizes["train"] = train_bytes - sizes.get(SPARE, 0)
+    for name, left in sizes.items():
+        digest.update(name.encode())
+        with (folder / name).open("rb") as file:
+            while block := file.read(min(left, 2**22)):
+                digest.update(block)
+                left -= len(block)
+    return digest.hexdigest()
+
+
+def _write(path: Path, rows: Iterable[bytes]) -> int:
     count = 0
-    digest.update(path.name.encode())
     with path.open("wb") as file:
         for row in rows:
             file.write(row)
-            digest.update(row)
             count += 1
     return count
-
-
-def describe(account: dict[str, Any]) -> str:
-    """What was read, in a sentence or two."""
-    extent = "" if account["whole"] else "the first "
-    text = f"Read {extent}{account['tokens']:,} tokens in {account['rows']:,} "
-    text += f"{'row' if account['rows'] == 1 else 'rows'} of {account['source']}"
-    text += f" ({account['files']} files)" if account["files"] > 1 else ""
-    text += f", from {', '.join(account['columns'])}" if account["columns"] else ", as plain text"
-    text += " through the chat template" if account["chat_template"] else ""
-    text += f"; {account['skipped']:,} rows skipped, {account['cut']:,} cut to the sequence length."
-    if guessed := account.get("guessed_encodings"):
-        text += f" The encoding was guessed as {' and '.join(guessed)}."
-        text += " If that is wrong, name it with --encoding."
-    if sizes := account.get("sequences"):
-        text += f" Sequences: {sizes['train']:,} to train on, {sizes['heldout']} held out, "
-        text += f"{sizes['validation']} for validation."
-    return text

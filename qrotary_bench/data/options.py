@@ -1,6 +1,9 @@
 """How a user's files are to be read."""
 
 import dataclasses
+import datetime
+from collections.abc import Mapping
+from typing import Any
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.options import option
@@ -25,3 +28,21 @@ class ReadOptions:
             raise InputError(
                 "Give only one of --text-column, --prompt-column and --messages-column."
             )
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """What else decides the tokens. A run that goes on keeps those that it began with.
+
+    Under version 1 the white space after an answer's stop token carries loss too, and `train`
+    sets validation sequences apart.
+    """
+
+    version: int = 2
+    # The day that a chat template takes for today.
+    date: str = dataclasses.field(default_factory=lambda: datetime.date.today().isoformat())
+
+    @classmethod
+    def of(cls, account: Mapping[str, Any]) -> "Rules":
+        """Those that stored data was read under."""
+        return cls(account.get("rules", 1), account.get("date") or cls().date)

@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 PAD = np.iinfo(np.int32).min
+# A file of further training sequences. They come last in the first epoch, so that until then
+# `train` draws the batches of `compare`, which sets them apart for validation.
+SPARE = "spare"
 
 
 class Batch(NamedTuple):
@@ -49,8 +52,10 @@ class Batch(NamedTuple):
 
 class Sequences:
     def __init__(self, path: Path, seq_len: int) -> None:
-        self._path, self.seq_len = path, seq_len
-        self._count = path.stat().st_size // (4 * seq_len)
+        self._path, self._spare, self.seq_len = path, path.with_name(SPARE), seq_len
+        self._count = self._own = path.stat().st_size // (4 * seq_len)
+        if path.name == "train" and self._spare.exists():
+            self._count += self._spare.stat().st_size // (4 * seq_len)
 
     def __len__(self) -> int:
         return self._count
@@ -58,9 +63,10 @@ class Sequences:
     def rows(self, indices: list[int]) -> NDArray[np.int32]:
         # Read and not mapped, so that memory does not grow as the run goes through the data.
         size = self.seq_len
-        return np.stack(
-            [np.fromfile(self._path, "<i4", size, offset=4 * size * i) for i in indices]
+        places = (
+            (self._path, i) if i < self._own else (self._spare, i - self._own) for i in indices
         )
+        return np.stack([np.fromfile(file, "<i4", size, offset=4 * size * i) for file, i in places])
 
     def in_order(self, batch_size: int) -> list[Batch]:
         starts = range(0, len(self), batch_size)
@@ -69,7 +75,11 @@ class Sequences:
     def shuffled(self, seed: int, start: int, count: int) -> Batch:
         """Sequences `start` onward of an endless stream, reshuffled for each epoch."""
         places = (divmod(index, len(self)) for index in range(start, start + count))
-        return Batch.of(self.rows([int(_order(len(self), seed, e)[i]) for e, i in places]))
+        return Batch.of(self.rows([self._drawn(seed, epoch, i) for epoch, i in places]))
+
+    def _drawn(self, seed: int, epoch: int, place: int) -> int:
+        count = len(self) if epoch else self._own
+        return int(_order(count, seed, epoch)[place]) if place < count else place
 
 
 @functools.lru_cache(maxsize=2)

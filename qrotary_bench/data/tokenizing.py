@@ -1,29 +1,48 @@
 """From examples to sequences of tokens, marked with where the loss falls."""
 
-import itertools
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from qrotary_bench.data.columns import Example
-from qrotary_bench.data.options import ReadOptions
-from qrotary_bench.data.sources import Document, Tally
-from qrotary_bench.errors import InputError, one_line
+from qrotary_bench.data.chats.rendering import ChatRenderer, plain_turns
+from qrotary_bench.data.chats.template import ChatTemplate
+from qrotary_bench.data.examples import Example
+from qrotary_bench.data.options import ReadOptions, Rules
+from qrotary_bench.data.readers.sources import Document
+from qrotary_bench.data.tally import Tally
 
 _CHUNK = 2**16  # Characters tokenized at once.
 _BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
+_SPACE = re.compile(r"\s*")
 
 
 class ExampleTokenizer:
-    """Gives lists of ids in which a token that carries no loss is complemented (`~id`)."""
+    """Gives lists of ids in which a token that carries no loss is complemented (`~id`).
 
-    def __init__(self, tokenizer: Any, seq_len: int, options: ReadOptions, tally: Tally) -> None:
-        self._tokenizer, self._seq_len, self._tally = tokenizer, seq_len, tally
+    `stops` are the ids at which the model ends generation.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        stops: Sequence[int],
+        seq_len: int,
+        options: ReadOptions,
+        rules: Rules,
+        tally: Tally,
+    ) -> None:
+        self._tokenizer, self._seq_len, self._tally, self._rules = tokenizer, seq_len, tally, rules
         self._only_answers = options.loss_on == "answers"
-        self.templated = bool(tokenizer.chat_template) and not options.no_chat_template
         bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
         self._start = [bos] if bos is not None and tokenizer("a")["input_ids"][0] == bos else []
         self._end = [] if eos is None else [eos]
+        known = [n for n in dict.fromkeys([*self._end, *stops]) if 0 <= n < len(tokenizer)]
+        self._stops = [text for n in known if (text := tokenizer.decode([n]).strip())]
+        self.template, self._chats = None, None
+        if tokenizer.chat_template and not options.no_chat_template:
+            self.template = ChatTemplate(tokenizer, rules.date)
+            self._chats = ChatRenderer(self.template, self._stops, tally)
 
     def sequences(self, item: Example | Document) -> Iterator[list[int]]:
         if not isinstance(item, Example):
@@ -31,72 +50,89 @@ class ExampleTokenizer:
         elif not item.turns:
             yield from self._windows([item.text])
         else:
-            tokens = self._from_template(item) if self.templated else self._from_turns(item)
+            tokens = self._from_template(item, self._chats) if self._chats else self._plain(item)
             kept = tokens[: self._seq_len]
             if any(token >= 0 for token in kept[1:]):
                 self._tally.cut += len(tokens) > len(kept)
                 yield kept
+            elif any(turn.learned for turn in item.turns):
+                self._tally.skip(f"no answer within --seq-len {self._seq_len}")
             else:
-                self._tally.skipped += 1
+                self._tally.skip("no answer to learn")
 
     def _windows(self, pieces: Iterable[str]) -> Iterator[list[int]]:
-        tokens, empty = list(self._start), True
+        """Text that a template has rendered holds its first and last tokens already."""
+        tokens: list[int] = []
+        last: list[int] | None = None
         for chunk in _chunks(pieces):
-            tokens, empty = tokens + self._ids(chunk), False
+            ids = self._ids(chunk)
+            tokens, last = tokens + (self._opened(ids) if last is None else ids), ids[-1:]
             whole = len(tokens) - len(tokens) % self._seq_len
             yield from (tokens[i : i + self._seq_len] for i in range(0, whole, self._seq_len))
             tokens = tokens[whole:]
-        if tokens and not empty and len(tokens + self._end) > 1:
-            yield tokens + self._end
+        tokens += self._end if tokens and last != self._end else []
+        if len(tokens) > 1:
+            yield tokens
 
-    def _from_turns(self, example: Example) -> list[int]:
-        tokens = self._marked(self._start, False)
-        for role, text in example.turns:
-            label = f"{role}: " if example.is_chat else ""
+    def _plain(self, example: Example) -> list[int]:
+        tokens: list[int] = []
+        turns = plain_turns(example, self._tally)
+        labelled = example.is_chat or turns[0][0] == "tools"
+        for role, text, learned in turns:
+            label = f"{role}: " if labelled else ""
             if role == "assistant":
-                tokens += self._marked(self._ids(label), False) + self._head(text) + self._end
+                answer = self._head(text)
+                answer += self._end if answer[-1:] != self._end else []
+                tokens += self._marked(self._ids(label), False) + self._marked(answer, learned)
             else:
-                tokens += self._marked(self._head(f"{label}{text}\n"), False)
-        return tokens
+                gap = "" if example.continues and role == "user" and not labelled else "\n"
+                tokens += self._marked(self._head(f"{label}{text}{gap}"), False)
+        self._note_stop(self._end)
+        opened = [max(token, ~token) for token in tokens[:1]] == self._start
+        return tokens if opened else self._marked(self._start, False) + tokens
 
-    def _from_template(self, example: Example) -> list[int]:
-        turns = [{"role": role, "content": text[: self._reach]} for role, text in example.turns]
-        try:
-            whole = self._render(turns, False)
-            spans = [
-                self._span(whole, turns, i) for i, t in enumerate(turns) if t["role"] == "assistant"
-            ]
-        except Exception as error:  # A template raises what it likes.
-            raise InputError(
-                f"{example.where}: the model's chat template refuses this row ({one_line(error)}). "
-                "Repair the row, or pass --no-chat-template."
-            ) from error
-        encoded = self._tokenizer(
-            whole, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        return [
-            self._marked([token], any(start < to and since < end for start, end in spans))[0]
-            for token, (since, to) in zip(
-                encoded["input_ids"], encoded["offset_mapping"], strict=True
+    def _from_template(self, example: Example, chats: ChatRenderer) -> list[int]:
+        text, answers, stops = chats.render(example, self._reach)
+        said = [turn.message["content"] for turn in example.turns]
+        if found := next((s for s in self._stops if any(s in turn for turn in said)), None):
+            self._tally.warn(
+                f"Some turns hold {found} already. If they have been through the chat template, "
+                "pass --no-chat-template."
             )
-        ]
+        for stop in dict.fromkeys(stops):
+            self._note_stop(self._ids(stop))
+        spans = [(answer.start, answer.end) for answer in answers]
+        if self._rules.version == 1:
+            spans = [(start, end + len(_SPACE.match(text, end)[0])) for start, end in spans]  # type: ignore[index]
+        ids, ranges = self._covering(text, spans)
+        learned = {index for covered in ranges for index in covered}
+        return [self._marked([token], index in learned)[0] for index, token in enumerate(ids)]
 
-    def _span(self, whole: str, turns: list[dict[str, str]], index: int) -> tuple[int, int]:
-        """The characters of one answer, with the marker that ends it."""
-        before = self._render(turns[:index], True) if index else ""
-        through = self._render(turns[: index + 1], False)
-        if before and whole.startswith(through) and through.startswith(before):
-            return len(before), len(through)
-        # Some templates write earlier turns otherwise once later ones follow.
-        answer = turns[index]["content"].strip()
-        shared = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, before, whole)))
-        start = whole.find(answer, shared)
-        return (start, start + len(answer) + 1) if start >= 0 else (0, 0)
+    def _covering(
+        self, text: str, spans: list[tuple[int, int]]
+    ) -> tuple[list[int], list[Sequence[int]]]:
+        """The text's ids, and for each span of characters those that overlap it."""
+        if getattr(self._tokenizer, "is_fast", False):
+            encoded = self._tokenizer(
+                text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            )
+            offsets = list(enumerate(encoded["offset_mapping"]))
+            return encoded["input_ids"], [
+                [index for index, (since, to) in offsets if start < to and since < end]
+                for start, end in spans
+            ]
+        ids, ranges = self._ids(text), list[Sequence[int]]()
+        for start, end in spans:  # It has no offsets, so the text up to each end is tokenized.
+            before, through = self._ids(text[:start]), self._ids(text[:end])
+            ranges.append(range(len(os.path.commonprefix([before, ids])), len(through)))
+        return ids, ranges
 
-    def _render(self, turns: list[dict[str, str]], prompt: bool) -> str:
-        return self._tokenizer.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=prompt
-        )
+    def _note_stop(self, ids: list[int]) -> None:
+        if len(ids) == 1 and ids[0] not in self._tally.stop_tokens:
+            self._tally.stop_tokens += ids
+
+    def _opened(self, ids: list[int]) -> list[int]:
+        return ids if ids[:1] == self._start else self._start + ids
 
     @property
     def _reach(self) -> int:

@@ -64,7 +64,8 @@ class Checkpoints:
                     folder.discard(target)
                     self._damaged.remove(target)
                 publish(partial, target)
-                for old in [p for p in self.paths() if p not in self._damaged][self._keep :]:
+                ours = [p for p in self.paths() if (p / _MANIFEST).exists()]
+                for old in [p for p in ours if p not in self._damaged][self._keep :]:
                     folder.discard(old)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)

@@ -7,15 +7,14 @@ from typing import TYPE_CHECKING, Any
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.errors import FailedError, InputError, NonFiniteError
 from qrotary_bench.files import slug
-from qrotary_bench.finetune import results
-from qrotary_bench.finetune.checkpoints import Checkpoints
+from qrotary_bench.finetune.continuing import StoredRun, with_stored_defaults
 from qrotary_bench.finetune.fine_tune import FineTune
 from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.machine.disk import lack_of_room, scratch_folder, scratch_root
 from qrotary_bench.machine.ranks import LostRankError, Ranks, joined, own_device
+from qrotary_bench.models.files.weight_files import SourceChangedError
 from qrotary_bench.progress import ProgressListener, Silent
-from qrotary_bench.reports.records import differences
 from qrotary_bench.reports.results_folder import RESULTS
 from qrotary_bench.training.defaults import placed
 from qrotary_bench.training.inputs import PreparedInputs, prepare
@@ -38,8 +37,11 @@ def run_training(
         folder = RunFolder(out, ranks)
         with folder.opened(settings.master_dir) as scratch:
             settings = dataclasses.replace(settings, master_dir=str(scratch))
-            inputs = _settled(prepare(settings, placement, scratch, epochs, ranks.count), ranks)
-            record = _run(inputs, folder, Silent() if ranks.rank else listener)
+            listener = Silent() if ranks.rank else listener
+            stored = StoredRun.find(folder, settings, listener.say)
+            settings = with_stored_defaults(settings, stored.facts)
+            inputs = prepare(settings, placement, scratch, epochs, ranks.count, stored.facts)
+            record = _run(_settled(inputs, ranks), stored, scratch, listener)
     return (folder.model, record) if record and folder.ranks.rank == 0 else None
 
 
@@ -76,45 +78,30 @@ def _settled(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInp
 
 
 def _run(
-    inputs: PreparedInputs[TrainSettings], folder: RunFolder, listener: ProgressListener
+    inputs: PreparedInputs[TrainSettings],
+    stored: StoredRun,
+    scratch: Path,
+    listener: ProgressListener,
 ) -> dict[str, Any] | None:
-    settings, checkpoints = inputs.settings, Checkpoints(folder, inputs.settings.keep)
-    if not settings.resume and (checkpoints.paths() or folder.model.exists()):
-        raise InputError(
-            f"{folder.path} holds a run already. Add --resume to go on, or give another --out."
-        )
-    if folder.model.exists():
-        record = _unchanged(results.read_record(folder.path), inputs, folder)
+    folder, checkpoints = stored.folder, stored.checkpoints
+    if record := stored.finished(inputs, scratch):
         listener.say(f"The run in {folder.path} has finished already.")
         return record
-    newest = checkpoints.newest_whole(listener.say)
-    if newest:
-        _unchanged(newest[1], inputs, folder)
-    _announce(inputs, folder, listener, fresh=newest is None)
+    start = stored.start(inputs, scratch)
+    _announce(inputs, folder, listener, fresh=start is None)
     listener.progress(0, 1, "loading")
     run = FineTune(inputs, folder.ranks, checkpoints, listener)
-    if newest:
-        run.resume(newest[0])
+    if start:
+        run.resume(*start)
     try:
         run.train(folder.path / "logs")
         return run.finish(folder) if folder.ranks.rank == 0 else None
     except NonFiniteError as error:
         raise FailedError(f"The run diverged. {error}") from error
-    except (OSError, LostRankError) as error:
+    except (OSError, LostRankError, SourceChangedError) as error:
         kept = checkpoints.paths()
         rest = f"goes on from {kept[0]}" if kept else "starts anew"
         raise FailedError(f"{error} Once that is mended, --resume {rest}.") from error
-
-
-def _unchanged(
-    stored: dict[str, Any], inputs: PreparedInputs[TrainSettings], folder: RunFolder
-) -> dict[str, Any]:
-    if found := differences(stored, inputs.shared, strict=True):
-        raise InputError(
-            f"The run in {folder.path} and this one differ in {', '.join(found)}. Resume with its "
-            "settings, or give another --out."
-        )
-    return stored
 
 
 def _announce(

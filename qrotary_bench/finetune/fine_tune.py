@@ -11,6 +11,7 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.files import publish
 from qrotary_bench.finetune import results
 from qrotary_bench.finetune.checkpoints import Checkpoints
+from qrotary_bench.finetune.rescue import Rescue
 from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.finetune.snapshot import read_snapshot, write_snapshot
@@ -19,6 +20,7 @@ from qrotary_bench.integrations.distributed import check_equal_start
 from qrotary_bench.machine import environment
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.options import shared_fields
 from qrotary_bench.progress import ProgressListener
@@ -52,17 +54,28 @@ class FineTune:
         method = MethodSpec(settings.backend, settings.backend, baseline=False)
         self.run = TrainingRun(task, method, settings, inputs.placement, update, seed, ranks)
         self.method = cast(RotaryMethod, self.run.method)
-        self.ranks, self.history = ranks, History()
+        self.ranks, self.history, self._saved = ranks, History(), 0
+        self._origin = Origin(cast(CausalLm, task).weights, settings.trust_remote_code)
+        self._inherited: list[str] = []
+        self._rescue = Rescue(self.run.step, self.method.driver)
         if ranks.count > 1:
             check_equal_start(self.method.rotary, ranks)
         torch.manual_seed(seed + ranks.rank * 2**20)
 
-    def resume(self, checkpoint: Path) -> None:
-        self.history = read_snapshot(checkpoint, self.run.step, self.method.driver)
+    def resume(self, checkpoint: Path, other_data: bool) -> None:
+        self.history, self._inherited = read_snapshot(checkpoint, self.run.step, self.method.driver)
         if self.ranks.differing({"step": len(self.history.steps)}):
             raise InputError(f"The ranks find different checkpoints in {checkpoint.parent}. Retry.")
         self.run.tidy()
+        self._saved = len(self.history.steps)
+        self.history.measure(self.settings.steps, self.settings.time_budget)
         self._listener.say(f"Going on from {checkpoint}.")
+        if other_data:
+            self._listener.say(
+                "Warning: the data gives other tokens than it did. The first loss is measured "
+                "again, and some of what is now held out may have been trained on."
+            )
+            self.history.initial_loss = self.run.evaluate(self.run.task.weights.read).loss
 
     def train(self, logs: Path) -> None:
         """To the end, which is always a checkpoint: a failed export then loses nothing."""
@@ -73,7 +86,7 @@ class FineTune:
             if writer and not first:
                 self.history.initial_loss = self.run.evaluate(self.method.shipped).loss
                 writer.add_scalar("eval/export_loss", self.history.initial_loss, 0)
-            with DeferredStop() as stop:
+            with DeferredStop() as stop, self._rescue.saving(self._save_if_behind):
                 self._steps(writer, stop)
         finally:
             if writer:
@@ -85,7 +98,10 @@ class FineTune:
         self.method.freeze_all()
         self.run.tidy()
         partial, history = folder.partial / "model", self.history
-        results.export(self.method.model, self._source, partial, self.settings.export_dtype)
+        stops, dtype = self._shared["data"].get("stop_tokens", ()), self.settings.export_dtype
+        results.export(
+            self.method.model, self._origin, self._source.tokenizer(), stops, partial, dtype
+        )
         written = PretrainedWeights(partial, trust_remote_code=self.settings.trust_remote_code)
         metrics = {
             "initial_loss": history.initial_loss,
@@ -102,6 +118,9 @@ class FineTune:
         record.update(metrics=metrics, notes=notes, versions=environment.versions())
         record["export_dtype"] = self.settings.export_dtype
         record["hardware"] = environment.hardware(self.run.device)
+        record["model_files"] = sorted(path.name for path in partial.iterdir())
+        if earlier := folder.make_way():
+            self._listener.say(f"The earlier results are now in {earlier}.")
         heldout = cast(CausalLm, self.run.task).held_out("heldout", 1)
         results.write_results(folder.path, heldout, record, history.steps)
         publish(partial, folder.model)
@@ -112,6 +131,7 @@ class FineTune:
         for record in self.run.train(self.history):
             step, last = record["step"], self.history.done >= 1
             record["lr"] = self.run.step.update.rate(step - 1)
+            self._rescue.after_step()
             if writer:
                 self._log(writer, record, last or _due(step, settings.eval_every))
             late = not settings.save_every and time.monotonic() - saved_at > _SAVE_SECONDS
@@ -119,8 +139,7 @@ class FineTune:
             if stopping or overdue or last or _due(step, settings.save_every):
                 if writer:
                     writer.flush()
-                path = self._checkpoints.save(step, self._shared, self._write)
-                saved_at = time.monotonic()
+                path, saved_at = self._save(), time.monotonic()
                 if self.ranks.highest(stop.asked)[0]:
                     raise StoppedError(f"Stopped, and saved {path}.")
 
@@ -136,8 +155,18 @@ class FineTune:
             writer.add_scalar("eval/export_loss", record["export_loss"], step)
             self._listener.say(f"Step {step}: held-out loss {record['export_loss']:.4f}")
 
+    def _save(self) -> Path:
+        self._saved = len(self.history.steps)  # One that fails is not tried again.
+        return self._checkpoints.save(self._saved, self._shared, self._write)
+
+    def _save_if_behind(self) -> None:
+        if len(self.history.steps) > self._saved:
+            self._listener.say(
+                f"The run fails, and is saved in {self._save()}. Add --resume to go on."
+            )
+
     def _write(self, folder: Path) -> None:
-        write_snapshot(folder, self.run.step, self.method.driver, self.history)
+        write_snapshot(folder, self.run.step, self.method.driver, self.history, self._inherited)
 
 
 def _due(step: int, every: int | None) -> bool:

@@ -1,7 +1,6 @@
 """What a finished fine-tune leaves: the model, the held-out tokens and its figures."""
 
 import json
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,18 +12,41 @@ from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.files import write_whole
 from qrotary_bench.format_versions import readable_version
 from qrotary_bench.machine.precision import Precision
-from qrotary_bench.models.choice import ModelChoice
-from qrotary_bench.models.pretrained import save_rotary
+from qrotary_bench.models.files.weight_files import WeightFiles
+from qrotary_bench.models.origin import Origin
+from qrotary_bench.models.pretrained import export_model
 
 FORMAT_VERSION = 1
 
 
-def export(model: Any, source: ModelChoice, folder: Path, dtype: str) -> None:
-    save_rotary(model, folder, dtype=Precision.named(dtype).dtype)
-    source.tokenizer().save_pretrained(folder)
-    if source.trust_remote_code and source.folder:
-        for code in source.folder.glob("*.py"):
-            shutil.copyfile(code, folder / code.name)
+def export(
+    model: Any, origin: Origin, tokenizer: Any, stops: Sequence[int], folder: Path, dtype: str
+) -> None:
+    """`stops` are the tokens that the answers ended on, at which generation must now end too."""
+    if stops and (generation := getattr(model, "generation_config", None)) is not None:
+        known = generation.eos_token_id
+        known = known if isinstance(known, list) else [] if known is None else [known]
+        if not set(stops) <= set(known):
+            generation.eos_token_id = list(dict.fromkeys([*known, *stops]))
+            generation._from_model_config = False  # Or loading would take the config's own.
+    tokenizer.save_pretrained(folder)
+    export_model(model, folder, Precision.named(dtype).dtype, origin)
+
+
+def model_damage(folder: Path, record: dict[str, Any]) -> str | None:
+    """Of an export, such as by a copy that was cut short. Its owner may well have edited it."""
+    try:
+        WeightFiles(folder)
+        for name in record.get("model_files", ()):
+            if name.endswith(".json"):
+                json.loads((folder / name).read_bytes())
+            elif not (folder / name).exists():
+                return f"{name} is missing."
+    except InputError as error:
+        return str(error).partition(" (")[0].partition(". ")[0] + "."
+    except (OSError, ValueError):
+        return f"{name} is missing or cut short."
+    return None
 
 
 def write_results(
@@ -40,11 +62,11 @@ def write_results(
         labels = torch.full_like(batch.ids[0], -100).index_put_((batch.places + 1,), batch.targets)
         lines.append(json.dumps({"input_ids": batch.ids[0].tolist(), "labels": labels.tolist()}))
     summary = {key: record[key] for key in ("backend", "engine")} | record["metrics"]
-    files = {
+    files = {  # The record is first, as it marks the others as ours.
+        "run.json": json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1).encode(),
         "heldout.jsonl": "".join(f"{line}\n" for line in lines).encode(),
         "steps.csv": csv_bytes(pd.DataFrame(map(_step_row, steps))),
         "summary.csv": csv_bytes(pd.DataFrame([summary])),
-        "run.json": json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1).encode(),
     }
     for name, content in files.items():
         write_whole(folder / name, content)

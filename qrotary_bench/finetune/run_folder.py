@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -12,6 +14,9 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.files import held
 from qrotary_bench.machine.disk import scratch_folder
 from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.outputs import TRAIN_RESULTS, refuse_foreign
+
+_OURS = re.compile(r"qrotary-.*|step-\d+|model|mark|[0-9a-f]{32}")  # What `.partial` may hold.
 
 
 class RunFolder:
@@ -27,6 +32,8 @@ class RunFolder:
                 stack.enter_context(held(self.path))
                 if (self.path / "runs").exists():
                     raise InputError(f"{self.path} holds a comparison. Give another --out.")
+                if not all(_OURS.fullmatch(path.name) for path in self.partial.glob("*")):
+                    raise InputError(f"We did not write {self.partial}. Give another --out.")
                 stack.enter_context(_emptied(self.partial))
             self._check_shared()
             root = self.partial
@@ -39,6 +46,18 @@ class RunFolder:
     def discard(self, folder: Path) -> None:
         """Out of sight in one step, so that no half of it is ever found."""
         shutil.rmtree(folder.rename(self.partial / uuid.uuid4().hex))
+
+    def make_way(self) -> Path | None:
+        """For new results. Earlier ones are moved and not replaced: their owner may have added to
+        them. Returns where to, if they held a model."""
+        refuse_foreign(self.path, TRAIN_RESULTS)
+        numbered = (self.path / "earlier" / str(number) for number in itertools.count(1))
+        target = next(path for path in numbered if not path.exists())
+        for name in TRAIN_RESULTS:
+            if (self.path / name).exists():
+                target.mkdir(parents=True, exist_ok=True)
+                (self.path / name).rename(target / name)
+        return target if (target / "model").exists() else None
 
     def _check_shared(self) -> None:
         mark = self.partial / "mark"

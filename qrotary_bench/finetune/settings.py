@@ -28,6 +28,9 @@ class TrainSettings(RunSettings):
     resume: bool = option(
         False, "Go on from the newest whole checkpoint in --out, if any.", recorded=False
     )
+    accept_changed_data: bool = option(
+        False, "With --resume, go on though the data gives other tokens now.", recorded=False
+    )
     export_dtype: str = option(
         "fp32", "Of OUT/model.", choices=("fp32", "bf16", "fp16"), recorded=False
     )
@@ -40,6 +43,12 @@ class TrainSettings(RunSettings):
         for name in ("lr", "seeds"):
             if len(getattr(self, name)) > 1:
                 raise InputError(f"train makes one run. Give --{name} one value, or use compare.")
+        if self.accept_changed_data and not self.resume:
+            raise InputError("--accept-changed-data is for a run that goes on. Add --resume.")
+
+    @property
+    def sweeps_rates(self) -> bool:
+        return False
 
     def checked_epochs(self) -> float | None:
         """None if steps or time set the length of the run."""

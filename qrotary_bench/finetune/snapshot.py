@@ -3,6 +3,7 @@
 The schedule and the place in the data are functions of the step, so the history holds both.
 """
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -12,7 +13,8 @@ from safetensors import safe_open
 
 from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.models.export import saved_buffers, shard_names
-from qrotary_bench.models.tensor_tree import load_tree, save_tensors, save_tree
+from qrotary_bench.models.files.tensor_tree import load_tree, save_tensors, save_tree
+from qrotary_bench.models.files.weight_files import SourceChangedError
 from qrotary_bench.rotary.driver import RotationDriver
 from qrotary_bench.training.loop import History
 from qrotary_bench.training.step import TrainingStep
@@ -22,23 +24,28 @@ _SHARD_BYTES = 64 * 2**20
 
 
 def write_snapshot(
-    folder: Path, step: TrainingStep, driver: RotationDriver, history: History
+    folder: Path, step: TrainingStep, driver: RotationDriver, history: History, inherited: list[str]
 ) -> None:
-    """Copies, never links: a checkpoint shares no file with the disk masters."""
-    rotary, device = driver.rotary, step.device
-    generators = {"cpu": torch.get_rng_state()}
-    if device.type == "cuda":
-        generators["cuda"] = torch.cuda.get_rng_state(device)
-    own = {"rotation": driver.state(), "generators": generators}
+    """Copies, never links: a checkpoint shares no file with the disk masters.
+
+    `inherited` is as `read_snapshot` gives it.
+    """
+    rotary = driver.rotary
+    own = {"rotation": driver.state(), "generators": generator_states(step.device)}
     save_tree({**own, "buffers": saved_buffers(rotary.model)}, _rank_file(folder, step.ranks.rank))
     if step.ranks.rank:
         return
-    trained = rotary.trained()
+    trained = {**rotary.trained(), **{n: rotary.model.get_parameter(n) for n in inherited}}
     for name, parameter in trained.items():  # Or it would push the last good checkpoint out.
         if parameter.requires_grad and not parameter.isfinite().all():
             raise NonFiniteError(f"{name} is not finite. Lower --lr, or add --clip 1.")
-    for number, shard in enumerate(shard_names(trained, torch.float32, _SHARD_BYTES), 1):
-        tensors = {name: rotary.exact(trained[name]) for name in shard}
+    sizes = {name: 4 * parameter.numel() for name, parameter in trained.items()}
+    for number, shard in enumerate(shard_names(sizes, _SHARD_BYTES), 1):
+        tensors = {}
+        for name in shard:
+            # It has not trained then, and resuming needs the original model anyway.
+            with contextlib.suppress(SourceChangedError):
+                tensors[name] = rotary.exact(trained[name])
         save_tensors(tensors, folder / f"masters-{number:05d}.safetensors", {"format": "pt"})
     held = step.inner_optimizer.state
     save_tree(
@@ -48,26 +55,43 @@ def write_snapshot(
     (folder / "progress.json").write_text(json.dumps(dataclasses.asdict(history)))
 
 
-def read_snapshot(folder: Path, step: TrainingStep, driver: RotationDriver) -> History:
+def read_snapshot(
+    folder: Path, step: TrainingStep, driver: RotationDriver
+) -> tuple[History, list[str]]:
+    """With the names of weights that an earlier release trained, and this one does not."""
     rotary, trained, device = driver.rotary, driver.rotary.trained(), step.device
+    inherited = []
     for path in sorted(folder.glob("masters-*.safetensors")):
         with safe_open(path, framework="pt") as file:
             for name in list(file.keys()):
-                rotary.assign(trained[name], file.get_tensor(name).clone())
+                inherited += [name] * (name not in trained)
+                rotary.assign(rotary.model.get_parameter(name), file.get_tensor(name).clone())
     own = load_tree(_rank_file(folder, step.ranks.rank))
     for name, values in own["buffers"].items():
         rotary.model.get_buffer(name).copy_(values)
     driver.load(own["rotation"])
     # Not through load_state_dict, which would widen 8-bit moments to the weights' dtype.
     for name, held in load_tree(folder / "optimizer.safetensors").items():
-        step.inner_optimizer.state[trained[name]] = {
-            key: value.to(device) if torch.is_tensor(value) else value
-            for key, value in held.items()
-        }
-    torch.set_rng_state(own["generators"]["cpu"])
-    if device.type == "cuda" and "cuda" in own["generators"]:
-        torch.cuda.set_rng_state(own["generators"]["cuda"], device)
-    return History(**json.loads((folder / "progress.json").read_bytes()))
+        if name in trained:
+            step.inner_optimizer.state[trained[name]] = {
+                key: value.to(device) if torch.is_tensor(value) else value
+                for key, value in held.items()
+            }
+    if driver.steps >= rotary.settings.interval:  # The run ended as it failed to rotate.
+        driver.advance()
+    restore_generators(own["generators"], device)
+    return History(**json.loads((folder / "progress.json").read_bytes())), inherited
+
+
+def generator_states(device: torch.device) -> dict[str, torch.Tensor]:
+    on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    return {"cpu": torch.get_rng_state(), **on_gpu}
+
+
+def restore_generators(states: dict[str, torch.Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states["cpu"])
+    if device.type == "cuda" and "cuda" in states:
+        torch.cuda.set_rng_state(states["cuda"], device)
 
 
 def _rank_file(folder: Path, rank: int) -> Path:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, Trainer
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.integrations.distributed import reduce_gradients
-from qrotary_bench.models.tensor_tree import load_tree, save_tree
+from qrotary_bench.models.files.tensor_tree import load_tree, save_tree
 from qrotary_bench.rotary.layers.embedding import RotaryEmbedding
 from qrotary_bench.rotary.rotation import Rotation, driver_of
 

@@ -3,12 +3,40 @@
 import contextlib
 import os
 import shutil
+import socket
 import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+from filelock import BaseFileLock, FileLock
+
 from qrotary_bench.errors import InputError
+from qrotary_bench.files import slug
 from qrotary_bench.units import size
+
+# By machine, since a shared disk may not show one machine the locks of another.
+_LOCK = f"in-use-{slug(socket.gethostname())}.lock"
+
+
+class OwnFolder:
+    """A new folder, which goes with this object. Making one clears those of killed processes.
+
+    Each holds a lock, which the system lets go of however its process ends.
+    """
+
+    def __init__(self, parent: Path, prefix: str) -> None:
+        parent.mkdir(parents=True, exist_ok=True)
+        for file in parent.glob(f"qrotary-*/{_LOCK}"):
+            with contextlib.suppress(OSError, NotImplementedError), _lock(file):
+                shutil.rmtree(file.parent)
+        self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).resolve()
+        # Under its name only once it is held, or a neighbour could take the folder for stale.
+        lock = _lock(self.path / "starting.lock")
+        with contextlib.suppress(OSError, NotImplementedError):  # Not every file system locks.
+            lock.acquire()
+            Path(lock.lock_file).rename(self.path / _LOCK)
+        self.remove = weakref.finalize(self, _remove, os.getpid(), self.path, lock)
 
 
 def scratch_root() -> Path:
@@ -22,22 +50,31 @@ def scratch_root() -> Path:
 @contextlib.contextmanager
 def scratch_folder(root: Path) -> Iterator[Path]:
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory(
-            prefix="qrotary-", dir=root, ignore_cleanup_errors=True
-        )
+        folder = OwnFolder(root, "qrotary-")
     except OSError as error:
         raise InputError(
             f"Cannot write in {root}: {error.strerror}. Give another --master-dir."
         ) from error
-    with folder as name:
-        yield Path(name).resolve()
+    try:
+        yield folder.path
+    finally:
+        folder.remove()
 
 
 def lack_of_room(folder: Path, nbytes: int) -> str | None:
     """If that much cannot be written in `folder`, the end of a sentence that says so."""
     free = shutil.disk_usage(folder).free
     return f"{size(nbytes)}, but {folder} has {size(free)} free" if free < nbytes else None
+
+
+def _lock(file: Path) -> BaseFileLock:
+    return FileLock(file, timeout=0, thread_local=False)
+
+
+def _remove(owner: int, folder: Path, lock: BaseFileLock) -> None:
+    if os.getpid() == owner:  # A forked data loader must not delete its parent's files.
+        lock.release()
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _in_memory(folder: Path) -> bool:

@@ -1,6 +1,8 @@
 """The `--model` option: a Hub name, a folder, a config.json or `tiny`."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 from pathlib import Path
@@ -9,8 +11,8 @@ from typing import Any
 import torch
 
 from qrotary_bench.errors import InputError
+from qrotary_bench.models.configs import TINY, read_config, tiny_config
 from qrotary_bench.models.hub import commit_of, model_folder, refuse_revision
-from qrotary_bench.models.skeleton import TINY, read_config, tiny_config
 from qrotary_bench.models.tokenizer import byte_tokenizer, has_tokenizer, load_tokenizer
 from qrotary_bench.text_files import read_text
 
@@ -56,11 +58,33 @@ class ModelChoice:
         local = Path(self.name).expanduser().exists()
         return None if local or self.folder is None else commit_of(self.folder)
 
-    @property
+    @functools.cached_property
     def reads_bytes(self) -> bool:
         return self.folder is None or not has_tokenizer(self.folder)
 
     def tokenizer(self) -> Any:
+        """Loaded once, as the folder may be gone when the export needs it."""
+        return self._tokenizer
+
+    def stop_tokens(self) -> tuple[int, ...]:
+        """Those at which its generation ends."""
+        parts = (self.config, self.config.get_text_config())
+        found = [getattr(part, "eos_token_id", None) for part in parts]
+        if self.folder and (self.folder / "generation_config.json").exists():
+            with contextlib.suppress(
+                ValueError, LookupError, TypeError
+            ):  # As stock passes over it.
+                found = [
+                    json.loads(read_text(self.folder / "generation_config.json"))["eos_token_id"]
+                ]
+        ids = (n for value in found for n in (value if isinstance(value, list) else [value]))
+        tokenizer = self.tokenizer()
+        # A config's default id may be any ordinary token of this tokenizer.
+        special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
+        return tuple(n for n in ids if isinstance(n, int) and n in special)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
         if self.folder is None or self.reads_bytes:
             return byte_tokenizer()
         return load_tokenizer(self.folder, self.trust_remote_code)

@@ -1,7 +1,10 @@
 """Writing an ordinary Hugging Face folder, a shard at a time."""
 
+import collections
 import copy
+import functools
 import json
+import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -10,39 +13,84 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qrotary_bench.models.skeleton import build_skeleton
-from qrotary_bench.models.tensor_tree import save_tensors
+from qrotary_bench.models.files.tensor_tree import save_tensors
+from qrotary_bench.models.origin import Origin
+from qrotary_bench.models.skeleton import build_skeleton, stored_dtype
 
 SHARD_BYTES = 512 * 2**20
 
 
 def write_model(
-    model: Any, read: Callable[[str], Tensor], folder: Path, dtype: torch.dtype
+    model: Any,
+    read: Callable[[str], Tensor],
+    folder: Path,
+    dtype: torch.dtype,
+    origin: Origin | None = None,
 ) -> None:
-    """Save `model`'s config, and its Parameters as `read` gives them, all in `dtype`."""
-    from transformers.core_model_loading import revert_weight_conversion
+    """Save `model`'s config, and its Parameters as `read` gives them, in `dtype`.
 
+    With `origin`, the files have that folder's keys, and also its tensors that the model lacks.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    buffers, homes, total = saved_buffers(model), {}, 0
-    shards = list(shard_names({**dict(model.named_parameters()), **buffers}, dtype, SHARD_BYTES))
-    for number, names in enumerate(shards, 1):
-        tensors = {}
-        for name in names:
-            values = buffers[name] if name in buffers else read(name)
-            tensors[name] = values.detach().to("cpu", dtype if values.is_floating_point() else None)
-        # Under the names that the family's published checkpoints use, which every tool reads.
-        tensors = revert_weight_conversion(model, tensors)
+    shards, homes, total = _shards(model, read, dtype, origin), {}, 0
+    for number, shard in enumerate(shards, 1):
         suffix = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
-        file = folder / f"model{suffix}.safetensors"
+        file, tensors = folder / f"model{suffix}.safetensors", shard()
         save_tensors(tensors, file, {"format": "pt"})
         homes.update(dict.fromkeys(tensors, file.name))
         total += sum(values.nbytes for values in tensors.values())
+        del tensors
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": homes}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = dtype, [type(model).__name__]
+    config = origin.config(model) if origin else copy.deepcopy(model.config)
+    if origin is None:
+        config.architectures = [type(model).__name__]
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
     config.save_pretrained(folder)
+
+
+def _shards(
+    model: Any, read: Callable[[str], Tensor], dtype: torch.dtype, origin: Origin | None
+) -> list[Callable[[], dict[str, Tensor]]]:
+    """A function for each file, which makes its tensors."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    buffers, source = saved_buffers(model), origin.weights if origin else None
+
+    def narrowed(name: str, values: Tensor) -> Tensor:
+        own = stored_dtype(model, name, dtype) if values.is_floating_point() else None
+        return values.detach().to("cpu", own)
+
+    def shard(names: list[str], carried: list[str]) -> dict[str, Tensor]:
+        tensors = {n: narrowed(n, buffers[n] if n in buffers else read(n)) for n in names}
+        if source is None:  # Under the names that the family's published checkpoints use.
+            return revert_weight_conversion(model, tensors)
+        return {
+            **{key: source.files.read(key) for key in carried},
+            **source.as_stored(model, tensors),
+        }
+
+    tensors = {**dict(model.named_parameters()), **buffers}
+    sizes = {name: values.numel() * dtype.itemsize for name, values in tensors.items()}
+    if source is None:
+        return [functools.partial(shard, names, []) for names in shard_names(sizes, SHARD_BYTES)]
+    # Tensors that are fused in the file must be written together. Unused keys follow them.
+    groups: dict[str, list[str]] = collections.defaultdict(list)
+    for name in tensors:
+        groups[source.group(name)].append(name)
+    sizes = {group: sum(sizes[name] for name in names) for group, names in groups.items()}
+    sizes.update({key: 4 * math.prod(source.files.shapes[key]) for key in source.unused_keys})
+    return [
+        functools.partial(
+            shard,
+            [n for key in keys for n in groups.get(key, ())],
+            [k for k in keys if k not in groups],
+        )
+        for keys in shard_names(sizes, SHARD_BYTES)
+    ]
 
 
 def write_random_model(config: Any, folder: Path, trust_remote_code: bool = False) -> None:
@@ -77,13 +125,10 @@ def saved_buffers(model: Any) -> dict[str, Tensor]:
     }
 
 
-def shard_names(
-    tensors: Mapping[str, Tensor], dtype: torch.dtype, limit: int
-) -> Iterator[list[str]]:
+def shard_names(sizes: Mapping[str, int], limit: int) -> Iterator[list[str]]:
     names: list[str] = []
     size = 0
-    for name, values in tensors.items():
-        nbytes = values.numel() * dtype.itemsize
+    for name, nbytes in sizes.items():
         if names and size + nbytes > limit:
             yield names
             names, size = [], 0

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qrotary_bench.errors import InputError, one_line
+from qrotary_bench.models.configs import read_config
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _OFFLINE = "To try the command without a download, use --model tiny."
@@ -23,9 +24,14 @@ def model_folder(
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith(".json"):
         raise InputError(f"There is no model at {name}. Check the path. {_OFFLINE}")
     patterns = _SMALL_FILES + (["*.py"] if trust_remote_code else [])
-    folder = _download(name, patterns + (["model*.safetensors"] if weights else []), revision)
-    if weights and not any(folder.glob("model*.safetensors")):
-        folder = _download(name, [*patterns, "pytorch_model*.bin"], commit_of(folder))
+    folder = _download(name, patterns, revision)
+    if not weights:
+        return folder
+    read_config(folder, trust_remote_code)  # A model that is refused costs no download.
+    pinned = commit_of(folder) or revision
+    folder = _download(name, [*patterns, "model*.safetensors", "adapter_model.*"], pinned)
+    if not any(folder.glob("model*.safetensors")):
+        folder = _download(name, [*patterns, "pytorch_model*.bin"], pinned)
     return folder
 
 

@@ -1,7 +1,10 @@
 """Loading and saving a rotary model a block at a time, so that the dense model never exists."""
 
+import contextlib
 import dataclasses
+import json
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,11 +15,15 @@ from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.devices import local_device
 from qrotary_bench.models.export import write_model
+from qrotary_bench.models.files.weight_files import SourceChangedError
 from qrotary_bench.models.hub import model_folder
+from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
+from qrotary_bench.models.text_path import unreached_by_text
 from qrotary_bench.rotary.driver import RotationDriver
 from qrotary_bench.rotary.layers.module import exact_values
 from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.plan.parameters import selected
 from qrotary_bench.rotary.rotation import Rotation
 from qrotary_bench.rotary.settings import RotationSettings
 
@@ -47,6 +54,14 @@ def load_rotary(
     folder = model_folder(os.fspath(name_or_path), True, trust_remote_code, revision)
     weights = PretrainedWeights(folder, dtype, trust_remote_code)
     model = weights.skeleton(device or local_device())
+    if not Path(name_or_path).expanduser().exists():
+        model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
+    for option in ("blocks", "train"):  # These may ask for a vision tower, to train on images.
+        for parameter in selected(model, option, getattr(settings, option)) & unreached_by_text(
+            model
+        ):
+            parameter.requires_grad_(True)
+    Origin(weights, trust_remote_code).attach(model)
     driver = RotationDriver(RotaryModel(model, backends, settings), calibration, weights)
     return model.train(), Rotation(driver)
 
@@ -54,10 +69,46 @@ def load_rotary(
 def save_rotary(
     model: Any, folder: str | os.PathLike[str], *, dtype: torch.dtype = torch.float32
 ) -> None:
-    """Write a Hugging Face model's masters as an ordinary model folder, a shard at a time."""
-    folder = Path(folder)
+    """Write a Hugging Face model's masters as an ordinary model folder, a shard at a time.
+
+    After `load_rotary`, the source's other tensors, its tokenizer and its processor go along.
+    """
+    folder, origin = Path(folder), Origin.of(model)
     if any(folder.glob("model*.safetensors*")):
         raise InputError(f"{folder} holds a model already. Save to another folder.")
-    write_model(model, lambda name: exact_values(model, name), folder, dtype)
-    if getattr(model, "generation_config", None) is not None:
-        model.generation_config.to_json_file(folder / "generation_config.json")
+    if (folder / "config.json").exists() and not _is_config_of(folder / "config.json", model):
+        raise InputError(f"{folder} holds a config.json of something else. Save to another folder.")
+    if origin and (unused := origin.weights.unused_keys):
+        try:
+            origin.weights.files.read(unused[0])
+        except SourceChangedError as error:
+            lost = f"The saved model lacks {len(unused)} tensors such as {unused[0]}."
+            warnings.warn(f"{lost} {error}", stacklevel=2)
+            origin = None
+    export_model(model, folder, dtype, origin)
+
+
+def export_model(model: Any, folder: Path, dtype: torch.dtype, origin: Origin | None) -> None:
+    try:
+        write_model(model, lambda name: exact_values(model, name), folder, dtype, origin)
+    except BaseException:  # Or the next try would take the shards so far for a model.
+        for shard in folder.glob("model*.safetensors*"):
+            shard.unlink()
+        raise
+    settings = folder / "generation_config.json"
+    if getattr(model, "generation_config", None) is not None and not settings.exists():
+        model.generation_config.to_json_file(settings)
+    if origin:
+        origin.carry_files(folder)
+
+
+def _is_config_of(file: Path, model: Any) -> bool:
+    """As when the caller has saved the model's config there first."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        stored, own = json.loads(file.read_bytes()), json.loads(model.config.to_json_string(False))
+        free = ("dtype", "torch_dtype", "architectures", "transformers_version", "_name_or_path")
+        same = (
+            own.get(k) == v for k, v in stored.items() if k not in free and not isinstance(v, dict)
+        )
+        return "model_type" in stored and all(same)
+    return False

@@ -17,8 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from qrotary_bench.errors import InputError, one_line
-from qrotary_bench.models.skeleton import build_skeleton, read_config
-from qrotary_bench.models.weight_files import WeightFiles
+from qrotary_bench.models.configs import read_config
+from qrotary_bench.models.files.stored_adapter import StoredAdapter
+from qrotary_bench.models.files.weight_files import WeightFiles
+from qrotary_bench.models.skeleton import build_skeleton, stored_dtype
+
+_FP8, _INTEGERS = re.compile(r"F8_|torch\.float8"), re.compile(r"[IU]\d|torch\.u?int")
 
 
 class PretrainedWeights:
@@ -34,13 +38,23 @@ class PretrainedWeights:
         self._shapes = {name: values.shape for name, values in self._model.state_dict().items()}
         self._keys: dict[str, list[tuple[str, Any, str | None]]] = collections.defaultdict(list)
         self._converted: dict[str, str] = {}  # A tensor split off another -> the first of them.
+        self.unused_keys: list[str] = []  # Such as a vision tower that the text model lacks.
+        self._conversions, self._rename = _renamer(self._model)
         self._match_keys()
+        self._adapter = StoredAdapter(folder, lambda key: self._matched(key)[0])
         if not self._match_ties():
             self.config.tie_word_embeddings = False
+            self.config.get_text_config().tie_word_embeddings = False
             self._model = build_skeleton(self.config, "cpu", dtype, trust_remote_code)
         self.names = [name for name, _ in self._model.named_parameters()]
+        self._aliases = {names[0]: names for names in _aliases(self._model)}
         for name in self.names:
             self._check(name)
+
+    @property
+    def paths(self) -> list[Path]:
+        """Of every file that the values come from."""
+        return self.files.paths + (self._adapter.files.paths if self._adapter.files else [])
 
     def skeleton(self, device: torch.device | str) -> Any:
         """A model with this checkpoint's buffers, and Parameters still to be filled."""
@@ -59,13 +73,36 @@ class PretrainedWeights:
         return model
 
     def read(self, name: str) -> Tensor:
-        first = self._converted.get(name, name)
+        return self._adapter.applied(name, self._stored(name))
+
+    def group(self, name: str) -> str:
+        """Tensors that were split off one in the file share this."""
+        return self._converted.get(name, name)
+
+    def as_stored(self, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`model`'s tensors under the keys, and in the pieces, that these files have them in."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        stored, rest = {}, {}
+        for name, values in tensors.items():
+            keys = self._keys.get(self.group(name))
+            if keys and keys[0][1] is None:
+                aliases = (self._keys[alias] for alias in self._aliases.get(name, [name]))
+                stored.update({key: values for entries in aliases for key, _, _ in entries})
+            else:
+                rest[name] = values
+        reverting = copy.copy(model)
+        reverting._weight_conversions = [entry for entry in self._conversions if entry.was_used()]
+        return {**stored, **revert_weight_conversion(reverting, rest)}
+
+    def _stored(self, name: str) -> Tensor:
+        first, dtype = self.group(name), stored_dtype(self._model, name, self.dtype)
         key, converter, _ = self._keys[first][0]
         if converter is None:
-            return self.files.read(key, self.dtype)
+            return self.files.read(key, dtype)
         converter = copy.deepcopy(converter)
         for key, _, pattern in self._keys[first]:
-            load = functools.partial(self.files.read, key, self.dtype)
+            load = functools.partial(self.files.read, key, dtype)
             converter.add_tensor(first, key, pattern, load)
         try:
             values = converter.convert(first, model=self._model, config=self.config)[name]
@@ -77,32 +114,36 @@ class PretrainedWeights:
         return values.contiguous()
 
     def prefetch(self, name: str) -> None:
-        for key, _, _ in self._keys[self._converted.get(name, name)]:
+        for key, _, _ in self._keys[self.group(name)]:
             self.files.prefetch(key)
 
     def close(self) -> None:
         """Let go of mapped pages. A later `read` opens the file again."""
         self.files.close()
 
+    def _matched(self, key: str) -> tuple[str | None, Any, str | None]:
+        for name, converter, pattern in (self._rename(key), (key, None, None)):
+            prefix = f"{self._model.base_model_prefix}."
+            for full in (name, prefix + name, name.removeprefix(prefix)):
+                if full in self._shapes:
+                    return full, converter, pattern
+        return None, None, None
+
     def _match_keys(self) -> None:
-        prefix, rename = self._model.base_model_prefix, _renamer(self._model)
         for key in sorted(self.files.shapes, key=_natural):
-            for name, converter, pattern in (rename(key), (key, None, None)):
-                found = [n for n in (name, f"{prefix}.{name}") if n in self._shapes]
-                if found:
-                    self._keys[found[0]].append((key, converter, pattern))
-                    targets = converter.target_patterns if converter else []
-                    for target in targets[1:]:
-                        self._converted[found[0].replace(targets[0], target)] = found[0]
-                    break
+            name, converter, pattern = self._matched(key)
+            if name is None:
+                self.unused_keys.append(key)
+                continue
+            self._keys[name].append((key, converter, pattern))
+            targets = converter.target_patterns if converter else []
+            for target in targets[1:]:
+                self._converted[name.replace(targets[0], target)] = name
 
     def _match_ties(self) -> bool:
         """Tied Parameters may be stored under either name. False if stored twice, and unequal."""
         hold = True
-        aliases: dict[nn.Parameter, list[str]] = collections.defaultdict(list)
-        for name, parameter in self._model.named_parameters(remove_duplicate=False):
-            aliases[parameter].append(name)
-        for names in aliases.values():
+        for names in _aliases(self._model):
             stored = [name for name in names if name in self._keys]
             if len(stored) > 1 and not torch.equal(*map(self.read, stored[:2])):
                 hold = False
@@ -111,12 +152,18 @@ class PretrainedWeights:
         return hold
 
     def _check(self, name: str) -> None:
-        keys = self._keys.get(self._converted.get(name, name))
+        keys = self._keys.get(self.group(name))
         if not keys:
             raise InputError(
                 f"The checkpoint in {self.folder} lacks the tensor {name}. Check that its "
                 "config.json belongs to these weights, and that every shard is there."
             )
+        for key, _, _ in keys if self._model.get_parameter(name).is_floating_point() else ():
+            if self._is_quantized(key):
+                raise InputError(
+                    f"{self.folder} is quantized already: {key} holds {self.files.dtypes[key]} "
+                    "codes. Give the full-precision model."
+                )
         shapes = [self.files.shapes[key] for key, _, _ in keys]
         if keys[0][1] is None:
             if shapes[0] != self._shapes[name]:
@@ -125,6 +172,12 @@ class PretrainedWeights:
             if (total := sum(map(math.prod, shapes))) != self._shapes[name].numel():
                 raise self._misshapen(name, f"{total:,} values in {len(keys)} tensors")
 
+    def _is_quantized(self, key: str) -> bool:
+        """FP8 with no scale anywhere is only a narrow dtype."""
+        if _FP8.match(self.files.dtypes[key]):
+            return any("scale" in other for other in self.unused_keys)
+        return bool(_INTEGERS.match(self.files.dtypes[key]))
+
     def _misshapen(self, name: str, found: str) -> InputError:
         return InputError(
             f"The tensor {name} should have shape {tuple(self._shapes[name])}, but {self.folder} "
@@ -132,13 +185,22 @@ class PretrainedWeights:
         )
 
 
-def _renamer(model: Any) -> Any:
-    """key in a file -> (name in the model, its converter or None, the pattern that matched)."""
+def _aliases(model: nn.Module) -> list[list[str]]:
+    """Each Parameter's names."""
+    aliases: dict[nn.Parameter, list[str]] = collections.defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases[parameter].append(name)
+    return list(aliases.values())
+
+
+def _renamer(model: Any) -> tuple[list[Any], Any]:
+    """The tables, and a function from a file's key to (the name in the model, its converter or
+    None, the pattern that matched)."""
     try:
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
     except ImportError:  # transformers 4, beside MS-AMP, names tensors as its files do.
-        return lambda key: (key, None, None)
+        return [], lambda key: (key, None, None)
     mapping = get_model_conversion_mapping(model)
     renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
@@ -148,7 +210,7 @@ def _renamer(model: Any) -> Any:
         name, pattern = loading.rename_source_key(key, renamings, converters)
         return name, by_pattern.get(pattern), pattern
 
-    return rename
+    return mapping, rename
 
 
 def _natural(key: str) -> list[str]:

@@ -1,8 +1,6 @@
-"""A model's config, and the model built from it without weights."""
+"""A model built from its config without weights."""
 
-import json
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,84 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from qrotary_bench.errors import InputError, one_line
-from qrotary_bench.text_files import read_text
-
-TINY = "tiny"
-
-# Far above any published model. Past them, building the model would hang or exhaust the memory.
-_MOST_REPEATS, _MOST_WIDTH = 4096, 2**24
-_REPEATS = re.compile(r"(n|num)_\w*(layers?|experts)")
-_WIDTHS = re.compile(r"\w*(hidden|intermediate|vocab)_size|\w*_dim|n_embd|n_inner|d_model")
-
-
-def tiny_config() -> Any:
-    from transformers import LlamaConfig
-
-    return LlamaConfig(
-        vocab_size=257,
-        hidden_size=128,
-        intermediate_size=384,
-        num_hidden_layers=4,
-        num_attention_heads=4,
-        max_position_embeddings=2048,
-        bos_token_id=256,
-        eos_token_id=256,
-    )
-
-
-def read_config(path: Path, trust_remote_code: bool = False) -> Any:
-    """The config of a causal language model, from its file or its folder."""
-    from transformers import CONFIG_MAPPING, AutoConfig
-
-    file = path / "config.json" if path.is_dir() else path
-    if not file.is_file():
-        raise InputError(f"{path} has no config.json. Give a Hugging Face model's folder, or tiny.")
-    try:
-        fields = json.loads(read_text(file))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(
-            f"{file} is not valid JSON ({error}). Repair or download it again."
-        ) from error
-    kind = fields.get("model_type") if isinstance(fields, dict) else None
-    known = isinstance(kind, str) and kind in CONFIG_MAPPING
-    if not known and not (kind and "auto_map" in fields):
-        raise InputError(
-            f"{file} has model_type {kind!r}, which transformers does not know. Give a model's "
-            "own config.json, or upgrade transformers."
-        )
-    if not known and not trust_remote_code:
-        raise InputError(
-            f"The model type {kind!r} needs code from the model's own folder. If you trust its "
-            "authors, pass --trust-remote-code."
-        )
-    _check_sizes(file, fields)
-    try:
-        if known:
-            config = CONFIG_MAPPING[kind].from_dict(fields)
-        else:
-            config = AutoConfig.from_pretrained(file.parent, trust_remote_code=True)
-    except Exception as error:  # Each config class validates in its own way.
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"{file} is not a usable config ({cause}). Correct that field.") from error
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{path} is quantized already. Give the full-precision model.")
-    masked = any("MaskedLM" in name for name in config.architectures or ())
-    if masked or getattr(config, "is_encoder_decoder", False):
-        raise InputError(
-            f"{path} is not a causal language model. Load it yourself and call rotate() on it."
-        )
-    return config
-
-
-def _check_sizes(file: Path, fields: dict[str, Any]) -> None:
-    for name, value in fields.items():
-        for kind, most in ((_REPEATS, _MOST_REPEATS), (_WIDTHS, _MOST_WIDTH)):
-            if kind.fullmatch(name) and isinstance(value, int) and value > most:
-                raise InputError(
-                    f"{file} has {name} {value:,}, over the limit of {most:,}. Correct that field."
-                )
-        if name == "text_config" and isinstance(value, dict):
-            _check_sizes(file, value)
+from qrotary_bench.models.text_path import unreached_by_text
 
 
 def build_skeleton(
@@ -96,7 +17,10 @@ def build_skeleton(
     dtype: torch.dtype = torch.float32,
     trust_remote_code: bool = False,
 ) -> Any:
-    """Real buffers, and Parameters that have their shapes and ties but one value each."""
+    """Real buffers, and Parameters that have their shapes and ties but one value each.
+
+    Those that text does not reach are frozen.
+    """
     from transformers import AutoModelForCausalLM, __version__
 
     keyword = "torch_dtype" if __version__.startswith("4.") else "dtype"
@@ -121,11 +45,36 @@ def build_skeleton(
             module._parameters[name] = unfilled.setdefault(parameter, new)
         for name, buffer in module.named_buffers(recurse=False):
             module._buffers[name] = buffer.to(device)
+        if hasattr(module, "_rescale_layers"):
+            # To evaluate in fp16, RWKV divides its weights in place. Frozen ones cannot follow.
+            module._rescale_layers = _leave_unscaled
+    if config.model_type == "reformer":  # Its blocks get gradients only if their input does.
+        model.enable_input_require_grads()
+    for parameter in unreached_by_text(model):
+        parameter.requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and stored_dtype(model, name, dtype) != dtype:
+            parameter.data = torch.zeros((), dtype=torch.float32, device=device).expand(
+                parameter.shape
+            )
     return model.eval()
+
+
+def stored_dtype(model: Any, name: str, dtype: torch.dtype) -> torch.dtype:
+    """Stock transformers keeps some tensors of a 16-bit model in fp32."""
+    kept = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+    if dtype == torch.float16:
+        kept += getattr(model, "_keep_in_fp32_modules", None) or ()
+    wide = dtype.itemsize == 2 and any(re.search(glob.replace("*", ".*"), name) for glob in kept)
+    return torch.float32 if wide else dtype
 
 
 def unfilled_values(like: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     return torch.zeros((), dtype=like.dtype, device=device).expand(like.shape)
+
+
+def _leave_unscaled() -> None:
+    pass
 
 
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:

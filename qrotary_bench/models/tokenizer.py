@@ -1,5 +1,6 @@
 """A model's tokenizer, or one token per byte for a model that has none."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,12 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        # A multimodal model may keep its template for its processor alone.
+        if not tokenizer.chat_template and (folder / "chat_template.json").exists():
+            template = json.loads((folder / "chat_template.json").read_bytes())
+            tokenizer.chat_template = template["chat_template"]
+        return tokenizer
     except Exception as error:  # The Rust library raises a bare Exception.
         raise InputError(
             f"Cannot load the tokenizer in {folder} ({one_line(error)}). Download it again."

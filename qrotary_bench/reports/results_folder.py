@@ -10,6 +10,7 @@ from typing import Any
 import qrotary_bench
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.files import slug, write_whole
+from qrotary_bench.outputs import REPORT_FILES, refuse_foreign
 from qrotary_bench.reports.records import TOLERANCE, Record, differences, read_records, record_paths
 from qrotary_bench.text_files import read_text
 
@@ -23,6 +24,7 @@ class ResultsFolder:
     def __init__(self, path: Path, shared: Mapping[str, Any]) -> None:
         if (path / "checkpoints").exists() or (path / "run.json").exists():
             raise InputError(f"{path} holds a run of train. Give another --out.")
+        refuse_foreign(path, (*REPORT_FILES, _TOLERANCE_FILE))
         self.path, self.records = path, read_records(path)
         self._paths: dict[tuple[str, int, float], Path] = {}
         for record in self.records:
@@ -73,9 +75,9 @@ class ResultsFolder:
 
 def default_folder(shared: Mapping[str, Any]) -> Path:
     """The same command finds its folder again, also with more seeds. Any other gets a new one."""
-    identity = json.dumps(
-        [qrotary_bench.__version__, _with_seeds(shared, 1)], sort_keys=True
-    ).encode()
+    # Not the whole account of the data: a folder that was read may have gained these results.
+    facts = {**_with_seeds(shared, 1), "data": shared["data"]["digest"]}
+    identity = json.dumps([qrotary_bench.__version__, facts], sort_keys=True).encode()
     model = slug(Path(shared["settings"]["model"]).name)
     return RESULTS / f"{model}-{hashlib.sha256(identity).hexdigest()[:8]}"
 

@@ -1,7 +1,7 @@
 """Moving a rotary model along its schedule. `Rotation` is the part of this that users see."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from qrotary_bench.rotary import unattached
@@ -18,6 +18,8 @@ class RotationDriver:
         self.rotary, self.position = rotary, rotary.schedule.first()
         self.steps = 0  # Taken at this position.
         self._hooks: OptimizerHooks | None = None
+        # What ends a visit. A caller may wrap it, to finish its step before a failure is raised.
+        self.end_visit: Callable[[RotationDriver], None] = RotationDriver.advance
         rotary.install(self.position.active, calibration, source)
         blocks = [block.parameters for block in rotary.blocks]
         unattached.guard(rotary.model, blocks, rotary.settings.interval)
@@ -93,7 +95,7 @@ class RotationDriver:
         self.steps += 1
         interval = self.rotary.settings.interval
         if self.steps >= interval:
-            self.advance()
+            self.end_visit(self)
         if self.steps == interval - 1:
             self.rotary.prefetch(self.rotary.schedule.after(self.position).active)
 

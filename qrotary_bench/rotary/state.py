@@ -46,6 +46,7 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
             "This is not a rotation's state: it has no format_version. Give what "
             "Rotation.state_dict() returned."
         )
+    state = _without_idle_blocks(state, rotary)
     for key, now in schedule_settings(rotary).items():
         if state["schedule"][key] != now:
             raise InputError(
@@ -75,6 +76,25 @@ def schedule_settings(rotary: RotaryModel) -> dict[str, Any]:
     if settings["active_params"] is None:
         settings["active_blocks"] = rotary.settings.most_blocks
     return {**settings, "blocks": [block.name for block in rotary.blocks]}
+
+
+def _without_idle_blocks(state: dict[str, Any], rotary: RotaryModel) -> dict[str, Any]:
+    """A state may have rotated blocks that now never train, such as a vision tower's."""
+    saved, now = state["schedule"]["blocks"], [block.name for block in rotary.blocks]
+    idle = {block.name for block in rotary.plan.blocks if not block.parameters}
+    if saved == now or [name for name in saved if name not in idle] != now:
+        return state
+    groups = [state["active"], *state["waiting"]]
+    groups = [[now.index(saved[i]) for i in group if saved[i] not in idle] for group in groups]
+    active, *waiting = [group for group in groups if group] or [rotary.schedule.first().active]
+    return {
+        **state,
+        "schedule": {**state["schedule"], "blocks": now},
+        "active": active,
+        "waiting": waiting,
+        "visits": state["visits"] * len(now) // len(saved),
+        "steps": state["steps"] if groups[0] else 0,
+    }
 
 
 def _packing(backend: Backend, settings: RotationSettings) -> dict[str, Any]:

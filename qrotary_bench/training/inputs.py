@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -37,16 +37,25 @@ class PreparedInputs(Generic[S]):
 
     def announce(self, say: Callable[[str], None]) -> None:
         """What was read, and what the user should know before waiting for a run."""
-        say(self.source.describe(self.shared["data"]))
+        for line in self.source.describe(self.shared["data"]).splitlines():
+            say(line)
         short = self.settings.steps and self.schedule.too_short(self.settings.steps)
         for warning in filter(None, (short, self.placement.warning())):
             say(f"Warning: {warning}")
 
 
 def prepare(
-    settings: S, placement: Placement, scratch: Path, epochs: float | None = None, ranks: int = 1
+    settings: S,
+    placement: Placement,
+    scratch: Path,
+    epochs: float | None = None,
+    ranks: int = 1,
+    earlier: Mapping[str, Any] | None = None,
 ) -> PreparedInputs[S]:
-    """With `epochs`, all the data is read, and it sets the steps."""
+    """With `epochs`, all the data is read, and it sets the steps.
+
+    `earlier` is the record of a run that this one continues or joins.
+    """
     if not settings.seeds or len(set(settings.seeds)) < len(settings.seeds):
         raise InputError("--seeds needs one or more different seeds, such as 0,1,2.")
     source = task_inputs(settings)
@@ -57,7 +66,7 @@ def prepare(
         pace = _TOKENS_PER_SECOND[placement.device.type] * ranks
         by_time = int((settings.time_budget or 0) * pace / settings.seq_len)
         wanted = settings.steps * per_step if settings.steps else by_time
-    data = source.write_data(scratch, wanted)
+    data = source.write_data(scratch, wanted, earlier["data"] if earlier else None)
     if epochs is not None:
         steps = math.ceil(epochs * data["sequences"]["train"] / per_step)
         settings = with_length(dataclasses.replace(settings, steps=steps), schedule)

@@ -38,6 +38,11 @@ class History:
         else:
             self.seconds += seconds
 
+    def measure(self, steps: int | None, time_budget: float | None) -> None:
+        """Set `done`, for a run of that length."""
+        by_time = self.seconds / (time_budget or math.inf)
+        self.done = min(1, max(len(self.steps) / (steps or math.inf), by_time))
+
 
 def training_steps(
     step: TrainingStep,
@@ -63,6 +68,5 @@ def training_steps(
         history.add(int(tokens), seconds, bool(compiled))
         if method.passes(number) > passes and history.seconds:
             history.tokens_per_s = (history.tokens - history.compile_tokens) / history.seconds
-        by_time = history.seconds / (time_budget or math.inf)
-        history.done = min(1, max(number / (steps or math.inf), by_time))
+        history.measure(steps, time_budget)
         yield history.steps[-1]

@@ -1,8 +1,8 @@
 """The next-token loss, a chunk of logits at a time wherever that is the model's own loss."""
 
-import contextlib
 import functools
 import hashlib
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +14,6 @@ from torch import Tensor
 from qrotary_bench.data.sequences import Batch
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.precision import FP32, Precision
-from qrotary_bench.rotary.weights.calibration import evaluating
 from qrotary_bench.training.head_loss import (
     CHUNK_TOKENS,
     ChunkedLoss,
@@ -22,9 +21,11 @@ from qrotary_bench.training.head_loss import (
     chunk_tokens,
     kernel_problem,
 )
+from qrotary_bench.training.own_loss import forward_replaced, is_plain_cross_entropy, own_targets
 from qrotary_bench.training.tasks.base import BatchScores, Memo
 
 _CHUNKABLE: "weakref.WeakKeyDictionary[Any, dict[bool, bool]]" = weakref.WeakKeyDictionary()
+_TARGETS: dict[type, str | None] = {}  # By class, of those whose loss cannot be chunked.
 # With one of these, only the model knows what its loss is.
 _LOSS_INPUTS = ("shift_labels", "ignore_index", "logits_to_keep")
 
@@ -48,12 +49,20 @@ def next_token_loss(
     balanced = inputs.get(
         "output_router_logits", getattr(model.config, "output_router_logits", False)
     )
-    if balanced or not known[counted] or any(inputs.get(name) is not None for name in _LOSS_INPUTS):
+    targets = "next" if known[counted] else _targets(model)
+    if targets == "same":
+        warnings.warn(
+            f"{type(model).__name__} does not shift its labels. Give labels that are shifted by "
+            "one, or it learns to repeat its input.",
+            stacklevel=2,
+        )
+    special = balanced or any(inputs.get(name) is not None for name in _LOSS_INPUTS)
+    if targets and (special or not known[counted]):
         return model(input_ids=input_ids, labels=labels, use_cache=False, **inputs).loss
     shifted = F.pad(labels[:, 1:], (0, 1), value=-100).flatten()
     places = (shifted != -100).nonzero().flatten()
     batch = Batch(input_ids, places, shifted[places], input_ids.numel(), inputs)
-    total = NextTokenLoss(model, FP32, chunked=True).total(batch)
+    total = NextTokenLoss(model, FP32, chunked=known[counted]).total(batch)
     if items is not None:
         return total / torch.as_tensor(items).to(total.device)
     # As in torch, the mean of no terms is NaN, and its gradient is 0.
@@ -79,6 +88,8 @@ class NextTokenLoss:
         self.autocast = functools.partial(precision.autocast, self._device)
         with self.autocast():
             self.chunked = is_plain_cross_entropy(model) if chunked is None else chunked
+            if chunked is None and not self.chunked:
+                _targets(model)
         self.mark: Callable[[str], None] = lambda phase: None
         self.memo: Memo | None = None
 
@@ -154,6 +165,9 @@ class NextTokenLoss:
         labels = torch.full(batch.ids.shape, -100, device=batch.ids.device)
         labels.view(-1)[batch.places + 1] = batch.targets
         with self.head.register_forward_pre_hook(lambda *_: self.mark("logits")):
+            if _TARGETS.get(type(self.model), "next") != "next":
+                logits = self._run(batch).logits.flatten(0, 1)[batch.places]
+                return F.cross_entropy(logits.float(), batch.targets, reduction="sum")
             return self._run(batch, labels=labels).loss * len(batch.targets)
 
     def _hidden(self, batch: Batch) -> Tensor:
@@ -163,11 +177,17 @@ class NextTokenLoss:
             raise _Reached(hidden)
 
         try:
-            with _forward_replaced(self.head, stop):
+            with forward_replaced(self.head, stop):
                 self._run(batch)
         except _Reached as reached:
             return reached.args[0].flatten(0, 1).index_select(0, batch.places)
         raise RuntimeError("The model never called its head.")
+
+
+def _targets(model: Any) -> str | None:
+    if type(model) not in _TARGETS:
+        _TARGETS[type(model)] = own_targets(model)
+    return _TARGETS[type(model)]
 
 
 class _Reached(Exception):
@@ -177,44 +197,3 @@ class _Reached(Exception):
 def _key(batch: Batch) -> str:
     values = [tensor.tolist() for tensor in (batch.ids, batch.places)]
     return hashlib.sha256(repr(values).encode()).hexdigest()
-
-
-@torch.no_grad()
-def is_plain_cross_entropy(model: Any, counted: bool = False) -> bool:
-    """Whether the model's loss is the cross-entropy of its head's output, and nothing else.
-
-    The head's output is replaced twice. Large logits show soft caps and scales (Gemma 2, Cohere,
-    Granite); logits that leave no cross-entropy show an added term (a router's balance loss). If
-    `counted`, it must also divide by `num_items_in_batch`, which some models ignore.
-    """
-    head = model.get_output_embeddings()
-    if head is None or not hasattr(head, "out_features"):
-        return False
-    size, device = head.out_features, next(model.parameters()).device
-    ids = torch.arange(1, 5, device=device).view(1, 4) % size
-    large = 100 * torch.arange(4.0 * size, device=device).sin().view(1, 4, size)
-    certain = 100 * F.one_hot(ids.roll(-1), size).float()
-    count, more = (8, {"num_items_in_batch": 8}) if counted else (3, {})
-    for logits in (large, certain):
-        with evaluating(model), _forward_replaced(head, lambda _, out=logits: out.clone()):  # type: ignore[misc]
-            result = model(input_ids=ids, labels=ids, use_cache=False, **more)
-        expected = F.cross_entropy(logits[0, :-1], ids[0, 1:], reduction="sum") / count
-        if not torch.equal(result.logits.float(), logits):
-            return False
-        if not torch.isclose(result.loss.float(), expected, rtol=1e-6, atol=1e-9):
-            return False
-    return True
-
-
-@contextlib.contextmanager
-def _forward_replaced(
-    module: torch.nn.Module, forward: Callable[[Tensor], Tensor]
-) -> Iterator[None]:
-    own = vars(module).get("forward")  # Such as accelerate's hook.
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if own is not None:
-            vars(module)["forward"] = own

@@ -77,3 +77,8 @@ class RunSettings(StepSettings, DataSettings):
     out: str | None = option(
         None, "The results' folder. Default: one under qrotary-results/.", recorded=False
     )
+
+    @property
+    def sweeps_rates(self) -> bool:
+        """Whether the command can, for which it sets validation data apart."""
+        return True

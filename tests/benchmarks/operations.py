@@ -25,7 +25,8 @@ from qrotary_bench.machine.precision import Precision
 from qrotary_bench.memory.allocations import leaves
 from qrotary_bench.memory.dry_run import DryRunLog, is_view
 from qrotary_bench.memory.peak import full_batches
-from qrotary_bench.models.skeleton import build_skeleton, read_config
+from qrotary_bench.models.configs import read_config
+from qrotary_bench.models.skeleton import build_skeleton
 from qrotary_bench.planning.trace import Nowhere, Unread
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.training import head_loss

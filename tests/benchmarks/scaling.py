@@ -10,7 +10,7 @@ import pandas as pd
 import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.models.choice import ModelChoice
-from qrotary_bench.models.skeleton import tiny_config
+from qrotary_bench.models.configs import tiny_config
 from qrotary_bench.options import build
 from qrotary_bench.training.tasks.causal_lm import open_reader
 

@@ -12,7 +12,7 @@ from support import hf_config, hf_model
 from transformers import AutoModelForCausalLM
 
 from qrotary_bench.cli.main import cli as group
-from qrotary_bench.models.skeleton import tiny_config
+from qrotary_bench.models.configs import tiny_config
 from qrotary_bench.reports.records import read_records
 
 

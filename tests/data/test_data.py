@@ -255,7 +255,7 @@ def test_chats_use_the_template_and_only_answers_carry_loss(tmp_path):
     assert "".join(text for text, _ in first) == model.tokenizer().apply_chat_template(
         messages, tokenize=False
     )
-    assert [text for text, loss in first if loss] == ["Hello<|im_end|>\n", "Bye<|im_end|>\n"]
+    assert [text for text, loss in first if loss] == ["Hello<|im_end|>", "Bye<|im_end|>"]
 
 
 def splits(folder):

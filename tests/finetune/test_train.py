@@ -45,9 +45,9 @@ def test_stock_transformers_reproduces_the_export_loss(cli, command, monkeypatch
     shards = list(Path("out/model").glob("*.safetensors"))
     dtypes = {values.dtype for shard in shards for values in load_file(shard).values()}
     assert len(shards) > 1 and dtypes == {torch.bfloat16}
-    assert "48 to train on" in err and summary["steps"] == 48
+    assert "54 to train on" in err and summary["steps"] == 54
     kept = sorted(path.name for path in Path("out/checkpoints").iterdir())
-    assert kept == ["step-000036", "step-000045", "step-000048"]
+    assert kept == ["step-000036", "step-000045", "step-000054"]
     assert {path.suffix for path in Path("out/checkpoints").glob("*/*")} == {
         ".json",
         ".safetensors",
@@ -55,7 +55,7 @@ def test_stock_transformers_reproduces_the_export_loss(cli, command, monkeypatch
     assert not list(Path("out").glob(".*"))
 
     events, steps = EventAccumulator("out/logs").Reload(), pd.read_csv("out/steps.csv")
-    assert [event.step for event in events.Scalars("eval/export_loss")] == [0, 20, 40, 48]
+    assert [event.step for event in events.Scalars("eval/export_loss")] == [0, 20, 40, 54]
     assert [e.value for e in events.Scalars("train/loss")] == pytest.approx(list(steps["loss"]))
 
 

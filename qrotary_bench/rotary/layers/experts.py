@@ -9,35 +9,82 @@ from qrotary_bench.rotary.layers.module import RotaryModule
 from qrotary_bench.rotary.weights.dispatch import frozen_linear
 from qrotary_bench.rotary.weights.layout import Layout
 
-EXPERT_TENSORS = ("gate_up_proj", "down_proj")
+_GATED, _PLAIN = {"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"}
 
 
 class RotaryExperts(RotaryModule):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if not self.frozen:
             return self._original.forward(hidden_states, top_k_index, top_k_weights)
-        gate_up, down = (self._weights[name] for name in EXPERT_TENSORS)
-        gate: Any = self._original._apply_gate
+        stock: Any = self._original
+        first = "gate_up_proj" if "gate_up_proj" in self._weights else "up_proj"
+        activation = stock.act_fn if first == "up_proj" else stock._apply_gate
         choices, shares = top_k_index.flatten(), top_k_weights.flatten()
         counts = choices.bincount().tolist()  # The layer's one host sync.
-        out = torch.zeros_like(hidden_states)
+        out, experts = torch.zeros_like(hidden_states), self._weights[first].shape[0]
         # An index past the last expert marks a dropped token.
-        for expert, slots in enumerate(choices.argsort(stable=True).split(counts)[: down.shape[0]]):
+        for expert, slots in enumerate(choices.argsort(stable=True).split(counts)[:experts]):
             if len(slots):
                 tokens = slots // top_k_index.shape[-1]
-                inner = gate(frozen_linear(hidden_states[tokens], gate_up, expert))
-                share = frozen_linear(inner, down, expert) * shares[slots, None]
+                inner = activation(self._product(hidden_states[tokens], first, expert))
+                share = self._product(inner, "down_proj", expert) * shares[slots, None]
                 out.index_add_(0, tokens, share.to(out.dtype))
         return out
 
+    def _product(self, x: Tensor, name: str, expert: int) -> Tensor:
+        biases = self._parameters.get(f"{name}_bias")
+        return frozen_linear(
+            x, self._weights[name], expert, None if biases is None else biases[expert]
+        )
 
-def experts_layout(module: nn.Module) -> Layout | None:
-    """For gated experts without biases, behind transformers' common experts interface."""
-    parameters = dict(module.named_parameters())
-    if set(parameters) != set(EXPERT_TENSORS) or not hasattr(module, "_apply_gate"):
+
+class RotaryLlama4Experts(RotaryExperts):
+    """Each expert gets an equal share of the rows."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        if not self.frozen:
+            return self._original.forward(hidden_states)
+        stock: Any = self._original
+        outputs = []
+        for expert, x in enumerate(hidden_states.view(stock.num_experts, -1, stock.hidden_size)):
+            gate, up = self._product(x, "gate_up_proj", expert).chunk(2, dim=-1)
+            outputs.append(self._product(up * stock.act_fn(gate), "down_proj", expert))
+        return torch.cat(outputs)
+
+
+class RotaryJetMoeExperts(RotaryExperts):
+    """One product, on rows that are sorted by expert."""
+
+    def forward(self, inputs: Tensor, expert_size: list[int]) -> Tensor:  # type: ignore[override]
+        if not self.frozen:
+            return self._original.forward(inputs, expert_size)
+        shares = enumerate(inputs.split(expert_size))
+        return torch.cat([self._product(x, "weight", expert) for expert, x in shares])
+
+
+_OF_THEIR_OWN = {
+    "Llama4TextExperts": (RotaryLlama4Experts, Layout(transposed=True)),
+    "JetMoeParallelExperts": (RotaryJetMoeExperts, Layout()),
+}
+
+
+def experts_kind(module: nn.Module) -> tuple[type[RotaryExperts], Layout] | None:
+    """The module that stands in for these experts. Most are behind transformers' one interface."""
+    if "forward" in vars(module):
         return None
-    if any(p.dim() != 3 for p in parameters.values()) or "forward" in vars(module):
+    if not hasattr(module, "_apply_gate"):
+        stock = type(module).__module__.startswith("transformers.")
+        return _OF_THEIR_OWN.get(type(module).__name__) if stock else None
+    matrices = {name: p for name, p in module.named_parameters() if not is_bias(name)}
+    if set(matrices) != (_GATED if getattr(module, "has_gate", True) else _PLAIN):
+        return None
+    if any(p.dim() != 3 for p in matrices.values()):
         return None
     if getattr(module, "has_post_expert_norm", False):
         return None
-    return Layout(transposed=bool(getattr(module, "is_transposed", False)))
+    return RotaryExperts, Layout(transposed=bool(getattr(module, "is_transposed", False)))
+
+
+def is_bias(name: str) -> bool:
+    """That of experts has a row for each."""
+    return name == "bias" or name.endswith("_proj_bias")

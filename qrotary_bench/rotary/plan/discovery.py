@@ -75,7 +75,8 @@ def find_task_heads(model: nn.Module, blocks: Named, outside: Named, vocabulary:
     """What turns the last block's output into a prediction, other than a language-model head.
 
     A linear layer is taken for part of the input instead if it feeds the first block: it is
-    declared before the blocks, and its output is as wide as they are.
+    declared before the blocks, and its output is as wide as they are. A language model's body
+    holds no head.
     """
     order = {name: index for index, (name, _) in enumerate(model.named_modules())}
     first = next(iter(blocks))
@@ -83,9 +84,12 @@ def find_task_heads(model: nn.Module, blocks: Named, outside: Named, vocabulary:
     body = {n for n, m in outside.items() if n in vocabulary or isinstance(m, nn.Embedding)}
     holds_body = {parent for name in (*blocks, *body) for parent in parents(name)}
     heads = {}
+    if _declared(model, "get_output_embeddings") is not None and hasattr(model, "base_model"):
+        inside = set() if model.base_model is model else set(model.base_model.modules())  # type: ignore[union-attr]
+        body |= {name for name, module in outside.items() if module in inside}
     for name, module in outside.items():
         shape = _shape(module)
-        if shape is None or name in vocabulary:
+        if shape is None or name in body:
             continue
         if order[name] < order[first] and shape[0] in widths:
             continue

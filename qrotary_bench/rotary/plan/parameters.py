@@ -14,7 +14,7 @@ from qrotary_bench.rotary.layers.embedding import (
     RotaryEmbedding,
     is_plain_embedding,
 )
-from qrotary_bench.rotary.layers.experts import RotaryExperts, experts_layout
+from qrotary_bench.rotary.layers.experts import experts_kind, is_bias
 from qrotary_bench.rotary.layers.linear import RotaryLinear, computes_linear, linear_layout
 from qrotary_bench.rotary.layers.module import RotaryModule
 from qrotary_bench.rotary.plan import discovery
@@ -25,6 +25,8 @@ from qrotary_bench.rotary.weights.layout import Layout
 MAX_MATRIX_WEIGHTS = 2**31 - 1
 
 _SKIPPED, _THROUGHOUT = "matched by skip", "trains throughout"
+# Linear layers whose weight the module around them uses itself.
+_READ_DIRECTLY = (".dt_proj", ".correction_coefs", ".prediction_coefs", ".router.classifier")
 
 
 class DenseTensor(NamedTuple):
@@ -66,7 +68,7 @@ def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
     vocabulary = discovery.find_vocabulary(model, outside)
     heads = discovery.find_task_heads(model, stack, outside, vocabulary)
     in_blocks = {parameter for block in stack.values() for parameter in block.parameters()}
-    throughout = _selected(model, "train", settings.train)
+    throughout = selected(model, "train", settings.train)
     throughout |= {p for head in heads.values() for p in head.parameters()} - in_blocks
     rest = [p for p in names if p not in in_blocks and p not in throughout]
 
@@ -82,7 +84,7 @@ def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
             "No block has a parameter to rotate: each is frozen already or matched by train=. "
             "Call requires_grad_(True) on those that should train."
         )
-    reasons = dict.fromkeys(_selected(model, "skip", settings.skip), _SKIPPED)
+    reasons = dict.fromkeys(selected(model, "skip", settings.skip), _SKIPPED)
     reasons.update(dict.fromkeys(throughout, _THROUGHOUT))
     tables = set(vocabulary.values()) if settings.embeddings != "dense" else set()
     mounts = _mounts(model, inside, tables, reasons)
@@ -104,7 +106,7 @@ def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
     )
 
 
-def _selected(model: nn.Module, option: str, globs: Sequence[str]) -> set[nn.Parameter]:
+def selected(model: nn.Module, option: str, globs: Sequence[str]) -> set[nn.Parameter]:
     """The Parameters that a glob names, or that lie in a module that it names."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     modules = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
@@ -128,7 +130,7 @@ def _mounts(
         elif module in inside:
             verdict = _block_mount(path, module, modules[path.rpartition(".")[0]])
         for name, parameter in module.named_parameters(recurse=False):
-            if parameter.dim() < 2 or name == "bias":
+            if parameter.dim() < 2 or is_bias(name):
                 reasons.setdefault(parameter, "not a matrix")
             elif isinstance(verdict, str):
                 reasons.setdefault(parameter, verdict)
@@ -148,12 +150,12 @@ def _mounts(
 
 
 def _block_mount(path: str, module: nn.Module, parent: nn.Module) -> Mount | str:
-    if layout := experts_layout(module):
-        return Mount(path, module, RotaryExperts, layout)
+    if kind := experts_kind(module):
+        return Mount(path, module, *kind)
     layout = linear_layout(module)
     if layout is None:
         return f"held by {type(module).__name__}, which is not a linear layer"
-    if isinstance(parent, nn.MultiheadAttention) or path.endswith(".dt_proj"):
+    if isinstance(parent, nn.MultiheadAttention) or path.endswith(_READ_DIRECTLY):
         return f"read directly by {type(parent).__name__}"
     if not computes_linear(module, layout):
         return f"{type(module).__name__} has a forward of its own"

@@ -6,10 +6,8 @@ A master is never changed: freezing makes a new one. So a failed write loses not
 
 import contextlib
 import os
-import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,7 +15,7 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.disk import lack_of_room, scratch_root
+from qrotary_bench.machine.disk import OwnFolder, lack_of_room, scratch_root
 from qrotary_bench.machine.transfers import download
 
 
@@ -93,12 +91,12 @@ class SourceMaster(Master):
 
 
 class DiskMaster(Master):
-    def __init__(self, values: Tensor, folder: "_Folder") -> None:
+    def __init__(self, values: Tensor, folder: OwnFolder) -> None:
         self._folder, self._shape, self._dtype = folder, values.shape, values.dtype
         self.nbytes = values.nbytes
         try:
             descriptor, self._path = tempfile.mkstemp(suffix=".master", dir=folder.path)
-            weakref.finalize(self, _remove, os.getpid(), os.unlink, self._path)
+            weakref.finalize(self, _remove, os.getpid(), self._path)
             with os.fdopen(descriptor, "wb") as file:
                 file.write(values.cpu().contiguous().view(torch.uint8).numpy().data)
         except OSError as error:
@@ -126,7 +124,7 @@ class MasterStore:
 
     def __init__(self, kind: str, directory: str | os.PathLike[str] | None = None) -> None:
         self.kind, self._directory = kind, directory
-        self._folder: _Folder | None = None
+        self._folder: OwnFolder | None = None
 
     def kind_for(self, device: torch.device) -> str:
         if self.kind != "auto":
@@ -148,29 +146,22 @@ class MasterStore:
                 f"The masters need {lack}. Free some, or give a master_dir on a larger disk."
             )
 
-    def _open(self) -> "_Folder":
-        self._folder = self._folder or _Folder(self._directory or scratch_root())
+    def _open(self) -> OwnFolder:
+        """It goes when its last master does, or at exit."""
+        parent = Path(self._directory or scratch_root())
+        try:
+            self._folder = self._folder or OwnFolder(parent, "qrotary-masters-")
+        except OSError as error:
+            raise InputError(
+                f"Cannot keep masters in {parent}: {error.strerror}. Give another master_dir."
+            ) from error
         return self._folder
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MasterStore, (self.kind, self._directory)
 
 
-class _Folder:
-    """Removed when its last master goes, or at exit."""
-
-    def __init__(self, parent: str | os.PathLike[str]) -> None:
-        try:
-            Path(parent).mkdir(parents=True, exist_ok=True)
-            self.path = Path(tempfile.mkdtemp(prefix="qrotary-masters-", dir=parent)).resolve()
-        except OSError as error:
-            raise InputError(
-                f"Cannot keep masters in {parent}: {error.strerror}. Give another master_dir."
-            ) from error
-        weakref.finalize(self, _remove, os.getpid(), shutil.rmtree, self.path)
-
-
-def _remove(owner: int, remover: Callable[[Any], None], path: str | Path) -> None:
+def _remove(owner: int, path: str) -> None:
     if os.getpid() == owner:  # A forked data loader must not delete its parent's files.
         with contextlib.suppress(OSError):
-            remover(path)
+            Path(path).unlink()

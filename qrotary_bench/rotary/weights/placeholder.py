@@ -36,6 +36,7 @@ _PRODUCTS = frozenset(
         "multi_head_attention_forward",
     ]
 )
+_IN_PLACE = frozenset(["mul_", "div_", "add_", "sub_", "clamp_"])
 # Results that still stand for the weight, so that `x @ weight.t()` is caught as well.
 _FORMS = frozenset(
     [
@@ -75,7 +76,9 @@ class _Guarded(Tensor):
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
         if name in _PRODUCTS:
-            _refuse([*args, *(kwargs or {}).values()])
+            _refuse([*args, *(kwargs or {}).values()], "multiplies by")
+        if name in _IN_PLACE:
+            _refuse(list(args[:1]), "changes")
         if not compat.is_compiling():
             _refuse_wrapper()
         with torch._C.DisableTorchFunctionSubclass():
@@ -128,14 +131,14 @@ def _refuse_wrapper() -> None:
             raise parallel_error(wrapper)
 
 
-def _refuse(arguments: list[Any]) -> None:
+def _refuse(arguments: list[Any], verb: str) -> None:
     for argument in arguments:
         if isinstance(argument, list | tuple):
-            _refuse(list(argument))
+            _refuse(list(argument), verb)
         elif isinstance(argument, _Guarded):
             name = argument.frozen_name
             glob = re.sub(r"\b\d+\b", "*", name)
             raise InputError(
-                f"The model multiplies by {name} directly, but that matrix is frozen and exists "
+                f"The model {verb} {name} directly, but that matrix is frozen and exists "
                 f"only packed. Leave it dense with skip={glob!r}, or call its layer."
             )

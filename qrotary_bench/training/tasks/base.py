@@ -95,18 +95,20 @@ class TaskInputs(Protocol):
 
     skeleton: Any  # To plan the rotation on. It need not have values.
 
-    def write_data(self, folder: Path, wanted: int | None) -> dict[str, Any]:
+    def write_data(
+        self, folder: Path, wanted: int | None, earlier: dict[str, Any] | None
+    ) -> dict[str, Any]:
         """At least `wanted` training examples (None: all), and the splits that are set apart.
 
         Returns facts for the records: at least its `source`, a `digest`, and `sequences`, which
-        counts `train`, `heldout` and `validation`.
+        counts `train`, `heldout` and `validation`. `earlier` is those of a run that this continues.
         """
 
     def write_model(self, folder: Path) -> dict[str, Any]:
         """Returns facts for the records: at least `digest`, `parameters` and `pretrained`."""
 
     def describe(self, data: dict[str, Any]) -> str:
-        """What `write_data` read, in a sentence or two."""
+        """What `write_data` read, and any warnings, a line each."""
 
     def spec(self, folder: Path) -> TaskSpec:
         """How a run opens what was written."""

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from qrotary_bench.data.corpus import Reader, Vocabulary, describe, write_splits
-from qrotary_bench.data.options import ReadOptions
+from qrotary_bench.data.corpus import Reader, Vocabulary, write_splits
+from qrotary_bench.data.options import ReadOptions, Rules
 from qrotary_bench.data.sequences import Batch, Sequences
+from qrotary_bench.data.tally import describe
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import digest_of
 from qrotary_bench.machine.disk import lack_of_room
@@ -18,6 +19,7 @@ from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.models.export import write_random_model
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.models.skeleton import build_skeleton
+from qrotary_bench.models.untrained_tokens import untrained
 from qrotary_bench.training.loss import NextTokenLoss
 from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.training.tasks.spec import TaskSpec
@@ -32,18 +34,25 @@ class CausalLmInputs:
             settings.model, settings.trust_remote_code, not settings.dry_run, settings.revision
         )
         self.model.check_length(settings.seq_len)
+        self._stops: list[int] = []  # That the rows end on.
+        self._warnings: list[str] = []
         self.skeleton = build_skeleton(
             self.model.config, trust_remote_code=settings.trust_remote_code
         )
 
-    def write_data(self, folder: Path, wanted: int | None) -> dict[str, Any]:
-        settings = self._settings
+    def write_data(
+        self, folder: Path, wanted: int | None, earlier: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        settings, rules = self._settings, Rules.of(earlier) if earlier else Rules()
         reader = functools.partial(
-            open_reader, self.model, settings.seq_len, settings.read_options()
+            open_reader, self.model, settings.seq_len, settings.read_options(), rules=rules
         )
         training = reader(settings.data)
-        held_out = reader(settings.eval_data) if settings.eval_data else None
-        return write_splits(folder, training, held_out, wanted, settings.eval_sequences)
+        held_out = reader(settings.eval_data, held_out=True) if settings.eval_data else None
+        validate = settings.sweeps_rates or rules.version == 1
+        data = write_splits(folder, training, held_out, wanted, settings.eval_sequences, validate)
+        self._stops = data.get("stop_tokens", [])
+        return data
 
     def write_model(self, folder: Path) -> dict[str, Any]:
         """Only random weights are written. Pretrained ones are read where they are."""
@@ -55,8 +64,16 @@ class CausalLmInputs:
                     f"The random weights need {lack}. Give a --master-dir on a larger disk."
                 )
             write_random_model(model.config, home, trust)
+        weights = PretrainedWeights(home, trust_remote_code=trust)
+        if model.pretrained and self._stops and self._settings.embeddings != "rotate":
+            self._warnings = [
+                f"The answers end on {model.tokenizer().decode([token])}, which this model was "
+                "never trained on. Under a frozen head it cannot learn to stop there: add "
+                "--embeddings rotate."
+                for token in untrained(weights, self._stops)
+            ]
         return {
-            "digest": digest_of(PretrainedWeights(home, trust_remote_code=trust).files.paths),
+            "digest": digest_of(weights.paths),
             "parameters": parameters,
             "pretrained": model.pretrained,
             "byte_tokens": model.reads_bytes,
@@ -65,7 +82,7 @@ class CausalLmInputs:
         }
 
     def describe(self, data: dict[str, Any]) -> str:
-        return describe(data)
+        return describe({**data, "warnings": [*data.get("warnings", ()), *self._warnings]})
 
     def spec(self, folder: Path) -> TaskSpec:
         settings = self._settings
@@ -139,9 +156,22 @@ def task_spec(model: Path, data: Path, seq_len: int, trust_remote_code: bool = F
     return TaskSpec(f"{__name__}:_opened", {**arguments, "trust_remote_code": trust_remote_code})
 
 
-def open_reader(model: ModelChoice, seq_len: int, options: ReadOptions, data: str | None) -> Reader:
-    vocabulary = Vocabulary(model.tokenizer(), model.vocabulary_size, model.reads_bytes, model.name)
-    return Reader(data, vocabulary, seq_len, options)
+def open_reader(
+    model: ModelChoice,
+    seq_len: int,
+    options: ReadOptions,
+    data: str | None,
+    rules: Rules | None = None,
+    held_out: bool = False,
+) -> Reader:
+    facts = model.vocabulary_size, model.reads_bytes, model.name, model.stop_tokens()
+    reader = Reader(data, Vocabulary(model.tokenizer(), *facts), seq_len, options, rules, held_out)
+    if model.pretrained and model.reads_bytes:
+        reader.tally.warn(
+            f"{model.name} has no tokenizer, so the data is read as bytes, which a pretrained "
+            "model has most likely never seen. Save its tokenizer into that folder."
+        )
+    return reader
 
 
 def checkpointing_switch(model: object) -> str:

@@ -78,7 +78,7 @@ class RegressionInputs:
     def __init__(self, settings):
         self.skeleton = Regression(None, 3).skeleton("cpu")
 
-    def write_data(self, folder, wanted):
+    def write_data(self, folder, wanted, earlier):
         sequences = {"train": wanted, "heldout": 64, "validation": 0}
         return {"source": "random points", "digest": "0", "sequences": sequences}
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qrotary_bench.data.columns import DataRow, find_columns, is_row
+from qrotary_bench.data.cells import DataRow
+from qrotary_bench.data.columns import find_columns, is_row
 from qrotary_bench.data.options import ReadOptions
 from qrotary_bench.errors import InputError
 from qrotary_bench.text_files import MAX_ROW_CHARACTERS, TextFile, problem
@@ -29,7 +30,7 @@ def csv_rows(file: TextFile, options: ReadOptions, tabs: bool) -> Iterator[DataR
     if not any(line.strip() for line in sample):
         return
     table = _find_table(path, sample, options, "\t,;|" if tabs else ",;\t|")
-    names = [(index, name) for index, name in enumerate(table.header) if name.strip()]
+    names = [name if name.strip() else f"number {n}" for n, name in enumerate(table.header, 1)]
     width = len(table.header)
     for line, cells in _records(path, itertools.chain(sample[table.skipped :], source), table):
         if cells == table.header or "".join(cells).strip() in ("", "```"):
@@ -41,7 +42,7 @@ def csv_rows(file: TextFile, options: ReadOptions, tabs: bool) -> Iterator[DataR
                 path, line, f"{cause} Put quotes around any cell that holds {separator!r}."
             )
         cells += [""] * (width - len(cells))
-        yield DataRow(f"{path}, line {line}", {name: cells[index] for index, name in names})
+        yield DataRow(f"{path}, line {line}", dict(zip(names, cells, strict=False)))
 
 
 def _records(path: Path, source: Iterable[str], table: _Table) -> Iterator[tuple[int, list[str]]]:
@@ -58,18 +59,19 @@ def _records(path: Path, source: Iterable[str], table: _Table) -> Iterator[tuple
 
 
 def _find_table(path: Path, sample: list[str], options: ReadOptions, separators: str) -> _Table:
-    """The header is the line that names the columns. A title may stand above it."""
+    """The header is the record that names the columns. A title may stand above it."""
     if declared := re.fullmatch(r'"?sep=(.)"?\s*', sample[0]):
         separators = declared[1]
-    tables = []
+    tables, quoted = [], _inside_quotes(sample, separators)
     for skipped, line in enumerate(sample[:_TITLE_LINES]):
-        for separator in separators:
+        for separator in separators if skipped not in quoted else ():
             spaced = f"{separator} " in line
             dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": spaced}
-            tables.append(_Table(skipped, next(csv.reader([line], **dialect), []), dialect))
-            if separator == "\t":  # Many tab-separated files know no quoting.
-                plain = {**dialect, "quoting": csv.QUOTE_NONE}
-                tables.append(_Table(skipped, next(csv.reader([line], **plain), []), plain))
+            # Many tab-separated files know no quoting.
+            unquoted = [{**dialect, "quoting": csv.QUOTE_NONE}] * (separator == "\t")
+            for tried in (dialect, *unquoted):
+                header = next(csv.reader(sample[skipped:], **tried), [])
+                tables.append(_Table(skipped, header, tried))
     named = [table for table in tables if is_row(table.header, options)]
     if not named:
         widest = max(tables, key=lambda table: (_width(table), -table.skipped))
@@ -82,6 +84,14 @@ def _find_table(path: Path, sample: list[str], options: ReadOptions, separators:
     table = next((rival for rival in rivals if _fits(path, sample, rival)), best)
     find_columns(f"{path}, line {table.skipped + 1}", table.header, options)
     return table
+
+
+def _inside_quotes(sample: list[str], separators: str) -> set[int]:
+    """The lines that go on with a quoted cell. The sample may end inside one."""
+    text, apart = "".join(sample), re.escape(separators)
+    cells = re.finditer(rf'(?m)(?:^|[{apart}]) *"[^"]*(?:""[^"]*)*(?:"(?=[{apart}]|$)|\Z)', text)
+    ends = ((text.count("\n", 0, c.start()), text.count("\n", 0, c.end())) for c in cells)
+    return {line for first, last in ends for line in range(first + 1, last + 1)}
 
 
 def _width(table: _Table) -> int:

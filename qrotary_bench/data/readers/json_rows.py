@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qrotary_bench.data.columns import DataRow, is_row
+from qrotary_bench.data.cells import DataRow, Number
+from qrotary_bench.data.columns import is_row
 from qrotary_bench.data.options import ReadOptions
 from qrotary_bench.text_files import MAX_ROW_CHARACTERS, TextFile, problem, too_long
 
@@ -49,10 +50,6 @@ def _unwrapped(value: Any, options: ReadOptions) -> list[Any] | None:
     return None
 
 
-class _Number(str):
-    """A number as it was typed: 1.50 stays 1.50."""
-
-
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for key, value in pairs:
@@ -65,8 +62,8 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Top-level values with their lines. A list that opens the file gives its items instead."""
     decoder = json.JSONDecoder(
         object_pairs_hook=_unique,
-        parse_int=_Number,
-        parse_float=_Number,
+        parse_int=Number,
+        parse_float=Number,
         parse_constant=lambda _: None,
     )
     path, source, text, at, line = file.path, file.pieces(), "", 0, 1
@@ -118,7 +115,7 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
 
 
 def _is_conversation(start: str) -> bool:
-    return bool(re.match(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|user|human)"', start))
+    return bool(re.match(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|developer|user|human)"', start))
 
 
 def _depth_exceeds(value: Any, limit: int) -> bool:

@@ -27,9 +27,13 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
         shared = not whole or values.data_ptr() in seen
         own[key] = values.clone(memory_format=torch.contiguous_format) if shared else values
         seen.add(own[key].data_ptr())
+    path.touch()
+    mode = path.stat().st_mode  # The umask's. The library writes a private file and renames it.
     try:
         save_file(own, path, metadata)
+        path.chmod(mode)
     except SafetensorError as error:
+        path.unlink(missing_ok=True)
         raise OSError(errno.EIO, str(error).rpartition(": ")[2], str(path)) from error
 
 

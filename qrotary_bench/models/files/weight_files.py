@@ -3,11 +3,12 @@
 import contextlib
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from qrotary_bench.errors import InputError, one_line
@@ -16,26 +17,42 @@ from qrotary_bench.errors import InputError, one_line
 _REOPEN_AFTER_BYTES = 32 * 2**20
 
 
+class SourceChangedError(InputError):
+    pass
+
+
 class WeightFiles:
-    def __init__(self, folder: Path) -> None:
-        self.paths = _find(folder)
+    """A file that is touched or copied anew still serves the tensors that are as they were."""
+
+    def __init__(self, folder: Path, paths: list[Path] | None = None) -> None:
+        self.paths = paths or _find(folder)
+        self._checksums: dict[str, int] = {}
         self._stamps = {path: _stamp(path) for path in self.paths}
         self._open: tuple[Path, Any] | None = None
         self._served = 0
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}  # As the file names them.
         self._homes: dict[str, Path] = {}
         for path in self.paths:
             handle = self._handle(path)
             for key in list(handle.keys()):
-                pickled = isinstance(handle, dict)
-                shape = handle[key].shape if pickled else handle.get_slice(key).get_shape()
+                if isinstance(handle, dict):
+                    shape, self.dtypes[key] = handle[key].shape, str(handle[key].dtype)
+                else:
+                    entry = handle.get_slice(key)
+                    shape, self.dtypes[key] = entry.get_shape(), entry.get_dtype()
                 self.shapes[key], self._homes[key] = tuple(shape), path
         self._open = None
 
     def read(self, key: str, dtype: torch.dtype | None = None) -> Tensor:
         """A copy of its own, so that nothing done to it can reach the file."""
-        handle = self._handle(self._homes[key])
-        mapped = handle[key] if isinstance(handle, dict) else handle.get_tensor(key)
+        path = self._homes[key]
+        if _stamp(path) == self._stamps[path]:
+            mapped = self._mapped(key)
+            if key not in self._checksums:
+                self._checksums[key] = _checksum(mapped)
+        else:
+            mapped = self._unchanged(key)
         self._served += mapped.nbytes
         if self._served > _REOPEN_AFTER_BYTES:
             self._open = None
@@ -55,12 +72,24 @@ class WeightFiles:
     def close(self) -> None:
         self._open = None
 
+    def _mapped(self, key: str) -> Tensor:
+        handle = self._handle(self._homes[key])
+        return handle[key] if isinstance(handle, dict) else handle.get_tensor(key)
+
+    def _unchanged(self, key: str) -> Tensor:
+        """A tensor that was never read before has only its shape to be known by."""
+        self._open = None
+        with contextlib.suppress(InputError, KeyError, SafetensorError):
+            mapped = self._mapped(key)
+            checksum = _checksum(mapped)
+            if mapped.shape == self.shapes[key] and self._checksums.get(key, checksum) == checksum:
+                return mapped
+        raise SourceChangedError(
+            f"{self._homes[key]} was changed or removed after loading, and untrained blocks are "
+            "read from it. Put it back as it was."
+        )
+
     def _handle(self, path: Path) -> Any:
-        if _stamp(path) != self._stamps[path]:
-            raise InputError(
-                f"{path} was changed or removed after loading, and untrained blocks are read from "
-                "it. Restore it, and save to another folder or load with master='host'."
-            )
         if self._open is None or self._open[0] != path:
             self._open, self._served = (path, _open(path)), 0
         return self._open[1]
@@ -74,7 +103,7 @@ def _find(folder: Path) -> list[Path]:
         if index.exists():
             return _shards(index)
     for pattern in ("*.safetensors", "*.pth", "*.pt", "*model*.bin"):
-        if paths := sorted(folder.glob(pattern)):
+        if paths := sorted(set(folder.glob(pattern)) - set(folder.glob("adapter_model.*"))):
             return paths
     raise InputError(
         f"{folder} holds no weights (safetensors, .bin or .pth). For random weights, give the "
@@ -106,6 +135,10 @@ def _open(path: Path) -> Any:
             f"{path} is truncated, damaged or more than plain tensors ({one_line(error)[:120]}). "
             "Download it again, or convert it to safetensors."
         ) from error
+
+
+def _checksum(values: Tensor) -> int:
+    return zlib.crc32(values.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

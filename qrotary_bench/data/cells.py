@@ -1,0 +1,67 @@
+"""The values of a row, as every kind of file may hold them."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from qrotary_bench.errors import InputError
+
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class DataRow(NamedTuple):
+    where: str  # The file and the line, for messages.
+    fields: Any
+
+
+class Number(str):
+    """A number as it was typed: 1.50 stays 1.50."""
+
+
+def plain_name(name: Any) -> str:
+    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value != value or (isinstance(value, list | dict) and not value)
+
+
+def as_text(where: str, name: str, value: Any) -> str:
+    if value is None or value != value:
+        return ""
+    if isinstance(value, dict | list | bytes):
+        kind = "bytes" if isinstance(value, bytes) else "a list or an object"
+        raise InputError(
+            f"{where}: {name} holds {kind}, not text. Name another column, or flatten it."
+        )
+    text = json.dumps(value) if isinstance(value, bool) else str(value)
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError(f"{where}: {name} holds half of a Unicode surrogate pair. Remove it.")
+    return text.replace("\r\n", "\n")
+
+
+def as_truth(value: Any) -> bool | None:
+    """None if it says neither."""
+    return _TRUTHS.get(re.sub(r"\.0+$", "", str(value).strip().casefold()))
+
+
+def as_json(where: str, name: str, value: Any) -> Any:
+    """A list or an object, with real numbers. A spreadsheet holds one as JSON in a cell."""
+    if not isinstance(value, str):
+        return with_numbers(value)
+    try:
+        return json.loads(value, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{where}: {name} is not valid JSON ({error}). Write it as JSON, with double quotes."
+        ) from error
+
+
+def with_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(item) for item in value]
+    return json.loads(value) if isinstance(value, Number) else value

@@ -1,0 +1,1 @@
+"""From the turns of a row to text, marked with what the model should produce."""

@@ -1,0 +1,94 @@
+"""From the `--data` option to examples: a file, a folder, a Hub data set or the built-in text."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from qrotary_bench.data.cells import DataRow
+from qrotary_bench.data.columns import Columns, find_columns, is_row
+from qrotary_bench.data.examples import Example, to_example
+from qrotary_bench.data.options import ReadOptions
+from qrotary_bench.data.readers.csv_rows import csv_rows
+from qrotary_bench.data.readers.folders import chosen_files
+from qrotary_bench.data.readers.formats import FORMATS, file_format, suffix
+from qrotary_bench.data.readers.json_rows import json_rows
+from qrotary_bench.data.readers.table_rows import hub_rows, table_rows
+from qrotary_bench.data.tally import Tally
+from qrotary_bench.errors import InputError
+from qrotary_bench.text_files import TextFile, rereadable
+
+_ROWS_TO_FIND_COLUMNS = 100
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]*){0,2}")
+
+Document = Iterator[str]  # Running text, in pieces.
+
+
+def examples(
+    data: str | None, options: ReadOptions, tally: Tally, held_out: bool
+) -> Iterator[Example | Document]:
+    if data is None:
+        tally.rows += 1
+        yield iter([built_in_text()])
+        return
+    path = Path(data).expanduser()
+    if path.exists():
+        for name in chosen_files(path, tally, held_out) if path.is_dir() else [path]:
+            with rereadable(TextFile(name, options.encoding, tally.note_guess)) as file:
+                yield from _from_file(file, options, tally)
+    elif _HUB_NAME.fullmatch(data) and suffix(path) not in FORMATS:
+        yield from _from_rows(hub_rows(data, tally, held_out), options, tally)
+    else:
+        raise InputError(f"There is no file or folder {data}. Check the path.")
+
+
+def _from_file(file: TextFile, options: ReadOptions, tally: Tally) -> Iterator[Example | Document]:
+    tally.files += 1
+    kind = file_format(file, options)
+    if kind == "text":
+        tally.rows += 1
+        yield file.pieces()
+    elif kind == "json":
+        yield from _from_rows(json_rows(file, options), options, tally)
+    elif kind in ("csv", "tsv"):
+        yield from _from_rows(csv_rows(file, options, kind == "tsv"), options, tally)
+    else:
+        yield from _from_rows(table_rows(file, kind), options, tally)
+
+
+def built_in_text() -> str:
+    """Python's own help topics. Several repeat others, which would leak into the held-out part."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (part for name in sorted(topics) for part in topics[name].split("\n\n"))
+    return "\n\n".join(dict.fromkeys(part.strip("\n") for part in paragraphs))
+
+
+def _from_rows(rows: Iterator[DataRow], options: ReadOptions, tally: Tally) -> Iterator[Example]:
+    known: dict[tuple[str, ...], Columns] = {}
+    # It lacks a field, if a whole row has all that it has and more.
+    doubtful: DataRow | None = None
+
+    def lacks_a_field(row: DataRow) -> bool:
+        return any(row.fields.keys() < set(names) for names in known)
+
+    for row in rows:
+        tally.rows += 1
+        if row.fields is not None and not isinstance(row.fields, dict):
+            raise InputError(f"{row.where}: a row must be an object or a string. Repair this one.")
+        names = tuple(row.fields or ())
+        if row.fields and any(value not in (None, "") for value in row.fields.values()):
+            if names not in known and is_row(names, options):
+                known[names] = find_columns(row.where, names, options)
+                tally.columns = tuple(dict.fromkeys(tally.columns + known[names].names))
+            if names not in known and not lacks_a_field(row):
+                doubtful = doubtful or row
+        if doubtful and (known or tally.rows > _ROWS_TO_FIND_COLUMNS):
+            if not lacks_a_field(doubtful):
+                break
+            doubtful = None
+        if names not in known:
+            tally.skip("a missing column")
+        elif example := to_example(row, known[names], tally):
+            yield example
+    if doubtful:
+        find_columns(doubtful.where, doubtful.fields, options)  # Raises, with the names to use.

@@ -1,0 +1,132 @@
+"""Whether a command goes on with a stored run, and how it may differ from that."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from qrotary_bench.data.corpus import splits_digest
+from qrotary_bench.errors import InputError
+from qrotary_bench.finetune.checkpoints import Checkpoints
+from qrotary_bench.finetune.results import model_damage, read_record
+from qrotary_bench.finetune.run_folder import RunFolder
+from qrotary_bench.finetune.settings import TrainSettings
+from qrotary_bench.outputs import TRAIN_RESULTS, refuse_foreign
+from qrotary_bench.reports.records import differences
+from qrotary_bench.training.inputs import PreparedInputs
+
+_LENGTHS = ("steps", "time_budget")
+
+
+@dataclasses.dataclass
+class StoredRun:
+    """What `--out` holds: a finished run's record, and the newest whole checkpoint."""
+
+    folder: RunFolder
+    checkpoints: Checkpoints
+    say: Callable[[str], None]
+    record: dict[str, Any] | None = None
+
+    @classmethod
+    def find(
+        cls, folder: RunFolder, settings: TrainSettings, say: Callable[[str], None]
+    ) -> "StoredRun":
+        stored = cls(folder, Checkpoints(folder, settings.keep), say)
+        refuse_foreign(folder.path, TRAIN_RESULTS)
+        if not settings.resume and (stored.checkpoints.paths() or folder.model.exists()):
+            raise InputError(
+                f"{folder.path} holds a run already. Add --resume to go on, or give another --out."
+            )
+        if folder.model.exists():
+            stored.record = read_record(folder.path)
+            if damage := model_damage(folder.model, stored.record):
+                say(f"{folder.model} is damaged, and is exported again: {damage}")
+                stored.record = None
+                if not stored.checkpoints.paths():
+                    raise InputError(f"{folder.path} has no checkpoint left. Give another --out.")
+        return stored
+
+    @property
+    def facts(self) -> dict[str, Any] | None:
+        """The settings, the model and the data that it was begun with."""
+        return self.record or (self._newest[1] if self._newest else None)
+
+    def finished(
+        self, inputs: PreparedInputs[TrainSettings], scratch: Path
+    ) -> dict[str, Any] | None:
+        """The record, if the command asks for nothing more."""
+        if self.record is None:
+            return None
+        longer, other_data = _changes(self.record, inputs, scratch, self.folder.path)
+        return None if longer or other_data else self.record
+
+    def start(
+        self, inputs: PreparedInputs[TrainSettings], scratch: Path
+    ) -> tuple[Path, bool] | None:
+        """The checkpoint to go on from, and whether it was trained on other tokens."""
+        if self._newest is None and self.record:
+            raise InputError(
+                f"{self.folder.path} has no checkpoint left to go on from. Start a new run with "
+                f"--model {self.folder.model} and another --out."
+            )
+        if self._newest is None:
+            return None
+        return self._newest[0], _changes(self._newest[1], inputs, scratch, self.folder.path)[1]
+
+    @functools.cached_property
+    def _newest(self) -> tuple[Path, dict[str, Any]] | None:
+        """Finding it reads every file."""
+        return self.checkpoints.newest_whole(self.say)
+
+
+def with_stored_defaults(
+    settings: TrainSettings, stored: Mapping[str, Any] | None
+) -> TrainSettings:
+    """Defaults follow from the run's length, which may grow, and from which blocks rotate."""
+    then = stored["settings"] if stored else {}
+    defaults: dict[str, Any] = {"interval": settings.interval or then.get("interval")}
+    defaults["lr"] = settings.lr or tuple(then.get("lr", ()))
+    if settings.active_params is None:
+        defaults["active_blocks"] = settings.active_blocks or then.get("active_blocks")
+    return dataclasses.replace(settings, **defaults)
+
+
+def _changes(
+    stored: Mapping[str, Any], inputs: PreparedInputs[TrainSettings], scratch: Path, out: Path
+) -> tuple[bool, bool]:
+    """Whether `inputs` run for longer, and on other tokens. Raises if they cannot go on."""
+    settings, then, now = inputs.settings, stored["settings"], inputs.shared["settings"]
+    longer = [name for name in _LENGTHS if (now[name] or 0) > (then.get(name) or float("inf"))]
+    digest = inputs.shared["data"]["digest"]
+    if longer and digest != stored["data"]["digest"]:  # The shorter run read less.
+        size = 4 * settings.seq_len * stored["data"]["sequences"]["train"]
+        digest = digest if stored["data"]["whole"] else splits_digest(scratch, size)
+    other_data = digest != stored["data"]["digest"]
+    accepted = other_data and settings.accept_changed_data
+    free = _LENGTHS if accepted else longer if settings.schedule == "constant" else ()
+    kept = {name: value for name, value in now.items() if name not in free}
+    found = differences(stored, {**inputs.shared, "settings": kept, "data": stored["data"]}, True)
+    if other_data and not accepted:
+        found.insert(0, "data")
+    if not found:
+        return bool(longer), other_data
+    remedy = "Resume with its settings, or give another --out."
+    if found[0] == "data":
+        remedy = _about_data(stored)
+    elif longer and len(found) == 1 and settings.schedule != "constant":
+        remedy = (
+            f"A {settings.schedule} schedule was laid out for its length, so it cannot grow. "
+            f"Finish it, and start a new run with --model {out / 'model'} and another --out."
+        )
+    raise InputError(f"The run in {out} and this one differ in {', '.join(found)}. {remedy}")
+
+
+def _about_data(stored: Mapping[str, Any]) -> str:
+    cause = "Give the data that it had, or add"
+    if stored["data"].get("rules", 1) == 1:
+        cause = (
+            "An earlier release began it, and the same files can give other tokens now: tool "
+            "calls, reasoning, stop tokens and held-out files are read as they should be. Add"
+        )
+    return f"{cause} --accept-changed-data to go on from its checkpoint with today's tokens."

@@ -1,0 +1,1 @@
+"""Files of tensors: checkpoints to read, adapters beside them, and trees to save."""

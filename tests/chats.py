@@ -1,0 +1,71 @@
+"""Small tokenizers with chat templates, and what the reader makes of rows under them."""
+
+import json
+import re
+
+from transformers import LlamaConfig
+
+from qrotary_bench.data.corpus import Reader, Vocabulary
+from qrotary_bench.data.options import ReadOptions
+from qrotary_bench.data.tally import describe
+from qrotary_bench.models.tokenizer import byte_tokenizer
+
+PROMPT = "{% if add_generation_prompt %}[assistant]{% endif %}"
+PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<end>{% endfor %}" + PROMPT
+# With tools, calls and reasoning. It drops the reasoning of earlier answers, as Qwen3's does.
+FULL = (
+    "{% if tools %}[tools]{{ tools | tojson }}<end>{% endif %}"
+    "{% for m in messages %}[{{ m.role }}]"
+    "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}{% for c in m.tool_calls or [] %}"
+    "<call>{{ c.function.name }}{{ c.function.arguments | tojson }}</call>{% endfor %}"
+    "<end>\n{% endfor %}" + PROMPT
+)
+
+
+def chat_tokenizer(template, special=()):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<bos>", "eos_token": "<end>"})
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def tags_of(template):
+    """Its markers, which a real tokenizer has as single tokens."""
+    return sorted(set(re.findall(r"<[^<>\s'\"{}\\]+>|\[/?[A-Z_]+\]", template)))
+
+
+def small_config(**more):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    return LlamaConfig(vocab_size=300, num_hidden_layers=2, **sizes, **more)
+
+
+def user(text, **more):
+    return {"role": "user", "content": text, **more}
+
+
+def assistant(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def call(name, arguments, **more):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}, **more}
+
+
+def read_file(path, tokenizer, stops=(), **options):
+    """Each sequence's stretches of text with whether they carry loss, and the summary."""
+    ids = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
+    vocabulary = Vocabulary(tokenizer, len(tokenizer), False, "model", ids)
+    reader = Reader(str(path), vocabulary, 4096, ReadOptions(**options))
+    return [reader.decoded(row) for row in reader], describe(reader.account())
+
+
+def read(folder, tokenizer, *rows, **options):
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return read_file(folder / "rows.jsonl", tokenizer, **options)
+
+
+def shown(sequence):
+    """With « and » around what carries loss."""
+    return "".join(f"«{text}»" if loss else text for text, loss in sequence)

@@ -1,0 +1,165 @@
+"""Which files are read, and the files that are neither text nor JSON."""
+
+import gzip
+import io
+import json
+import os
+import shutil
+import tarfile
+import threading
+import zipfile
+from pathlib import Path
+
+import pandas as pd
+import pyarrow
+import pytest
+
+import qrotary_bench as qr
+from qrotary_bench.data.options import ReadOptions
+from qrotary_bench.data.tally import describe
+from qrotary_bench.models.choice import ModelChoice
+from qrotary_bench.training.tasks.causal_lm import open_reader
+
+TINY = ModelChoice.find("tiny")
+
+
+def texts(path, held_out=False):
+    reader = open_reader(TINY, 128, ReadOptions(), str(path), held_out=held_out)
+    found = ["".join(text for text, _ in reader.decoded(row)) for row in reader]
+    return [text.removesuffix("<|endoftext|>") for text in found], describe(reader.account())
+
+
+def fill(folder, *names):
+    """Each file says its own name."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps({"text": name}))
+
+
+@pytest.mark.parametrize(
+    ("training", "held"),
+    [
+        ("pretrain_train.jsonl", "pretrain_test.jsonl"),
+        ("training_data/train.jsonl", "training_data/test.jsonl"),
+        ("data.jsonl", "Test (1).jsonl"),
+        ("myTrainSet.json", "myValidationSet.json"),
+        ("data/train-00000-of-00002-a09b74b3.json", "data/validation-00000-of-00001.json"),
+        ("data/train_sft-00000-of-00001.json", "data/test_sft-00000-of-00001.json"),
+        ("train/blood-test.txt", "test/training-plan.txt"),
+        ("en/train/0000.json", "en/dev/0000.json"),
+        ("latest-contest.json", "held_out.json"),
+        ("c4-train.00000-of-01024.json", "c4-validation.00000-of-00008.json"),
+    ],
+)
+def test_one_rule_parts_a_folder_for_both_flags(training, held, tmp_path):
+    fill(tmp_path, training, held, "README.md", "dataset_infos.json", ".cache/a.json", "a.xlsx")
+    for held_out, expected in ((False, training), (True, held)):
+        found, summary = texts(tmp_path, held_out)
+        assert found == [expected]
+        assert f"Training data: {training}.\nHeld out from training: {held}." in summary
+        assert all(name in summary for name in ("README.md", ".cache", "a.xlsx (a workbook)"))
+
+
+def test_a_folder_of_one_kind_is_read_whole(tmp_path):
+    fill(tmp_path, "a/a.json", "a/A.json", "a/notice-2021.json", "b/test.json")
+    assert len(texts(tmp_path / "a")[0]) == len(texts(tmp_path / "a", held_out=True)[0]) == 3
+    assert "named as held out, and is trained on: test.json" in texts(tmp_path / "b")[1]
+
+
+def test_links_are_followed_once(tmp_path):
+    fill(tmp_path, "elsewhere/b.json", "data/a.json")
+    for name, target in (("more", "elsewhere"), ("loop", "data"), ("gone.json", "nothing")):
+        (tmp_path / "data" / name).symlink_to(tmp_path / target)
+    found, summary = texts(tmp_path / "data")
+    assert found == ["data/a.json", "elsewhere/b.json"]
+    assert "gone.json (not a file" in summary and "loop (a link" in summary
+
+
+def test_saved_splits_and_their_caches(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    splits = {n: datasets.Dataset.from_dict({"text": [n]}) for n in ("train", "test", "unlabelled")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path).map(lambda row: {"text": "mapped"})
+    assert (texts(tmp_path)[0], texts(tmp_path, held_out=True)[0]) == (["train"], ["test"])
+
+
+@pytest.mark.parametrize("out", [".", "results"])
+def test_our_own_output_is_never_data(out, cli):
+    Path("a.txt").write_text(" ".join(map(str, range(99))))
+    command = ["--model", "tiny", "--data", ".", "--seq-len", 16]
+    before = json.loads(cli("data", *command, "--json")[1])
+    command += ["--steps", 1, "--backend", "dense", "--out", out, "--resume"]
+    assert cli("train", *command)[0] == 0
+    shutil.copytree(Path(__file__).parents[1] / "reports/format-1", "compared")
+    qr.load_report("compared").save("merged")
+    after = json.loads(cli("data", *command[:6], "--json")[1])
+    assert (after["digest"], after["files"]) == (before["digest"], 1)
+    assert "finished already" in cli("train", *command)[2]
+
+
+def arrow(kind):
+    file, table = io.BytesIO(), pyarrow.table({"text": ["one", "two"]})
+    with kind(file, table.schema) as writer:
+        writer.write_table(table)
+    return file.getvalue()
+
+
+TABLES = {
+    "a.arrow": arrow(pyarrow.ipc.new_stream),
+    "a.feather": arrow(pyarrow.ipc.new_file),
+    "a.arrow.gz": gzip.compress(arrow(pyarrow.ipc.new_stream)),
+    "a.parquet": pd.DataFrame({"text": ["one", "two"]}).to_parquet(),
+    "a.csv": b"id,text\n1,one\n2,two\n",
+    "a.jsonl.gz": gzip.compress(b'{"text": "one"}\n{"text": "two"}'),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_from_a_file_and_through_a_pipe(name, tmp_path):
+    (tmp_path / name).write_bytes(TABLES[name])
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_bytes, args=[TABLES[name]]).start()
+    assert texts(tmp_path / "pipe")[0] == texts(tmp_path / name)[0] == ["one", "two"]
+
+
+def test_a_long_pipe_is_read_whole(tmp_path):
+    text = " ".join(map(str, range(60_000)))
+    os.mkfifo(tmp_path / "pipe")
+    threading.Thread(target=(tmp_path / "pipe").write_text, args=[text]).start()
+    assert "".join(texts(tmp_path / "pipe")[0]) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("a.xlsx", "a workbook"),
+        ("a.csv", "a workbook"),
+        ("a.zip", "an archive"),
+        ("a.tar.gz", "an archive"),
+    ],
+)
+def test_what_is_not_read_is_named_for_what_it_is(name, kind, tmp_path):
+    if "tar" in name:
+        with tarfile.open(tmp_path / name, "w:gz") as file:
+            file.addfile(tarfile.TarInfo("a.txt"))
+    else:
+        with zipfile.ZipFile(tmp_path / name, "w") as file:
+            file.writestr("[Content_Types].xml" if "book" in kind else "a.txt", "text")
+    with pytest.raises(qr.InputError, match=f"is {kind}") as refusal:
+        texts(tmp_path / name)
+    assert "--encoding" not in str(refusal.value)
+
+
+def test_a_header_is_a_record_and_not_a_line(tmp_path):
+    cell = "As a table:\nquestion,answer\nq,a"
+    (tmp_path / "a.csv").write_text(f'text\n"{cell}"\nmore\n')
+    assert texts(tmp_path / "a.csv")[0] == [cell, "more"]
+    (tmp_path / "a.csv").write_text(',text,"A\nnote"\n0,one,x\n')
+    found, summary = texts(tmp_path / "a.csv")
+    assert found == ["one"] and "column a_note" in summary and "column number_1" in summary
+
+
+def test_a_named_encoding_is_in_the_summary(cli):
+    Path("a.txt").write_text("dağ çiçeği", encoding="cp1254")
+    out = cli("data", "--model", "tiny", "--data", "a.txt", "--encoding", "cp1254")[1]
+    assert "dağ çiçeği" in out and "The encoding is cp1254" in out

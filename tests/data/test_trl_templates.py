@@ -1,0 +1,108 @@
+"""Every chat template that TRL ships, against that template's own rendering."""
+
+import functools
+import importlib.util
+import json
+import re
+from pathlib import Path
+
+import pytest
+from chats import assistant, call, chat_tokenizer, read, tags_of, user
+
+import qrotary_bench as qr
+
+TRL = importlib.util.find_spec("trl")
+TEMPLATES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []
+PARAMETERS = {"type": "object", "properties": {"bed": {"type": "string", "description": "Which."}}}
+TOOL = {"name": "valve", "description": "Waters a bed.", "parameters": PARAMETERS}
+CALL = assistant("", tool_calls=[call("valve", {"bed": "Said0"}, id="abcdefghi")])
+REPLY = {"role": "tool", "content": "Given1", "name": "valve", "tool_call_id": "abcdefghi"}
+THINKING = {"reasoning_content": "Thought0", "thinking": "Thought0"}
+# What the model is given and what it says are told apart by their words.
+CHATS = {
+    "plain": [user("Given0"), assistant("Said0")],
+    "multi-turn": [
+        {"role": "system", "content": "Rule0"},
+        *(turn for n in range(3) for turn in (user(f"Given{n}"), assistant(f"Said{n}"))),
+    ],
+    "call": [user("Given0"), CALL],
+    "tool": [user("Given0"), CALL, REPLY, assistant("Said1"), user("Given2"), assistant("Said2")],
+    "reasoning": [user("Given0"), assistant("Said0", **THINKING)],
+    "inline reasoning": [
+        *(user("Given0"), assistant("<think>Thought0</think>Said0")),
+        *(user("Given1"), assistant("<think>Thought1</think>Said1")),
+    ],
+}
+
+
+def own_form(tokenizer, messages, tools):
+    """The first way to write the chat in which the template holds it all, or None."""
+
+    def in_parts(m):
+        return {**m, "content": [{"type": "text", "text": m["content"]}]}
+
+    def as_text(m):
+        return json.loads(json.dumps(m).replace('{"bed": "Said0"}', json.dumps('{"bed": "Said0"}')))
+
+    def silent(m):
+        return {key: value for key, value in m.items() if value != ""}
+
+    needed = re.findall(r"(?:Given|Said)\d", str(messages))
+    for change in (dict, in_parts, as_text, silent):
+        form = [change(message) for message in messages]
+        try:
+            text = tokenizer.apply_chat_template(form, tools=tools, tokenize=False)
+        except Exception:
+            continue
+        if all(word in text for word in needed) and "{'bed'" not in text:
+            return form
+    return None
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_a_template_is_right_or_cannot_hold_the_row(path, tmp_path):
+    source = path.read_text(encoding="utf-8")
+    tokenizer = chat_tokenizer(source, tags_of(source))
+    for kind, messages in CHATS.items():
+        tools = [{"type": "function", "function": TOOL}] if CALL in messages else None
+        row, form = {"messages": messages, "tools": tools}, own_form(tokenizer, messages, tools)
+        if form is None:
+            with pytest.raises(qr.InputError, match="chat template refuses this row"):
+                read(tmp_path, tokenizer, row)
+            continue
+        render = functools.partial(tokenizer.apply_chat_template, tools=tools, tokenize=False)
+        (sequence,), summary = read(tmp_path, tokenizer, row)
+        whole, answers = render(form), [text for text, loss in sequence if loss]
+        # One stop token is added where the template ends on none.
+        added = "".join(text for text, _ in sequence).removeprefix(whole)
+        assert added == "" or (added in tokenizer.get_added_vocab() and "glm" in path.stem), kind
+        assert re.findall(r"(?:Given|Rule|Said|Thought)\d", "".join(answers)) == re.findall(
+            r"(?:Said|Thought)\d", whole
+        ), kind
+        for word in re.findall(r"(?:Rule|Thought)\d", str(messages)):
+            assert word in whole or "leaves out" in summary, kind
+        turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+        assert len(answers) == len(turns), kind
+        for turn, answer in zip(turns, answers, strict=True):
+            assert re.search(r"[>\]]\Z", answer), (kind, answer)
+            prompt, through = (
+                render(form[:turn], add_generation_prompt=True),
+                render(form[: turn + 1]),
+            )
+            if through.startswith(prompt) and whole.startswith(through):
+                # What the model would generate: no more than this, and all but the tags after it.
+                expected = through[len(prompt) :]
+                rest = expected.removeprefix(answer)
+                always_prompts = render(form[:turn]) == prompt
+                assert (
+                    re.fullmatch(r"\s*(<end>)?", rest)
+                    or (always_prompts and prompt.endswith(rest))
+                    or (answer.startswith(expected) and "glm" in path.stem)
+                ), (kind, answer, expected)
+        # It says itself what is generated. In longer chats some leave the reasoning out of that.
+        if "endgeneration" in source and kind in ("plain", "call"):
+            own = render(form, tokenize=True, return_dict=True, return_assistant_tokens_mask=True)
+            ids = (i for i, on in zip(own["input_ids"], own["assistant_masks"], strict=True) if on)
+            generated = tokenizer.decode(list(ids)) + added
+            for answer in answers:
+                assert re.sub(r"<\|\w+\|>\Z", "", answer).strip() in generated, (kind, answer)

@@ -1,0 +1,233 @@
+"""`train` loses neither its steps nor a file of the user's, and says what it cannot learn."""
+
+import datetime
+import json
+import os
+import pkgutil
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from chats import PLAIN, assistant, chat_tokenizer, small_config, user
+from forked import close_the_log, command_line, load_and_be_killed, outcome, started
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+import qrotary_bench as qr
+from qrotary_bench.data.sequences import Sequences
+from qrotary_bench.training.tasks import causal_lm
+
+
+def weights(out):
+    return Path(out, "model/model.safetensors").read_bytes()
+
+
+def fail_at(monkeypatch, target, calls, error):
+    path, _, name = target.rpartition(".")
+    owner, seen = pkgutil.resolve_name(path), []
+    stock = getattr(owner, name)
+
+    def counted(*args, **kwargs):
+        seen.append(None)
+        if len(seen) == calls:
+            return error()
+        return stock(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, counted)
+
+
+@pytest.fixture
+def chat(cli):
+    """A pretrained model with a template that ends answers on a token of its own, and chats."""
+    template = "{{ strftime_now('%d') }}" + PLAIN.replace("<end>", "<stop>\n")
+    tokenizer = chat_tokenizer(template, ["<stop>"])
+    AutoModelForCausalLM.from_config(
+        small_config(eos_token_id=tokenizer.eos_token_id)
+    ).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    rows = ({"messages": [user(f"{n}?"), assistant(f"{n}!")]} for n in range(20))
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    words = "train --model base --data rows.jsonl --seq-len 40 --backend fp16 --out out --resume"
+    return [*words.split(), "--device", "cpu"]
+
+
+@pytest.mark.parametrize(
+    "name", ["heldout.jsonl", "summary.csv", "run.json", "model/a", ".partial/a"]
+)
+def test_a_file_of_the_users_stops_train_before_step_1(cli, command, name):
+    Path("out", name).parent.mkdir(parents=True)
+    Path("out", name).write_text("mine")
+    status, _, err = cli(*command, "--out", "out", "--resume")
+    assert status == 2 and "did not write" in err and Path("out", name).read_text() == "mine"
+
+
+def test_and_compare_and_report(cli):
+    Path("summary.csv").write_text("mine")
+    records = Path(__file__).parents[1] / "reports/format-1"
+    for words in (["compare", "--model", "tiny"], ["report", records]):
+        status, _, err = cli(*words, "--out", ".")
+        assert status == 2 and "summary.csv, which we did not write" in err
+    assert Path("summary.csv").read_text() == "mine"
+
+
+def test_every_row_that_is_not_held_out_is_trained_on(cli, command, monkeypatch):
+    drawn, rows = [], Sequences.rows
+    monkeypatch.setattr(Sequences, "rows", lambda *args: drawn.extend(rows(*args)) or rows(*args))
+    assert cli(*command, "--backend", "dense", "--out", "out")[0] == 0
+    assert len({row.tobytes() for row in drawn}) == 60
+
+
+def test_a_finished_run_takes_more_epochs(cli, command):
+    command = [*command[:-2], "--resume", "--backend", "fp16", "--batch-size", 9]
+    assert cli(*command, "--out", "out")[0] == 0
+    first = weights("out")
+    Path("out/model/README.md").write_text("mine")
+    assert cli(*command, "--out", "out", "--epochs", 2)[0] == 0
+    assert cli(*command, "--out", "whole", "--epochs", 2, "--interval", 2)[0] == 0
+    assert weights("out") == weights("whole") != first == weights("out/earlier/1")
+    assert Path("out/earlier/1/model/README.md").read_text() == "mine"
+    assert "steps (12 and 6)" in cli(*command, "--out", "out")[2]
+    command += ["--out", "falling", "--schedule", "cosine"]
+    assert cli(*command)[0] == 0 and "cannot grow" in cli(*command, "--epochs", 2)[2]
+
+
+def test_and_more_steps_through_data_that_it_had_read_in_part(cli, command, monkeypatch):
+    monkeypatch.setattr("qrotary_bench.data.corpus.POOL", 10)
+    command = [*command, "--resume", "--out", "out", "--eval-sequences", 1, "--backend", "dense"]
+    assert "9 to train on" in cli(*command, "--steps", 2)[2]
+    status, _, err = cli(*command, "--steps", 8)
+    assert status == 0 and "17 to train on" in err and "step-000002" in err
+
+
+def test_a_truncated_model_is_exported_again(cli, command):
+    command = [*command, "--steps", 2, "--out", "out", "--resume"]
+    assert cli(*command)[0] == 0
+    whole = weights("out")
+    for name in ("model.safetensors", "tokenizer.json"):
+        os.truncate(f"out/model/{name}", 100)
+        status, _, err = cli(*command)
+        assert status == 0 and "is damaged" in err and name in err and weights("out") == whole
+
+
+def out_of_memory():
+    raise MemoryError
+
+
+@pytest.mark.parametrize(
+    ("target", "calls", "step"),
+    [
+        ("torch:Tensor.backward", 5, 4),
+        ("qrotary_bench.rotary.weights.weight:RotaryWeight.activate", 10, 3),
+        ("qrotary_bench.training.run:TrainingRun.evaluate", 2, 7),
+    ],
+)
+def test_an_error_saves_first(cli, command, monkeypatch, target, calls, step):
+    command = [*command, "--steps", 7, "--resume"]
+    with monkeypatch.context() as patch:
+        fail_at(patch, target, calls, out_of_memory)
+        status, _, err = cli(*command, "--out", "out")
+    assert status == 1 and f"saved in out/checkpoints/step-{step:06d}" in err
+    assert cli(*command, "--out", "out")[0] == cli(*command, "--out", "whole")[0] == 0
+    assert weights("out") == weights("whole")
+
+
+@pytest.mark.parametrize("step", [1, 4])
+def test_a_source_that_moves_costs_no_step_and_no_tokenizer(cli, chat, monkeypatch, step):
+    chat += ["--steps", 4, "--interval", 1]
+    with monkeypatch.context() as patch:
+        backward = torch.Tensor.backward
+        calls = iter(range(1, 9))
+        patch.setattr(
+            torch.Tensor,
+            "backward",
+            lambda loss: (next(calls) == step and Path("base").rename("moved"), backward(loss)),
+        )
+        status, _, err = cli(*chat)
+    assert status == (step == 1) and (
+        step == 4 or "goes on from out/checkpoints/step-000001" in err
+    )
+    chat += ["--model", "moved"]
+    assert cli(*chat)[0] == cli(*chat, "--out", "whole")[0] == 0 and weights("out") == weights(
+        "whole"
+    )
+    assert "<stop>" in Path("out/model/tokenizer.json").read_text()
+
+
+def test_a_run_outlives_the_reader_of_its_log(command):
+    words = [*command, "--steps", 2, "--out", "out"]
+    outcome(started((close_the_log,), (command_line, *words)))
+    assert Path("out/model").exists()
+
+
+def test_the_export_stops_where_the_answers_did_and_the_date_is_kept(cli, chat, monkeypatch):
+    status, _, err = cli(*chat, "--steps", 2)
+    assert status == 0 and "Warning" not in err
+    assert GenerationConfig.from_pretrained("out/model").eos_token_id == [258, 259]
+
+    class Tomorrow(datetime.date):
+        today = classmethod(lambda cls: datetime.datetime.now().date() + datetime.timedelta(1))
+
+    monkeypatch.setattr("qrotary_bench.data.options.datetime", SimpleNamespace(date=Tomorrow))
+    assert cli(*chat, "--steps", 4)[0] == 0
+
+
+def test_what_cannot_be_learned_is_warned_of(cli, chat):
+    model = AutoModelForCausalLM.from_pretrained("base")
+    model.lm_head.weight.data[259:] = model.lm_head.weight.data[259].clone()
+    model.save_pretrained("base")
+    assert "end on <stop>, which this model was never trained on" in cli(*chat, "--steps", 1)[2]
+    assert (
+        "never trained" not in cli(*chat, "--steps", 1, "--embeddings", "rotate", "--out", "b")[2]
+    )
+    model.save_pretrained("bare")
+    assert "read as bytes" in cli(*chat, "--model", "bare", "--dry-run")[2]
+
+
+def as_released(monkeypatch):
+    """Runs begin under the first rules, and their records do not say so."""
+    write = causal_lm.CausalLmInputs.write_data
+
+    def write_data(inputs, folder, wanted, earlier):
+        return {
+            k: v for k, v in write(inputs, folder, wanted, {"rules": 1}).items() if k != "rules"
+        }
+
+    monkeypatch.setattr(causal_lm.CausalLmInputs, "write_data", write_data)
+
+
+def test_a_released_run_keeps_its_split_or_is_offered_the_new_tokens(cli, chat, monkeypatch):
+    with monkeypatch.context() as patch:
+        as_released(patch)
+        assert cli(*chat, "--steps", 2)[0] == 0
+    assert json.loads(Path("out/heldout.jsonl").read_text().splitlines()[0])["labels"][-1] != -100
+    status, _, err = cli(*chat, "--steps", 3)
+    assert status == 0 and "16 to train on, 2 held out, 2 for validation" in err
+    Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("!", "."))
+    status, _, err = cli(*chat, "--steps", 4)
+    assert status == 2 and "An earlier release" in err and "--accept-changed-data" in err
+    status, _, err = cli(*chat, "--steps", 4, "--accept-changed-data")
+    assert status == 0 and "step-000003" in err and "other tokens" in err
+
+
+def test_weights_that_only_an_earlier_release_trained_are_kept(cli, chat, monkeypatch):
+    chat += ["--keep", 1]
+    with monkeypatch.context() as patch:
+        head = "qrotary_bench.rotary.plan.discovery.find_task_heads"
+        patch.setattr(head, lambda model, *rest: {"model.norm": model.model.norm})
+        assert cli(*chat, "--steps", 2)[0] == 0
+    trained = load_file("out/model/model.safetensors")["model.norm.weight"].clone()
+    for steps in (3, 4):
+        assert cli(*chat, "--steps", steps)[0] == 0
+    assert torch.equal(load_file("out/model/model.safetensors")["model.norm.weight"], trained)
+    assert not trained.eq(1).all()
+
+
+def test_the_masters_of_a_killed_process_go_with_the_next_one(chat):
+    _, alive = qr.load_rotary("base", "fp16", master_dir="masters", device="cpu")
+    (own,) = Path("masters").iterdir()
+    assert outcome(started((load_and_be_killed, "base", "masters")))[0] == -signal.SIGKILL
+    (left,) = set(Path("masters").iterdir()) - {own}
+    qr.load_rotary("base", "fp16", master_dir="masters", device="cpu")
+    assert own.exists() and alive.active and not left.exists()
