@@ -37,6 +37,12 @@ def refuse_foreign(folder: Path, names: Iterable[str]) -> None:
         )
 
 
+def check_free_for_report(folder: Path) -> None:
+    if _is_record(folder / "run.json"):  # Two of its files have the names of a report's.
+        raise InputError(f"{folder} holds a run of train. Give another --out.")
+    refuse_foreign(folder, REPORT_FILES)
+
+
 def _is_record(path: Path) -> bool:
     with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
         return {"format_version", "settings", "metrics"} <= set(json.loads(path.read_bytes()))

@@ -57,6 +57,9 @@ class TextFile:
                 cause = f"the byte 0x{error.object[error.start]:02x} is not valid {error.encoding}."
                 remedy = "Save the file as UTF-8, or name its encoding with --encoding."
                 raise problem(self.path, line, f"{cause} {remedy}") from error
+            except UnicodeError as error:
+                remedy = "Leave --encoding out, or add the byte order, as in utf-16-le."
+                raise problem(self.path, line, f"{one_line(error)}. {remedy}") from error
             undecided = undecided and text.isascii()  # The first accent may come late.
             # Files joined with `cat` have a mark at each seam. Old Windows tools end with Ctrl-Z.
             text = newlines.decode(text, final).replace("\ufeff", "").removesuffix("\x1a")
@@ -90,9 +93,14 @@ def rereadable(file: TextFile) -> Iterator[TextFile]:
     if file.path.is_file():
         yield file
         return
-    with tempfile.NamedTemporaryFile() as copy, file.path.open("rb") as pipe:
-        shutil.copyfileobj(pipe, copy)
-        copy.flush()
+    with tempfile.NamedTemporaryFile() as copy:
+        try:
+            with file.path.open("rb") as pipe, Path(copy.name).open("wb") as target:
+                shutil.copyfileobj(pipe, target)
+        except OSError as error:
+            raise InputError(
+                f"Cannot copy {file.path} to {copy.name}: {error.strerror}. Give a file instead."
+            ) from error
         yield dataclasses.replace(file, copy=Path(copy.name))
 
 

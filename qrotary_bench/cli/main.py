@@ -66,5 +66,8 @@ def _interrupt(number: int, frame: Any) -> None:
 
 
 def _fail(message: str, status: int) -> int:
-    click.echo(f"Error: {printable(message)}", err=True)
+    try:
+        click.echo(f"Error: {printable(message)}", err=True)
+    except OSError:  # The terminal has closed. Python would fail to flush, and change the status.
+        os._exit(status)
     return status

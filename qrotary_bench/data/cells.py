@@ -1,5 +1,7 @@
 """The values of a row, as every kind of file may hold them."""
 
+import ast
+import contextlib
 import json
 import re
 from typing import Any, NamedTuple
@@ -7,11 +9,14 @@ from typing import Any, NamedTuple
 from qrotary_bench.errors import InputError
 
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+# NumPy prints no comma between the objects of an array.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
 
 
 class DataRow(NamedTuple):
     where: str  # The file and the line, for messages.
     fields: Any
+    ignored: tuple[str, ...] = ()  # What its file holds beside the rows.
 
 
 class Number(str):
@@ -48,12 +53,15 @@ def as_truth(value: Any) -> bool | None:
 
 
 def as_json(where: str, name: str, value: Any) -> Any:
-    """A list or an object, with real numbers. A spreadsheet holds one as JSON in a cell."""
+    """A list or an object, with real numbers. A cell holds one as JSON, or as pandas prints it."""
     if not isinstance(value, str):
         return with_numbers(value)
     try:
         return json.loads(value, strict=False)
     except (ValueError, RecursionError) as error:
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            literal = _STRING_OR_GAP.sub(lambda found: found[1] or ", ", value.strip())
+            return json.loads(json.dumps(ast.literal_eval(literal)))
         raise InputError(
             f"{where}: {name} is not valid JSON ({error}). Write it as JSON, with double quotes."
         ) from error

@@ -32,6 +32,7 @@ _PROMPTS = (
     (),
 )
 PREFERRED = ("chosen", "preferred_output")
+_REJECTED = ("rejected", "non_preferred_output")
 
 
 class Columns(NamedTuple):
@@ -79,7 +80,9 @@ def _candidates(names: set[str], options: ReadOptions) -> list[Columns]:
         return [asked] if names >= set(asked.names) else []
     pairs = [pair for pair in _PAIRS if names >= set(pair)]
     found = [Columns("pair", p) for p in pairs if not any(set(p) < set(other) for other in pairs)]
-    if not found and (good := next((name for name in PREFERRED if name in names), None)):
+    good = next((name for name in PREFERRED if name in names), None)
+    # Beside whole rows, a lone `chosen` is somebody's mark.
+    if good and not found and (names & {*_REJECTED} or not names & {*_CHATS, "text"}):
         prompt = next(prompt for prompt in _PROMPTS if names >= set(prompt))
         return [Columns("pair", (*prompt, good))]
     found += [Columns("chat", (name,)) for name in _CHATS if name in names]

@@ -1,12 +1,21 @@
 """What a row says to learn, in the layouts of TRL, OpenAI, ShareGPT and Alpaca."""
 
 import contextlib
+import itertools
 import os
 import re
 from typing import Any, NamedTuple
 
-from qrotary_bench.data.cells import DataRow, as_json, as_text, as_truth, is_empty, plain_name
-from qrotary_bench.data.chats.turns import Turn, is_turns, read_turns
+from qrotary_bench.data.cells import (
+    DataRow,
+    as_json,
+    as_text,
+    as_truth,
+    is_empty,
+    plain_name,
+    with_numbers,
+)
+from qrotary_bench.data.chats.turns import SYSTEM_ROLES, Turn, is_answer, is_turns, read_turns
 from qrotary_bench.data.columns import PREFERRED, Columns
 from qrotary_bench.data.tally import Tally
 from qrotary_bench.errors import InputError
@@ -31,7 +40,7 @@ class Example(NamedTuple):
 def to_example(row: DataRow, columns: Columns, tally: Tally) -> Example | None:
     """None for a row with nothing to learn from. Whatever else is left of it is tallied."""
     fields: dict[str, Any] = {}
-    ignored: set[str] = set()
+    ignored = set(row.ignored)
     for name, value in row.fields.items():
         if plain_name(name) in fields:
             ignored.add(f"a second column {name}")
@@ -55,44 +64,63 @@ def _example(
         text = as_text(where, last, answer)
         return Example(where, text=text) if text.strip() else f"an empty {last}"
     for name in _LABELS:
-        if (good := as_truth(fields.get(name))) is not None and _is_verdict(name, fields, last):
+        good = as_truth(fields.get(name))
+        if good is not None and _is_verdict(name, fields[name], columns):
             if not good:
                 return f"a false {name}, which marks a bad answer"
             del fields[name]
     if is_empty(answer):
         return f"an empty {last}"
-    for name, value in values.items() if columns.kind == "pair" else ():
-        value = values[name] = _turns_in_cell(where, value, last in PREFERRED)
-        if isinstance(value, dict) and "messages" in value:  # OpenAI's preferences.
-            fields.update({key: item for key, item in value.items() if key != "messages"})
-            values[name] = value["messages"]
-    is_chat = columns.kind == "chat" or any(map(is_turns, values.values()))
     if columns.kind == "chat":
-        turns = read_turns(where, values[last], ignored)
+        turns, is_chat = read_turns(where, answer, ignored), True
     else:
+        values = _with_turns(where, values, fields)
+        is_chat = any(map(is_turns, values.values()))
         turns = _pair(where, values, fields.get("rejected"), ignored)
     if not turns:
         return "an empty prompt"
-    before = _earlier_turns(where, fields, turns, ignored)
-    continues = last in ("completion", *PREFERRED) and str(answer).startswith(" ")
-    is_chat = is_chat or any(turn.message["role"] != "system" for turn in before)
-    return Example(where, "", (*before, *turns), is_chat, _variables(where, fields), continues)
+    implicit = columns.names == (last,) and columns.kind == "pair"
+    continues = implicit or (last in ("completion", *PREFERRED) and str(answer).startswith(" "))
+    history = _history(where, fields, ignored)
+    turns = _opened(where, fields, turns, history)
+    is_chat = is_chat or any(turn.message["role"] != "system" for turn in history)
+    return Example(where, "", tuple(turns), is_chat, _variables(where, fields), continues)
 
 
-def _is_verdict(name: str, fields: dict[str, Any], answer: str) -> bool:
-    """Outside TRL's layouts, a label of 0 or 1 may as well be a class."""
-    in_words = not str(fields[name]).strip()[0].isdigit()
-    return in_words or name != "label" or answer in ("completion", "messages", "conversations")
+def _is_verdict(name: str, value: Any, columns: Columns) -> bool:
+    """Outside TRL's layouts, a label of 0 or of no may as well be a class."""
+    in_trl = columns.kind == "chat" or columns.names[-1] == "completion"
+    return in_trl or name != "label" or plain_name(value) in ("true", "false")
 
 
-def _turns_in_cell(where: str, value: Any, objects: bool) -> Any:
-    """A prompt or an answer may itself be JSON, so only what is clearly a chat counts."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{") if objects else "["):
+def _structure(where: str, value: Any) -> Any:
+    """The list or the object that a cell spells out, or else the cell as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(InputError):
-            found = as_json(where, "", value)
-            if is_turns(found.get("messages", found) if isinstance(found, dict) else found):
-                return found
-    return value
+            return as_json(where, "", value)
+    return with_numbers(value)
+
+
+def _with_turns(where: str, values: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """Text may itself be about JSON or chats, so it counts as turns only where it fits as such."""
+    *names, last = values
+    found = {name: _structure(where, value) for name, value in values.items()}
+    if last in PREFERRED:
+        for name, value in found.items():
+            if isinstance(value, dict) and "messages" in value:  # OpenAI's preferences.
+                fields.update({key: item for key, item in value.items() if key != "messages"})
+                found[name] = value["messages"]
+        fitting = [*found]
+    elif is_turns(values[last]) or (
+        is_answer(found[last]) and (isinstance(found[last], list) or is_turns(found[names[0]]))
+    ):
+        fitting = [*found] if "instruction" not in names else []
+    else:
+        fitting = ["prompt"]
+    return {
+        name: found[name] if name in fitting and is_turns(found[name]) else value
+        for name, value in values.items()
+    }
 
 
 def _pair(where: str, values: dict[str, Any], rejected: Any, ignored: set[str]) -> list[Turn]:
@@ -107,18 +135,20 @@ def _pair(where: str, values: dict[str, Any], rejected: Any, ignored: set[str]) 
     prompt += [Turn.of("user", "\n\n".join(texts))] if texts else []
     if is_turns(answer):
         turns = read_turns(where, answer, ignored)
-        if turns[0].message["role"] != "assistant" and last in PREFERRED:  # It is a whole chat.
-            said = [turn.message["content"] for turn in turns]
-            if any(turn.message["content"] not in said for turn in prompt):
+        said = [turn.message["content"] for turn in turns[:-1]]
+        repeated = all(turn.message["content"] in said for turn in prompt)
+        if last in PREFERRED and (repeated or not is_answer(answer)):  # It is a whole chat.
+            if not repeated:
                 ignored.add(f"the column {'/'.join(values)}, as {last} has a prompt of its own")
-            rejected = _turns_in_cell(where, rejected, True)
+            rejected = _structure(where, rejected)
             other = read_turns(where, rejected, set()) if is_turns(rejected) else []
-            shared = len(os.path.commonprefix([turns[:-1], other]))
+            shared = max(_shared(turns[:-1], other), _shared(turns[:-1], prompt))
             prompt, turns = turns[:shared], turns[shared:]
     else:
         text = as_text(where, last, answer)
         if not values:  # The two answers begin with their prompt.
-            start = re.sub(r"\s*\S*\Z", "", os.path.commonprefix([text, str(rejected or "")]))
+            start = os.path.commonprefix([text[:-1], str(rejected or "")])
+            start = re.sub(r"\s+\S*\Z", "", start)
             prompt, text = [Turn.of("user", start)] if start else [], text[len(start) :]
         if not prompt:
             return []
@@ -126,40 +156,46 @@ def _pair(where: str, values: dict[str, Any], rejected: Any, ignored: set[str]) 
     return [*(Turn(turn.message) for turn in prompt), *turns]
 
 
-def _earlier_turns(
-    where: str, fields: dict[str, Any], turns: list[Turn], ignored: set[str]
-) -> list[Turn]:
-    """A system prompt, unless the chat has one, and Alpaca's history, which is learned too."""
-    earlier = []
-    name = next((n for n in _SYSTEMS if isinstance(fields.get(n), str) and fields[n]), None)
-    if name and turns[0].message["role"] not in ("system", "developer"):
-        earlier.append(Turn.of("system", as_text(where, name, fields.pop(name))))
-    history = fields.get("history")
-    if isinstance(history, str) and re.match(r"\s*\[\s*[\[{\]]", history):
-        history = as_json(where, "history", history)
+def _shared(turns: list[Turn], other: list[Turn]) -> int:
+    """How many turns both begin with."""
+    same = (a.message == b.message for a, b in zip(turns, other, strict=False))
+    return sum(itertools.takewhile(bool, same))
+
+
+def _history(where: str, fields: dict[str, Any], ignored: set[str]) -> list[Turn]:
+    """Alpaca's, whose answers are learned too."""
+    history = _structure(where, fields.get("history"))
     if is_turns(history):
-        earlier += read_turns(where, history, ignored)
+        turns = read_turns(where, history, ignored)
     elif isinstance(history, list) and all(isinstance(p, list) and len(p) == 2 for p in history):
-        roles = ("user", "assistant")
-        said = (item for pair in history for item in zip(roles, pair, strict=True))
-        earlier += [Turn.of(role, as_text(where, "history", text)) for role, text in said]
+        said = (item for pair in history for item in zip(("user", "assistant"), pair, strict=True))
+        turns = [Turn.of(role, as_text(where, "history", text)) for role, text in said]
     else:
-        return earlier
+        return []
     del fields["history"]
-    return earlier
+    return turns
+
+
+def _opened(
+    where: str, fields: dict[str, Any], turns: list[Turn], history: list[Turn]
+) -> list[Turn]:
+    """With a system turn first: the chat's own, or else the row's."""
+    own = turns[0].message["role"] in SYSTEM_ROLES
+    turns = [*turns[:own], *history, *turns[own:]]
+    name = next((n for n in _SYSTEMS if isinstance(fields.get(n), str) and fields[n]), None)
+    if name is None or turns[0].message["role"] in SYSTEM_ROLES:
+        return turns
+    return [Turn.of("system", as_text(where, name, fields.pop(name))), *turns]
 
 
 def _variables(where: str, fields: dict[str, Any]) -> dict[str, Any]:
     variables = {}
     for name, known in {**_BESIDE, "chat_template_kwargs": None}.items():
-        value = fields.get(name)
-        # Under such a name, a column of prose is the user's own, and is named as ignored.
-        if isinstance(value, str) and re.match(r"\s*(\[\s*[{\]]|\{)", value):
-            value = as_json(where, name, value)
+        value = _structure(where, fields.get(name))  # Prose under such a name is named as ignored.
         if known is None and isinstance(value, dict):
-            variables.update(as_json(where, name, value))
+            variables.update(value)
         elif known and known not in variables and isinstance(value, list | dict):
-            items = as_json(where, name, value if isinstance(value, list) else [value])
+            items = value if isinstance(value, list) else [value]
             if not all(isinstance(item, dict) for item in items):
                 continue
             if items:

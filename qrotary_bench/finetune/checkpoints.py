@@ -30,7 +30,7 @@ class Checkpoints:
         """Newest first."""
         found = self._folder.checkpoints.glob("step-*")
         numbered = [path for path in found if re.fullmatch(r"step-[0-9]+", path.name)]
-        return sorted(numbered, key=lambda path: -int(path.name[5:]))
+        return sorted(numbered, key=step_of, reverse=True)
 
     def newest_whole(self, say: Callable[[str], None]) -> tuple[Path, dict[str, Any]] | None:
         """With its manifest. None if there is no checkpoint at all."""
@@ -72,6 +72,10 @@ class Checkpoints:
             raise OSError(f"Cannot write {target}: {error.strerror or error}.") from error
         ranks.wait()
         return target
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
 
 
 def _verified(path: Path) -> dict[str, Any]:

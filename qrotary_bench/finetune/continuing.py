@@ -8,7 +8,7 @@ from typing import Any
 
 from qrotary_bench.data.corpus import splits_digest
 from qrotary_bench.errors import InputError
-from qrotary_bench.finetune.checkpoints import Checkpoints
+from qrotary_bench.finetune.checkpoints import Checkpoints, step_of
 from qrotary_bench.finetune.results import model_damage, read_record
 from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import TrainSettings
@@ -45,6 +45,9 @@ class StoredRun:
                 stored.record = None
                 if not stored.checkpoints.paths():
                     raise InputError(f"{folder.path} has no checkpoint left. Give another --out.")
+        newest = max(map(step_of, stored.checkpoints.paths()), default=0)
+        if stored.record and newest > stored.record["metrics"].get("steps", newest):
+            stored.record = None  # It has been made longer since.
         return stored
 
     @property
@@ -72,7 +75,15 @@ class StoredRun:
             )
         if self._newest is None:
             return None
-        return self._newest[0], _changes(self._newest[1], inputs, scratch, self.folder.path)[1]
+        path, facts = self._newest
+        longer, other_data = _changes(facts, inputs, scratch, self.folder.path)
+        steps = inputs.settings.steps
+        if other_data and (steps <= step_of(path) if steps else self.record and not longer):
+            raise InputError(
+                f"The run in {self.folder.path} has taken {step_of(path):,} steps, so none is left "
+                "for the changed data. Give more --epochs, --steps or --time-budget."
+            )
+        return path, other_data
 
     @functools.cached_property
     def _newest(self) -> tuple[Path, dict[str, Any]] | None:
@@ -104,7 +115,7 @@ def _changes(
         digest = digest if stored["data"]["whole"] else splits_digest(scratch, size)
     other_data = digest != stored["data"]["digest"]
     accepted = other_data and settings.accept_changed_data
-    free = _LENGTHS if accepted else longer if settings.schedule == "constant" else ()
+    free = () if settings.schedule != "constant" else _LENGTHS if accepted else longer
     kept = {name: value for name, value in now.items() if name not in free}
     found = differences(stored, {**inputs.shared, "settings": kept, "data": stored["data"]}, True)
     if other_data and not accepted:
@@ -114,6 +125,10 @@ def _changes(
     remedy = "Resume with its settings, or give another --out."
     if found[0] == "data":
         remedy = _about_data(stored)
+    elif "model" in found and stored["data"].get("rules", 1) == 1:
+        remedy += " The release that began it ignored any adapter beside the weights: move it away."
+    elif accepted and then.get("steps") not in (None, now["steps"]) and not free:
+        remedy = f"Its {settings.schedule} schedule needs the same length: --steps {then['steps']}."
     elif longer and len(found) == 1 and settings.schedule != "constant":
         remedy = (
             f"A {settings.schedule} schedule was laid out for its length, so it cannot grow. "

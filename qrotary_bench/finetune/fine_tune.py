@@ -55,7 +55,8 @@ class FineTune:
         self.run = TrainingRun(task, method, settings, inputs.placement, update, seed, ranks)
         self.method = cast(RotaryMethod, self.run.method)
         self.ranks, self.history, self._saved = ranks, History(), 0
-        self._origin = Origin(cast(CausalLm, task).weights, settings.trust_remote_code)
+        weights = cast(CausalLm, task).weights
+        self._origin = Origin(weights, settings.trust_remote_code, with_tokenizer=False)
         self._inherited: list[str] = []
         self._rescue = Rescue(self.run.step, self.method.driver)
         if ranks.count > 1:

@@ -31,6 +31,7 @@ def export(
             generation._from_model_config = False  # Or loading would take the config's own.
     tokenizer.save_pretrained(folder)
     export_model(model, folder, Precision.named(dtype).dtype, origin)
+    origin.carry_files(folder)
 
 
 def model_damage(folder: Path, record: dict[str, Any]) -> str | None:
@@ -40,8 +41,8 @@ def model_damage(folder: Path, record: dict[str, Any]) -> str | None:
         for name in record.get("model_files", ()):
             if name.endswith(".json"):
                 json.loads((folder / name).read_bytes())
-            elif not (folder / name).exists():
-                return f"{name} is missing."
+            elif not (folder / name).stat().st_size and name.endswith((".jinja", ".txt", ".model")):
+                return f"{name} is empty."
     except InputError as error:
         return str(error).partition(" (")[0].partition(". ")[0] + "."
     except (OSError, ValueError):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import held
-from qrotary_bench.machine.disk import scratch_folder
+from qrotary_bench.machine.disk import clear_stale, scratch_folder
 from qrotary_bench.machine.ranks import Ranks
 from qrotary_bench.outputs import TRAIN_RESULTS, refuse_foreign
 
@@ -32,6 +32,12 @@ class RunFolder:
                 stack.enter_context(held(self.path))
                 if (self.path / "runs").exists():
                     raise InputError(f"{self.path} holds a comparison. Give another --out.")
+                for path in (self.checkpoints, self.path / "logs", self.path / "earlier"):
+                    if os.path.lexists(path) and not path.is_dir():
+                        raise InputError(
+                            f"We did not write {path}, and need a folder of that name. Move it, "
+                            "or give another --out."
+                        )
                 if not all(_OURS.fullmatch(path.name) for path in self.partial.glob("*")):
                     raise InputError(f"We did not write {self.partial}. Give another --out.")
                 stack.enter_context(_emptied(self.partial))
@@ -40,6 +46,7 @@ class RunFolder:
             if master_dir:
                 mark = hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:12]
                 root = Path(master_dir).expanduser() / f"qrotary-{mark}-{self.ranks.rank}"
+                clear_stale(root.parent)
                 stack.enter_context(_emptied(root))
             yield stack.enter_context(scratch_folder(root))
 

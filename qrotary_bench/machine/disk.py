@@ -27,9 +27,7 @@ class OwnFolder:
 
     def __init__(self, parent: Path, prefix: str) -> None:
         parent.mkdir(parents=True, exist_ok=True)
-        for file in parent.glob(f"qrotary-*/{_LOCK}"):
-            with contextlib.suppress(OSError, NotImplementedError), _lock(file):
-                shutil.rmtree(file.parent)
+        clear_stale(parent)
         self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).resolve()
         # Under its name only once it is held, or a neighbour could take the folder for stale.
         lock = _lock(self.path / "starting.lock")
@@ -37,6 +35,14 @@ class OwnFolder:
             lock.acquire()
             Path(lock.lock_file).rename(self.path / _LOCK)
         self.remove = weakref.finalize(self, _remove, os.getpid(), self.path, lock)
+
+
+def clear_stale(parent: Path) -> None:
+    """Remove each `OwnFolder` there whose process has ended. Those of `train` lie one deeper."""
+    for depth in (1, 2):
+        for file in list(parent.glob("qrotary-*/" * depth + _LOCK)):
+            with contextlib.suppress(OSError, NotImplementedError), _lock(file):
+                shutil.rmtree(file.parent)
 
 
 def scratch_root() -> Path:

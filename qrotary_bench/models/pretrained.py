@@ -27,6 +27,10 @@ from qrotary_bench.rotary.plan.parameters import selected
 from qrotary_bench.rotary.rotation import Rotation
 from qrotary_bench.rotary.settings import RotationSettings
 
+# Fields of a config that say how it was saved or run, and not what the model is.
+_INCIDENTAL = ["dtype", "torch_dtype", "architectures", "use_cache", "transformers_version"]
+_INCIDENTAL += ["_name_or_path", "_from_model_config"]
+
 
 def load_rotary(
     name_or_path: str | os.PathLike[str],
@@ -42,9 +46,9 @@ def load_rotary(
     """Load a causal language model from the Hub or a folder, packing as it goes.
 
     Returns the model, in training mode, and its rotation. `options` are those of `rotate`, and
-    `device` is CUDA if there is one, and under torchrun this rank's GPU.
-    `revision` pins a Hub model. With disk masters, blocks that
-    have not trained are read from the checkpoint, so leave it in place.
+    `device` is CUDA if there is one, and under torchrun this rank's GPU. `revision` pins a Hub
+    model. With disk masters, blocks that have not trained are read from the checkpoint, so leave
+    it in place.
     """
     for option in options:
         check_choice(
@@ -57,11 +61,10 @@ def load_rotary(
     if not Path(name_or_path).expanduser().exists():
         model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     for option in ("blocks", "train"):  # These may ask for a vision tower, to train on images.
-        for parameter in selected(model, option, getattr(settings, option)) & unreached_by_text(
-            model
-        ):
+        named = selected(model, option, getattr(settings, option))
+        for parameter in named & unreached_by_text(model):
             parameter.requires_grad_(True)
-    Origin(weights, trust_remote_code).attach(model)
+    Origin(weights, trust_remote_code, with_tokenizer=True).attach(model)
     driver = RotationDriver(RotaryModel(model, backends, settings), calibration, weights)
     return model.train(), Rotation(driver)
 
@@ -74,41 +77,54 @@ def save_rotary(
     After `load_rotary`, the source's other tensors, its tokenizer and its processor go along.
     """
     folder, origin = Path(folder), Origin.of(model)
-    if any(folder.glob("model*.safetensors*")):
-        raise InputError(f"{folder} holds a model already. Save to another folder.")
-    if (folder / "config.json").exists() and not _is_config_of(folder / "config.json", model):
-        raise InputError(f"{folder} holds a config.json of something else. Save to another folder.")
-    if origin and (unused := origin.weights.unused_keys):
-        try:
-            origin.weights.files.read(unused[0])
-        except SourceChangedError as error:
-            lost = f"The saved model lacks {len(unused)} tensors such as {unused[0]}."
-            warnings.warn(f"{lost} {error}", stacklevel=2)
-            origin = None
-    export_model(model, folder, dtype, origin)
+    _check_free(folder, [model.config, *([origin.config(model)] if origin else [])])
+    export_model(model, folder, dtype, origin if origin and _still_serves(origin) else None)
+    if origin:
+        origin.carry_files(folder)
 
 
 def export_model(model: Any, folder: Path, dtype: torch.dtype, origin: Origin | None) -> None:
+    """The tensors and the configs."""
     try:
         write_model(model, lambda name: exact_values(model, name), folder, dtype, origin)
     except BaseException:  # Or the next try would take the shards so far for a model.
         for shard in folder.glob("model*.safetensors*"):
             shard.unlink()
         raise
-    settings = folder / "generation_config.json"
-    if getattr(model, "generation_config", None) is not None and not settings.exists():
-        model.generation_config.to_json_file(settings)
-    if origin:
-        origin.carry_files(folder)
+    file, settings = folder / "generation_config.json", getattr(model, "generation_config", None)
+    if settings is not None and not file.exists():
+        settings.to_json_file(file)
+    elif settings is not None and not _says_the_same(file, settings):
+        warnings.warn(f"{file} is kept, though the model's own settings differ.", stacklevel=3)
 
 
-def _is_config_of(file: Path, model: Any) -> bool:
-    """As when the caller has saved the model's config there first."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        stored, own = json.loads(file.read_bytes()), json.loads(model.config.to_json_string(False))
-        free = ("dtype", "torch_dtype", "architectures", "transformers_version", "_name_or_path")
-        same = (
-            own.get(k) == v for k, v in stored.items() if k not in free and not isinstance(v, dict)
-        )
-        return "model_type" in stored and all(same)
+def _still_serves(origin: Origin) -> bool:
+    try:
+        origin.check_unused()
+    except SourceChangedError as error:
+        unused = origin.weights.unused_keys
+        lost = f"The saved model lacks {len(unused)} tensors such as {unused[0]}."
+        warnings.warn(f"{lost} {error}", stacklevel=3)
+        return False
+    return True
+
+
+def _check_free(folder: Path, configs: list[Any]) -> None:
+    """The caller may have saved one of `configs` there first."""
+    if any(folder.glob("model*.safetensors*")) or any(folder.glob("pytorch_model*.bin")):
+        raise InputError(f"{folder} holds a model already. Save to another folder.")
+    file = folder / "config.json"
+    if file.exists() and not any(_says_the_same(file, config) for config in configs):
+        raise InputError(f"{folder} holds a config.json of something else. Save to another folder.")
+
+
+def _says_the_same(file: Path, config: Any) -> bool:
+    def within(stored: Any, own: Any) -> bool:
+        if not isinstance(stored, dict) or not isinstance(own, dict):
+            return stored == own
+        return all(within(v, own.get(k)) for k, v in stored.items() if k not in _INCIDENTAL)
+
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        stored = json.loads(file.read_bytes())
+        return bool(stored) and within(stored, json.loads(config.to_json_string(False)))
     return False

@@ -41,13 +41,13 @@ class PretrainedWeights:
         self.unused_keys: list[str] = []  # Such as a vision tower that the text model lacks.
         self._conversions, self._rename = _renamer(self._model)
         self._match_keys()
+        self._own_keys = dict(self._keys)  # Without those that a tie lends.
         self._adapter = StoredAdapter(folder, lambda key: self._matched(key)[0])
         if not self._match_ties():
             self.config.tie_word_embeddings = False
             self.config.get_text_config().tie_word_embeddings = False
             self._model = build_skeleton(self.config, "cpu", dtype, trust_remote_code)
         self.names = [name for name, _ in self._model.named_parameters()]
-        self._aliases = {names[0]: names for names in _aliases(self._model)}
         for name in self.names:
             self._check(name)
 
@@ -83,12 +83,11 @@ class PretrainedWeights:
         """`model`'s tensors under the keys, and in the pieces, that these files have them in."""
         from transformers.core_model_loading import revert_weight_conversion
 
-        stored, rest = {}, {}
+        stored, rest, aliases = {}, {}, {names[0]: names for names in _aliases(model)}
         for name, values in tensors.items():
-            keys = self._keys.get(self.group(name))
+            keys = [k for alias in aliases.get(name, [name]) for k in self._own_keys.get(alias, ())]
             if keys and keys[0][1] is None:
-                aliases = (self._keys[alias] for alias in self._aliases.get(name, [name]))
-                stored.update({key: values for entries in aliases for key, _, _ in entries})
+                stored.update({key: values for key, _, _ in keys})
             else:
                 rest[name] = values
         reverting = copy.copy(model)
@@ -141,14 +140,15 @@ class PretrainedWeights:
                 self._converted[name.replace(targets[0], target)] = name
 
     def _match_ties(self) -> bool:
-        """Tied Parameters may be stored under either name. False if stored twice, and unequal."""
+        """Tied Parameters may be stored under either name. False if they turn out unequal."""
         hold = True
         for names in _aliases(self._model):
             stored = [name for name in names if name in self._keys]
-            if len(stored) > 1 and not torch.equal(*map(self.read, stored[:2])):
-                hold = False
             for name in names if stored else ():
                 self._keys.setdefault(name, self._keys[stored[0]])
+            own = names if stored and any(map(self._adapter.changes, names)) else stored
+            if len(own) > 1 and not torch.equal(*map(self.read, own[:2])):
+                hold = False
         return hold
 
     def _check(self, name: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import write_whole
-from qrotary_bench.outputs import REPORT_FILES, refuse_foreign
+from qrotary_bench.outputs import check_free_for_report
 from qrotary_bench.reports.records import TOLERANCE, Record, differences, read_records
 from qrotary_bench.reports.results_folder import checked_tolerance, stored_tolerance
 from qrotary_bench.reports.rows import SummaryRow, make_rows
@@ -48,7 +48,7 @@ class Report:
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Write the CSV files, the plots, `report.md` and `report.html`."""
-        refuse_foreign(Path(directory), REPORT_FILES)
+        check_free_for_report(Path(directory))
         files = {
             f"{name}.csv": csv_bytes(getattr(self, name)) for name in ("summary", "steps", "layers")
         }

@@ -47,6 +47,7 @@ def fill(folder, *names):
         ("data/train_sft-00000-of-00001.json", "data/test_sft-00000-of-00001.json"),
         ("train/blood-test.txt", "test/training-plan.txt"),
         ("en/train/0000.json", "en/dev/0000.json"),
+        ("license_questions.jsonl", "evals.jsonl"),
         ("latest-contest.json", "held_out.json"),
         ("c4-train.00000-of-01024.json", "c4-validation.00000-of-00008.json"),
     ],
@@ -75,11 +76,27 @@ def test_links_are_followed_once(tmp_path):
     assert "gone.json (not a file" in summary and "loop (a link" in summary
 
 
+def test_no_link_brings_held_out_data_in(tmp_path):
+    fill(tmp_path, "other.json", "data/train.json", "data/test/a.json", "data/raw/b.json")
+    for name, target in (("latest", "test"), ("dev.json", "raw/b.json"), ("up", "..")):
+        (tmp_path / "data" / name).symlink_to(target)
+    found, summary = texts(tmp_path / "data")
+    assert found == ["data/train.json"] and "latest/a.json (the same file as test/a.json" in summary
+
+
+def test_models_and_paperwork_are_no_data(tmp_path):
+    others = ["config.json", "model.safetensors", "merges.txt", "metadata.json", "requirements.txt"]
+    others += ["lora/adapter_config.json", "lora/adapter_model.bin", "lora/notes.txt"]
+    fill(tmp_path, "a.json", *others)
+    found, summary = texts(tmp_path)
+    assert found == ["a.json"] and "lora (a model)" in summary
+
+
 def test_saved_splits_and_their_caches(tmp_path):
     datasets = pytest.importorskip("datasets")
     splits = {n: datasets.Dataset.from_dict({"text": [n]}) for n in ("train", "test", "unlabelled")}
-    datasets.DatasetDict(splits).save_to_disk(tmp_path)
-    datasets.load_from_disk(tmp_path).map(lambda row: {"text": "mapped"})
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"text": "mapped"})
     assert (texts(tmp_path)[0], texts(tmp_path, held_out=True)[0]) == (["train"], ["test"])
 
 
@@ -154,6 +171,11 @@ def test_a_header_is_a_record_and_not_a_line(tmp_path):
     cell = "As a table:\nquestion,answer\nq,a"
     (tmp_path / "a.csv").write_text(f'text\n"{cell}"\nmore\n')
     assert texts(tmp_path / "a.csv")[0] == [cell, "more"]
+    lines = ["first", "formats: image; text; audio", "input;output", "third", "fourth"]
+    (tmp_path / "a.csv").write_text("\n".join(["text", *lines]))
+    assert texts(tmp_path / "a.csv")[0] == lines
+    (tmp_path / "prose").write_text("Words, text, and more")
+    assert texts(tmp_path / "prose")[0] == ["Words, text, and more"]
     (tmp_path / "a.csv").write_text(',text,"A\nnote"\n0,one,x\n')
     found, summary = texts(tmp_path / "a.csv")
     assert found == ["one"] and "column a_note" in summary and "column number_1" in summary
@@ -163,3 +185,6 @@ def test_a_named_encoding_is_in_the_summary(cli):
     Path("a.txt").write_text("dağ çiçeği", encoding="cp1254")
     out = cli("data", "--model", "tiny", "--data", "a.txt", "--encoding", "cp1254")[1]
     assert "dağ çiçeği" in out and "The encoding is cp1254" in out
+    Path("a.txt").write_text("text", encoding="utf-16-le")
+    status, _, err = cli("data", "--model", "tiny", "--data", "a.txt", "--encoding", "utf-16")
+    assert status == 2 and "--encoding" in err

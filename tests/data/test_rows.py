@@ -7,6 +7,7 @@ import re
 import pandas as pd
 import pytest
 from chats import FULL, PLAIN, assistant, call, chat_tokenizer, read, read_file, shown, user
+from data_layouts import CALLING, EARLIER, LAYOUTS, ONE, RESULT, TOOLS, TWO
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers.processors import TemplateProcessing
@@ -15,185 +16,13 @@ from transformers import ByT5Tokenizer
 import qrotary_bench as qr
 from qrotary_bench.data.chats.template import ChatTemplate
 
-TOOL = {"name": "f", "description": "d"}
-TOOLS = [{"type": "function", "function": TOOL}]
-RESULT = {"role": "tool", "content": "r"}
-SYSTEM = {"role": "system", "content": "s"}
-ONE = "[user]q<end>[assistant]«a<end>»"
-TWO = "[user]p<end>[assistant]«b<end>»" + ONE
-AFTER_PROMPT = "[user]p<end>[assistant]b<end>" + ONE
-CALLING = (
-    f'[tools]{json.dumps(TOOLS)}<end>[user]q<end>[assistant]«<call>f{{"n": 7}}</call><end>»'
-    "[tool]r<end>[assistant]«a<end>»"
-)
-EARLIER = [user("p"), assistant("b"), user("q")]
-IMAGE = {"type": "image_url", "image_url": {"url": "a.png"}}
-
-
-def said(*pairs):
-    return [{"from": role, "value": text} for role, text in pairs]
-
-
-# A row, how it is read, and what the summary must name as ignored.
-LAYOUTS = {
-    "trl prompt and completion": (
-        {"prompt": EARLIER, "completion": [assistant("a")]},
-        AFTER_PROMPT,
-        None,
-    ),
-    "trl text and turns": ({"prompt": "q", "completion": [assistant("a")]}, ONE, None),
-    "trl preference": (
-        {"prompt": [user("q")], "chosen": [assistant("a")], "rejected": [assistant("x")]},
-        ONE,
-        "rejected",
-    ),
-    "trl implicit prompt": (
-        {"chosen": [*EARLIER, assistant("a")], "rejected": [*EARLIER, assistant("x")]},
-        AFTER_PROMPT,
-        "rejected",
-    ),
-    "trl implicit text": (
-        {"chosen": "q ab", "rejected": "q ac"},
-        "[user]q<end>[assistant]« ab<end>»",
-        "rejected",
-    ),
-    "ultrafeedback": (
-        {"prompt": "q", **{name: [user("q"), assistant("a")] for name in ("chosen", "messages")}},
-        ONE,
-        "prompt",
-    ),
-    "trl unpaired": ({"prompt": "q", "completion": "a", "label": True}, ONE, None),
-    "json as an answer": (
-        {"prompt": "q", "completion": '[{"from": "x", "value": 1}]'},
-        '[user]q<end>[assistant]«[{"from": "x", "value": 1}]<end>»',
-        None,
-    ),
-    "a class is no verdict": ({"question": "q", "answer": "a", "label": 0}, ONE, "label"),
-    "trl tools": (
-        {
-            "messages": [
-                user("q"),
-                {"role": "assistant", "tool_calls": [call("f", {"n": 7})]},
-                RESULT,
-                assistant("a"),
-            ],
-            "tools": json.dumps(TOOLS),
-        },
-        CALLING,
-        None,
-    ),
-    "openai tools": (
-        {
-            "messages": [
-                user("q"),
-                assistant(None, tool_calls=[call("f", '{"n":7}', id="1")]),
-                {**RESULT, "tool_call_id": "1"},
-                assistant("a"),
-            ],
-            "tools": TOOLS,
-            "parallel_tool_calls": False,
-        },
-        CALLING,
-        "parallel_tool_calls.*tool_call_id",
-    ),
-    "openai functions": (
-        {
-            "messages": [
-                user("q"),
-                {"role": "assistant", "function_call": {"name": "f", "arguments": '{"n": 7}'}},
-                {**RESULT, "role": "function"},
-                assistant("a"),
-            ],
-            "functions": [TOOL],
-        },
-        CALLING,
-        None,
-    ),
-    "openai weights": (
-        {"messages": [user("p"), assistant("b", weight=0), user("q"), assistant("a", weight=1)]},
-        AFTER_PROMPT,
-        None,
-    ),
-    "half a weight": ({"messages": [user("q"), assistant("a", weight=0.5)]}, ONE, "weight"),
-    "openai preference": (
-        {
-            "input": {"messages": [user("q")], "tools": []},
-            "preferred_output": [assistant("a")],
-            "non_preferred_output": [assistant("x")],
-        },
-        ONE,
-        "non_preferred_output",
-    ),
-    "parts": (
-        {"messages": [user([IMAGE, {"type": "text", "text": "q"}]), assistant("a")]},
-        ONE,
-        "image_url",
-    ),
-    "reasoning": (
-        {"messages": [user("q"), assistant("a", reasoning_content="t")]},
-        "[user]q<end>[assistant]«<think>t</think>a<end>»",
-        None,
-    ),
-    "earlier reasoning": (
-        {"messages": [user("p"), assistant("b", reasoning_content="t"), user("q"), assistant("a")]},
-        TWO,
-        "reasoning of an earlier answer",
-    ),
-    "sharegpt tools": (
-        {
-            "conversations": said(
-                ("human", "q"),
-                ("function_call", '{"name": "f", "arguments": {"n": 7}}'),
-                ("observation", "r"),
-                ("gpt", "a"),
-            ),
-            "tools": json.dumps([TOOL]),
-        },
-        CALLING,
-        None,
-    ),
-    "sharegpt system": (
-        {"conversations": said(("human", "q"), ("gpt", "a")), "system": "s", "id": 1},
-        f"[system]s<end>{ONE}",
-        "column id",
-    ),
-    "two systems": (
-        {"messages": [SYSTEM, user("q"), assistant("a")], "system": "other"},
-        f"[system]s<end>{ONE}",
-        "column system",
-    ),
-    "sharegpt preference": (
-        {
-            "conversations": said(("human", "p"), ("gpt", "b"), ("human", "q")),
-            "chosen": said(("gpt", "a"))[0],
-        },
-        AFTER_PROMPT,
-        None,
-    ),
-    "alpaca": (
-        {"instruction": "q", "input": "", "output": "a", "system": "s", "history": [["p", "b"]]},
-        f"[system]s<end>{TWO}",
-        None,
-    ),
-    "a last question": (
-        {"messages": [user("q"), assistant("a"), user("z")]},
-        f"{ONE}[user]z<end>",
-        None,
-    ),
-    "an unused variable": (
-        {"messages": [user("q"), assistant("a", mood="x")], "chat_template_kwargs": {"fast": 1}},
-        ONE,
-        "fast.*mood",
-    ),
-}
-
 
 @pytest.fixture(scope="module")
 def tokenizer():
     return chat_tokenizer(FULL)
 
 
-@pytest.mark.parametrize("form", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize("form", ["jsonl", "csv", "pandas.csv", "parquet"])
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_in_each_kind_of_file(name, form, tokenizer, tmp_path):
     row, expected, ignored = LAYOUTS[name]
@@ -203,6 +32,8 @@ def test_a_layout_in_each_kind_of_file(name, form, tokenizer, tmp_path):
         path.write_text(json.dumps(row))
     elif form == "parquet":
         pd.DataFrame([row]).to_parquet(path)
+    elif form == "pandas.csv":
+        pd.DataFrame([row]).to_csv(path, index=False)
     else:
         cells = {k: json.dumps(v) if isinstance(v, list | dict) else v for k, v in row.items()}
         pd.DataFrame([cells]).to_csv(path, index=False)
@@ -220,6 +51,29 @@ def test_a_bad_answer_is_skipped_and_counted(label, bad, tokenizer, tmp_path):
     (sequence,), summary = read(tmp_path, tokenizer, *rows, loss_on="all")
     assert shown(sequence) == "«[user]q<end>\n[assistant]a<end>\n»"
     assert f"Skipped: a false {label}, which marks a bad answer (1 row)" in summary
+
+
+def test_a_data_set_that_keeps_turns_and_tools_as_json(tokenizer, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    row = {**LAYOUTS["trl tools"][0], "tools": TOOLS}
+    features = datasets.Features(dict.fromkeys(row, datasets.List(datasets.Json())))
+    rows = datasets.Dataset.from_list([row], features)
+    rows.save_to_disk(tmp_path / "saved")
+    rows.to_parquet(tmp_path / "a.parquet")
+    for name in ("saved", "a.parquet"):
+        assert shown(read_file(tmp_path / name, tokenizer)[0][0]).replace("\n", "") == CALLING
+
+
+def test_chats_as_numpy_prints_them_and_with_sorted_keys(tokenizer, tmp_path):
+    chat = [user("q"), assistant("a")]
+    pd.DataFrame({"messages": [chat]}).to_parquet(tmp_path / "a.parquet")
+    pd.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "a.csv", index=False)
+    (tmp_path / "a.jsonl").write_text(json.dumps(chat, sort_keys=True))
+    (tmp_path / "a.json").write_text(json.dumps({"system": "s", "data": [{"messages": chat}]}))
+    for name in ("a.csv", "a.jsonl", "a.json"):
+        (sequence,), summary = read_file(tmp_path / name, tokenizer)
+        assert shown(sequence).replace("\n", "") == ONE
+    assert "Ignored: the file's system" in summary
 
 
 def test_arrow_does_not_give_a_call_the_arguments_of_another(tokenizer, tmp_path):
@@ -251,6 +105,8 @@ def test_without_a_template_nothing_is_dropped_either(tmp_path):
         tmp_path, chat_tokenizer(None), {"prompt": "It is", "completion": " blue"}
     )
     assert shown(sequence) == "It is« blue<end>»"
+    row = {"chosen": "It is blue", "rejected": "It is brown"}
+    assert read(tmp_path, chat_tokenizer(None), row)[0] == [sequence]
 
 
 def test_answers_that_end_with_the_next_speakers_tag(tmp_path):

@@ -25,6 +25,7 @@ CHATS = {
         {"role": "system", "content": "Rule0"},
         *(turn for n in range(3) for turn in (user(f"Given{n}"), assistant(f"Said{n}"))),
     ],
+    "greeting": [assistant("Said0\nSaid1"), user("Given0"), assistant("Said2")],
     "call": [user("Given0"), CALL],
     "tool": [user("Given0"), CALL, REPLY, assistant("Said1"), user("Given2"), assistant("Said2")],
     "reasoning": [user("Given0"), assistant("Said0", **THINKING)],
@@ -85,6 +86,11 @@ def test_a_template_is_right_or_cannot_hold_the_row(path, tmp_path):
         assert len(answers) == len(turns), kind
         for turn, answer in zip(turns, answers, strict=True):
             assert re.search(r"[>\]]\Z", answer), (kind, answer)
+            if not turn:
+                assert re.match(r"(\s|</?think>|<\|channel\|>final<\|message\|>)*Said0", answer), (
+                    answer
+                )
+                continue
             prompt, through = (
                 render(form[:turn], add_generation_prompt=True),
                 render(form[: turn + 1]),

@@ -59,7 +59,7 @@ def test_killed_at_random_moments(command):
     assert not list(Path("masters").iterdir()) and not list(Path("cut").glob(".*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_saves_first(command, number):
     command = [*command, "--out", "out"]
     status, log = ended(command, signal_at, BACKWARD, 5, number)

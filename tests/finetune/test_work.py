@@ -54,7 +54,8 @@ def chat(cli):
 
 
 @pytest.mark.parametrize(
-    "name", ["heldout.jsonl", "summary.csv", "run.json", "model/a", ".partial/a"]
+    "name",
+    ["heldout.jsonl", "summary.csv", "run.json", "model/a", ".partial/a", "checkpoints", "logs"],
 )
 def test_a_file_of_the_users_stops_train_before_step_1(cli, command, name):
     Path("out", name).parent.mkdir(parents=True)
@@ -70,6 +71,12 @@ def test_and_compare_and_report(cli):
         status, _, err = cli(*words, "--out", ".")
         assert status == 2 and "summary.csv, which we did not write" in err
     assert Path("summary.csv").read_text() == "mine"
+
+
+def test_a_report_does_not_replace_the_results_of_train(cli, command):
+    assert cli(*command, "--steps", 1, "--out", "out")[0] == 0
+    status, _, err = cli("report", Path(__file__).parents[1] / "reports/format-1", "--out", "out")
+    assert status == 2 and "holds a run of train" in err
 
 
 def test_every_row_that_is_not_held_out_is_trained_on(cli, command, monkeypatch):
@@ -207,6 +214,8 @@ def test_a_released_run_keeps_its_split_or_is_offered_the_new_tokens(cli, chat, 
     Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("!", "."))
     status, _, err = cli(*chat, "--steps", 4)
     assert status == 2 and "An earlier release" in err and "--accept-changed-data" in err
+    status, _, err = cli(*chat, "--steps", 3, "--accept-changed-data")
+    assert status == 2 and "none is left for the changed data" in err
     status, _, err = cli(*chat, "--steps", 4, "--accept-changed-data")
     assert status == 0 and "step-000003" in err and "other tokens" in err
 
@@ -224,10 +233,13 @@ def test_weights_that_only_an_earlier_release_trained_are_kept(cli, chat, monkey
     assert not trained.eq(1).all()
 
 
-def test_the_masters_of_a_killed_process_go_with_the_next_one(chat):
+def test_the_masters_of_a_killed_process_go_with_the_next_one(cli, chat):
     _, alive = qr.load_rotary("base", "fp16", master_dir="masters", device="cpu")
     (own,) = Path("masters").iterdir()
     assert outcome(started((load_and_be_killed, "base", "masters")))[0] == -signal.SIGKILL
     (left,) = set(Path("masters").iterdir()) - {own}
     qr.load_rotary("base", "fp16", master_dir="masters", device="cpu")
     assert own.exists() and alive.active and not left.exists()
+    assert outcome(started((load_and_be_killed, "base", "masters/qrotary-of-train")))[0] < 0
+    assert cli(*chat, "--steps", 1, "--master-dir", "masters")[0] == 0
+    assert own.exists() and not any(Path("masters/qrotary-of-train").iterdir())

@@ -1,5 +1,6 @@
 """A sample of `tests/benchmarks/model_classes.py`, and what is particular to some checkpoints."""
 
+import copy
 import json
 import os
 import shutil
@@ -64,24 +65,49 @@ def test_an_export_carries_what_did_not_train(tmp_path):
     source, out = tmp_path / "in", tmp_path / "out"
     tiny_model("qwen3_5").save_pretrained(source)
     chat_tokenizer(PLAIN).save_pretrained(source)
-    (source / "preprocessor_config.json").write_text("{}")
+    (source / "additional_chat_templates").mkdir()
+    for name in ("preprocessor_config.json", "additional_chat_templates/tool_use.jinja", "a.spm"):
+        (source / name).write_text("{}")
     tensors = {**stored(source), "mtp.fc.weight": torch.randn(4, 4)}
     save_file({k: v.clone() for k, v in tensors.items()}, source / "model.safetensors")
     model, _ = qr.load_rotary(source, "dense")
     before = os.umask(0o027)
     try:
-        qr.save_rotary(model, out)
+        qr.save_rotary(copy.deepcopy(model), out)
     finally:
         os.umask(before)
     torch.testing.assert_close(stored(out), stored(source), rtol=0, atol=0)
     assert {path.name for path in source.iterdir()} == {path.name for path in out.iterdir()}
-    assert {path.stat().st_mode & 0o777 for path in out.iterdir()} == {0o640}
+    assert {path.stat().st_mode & 0o777 for path in out.rglob("*.*")} == {0o640}
     load = transformers.AutoModelForImageTextToText.from_pretrained
     assert not load(out, output_loading_info=True)[1]["missing_keys"]
+    (out / "model.safetensors").unlink()
+    qr.save_rotary(model, out)
     shutil.rmtree(source)
     with pytest.warns(UserWarning, match=r"lacks .* tensors such as"):
         qr.save_rotary(model, tmp_path / "text")
     same(logits(stock(tmp_path / "text")), logits(model))
+    assert (tmp_path / "text/tokenizer.json").read_text() == (out / "tokenizer.json").read_text()
+
+
+def test_another_models_tower_is_not_exported(tmp_path):
+    whole = tiny_model("qwen3_5")
+    whole.save_pretrained(tmp_path / "in")
+    model, _ = qr.load_rotary(tmp_path / "in", "dense")
+    whole.model.visual.merger.norm.bias.data += 1
+    whole.save_pretrained(tmp_path / "in")
+    with pytest.warns(UserWarning, match=r"lacks .* was changed"):
+        qr.save_rotary(model, tmp_path / "out")
+
+
+def test_a_head_that_is_untied_after_loading(tmp_path):
+    hf_model(tie_word_embeddings=True).save_pretrained(tmp_path / "in")
+    model, _ = qr.load_rotary(tmp_path / "in", "dense")
+    model.lm_head.weight = torch.nn.Parameter(2 * model.lm_head.weight.data)
+    model.config.tie_word_embeddings = False
+    qr.save_rotary(model, tmp_path / "out")
+    ids = torch.arange(8).view(1, 8)
+    same(stock(tmp_path / "out")(ids).logits, model(ids).logits)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -103,12 +129,17 @@ def test_a_16_bit_export_keeps_in_fp32_what_stock_keeps(kind, dtype, tmp_path):
         ),
         ("llama", {"modules_to_save": ["lm_head"]}),
         ("gpt2", {"fan_in_fan_out": True}),
+        ("tied", {"target_modules": ["q_proj", "lm_head"]}),
+        ("tied", {"modules_to_save": ["embed_tokens"]}),
+        ("tied", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     ],
 )
 def test_an_adapter_beside_the_weights_is_applied(kind, options, tmp_path):
-    peft, model = pytest.importorskip("peft"), hf_model(kind)
+    peft = pytest.importorskip("peft")
+    model = hf_model(tie_word_embeddings=True) if kind == "tied" else hf_model(kind)
     model.save_pretrained(tmp_path / "in")
-    config = peft.LoraConfig(init_lora_weights=False, target_modules="all-linear", **options)
+    config = peft.LoraConfig(init_lora_weights=False, **{"target_modules": "all-linear", **options})
     adapted = peft.get_peft_model(model, config)
     for name, parameter in adapted.named_parameters():
         parameter.data += 0.1 * ("modules_to_save" in name) * torch.randn_like(parameter)
@@ -182,5 +213,14 @@ def test_saving_replaces_no_file_of_the_users(tmp_path):
         qr.save_rotary(model, tmp_path)
     model.config.save_pretrained(tmp_path)
     (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 7}')
-    qr.save_rotary(model, tmp_path)
+    model.config.use_cache = False
+    with pytest.warns(UserWarning, match=r"generation_config\.json is kept"):
+        qr.save_rotary(model, tmp_path)
     assert stock(tmp_path).generation_config.max_new_tokens == 7
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(qr.InputError, match="holds a model already"):
+        qr.save_rotary(model, tmp_path)
+    (tmp_path / "pytorch_model.bin").unlink()
+    edit_config(tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 5.0})
+    with pytest.raises(qr.InputError, match="of something else"):
+        qr.save_rotary(model, tmp_path)

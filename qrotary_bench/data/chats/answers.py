@@ -52,7 +52,7 @@ class AnswerFinder:
         def places(wanted: Callable[[int], bool]) -> dict[int, int]:
             return {mark: at for mark, at in whole.places.items() if wanted(parts[mark].turn)}
 
-        start = self._start(whole, places(turn.__gt__), render(turn, True) if turn else None)
+        start = self._start(whole, places(turn.__gt__), render(turn, True))
         own = places(turn.__eq__)
         limit = min((at for at in places(turn.__lt__).values() if at > start), default=None)
         # Gemma 4 writes a call's text after the tool's reply.
@@ -78,9 +78,7 @@ class AnswerFinder:
             end, stop = len(agreed), "".join(_TAG.findall(agreed)[-1:])
         return Answer(start, body + end, stop)
 
-    def _start(self, whole: Rendering, earlier: dict[int, int], prompt: Rendering | None) -> int:
-        if prompt is None:  # Nothing comes before it but its header.
-            return max(0, whole.text.rfind("\n", 0, min(whole.places.values(), default=0)) + 1)
+    def _start(self, whole: Rendering, earlier: dict[int, int], prompt: Rendering) -> int:
         shared = [mark for mark in earlier if mark in prompt.places]
         mark = max(shared, key=prompt.places.__getitem__, default=None)
         here, there = (0, 0) if mark is None else (earlier[mark], prompt.places[mark])

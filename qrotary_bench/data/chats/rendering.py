@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from qrotary_bench.data.chats.answers import Answer, AnswerFinder, Rendering
 from qrotary_bench.data.chats.marks import Part, marked, unmarked
 from qrotary_bench.data.chats.template import ChatTemplate, Message
-from qrotary_bench.data.chats.turns import REASONING
+from qrotary_bench.data.chats.turns import REASONING, SYSTEM_ROLES
 from qrotary_bench.data.examples import Example
 from qrotary_bench.data.tally import Tally
 from qrotary_bench.errors import InputError, one_line
@@ -102,7 +102,7 @@ class ChatRenderer:
             raise _CannotHoldError("it leaves out a tool call")
         if "tool_calls" in message:
             return f"the text beside a tool call, {_UNUSED}"
-        if role in ("system", "developer"):
+        if role in SYSTEM_ROLES:
             return f"the {role} turn, {_UNUSED}"
         raise _CannotHoldError(f"it leaves out a turn with the role {role}")
 
@@ -136,7 +136,8 @@ def plain_turns(example: Example, tally: Tally) -> list[tuple[str, str, bool]]:
     variables = dict(example.variables or {})
     turns = [("tools", _json(variables.pop("tools")), False)] if "tools" in variables else []
     for message, learned in example.turns:
-        thought = next((f"<think>{message[n]}</think>" for n in REASONING if n in message), "")
+        thoughts = dict.fromkeys(str(message[name]) for name in REASONING if name in message)
+        thought = "".join(f"<think>{text}</think>" for text in thoughts)
         calls = (
             f"<tool_call>{_json(c['function'])}</tool_call>" for c in message.get("tool_calls", ())
         )

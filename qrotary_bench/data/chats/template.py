@@ -32,6 +32,8 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], variables: dict[str, Any], prompt: bool) -> str:
         """Raises whatever the template does. With `prompt`, an answer is about to begin."""
+        if not messages:  # Templates want a turn, so this is what stands before a first answer.
+            return self.render([_SAY, _ASK], variables, False).partition(_SAY["content"])[0]
         source = self._tokenizer.get_chat_template(tools=variables.get("tools"))
         fixed = {"chat_template": self._pinned(source), "tokenize": False}
         return self._tokenizer.apply_chat_template(

@@ -1,22 +1,27 @@
 """Turns as TRL, OpenAI and ShareGPT write them, in the form that chat templates read."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from qrotary_bench.data.cells import as_json, as_text, as_truth, is_empty, plain_name, with_numbers
 from qrotary_bench.errors import InputError
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
+SYSTEM_ROLES = ("system", "developer")
 
 _ROLES = {
-    "human": "user",
+    **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _CALLERS = ("function_call", "tool_call")  # Roles whose text is the calls, as JSON.
 _SWITCHES = ("weight", "train", "training", "loss")  # Set to 0 or false, an answer is not learned.
 _RENAMED = {"from": "role", "value": "content", "function_call": "tool_calls"}
-_KNOWN = {"role", "content", "tool_calls", "tool_call_id", "name", *REASONING, *_SWITCHES}
+_SPEAKERS = {"user", "assistant", "tool", "ipython", *SYSTEM_ROLES, *_CALLERS}
+_SAYINGS = ("content", "tool_calls", *REASONING)
+_KNOWN = {"role", "tool_call_id", "name", *_SAYINGS, *_SWITCHES}
+_THOUGHT = re.compile(r"\s*(<think>.*?</think>\s*)", re.DOTALL)
 
 
 class Turn(NamedTuple):
@@ -29,16 +34,28 @@ class Turn(NamedTuple):
 
 
 def is_turns(value: Any) -> bool:
-    """One turn or a list of them, of which some speaker is known."""
+    """One turn or a list of them, of which some speaker is known and something is said."""
     items = value if isinstance(value, list) else [value]
-    roles = [
-        next((v for k, v in item.items() if plain_name(k) in ("role", "from") and v), None)
-        if isinstance(item, dict)
-        else None
-        for item in items
-    ]
-    speakers = {"user", "assistant", "system", *_ROLES, *_CALLERS}
-    return all(roles) and not speakers.isdisjoint(map(plain_name, roles))
+    roles = [_role(item) for item in items]
+    if not all(roles) or _SPEAKERS.isdisjoint(roles):
+        return False
+    return any(_field_name(key) in _SAYINGS for item in items for key in item)
+
+
+def is_answer(value: Any) -> bool:
+    """Turns with which an assistant goes on."""
+    first = value[0] if isinstance(value, list) and value else value
+    return is_turns(value) and _role(first) in ("assistant", "tool", *_CALLERS)
+
+
+def _role(item: Any) -> str:
+    fields = item.items() if isinstance(item, dict) else ()
+    role = next((plain_name(v) for key, v in fields if _field_name(key) == "role" and v), "")
+    return _ROLES.get(role, role)
+
+
+def _field_name(key: Any) -> str:
+    return _RENAMED.get(plain_name(key), plain_name(key))
 
 
 def read_turns(where: str, value: Any, ignored: set[str]) -> list[Turn]:
@@ -52,21 +69,24 @@ def read_turns(where: str, value: Any, ignored: set[str]) -> list[Turn]:
 def _turn(where: str, given: Any, ignored: set[str]) -> Turn:
     fields: dict[str, Any] = {}
     for key, value in given.items() if isinstance(given, dict) else ():
-        name = _RENAMED.get(plain_name(key), plain_name(key))
-        name = name if name in _KNOWN else key
+        name = _field_name(key) if _field_name(key) in _KNOWN else key
         if is_empty(fields.get(name)):
             fields[name] = value
         elif not is_empty(value):
             ignored.add(f"the turn field {key}")
-    if not isinstance(fields.get("role"), str) or len(fields) < 2:
+    if not isinstance(fields.get("role"), str):
         raise InputError(
             f"{where}: a chat must be a JSON list of turns, each with role and content, or "
             "from and value."
         )
     role, content = plain_name(fields.pop("role")), fields.pop("content", None)
     if role in _CALLERS:
-        role, content, fields["tool_calls"] = "assistant", None, content
+        thought = _THOUGHT.match(content) if isinstance(content, str) else None
+        fields["tool_calls"] = content[thought.end() :] if thought else content
+        role, content = "assistant", thought and thought[1]
     role = _ROLES.get(role, role)
+    if role not in _SPEAKERS:
+        ignored.add(f"the speaker {role} as one to learn from, since it is no known assistant")
     switches = {name: as_truth(fields[name]) for name in _SWITCHES if name in fields}
     for name, on in switches.items():
         if not is_empty(fields.pop(name)) and (on is None or (on and role != "assistant")):
@@ -80,7 +100,7 @@ def _turn(where: str, given: Any, ignored: set[str]) -> Turn:
         message["tool_calls"] = [_call(where, call) for call in calls]
     if role != "assistant":
         return Turn(message)
-    says = any(not is_empty(message.get(name)) for name in ("content", "tool_calls", *REASONING))
+    says = any(not is_empty(message.get(name)) for name in _SAYINGS)
     if not says:
         ignored.add("an empty answer, which carries no loss")
     return Turn(message, says and False not in switches.values())
@@ -102,6 +122,8 @@ def _content(where: str, role: str, content: Any, fields: dict[str, Any], ignore
             fields[REASONING[0]] = (fields.get(REASONING[0]) or "") + thought
         elif part.get("text") is not None:
             text += as_text(where, "content", part["text"])
+            more = (k for k, v in part.items() if k not in ("type", "text") and not is_empty(v))
+            ignored.update(f"the field {key} of a content part" for key in more)
         elif part.get("type") in ("tool_use", "tool_call", "tool_result"):
             raise InputError(
                 f"{where}: a turn has a part of type {part['type']}. Write calls as the turn's "

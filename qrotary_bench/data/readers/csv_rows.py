@@ -79,7 +79,8 @@ def _find_table(path: Path, sample: list[str], options: ReadOptions, separators:
         raise problem(path, 1, "no line names the columns. Add a header such as prompt,answer.")
     first = named[0]
     # A title can be one word that is also a column's name.
-    best = max(named, key=_width) if _width(first) == 1 else first
+    wider = [t for t in named if t.skipped == first.skipped or _has_rows(sample, t)]
+    best = max(wider, key=_width) if _width(first) == 1 else first
     rivals = [t for t in named if t.skipped == best.skipped and _width(t) == _width(best)]
     table = next((rival for rival in rivals if _fits(path, sample, rival)), best)
     find_columns(f"{path}, line {table.skipped + 1}", table.header, options)
@@ -96,6 +97,12 @@ def _inside_quotes(sample: list[str], separators: str) -> set[int]:
 
 def _width(table: _Table) -> int:
     return sum(bool(cell.strip()) for cell in table.header)
+
+
+def _has_rows(sample: list[str], table: _Table) -> bool:
+    """Or it is only a line of prose in a table of one column."""
+    _, *rows = filter(any, csv.reader(sample[table.skipped :], **table.dialect))
+    return sum(len(cells) > 1 for cells in rows) > 2 / 3 * len(rows)
 
 
 def _fits(path: Path, sample: list[str], table: _Table) -> bool:

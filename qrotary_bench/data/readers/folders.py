@@ -12,52 +12,68 @@ from qrotary_bench.outputs import own_entries
 
 TRAINING, HELD_OUT, LEFT_OUT = "Training data", "Held out from training", "Left out"
 
-_TRAINING = re.compile(r"train(ing)?(set|data)?")
+_TRAINING = re.compile(r"train(ing)?(set|data|split)?")
 _HELD_OUT = re.compile(
-    r"(test(ing|s)?|val(id(ation)?)?|dev|eval(uation)?|(held|hold)out)(set|data)?"
+    r"((dev)?test(ing|s)?|val(id(ate|ation)?)?|dev|eval(s|uation)?|(held|hold)out)(set|data|split)?"
 )
 _PAPERWORK = re.compile(
-    r"(readme|licen[cs]e)([._-].*)?|(notice|changelog|citation)(\.\w+)?|dataset_(infos?|dict)\.json",
-    re.IGNORECASE,
+    r"(?i)((readme|licen[cs]e|requirements)([._-]\w+)?|notice|changelog|citation|data(sheet|card))"
+    r"(\.(md|txt|rst|cff))?|(dataset_(infos?|dict)|meta(data)?|stat(istic)?s|manifest)\.json"
 )
+_WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*\.bin")
+_OF_A_MODEL = re.compile(
+    r"(\w*config|tokenizer|vocab|special_tokens_map|added_tokens|trainer_state|.*\.index)\.json"
+    r"|(vocab|merges)\.txt"
+)
+_UNNAMED = "not named for training"
 
 
 def chosen_files(folder: Path, tally: Tally, held_out: bool) -> list[Path]:
     """Those to read. The tally gets all of them, by what they are."""
     try:
-        found = sorted(_walk(folder, {folder.resolve()}))
+        found = dict(sorted(_walk(folder, [folder.resolve()])))
     except OSError as error:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}. Allow that.") from error
-    names = {path: path.relative_to(folder).as_posix() for path, _ in found}
-    left = [f"{names[path]} ({why})" for path, why in found if why]
+    names = {path: path.relative_to(folder) for path in found}
+    root, first = folder.resolve(), dict[Path, Path]()
+    # Of two ways to one file, a held-out one counts, and else the one without a link.
+    for path in sorted(
+        (path for path, why in found.items() if not why),
+        key=lambda path: (_kind(names[path]) != HELD_OUT, path.resolve() != root / names[path]),
+    ):
+        if (same := first.setdefault(path.resolve(), path)) != path:
+            found[path] = f"the same file as {names[same].as_posix()}"
+    left = [f"{names[path].as_posix()} ({why})" for path, why in found.items() if why]
     if len(left) == len(found):
         rest = f" Left out: {listed(left)}." if left else ""
         raise InputError(f"The folder {folder} holds no data file ({', '.join(FORMATS)}).{rest}")
-    data = [names[path] for path, why in found if not why]
-    only_named = (folder / "dataset_dict.json").exists()
-    return [folder / name for name in _chosen(data, left, tally, held_out, only_named)]
+    data = [names[path].as_posix() for path, why in found.items() if not why]
+    return [folder / name for name in _chosen(data, left, tally, held_out)]
 
 
 def chosen_splits(splits: Iterable[str], tally: Tally, held_out: bool) -> list[str]:
-    return _chosen([str(name) for name in splits], [], tally, held_out, only_named=True)
+    names = [str(name) for name in splits]
+    unnamed = _unnamed_splits(names)
+    left = [f"{name} ({_UNNAMED})" for name in unnamed]
+    return _chosen([name for name in names if name not in unnamed], left, tally, held_out)
 
 
-def _chosen(
-    names: list[str], left: list[str], tally: Tally, held_out: bool, only_named: bool
-) -> list[str]:
-    """With `only_named`, what is named neither way counts only if nothing is named for training."""
+def _unnamed_splits(names: list[str]) -> list[str]:
+    """Those named neither way, unless none is named for training."""
     kinds = {name: _kind(PurePath(name)) for name in names}
-    unnamed = LEFT_OUT if only_named and TRAINING in kinds.values() else TRAINING
-    training, held, other = (
-        [name for name in names if (kinds[name] or unnamed) == kind]
-        for kind in (TRAINING, HELD_OUT, LEFT_OUT)
+    return [name for name in names if not kinds[name] and TRAINING in kinds.values()]
+
+
+def _chosen(names: list[str], left: list[str], tally: Tally, held_out: bool) -> list[str]:
+    training, held = (
+        [name for name in names if (_kind(PurePath(name)) or TRAINING) == kind]
+        for kind in (TRAINING, HELD_OUT)
     )
     if held_out and not held:
         training, held = [], training
     elif not held_out and not training:
         training, held = held, []
         tally.warn(f"The only data is named as held out, and is trained on: {listed(training)}.")
-    left = [*(f"{name} (not named for training)" for name in other), *left]
     tally.parts = {TRAINING: training, HELD_OUT: held, LEFT_OUT: left}
     return held if held_out else training
 
@@ -83,25 +99,33 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", spaced)
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, str]]:
+def _walk(folder: Path, above: list[Path]) -> Iterator[tuple[Path, str]]:
     """Each file, or folder that is left out whole, with the reason if there is one."""
-    own, shards = own_entries(folder), _saved_shards(folder)
-    for path in sorted(folder.iterdir()):
+    own, shards, paths = own_entries(folder), _saved_shards(folder), sorted(folder.iterdir())
+    splits = [p.name for p in paths if p.is_dir()] * (folder / "dataset_dict.json").exists()
+    unnamed, has_model = _unnamed_splits(splits), _has_model(folder)
+    for path in paths:
         if path.name in own:
             yield path, "our own output"
-        elif path.name.startswith((".", "__", "~$")):
+        elif path.name.startswith((".", "__", "~$")) or path.name == "lost+found":
             yield path, "hidden"
+        elif path.name in unnamed:
+            yield path, _UNNAMED
+        elif (has_model and _OF_A_MODEL.fullmatch(path.name)) or _has_model(path):
+            yield path, "a model"
         elif not path.is_dir():
             about = _PAPERWORK.fullmatch(path.name) or (shards and path.name not in shards)
             unread = why_unread(path) if path.is_file() else "not a file, or a broken link"
             yield path, "about the data" if about else (unread or "").partition(".")[0]
-        elif path.resolve() in seen:
-            yield path, "a link to a folder that is read already"
-        elif (path / "config.json").exists() and any(path.glob("*.safetensors")):
-            yield path, "a model"
+        elif any(place.is_relative_to(path.resolve()) for place in above):
+            yield path, "a link to a folder above it"
         else:
-            seen.add(path.resolve())
-            yield from _walk(path, seen)
+            yield from _walk(path, [*above, path.resolve()])
+
+
+def _has_model(folder: Path) -> bool:
+    names = [path.name for path in folder.iterdir()] if any(folder.glob("*config.json")) else []
+    return any(map(_WEIGHTS.fullmatch, names))
 
 
 def _saved_shards(folder: Path) -> set[str]:

@@ -58,6 +58,7 @@ def file_format(file: TextFile, options: ReadOptions) -> str:
         return "json"
     line = text.partition("\n")[0].replace('"', "")
     for separator in "\t" if suffix(file.path) in FORMATS else "\t,;":
-        if separator in line and is_row(line.split(separator), options):
+        prose = separator != "\t" and f"{separator} " in line
+        if separator in line and not prose and is_row(line.split(separator), options):
             return "tsv" if separator == "\t" else "csv"
     return "text"

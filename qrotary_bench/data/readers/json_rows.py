@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qrotary_bench.data.cells import DataRow, Number
+from qrotary_bench.data.cells import DataRow, Number, is_empty
+from qrotary_bench.data.chats.turns import is_turns
 from qrotary_bench.data.columns import is_row
 from qrotary_bench.data.options import ReadOptions
 from qrotary_bench.text_files import MAX_ROW_CHARACTERS, TextFile, problem, too_long
@@ -15,6 +16,10 @@ MAX_NESTING = 100
 
 # Between rows: commas, comment lines, and the fence of a block pasted from a chat.
 _GAP = re.compile(r"(?:[\s,]+|(?:```|//|#)[^\n]*\n|```\Z)*")
+_CONVERSATION = re.compile(
+    r'\[\s*\{\s*("(content|value)"\s*:\s*"[^"\\]*(\\.[^"\\]*)*"\s*,\s*)?'
+    r'"(role|from)"\s*:\s*"(system|developer|user|human)"'
+)
 
 
 def json_rows(file: TextFile, options: ReadOptions) -> Iterator[DataRow]:
@@ -24,7 +29,12 @@ def json_rows(file: TextFile, options: ReadOptions) -> Iterator[DataRow]:
             raise _too_deep(path, line)
         rows = _unwrapped(value, options) if index == 0 else None
         if rows is not None:
-            yield from (DataRow(f"{path}, row {n}", _as_row(row)) for n, row in enumerate(rows, 1))
+            beside = () if is_row(value, options) else value.items()
+            ignored = tuple(
+                f"the file's {key}" for key, v in beside if v is not rows and not is_empty(v)
+            )
+            for number, row in enumerate(rows, 1):
+                yield DataRow(f"{path}, row {number}", _as_row(row), ignored)
         else:
             yield DataRow(f"{path}, line {line}", _as_row(value))
 
@@ -45,7 +55,9 @@ def _unwrapped(value: Any, options: ReadOptions) -> list[Any] | None:
         lists = [item for item in lists if isinstance(item[0], dict)]
         return lists[0] if len(lists) == 1 else None
     if all(isinstance(c, list) and c and len(c) == len(columns[0]) for c in columns):
-        if not any(isinstance(column[0], dict) for column in columns):
+        if not any(map(is_turns, value.values())) and not any(
+            isinstance(c[0], dict) for c in columns
+        ):
             return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
     return None
 
@@ -87,7 +99,7 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
             continue
         if at == len(text):
             break
-        if first and text[at] == "[" and not _is_conversation(text[at : at + 256]):
+        if first and text[at] == "[" and not _CONVERSATION.match(text, at):
             first, in_list, at = False, True, at + 1
             continue
         if in_list and text[at] == "]":
@@ -112,10 +124,6 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
         first, line, at = False, line + text.count("\n", at, end), end
     if in_list:
         raise problem(path, line, "the list never ends, so the file is cut short. Copy it again.")
-
-
-def _is_conversation(start: str) -> bool:
-    return bool(re.match(r'\[\s*\{\s*"(role|from)"\s*:\s*"(system|developer|user|human)"', start))
 
 
 def _depth_exceeds(value: Any, limit: int) -> bool:

@@ -1,5 +1,6 @@
 """Rows from Parquet and Arrow files, and from data sets on the Hub."""
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -27,7 +28,8 @@ def table_rows(source: TextFile, kind: str) -> Iterator[DataRow]:
             else:
                 batches = pyarrow.ipc.open_stream(file)
             parts = (b.slice(at, 256) for b in batches for at in range(0, len(b), 256))
-            yield from _numbered(str(source.path), (row for p in parts for row in p.to_pylist()))
+            rows = (_decoded(_unfilled_row(r), p.schema) for p in parts for r in p.to_pylist())
+            yield from _numbered(str(source.path), rows)
     except Exception as error:  # Arrow and each compression library raise their own kinds.
         raise InputError(
             f"{source.path} is not whole {kind} ({one_line(error)}). Copy it again."
@@ -48,7 +50,7 @@ def hub_rows(name: str, tally: Tally, held_out: bool) -> Iterator[DataRow]:
             repository, config or None, split=split or None, streaming=True
         )
         splits = [found] if split else [found[n] for n in chosen_splits(found, tally, held_out)]
-        yield from _numbered(name, (row for rows in splits for row in rows))
+        yield from _numbered(name, (_unfilled_row(row) for rows in splits for row in rows))
     except Exception as error:  # The library raises many kinds, the network's among them.
         raise InputError(
             f"{name} is not a data file, and did not load as a data set ({one_line(error)[:160]}). "
@@ -58,7 +60,22 @@ def hub_rows(name: str, tally: Tally, held_out: bool) -> Iterator[DataRow]:
 
 def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[DataRow]:
     for number, row in enumerate(rows, 1):
-        yield DataRow(f"{name}, row {number}", {key: _unfilled(v) for key, v in row.items()})
+        yield DataRow(f"{name}, row {number}", row)
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """With the values of Arrow's JSON type read, in which `datasets` keeps chats with tools."""
+    if getattr(kind, "extension_name", None) == "arrow.json" and value is not None:
+        return json.loads(value)
+    if isinstance(value, dict) and hasattr(kind, "field"):
+        return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    return value
+
+
+def _unfilled_row(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: _unfilled(value) for key, value in row.items()}
 
 
 def _unfilled(value: Any) -> Any:

@@ -15,6 +15,7 @@ from qrotary_bench.models.files.weight_files import WeightFiles
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.(lora_[AB])(?:\.default)?\.weight)?")
 # With any of these, an adapter is more than a scaled product.
 _VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # The others change the base too.
 
 
 class StoredAdapter:
@@ -34,7 +35,9 @@ class StoredAdapter:
         paths = sorted(folder.glob("adapter_model.*"))[-1:]
         if not paths:
             raise self._refusal("its weights are missing")
-        if self._config.get("peft_type") != "LORA" or any(map(self._config.get, _VARIANTS)):
+        plain = self._config.get("init_lora_weights", True) in _PLAIN_STARTS
+        plain = plain and not any(map(self._config.get, _VARIANTS))
+        if self._config.get("peft_type") != "LORA" or not plain:
             raise self._refusal("it is not plain LoRA")
         self.files = WeightFiles(folder, paths)
         for key in self.files.shapes:
@@ -43,6 +46,9 @@ class StoredAdapter:
             if name is None:
                 raise self._refusal(f"{key} is not for a linear layer of this model")
             self._keys.setdefault(name, {})[factor] = key
+
+    def changes(self, name: str) -> bool:
+        return name in self._keys
 
     def applied(self, name: str, values: Tensor) -> Tensor:
         keys = self._keys.get(name)
