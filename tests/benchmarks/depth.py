@@ -1,8 +1,10 @@
 """Loading, a step, a rotation and saving, with 40 and with 400 blocks. Usage: depth.py
 
-The blocks are narrow, so that our own work per block is most of the time.
+The blocks are narrow, so that our own work per block is most of the time. Function calls are
+counted too: unlike seconds, they do not depend on what fits the CPU's caches.
 """
 
+import cProfile
 import gc
 import statistics
 import tempfile
@@ -18,14 +20,16 @@ import qrotary_bench as qr
 SIZES = {"vocab_size": 257, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
 
 
-def seconds(work, repeats=3):
-    times = []
+def cost(work, repeats=5):
+    """The median seconds, and the function calls."""
+    times, profile = [], cProfile.Profile()
     for _ in range(repeats):
         gc.collect()
         began = time.perf_counter()
         work()
         times.append(time.perf_counter() - began)
-    return statistics.median(times)
+    profile.runcall(work)
+    return statistics.median(times), sum(entry.callcount for entry in profile.getstats())
 
 
 def measure(folder, blocks):
@@ -41,27 +45,31 @@ def measure(folder, blocks):
     optimizer = torch.optim.AdamW(rotation.parameters())
     rotation.attach(optimizer)
 
+    def stock_step():
+        stock(ids, labels=ids).loss.backward()
+
     def step():
         qr.next_token_loss(model, ids).backward()
         optimizer.step()
         optimizer.zero_grad()
 
     step()
-    return {
-        "Loading": seconds(load),
-        "A step": seconds(step, 9),
-        "A stock model's step": seconds(lambda: stock(ids, labels=ids).loss.backward(), 9),
-        "A rotation": seconds(rotation.advance),
-        "Saving": seconds(lambda: qr.save_rotary(model, tempfile.mkdtemp(dir=folder))),
+    costs = {
+        "Loading": cost(load),
+        "A step": cost(step, 9),
+        "A stock model's step": cost(stock_step, 9),
+        "A rotation": cost(rotation.advance),
+        "Saving": cost(lambda: qr.save_rotary(model, tempfile.mkdtemp(dir=folder))),
     }
+    return pd.DataFrame(costs, index=["seconds", "calls"]).T
 
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    rows = {}
+    costs = {}
     for blocks in (4, 40, 400):  # The first warms up.
         with tempfile.TemporaryDirectory() as folder:
-            rows[f"{blocks} blocks, s"] = measure(Path(folder), blocks)
-    table = pd.DataFrame(rows).iloc[:, 1:]
-    table["Ratio"] = table.iloc[:, 1] / table.iloc[:, 0]
+            costs[blocks] = measure(Path(folder), blocks)
+    table = pd.DataFrame({f"{blocks} blocks, s": costs[blocks].seconds for blocks in (40, 400)})
+    table[["Ratio of seconds", "Ratio of calls"]] = costs[400] / costs[40]
     print(table.to_markdown(floatfmt=".3f"))

@@ -61,6 +61,16 @@ def test_a_tower_rotates_only_when_named_and_a_state_that_had_it_loads(tmp_path)
     assert text.active == whole.active == ["model.language_model.layers.1"]
 
 
+def test_rotate_leaves_out_a_frozen_tower():
+    model = tiny_model("gemma3")
+    model.model.vision_tower.requires_grad_(False)
+    rotation = qr.rotate(model, "fp16")
+    for _ in range(6):
+        assert "language" in rotation.active[0]
+        qr.next_token_loss(model, torch.arange(8).view(1, 8)).backward()
+        rotation.advance()
+
+
 def test_an_export_carries_what_did_not_train(tmp_path):
     source, out = tmp_path / "in", tmp_path / "out"
     tiny_model("qwen3_5").save_pretrained(source)
