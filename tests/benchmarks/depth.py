@@ -1,7 +1,7 @@
 """Loading, a step, a rotation and saving, with 40 and with 400 blocks. Usage: depth.py
 
 The blocks are narrow, so that our own work per block is most of the time. Function calls are
-counted too: unlike seconds, they do not depend on what fits the CPU's caches.
+counted too: unlike seconds, they do not depend on the machine.
 """
 
 import cProfile
@@ -20,19 +20,28 @@ import qrotary_bench as qr
 SIZES = {"vocab_size": 257, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
 
 
-def cost(work, repeats=5):
-    """The median seconds, and the function calls."""
-    times, profile = [], cProfile.Profile()
-    for _ in range(repeats):
-        gc.collect()
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
+def seconds(work):
+    gc.collect()
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def calls(work):
+    profile = cProfile.Profile()
     profile.runcall(work)
-    return statistics.median(times), sum(entry.callcount for entry in profile.getstats())
+    return sum(entry.callcount for entry in profile.getstats())
 
 
-def measure(folder, blocks):
+def compared(shallow, deep):
+    """The two take turns, so that a machine whose speed drifts slows both."""
+    shallow(), deep()
+    times = [(seconds(shallow), seconds(deep)) for _ in range(9)]
+    few, many = map(statistics.median, zip(*times, strict=True))
+    return few, many, many / few, calls(deep) / calls(shallow)
+
+
+def works(folder, blocks):
     stock = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(num_hidden_layers=blocks, **SIZES)
     )
@@ -53,23 +62,19 @@ def measure(folder, blocks):
         optimizer.step()
         optimizer.zero_grad()
 
-    step()
-    costs = {
-        "Loading": cost(load),
-        "A step": cost(step, 9),
-        "A stock model's step": cost(stock_step, 9),
-        "A rotation": cost(rotation.advance),
-        "Saving": cost(lambda: qr.save_rotary(model, tempfile.mkdtemp(dir=folder))),
+    return {
+        "Loading": load,
+        "A step": step,
+        "A stock model's step": stock_step,
+        "A rotation": rotation.advance,
+        "Saving": lambda: qr.save_rotary(model, tempfile.mkdtemp(dir=folder)),
     }
-    return pd.DataFrame(costs, index=["seconds", "calls"]).T
 
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    costs = {}
-    for blocks in (4, 40, 400):  # The first warms up.
-        with tempfile.TemporaryDirectory() as folder:
-            costs[blocks] = measure(Path(folder), blocks)
-    table = pd.DataFrame({f"{blocks} blocks, s": costs[blocks].seconds for blocks in (40, 400)})
-    table[["Ratio of seconds", "Ratio of calls"]] = costs[400] / costs[40]
-    print(table.to_markdown(floatfmt=".3f"))
+    with tempfile.TemporaryDirectory() as folder:
+        shallow, deep = (works(Path(folder, str(blocks)), blocks) for blocks in (40, 400))
+        rows = {name: compared(shallow[name], deep[name]) for name in shallow}
+    columns = ["40 blocks, s", "400 blocks, s", "Ratio of seconds", "Ratio of calls"]
+    print(pd.DataFrame(rows, index=columns).T.to_markdown(floatfmt=".3f"))
