@@ -1,5 +1,6 @@
 """The command group, and how every command ends."""
 
+import contextlib
 import io
 import logging
 import os
@@ -38,7 +39,8 @@ def cli() -> None:
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may not know every character.
-        sys.stdout.reconfigure(errors="backslashreplace")
+        with contextlib.suppress(OSError):  # It seeks, but a caller may have swapped a pipe in.
+            sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     for noisy in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns.
