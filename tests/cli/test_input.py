@@ -209,3 +209,10 @@ def test_importing_and_help_do_not_import_torch():
     out = subprocess.check_output([sys.executable, "-c", HELP], text=True)
     assert out.count("Usage: qrotary-bench") == 1 + len(group.commands) and "--active-blocks" in out
     assert out.splitlines()[-1] == "False"
+
+
+def test_a_pipe_in_place_of_the_file_under_stdout(tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        command = [sys.executable, "-c", f"import os; os.dup2(2, 1){HELP}"]
+        ended = subprocess.run(command, stdout=log, stderr=subprocess.PIPE, text=True)
+    assert ended.returncode == 0 and "Usage: qrotary-bench" in ended.stderr
