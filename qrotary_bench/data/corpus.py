@@ -14,7 +14,7 @@ import numpy as np
 from qrotary_bench.data.options import ReadOptions, Rules
 from qrotary_bench.data.readers.sources import examples
 from qrotary_bench.data.sequences import PAD, SPARE
-from qrotary_bench.data.tally import Tally
+from qrotary_bench.data.tally import Tally, listed
 from qrotary_bench.data.tokenizing import ExampleTokenizer
 from qrotary_bench.errors import InputError
 
@@ -69,6 +69,7 @@ class Reader:
         if not self.tokens:
             skipped = f"all {self.tally.skipped} rows have {' or '.join(self.tally.skips)}"
             cause = skipped if self.tally.skipped else "it is empty"
+            cause += f". Ignored: {listed([*self.tally.ignored])}" if self.tally.ignored else ""
             raise InputError(f"There is too little data in {self.name}: {cause}.")
 
     def account(self) -> dict[str, Any]:

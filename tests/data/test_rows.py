@@ -172,3 +172,10 @@ def test_the_loss_is_on_the_answers_whatever_they_say(tmp_path_factory, rounds):
         expected += f"«{answer}<end>»" if learned else f"{answer}<end>"
     folder = tmp_path_factory.mktemp("rows")
     assert shown(read(folder, chat_tokenizer(PLAIN), {"messages": messages})[0][0]) == expected
+
+
+def test_a_speaker_that_leaves_nothing_to_learn_is_named(tmp_path):
+    row = {"messages": [user("q"), {"role": "assistent", "content": "a"}]}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    with pytest.raises(qr.InputError, match=r"no answer to learn.*the speaker assistent"):
+        read_file(tmp_path / "rows.jsonl", chat_tokenizer(PLAIN))
