@@ -95,7 +95,11 @@ def command_line(*words):
 
 
 def signal_at(target, calls, number):
-    """Signal this process just before that call of `module:Owner.function`."""
+    before_call(target, calls, lambda: os.kill(os.getpid(), number))
+
+
+def before_call(target, calls, act, patch=setattr):
+    """Act just before that call of `module:Owner.function`."""
     path, _, name = target.rpartition(".")
     owner, seen = pkgutil.resolve_name(path), []
     stock = getattr(owner, name)
@@ -103,10 +107,10 @@ def signal_at(target, calls, number):
     def counted(*args, **kwargs):
         seen.append(None)
         if len(seen) == calls:
-            os.kill(os.getpid(), number)
+            act()
         return stock(*args, **kwargs)
 
-    setattr(owner, name, counted)
+    patch(owner, name, counted)
 
 
 def close_the_log():

@@ -3,7 +3,6 @@
 import datetime
 import json
 import os
-import pkgutil
 import signal
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from chats import PLAIN, assistant, chat_tokenizer, small_config, user
-from forked import close_the_log, command_line, load_and_be_killed, outcome, started
+from forked import before_call, close_the_log, command_line, load_and_be_killed, outcome, started
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
@@ -22,20 +21,6 @@ from qrotary_bench.training.tasks import causal_lm
 
 def weights(out):
     return Path(out, "model/model.safetensors").read_bytes()
-
-
-def fail_at(monkeypatch, target, calls, error):
-    path, _, name = target.rpartition(".")
-    owner, seen = pkgutil.resolve_name(path), []
-    stock = getattr(owner, name)
-
-    def counted(*args, **kwargs):
-        seen.append(None)
-        if len(seen) == calls:
-            return error()
-        return stock(*args, **kwargs)
-
-    monkeypatch.setattr(owner, name, counted)
 
 
 @pytest.fixture
@@ -133,7 +118,7 @@ def out_of_memory():
 def test_an_error_saves_first(cli, command, monkeypatch, target, calls, step):
     command = [*command, "--steps", 7, "--resume"]
     with monkeypatch.context() as patch:
-        fail_at(patch, target, calls, out_of_memory)
+        before_call(target, calls, out_of_memory, patch.setattr)
         status, _, err = cli(*command, "--out", "out")
     assert status == 1 and f"saved in out/checkpoints/step-{step:06d}" in err
     assert cli(*command, "--out", "out")[0] == cli(*command, "--out", "whole")[0] == 0
