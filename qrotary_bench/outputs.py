@@ -8,15 +8,23 @@ from pathlib import Path
 from qrotary_bench.errors import InputError
 
 # `run.json` vouches for the others, so it is written first and moved last.
-TRAIN_RESULTS = ("model", "heldout.jsonl", "steps.csv", "summary.csv", "run.json")
+TRAIN_RESULTS = ("model", "adapter", "heldout.jsonl", "steps.csv", "summary.csv", "run.json")
 REPORT_FILES = ("summary.csv", "steps.csv", "layers.csv", "report.md", "report.html", "plots")
+
+
+def train_results(rotates: bool) -> list[str]:
+    """Beside a run that rotates, an `adapter` is its owner's."""
+    return [name for name in TRAIN_RESULTS if name != "adapter" or not rotates]
 
 
 def own_entries(folder: Path) -> set[str]:
     names = {"qrotary-results"}
     finished = _is_record(folder / "run.json")
     if finished:
-        names.update(TRAIN_RESULTS)
+        names.update(set(TRAIN_RESULTS) - {"adapter"})
+        settings = json.loads((folder / "run.json").read_bytes())["settings"]
+        if isinstance(settings, dict) and settings.get("active_blocks") == 0:
+            names.add("adapter")
     if finished or any(folder.glob("checkpoints/step-*/checkpoint.json")):
         names.update(("checkpoints", "logs", "earlier"))
     if any(map(_is_record, folder.glob("runs/[0-9]*-seed*.json"))):

@@ -10,7 +10,8 @@ from qrotary_bench import testing
 from qrotary_bench.cli.main import cli
 
 ROTATION = (
-    "active_blocks active_params interval order churn master embeddings active_precision skip"
+    "active_blocks active_params interval order churn master embeddings active_precision skip "
+    "adapter_rank adapter_lr"
 )
 # The arguments in order; those after * by keyword only.
 SIGNATURES = {

@@ -1,6 +1,5 @@
 """What every backend can do on this machine."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,24 +16,17 @@ def survey() -> list[dict[str, Any]]:
     return [_row(name) for name in backend_names()]
 
 
-def backend_specs(
-    asked: Sequence[str], engine: str, device: torch.device, say: Callable[[str], None]
+def runnable(
+    names: Sequence[str], engine: str, device: torch.device, say: Callable[[str], None]
 ) -> list[str]:
-    """Checked, with `all` spelled out. One that cannot run here is for its worker to report."""
-    specs = []
-    for spec in asked:
-        if spec != "all":
-            with contextlib.suppress(UnavailableError):
-                build_backend(spec, engine)
-            specs.append(spec)
-            continue
-        for name in [name for name in backend_names() if name not in asked]:
-            try:
-                build_backend(name, engine).require(device)
-                specs.append(name)
-            except UnavailableError as error:
-                say(f"Leaving out {name}. {error}")
-    return specs
+    found = []
+    for name in names:
+        try:
+            build_backend(name, engine).require(device)
+            found.append(name)
+        except UnavailableError as error:
+            say(f"Leaving out {name}. {error}")
+    return found
 
 
 def _row(name: str) -> dict[str, Any]:

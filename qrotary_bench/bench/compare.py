@@ -87,7 +87,7 @@ def list_runs(given: CompareSettings, listener: ProgressListener) -> pd.DataFram
                 }
             else:
                 figures = predicted[method.spec]
-            tried = rates(method, settings.lr, inputs.default_lr)
+            tried = rates(method, inputs)
             runs: list[tuple[int, float | None]] = [(settings.seeds[0], lr) for lr in tried]
             runs += [(seed, tried[0] if len(tried) == 1 else None) for seed in settings.seeds[1:]]
             run = {**figures, "backend": method.label, "steps": settings.steps}

@@ -47,7 +47,7 @@ class Comparison:
         """Sweep on the first seed, then the other seeds at each row's best rate, then timing."""
         settings, methods = self._settings, list(self.methods)
         self._set_stale_runs_aside()
-        first = sweep(methods, settings, self.inputs.default_lr)
+        first = sweep(methods, self.inputs)
         self._expect(first)
         self._train_all(first)
         chosen = {method: best_rate(records) for method, records in self._runs.items()}
@@ -172,7 +172,7 @@ class Comparison:
                 seed=run.seed,
                 lr=run.lr,
                 scratch=str(self.scratch),
-                validate=len(rates(method, self._settings.lr, self.inputs.default_lr)) > 1,
+                validate=len(rates(method, self.inputs)) > 1,
                 twin=self._has_twin(run),
                 **fields,
             )

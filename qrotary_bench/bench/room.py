@@ -30,6 +30,10 @@ def rough_need(method: MethodSpec, inputs: PreparedInputs[CompareSettings]) -> B
     shapes = [parameter.shape for parameter in inputs.source.skeleton.parameters()]
     weights = sum(shape.numel() for shape in shapes)
     trained = max(sum(schedule.sizes[i] for i in p.active) for p in schedule.positions())
+    rank = (
+        inputs.schedule if method.baseline else inputs.schedule_of(method.spec)
+    ).settings.adapter_rank
+    trained += (rank or 0) * sum(sum(shape) for shape in shapes if len(shape) == 2)
     if method.baseline and parse_baseline(method.spec)[0].trains_everything:
         trained = weights
     # A token leaves about each matrix's input and output behind for backward.

@@ -14,10 +14,13 @@ from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.machine.disk import lack_of_room, scratch_folder, scratch_root
 from qrotary_bench.machine.ranks import LostRankError, Ranks, joined, own_device
 from qrotary_bench.models.files.weight_files import SourceChangedError
+from qrotary_bench.options import flag
 from qrotary_bench.progress import ProgressListener, Silent
 from qrotary_bench.reports.results_folder import RESULTS
+from qrotary_bench.rotary.settings import ADAPTER_LR
 from qrotary_bench.training.defaults import placed
 from qrotary_bench.training.inputs import PreparedInputs, prepare
+from qrotary_bench.training.row_options import backend_part, row_settings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +33,7 @@ def run_training(
     epochs = settings.checked_epochs()
     name = slug(f"train-{Path(settings.model).name}-{settings.backend}")
     out = Path(settings.out).expanduser() if settings.out else RESULTS / name
-    settings, placement = placed(settings, own_device(settings.device))
+    settings, placement = placed(_unfolded(settings), own_device(settings.device))
     placement.make_current()
     with joined(placement.device, settings.timeout) as ranks:
         build_backend(settings.backend, settings.engine).engine_on(placement.device)
@@ -38,6 +41,7 @@ def run_training(
         with folder.opened(settings.master_dir) as scratch:
             settings = dataclasses.replace(settings, master_dir=str(scratch))
             listener = Silent() if ranks.rank else listener
+            _warn_of_idle_options(settings, listener)
             stored = StoredRun.find(folder, settings, listener.say)
             settings = with_stored_defaults(settings, stored.facts)
             inputs = prepare(settings, placement, scratch, epochs, ranks.count, stored.facts)
@@ -52,18 +56,30 @@ def list_run(settings: TrainSettings, listener: ProgressListener) -> "pd.DataFra
     epochs = settings.checked_epochs()
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
-        inputs = prepare(*placed(settings), scratch, epochs)
+        inputs = prepare(*placed(_unfolded(settings)), scratch, epochs)
     inputs.announce(listener.say)
+    _warn_of_idle_options(_unfolded(settings), listener)
     settings = inputs.settings
     build_backend(settings.backend, settings.engine)  # `all` is no name here.
     (row,) = predictions(settings, [settings.backend]).values()
-    (seed,), (lr,) = settings.seeds, settings.lr or (inputs.default_lr,)
+    (seed,), (lr,) = settings.seeds, inputs.rates(settings.backend)
     return listed_runs([{**row, "seed": seed, "lr": lr, "steps": settings.steps}])
+
+
+def _unfolded(settings: TrainSettings) -> TrainSettings:
+    """A row of `compare` can be given as the backend, with its own options."""
+    own = row_settings(settings.backend, settings)
+    return dataclasses.replace(own, backend=backend_part(settings.backend))
+
+
+def _warn_of_idle_options(settings: TrainSettings, listener: ProgressListener) -> None:
+    if idle := settings.idle_options():
+        listener.say(f"Warning: with no active block, this ignores {', '.join(map(flag, idle))}.")
 
 
 def _settled(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInputs[TrainSettings]:
     """With its one rate, once the ranks agree on everything."""
-    settings = dataclasses.replace(inputs.settings, lr=inputs.settings.lr or (inputs.default_lr,))
+    settings = dataclasses.replace(inputs.settings, lr=inputs.rates(inputs.settings.backend))
     if settings.steps and settings.warmup_steps >= settings.steps:
         raise InputError(f"--warmup-steps must be fewer than the run's {settings.steps} steps.")
     chosen = inputs.shared["settings"]
@@ -113,16 +129,20 @@ def _announce(
     settings = inputs.settings
     inputs.announce(listener.say)
     length = f"{settings.steps:,} steps" if settings.steps else f"{settings.time_budget:g} s"
+    parts = [f"rotating every {settings.interval}"] * settings.rotates
+    if rank := settings.adapter_rank:
+        rate = f"at {settings.adapter_lr or ADAPTER_LR:.3g}" if settings.rotates else "alone"
+        parts.append(f"with adapters of rank {rank} {rate}")
     listener.say(
-        f"Training for {length} at a rate of {settings.lr[0]:.3g}, rotating every "
-        f"{settings.interval}, into {folder.path}."
+        f"Training for {length} at a rate of {settings.lr[0]:.3g}, {', '.join(parts)}, into "
+        f"{folder.path}."
     )
     if not fresh:
         return
     if settings.resume:
         listener.say("There is no checkpoint yet, so this starts from the beginning.")
     # A new checkpoint, or the export, is written beside those that are kept.
-    needed = 4 * inputs.shared["model"]["parameters"] * (settings.keep + 1)
+    needed = 4 * inputs.shared["model"]["parameters"] * (settings.keep * settings.rotates + 1)
     if lack := lack_of_room(folder.path, needed):
         listener.say(
             f"Warning: checkpoints and the export may need {lack}. Lower --keep, or give an --out "

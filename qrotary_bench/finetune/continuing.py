@@ -12,7 +12,7 @@ from qrotary_bench.finetune.checkpoints import Checkpoints, step_of
 from qrotary_bench.finetune.results import model_damage, read_record
 from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import TrainSettings
-from qrotary_bench.outputs import TRAIN_RESULTS, refuse_foreign
+from qrotary_bench.outputs import refuse_foreign, train_results
 from qrotary_bench.reports.records import differences
 from qrotary_bench.training.inputs import PreparedInputs
 
@@ -33,7 +33,7 @@ class StoredRun:
         cls, folder: RunFolder, settings: TrainSettings, say: Callable[[str], None]
     ) -> "StoredRun":
         stored = cls(folder, Checkpoints(folder, settings.keep), say)
-        refuse_foreign(folder.path, TRAIN_RESULTS)
+        refuse_foreign(folder.path, train_results(settings.rotates))
         if not settings.resume and (stored.checkpoints.paths() or folder.model.exists()):
             raise InputError(
                 f"{folder.path} holds a run already. Add --resume to go on, or give another --out."
@@ -98,8 +98,9 @@ def with_stored_defaults(
     then = stored["settings"] if stored else {}
     defaults: dict[str, Any] = {"interval": settings.interval or then.get("interval")}
     defaults["lr"] = settings.lr or tuple(then.get("lr", ()))
-    if settings.active_params is None:
-        defaults["active_blocks"] = settings.active_blocks or then.get("active_blocks")
+    if settings.active_params is None and settings.active_blocks is None:
+        # 0 is never a default, so a command that lacks it differs from the stored run.
+        defaults["active_blocks"] = then.get("active_blocks") or None
     return dataclasses.replace(settings, **defaults)
 
 

@@ -23,6 +23,7 @@ from qrotary_bench.machine.ranks import Ranks
 from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.options import shared_fields
+from qrotary_bench.outputs import train_results
 from qrotary_bench.progress import ProgressListener
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.loop import History
@@ -120,10 +121,13 @@ class FineTune:
         record["export_dtype"] = self.settings.export_dtype
         record["hardware"] = environment.hardware(self.run.device)
         record["model_files"] = sorted(path.name for path in partial.iterdir())
-        if earlier := folder.make_way():
+        if earlier := folder.make_way(train_results(self.settings.rotates)):
             self._listener.say(f"The earlier results are now in {earlier}.")
         heldout = cast(CausalLm, self.run.task).held_out("heldout", 1)
         results.write_results(folder.path, heldout, record, history.steps)
+        if not self.settings.rotates:
+            results.export_adapter(self.method.model, self._source, folder.partial / "adapter")
+            publish(folder.partial / "adapter", folder.path / "adapter")
         publish(partial, folder.model)
         return record
 

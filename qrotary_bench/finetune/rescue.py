@@ -15,32 +15,38 @@ class Rescue:
 
     def __init__(self, step: TrainingStep, driver: RotationDriver) -> None:
         self._step, self._driver, self._alone = step, driver, step.ranks.count == 1
-        self._generators = generator_states(step.device)
+        self._mark()
         self._failed_rotation: Exception | None = None
         if self._alone:
             driver.end_visit = self._end_visit
 
     def after_step(self) -> None:
-        self._generators = generator_states(self._step.device)
+        self._mark()
         if self._failed_rotation:
             raise self._failed_rotation
 
     @contextlib.contextmanager
     def saving(self, save: Callable[[], None]) -> Iterator[None]:
         """A step that fails is taken back, so that a resumed run takes it again."""
-        self._generators = generator_states(self._step.device)
+        self._mark()
         try:
             yield
         except Exception as error:
             if self._alone and not isinstance(error, NonFiniteError):
                 traceback.clear_frames(error.__traceback__)  # They hold the step's memory.
                 self._step.discard_gradients()
-                if not self._driver.steps:  # The optimizer may have made half of its state.
-                    self._step.inner_optimizer.state.clear()
+                state = self._step.inner_optimizer.state
+                for parameter in state.keys() - self._with_state:  # It may be half made.
+                    del state[parameter]
                 restore_generators(self._generators, self._step.device)
                 with contextlib.suppress(Exception):  # The first error is the one to show.
                     save()
             raise
+
+    def _mark(self) -> None:
+        """The point to go back to."""
+        self._generators = generator_states(self._step.device)
+        self._with_state = set(self._step.inner_optimizer.state)
 
     def _end_visit(self, driver: RotationDriver) -> None:
         """The update is made by then, so the step counts, and the error waits for its record."""

@@ -12,8 +12,10 @@ from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.files import write_whole
 from qrotary_bench.format_versions import readable_version
 from qrotary_bench.machine.precision import Precision
+from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.models.files.weight_files import WeightFiles
 from qrotary_bench.models.origin import Origin
+from qrotary_bench.models.peft_folder import write_adapter
 from qrotary_bench.models.pretrained import export_model
 
 FORMAT_VERSION = 1
@@ -32,6 +34,12 @@ def export(
     tokenizer.save_pretrained(folder)
     export_model(model, folder, Precision.named(dtype).dtype, origin)
     origin.carry_files(folder)
+
+
+def export_adapter(model: Any, base: ModelChoice, folder: Path) -> None:
+    """Random weights have no name that PEFT could load them by."""
+    name = base.name if base.commit else str(base.folder.resolve()) if base.folder else None
+    write_adapter(model, folder, name if base.pretrained else None, base.commit)
 
 
 def model_damage(folder: Path, record: dict[str, Any]) -> str | None:

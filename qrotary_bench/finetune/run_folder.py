@@ -7,16 +7,17 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import held
 from qrotary_bench.machine.disk import clear_stale, scratch_folder
 from qrotary_bench.machine.ranks import Ranks
-from qrotary_bench.outputs import TRAIN_RESULTS, refuse_foreign
+from qrotary_bench.outputs import refuse_foreign
 
-_OURS = re.compile(r"qrotary-.*|step-\d+|model|mark|[0-9a-f]{32}")  # What `.partial` may hold.
+# What `.partial` may hold.
+_OURS = re.compile(r"qrotary-.*|step-\d+|model|adapter|mark|[0-9a-f]{32}")
 
 
 class RunFolder:
@@ -54,13 +55,13 @@ class RunFolder:
         """Out of sight in one step, so that no half of it is ever found."""
         shutil.rmtree(folder.rename(self.partial / uuid.uuid4().hex))
 
-    def make_way(self) -> Path | None:
+    def make_way(self, names: Sequence[str]) -> Path | None:
         """For new results. Earlier ones are moved and not replaced: their owner may have added to
         them. Returns where to, if they held a model."""
-        refuse_foreign(self.path, TRAIN_RESULTS)
+        refuse_foreign(self.path, names)
         numbered = (self.path / "earlier" / str(number) for number in itertools.count(1))
         target = next(path for path in numbered if not path.exists())
-        for name in TRAIN_RESULTS:
+        for name in names:
             if (self.path / name).exists():
                 target.mkdir(parents=True, exist_ok=True)
                 (self.path / name).rename(target / name)

@@ -11,7 +11,6 @@ from torch import Tensor
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.ranks import Ranks, fingerprint
 from qrotary_bench.rotary.driver import RotationDriver
-from qrotary_bench.rotary.layers.module import exact_values
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.rotation import Rotation, driver_of
 from qrotary_bench.rotary.state import schedule_settings
@@ -56,9 +55,14 @@ def check_equal_start(rotary: RotaryModel, ranks: Ranks) -> None:
         )
     names = [name for name, _ in rotary.model.named_parameters()]
     formats = [weight.backend.name for weight in rotary.weights.values()]
-    facts = {**schedule_settings(rotary), "the model": names, "backend": formats}
+    facts = {
+        "adapter_rank": None,
+        **schedule_settings(rotary),
+        "the model": names,
+        "backend": formats,
+    }
     found = ranks.differing(facts) or ranks.differing(
-        {name: _fingerprint_of(exact_values(rotary.model, name)) for name in names}
+        {name: _fingerprint_of(rotary.exact(p)) for name, p in rotary.model.named_parameters()}
     )
     if found:
         raise InputError(

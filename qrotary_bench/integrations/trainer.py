@@ -14,6 +14,8 @@ from transformers import PreTrainedModel, Trainer
 from qrotary_bench.errors import InputError
 from qrotary_bench.integrations.distributed import reduce_gradients
 from qrotary_bench.models.files.tensor_tree import load_tree, save_tree
+from qrotary_bench.models.peft_folder import write_adapter
+from qrotary_bench.rotary.adapters import adapted_layers
 from qrotary_bench.rotary.layers.embedding import RotaryEmbedding
 from qrotary_bench.rotary.rotation import Rotation, driver_of
 
@@ -68,16 +70,15 @@ class _Hooks:
         return loss
 
     def _save_checkpoint(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        # Trainer saves experts under their published names, which its resume then passes over.
         model = self.trainer.model
+        own = {key: value for key, value in vars(model).items() if key == "save_pretrained"}
         if isinstance(model, PreTrainedModel):
-            model.save_pretrained = functools.partial(
-                model.save_pretrained, save_original_format=False
-            )
+            model.save_pretrained = functools.partial(_save_to_resume, model)
         try:
             stock(*args, **kwargs)
         finally:
             vars(model).pop("save_pretrained", None)
+            vars(model).update(own)
 
     def _save_optimizer_and_scheduler(self, stock: Callable[..., Any], output_dir: str) -> None:
         stock(output_dir)
@@ -96,6 +97,14 @@ class _Hooks:
                 )
             self.rotation.load_state_dict(load_tree(path))
         stock(checkpoint)
+
+
+def _save_to_resume(model: Any, folder: str, **options: Any) -> None:
+    """Adapters stay apart, as merging cannot be undone exactly. Loaders apply PEFT's files."""
+    # Trainer saves experts under their published names, which its resume then passes over.
+    type(model).save_pretrained(model, folder, **{"save_original_format": False, **options})
+    if adapted_layers(model):
+        write_adapter(model, Path(folder), base=None)
 
 
 def _widen_embedding_state(model: Any, optimizer: Any) -> None:

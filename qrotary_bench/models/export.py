@@ -16,6 +16,7 @@ from torch import Tensor
 from qrotary_bench.models.files.tensor_tree import save_tensors
 from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.skeleton import build_skeleton, stored_dtype
+from qrotary_bench.rotary.adapters import stock_parameters
 
 SHARD_BYTES = 512 * 2**20
 
@@ -73,7 +74,7 @@ def _shards(
             **source.as_stored(model, tensors),
         }
 
-    tensors = {**dict(model.named_parameters()), **buffers}
+    tensors = {**stock_parameters(model), **buffers}
     sizes = {name: values.numel() * dtype.itemsize for name, values in tensors.items()}
     if source is None:
         return [functools.partial(shard, names, []) for names in shard_names(sizes, SHARD_BYTES)]

@@ -74,7 +74,8 @@ def save_rotary(
 ) -> None:
     """Write a Hugging Face model's masters as an ordinary model folder, a shard at a time.
 
-    After `load_rotary`, the source's other tensors, its tokenizer and its processor go along.
+    Any adapters are merged in. After `load_rotary`, the source's other tensors, its tokenizer and
+    its processor go along.
     """
     folder, origin = Path(folder), Origin.of(model)
     _check_free(folder, [model.config, *([origin.config(model)] if origin else [])])

@@ -43,6 +43,9 @@ class PretrainedWeights:
         self._match_keys()
         self._own_keys = dict(self._keys)  # Without those that a tie lends.
         self._adapter = StoredAdapter(folder, lambda key: self._matched(key)[0])
+        if self._adapter.files:  # A Trainer's checkpoint has them twice, once for its resume.
+            own = (".adapter.down", ".adapter.up")
+            self.unused_keys = [key for key in self.unused_keys if not key.endswith(own)]
         if not self._match_ties():
             self.config.tie_word_embeddings = False
             self.config.get_text_config().tie_word_embeddings = False

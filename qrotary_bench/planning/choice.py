@@ -62,6 +62,10 @@ def make_choice(
     notes.append(
         " ".join(["To fine-tune: qrotary-bench train", *flags({**values, "backend": backend})])
     )
+    if settings.adapter_rank is None:
+        notes.append(
+            "Adapters often learn more in the same time: plan them with --adapter-rank 16."
+        )
     if settings.device != "cpu":
         notes.append("It is an estimate, whose method was checked on one kind of GPU, an H200.")
     return Choice(

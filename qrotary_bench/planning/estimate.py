@@ -10,7 +10,6 @@ import torch
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.backends.survey import backend_specs
 from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.machine.devices import Placement, is_present
 from qrotary_bench.models.choice import ModelChoice
@@ -24,6 +23,7 @@ from qrotary_bench.planning.trace import Trace
 from qrotary_bench.reports.columns import COMPONENTS
 from qrotary_bench.rotary.weights.masters import MasterStore
 from qrotary_bench.training.defaults import placed, with_rotation
+from qrotary_bench.training.row_options import backend_part, row_settings, row_specs
 from qrotary_bench.training.settings import StepSettings
 
 # What glibc and oneDNN hold beside the live tensors: an allowance set above the runs in reports/.
@@ -87,9 +87,7 @@ class Planner:
         self.is_here, self.dtype = is_present(self.target), placement.precision.dtype
         self.device = self.target if self.is_here else torch.device("cpu")
         self._runtime = runtime_bytes() if self.target.type == "cpu" else None
-        self.specs = list(
-            dict.fromkeys(backend_specs(settings.backends, settings.engine, self.device, say))
-        )
+        self.specs = list(dict.fromkeys(row_specs(settings.backends, settings, self.device, say)))
         self.skeleton = build_skeleton(model.config, trust_remote_code=settings.trust_remote_code)
         self._trace = functools.cache(functools.partial(Trace, model.config, placement))
         self.inventory = functools.cache(self._inventory)
@@ -105,7 +103,7 @@ class Planner:
 
     def backend(self, spec: str) -> Backend:
         """For a GPU that is not here, the engine on this CPU that allocates most like its own."""
-        backend = build_backend(spec, self.settings.engine)
+        backend = build_backend(backend_part(spec), self.settings.engine)
         if not self.is_here and backend.engine == "auto":
             alike = (name for name, e in backend.candidates.items() if e.stands_in_for_gpu)
             named = (dataclasses.replace(backend, engine=name) for name in alike)
@@ -114,6 +112,7 @@ class Planner:
         return backend
 
     def row(self, spec: str, settings: StepSettings) -> dict[str, Any]:
+        settings = row_settings(spec, settings)
         try:
             backend, costs = self.backend(spec), self.costs(spec)
             inventory = self.inventory(settings)
@@ -124,6 +123,7 @@ class Planner:
             return {"backend": spec, "status": "crashed", "detail": one_line(error)}
         parts = self._trace(settings, (("*", backend.calibrates),)).peak({"*": costs})
         place = "none" if backend.lossless else MasterStore(settings.master).kind_for(self.target)
+        place = place if settings.copies_masters else "none"
         masters = 0 if place == "none" else 4 * inventory.packed_weights
         if place == "host" and self.target.type == "cuda":
             masters = inventory.pinned_master_bytes

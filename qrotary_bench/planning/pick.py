@@ -1,7 +1,6 @@
 """`pick`: the best set-up that fits a memory budget."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +14,8 @@ from qrotary_bench.planning.estimate import Planner, Request, resolve
 from qrotary_bench.planning.runtime import cuda_need
 from qrotary_bench.planning.scores import Score, from_report, probe
 from qrotary_bench.planning.settings import PickSettings
-from qrotary_bench.training.defaults import with_rotation
+from qrotary_bench.planning.setups import describe, search_space
+from qrotary_bench.training.row_options import backend_part
 from qrotary_bench.units import parse_size, size
 
 _CHECKPOINTING_TIME = 4 / 3  # One more forward through the half of the model that backward covers.
@@ -28,7 +28,9 @@ _COLUMNS = [
     "embeddings",
     "need_bytes",
     "reason",
+    "adapter_rank",
 ]
+_SEARCHED = ("active_blocks", "checkpointing", "embeddings", "adapter_rank")
 
 
 def pick_backend(model: Any = None, memory: str | int | None = None, **options: Any) -> Choice:
@@ -63,54 +65,40 @@ class Search:
             settings = dataclasses.replace(settings, backends=tuple(measured))
         self._planner = planner = Planner(request._replace(settings=settings), say)
         self._prefer, self.budget = settings.prefer, budget or _free(planner)
-        self._setups = self._search_space()
+        self._setups = {s: search_space(s, settings, planner.skeleton) for s in planner.specs}
         self._excluded: dict[str, str] = {}
         self._scores = {s: score for s in planner.specs if (score := self._score(s, measured))}
         if not self._scores:
             raise InputError(f"No backend can be weighed. {' '.join(set(self._excluded.values()))}")
-        self._order = sorted(
-            itertools.starmap(_Candidate, itertools.product(self._scores, self._setups)),
-            key=self._rank,
-        )
+        candidates = [_Candidate(s, setup) for s in self._scores for setup in self._setups[s]]
+        self._order = sorted(candidates, key=lambda c: (self._is_fallback(c), self._rank(c)))
         self._winner = next(filter(self._fits, self._order), None)
         self.table = pd.DataFrame([self._row(spec) for spec in planner.specs], columns=_COLUMNS)
         self.choice = None
         if self._winner:
             need = self._need(self._winner)
-            self.choice = make_choice(*self._winner, need, self.budget, self.table)
+            self.choice = make_choice(
+                backend_part(self._winner.backend),
+                self._winner.settings,
+                need,
+                self.budget,
+                self.table,
+            )
 
     def shortfall(self) -> str:
         least = min((self._leanest(spec) for spec in self._scores), key=self._need)
         need = self._need(least)
         return (
             f"Nothing fits in {size(self.budget)}. The leanest set-up, {least.backend} with "
-            f"{_describe(least.settings)}, needs {size(need)}: {size(need - self.budget)} more. "
+            f"{describe(least.settings)}, needs {size(need)}: {size(need - self.budget)} more. "
             "Lower --batch-size or --seq-len, or use a smaller model."
         )
-
-    def _search_space(self) -> list[PickSettings]:
-        planner, given = self._planner, self._planner.settings
-        setups = []
-        for embeddings in [given.embeddings] if given.embeddings else ["dense", "packed"]:
-            base = dataclasses.replace(given, embeddings=embeddings)
-            blocks = len(with_rotation(base, planner.skeleton)[1].sizes)
-            counts = {max(1, round(blocks * share)) for share in (0, 0.1, 0.2, 0.5, 1)}
-            fixed = given.active_blocks is not None or given.active_params is not None
-            recomputes = [False, True][: 1 + planner.skeleton.supports_gradient_checkpointing]
-            for count in [given.active_blocks] if fixed else sorted(counts):
-                for checkpointing in (
-                    recomputes if given.checkpointing is None else [given.checkpointing]
-                ):
-                    setups.append(
-                        dataclasses.replace(base, active_blocks=count, checkpointing=checkpointing)
-                    )
-        return setups
 
     def _score(self, spec: str, measured: dict[str, Score] | None) -> Score | None:
         planner, clock = self._planner, self._prefer == "speed"
         if clock and measured is None and not planner.is_here:
             raise InputError("Speed cannot be probed without that GPU. Give a --report made on it.")
-        shapes = planner.inventory(self._setups[0]).shapes
+        shapes = planner.inventory(self._setups[spec][0]).shapes
         shape = max(shapes, key=lambda shape: shape[0] * shape[1] * shapes[shape])
         tokens = planner.settings.batch_size * planner.settings.seq_len
         try:
@@ -124,6 +112,10 @@ class Search:
             self._excluded[spec] = f"The report has no {self._prefer} for it."
             return None
         return measured[spec]
+
+    def _is_fallback(self, candidate: _Candidate) -> bool:
+        """Adapters that nobody asked for are chosen only if no rotation fits."""
+        return candidate.settings.adapter_rank != self._setups[candidate.backend][-1].adapter_rank
 
     def _rank(self, candidate: _Candidate) -> tuple[Any, ...]:
         score, settings = self._scores[candidate.backend], candidate.settings
@@ -155,8 +147,8 @@ class Search:
         return cuda_need(tensors)
 
     def _leanest(self, spec: str) -> _Candidate:
-        fewest = min(setup.active_blocks or 0 for setup in self._setups)
-        lean = [setup for setup in self._setups if (setup.active_blocks or 0) == fewest]
+        """Adapters can take more than one small block does."""
+        lean = [s for s in self._setups[spec] if (s.active_blocks or 0) <= 1] or self._setups[spec]
         recomputing = [setup for setup in lean if setup.checkpointing] or lean
         return min((_Candidate(spec, setup) for setup in recomputing), key=self._need)
 
@@ -180,7 +172,7 @@ class Search:
             else:
                 candidate = next(c for c in self._order if c.backend == spec and self._fits(c))
                 reason = self._narrow_loss(candidate, winner)
-        settings = {name: getattr(candidate.settings, name) for name in _COLUMNS[2:5]}
+        settings = {name: getattr(candidate.settings, name) for name in _SEARCHED}
         row = {"backend": spec, "chosen": candidate is winner, "need_bytes": self._need(candidate)}
         return {**row, **settings, "reason": reason}
 
@@ -194,14 +186,7 @@ class Search:
         if candidate.settings == winner.settings:
             lead = "Ties on loss, but has" if tied else "Worse in speed:"
             return f"{lead} {own.time_text}, against {theirs.time_text}."
-        return f"Fits only with {_describe(candidate.settings)}."
-
-
-def _describe(settings: PickSettings) -> str:
-    count = settings.active_blocks
-    parts = [f"{count} active block{'s' * (count != 1)}"] if count else []
-    parts += ["checkpointing"] * bool(settings.checkpointing)
-    return ", ".join([*parts, f"embeddings {settings.embeddings}"])
+        return f"Fits only with {describe(candidate.settings)}."
 
 
 def _free(planner: Planner) -> int:

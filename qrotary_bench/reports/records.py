@@ -34,7 +34,7 @@ _FREE = {"model", "data", "eval_data", "engine", "device", "seeds", "encoding", 
 _FREE |= {"revision"}
 _FREE |= {f"{kind}_column" for kind in ("text", "prompt", "answer", "messages")}
 # What a record ran with if it is older than the option.
-_LATER_SETTINGS = {"compile": False}
+_LATER_SETTINGS = {"compile": False, "adapter_rank": None, "adapter_lr": None}
 
 
 def new_record(

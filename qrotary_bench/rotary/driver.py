@@ -21,7 +21,7 @@ class RotationDriver:
         # What ends a visit. A caller may wrap it, to finish its step before a failure is raised.
         self.end_visit: Callable[[RotationDriver], None] = RotationDriver.advance
         rotary.install(self.position.active, calibration, source)
-        blocks = [block.parameters for block in rotary.blocks]
+        blocks = [block.parameters for block in rotary.blocks if rotary.settings.rotates]
         unattached.guard(rotary.model, blocks, rotary.settings.interval)
         if any(p.element_size() == 2 for p in rotary.trained().values()):
             warnings.warn(
@@ -47,6 +47,8 @@ class RotationDriver:
         if self._hooks is not None:
             self._hooks.remove()
         self._hooks = hooks
+        for optimizer in hooks.optimizers:
+            self.rotary.adapters.set_rate(optimizer)
         unattached.allow(self.rotary.model, hooks.optimizers)
 
     def advance(self) -> None:

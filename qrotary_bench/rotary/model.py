@@ -11,12 +11,14 @@ from torch import nn
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.host import MemoryKeeper, release_freed_memory
+from qrotary_bench.rotary.adapters import Adapters, adapted_layers
+from qrotary_bench.rotary.layers.adapter import AdaptedLinear
 from qrotary_bench.rotary.layers.embedding import VOCABULARY_LAYOUT
 from qrotary_bench.rotary.layers.linear import RotaryLinear
 from qrotary_bench.rotary.layers.module import RotaryModule
 from qrotary_bench.rotary.plan import guards
 from qrotary_bench.rotary.plan.parameters import make_plan
-from qrotary_bench.rotary.schedule import Schedule
+from qrotary_bench.rotary.schedule import make_schedule
 from qrotary_bench.rotary.settings import RotationSettings
 from qrotary_bench.rotary.weights.calibration import calibrate
 from qrotary_bench.rotary.weights.masters import MasterStore, Source, SourceMaster
@@ -41,20 +43,17 @@ class RotaryModel:
         self.plan = make_plan(model, settings)
         self.blocks = [block for block in self.plan.blocks if block.parameters]
         sizes = [sum(parameter.numel() for parameter in b.parameters) for b in self.blocks]
-        self.schedule = Schedule(sizes, settings)
+        self.schedule = make_schedule(sizes, settings)
         self.store = store or MasterStore(settings.master, settings.master_dir)
-        trained = self._parameters(range(len(self.blocks)))
-        self._trained = {name: p for name, p in model.named_parameters() if p in trained}
+        self._trained: dict[str, nn.Parameter] = {}
         self.weights: dict[nn.Parameter, RotaryWeight] = {}
         self._wrappers = self._wrap()
+        adapted = [layer for layer in self._wrappers.values() if isinstance(layer, AdaptedLinear)]
+        self.adapters = Adapters([self.weights[layer.weight] for layer in adapted], settings)
         self._trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
         self._undo, self._memory = contextlib.ExitStack(), MemoryKeeper()
         for parameter, weight in self.weights.items():
             weight.backend.engine_on(parameter.device)
-        mastered = [p for p, weight in self.weights.items() if not weight.backend.lossless]
-        for device in {parameter.device for parameter in mastered}:
-            # A block's new masters are written before its old ones go.
-            self.store.check_room(sum(p.nbytes for p in mastered) + 4 * max(sizes), device)
 
     def trained(self) -> dict[str, nn.Parameter]:
         """All that will ever train. Optimizers, checkpoints and ranks go by this list alone."""
@@ -76,6 +75,8 @@ class RotaryModel:
         self, active: Sequence[int], calibration: Iterable[Any] | None, source: Source | None = None
     ) -> None:
         """Mount the rotary modules and freeze all but `active`. A failure restores the model."""
+        if source is None or self.settings.rotates:
+            self._check_room()
         batches = self._calibration_batches(calibration)
         if source is None and self.store.kind == "none":
             for weight in self.weights.values():  # Once one is packed there is no way back.
@@ -92,10 +93,13 @@ class RotaryModel:
                 if not weight.frozen and parameter not in keep:
                     weight.commit(weight.prepare())
             self.move(active)
+            self._undo.enter_context(self.adapters.mounted(self.model))
         except BaseException:
             if source is None:
                 self.restore()
             raise
+        trained = self._parameters(range(len(self.blocks) * self.settings.rotates))
+        self._trained = {name: p for name, p in self.model.named_parameters() if p in trained}
         if self.store.kind == "none":
             for weight in self.weights.values():
                 weight.master = None
@@ -128,10 +132,12 @@ class RotaryModel:
                 weight.master.prefetch()
 
     def restore(self) -> None:
-        """Put the stock modules back, holding the masters."""
+        """Put the stock modules back, holding the masters with any adapters merged."""
         for weight in self.weights.values():
             weight.activate()
             weight.master, weight.packed = None, []
+        for layer in {w.weight: w for w in adapted_layers(self.model).values()}.values():
+            layer.weight.data = layer.shipped("weight")
         for parameter, trainable in self._trainable.items():
             parameter.requires_grad_(trainable)
         for module, wrapper in self._wrappers.items():
@@ -139,7 +145,15 @@ class RotaryModel:
         self._undo.close()
 
     def _parameters(self, active: Sequence[int]) -> set[nn.Parameter]:
-        return {*self.plan.throughout, *(p for i in active for p in self.blocks[i].parameters)}
+        throughout = [*self.plan.throughout, *self.adapters.parameters()]
+        return {*throughout, *(p for i in active for p in self.blocks[i].parameters)}
+
+    def _check_room(self) -> None:
+        mastered = [p for p, weight in self.weights.items() if not weight.backend.lossless]
+        # A block's new masters are written before its old ones go.
+        nbytes = sum(p.nbytes for p in mastered) + 4 * max(self.schedule.sizes)
+        for device in {parameter.device for parameter in mastered}:
+            self.store.check_room(nbytes, device)
 
     def _wrap(self) -> dict[nn.Module, RotaryModule]:
         wrappers = {}
@@ -153,7 +167,7 @@ class RotaryModel:
                     layout,
                     self.backends.for_matrix(self.plan.packed[parameter]),
                     self.store,
-                    is_linear=wrapper is RotaryLinear and layout != VOCABULARY_LAYOUT,
+                    is_linear=issubclass(wrapper, RotaryLinear) and layout != VOCABULARY_LAYOUT,
                     active_fp8=self.settings.active_precision == "fp8",
                 )
             wrappers[module] = wrapper(module, {n: self.weights[p] for n, p in matrices.items()})
@@ -184,7 +198,7 @@ class RotaryModel:
                 continue
             if weight.backend.lossless:
                 master = None
-            elif self.store.kind_for(values.device) == "host":
+            elif self.store.kind_for(values.device) == "host" and self.settings.copies_masters:
                 master = self.store.save(values)
             else:
                 master = SourceMaster(source, name)

@@ -41,13 +41,14 @@ class Rotation:
         return driver_of(self).update_survival()
 
     def parameters(self) -> list[nn.Parameter]:
-        """All that will ever train, active now or not. Give these to the optimizer."""
+        """All that will ever train, with any adapters. Give these to the optimizer."""
         return list(driver_of(self).rotary.trained().values())
 
     def attach(self, optimizer: Any, *more: Any) -> None:
         """Rotate after every `interval` real steps, and drop the state of what is frozen.
 
-        Several optimizers may share the parameters; a step is then one step of each.
+        Several optimizers may share the parameters; a step is then one step of each. Adapters get a
+        parameter group with their own rate, so attach before making a scheduler or loading a state.
         """
         driver_of(self).attach((optimizer, *more))
 
@@ -64,7 +65,7 @@ class Rotation:
         driver_of(self).load(state)
 
     def unwrap(self) -> nn.Module:
-        """End the rotation, and return the plain model, dense and holding the masters."""
+        """End the rotation, and return the plain model, dense, with any adapters merged."""
         driver = driver_of(self)
         driver.end()
         self._driver = None
@@ -101,18 +102,21 @@ def rotate(
     skip: Globs = (),
     train: Globs = (),
     calibration: Iterable[Any] | None = None,
+    adapter_rank: int | None = None,
+    adapter_lr: float | None = None,
 ) -> Rotation:
     """Make `model` train a few blocks at a time, in place, with the rest packed.
 
     Args:
         backend: A name, which may carry options, or a backend instance.
-        active_blocks: At most this many blocks are active. The default is 1.
+        active_blocks: At most this many blocks are active. The default is 1. With 0 nothing
+            rotates, and the adapters alone train.
         active_params: Instead, at most this many of the blocks' parameters.
         interval: Optimizer steps between rotations.
         order: `shuffled`, `ascending` and `descending` keep active blocks next to each other;
             `random` does not.
         churn: The share of the active blocks that each rotation replaces.
-        seed: Of the order alone.
+        seed: Of the order and of the adapters' start.
         master: Where the exact weights are kept: `host`, `disk`, `none`, or `auto` for host memory
             beside a GPU and the disk on a CPU.
         master_dir: The folder for disk masters. The default is the system's temporary one.
@@ -123,6 +127,10 @@ def rotate(
         skip: Globs of modules or parameters to leave unpacked. They still train with their block.
         train: Globs of modules or parameters to train throughout, as a task head is.
         calibration: A few inputs of the model, for a backend that calibrates.
+        adapter_rank: Put a low-rank adapter on each packed linear of the blocks, with alpha twice
+            the rank. They train throughout.
+        adapter_lr: Their rate, which `attach` sets. The default is 5e-4; with no active block, or
+            if they are in a parameter group of their own, it is the optimizer's.
     """
     options = {name: value for name, value in locals().items() if hasattr(RotationSettings, name)}
     settings = RotationSettings(**options)

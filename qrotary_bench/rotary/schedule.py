@@ -128,3 +128,26 @@ class Schedule:
 
     def _leaving(self, active: int) -> int:
         return max(1, int(self.settings.churn * active + 0.5))
+
+
+class _NoRotation(Schedule):
+    """One position, at which no block is active."""
+
+    def __init__(self, sizes: Sequence[int], settings: RotationSettings) -> None:
+        self.sizes, self.settings = list(sizes), settings
+
+    def after(self, position: Position) -> Position:
+        return position
+
+    def positions(self, at_least: int = 0) -> Iterator[Position]:
+        return iter([self.first()] * max(1, at_least))
+
+    def too_short(self, steps: int) -> str | None:
+        return None
+
+    def heaviest(self, at_least: int = 0) -> list[Group]:
+        return [()]
+
+
+def make_schedule(sizes: Sequence[int], settings: RotationSettings) -> Schedule:
+    return (Schedule if settings.rotates else _NoRotation)(sizes, settings)

@@ -1,6 +1,7 @@
 """The options of a rotation, checked. This module does not import torch."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ MASTERS = ("auto", "host", "disk", "none")
 EMBEDDINGS = ("dense", "packed", "rotate")
 ACTIVE_PRECISIONS = ("full", "fp8")
 
+ADAPTER_LR = 5e-4
+
 Globs = str | Sequence[str]
 
 
@@ -19,7 +22,9 @@ Globs = str | Sequence[str]
 class RotationOptions:
     """Those that the commands have too. They choose a missing budget or interval for the run."""
 
-    active_blocks: int | None = option(None, "Blocks that train at once. Default: a tenth of them.")
+    active_blocks: int | None = option(
+        None, "Blocks that train at once; 0 for adapters alone. Default: a tenth.", minimum=0
+    )
     active_params: int | None = option(
         None, "Instead, a ceiling on their parameters, such as 300M."
     )
@@ -34,6 +39,21 @@ class RotationOptions:
         "full", "The active layers' arithmetic.", choices=ACTIVE_PRECISIONS
     )
     skip: tuple[str, ...] = option((), "Globs of modules to leave unpacked.")
+    adapter_rank: int | None = option(
+        None, "Put adapters of this rank on the packed linears.", minimum=0, maximum=2**14
+    )
+    adapter_lr: float | None = option(
+        None, f"The adapters' rate. Default: {ADAPTER_LR:g}, or with no active block --lr."
+    )
+
+    @property
+    def rotates(self) -> bool:
+        return self.active_blocks != 0
+
+    @property
+    def copies_masters(self) -> bool:
+        """Of a model that is loaded from a checkpoint, which holds whatever never trains."""
+        return self.rotates or self.master == "host"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,9 +76,10 @@ class RotationSettings(RotationOptions):
             raise InputError("Give a budget as active_blocks or as active_params, not both.")
         if isinstance(self.active_params, float) and self.active_params.is_integer():
             object.__setattr__(self, "active_params", int(self.active_params))
-        for name in ("active_blocks", "active_params"):
+        for name, least in (("active_blocks", 0), ("active_params", 1), ("adapter_rank", 0)):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
+                check_count(name, getattr(self, name), minimum=least)
+        self._check_adapters()
         check_count("interval", self.interval)
         check_count("seed", self.seed, minimum=0)
         check_choice("order", self.order, ORDERS)
@@ -73,3 +94,18 @@ class RotationSettings(RotationOptions):
         for name in ("blocks", "skip", "train"):
             globs = getattr(self, name) or ()
             object.__setattr__(self, name, (globs,) if isinstance(globs, str) else tuple(globs))
+
+    def _check_adapters(self) -> None:
+        rate = self.adapter_lr
+        if rate is not None and not (isinstance(rate, int | float) and 0 < rate < math.inf):
+            raise InputError(f"adapter_lr must be a number above 0, not {rate!r}.")
+        if rate and not self.adapter_rank:
+            raise InputError("adapter_lr is the rate of adapters. Give an adapter_rank too.")
+        if not self.rotates and not self.adapter_rank:
+            raise InputError(
+                "With active_blocks=0 only adapters train. Give an adapter_rank, such as 16, or "
+                "active_blocks of at least 1."
+            )
+        if not self.rotates and (self.embeddings == "rotate" or self.active_precision != "full"):
+            asked = "embeddings=rotate" if self.embeddings == "rotate" else "active_precision=fp8"
+            raise InputError(f"{asked} needs an active block. Drop it, or active_blocks=0.")

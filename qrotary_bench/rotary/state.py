@@ -47,10 +47,10 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
             "Rotation.state_dict() returned."
         )
     state = _without_idle_blocks(state, rotary)
-    for key, now in schedule_settings(rotary).items():
-        if state["schedule"][key] != now:
+    for key, now in {"adapter_rank": None, **schedule_settings(rotary)}.items():
+        if (then := state["schedule"].get(key)) != now:
             raise InputError(
-                f"The state was saved with {key}={state['schedule'][key]!r}, but this rotation "
+                f"The state was saved with {key}={then!r}, but this rotation "
                 f"has {key}={now!r}. Rotate with the saved settings."
             )
     waiting = tuple(map(tuple, state["waiting"]))
@@ -73,6 +73,8 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
 
 def schedule_settings(rotary: RotaryModel) -> dict[str, Any]:
     settings = {key: getattr(rotary.settings, key) for key in _SCHEDULE}
+    if rotary.settings.adapter_rank:
+        settings["adapter_rank"] = rotary.settings.adapter_rank
     if settings["active_params"] is None:
         settings["active_blocks"] = rotary.settings.most_blocks
     return {**settings, "blocks": [block.name for block in rotary.blocks]}

@@ -8,7 +8,8 @@ from qrotary_bench.backends.engines.order import ENGINE_NAMES
 from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.devices import Placement
 from qrotary_bench.rotary.plan.parameters import make_plan
-from qrotary_bench.rotary.schedule import Schedule
+from qrotary_bench.rotary.schedule import Schedule, make_schedule
+from qrotary_bench.rotary.settings import ADAPTER_LR
 from qrotary_bench.training.settings import RunSettings, StepSettings
 
 S = TypeVar("S", bound=StepSettings)
@@ -17,6 +18,7 @@ R = TypeVar("R", bound=RunSettings)
 _PASS_STEPS = 20
 _TIMED_INTERVAL = 5
 _LEAST_SHARE, _RATE_AT_LEAST_SHARE = 0.1, 2e-4
+_BESIDE_ADAPTERS = 0.25
 
 
 def placed(settings: S, device: str | None = None, must_exist: bool = True) -> tuple[S, Placement]:
@@ -41,7 +43,7 @@ def with_rotation(settings: S, skeleton: Any) -> tuple[S, Schedule]:
         settings = dataclasses.replace(settings, active_blocks=max(1, round(len(sizes) / 10)))
     if settings.checkpointing and not skeleton.supports_gradient_checkpointing:
         raise InputError(f"{type(skeleton).__name__} has no checkpointing. Drop --checkpointing.")
-    return settings, Schedule(sizes, settings.rotation())
+    return settings, make_schedule(sizes, settings.rotation())
 
 
 def with_length(settings: R, schedule: Schedule) -> R:
@@ -60,8 +62,12 @@ def with_length(settings: R, schedule: Schedule) -> R:
 def default_rate(schedule: Schedule) -> float:
     """A weight trains for only its share of the steps, so the rate is divided by its square root.
 
-    Nothing under a tenth was measured, so the rate rises no further.
+    Nothing under a tenth was measured, so the rate rises no further. Beside adapters, which move
+    every block at every step, the blocks do better at a lower one.
     """
+    if not schedule.settings.rotates:
+        return schedule.settings.adapter_lr or ADAPTER_LR
     sets = [position.active for position in schedule.positions()]
     share = max(_LEAST_SHARE, sum(map(len, sets)) / len(sets) / len(schedule.sizes))
-    return float(f"{_RATE_AT_LEAST_SHARE * math.sqrt(_LEAST_SHARE / share):.2g}")
+    rate = _RATE_AT_LEAST_SHARE * math.sqrt(_LEAST_SHARE / share)
+    return float(f"{rate * (_BESIDE_ADAPTERS if schedule.settings.adapter_rank else 1):.2g}")

@@ -9,8 +9,9 @@ from typing import Any, Generic, TypeVar
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import Placement
 from qrotary_bench.options import recorded_values
-from qrotary_bench.rotary.schedule import Schedule
+from qrotary_bench.rotary.schedule import Schedule, make_schedule
 from qrotary_bench.training.defaults import default_rate, with_length, with_rotation
+from qrotary_bench.training.row_options import row_settings
 from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.training.tasks.base import TaskInputs
 from qrotary_bench.training.tasks.registry import task_inputs
@@ -31,9 +32,16 @@ class PreparedInputs(Generic[S]):
     shared: dict[str, Any]  # The part of every record that says what was run.
     schedule: Schedule
 
-    @property
-    def default_lr(self) -> float:
-        return default_rate(self.schedule)
+    def schedule_of(self, spec: str) -> Schedule:
+        """Under the row's own options."""
+        own = row_settings(spec, self.settings).rotation(seed=self.settings.seeds[0])
+        return make_schedule(self.schedule.sizes, own)
+
+    def rates(self, spec: str) -> tuple[float, ...]:
+        """Those of a backend's runs. With no active block, they are the adapters'."""
+        schedule = self.schedule_of(spec)
+        fixed = schedule.settings.adapter_lr and not schedule.settings.rotates
+        return self.settings.lr if self.settings.lr and not fixed else (default_rate(schedule),)
 
     def announce(self, say: Callable[[str], None]) -> None:
         """What was read, and what the user should know before waiting for a run."""
@@ -75,5 +83,5 @@ def prepare(
         raise InputError("There is too little data to choose among rates. Give more, or one --lr.")
     model = {} if settings.dry_run else source.write_model(scratch)  # That reads every weight.
     shared = {"settings": recorded_values(settings), "model": model, "data": data}
-    schedule = Schedule(schedule.sizes, settings.rotation(seed=settings.seeds[0]))
+    schedule = make_schedule(schedule.sizes, settings.rotation(seed=settings.seeds[0]))
     return PreparedInputs(settings, placement, source, source.spec(scratch), shared, schedule)

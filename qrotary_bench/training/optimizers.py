@@ -58,7 +58,13 @@ def make_optimizer(
 
 def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = rate * group.get("rate_factor", 1)
+
+
+def note_rate_factors(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    """So that a group with a rate of its own, as adapters have, follows the schedule from that."""
+    for group in optimizer.param_groups:
+        group["rate_factor"] = group["lr"] / lr
 
 
 class AdamWFp8(torch.optim.Optimizer):

@@ -21,6 +21,7 @@ from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.methods.registry import MethodSpec, parse_baseline
 from qrotary_bench.training.methods.rotary import RotaryMethod
 from qrotary_bench.training.optimizers import UpdateSettings
+from qrotary_bench.training.row_options import backend_part, row_settings
 from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.training.step import TrainingStep
 from qrotary_bench.training.tasks.base import Loss, Memo, Task, TaskBatch
@@ -121,12 +122,13 @@ class TrainingRun:
             dtype=dtype,
             interval=self._settings.interval,
             checkpointing=self._settings.checkpointing,
-            **options,
+            seed=self._seed,
+            **{"rank": self._settings.adapter_rank or None, **options},
         )
 
     def _rotation(self, spec: str) -> Method:
-        settings, weights, calibration = self._settings, self.task.weights, None
-        backends = BackendMap.uniform(build_backend(spec, settings.engine))
+        settings, weights, calibration = row_settings(spec, self._settings), self.task.weights, None
+        backends = BackendMap.uniform(build_backend(backend_part(spec), settings.engine))
         if backends.calibrating():
             calibration = self.task.calibration(self._seed, settings.batch_size)
         skeleton, rotation = weights.skeleton(self.device), settings.rotation(seed=self._seed)

@@ -78,6 +78,12 @@ class RunSettings(StepSettings, DataSettings):
         None, "The results' folder. Default: one under qrotary-results/.", recorded=False
     )
 
+    def idle_options(self) -> list[str]:
+        """Those that were given, and do nothing because no block is active."""
+        names = ["interval", "order", "churn", *["lr"] * bool(self.adapter_lr)]
+        given = [name for name in names if getattr(self, name) != getattr(RunSettings, name)]
+        return [] if self.rotates else given
+
     @property
     def sweeps_rates(self) -> bool:
         """Whether the command can, for which it sets validation data apart."""

@@ -7,7 +7,7 @@ import torch
 from qrotary_bench.machine.ranks import Ranks
 from qrotary_bench.rotary.weights.gradients import add_across_ranks, clip_gradients
 from qrotary_bench.training.methods.base import Method
-from qrotary_bench.training.optimizers import UpdateSettings, make_optimizer
+from qrotary_bench.training.optimizers import UpdateSettings, make_optimizer, note_rate_factors
 from qrotary_bench.training.tasks.base import Task, TaskBatch
 
 
@@ -33,6 +33,7 @@ class TrainingStep:
         )
         self.inner_optimizer.register_step_post_hook(lambda *_: self.loss.mark("rotation"))
         self.optimizer = method.attach(self.inner_optimizer)
+        note_rate_factors(self.inner_optimizer, update.lr)
         method.model.train()
 
     def accumulate(self, batches: Sequence[TaskBatch]) -> torch.Tensor:

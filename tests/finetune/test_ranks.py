@@ -28,6 +28,8 @@ def test_under_torchrun_two_ranks_match_one_process_with_the_doubled_batch(cli, 
         "0.5",
         "--backend",
         "dense",
+        "--adapter-rank",
+        "2",
     ]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]

@@ -52,6 +52,22 @@ def test_every_block_trains_and_a_resumed_run_equals_an_unbroken_one(details):
     assert not changed(snapshot(whole), AutoModelForCausalLM.from_pretrained("whole/checkpoint-12"))
 
 
+@pytest.mark.parametrize("blocks", [0, 1])
+def test_adapters_resume_exactly_and_are_in_whatever_is_saved(blocks):
+    details = {"options": {"adapter_rank": 4, "active_blocks": blocks}, "backend": "dense"}
+    before, whole = trained("whole", **details, **{CHECKPOINTING: True})
+    assert {name for name in before if ".adapter." in name} <= changed(before, whole)
+    _, resumed = trained("resumed", "whole/checkpoint-4", **details, **{CHECKPOINTING: True})
+    assert not changed(snapshot(whole), resumed)
+    whole.save_pretrained("merged")
+    again, _ = qr.load_rotary("whole/checkpoint-12", "dense", device="cpu")
+    qr.save_rotary(again, "again")
+    pytest.importorskip("peft")
+    for folder in ("merged", "again", "whole/checkpoint-12"):
+        loaded = AutoModelForCausalLM.from_pretrained(folder)
+        assert loss_of(loaded).item() == pytest.approx(loss_of(whole.eval()).item(), rel=1e-6)
+
+
 def test_with_every_block_active_it_is_the_stock_trainer():
     model = hf_model().requires_grad_(False)
     model.model.layers.requires_grad_(True)

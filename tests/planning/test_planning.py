@@ -156,3 +156,15 @@ def test_a_report_decides(prefer, chosen, tmp_path):
     file.write_text(json.dumps(record))
     choice = qr.pick_backend("tiny", "64GiB", report=tmp_path, prefer=prefer, device="cpu")
     assert choice.backend == chosen
+
+
+def test_pick_turns_to_adapters_where_no_rotation_fits():
+    config = hf_config(**{**SEVEN_B, "num_hidden_layers": 2})
+    options = {"backends": "int8", "device": "cuda:7", "checkpointing": False}
+    options.update(embeddings="dense", seq_len=8)
+    roomy = qr.pick_backend(config, "7GiB", **options)
+    assert roomy.active_blocks == 1 and "adapter_rank" not in roomy.options
+    tight = qr.pick_backend(config, "4GiB", **options)
+    assert tight.options["adapter_rank"] == 16 and "--active-blocks 0" in tight.command
+    with pytest.raises(qr.UnavailableError, match="Nothing fits"):
+        qr.pick_backend(config, "4GiB", adapter_rank=0, **options)

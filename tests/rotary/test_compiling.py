@@ -138,3 +138,15 @@ def test_what_cannot_be_compiled_is_refused():
         pytest.raises(qr.UnavailableError, match=r"no g\+\+.*do not compile"),
     ):
         loss_of(model)
+
+
+@pytest.mark.parametrize("blocks", [0, 1])
+def test_adapters_compile(blocks, graphs):
+    start, runs = hf_model().train(), []
+    for compiled in (False, True):
+        model, _, optimizer = rotating(copy.deepcopy(start), adapter_rank=2, active_blocks=blocks)
+        if compiled:
+            qr.compile_blocks(model)
+        runs.append(train(model, optimizer, 4))
+    assert runs[1] == pytest.approx(runs[0], rel=1e-4)
+    assert graphs.calls == 3 * 4 and graphs.compiled <= 2 + 2 * blocks

@@ -102,8 +102,13 @@ class RotaryLinear(RotaryModule):
         scaling.input.recording, dtype = torch.is_grad_enabled(), compute_dtype(input)
         x = input.reshape(-1, input.shape[-1]).to(dtype)
         bias = None if self.bias is None else self.bias.to(dtype)
-        out = ActiveFp8Linear.apply(x, self.weight, bias, weight.layout.transposed, scaling)
+        options = weight.layout.transposed, scaling, self._saves_input()
+        out = ActiveFp8Linear.apply(x, self.weight, bias, *options)
         return out.view(*input.shape[:-1], self.out_features)
+
+    def _saves_input(self) -> bool:
+        """Whether something else in this layer keeps the input for backward."""
+        return False
 
 
 def linear_layout(module: nn.Module) -> Layout | None:

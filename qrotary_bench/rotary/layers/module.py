@@ -26,6 +26,11 @@ class RotaryModule(nn.Module):
     def frozen(self) -> bool:
         return all(weight.frozen for weight in self._weights.values())
 
+    def shipped(self, attribute: str) -> Tensor:
+        """The values of one of its Parameters, as an exported model has them."""
+        weight = self._weights.get(attribute)
+        return weight.exact() if weight else self.get_parameter(attribute).detach()
+
     def extra_repr(self) -> str:
         backend = next(iter(self._weights.values())).backend
         details = [self._original.extra_repr(), f"backend={backend.name}", f"frozen={self.frozen}"]
@@ -73,11 +78,12 @@ class RotaryModule(nn.Module):
 
 
 def exact_values(model: nn.Module, name: str) -> Tensor:
-    """One entry of `model.state_dict()`, without loading the others."""
+    """One Parameter as it is exported, with any adapter merged, without loading the others."""
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
-    weight = module._weights.get(attribute) if isinstance(module, RotaryModule) else None
-    return weight.exact() if weight else model.get_parameter(name).detach()
+    if isinstance(module, RotaryModule):
+        return module.shipped(attribute)
+    return model.get_parameter(name).detach()
 
 
 def stock_module(module: nn.Module) -> nn.Module:

@@ -16,8 +16,8 @@ from qrotary_bench.rotary.layers.embedding import (
 )
 from qrotary_bench.rotary.layers.experts import experts_kind, is_bias
 from qrotary_bench.rotary.layers.linear import RotaryLinear, computes_linear, linear_layout
-from qrotary_bench.rotary.layers.module import RotaryModule
 from qrotary_bench.rotary.plan import discovery
+from qrotary_bench.rotary.plan.adapted import Mount, with_adapters
 from qrotary_bench.rotary.settings import RotationSettings
 from qrotary_bench.rotary.weights.layout import Layout
 
@@ -41,15 +41,6 @@ class Block(NamedTuple):
     parameters: list[nn.Parameter]  # Only those that train.
 
 
-class Mount(NamedTuple):
-    """A module to replace. A module that is mounted twice has two."""
-
-    path: str
-    module: nn.Module
-    wrapper: type[RotaryModule]
-    layout: Layout
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
     blocks: list[Block]  # Lowest first. A block with nothing to train is never active.
@@ -57,6 +48,7 @@ class Plan:
     packed: dict[nn.Parameter, str]
     throughout: list[nn.Parameter]
     dense: list[DenseTensor]
+    unadapted: dict[str, str]  # If adapters were asked for: why a packed matrix has none.
 
 
 def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
@@ -95,10 +87,13 @@ def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
                 f"{name} has shape {tuple(parameter.shape)}, over the limit of "
                 f"{MAX_MATRIX_WEIGHTS:,} weights in a packed matrix. Check the config, or skip it."
             )
+    packed = {p: name for p, name in names.items() if p not in reasons}
+    mounts, unadapted = with_adapters(mounts, packed) if settings.adapter_rank else (mounts, {})
     return Plan(
         blocks=blocks,
         mounts=mounts,
-        packed={p: name for p, name in names.items() if p not in reasons},
+        packed=packed,
+        unadapted=unadapted,
         throughout=[p for p in names if p in throughout and p.requires_grad],
         dense=[
             DenseTensor(name, p.nbytes, reasons[p]) for p, name in names.items() if p in reasons

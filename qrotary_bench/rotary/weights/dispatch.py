@@ -19,9 +19,13 @@ def frozen_linear(x: Tensor, weight: RotaryWeight, part: int, bias: Tensor | Non
     return compiled_op.multiply(x, weight.key, packed, shape, bias, frozen_op.compute_dtype(x))
 
 
-def _eager(x: Tensor, weight: RotaryWeight, part: int, bias: Tensor | None) -> Tensor:
+def frozen_matrix(weight: RotaryWeight, part: int) -> Matrix:
+    """That part, for one eager call."""
     scaling = weight.scaling[part]
     if scaling is not None:
         scaling.input.recording = torch.is_grad_enabled()
-    matrix = Matrix(weight.backend, weight.packed[part], weight.shapes[part], scaling)
-    return frozen_op.multiply(x, matrix, bias, frozen_op.compute_dtype(x))
+    return Matrix(weight.backend, weight.packed[part], weight.shapes[part], scaling)
+
+
+def _eager(x: Tensor, weight: RotaryWeight, part: int, bias: Tensor | None) -> Tensor:
+    return frozen_op.multiply(x, frozen_matrix(weight, part), bias, frozen_op.compute_dtype(x))

@@ -23,10 +23,11 @@ def multiply(x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype)
     """`F.linear` in `dtype`. Reshaping and casting happen inside, so autograd gets one node."""
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _FrozenLinear.apply(x, bias, weight, dtype)
-    return _forward(x, weight, bias, dtype)
+    return product(x, weight, bias, dtype)
 
 
-def _forward(x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def product(x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The same, outside autograd."""
     backend, packed, shape, scaling = weight
     *leading, features = x.shape
     if features != shape[1]:  # The kernels do not check bounds.
@@ -41,6 +42,15 @@ def _forward(x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype)
     return (out if len(leading) == 1 else out.view(*leading, shape[0])).detach()
 
 
+def input_grad(grad: Tensor, weight: Matrix) -> Tensor:
+    """For a 2-D `grad`."""
+    backend, packed, shape, scaling = weight
+    if not len(grad) or grad.is_meta:
+        return grad.new_empty(len(grad), shape[1])
+    with compat.without_autocast():
+        return backend.input_grad(grad, packed, shape, scaling)
+
+
 class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -48,7 +58,7 @@ class _FrozenLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.backend, packed, ctx.shape, ctx.scaling = weight
         ctx.save_for_backward(*packed)
-        return _forward(x, weight, bias, dtype)
+        return product(x, weight, bias, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -62,11 +72,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     shared_cast.forget()
     leading, rows, x_grad = grad.shape[:-1], as_matrix(grad), None
     needs_x, needs_bias = ctx.needs_input_grad[:2]
-    if needs_x and (0 in leading or grad.is_meta):
-        x_grad = grad.new_empty(*leading, inputs)
-    elif needs_x:
-        with compat.without_autocast():
-            x_grad = ctx.backend.input_grad(rows, packed, ctx.shape, ctx.scaling)
+    if needs_x:
+        x_grad = input_grad(rows, Matrix(ctx.backend, packed, ctx.shape, ctx.scaling))
         x_grad = x_grad if len(leading) == 1 else x_grad.view(*leading, inputs)
     return x_grad, rows.sum(0) if needs_bias else None, None, None
 

@@ -8,25 +8,38 @@ from torch import Tensor, nn
 
 from qrotary_bench.errors import UnavailableError
 from qrotary_bench.machine.host import release_freed_memory
+from qrotary_bench.rotary.layers.adapter import starting_down
 from qrotary_bench.rotary.layers.linear import linear_layout
 from qrotary_bench.rotary.plan.discovery import find_blocks
+from qrotary_bench.rotary.settings import ADAPTER_LR
 from qrotary_bench.training.methods.base import Baseline
 from qrotary_bench.training.tasks.base import Weights
 
+_RANK = 16
+
 
 class Lora(Baseline):
-    """PEFT's LoRA on all linear layers, with alpha twice the rank."""
+    """PEFT's LoRA on all linear layers, with alpha twice the rank.
 
-    lr = 5e-4
+    It starts from the adapters that ours start from, so that the two pair by seed.
+    """
+
+    lr = ADAPTER_LR
     libraries: tuple[str, ...] = ("peft",)
     options = ("lr", "rank")
+    follows = ("adapter_rank", "adapter_lr")
 
     def __init__(
-        self, weights: Weights, device: torch.device, dtype: torch.dtype, rank: int = 16
+        self,
+        weights: Weights,
+        device: torch.device,
+        dtype: torch.dtype,
+        rank: int | None = None,
+        seed: int = 0,
     ) -> None:
         from peft import LoraConfig, get_peft_model
 
-        self._weights, self._device, self._dtype = weights, device, dtype
+        self._weights, self._device, self._dtype, rank = weights, device, dtype, rank or _RANK
         self.model = model = weights.skeleton(device)
         layouts = {
             name: layout
@@ -49,6 +62,9 @@ class Lora(Baseline):
         )
         get_peft_model(model, config)  # In place.
         self._layers = {f"{name}.weight": model.get_submodule(name) for name in layouts}
+        for name, layer in self._layers.items():
+            start = starting_down(name, rank, layer.in_features, seed)
+            layer.lora_A["default"].weight.detach().copy_(start)
         self._own = dict(model.named_parameters())  # PEFT renames those of the adapted layers.
 
     def shipped(self, name: str) -> Tensor:

@@ -1,5 +1,6 @@
 """Rotation, as a `Method`."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -38,7 +39,7 @@ class RotaryMethod(Method):
         return self.driver.active()
 
     def passes(self, steps: int) -> int:
-        return self.driver.passes()
+        return self.driver.passes() if self.rotary.settings.rotates else steps
 
     def freeze_all(self) -> None:
         self.driver.freeze_all()
@@ -50,21 +51,28 @@ class RotaryMethod(Method):
         interval = self.rotary.settings.interval
         # The second step of a visit has the optimizer's state beside its activations.
         count = min(interval, 2)
-        for active in self.rotary.schedule.heaviest(at_least=steps // interval):
+        sets = self.rotary.schedule.heaviest(at_least=steps // interval)
+        if count == 1 and self.rotary.adapters.of:  # Their state outlives a visit of one step.
+            sets = [sets[0], *sets]
+        for active in sets:
             self.driver.jump(active, steps_left=count)
             yield count
 
     def fixed_position(self) -> None:
         # Near the top, so that it is quick, with a frozen block for backward to go through.
-        self.driver.jump((max(0, len(self.rotary.blocks) - 2),), steps_left=1)
+        active = (max(0, len(self.rotary.blocks) - 2),) if self.rotary.settings.rotates else ()
+        self.driver.jump(active, steps_left=1)
 
     def depths(self) -> list[list[str]]:
-        """As many blocks as are ever active, spread evenly; if those are few, in several sets."""
+        """As many blocks as are ever active, spread evenly; if those are few, in several sets.
+
+        If none ever is, one at a time: an adapter's gradient is a projection of its matrix's.
+        """
         schedule, names = self.rotary.schedule, {p: n for n, p in self.model.named_parameters()}
         sets = [position.active for position in schedule.positions()]
         room = max(sum(schedule.sizes[index] for index in active) for active in sets)
         stack = [index for index, block in enumerate(self.rotary.blocks) if block.module]
-        most = max(map(len, sets))
+        most = max(1, *map(len, sets))
         count, groups = min(len(stack), max(_LEAST_DEPTHS, most)), list[list[int]]()
         for index in (stack[int((i + 0.5) * len(stack) / count)] for i in range(count)):
             joined = [*groups[-1], index] if groups else []
@@ -98,7 +106,7 @@ class RotaryMethod(Method):
         weight = self._weights.get(name)
         if weight is None or weight.master or weight.backend.lossless:
             return True
-        return weight.survival[1] > 0
+        return weight.survival[1] > 0 or weight.parameter in self.rotary.adapters.of
 
     def unchanged(self, name: str) -> Tensor | None:
         return None if name in self._weights else self.shipped(name)
@@ -127,6 +135,8 @@ class RotaryMethod(Method):
             )
         if any(w.backend.calibrates and len(w.shapes) > 1 for w in self._weights.values()):
             notes.append("Experts and embeddings are rounded without calibration.")
+        for reason, count in collections.Counter(self.rotary.plan.unadapted.values()).items():
+            notes.append(f"No adapter is on {count} of the packed tensors: {reason}.")
         if (survival := self.driver.update_survival()) is not None:
             notes.append(f"With no master, {survival:.0%} of the update survived packing.")
         return [note for note in dict.fromkeys(notes) if note]
@@ -134,4 +144,5 @@ class RotaryMethod(Method):
     def details(self) -> dict[str, Any]:
         dense = [tensor._asdict() for tensor in self.rotary.plan.dense]
         matrices = [tensor for tensor in dense if tensor["reason"] != "not a matrix"]
-        return {"update_survival": self.driver.update_survival(), "dense_matrices": matrices}
+        details = {"update_survival": self.driver.update_survival(), "dense_matrices": matrices}
+        return {**details, "unadapted_matrices": self.rotary.plan.unadapted}

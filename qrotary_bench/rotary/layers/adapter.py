@@ -1,0 +1,74 @@
+"""A low-rank adapter, and the linear layer that has one."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qrotary_bench.backends.packed import Shape
+from qrotary_bench.machine import compat
+from qrotary_bench.rotary.layers.linear import RotaryLinear
+from qrotary_bench.rotary.layers.low_rank_op import SCALE, multiply_adapted
+from qrotary_bench.rotary.weights.dispatch import frozen_matrix
+from qrotary_bench.rotary.weights.frozen_op import compute_dtype
+
+
+class Adapter(nn.Module):
+    """Adds `SCALE * up @ down` to an (out, in) matrix. It starts as PEFT's LoRA does.
+
+    The start depends on the seed and the matrix's name alone, so every rank draws the same.
+    """
+
+    def __init__(self, name: str, shape: Shape, rank: int, seed: int, like: Tensor) -> None:
+        super().__init__()
+        dtype = torch.promote_types(like.dtype, torch.float32)  # 16 bits would lose the updates.
+        self.down = nn.Parameter(starting_down(name, rank, shape[1], seed).to(like.device, dtype))
+        self.up = nn.Parameter(self.down.new_zeros(shape[0], rank))
+
+    def extra_repr(self) -> str:
+        return f"rank={len(self.down)}"
+
+
+def starting_down(name: str, rank: int, inputs: int, seed: int) -> Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}:{name}".encode()))
+    values = torch.empty(rank, inputs, dtype=torch.float32, device="cpu")
+    return values.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+
+
+class AdaptedLinear(RotaryLinear):
+    """Computes as a plain `RotaryLinear` until its adapter is mounted."""
+
+    adapter: Adapter
+
+    def forward(self, input: Tensor) -> Tensor:
+        adapter: Any = self._modules.get("adapter")
+        if adapter is None:
+            return super().forward(input)
+        weight, dtype = self._weights["weight"], compute_dtype(input)
+        if weight.frozen and not compat.is_compiling():
+            matrix, bias = frozen_matrix(weight, 0), self._parameters.get("bias")
+            return multiply_adapted(input, matrix, bias, adapter.down, adapter.up, dtype)
+        # One cast for both products, or autocast would have each save a copy of its own.
+        x = input.reshape(-1, input.shape[-1]).to(dtype)
+        inner = (x @ adapter.down.to(dtype).t()) * SCALE
+        out = super().forward(x).addmm_(inner, adapter.up.to(dtype).t())
+        return out.view(*input.shape[:-1], self.out_features)
+
+    def shipped(self, attribute: str) -> Tensor:
+        values = super().shipped(attribute)
+        if attribute != "weight" or "adapter" not in self._modules:
+            return values
+        return self.merged(values, self.adapter.down, self.adapter.up)
+
+    def merged(self, values: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        """A new tensor, laid out as the stock module's weight."""
+        left, right = (
+            (down.t(), up.t()) if self._weights["weight"].layout.transposed else (up, down)
+        )
+        left, right = (factor.detach().to(values.device) for factor in (left, right))
+        with compat.without_autocast():
+            return torch.addmm(values.to(left.dtype), left, right, alpha=SCALE).to(values.dtype)
+
+    def _saves_input(self) -> bool:
+        return "adapter" in self._modules

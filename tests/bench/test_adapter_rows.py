@@ -1,0 +1,65 @@
+import pytest
+import torch
+from runs import prepared
+
+import qrotary_bench as qr
+from qrotary_bench.bench.methods import left_out, method_specs, rates
+from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.options import build
+
+ALONE = "dense:adapter_rank=16:active_blocks=0"
+
+
+def test_one_comparison_holds_rows_with_and_without(tmp_path, forked_workers):
+    pytest.importorskip("peft")
+    options = {"model": "tiny", "seq_len": 16, "device": "cpu", "interval": 1}
+    backends = ["int8", "int8:adapter-rank=2", ALONE]
+    report = qr.compare(
+        **options, backends=backends, baselines="lora", no_reference=True, steps=4,
+        eval_sequences=2, timing_runs=1, out=tmp_path,
+    )  # fmt: skip
+    rows, losses = report.summary.set_index("backend"), report.steps.groupby("backend")["loss"]
+    assert set(rows["status"]) == {"ok"} and rows["tokens_per_s"].notna().all()
+    assert list(losses.get_group(ALONE)) == pytest.approx(list(losses.get_group("lora")), rel=1e-5)
+    assert rows["export_loss"][ALONE] == pytest.approx(rows["export_loss"]["lora"], rel=1e-5)
+    assert rows["trained_fraction"][ALONE] == rows["trained_fraction"]["lora"]
+    assert rows["export_loss"]["int8"] != rows["export_loss"]["int8:adapter-rank=2"]
+    predicted = qr.estimate(**options, backends=backends).set_index("backend")
+    for spec in backends:
+        peaks = (table["peak_device_bytes"][spec] for table in (predicted, rows))
+        assert next(peaks) == pytest.approx(next(peaks), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("options", "ours", "loras", "idle"),
+    [
+        ({"lr": 1e-5}, (1e-5,), (5e-4,), 1),
+        ({"lr": "1e-5,1e-4"}, (1e-5, 1e-4), (1e-5, 1e-4, 5e-4), 0),
+        ({"active_blocks": 0}, (5e-4,), (5e-4,), 0),
+        ({"active_blocks": 0, "lr": "1e-3,2e-3"}, (1e-3, 2e-3), (1e-3, 2e-3), 0),
+        ({"active_blocks": 0, "lr": 1e-5, "adapter_lr": 2e-3}, (2e-3,), (2e-3,), 2),
+    ],
+    ids=str,
+)
+def test_lora_gets_our_adapters_rate(tmp_path, options, ours, loras, idle):
+    options = {**options, "model": "tiny", "adapter_rank": 4, "backends": "dense"}
+    options.update(baselines="lora", device="cpu")
+    inputs = prepared(tmp_path, **options)
+    methods = method_specs(inputs.settings, torch.device("cpu"), print)
+    assert [rates(method, inputs) for method in methods] == [ours, loras]
+    notes = [note for m in methods for note in left_out(m, build(CompareSettings, options))]
+    assert notes == ["It cannot take --lr."] * idle
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("int8:active_blocks=0", "Give an adapter_rank"),
+        ("int8:adapter_rank=2:active_blocks=2", "can only be 0"),
+        ("int8:adapter_rank=many", "whole number"),
+        ("int8:adapter_rank=2:rank=2", "int8 option"),
+    ],
+)
+def test_a_rows_options_are_checked_first(spec, message):
+    with pytest.raises(qr.InputError, match=message):
+        qr.compare(model="tiny", backends=spec)
