@@ -62,7 +62,7 @@ class Fused(Emulated):
 
 
 class FusedInt8(EmulatedInt8):
-    """oneDNN's integer GEMM, with a kernel on either side."""
+    """oneDNN's integer GEMM with a kernel on either side, or without VNNI a GEMM of our own."""
 
     name = "fused"
     stands_in_for_gpu = False
@@ -84,7 +84,7 @@ class FusedInt8(EmulatedInt8):
     def product(
         self, rounding: Int8Rounding, x: Tensor, before: Tensor, codes: Tensor, after: Tensor
     ) -> Tensor:
-        from qrotary_bench.kernels.cpu import int8_rows
+        from qrotary_bench.kernels.cpu import int8_avx2, int8_rows
 
         gemm = integer_gemm()
         # oneDNN misreads the strides of a matrix with one row or one column.
@@ -94,8 +94,11 @@ class FusedInt8(EmulatedInt8):
         largest = int8_rows.column_amax(x) * before
         wide = largest.topk(rounding.count(len(codes)), sorted=False).indices
         levels, steps = int8_rows.quantize_rows(x, before.index_fill(0, wide, 0.0), gemm.levels)
+        outliers = int8_rows.scaled_columns(x, wide, before)
+        if gemm.levels == int8_avx2.LEVELS and int8_avx2.serves(len(x), codes):
+            return int8_avx2.product(levels, steps, outliers, wide, codes, after)
         out = int8_rows.rescaled(gemm.multiply(levels, codes), steps, after)
-        return out.addmm_(int8_rows.scaled_columns(x, wide, before), codes[wide] * after)
+        return out.addmm_(outliers, codes[wide] * after)
 
 
 def _problem(device: torch.device) -> str | None:

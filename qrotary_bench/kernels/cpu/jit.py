@@ -26,12 +26,16 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def launch(*args: Any) -> None:
-        arrays = [a.detach().numpy() if isinstance(a, torch.Tensor) else a for a in args]
+        arrays = [_array(a) if isinstance(a, torch.Tensor) else a for a in args]
         _follow_torch()
         with _LAUNCH:
             compiled(*arrays)
 
     return launch
+
+
+def _array(tensor: torch.Tensor) -> Any:
+    return (tensor.detach() if tensor.requires_grad else tensor).numpy()
 
 
 def _follow_torch() -> None:

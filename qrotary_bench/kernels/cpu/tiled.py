@@ -15,11 +15,13 @@ Stored = Coded | Tensor
 
 # Below this many multiply-adds in a tile, setting up oneDNN costs more than it saves.
 _ONEDNN_WORK = 2**23
+# Smaller tiles would stay in a nearer cache, but lose more than that in launches.
+_TILE_ROWS = 640
 
 
 def linear(x: Tensor, matrix: Stored, bias: Tensor | None) -> Tensor:
     """`x @ matrix.T + bias` for a 2-D `x`."""
-    if _is_one_tile(matrix, x):
+    if _is_one_tile(matrix):
         return _linear(x, decode(matrix).to(x.dtype), bias)
     out = x.new_empty(len(x), matrix.shape[0])
     for rows, tile in _tiles(matrix, x):
@@ -34,7 +36,7 @@ def linear(x: Tensor, matrix: Stored, bias: Tensor | None) -> Tensor:
 
 def input_grad(grad: Tensor, matrix: Stored) -> Tensor:
     """`grad @ matrix` for a 2-D `grad`."""
-    if _is_one_tile(matrix, grad):
+    if _is_one_tile(matrix):
         return _linear(grad, decode(matrix).to(grad.dtype).t(), None)
     # Summing the tiles' shares in a 16-bit dtype would lose more than one whole matmul does.
     dtype = torch.promote_types(grad.dtype, torch.float32)
@@ -71,19 +73,14 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
-def _tile_rows(operand: Tensor) -> int:
-    """With few tokens the tile should stay in cache; with many, the matmul prefers a larger one."""
-    return 256 if operand.shape[0] < 256 else 640
-
-
-def _is_one_tile(matrix: Stored, operand: Tensor) -> bool:
+def _is_one_tile(matrix: Stored) -> bool:
     """On such a matrix, slicing and looping would cost as much as decoding."""
-    return matrix.shape[0] <= _tile_rows(operand)
+    return matrix.shape[0] <= _TILE_ROWS
 
 
 def _tiles(matrix: Stored, operand: Tensor) -> Iterator[tuple[slice, Tensor]]:
     rows, columns = matrix.shape
-    count = -(-rows // _tile_rows(operand))
+    count = -(-rows // _TILE_ROWS)
     height = min(rows, -(-rows // (count * 16)) * 16)  # Even tiles: a thin last one is slow.
     buffer = operand.new_empty(height, columns, dtype=torch.float32)
     for first in range(0, rows, height):
