@@ -77,6 +77,11 @@ def is_list(field: dataclasses.Field[Any]) -> bool:
     return typing.get_origin(field.type) is tuple
 
 
+def is_bare(field: dataclasses.Field[Any]) -> bool:
+    """Whether it is a switch that may also be given a text."""
+    return field.type == str | bool
+
+
 def build(cls: type[T], given: Mapping[str, Any], known: Iterable[str] = ()) -> T:
     """`cls` from arguments, over those of the TOML file that a `config` argument names.
 
@@ -129,6 +134,8 @@ def _item(field: dataclasses.Field[Any], value: Any) -> Any:
         if text.lower() not in ("true", "false"):
             raise InputError(f"{name} must be true or false, not {value!r}.")
         return text.lower() == "true"
+    if is_bare(field) and isinstance(value, bool | str):
+        return value if value != "" else True  # Not stripped: a pattern's spaces count.
     if kind is str:
         if not isinstance(value, str | os.PathLike) and type(value).__module__ != "torch":
             raise InputError(f"{name} takes a name or a path, not {type(value).__name__}.")

@@ -31,6 +31,13 @@ def parse_size(text: str) -> int:
     )
 
 
+def as_markdown(text: object) -> str:
+    """One line, in which nothing is markup."""
+    # An underscore inside a word is not markup, and names are full of them.
+    plain = re.sub(r"[\\`*\[\]|~$!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
+    return plain.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
 def printable(text: object) -> str:
     """One line, with no control characters for a terminal to obey."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", " ", str(text))

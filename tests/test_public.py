@@ -45,17 +45,17 @@ DATA += " no_chat_template"
 STEP = f"{MODEL} {ROTATION} engine batch_size grad_accum optimizer checkpointing device"
 STEP += " compute_dtype"
 RUN = f"{STEP} {DATA} steps time_budget lr seeds seed eval_data eval_sequences master_dir"
-RUN += " timeout out compile dry_run json quiet"
+RUN += " timeout out compile dry_run json quiet exact_match general_data"
 FLAGS = {
     "backends": "json",
     "compare": f"{RUN} backends no_reference baselines timing_runs devices python "
-    "tolerance no_turns",
+    "tolerance no_turns forgetting",
     "data": f"{MODEL} {DATA} json",
     "estimate": f"{STEP} backends json",
     "pick": f"{STEP} backends memory prefer report json",
     "report": "out against tolerance",
     "train": f"{RUN} backend epochs warmup_steps schedule clip weight_decay eval_every save_every "
-    "keep resume export_dtype accept_changed_data",
+    "keep resume export_dtype accept_changed_data samples",
 }
 
 

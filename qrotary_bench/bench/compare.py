@@ -25,6 +25,7 @@ from qrotary_bench.reports.results_folder import (
     default_folder,
     store_tolerance,
 )
+from qrotary_bench.training.checks.plan import CheckPlan, plan_checks
 from qrotary_bench.training.inputs import PreparedInputs, prepare
 from qrotary_bench.training.methods.registry import MethodSpec
 
@@ -50,13 +51,13 @@ def compare(**options: Any) -> Report | pd.DataFrame:
 
 def run_comparison(given: CompareSettings, listener: ProgressListener) -> tuple[Report, bool]:
     """The report, and whether every run that was asked for finished."""
-    with _prepared(given, listener) as (inputs, methods, scratch):
+    with _prepared(given, listener) as (inputs, methods, scratch, checks):
         out = Path(given.out).expanduser() if given.out else default_folder(inputs.shared)
         with held(out):
             folder = ResultsFolder(out, inputs.shared)
             notes = {method: left_out(method, given) for method in methods}
             try:
-                finished = Comparison(inputs, scratch, folder, notes, listener).run()
+                finished = Comparison(inputs, scratch, folder, notes, listener, checks).run()
             finally:
                 if folder.records:
                     store_tolerance(out, given.tolerance)
@@ -67,7 +68,7 @@ def run_comparison(given: CompareSettings, listener: ProgressListener) -> tuple[
 
 def list_runs(given: CompareSettings, listener: ProgressListener) -> pd.DataFrame:
     """After a sweep, a run's rate is the best of it, and so is not known yet."""
-    with _prepared(given, listener) as (inputs, methods, _):
+    with _prepared(given, listener) as (inputs, methods, _, _):
         settings, rows = inputs.settings, []
         if given.out and record_paths(Path(given.out).expanduser()):
             listener.say(f"The list includes any runs that {given.out} holds, and would keep.")
@@ -98,7 +99,7 @@ def list_runs(given: CompareSettings, listener: ProgressListener) -> pd.DataFram
 @contextlib.contextmanager
 def _prepared(
     given: CompareSettings, listener: ProgressListener
-) -> Iterator[tuple[PreparedInputs[CompareSettings], list[MethodSpec], Path]]:
+) -> Iterator[tuple[PreparedInputs[CompareSettings], list[MethodSpec], Path, CheckPlan | None]]:
     """Everything checked, and the scratch folder."""
     checked_tolerance(given.tolerance)
     settings, placement = with_devices(given)
@@ -109,4 +110,7 @@ def _prepared(
         earlier = read_records(Path(given.out).expanduser()) if given.out else []
         inputs = prepare(settings, placement, scratch, earlier=earlier[0] if earlier else None)
         inputs.announce(listener.say)
-        yield inputs, methods, scratch
+        forgetting, checks = given.forgetting or bool(given.general_data), None
+        if forgetting or given.exact_match:
+            checks = plan_checks(inputs, scratch, listener.say, forgetting)
+        yield inputs, methods, scratch, checks

@@ -20,6 +20,8 @@ from qrotary_bench.bench.turns import Turns
 from qrotary_bench.progress import ProgressListener, Tally
 from qrotary_bench.reports.records import REFERENCE, Record, best_rate, new_record
 from qrotary_bench.reports.results_folder import ResultsFolder
+from qrotary_bench.training.checks.plan import CheckPlan
+from qrotary_bench.training.checks.scoring import scored
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.methods.registry import MethodSpec
 
@@ -33,6 +35,7 @@ class Comparison:
     folder: ResultsFolder
     methods: Mapping[MethodSpec, list[str]]  # Each with the notes for its records.
     listener: ProgressListener
+    checks: CheckPlan | None = None
 
     def __post_init__(self) -> None:
         self._settings = settings = self.inputs.settings
@@ -46,6 +49,7 @@ class Comparison:
     def run(self) -> bool:
         """Sweep on the first seed, then the other seeds at each row's best rate, then timing."""
         settings, methods = self._settings, list(self.methods)
+        self._set_unchecked_runs_aside()
         self._set_stale_runs_aside()
         first = sweep(methods, self.inputs)
         self._expect(first)
@@ -58,6 +62,22 @@ class Comparison:
             for method, records in self._runs.items()
             for r in records
         )
+
+    def _set_unchecked_runs_aside(self) -> None:
+        """A run keeps no weights, so only making it again gives the figures that it lacks."""
+        asked = {(method.label, seed) for method in self.methods for seed in self._settings.seeds}
+        runs = [
+            record
+            for record in self.folder.records
+            if record["status"] == "ok" and (record["label"], record["seed"]) in asked
+            if self.checks and self.checks.lacking(record)
+        ]
+        if runs:
+            labels = ", ".join(dict.fromkeys(record["label"] for record in runs))
+            self.listener.say(
+                f"The runs of {labels} lack the exact match or the forgetting that is asked for, "
+                f"so they are made again. Old runs are in {self.folder.set_aside(runs)}."
+            )
 
     def _set_stale_runs_aside(self) -> None:
         asked, say = {method.label for method in self.methods}, self.listener.say
@@ -135,6 +155,9 @@ class Comparison:
         record.update(code=self._code[run.method], notes=record["notes"] + self.methods[run.method])
         record["own_interpreter"] = run.method.label in self._pythons
         with self._lock:
+            if self.checks and (outputs := record.pop("check_outputs", None)):
+                figures, record["checks"] = scored(self.checks, *outputs)
+                record["metrics"].update(figures)
             self.folder.save(record)
         if record["status"] != "ok":
             self.listener.say(f"{run.method.label}: {record['status']}. {record['detail']}")
@@ -172,6 +195,7 @@ class Comparison:
                 seed=run.seed,
                 lr=run.lr,
                 scratch=str(self.scratch),
+                checks=self.checks.work if self.checks else (),
                 validate=len(rates(method, self.inputs)) > 1,
                 twin=self._has_twin(run),
                 **fields,

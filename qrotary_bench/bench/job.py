@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
+from typing import Any
 
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.options import build
@@ -17,6 +19,7 @@ class Job:
     seed: int
     lr: float
     scratch: str
+    checks: Sequence[Any] = ()  # The fields of their `Work`, if any are asked for.
     validate: bool = False
     probe: bool = False  # Also time one fixed step, to show how the machine drifts.
     only_timing: bool = False  # Do nothing but that.

@@ -24,6 +24,7 @@ from qrotary_bench.machine.devices import Placement
 from qrotary_bench.machine.environment import hardware
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.memory.peak import compiled_memory_note, full_batches, measure_memory
+from qrotary_bench.training.checks.outputs import Examiner, Work
 from qrotary_bench.training.loop import History
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
@@ -61,6 +62,8 @@ class MeasuredRun:
         self._train()
         self._wait(MEASURING, 0)
         self._after_training(errors)
+        if self.job.checks:
+            self._check()
         if self.job.probe:
             self.probe_speed()
         self._measure_memory()
@@ -138,6 +141,16 @@ class MeasuredRun:
             raise NonFiniteError(
                 f"The held-out loss rose from {before:.3g} to {after:.3g}. Lower --lr."
             )
+
+    def _check(self) -> None:
+        """The parent scores these, as it has the tokenizer."""
+        job, run = self.job, self.training
+        progress = self._progress("checking", 0.82)
+        examiner = Examiner(Work(*job.checks), job.settings, self._placement, progress)
+        self.result["check_outputs"] = [
+            examiner.outputs(run.task, run.task.weights.read, References(job, run.device).get),
+            examiner.outputs(run.task, run.method.shipped),
+        ]
 
     def _measure_memory(self) -> None:
         step, compiled = self.training.step, self.job.settings.compile

@@ -22,6 +22,9 @@ class CompareSettings(RunSettings):
     tolerance: float = option(
         TOLERANCE, "Losses within this share of dense's gain are equivalent.", recorded=False
     )
+    forgetting: bool = option(
+        False, "Report the rise in loss on general text. --general-data implies it.", recorded=False
+    )
     no_turns: bool = option(
         False, "Make the runs one after another, and not a step each in turn.", recorded=False
     )

@@ -6,11 +6,11 @@ import click
 
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.cli import terminal
-from qrotary_bench.cli.flags import built, json_flag, quiet_flag, settings_flags
+from qrotary_bench.cli.flags import SettingsCommand, built, json_flag, quiet_flag, settings_flags
 from qrotary_bench.cli.progress_bar import ProgressBar
 
 
-@click.command()
+@click.command(cls=SettingsCommand)
 @settings_flags(CompareSettings)
 @json_flag
 @quiet_flag

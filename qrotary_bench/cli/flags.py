@@ -8,11 +8,13 @@ import click
 
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.finetune.settings import TrainSettings
-from qrotary_bench.options import build, flag, is_list, item_type
+from qrotary_bench.options import build, flag, is_bare, is_list, item_type
 from qrotary_bench.planning.settings import PickSettings
 
 T = TypeVar("T")
 Command = Callable[..., Any]
+
+_BARE = "[REGEX]"
 
 # One config file may serve every command.
 CONFIG_KEYS = [
@@ -23,6 +25,21 @@ CONFIG_KEYS = [
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 quiet_flag = click.option("--quiet", is_flag=True, help="Leave out the progress. Notes remain.")
+
+
+class SettingsCommand(click.Command):
+    """Gives an empty value to a flag that may stand bare, and does.
+
+    click's own optional values cannot begin with a dash, and patterns for numbers do.
+    """
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        bare = [name for option in self.params if option.metavar == _BARE for name in option.opts]
+        words = []
+        for word, following in zip(args, [*args[1:], "--"], strict=False):
+            alone = following.startswith("--") or following in ctx.help_option_names
+            words += [word, ""] if word in bare and alone else [word]
+        return super().parse_args(ctx, words)
 
 
 def settings_flags(cls: Any) -> Callable[[Command], Command]:
@@ -51,6 +68,8 @@ def _details(field: dataclasses.Field[Any]) -> dict[str, Any]:
     kind, help, default = item_type(field), field.metadata["help"], field.default
     if kind is bool:
         return {"is_flag": True, "default": None, "help": help}
+    if is_bare(field):
+        return {"metavar": _BARE, "help": help}
     if default not in (None, ()):
         help += (
             f" Default: {','.join(map(str, default)) if isinstance(default, tuple) else default}."

@@ -6,13 +6,16 @@ from typing import Any
 import click
 
 from qrotary_bench.cli import terminal
-from qrotary_bench.cli.flags import built, json_flag, quiet_flag, settings_flags
+from qrotary_bench.cli.flags import SettingsCommand, built, json_flag, quiet_flag, settings_flags
 from qrotary_bench.cli.progress_bar import ProgressBar
 from qrotary_bench.errors import FailedError, out_of_memory
 from qrotary_bench.finetune.settings import TrainSettings
+from qrotary_bench.reports import checks
+
+_SHOWN_CHARACTERS = 400
 
 
-@click.command()
+@click.command(cls=SettingsCommand)
 @settings_flags(TrainSettings)
 @json_flag
 @quiet_flag
@@ -44,11 +47,25 @@ def _show(folder: Path, record: dict[str, Any], as_json: bool) -> None:
     before, after = (record["metrics"][name] for name in ("initial_loss", "export_loss"))
     advice = "" if after < before else " It did not fall: try another --lr."
     verdict = f"Held-out loss went from {before:.4f} to {after:.4f}.{advice}"
+    findings, notes = checks.findings(record), record["notes"] + checks.check_notes(record)
     if as_json:
         summary = {key: record[key] for key in ("backend", "engine")} | record["metrics"]
-        parts = {"verdict": verdict, "caveats": record["notes"], "directory": str(folder.parent)}
+        parts = {"verdict": " ".join([verdict, *findings]), "caveats": notes}
+        parts.update(samples=checks.samples(record), directory=str(folder.parent))
         return terminal.show_json({"summary": [summary], **parts, "model": str(folder)})
-    for note in record["notes"]:
+    for sample in checks.samples(record):
+        for title, text in checks.sample_texts(sample).items():
+            terminal.say(f"{title + ':':<11}{_on_one_line(text)}")
+        terminal.say("")
+    for note in notes:
         terminal.say(f"- {note}", "dim")
-    terminal.say(verdict, "bold")
+    for sentence in (verdict, *findings):
+        terminal.say(sentence, "bold")
     terminal.say(f"The model is in {folder}")
+
+
+def _on_one_line(text: str) -> str:
+    """The middle of a long text goes: a question and a result both stand at the end."""
+    half = _SHOWN_CHARACTERS // 2
+    short = f"{text[:half]} [...] {text[-half:]}" if len(text) > _SHOWN_CHARACTERS + 20 else text
+    return short.replace("\n", "\\n")

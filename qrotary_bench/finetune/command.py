@@ -1,17 +1,20 @@
 """`train` from its settings to its record: the checks, then a new or a resumed fine-tune."""
 
 import dataclasses
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.errors import FailedError, InputError, NonFiniteError
 from qrotary_bench.files import slug
+from qrotary_bench.finetune.checking import Checking
 from qrotary_bench.finetune.continuing import StoredRun, with_stored_defaults
 from qrotary_bench.finetune.fine_tune import FineTune
 from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.machine.disk import lack_of_room, scratch_folder, scratch_root
+from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.machine.ranks import LostRankError, Ranks, joined, own_device
 from qrotary_bench.models.files.weight_files import SourceChangedError
 from qrotary_bench.options import flag
@@ -45,7 +48,13 @@ def run_training(
             stored = StoredRun.find(folder, settings, listener.say)
             settings = with_stored_defaults(settings, stored.facts)
             inputs = prepare(settings, placement, scratch, epochs, ranks.count, stored.facts)
-            record = _run(_settled(inputs, ranks), stored, scratch, listener)
+            inputs = _settled(inputs, ranks)
+            checking = Checking(inputs, scratch, listener)
+            record = _run(inputs, stored, scratch, listener, checking)
+            if record and ranks.rank == 0:
+                gc.collect()  # The trained model goes, and the checks take its place.
+                release_freed_memory()
+                record = checking.completed(record, folder)
     return (folder.model, record) if record and folder.ranks.rank == 0 else None
 
 
@@ -57,7 +66,9 @@ def list_run(settings: TrainSettings, listener: ProgressListener) -> "pd.DataFra
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
         inputs = prepare(*placed(_unfolded(settings)), scratch, epochs)
+        checking = Checking(inputs, scratch, listener)
     inputs.announce(listener.say)
+    checking.announce()
     _warn_of_idle_options(_unfolded(settings), listener)
     settings = inputs.settings
     build_backend(settings.backend, settings.engine)  # `all` is no name here.
@@ -98,6 +109,7 @@ def _run(
     stored: StoredRun,
     scratch: Path,
     listener: ProgressListener,
+    checking: Checking,
 ) -> dict[str, Any] | None:
     folder, checkpoints = stored.folder, stored.checkpoints
     if record := stored.finished(inputs, scratch):
@@ -105,6 +117,7 @@ def _run(
         return record
     start = stored.start(inputs, scratch)
     _announce(inputs, folder, listener, fresh=start is None)
+    checking.announce()
     listener.progress(0, 1, "loading")
     run = FineTune(inputs, folder.ranks, checkpoints, listener)
     if start:

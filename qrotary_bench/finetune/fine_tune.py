@@ -95,7 +95,7 @@ class FineTune:
                 writer.close()
 
     def finish(self, folder: RunFolder) -> dict[str, Any]:
-        """The model comes last, so a folder that has one has everything."""
+        """The model comes last, so a folder that has one lacks at most the checks."""
         self._listener.progress(1, 1, "exporting")
         self.method.freeze_all()
         self.run.tidy()

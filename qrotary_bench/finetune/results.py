@@ -70,15 +70,27 @@ def write_results(
     for batch in heldout:
         labels = torch.full_like(batch.ids[0], -100).index_put_((batch.places + 1,), batch.targets)
         lines.append(json.dumps({"input_ids": batch.ids[0].tolist(), "labels": labels.tolist()}))
-    summary = {key: record[key] for key in ("backend", "engine")} | record["metrics"]
     files = {  # The record is first, as it marks the others as ours.
-        "run.json": json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1).encode(),
+        "run.json": record_bytes(record),
         "heldout.jsonl": "".join(f"{line}\n" for line in lines).encode(),
         "steps.csv": csv_bytes(pd.DataFrame(map(_step_row, steps))),
-        "summary.csv": csv_bytes(pd.DataFrame([summary])),
+        "summary.csv": summary_bytes(record),
     }
     for name, content in files.items():
         write_whole(folder / name, content)
+
+
+def record_bytes(record: dict[str, Any]) -> bytes:
+    return json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1).encode()
+
+
+def summary_bytes(record: dict[str, Any]) -> bytes:
+    import pandas as pd
+
+    from qrotary_bench.reports.sheets import csv_bytes
+
+    summary = {key: record[key] for key in ("backend", "engine")} | record["metrics"]
+    return csv_bytes(pd.DataFrame([summary]))
 
 
 def _step_row(step: dict[str, Any]) -> dict[str, Any]:

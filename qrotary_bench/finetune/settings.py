@@ -6,6 +6,8 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.options import option
 from qrotary_bench.training.settings import SCHEDULES, RunSettings
 
+DEFAULT_SAMPLES = 3
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainSettings(RunSettings):
@@ -20,6 +22,12 @@ class TrainSettings(RunSettings):
     weight_decay: float = option(0.0, "AdamW's, on matrices only.", minimum=0)
     eval_every: int | None = option(
         None, "Steps between evaluations. Default: only at the ends.", recorded=False
+    )
+    samples: int | None = option(
+        None,
+        f"Held-out prompts to answer before and after; 0 for none. Default: {DEFAULT_SAMPLES}.",
+        minimum=0,
+        recorded=False,
     )
     save_every: int | None = option(
         None, "Steps between checkpoints. Default: ten minutes' worth.", recorded=False

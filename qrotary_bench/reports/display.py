@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from qrotary_bench.options import flags
+from qrotary_bench.reports.checks import asked_checks, check_options
 from qrotary_bench.reports.records import TOLERANCE, Record, says_emulated
 from qrotary_bench.units import printable, size
 
@@ -16,6 +17,11 @@ _DEFAULTS = [
     *[("order", "shuffled"), ("churn", 1.0), ("master", "auto"), ("embeddings", "dense")],
     *[("active_precision", "full"), ("seq_len", 128), ("batch_size", 2), ("eval_sequences", 12)],
 ]
+_IF_ASKED = {
+    "Match before": ("initial_exact_match", ".0%", ".0%"),
+    "Exact match": ("exact_match", ".0%", ".0%"),
+    "Forgetting": ("forgetting", "+.4f", ""),
+}
 
 
 class Cell(NamedTuple):
@@ -67,6 +73,7 @@ def command(
     values["seeds"] = list(dict.fromkeys(record["seed"] for record in records))
     values["backends"] = values["backends"] or ""
     values["revision"] = records[0]["model"].get("commit")
+    values.update(check_options(records[0]), forgetting="forgetting" in asked_checks(records[:1]))
     values["tolerance"] = None if tolerance == TOLERANCE else tolerance
     values = {k: v for k, v in {**values, **(changes or {})}.items() if (k, v) not in _DEFAULTS}
     return printable(" ".join(["qrotary-bench compare", *flags(values)]))
@@ -102,4 +109,5 @@ def _cells(row: dict[Any, Any]) -> dict[str, Cell]:
         "Loss outcome": Cell(row["loss_outcome"] if pd.notna(row["loss_outcome"]) else ""),
         "Gradient error": cell("gradient_error", ".2g", ".2g"),
         "KL": cell("kl", ".4f"),
+        **{title: cell(*how) for title, how in _IF_ASKED.items() if how[0] in row},
     }

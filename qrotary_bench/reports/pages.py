@@ -1,7 +1,6 @@
 """The report as Markdown and as one self-contained HTML page."""
 
 import base64
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from qrotary_bench.reports.records import Record
 from qrotary_bench.reports.rows import SummaryRow
 from qrotary_bench.reports.tables import hardware_name
 from qrotary_bench.reports.verdict.wording import Verdict
-from qrotary_bench.units import printable
+from qrotary_bench.units import as_markdown, printable
 
 
 def render(
@@ -98,8 +97,4 @@ class _Code(str):
 
 
 def _as_markdown(value: Any) -> str:
-    if isinstance(value, _Code):
-        return printable(value)
-    # An underscore inside a word is not markup, and names are full of them.
-    text = re.sub(r"[\\`*\[\]|~$!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(value))
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return printable(value) if isinstance(value, _Code) else as_markdown(value)

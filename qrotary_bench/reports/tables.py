@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from qrotary_bench.reports.checks import CHECK_FIGURES, asked_checks, measured_alike, row_notes
 from qrotary_bench.reports.columns import COMPONENTS, FIGURES, MEASURED
 from qrotary_bench.reports.records import Record
 from qrotary_bench.reports.rows import SummaryRow
@@ -13,8 +14,11 @@ from qrotary_bench.reports.rows import SummaryRow
 def summary_table(rows: Sequence[SummaryRow], judged: bool) -> pd.DataFrame:
     """Unless the comparison has a tolerance and so is `judged`, `loss_outcome` is empty."""
     columns = ["backend", "engine", "status", "detail", *FIGURES, "loss_outcome", "hardware"]
-    table = pd.DataFrame([_summary(row, rows, judged) for row in rows], columns=columns)
-    return table.astype(dict.fromkeys(FIGURES, float))
+    checks = asked_checks([record for row in rows for record in row.chosen])
+    added = [figure for name in checks for figure in CHECK_FIGURES[name]]
+    values = [_with_checks(_summary(row, rows, judged), row, checks) for row in rows]
+    table = pd.DataFrame(values, columns=[*columns, *added])
+    return table.astype(dict.fromkeys([*FIGURES, *added], float))
 
 
 def record_table(records: Sequence[Record], part: str) -> pd.DataFrame:
@@ -69,6 +73,15 @@ def _summary(row: SummaryRow, rows: Sequence[SummaryRow], judged: bool) -> dict[
     notes = [note for record in row.chosen[:1] for note in record["notes"]]
     notes += _compile_note(values["compile_seconds"], first)
     return {**values, "detail": " ".join(notes + _reasons(values, row, reference))}
+
+
+def _with_checks(values: dict[str, Any], row: SummaryRow, checks: list[str]) -> dict[str, Any]:
+    if row.failure:
+        return values
+    alike = [name for name in checks if measured_alike(row.chosen, name)]
+    figures = {figure: row.metric(figure) for name in alike for figure in CHECK_FIGURES[name]}
+    detail = " ".join(filter(None, [values["detail"], *row_notes(row.chosen, checks)]))
+    return {**values, **figures, "detail": detail}
 
 
 def _compile_note(seconds: float | None, record: Record) -> list[str]:

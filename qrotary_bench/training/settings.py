@@ -65,6 +65,15 @@ class RunSettings(StepSettings, DataSettings):
     compile: bool = option(False, "Compile each block with torch.compile, in baselines too.")
     eval_data: str | None = option(None, "Held-out data. Default: set apart from --data.")
     eval_sequences: int = option(12, "Held-out sequences.")
+    exact_match: str | bool = option(
+        False,
+        "Report the share of held-out answers that greedy decoding gets right. With a regular "
+        "expression, its last match (or that match's first group) is the answer.",
+        recorded=False,
+    )
+    general_data: str | None = option(
+        None, "Text to measure forgetting on. Default: Python's help topics.", recorded=False
+    )
     master_dir: str | None = option(
         None, "The folder for disk masters and other scratch files.", recorded=False
     )

@@ -10,5 +10,5 @@ def command(cli):
     hf_config(vocab_size=257, attention_dropout=0.1).save_pretrained("base")
     rows = "".join(f"{n}+{n},{'#' * (n % 9)}{2 * n}\n" for n in range(60))
     Path("rows.csv").write_text(f"prompt,answer\n{rows}")
-    words = "train --model base/config.json --data rows.csv --seq-len 24 --device cpu --lr 3e-3"
-    return [*words.split(), "--interval", "3"]
+    words = "train --samples 0 --model base/config.json --data rows.csv --seq-len 24 --device cpu"
+    return [*words.split(), "--lr", "3e-3", "--interval", "3"]

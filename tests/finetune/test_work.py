@@ -35,7 +35,7 @@ def chat(cli):
     rows = ({"messages": [user(f"{n}?"), assistant(f"{n}!")]} for n in range(20))
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     words = "train --model base --data rows.jsonl --seq-len 40 --backend fp16 --out out --resume"
-    return [*words.split(), "--device", "cpu"]
+    return [*words.split(), "--device", "cpu", "--samples", "0"]
 
 
 @pytest.mark.parametrize(
