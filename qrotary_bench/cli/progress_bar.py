@@ -77,7 +77,7 @@ class ProgressBar:
         if (
             self._first is None
             or now - self._first[0] < _SETTLING_SECONDS
-            or done <= self._first[1]
+            or not self._first[1] < done < total
         ):
             return ""
         seconds = (now - self._first[0]) * (total - done) / (done - self._first[1])

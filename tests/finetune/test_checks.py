@@ -123,7 +123,7 @@ def test_a_finished_run_gets_what_it_lacks_and_its_card_makes_it_again(train, cl
 
 
 def test_texts_stay_text(train):
-    text = "\x1b[2J[red]\n````\n# <b>"
+    text = "\x1b[2J[red]  \n````\n# <b>"
     Path("rows.csv").write_text("text\n" + "".join(f'"{text}{n}"\n' for n in range(30)))
     Path("general.csv").write_text("prompt,answer\nTide?,Twice a day.\n")
     options = ["--text-column", "text", "--general-data", "general.csv", "--samples", 1]
