@@ -145,7 +145,7 @@ def test_a_large_corpus_is_read_only_as_far_as_the_run_needs(cli):
     with Path("a.txt").open("w") as file:
         file.writelines(f"Line {number} of many.\n" for number in range(100_000))
         file.truncate(10**9)  # Zero bytes, which would be refused.
-    words = "train --model tiny --data a.txt --seq-len 16 --steps 4 --backend dense"
+    words = "train --model tiny --data a.txt --seq-len 16 --steps 4 --backend dense --samples 0"
     status, _, err = cli(*words.split())
     assert status == 0 and "Read the first 65," in err
 

@@ -39,7 +39,7 @@ def test_a_dry_run_lists_the_runs_and_json_then_gives_their_results(cli, monkeyp
 
 
 def test_train_takes_them_too(cli, monkeypatch):
-    command = ["train", *QUICK, "--backend", "fp16", "--json"]
+    command = ["train", *QUICK, "--backend", "fp16", "--samples", 0, "--json"]
     (run,) = json.loads(cli(*command, "--dry-run", "--quiet")[1])["runs"]
     assert (run["backend"], run["steps"]) == ("fp16", 4) and not list(Path().iterdir())
     monkeypatch.setenv("FORCE_COLOR", "1")

@@ -223,7 +223,7 @@ def test_a_guessed_encoding_is_named_before_training_and_in_the_record(cli):
     words = (
         "--model tiny --data clean.csv --eval-data windows.csv --steps 4 --backend dense --out a"
     )
-    assert "guessed as cp1252" in cli("train", *words.split())[2]
+    assert "guessed as cp1252" in cli("train", *words.split(), "--samples", 0)[2]
     assert json.loads(Path("a/run.json").read_text())["data"]["guessed_encodings"] == ["cp1252"]
 
 

@@ -105,7 +105,7 @@ def test_our_own_output_is_never_data(out, cli):
     Path("a.txt").write_text(" ".join(map(str, range(99))))
     command = ["--model", "tiny", "--data", ".", "--seq-len", 16]
     before = json.loads(cli("data", *command, "--json")[1])
-    command += ["--steps", 1, "--backend", "dense", "--out", out, "--resume"]
+    command += ["--steps", 1, "--backend", "dense", "--samples", 0, "--out", out, "--resume"]
     assert cli("train", *command)[0] == 0
     shutil.copytree(Path(__file__).parents[1] / "reports/format-1", "compared")
     qr.load_report("compared").save("merged")

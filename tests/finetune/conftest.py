@@ -10,5 +10,7 @@ def command(cli):
     hf_config(vocab_size=257, attention_dropout=0.1).save_pretrained("base")
     rows = "".join(f"{n}+{n},{'#' * (n % 9)}{2 * n}\n" for n in range(60))
     Path("rows.csv").write_text(f"prompt,answer\n{rows}")
-    words = "train --samples 0 --model base/config.json --data rows.csv --seq-len 24 --device cpu"
-    return [*words.split(), "--lr", "3e-3", "--interval", "3"]
+    Path("general.txt").write_text("One sequence.")
+    words = "train --samples 0 --general-data general.txt"  # So that the checks take no time.
+    words += " --model base/config.json --data rows.csv --seq-len 24 --device cpu --lr 3e-3"
+    return [*words.split(), "--interval", "3"]

@@ -87,7 +87,7 @@ def test_it_is_adamw_with_a_schedule_clipping_and_decay(cli, command, tmp_path):
 
 
 def test_it_reaches_the_loss_that_compare_reported(cli, command, forked_workers):
-    shared = [*command[3:], "--steps", 9, "--seed", 3]
+    shared = [*command[5:], "--steps", 9, "--seed", 3]
     alone = ["--backends", "bnb-blockwise", "--no-reference", "--timing-runs", 1]
     assert cli("compare", *shared, *alone, "--out", "a")[0] == 0
     assert cli("train", *shared, "--eval-every", 2, "--out", "b")[0] == 0

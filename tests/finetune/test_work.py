@@ -68,7 +68,7 @@ def test_every_row_that_is_not_held_out_is_trained_on(cli, command, monkeypatch)
     drawn, rows = [], Sequences.rows
     monkeypatch.setattr(Sequences, "rows", lambda *args: drawn.extend(rows(*args)) or rows(*args))
     assert cli(*command, "--backend", "dense", "--out", "out")[0] == 0
-    assert len({row.tobytes() for row in drawn}) == 60
+    assert len({row.tobytes() for row in drawn}) == 60 + 1  # With the general text.
 
 
 def test_a_finished_run_takes_more_epochs(cli, command):
