@@ -56,6 +56,8 @@ def _command(record: Mapping[str, Any]) -> str:
     values["samples"] = None if count == DEFAULT_SAMPLES else count
     if record.get("epochs"):  # They read all the data, and the same number of steps may not.
         values.update(epochs=record["epochs"], steps=None)
+    if values.get("active_blocks") == 0:  # Nothing rotates, so `train` would warn of it.
+        values["interval"] = None
     chosen = {"model": values["model"]}
     for field in dataclasses.fields(TrainSettings):
         value = values.get(field.name)
