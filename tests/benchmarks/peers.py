@@ -1,4 +1,4 @@
-"""Rotation beside full AdamW, LoRA, QLoRA and BAdam. Usage: peers.py [FOLDER]
+"""Rotation and adapters beside full AdamW, LoRA, QLoRA and BAdam. Usage: peers.py [FOLDER]
 
 Every method has a process of its own, so its memory is its own. The processes take turns, a step
 at a time and evenly spread, so the machine's drift over minutes falls on all of them alike.
@@ -24,28 +24,31 @@ from qrotary_bench.training.inputs import prepare
 from qrotary_bench.training.loop import History
 from qrotary_bench.training.methods.registry import MethodSpec
 
-SETTINGS = CompareSettings(batch_size=2, seq_len=256, active_blocks=3, interval=5, steps=150)
+SETTINGS = CompareSettings(batch_size=2, seq_len=256, active_blocks=3, interval=2, steps=60)
+ALONE = {"adapter_rank": 16, "active_blocks": 0}
 # (label, spec, is a baseline, steps, changed settings). A rotation takes one whole pass.
-SHARED = [
-    ("dense", "dense", False, 50, {}),
-    ("bnb-blockwise", "bnb-blockwise", False, 50, {}),
-    ("full AdamW", "full", True, 8, {}),
-    ("LoRA, rank 16", "lora", True, 8, {}),
-    ("QLoRA, rank 16", "qlora", True, 8, {}),
+METHODS = [
+    ("LoRA", "lora", True, 12, {}),
+    ("QLoRA", "qlora", True, 12, {}),
+    ("full AdamW", "full", True, 6, {}),
+    ("rotation, bnb-blockwise", "bnb-blockwise", False, 20, {}),
+    ("rotation and adapters, int8", "int8", False, 20, {"adapter_rank": 16}),
+    ("adapters, bnb-blockwise", "bnb-blockwise", False, 12, ALONE),
+    ("adapters, int8", "int8", False, 12, ALONE),
+    ("adapters, int8, packed embeddings", "int8", False, 12, {**ALONE, "embeddings": "packed"}),
+    ("adapters, bnb-nf4", "bnb-nf4", False, 12, ALONE),
+    ("adapters, bnb-nf4, as QLoRA packs", "bnb-nf4:double_quant=true", False, 12, ALONE),
 ]
-# By whether all of them use checkpointing. Together they would not fit in 24 GiB.
+ONE_BLOCK = [
+    ("LoRA", "lora", True, 6, {}),
+    ("rotation, bnb-blockwise", "bnb-blockwise", False, 60, {"active_blocks": 1}),
+    ("BAdam", "badam", True, 59, {}),  # Its first visit is one step short.
+]
+# Together they would not fit in 24 GiB.
 GROUPS = {
-    False: [
-        *SHARED,
-        ("int8", "int8", False, 50, {}),
-        ("bnb-blockwise, one block", "bnb-blockwise", False, 150, {"active_blocks": 1}),
-        ("BAdam, one block", "badam", True, 149, {}),  # Its first visit is one step short.
-    ],
-    True: [
-        *SHARED,
-        ("bnb-nf4", "bnb-nf4", False, 50, {}),
-        ("bnb-blockwise, packed embeddings", "bnb-blockwise", False, 50, {"embeddings": "packed"}),
-    ],
+    "Without checkpointing": (METHODS, False),
+    "With checkpointing": (METHODS, True),
+    "One block at a time": (ONE_BLOCK, False),
 }
 
 
@@ -94,20 +97,20 @@ def race(methods, settings, placement):
     table = pd.DataFrame(
         rows, columns=["Method", "Engine", "Tokens/s", "Peak tensors, MiB", "Peak RSS, MiB"]
     )
-    table.insert(3, "Over dense", table["Tokens/s"] / table["Tokens/s"][0])
+    table.insert(3, "Over LoRA", table["Tokens/s"] / table["Tokens/s"][0])
     return table.to_markdown(index=False, floatfmt=("", "", ".0f", ".2f", ".0f", ".0f"))
 
 
 def main(out=Path("qrotary-results/peers")):
     (settings, placement), parts = placed(SETTINGS), []
-    for checkpointing, methods in GROUPS.items():
-        parts.append(f"## {'With' if checkpointing else 'Without'} checkpointing")
+    for title, (methods, checkpointing) in GROUPS.items():
+        parts.append(f"## {title}")
         changed = dataclasses.replace(settings, checkpointing=checkpointing)
         parts.append(race(methods, changed, placement))
+        print(*parts[-2:], sep="\n\n", flush=True)
     text = "\n\n".join([*parts, hardware_name(hardware(placement.device))]) + "\n"
     out.mkdir(parents=True, exist_ok=True)
     (out / "peers.md").write_text(text)
-    print(text)
 
 
 if __name__ == "__main__":
