@@ -48,22 +48,37 @@ def method_specs(
 
 
 def rates(method: MethodSpec, inputs: PreparedInputs[CompareSettings]) -> tuple[float, ...]:
-    """A baseline's own `lr=` comes first, then for LoRA our adapters' rate, then `--lr`."""
+    usual = inputs.settings.lr or (parse_baseline(method.spec)[0].lr,) if method.baseline else ()
+    return _own_rates(method, inputs.settings) or usual or inputs.rates(method.spec)
+
+
+def _own_rates(method: MethodSpec, settings: CompareSettings) -> tuple[float, ...]:
+    """Those that come before `--lr`. LoRA is tried at every rate that our adapters are."""
+    rows = _adapted_rows(settings)
     if not method.baseline:
-        return inputs.rates(method.spec)
-    (cls, options), settings = parse_baseline(method.spec), inputs.settings
+        own = row_settings(method.spec, settings)
+        return () if own.rotates else _adapter_rates(own, rows)
+    cls, options = parse_baseline(method.spec)
     if "lr" in options:
         return (float(options["lr"]),)
-    if ours := "adapter_lr" in cls.follows and _adapters_rate(settings):
-        swept = settings.lr if len(settings.lr) > 1 and settings.rotates else ()
-        return tuple(dict.fromkeys((*swept, ours)))
-    return settings.lr or (cls.lr,)
+    found = (rate for row in rows for rate in _adapter_rates(row, rows))
+    return tuple(dict.fromkeys(found)) if "adapter_lr" in cls.follows else ()
 
 
-def _adapters_rate(settings: CompareSettings) -> float | None:
-    """None if there are none, or `--lr` is theirs."""
-    beside = settings.adapter_rank and settings.rotates
-    return settings.adapter_lr or (ADAPTER_LR if beside else None)
+def _adapter_rates(row: CompareSettings, rows: Sequence[CompareSettings]) -> tuple[float, ...]:
+    """Beside adapters a single `--lr` is the blocks', and far too low for any adapter."""
+    if row.adapter_lr and not row.rotates:
+        return (row.adapter_lr,)
+    if not any(other.rotates for other in rows):
+        return row.lr or (ADAPTER_LR,)
+    swept = row.lr if len(row.lr) > 1 else ()
+    return tuple(dict.fromkeys((*swept, row.adapter_lr or ADAPTER_LR)))
+
+
+def _adapted_rows(settings: CompareSettings) -> list[CompareSettings]:
+    specs = [*settings.backends, *[REFERENCE] * (not settings.no_reference)]
+    rows = [row_settings(spec, settings) for spec in specs] or [settings]
+    return [row for row in rows if row.adapter_rank]
 
 
 def sweep(
@@ -79,18 +94,23 @@ def sweep(
 
 
 def left_out(method: MethodSpec, given: CompareSettings) -> list[str]:
-    """A note on the options that the user gave and this row cannot take, if there are any."""
+    """Notes on the options that the user gave and this row does not take."""
+    notes = []
     if method.baseline:
-        follows, usual = parse_baseline(method.spec)[0].follows, CompareSettings()
+        (cls, options), usual = parse_baseline(method.spec), CompareSettings()
         names = ["engine", *(field.name for field in dataclasses.fields(RotationOptions))]
-        lost = [n for n in names if n not in follows and getattr(given, n) != getattr(usual, n)]
-        if "adapter_rank" in follows and not given.rotates:  # It has no active block either.
-            lost.remove("active_blocks")
-        if "adapter_lr" in follows and _adapters_rate(given) and given.lr:
-            lost += ["lr"] * (len(given.lr) == 1 or not given.rotates)
+        lost = [n for n in names if n not in cls.follows and getattr(given, n) != getattr(usual, n)]
+        if "adapter_rank" in cls.follows:
+            lost = [name for name in lost if name != "active_blocks" or given.rotates]
+            rank = options.get("rank", given.adapter_rank or cls.rank)
+            if {row.adapter_rank for row in _adapted_rows(given)} - {rank}:
+                notes.append(f"Its rank is {rank}, unlike some rows': write {method.spec}:rank=N.")
     else:
-        lost = row_settings(method.spec, given).idle_options()
-    return [f"It cannot take {', '.join(map(flag, lost))}."] if lost else []
+        options, lost = {}, row_settings(method.spec, given).idle_options()
+    own = _own_rates(method, given)
+    if own and "lr" not in (*options, *lost) and not set(given.lr) <= set(own):
+        lost.append("lr")
+    return [f"It cannot take {', '.join(map(flag, lost))}."] * bool(lost) + notes
 
 
 def interpreters(pairs: Sequence[str], methods: Sequence[MethodSpec]) -> dict[str, str]:

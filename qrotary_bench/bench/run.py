@@ -131,7 +131,7 @@ class MeasuredRun:
         self.result.update(notes=method.notes(), **method.details())
         metrics["master_bytes"] = method.master_bytes()
         packed = evaluate()
-        exported = packed if method.is_exact else evaluate(method.shipped)
+        exported = packed if method.is_exact and not method.merges else evaluate(method.shipped)
         before, after = metrics["initial_loss"], exported.loss
         metrics.update(eval_loss=packed.loss, export_loss=after)
         self.result["heldout"]["export_loss_sums"] = exported.sums

@@ -117,6 +117,11 @@ class FineTune:
         written.close()
         record = {"backend": self.settings.backend, "engine": self.method.engine, **self._shared}
         notes = self.method.notes() + self.run.step.loss.notes()
+        if not self.settings.rotates:
+            original = self._origin.weights
+            notes += results.export_adapter(
+                self.method.model, self._source, original, folder.partial / "adapter"
+            )
         record.update(metrics=metrics, notes=notes, versions=environment.versions())
         record["export_dtype"] = self.settings.export_dtype
         record["hardware"] = environment.hardware(self.run.device)
@@ -126,7 +131,6 @@ class FineTune:
         heldout = cast(CausalLm, self.run.task).held_out("heldout", 1)
         results.write_results(folder.path, heldout, record, history.steps)
         if not self.settings.rotates:
-            results.export_adapter(self.method.model, self._source, folder.partial / "adapter")
             publish(folder.partial / "adapter", folder.path / "adapter")
         publish(partial, folder.model)
         return record

@@ -17,6 +17,7 @@ from qrotary_bench.models.files.weight_files import WeightFiles
 from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.peft_folder import write_adapter
 from qrotary_bench.models.pretrained import export_model
+from qrotary_bench.models.pretrained_weights import PretrainedWeights
 
 FORMAT_VERSION = 1
 
@@ -36,10 +37,17 @@ def export(
     origin.carry_files(folder)
 
 
-def export_adapter(model: Any, base: ModelChoice, folder: Path) -> None:
-    """Random weights have no name that PEFT could load them by."""
-    name = base.name if base.commit else str(base.folder.resolve()) if base.folder else None
-    write_adapter(model, folder, name if base.pretrained else None, base.commit)
+def export_adapter(
+    model: Any, base: ModelChoice, weights: PretrainedWeights, folder: Path
+) -> list[str]:
+    """Returns a note if PEFT cannot load the weights that it was trained on."""
+    if base.pretrained and not weights.has_adapter:
+        name = base.name if base.commit else str(weights.folder.resolve())
+        write_adapter(model, folder, name, base.commit)
+        return []
+    write_adapter(model, folder, base=None)
+    cause = "has an adapter of its own, to be merged first" if base.pretrained else "is random"
+    return [f"The adapter folder names no base model, because that {cause}."]
 
 
 def model_damage(folder: Path, record: dict[str, Any]) -> str | None:

@@ -73,7 +73,7 @@ class _Hooks:
         model = self.trainer.model
         own = {key: value for key, value in vars(model).items() if key == "save_pretrained"}
         if isinstance(model, PreTrainedModel):
-            model.save_pretrained = functools.partial(_save_to_resume, model)
+            model.save_pretrained = functools.partial(_save_to_resume, self.trainer)
         try:
             stock(*args, **kwargs)
         finally:
@@ -99,11 +99,15 @@ class _Hooks:
         stock(checkpoint)
 
 
-def _save_to_resume(model: Any, folder: str, **options: Any) -> None:
-    """Adapters stay apart, as merging cannot be undone exactly. Loaders apply PEFT's files."""
+def _save_to_resume(trainer: Any, folder: str, **options: Any) -> None:
+    """Adapters stay apart, as merging cannot be undone exactly."""
+    model = trainer.model
     # Trainer saves experts under their published names, which its resume then passes over.
     type(model).save_pretrained(model, folder, **{"save_original_format": False, **options})
-    if adapted_layers(model):
+    # PEFT's files let `from_pretrained` apply them. But Trainer would push those beside the merged
+    # model, and cannot load shards that have them.
+    whole = Path(folder, "model.safetensors").exists()
+    if adapted_layers(model) and whole and not trainer.args.push_to_hub:
         write_adapter(model, Path(folder), base=None)
 
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from qrotary_bench.models.files.tensor_tree import save_tensors
 from qrotary_bench.rotary.adapters import adapted_layers
-from qrotary_bench.rotary.layers.linear import linear_layout
+from qrotary_bench.rotary.layers.adapter import is_transposed
 from qrotary_bench.rotary.layers.low_rank_op import SCALE
-from qrotary_bench.rotary.layers.module import stock_module
 
 
 def write_adapter(model: Any, folder: Path, base: str | None, revision: str | None = None) -> None:
@@ -19,16 +18,19 @@ def write_adapter(model: Any, folder: Path, base: str | None, revision: str | No
             key = f"base_model.model.{path}.lora_{side}.weight"
             tensors[key] = factor.detach().to("cpu", copy=True)
     first = next(iter(layers.values()))
-    layout, rank = linear_layout(stock_module(first)), len(first.adapter.down)
+    rank, causal = (
+        len(first.adapter.down),
+        model.can_generate() and not model.config.is_encoder_decoder,
+    )
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if type(model).can_generate() else None,
+        "task_type": "CAUSAL_LM" if causal else None,
         "base_model_name_or_path": base,
         "revision": revision,
         "r": rank,
         "lora_alpha": SCALE * rank,
         "target_modules": list(layers),
-        "fan_in_fan_out": bool(layout and layout.transposed),
+        "fan_in_fan_out": is_transposed(first),
         "inference_mode": True,
     }
     folder.mkdir(parents=True, exist_ok=True)

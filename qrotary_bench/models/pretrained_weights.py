@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.models.configs import read_config
 from qrotary_bench.models.files.stored_adapter import StoredAdapter
+from qrotary_bench.models.files.unmerged_adapters import UnmergedAdapters
 from qrotary_bench.models.files.weight_files import WeightFiles
 from qrotary_bench.models.skeleton import build_skeleton, stored_dtype
 
@@ -43,9 +44,9 @@ class PretrainedWeights:
         self._match_keys()
         self._own_keys = dict(self._keys)  # Without those that a tie lends.
         self._adapter = StoredAdapter(folder, lambda key: self._matched(key)[0])
-        if self._adapter.files:  # A Trainer's checkpoint has them twice, once for its resume.
-            own = (".adapter.down", ".adapter.up")
-            self.unused_keys = [key for key in self.unused_keys if not key.endswith(own)]
+        self._unmerged = UnmergedAdapters(self.files, self._model)
+        self.unused_keys = [key for key in self.unused_keys if key not in self._unmerged.keys]
+        self.has_adapter = bool(self._adapter.files or self._unmerged.keys)
         if not self._match_ties():
             self.config.tie_word_embeddings = False
             self.config.get_text_config().tie_word_embeddings = False
@@ -76,7 +77,9 @@ class PretrainedWeights:
         return model
 
     def read(self, name: str) -> Tensor:
-        return self._adapter.applied(name, self._stored(name))
+        # A checkpoint that has both holds the same adapters twice.
+        adapter = self._adapter if self._adapter.files else self._unmerged
+        return adapter.applied(name, self._stored(name))
 
     def group(self, name: str) -> str:
         """Tensors that were split off one in the file share this."""

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.rotary.layers.adapter import AdaptedLinear, Adapter
+from qrotary_bench.rotary.layers.adapter import AdaptedLinear, Adapter, merged
 from qrotary_bench.rotary.settings import ADAPTER_LR, RotationSettings
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
@@ -27,18 +27,13 @@ class Adapters:
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for adapter in self.of.values() for parameter in adapter.parameters()]
 
-    @contextlib.contextmanager
-    def mounted(self, model: Any) -> Iterator[None]:
-        layers = dict.fromkeys(adapted_layers(model).values())
-        for layer in layers:
+    def mount(self, model: Any, undo: contextlib.ExitStack) -> None:
+        for layer in dict.fromkeys(adapted_layers(model).values()):
             layer.adapter = self.of[layer.weight]
-        if layers and hasattr(model, "save_pretrained"):
+            undo.callback(delattr, layer, "adapter")
+        if self.of and hasattr(model, "save_pretrained"):
             model.save_pretrained = functools.partial(_save_merged, model)
-        yield
-        for layer in layers:
-            del layer.adapter
-        if layers:
-            vars(model).pop("save_pretrained", None)
+            undo.callback(delattr, model, "save_pretrained")
 
     def set_rate(self, optimizer: Optimizer) -> None:
         """Those that share a group with other parameters move to one of their own."""
@@ -88,5 +83,5 @@ def _save_merged(
     for path, layer in adapted_layers(model).items():
         if f"{path}.adapter.up" in state:
             factors = (state.pop(f"{path}.adapter.{name}") for name in ("down", "up"))
-            state[f"{path}.weight"] = layer.merged(state[f"{path}.weight"], *factors)
+            state[f"{path}.weight"] = merged(layer, state[f"{path}.weight"], *factors)
     return type(model).save_pretrained(model, *args, state_dict=state, **kwargs)

@@ -21,8 +21,9 @@ class RotationDriver:
         # What ends a visit. A caller may wrap it, to finish its step before a failure is raised.
         self.end_visit: Callable[[RotationDriver], None] = RotationDriver.advance
         rotary.install(self.position.active, calibration, source)
-        blocks = [block.parameters for block in rotary.blocks if rotary.settings.rotates]
-        unattached.guard(rotary.model, blocks, rotary.settings.interval)
+        blocks, rotates = [block.parameters for block in rotary.blocks], rotary.settings.rotates
+        watched = blocks if rotates else [rotary.adapters.parameters()]
+        unattached.guard(rotary.model, watched, rotary.settings.interval, rotates)
         if any(p.element_size() == 2 for p in rotary.trained().values()):
             warnings.warn(
                 "The model's weights are 16-bit, so small updates will be rounded away. Load it "
@@ -96,7 +97,7 @@ class RotationDriver:
                 window.advance()
         self.steps += 1
         interval = self.rotary.settings.interval
-        if self.steps >= interval:
+        if self.steps >= interval and self.rotary.settings.rotates:
             self.end_visit(self)
         if self.steps == interval - 1:
             self.rotary.prefetch(self.rotary.schedule.after(self.position).active)

@@ -75,7 +75,8 @@ class RotaryModel:
         self, active: Sequence[int], calibration: Iterable[Any] | None, source: Source | None = None
     ) -> None:
         """Mount the rotary modules and freeze all but `active`. A failure restores the model."""
-        if source is None or self.settings.rotates:
+        stores_masters = source is None or self.settings.rotates  # Or the source holds them all.
+        if stores_masters:
             self._check_room()
         batches = self._calibration_batches(calibration)
         if source is None and self.store.kind == "none":
@@ -93,14 +94,14 @@ class RotaryModel:
                 if not weight.frozen and parameter not in keep:
                     weight.commit(weight.prepare())
             self.move(active)
-            self._undo.enter_context(self.adapters.mounted(self.model))
+            self.adapters.mount(self.model, self._undo)
         except BaseException:
             if source is None:
                 self.restore()
             raise
         trained = self._parameters(range(len(self.blocks) * self.settings.rotates))
         self._trained = {name: p for name, p in self.model.named_parameters() if p in trained}
-        if self.store.kind == "none":
+        if self.store.kind == "none" and stores_masters:
             for weight in self.weights.values():
                 weight.master = None
 

@@ -26,15 +26,18 @@ class UnattachedGuard:
 
     blocks: list[set[nn.Parameter]]
     patience: int | None  # Steps to wait for a first advance(); None once there is no need.
+    rotates: bool  # If not, the adapters are the one block.
     allowed: "weakref.WeakSet[Optimizer]" = dataclasses.field(default_factory=weakref.WeakSet)
 
     def check(self, optimizer: Optimizer) -> None:
         held = {p for group in optimizer.param_groups for p in group["params"]}
         reached = sum(not block.isdisjoint(held) for block in self.blocks)
         if reached and _under_trainer():
+            harm = "train only the blocks that are active now"
+            harm = harm if self.rotates else "save checkpoints that it cannot load again"
             raise InputError(
-                "This Trainer would train only the blocks that are active now. Call "
-                "qr.attach_trainer(trainer, rotation) before trainer.train()."
+                f"This Trainer would {harm}. Call qr.attach_trainer(trainer, rotation) before "
+                "trainer.train()."
             )
         if 0 < reached < len(self.blocks):
             raise InputError(
@@ -44,6 +47,13 @@ class UnattachedGuard:
             )
         if not reached or self.patience is None:
             self.allowed.add(optimizer)
+        elif not self.rotates:
+            self.patience = None
+            warnings.warn(
+                "This optimizer is not attached, so adapter_lr is not applied and FP8 scale "
+                "histories stand still. Call rotation.attach(optimizer).",
+                stacklevel=4,
+            )
         elif self.patience:
             self.patience -= 1
         else:
@@ -55,9 +65,11 @@ class UnattachedGuard:
             )
 
 
-def guard(model: nn.Module, blocks: Sequence[Sequence[nn.Parameter]], interval: int) -> None:
+def guard(
+    model: nn.Module, blocks: Sequence[Sequence[nn.Parameter]], interval: int, rotates: bool
+) -> None:
     _install_hook()
-    _GUARDS[model] = UnattachedGuard([set(block) for block in blocks], interval)
+    _GUARDS[model] = UnattachedGuard([set(block) for block in blocks], interval, rotates)
 
 
 def allow(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:

@@ -49,6 +49,8 @@ def with_rotation(settings: S, skeleton: Any) -> tuple[S, Schedule]:
 def with_length(settings: R, schedule: Schedule) -> R:
     """Of the interval and the steps, whichever is missing is chosen to make whole passes."""
     stops, interval, steps = len(list(schedule.positions())), settings.interval, settings.steps
+    if not settings.rotates:  # The interval is then only BAdam's, which takes a block at a time.
+        stops, steps = len(schedule.sizes), steps or (None if settings.time_budget else _PASS_STEPS)
     if steps is not None:
         interval = interval or max(1, min(50, steps // stops))
     elif settings.time_budget is not None:

@@ -35,6 +35,11 @@ def row_settings(spec: str, settings: S) -> S:
                 "The rows share one schedule, so a row's own active_blocks can only be 0. Give "
                 "any other number as --active-blocks."
             )
+        if "rotate" in {changes.get("embeddings", settings.embeddings)} ^ {settings.embeddings}:
+            raise InputError(
+                "The rows share one schedule, so the embeddings rotate in all of them or in none. "
+                "Give --embeddings rotate alone."
+            )
         if "active_blocks" in changes:
             changes["active_params"] = None
         if changes.get("adapter_rank") == 0:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from runs import prepared
+from runs import measured, prepared
 
 import qrotary_bench as qr
 from qrotary_bench.bench.methods import left_out, method_specs, rates
@@ -38,12 +38,19 @@ def test_one_comparison_holds_rows_with_and_without(tmp_path, forked_workers):
         ({"active_blocks": 0}, (5e-4,), (5e-4,), 0),
         ({"active_blocks": 0, "lr": "1e-3,2e-3"}, (1e-3, 2e-3), (1e-3, 2e-3), 0),
         ({"active_blocks": 0, "lr": 1e-5, "adapter_lr": 2e-3}, (2e-3,), (2e-3,), 2),
+        ({"lr": 1e-5, "backends": "dense:active_blocks=0"}, (1e-5,), (1e-5,), 0),
+        (
+            {"lr": 1e-5, "adapter_rank": None, "backends": "dense:adapter_rank=16"},
+            (1e-5,),
+            (5e-4,),
+            1,
+        ),
     ],
     ids=str,
 )
 def test_lora_gets_our_adapters_rate(tmp_path, options, ours, loras, idle):
-    options = {**options, "model": "tiny", "adapter_rank": 4, "backends": "dense"}
-    options.update(baselines="lora", device="cpu")
+    options = {"model": "tiny", "adapter_rank": 4, "backends": "dense", **options}
+    options.update(baselines="lora", device="cpu", no_reference=True)
     inputs = prepared(tmp_path, **options)
     methods = method_specs(inputs.settings, torch.device("cpu"), print)
     assert [rates(method, inputs) for method in methods] == [ours, loras]
@@ -51,11 +58,31 @@ def test_lora_gets_our_adapters_rate(tmp_path, options, ours, loras, idle):
     assert notes == ["It cannot take --lr."] * idle
 
 
+def test_beside_a_rotation_with_adapters_the_rate_is_the_blocks_alone(tmp_path):
+    backends = ["int8:adapter_rank=4", "int8:adapter_rank=4:active_blocks=0"]
+    inputs = prepared(tmp_path, model="tiny", backends=backends, baselines="lora", lr=1e-5)
+    methods = method_specs(inputs.settings, torch.device("cpu"), print)
+    assert [rates(method, inputs)[0] for method in methods] == [1e-5, 1e-5, 5e-4, 5e-4]
+    assert "Its rank is 16, unlike" in left_out(methods[-1], inputs.settings)[-1]
+
+
+def test_in_bf16_the_reference_too_is_scored_merged(start):
+    run = start("dense", compute_dtype="bf16", adapter_rank=2, steps=1)
+    metrics = measured(run)["metrics"]
+    assert metrics["export_loss"] != metrics["eval_loss"]
+
+
+def test_with_no_active_block_badam_still_makes_a_pass(tmp_path):
+    settings = prepared(tmp_path, model="tiny", adapter_rank=2, active_blocks=0).settings
+    assert (settings.steps, settings.interval) == (20, 5)
+
+
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
         ("int8:active_blocks=0", "Give an adapter_rank"),
         ("int8:adapter_rank=2:active_blocks=2", "can only be 0"),
+        ("int8:embeddings=rotate", "in all of them or in none"),
         ("int8:adapter_rank=many", "whole number"),
         ("int8:adapter_rank=2:rank=2", "int8 option"),
     ],

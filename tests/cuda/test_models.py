@@ -28,6 +28,21 @@ def test_a_pass_under_autocast_trains_every_packed_weight(kind, name):
     assert {n for n, _ in model.named_parameters()} - dense <= changed(before, model)
 
 
+@pytest.mark.parametrize("blocks", [0, 1])
+@pytest.mark.parametrize("name", ["bnb-nf4", "int8", "fp8-rowwise"])
+def test_adapters_follow_the_cpus_under_autocast(name, blocks):
+    start, grads = hf_model(hidden_size=64, intermediate_size=128), []
+    for device in ("cpu", "cuda"):
+        model = copy.deepcopy(start).to(device)
+        qr.rotate(model, name, adapter_rank=4, active_blocks=blocks)
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = loss_of(model)
+        loss.backward()
+        ups = [p for n, p in model.named_parameters() if n.endswith("adapter.up")]
+        grads.append(torch.cat([p.grad.flatten().cpu() for p in ups]))
+    assert error(*grads) < 0.2
+
+
 @pytest.mark.parametrize("master", ["host", "disk", "none"])
 def test_load_rotary_trains_and_saves(master, tmp_path):
     stock = hf_model()

@@ -1,4 +1,5 @@
 import copy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -60,12 +61,29 @@ def test_adapters_resume_exactly_and_are_in_whatever_is_saved(blocks):
     _, resumed = trained("resumed", "whole/checkpoint-4", **details, **{CHECKPOINTING: True})
     assert not changed(snapshot(whole), resumed)
     whole.save_pretrained("merged")
-    again, _ = qr.load_rotary("whole/checkpoint-12", "dense", device="cpu")
-    qr.save_rotary(again, "again")
+    shutil.copytree("whole/checkpoint-12", "bare", ignore=shutil.ignore_patterns("adapter_*"))
+    for folder, again in (("whole/checkpoint-12", "again"), ("bare", "bare-again")):
+        qr.save_rotary(qr.load_rotary(folder, "dense", device="cpu")[0], again)
     pytest.importorskip("peft")
-    for folder in ("merged", "again", "whole/checkpoint-12"):
+    for folder in ("merged", "again", "bare-again", "whole/checkpoint-12"):
         loaded = AutoModelForCausalLM.from_pretrained(folder)
         assert loss_of(loaded).item() == pytest.approx(loss_of(whole.eval()).item(), rel=1e-6)
+
+
+def test_adapters_alone_need_the_trainer_attached_and_are_pushed_once(monkeypatch):
+    trainer, rotation = make_trainer(
+        "out", options={"adapter_rank": 2, "active_blocks": 0}, max_steps=1
+    )
+    with pytest.raises(qr.InputError, match="cannot load again"):
+        trainer.train()
+    trainer, rotation = make_trainer(
+        "out", options={"adapter_rank": 2, "active_blocks": 0}, max_steps=1
+    )
+    qr.attach_trainer(trainer, rotation)
+    trainer.args.push_to_hub = True
+    monkeypatch.setattr(trainer, "_push_from_checkpoint", lambda folder: None)
+    trainer.train()
+    assert Path("out/checkpoint-1").exists() and not list(Path("out").rglob("adapter_*"))
 
 
 def test_with_every_block_active_it_is_the_stock_trainer():

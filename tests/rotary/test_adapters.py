@@ -180,10 +180,30 @@ def test_a_loaded_model_needs_no_room_for_masters(tmp_path, monkeypatch):
         qr.load_rotary(tmp_path, "int8", device="cpu", adapter_rank=4)
 
 
+def test_with_no_master_a_loaded_model_still_ships_the_exact_weights(tmp_path):
+    (stock := hf_model()).save_pretrained(tmp_path)
+    rotation = qr.load_rotary(tmp_path, "bnb-nf4", device="cpu", master="none", **ALONE)[1]
+    assert not changed(snapshot(stock), rotation.unwrap())
+
+
+@pytest.mark.parametrize("options", [{}, ALONE], ids=str)
+def test_a_rotation_can_be_copied_with_its_model(options):
+    model, rotation = copy.deepcopy((net := Net(), qr.rotate(net, "int8", **options)))
+    assert set(rotation.parameters()) <= set(model.parameters()) - set(net.parameters())
+    assert loss_of(model) == loss_of(net)
+
+
+def test_an_optimizer_that_is_not_attached_is_told_so():
+    optimizer = torch.optim.AdamW(qr.rotate(model := Net(), "fp16", **ALONE).parameters())
+    with pytest.warns(UserWarning, match="adapter_lr is not applied"):
+        train(model, optimizer, 1)
+
+
 def test_what_has_none_is_listed():
     model = hf_model("mixtral")
     model.model.layers[0].self_attn.k_proj.requires_grad_(False)
-    rotation = qr.rotate(model, "fp16", embeddings="packed", **ALONE)
+    with pytest.warns(UserWarning, match="Experts get no adapters, so 6 tensors"):
+        rotation = qr.rotate(model, "fp16", embeddings="packed", **ALONE)
     assert len(adapters(model)) == 2 * (3 * 4 - 1)
     listed = driver_of(rotation).rotary.plan.unadapted
     assert listed["model.layers.1.mlp.experts.down_proj"] == "experts in one tensor"

@@ -28,7 +28,8 @@ def train_twin(run: TrainingRun, progress: Callable[[float], None]) -> dict[str,
         for _ in run.train(history):
             progress(history.done)
         run.method.freeze_all()
-        sums = run.evaluate(progress=lambda: progress(1.0)).sums
+        shipped = run.method.shipped if run.method.merges else None
+        sums = run.evaluate(shipped, progress=lambda: progress(1.0)).sums
     except NonFiniteError:
         return None
     return {"losses": [step["loss"] for step in history.steps], "export_loss_sums": sums}

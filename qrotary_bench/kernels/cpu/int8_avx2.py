@@ -37,7 +37,7 @@ def product(
         wide,
         codes if across else codes.t(),
         across,
-        after.contiguous(),
+        after.float().contiguous(),
         panels,
         rights,
         out,

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from qrotary_bench.backends.packed import Shape
 from qrotary_bench.machine import compat
-from qrotary_bench.rotary.layers.linear import RotaryLinear
+from qrotary_bench.rotary.layers.linear import RotaryLinear, linear_layout
 from qrotary_bench.rotary.layers.low_rank_op import SCALE, multiply_adapted
+from qrotary_bench.rotary.layers.module import stock_module
 from qrotary_bench.rotary.weights.dispatch import frozen_matrix
 from qrotary_bench.rotary.weights.frozen_op import compute_dtype
 
@@ -59,16 +60,20 @@ class AdaptedLinear(RotaryLinear):
         values = super().shipped(attribute)
         if attribute != "weight" or "adapter" not in self._modules:
             return values
-        return self.merged(values, self.adapter.down, self.adapter.up)
-
-    def merged(self, values: Tensor, down: Tensor, up: Tensor) -> Tensor:
-        """A new tensor, laid out as the stock module's weight."""
-        left, right = (
-            (down.t(), up.t()) if self._weights["weight"].layout.transposed else (up, down)
-        )
-        left, right = (factor.detach().to(values.device) for factor in (left, right))
-        with compat.without_autocast():
-            return torch.addmm(values.to(left.dtype), left, right, alpha=SCALE).to(values.dtype)
+        return merged(self, values, self.adapter.down, self.adapter.up)
 
     def _saves_input(self) -> bool:
         return "adapter" in self._modules
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    layout = linear_layout(stock_module(layer))
+    return bool(layout and layout.transposed)
+
+
+def merged(layer: nn.Module, values: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    """A new tensor, laid out as `values` and the layer's weight are."""
+    factors = (down.t(), up.t()) if is_transposed(layer) else (up, down)
+    left, right = (factor.detach().to(values.device) for factor in factors)
+    with compat.without_autocast():
+        return torch.addmm(values.to(left.dtype), left, right, alpha=SCALE).to(values.dtype)

@@ -8,13 +8,14 @@ from typing import Any, cast
 from qrotary_bench.errors import InputError
 from qrotary_bench.training.checks.exact_match import ExactMatch
 from qrotary_bench.training.checks.general_text import write_general_text
-from qrotary_bench.training.checks.generation import Request
+from qrotary_bench.training.checks.generation import Request, batches
 from qrotary_bench.training.checks.outputs import Work
 from qrotary_bench.training.checks.prompts import Prompt, held_out_prompts
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.tasks.causal_lm import CausalLmInputs
 
 SAMPLE_TOKENS = 48
+_SLOW_WEIGHTS_READ = 10**11  # Minutes of reading.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +59,12 @@ class CheckPlan:
         return limits | {prompt: self.seq_len - len(prompt.ids) for prompt in scored}
 
     @property
+    def requests(self) -> list[Request]:
+        return [Request(prompt.ids, limit) for prompt, limit in self.limits.items()]
+
+    @property
     def work(self) -> Work:
-        requests = [Request(prompt.ids, limit) for prompt, limit in self.limits.items()]
-        return Work("forgetting" in self.entries, requests, self.stops)
+        return Work("forgetting" in self.entries, self.requests, self.stops)
 
 
 def plan_checks(
@@ -97,4 +101,11 @@ def plan_checks(
         say(f"Warning: forgetting is not measured, as the built-in text cannot be used. {error}")
     for note in (note for entry in entries.values() for note in entry["notes"]):
         say(f"Warning: {note}")
-    return CheckPlan(entries, exact, prompts, stops, settings.seq_len, decode)
+    plan = CheckPlan(entries, exact, prompts, stops, settings.seq_len, decode)
+    requests, weights = plan.requests, sum(inputs.schedule.sizes)
+    groups = batches(requests, model.config, settings)
+    reads = 2 * sum(max(requests[index].limit for index in group) for group in groups)
+    if reads * weights > _SLOW_WEIGHTS_READ:
+        less = "Lower --eval-sequences" if exact else "Give --samples 0"
+        say(f"Warning: the checks read the model up to {reads:,} times. {less} to save time.")
+    return plan

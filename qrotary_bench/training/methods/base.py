@@ -18,6 +18,7 @@ class Method:
     model: Any
     engine = "vendor"
     is_exact = False  # Whether it is known to compute just what the stock model does.
+    merges = False  # Whether shipping merges adapters, after which 16 bits round otherwise.
 
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]

@@ -15,8 +15,6 @@ from qrotary_bench.rotary.settings import ADAPTER_LR
 from qrotary_bench.training.methods.base import Baseline
 from qrotary_bench.training.tasks.base import Weights
 
-_RANK = 16
-
 
 class Lora(Baseline):
     """PEFT's LoRA on all linear layers, with alpha twice the rank.
@@ -24,7 +22,7 @@ class Lora(Baseline):
     It starts from the adapters that ours start from, so that the two pair by seed.
     """
 
-    lr = ADAPTER_LR
+    lr, rank = ADAPTER_LR, 16
     libraries: tuple[str, ...] = ("peft",)
     options = ("lr", "rank")
     follows = ("adapter_rank", "adapter_lr")
@@ -39,7 +37,7 @@ class Lora(Baseline):
     ) -> None:
         from peft import LoraConfig, get_peft_model
 
-        self._weights, self._device, self._dtype, rank = weights, device, dtype, rank or _RANK
+        self._weights, self._device, self._dtype, rank = weights, device, dtype, rank or self.rank
         self.model = model = weights.skeleton(device)
         layouts = {
             name: layout

@@ -27,6 +27,7 @@ class RotaryMethod(Method):
         self._weights = {weight.name: weight for weight in rotary.weights.values()}
         lossless = all(backend.lossless for backend in rotary.backends)
         self.is_exact = lossless and rotary.settings.active_precision == "full"
+        self.merges = bool(rotary.adapters.of)
 
     def parameters(self) -> list[nn.Parameter]:
         return list(self.rotary.trained().values())
@@ -52,7 +53,7 @@ class RotaryMethod(Method):
         # The second step of a visit has the optimizer's state beside its activations.
         count = min(interval, 2)
         sets = self.rotary.schedule.heaviest(at_least=steps // interval)
-        if count == 1 and self.rotary.adapters.of:  # Their state outlives a visit of one step.
+        if count == 1 and self.merges:  # Their state outlives a visit of one step.
             sets = [sets[0], *sets]
         for active in sets:
             self.driver.jump(active, steps_left=count)
@@ -137,6 +138,8 @@ class RotaryMethod(Method):
             notes.append("Experts and embeddings are rounded without calibration.")
         for reason, count in collections.Counter(self.rotary.plan.unadapted.values()).items():
             notes.append(f"No adapter is on {count} of the packed tensors: {reason}.")
+        if self.merges and not all(w.master or w.backend.lossless for w in self._weights.values()):
+            notes.append("With no master, adapters are merged into rounded weights.")
         if (survival := self.driver.update_survival()) is not None:
             notes.append(f"With no master, {survival:.0%} of the update survived packing.")
         return [note for note in dict.fromkeys(notes) if note]
