@@ -18,9 +18,11 @@ from qrotary_bench.models.configs import read_config
 ROUNDS, RANK = 9, 16
 
 
-def stepper(model):
+def stepper(model, rotation=None):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=5e-4, fused=True)
+    if rotation:
+        rotation.attach(optimizer)
     x = torch.randn(2, 256, model.config.hidden_size, requires_grad=True)
     grad = torch.randn_like(x)
 
@@ -38,13 +40,13 @@ def stepper(model):
 def main():
     config = read_config(Path(__file__).with_name("llama_7b.json"))
     config.num_hidden_layers, config.vocab_size = 1, 8
-    stock, models = AutoModel.from_config(config, dtype=torch.float32), {}
+    stock, steps = AutoModel.from_config(config, dtype=torch.float32), {}
     for backend in ("int8", "bnb-blockwise", "bnb-nf4"):
-        models[backend] = copy.deepcopy(stock)
-        qr.rotate(models[backend], backend, blocks="layers.0", adapter_rank=RANK, active_blocks=0)
+        model = copy.deepcopy(stock)
+        rotation = qr.rotate(model, backend, blocks="layers.0", adapter_rank=RANK, active_blocks=0)
+        steps[backend] = stepper(model, rotation)
     lora = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
-    models["lora"] = peft.get_peft_model(stock, lora)
-    steps = {name: stepper(model.train()) for name, model in models.items()}
+    steps["lora"] = stepper(peft.get_peft_model(stock, lora))
     rounds = [{name: step() for name, step in steps.items()} for _ in range(ROUNDS + 1)][1:]
     for name in steps:
         ratios = sorted(seconds["lora"] / seconds[name] for seconds in rounds)

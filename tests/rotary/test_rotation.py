@@ -10,6 +10,7 @@ import torch
 from support import (
     Net,
     changed,
+    error,
     live_bytes,
     loss_of,
     needs_new_torch,
@@ -327,3 +328,18 @@ def test_sixteen_bit_weights_get_a_warning_and_rotating_twice_an_error():
         qr.rotate(model, "fp16")
     with pytest.raises(qr.InputError, match="already rotates"):
         qr.rotate(model, "fp16")
+
+
+def test_an_int8_head_keeps_the_tail_of_the_logits_gradient():
+    model = Net()
+    model.head = nn.Linear(16, 4096, bias=False)
+    model.embed = nn.Embedding(4096, 16)
+    model.head.weight.data.add_(1)  # As in a real head, the rows share a direction.
+    weight = model.head.weight.detach().double()
+    qr.rotate(model, "int8", embeddings="packed")
+    grad = torch.full((64, 4096), 1 / 4096).scatter_add(
+        1, torch.randperm(4096)[:64, None], -torch.ones(64, 1)
+    )
+    x = torch.randn(64, 16, requires_grad=True)
+    assert model.head.frozen
+    assert error(torch.autograd.grad(model.head(x), x, grad)[0], grad.double() @ weight) < 0.05
