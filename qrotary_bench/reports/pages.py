@@ -62,12 +62,7 @@ def _setting(records: Sequence[Record]) -> dict[str, str]:
     steps, budget = settings["steps"], settings["time_budget"]
     length = f"{steps:,} steps" if not budget else f"up to {budget:g} s of steps"
     batch = settings["batch_size"] * settings["grad_accum"]
-    blocks = settings["active_blocks"]
-    active = (
-        f"{blocks} block{'s' * (blocks != 1)}"
-        if blocks
-        else f"{settings['active_params']:,} parameters"
-    )
+    own_options = any(part in r["spec"] for r in records for part in (":adapter", ":active"))
     return {
         "Hardware": "; ".join({hardware_name(r["hardware"]): 0 for r in records if r["hardware"]}),
         "Model": f"{settings['model']}, with {model['parameters']:,} {weights} parameters",
@@ -75,10 +70,21 @@ def _setting(records: Sequence[Record]) -> dict[str, str]:
         "Training": (
             f"{length} of {batch} x {settings['seq_len']:,} tokens, in "
             f"{settings['compute_dtype']}, {'with' if settings['checkpointing'] else 'without'} "
-            f"checkpointing. Each format trains {active} at a time, and holds the rest frozen and "
-            "compressed. dense does the same with no compression."
+            f"checkpointing. Each format trains {_trained(settings)}, and holds the rest frozen "
+            "and compressed. dense does the same with no compression."
+            + " An option in a row's name overrides this."
+            * own_options
         ),
     }
+
+
+def _trained(settings: Record) -> str:
+    blocks, rank, parts = settings["active_blocks"], settings.get("adapter_rank"), []
+    if blocks:
+        parts.append(f"{blocks} block{'s' * (blocks != 1)} at a time")
+    elif blocks is None:
+        parts.append(f"{settings['active_params']:,} parameters at a time")
+    return " and ".join(parts + [f"adapters of rank {rank}"] * bool(rank))
 
 
 def _facts(records: Sequence[Record], summary: pd.DataFrame) -> dict[str, str]:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from runs import measured, prepared
@@ -56,6 +58,14 @@ def test_lora_gets_our_adapters_rate(tmp_path, options, ours, loras, idle):
     assert [rates(method, inputs) for method in methods] == [ours, loras]
     notes = [note for m in methods for note in left_out(m, build(CompareSettings, options))]
     assert notes == ["It cannot take --lr."] * idle
+
+
+def test_a_comparison_of_adapters_alone_has_its_page(cli, forked_workers):
+    words = "compare --model tiny --seq-len 16 --adapter-rank 2 --active-blocks 0 --steps 2"
+    words += " --backends fp16 --eval-sequences 2 --timing-runs 1 --out out"
+    assert cli(*words.split())[0] == 0
+    page = Path("out/report.md").read_text()
+    assert "trains adapters of rank 2, and holds" in page and "--active-blocks 0" in page
 
 
 def test_beside_a_rotation_with_adapters_the_rate_is_the_blocks_alone(tmp_path):
