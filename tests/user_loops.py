@@ -9,7 +9,7 @@ from support import Net, hf_model, tokens
 import qrotary_bench as qr
 
 
-def own_loop(out, seed=0, extra_advance=False, plan=False):
+def own_loop(out, seed=0, extra_advance=False, plan=False, backend="bnb-blockwise"):
     """In float64 with SGD, so that any difference is the reduction's. Ranks differ in tokens."""
     rank = int(os.environ.get("RANK", -1))
     if rank >= 0:
@@ -19,7 +19,7 @@ def own_loop(out, seed=0, extra_advance=False, plan=False):
         qr.estimate("tiny", backends=["dense"], seq_len=8, device="cuda:7")
     torch.manual_seed(seed)
     model = Net().double()
-    rotation = qr.rotate(model, "bnb-blockwise", interval=2)
+    rotation = qr.rotate(model, backend, interval=2)
     optimizer = torch.optim.SGD(rotation.parameters(), lr=0.5, momentum=0.9)
     rotation.attach(optimizer)
     for step in range(8):

@@ -5,6 +5,9 @@ from typing import Any
 
 from qrotary_bench.errors import InputError
 
+# Options of a rotation that a row of a comparison may have for itself, after its backend's.
+ROW_OPTIONS = ("adapter_rank", "adapter_lr", "active_blocks", "embeddings")
+
 
 def parse_spec(spec: str) -> tuple[str, dict[str, Any]]:
     name, *pairs = (part.strip() for part in spec.split(":"))

@@ -8,6 +8,9 @@ import weakref
 import torch
 from torch import Tensor
 
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.options import plain_options
+from qrotary_bench.backends.plugin import Plugin
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.ranks import Ranks, fingerprint
 from qrotary_bench.rotary.driver import RotationDriver
@@ -54,7 +57,7 @@ def check_equal_start(rotary: RotaryModel, ranks: Ranks) -> None:
             "their weights would drift apart. Choose another master."
         )
     names = [name for name, _ in rotary.model.named_parameters()]
-    formats = [weight.backend.name for weight in rotary.weights.values()]
+    formats = [_format_of(weight.backend) for weight in rotary.weights.values()]
     facts = {
         "adapter_rank": None,
         **schedule_settings(rotary),
@@ -69,6 +72,11 @@ def check_equal_start(rotary: RotaryModel, ranks: Ranks) -> None:
             f"The ranks differ in {found[0]}. Give every rank the same settings and weights, and "
             "the same seed for any that are initialized at random."
         )
+
+
+def _format_of(backend: Backend) -> object:
+    """A plug-in's attributes may well differ by rank, as the number of its device does."""
+    return backend.name, {} if isinstance(backend, Plugin) else plain_options(backend)
 
 
 def _fingerprint_of(values: Tensor) -> int:

@@ -12,8 +12,9 @@ from qrotary_bench.rotary.plan.discovery import find_blocks
 from qrotary_bench.rotary.settings import Globs, RotationSettings
 
 # A block is frozen or active, its input needs a gradient or not, and its shape is fixed or not.
-# At torch's limit of 8 a second kind of block would silently run uncompiled.
-_MOST_GRAPHS = 64
+# At torch's limit of 8 a second kind of block would silently run uncompiled, and under a
+# backend map every block may be a kind of its own.
+_GRAPHS_PER_BLOCK, _LEAST_GRAPHS = 8, 64
 _CACHES = ("cache", "past_key_values")
 
 
@@ -37,6 +38,7 @@ def compile_blocks(model: nn.Module, *, blocks: Globs = ()) -> None:
             )
     for block in fresh.values():
         block.__class__ = _compiled_class(type(block))  # type: ignore[arg-type]
+        vars(block)["_most_graphs"] = max(_LEAST_GRAPHS, _GRAPHS_PER_BLOCK * len(found))
     for owner in map(model.get_submodule, {".".join(name.split(".")[:-2]) for name in fresh}):
         if hasattr(getattr(owner, "config", None), "use_cache"):
             owner.register_forward_pre_hook(_without_cache, with_kwargs=True)
@@ -57,8 +59,10 @@ def _compiled_class(stock: Any) -> Any:
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if compat.is_compiling() or not torch.is_grad_enabled():
             return stock.forward(block, *args, **kwargs)
+        most, config = vars(block).get("_most_graphs", _LEAST_GRAPHS), torch._dynamo.config
+        in_all = max(most, config.accumulated_recompile_limit)
         try:
-            with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+            with config.patch(recompile_limit=most, accumulated_recompile_limit=in_all):
                 return compiled(block, *args, **kwargs)
         except torch._dynamo.exc.BackendCompilerFailed as error:
             raise UnavailableError(

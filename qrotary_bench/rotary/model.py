@@ -17,6 +17,7 @@ from qrotary_bench.rotary.layers.embedding import VOCABULARY_LAYOUT
 from qrotary_bench.rotary.layers.linear import RotaryLinear
 from qrotary_bench.rotary.layers.module import RotaryModule
 from qrotary_bench.rotary.plan import guards
+from qrotary_bench.rotary.plan.names import model_names
 from qrotary_bench.rotary.plan.parameters import make_plan
 from qrotary_bench.rotary.schedule import make_schedule
 from qrotary_bench.rotary.settings import RotationSettings
@@ -39,8 +40,10 @@ class RotaryModel:
         store: MasterStore | None = None,
     ) -> None:
         guards.check_model(model)
-        self.model, self.backends, self.settings = model, backends, settings
+        self.model, self.settings = model, settings
         self.plan = make_plan(model, settings)
+        self._names = model_names(model, self.plan)
+        self.backends = backends.narrowed_to(backends.deciding_globs(self._names).values())
         self.blocks = [block for block in self.plan.blocks if block.parameters]
         sizes = [sum(parameter.numel() for parameter in b.parameters) for b in self.blocks]
         self.schedule = make_schedule(sizes, settings)
@@ -166,7 +169,7 @@ class RotaryModel:
                     self.plan.packed[parameter],
                     parameter,
                     layout,
-                    self.backends.for_matrix(self.plan.packed[parameter]),
+                    self.backends.for_matrix(*self._names.aliases[self.plan.packed[parameter]]),
                     self.store,
                     is_linear=issubclass(wrapper, RotaryLinear) and layout != VOCABULARY_LAYOUT,
                     active_fp8=self.settings.active_precision == "fp8",

@@ -108,7 +108,8 @@ def rotate(
     """Make `model` train a few blocks at a time, in place, with the rest packed.
 
     Args:
-        backend: A name, which may carry options, or a backend instance.
+        backend: A name, which may carry options, or a backend instance. Or one for each matrix:
+            `{glob: backend}`, or a `.json` file of that. The first glob that matches decides.
         active_blocks: At most this many blocks are active. The default is 1. With 0 nothing
             rotates, and the adapters alone train.
         active_params: Instead, at most this many of the blocks' parameters.

@@ -26,7 +26,15 @@ def test_the_users_own_loop_with_unequal_batches():
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [((1,), "differ in embed.weight"), ((0, True), "different points")]
+    ("change", "message"),
+    [
+        ((1,), "differ in embed.weight"),
+        ((0, True), "different points"),
+        (
+            (0, False, False, {"*.up": "bnb-blockwise:block_size=64", "*": "bnb-blockwise"}),
+            "differ in backend",
+        ),
+    ],
 )
 def test_ranks_that_disagree_all_raise(change, message):
     for status, log in ranks([(own_loop, "0.pt")], [(own_loop, "1.pt", *change)]):

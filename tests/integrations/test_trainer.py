@@ -37,6 +37,7 @@ def trained(out, resume=None, kind="llama", **details):
         {"bf16": True, CHECKPOINTING: True, "gradient_accumulation_steps": 2},
         {"backend": "msamp-fp8:scaling=delayed", "optim": "adamw_bnb_8bit"},
         {"backend": "gptq-int8", "optim": "adafactor"},
+        {"backend": {"*.q_proj": "int8", "*.mlp.*": "msamp-fp8:scaling=delayed", "*": "gptq-int8"}},
         {"kind": "mixtral"},
         {"kind": "gpt_neox"},
         {"trl": True, "bf16": True},

@@ -1,0 +1,1 @@
+"""A backend for each matrix, `{glob: backend}`. Nothing in this folder imports torch."""
