@@ -8,7 +8,7 @@ import shlex
 import sys
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,14 +28,16 @@ def option(
     minimum: float = 1,
     maximum: float = math.inf,
     recorded: bool = True,
+    read: Callable[[Any], Any] | None = None,
 ) -> Any:
     """A field. The bounds are for whole numbers; others must be above 0, unless `minimum` is 0.
 
     An option is not `recorded` if it only says which runs to make, or where and when to write.
+    `read` sees the value first, as it was given. For a list it takes over the splitting.
     """
     bounds = {"minimum": minimum, "maximum": maximum}
     metadata = {"help": help, "choices": tuple(choices), "recorded": recorded, **bounds}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata={**metadata, "read": read})
 
 
 def flag(name: str) -> str:
@@ -119,13 +121,17 @@ def _read_config(path: Path, names: list[str]) -> dict[str, Any]:
 
 
 def _coerce(field: dataclasses.Field[Any], value: Any) -> Any:
+    read = field.metadata["read"]
     if not is_list(field):
-        return _item(field, value)
+        return _item(field, read(value) if read else value)
+    return tuple(_item(field, item) for item in (read or _split)(value) if str(item).strip())
+
+
+def _split(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         value = [f"{key}={item}" for key, item in value.items()]
     parts = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    items = [i for part in parts for i in (part.split(",") if isinstance(part, str) else [part])]
-    return tuple(_item(field, item) for item in items if str(item).strip())
+    return [i for part in parts for i in (part.split(",") if isinstance(part, str) else [part])]
 
 
 def _item(field: dataclasses.Field[Any], value: Any) -> Any:

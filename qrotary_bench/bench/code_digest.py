@@ -11,8 +11,9 @@ from pathlib import Path
 
 import qrotary_bench
 from qrotary_bench.backends.formats import BUILT_IN
+from qrotary_bench.backends.maps.rows import names_in
+from qrotary_bench.backends.maps.spec import is_map
 from qrotary_bench.backends.registry import GROUP
-from qrotary_bench.backends.spec import parse_spec
 from qrotary_bench.files import digest_of
 
 _CODE = {".py", ".so", ".pyd", ".cu", ".cuh", ".cpp", ".c", ".h"}
@@ -20,10 +21,11 @@ _NO_PART_OF_A_RUN = {"cli", "reports", "planning", "finetune", "integrations"}
 
 
 def code_digests(spec: str, baseline: bool) -> dict[str, str]:
-    """Of our own code, and of the plug-in if `spec` names one."""
-    digests, name, plugins = {"ours": _our_digest()}, parse_spec(spec)[0], entry_points(group=GROUP)
-    if not baseline and name not in BUILT_IN and name in plugins.names:
-        digests["plugin"] = _plugin_digest(plugins[name])
+    """Of our own code, and of each plug-in that `spec` names."""
+    digests, plugins = {"ours": _our_digest()}, entry_points(group=GROUP)
+    for name in [] if baseline else names_in(spec):
+        if name not in BUILT_IN and name in plugins.names:
+            digests[f"plugin {name}" if is_map(spec) else "plugin"] = _plugin_digest(plugins[name])
     return digests
 
 

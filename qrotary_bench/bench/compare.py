@@ -9,7 +9,7 @@ import pandas as pd
 
 from qrotary_bench.bench.comparison import Comparison
 from qrotary_bench.bench.devices import with_devices
-from qrotary_bench.bench.methods import interpreters, left_out, method_specs, rates
+from qrotary_bench.bench.methods import interpreters, labelled, left_out, method_specs, rates
 from qrotary_bench.bench.room import rough_need
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.files import held
@@ -55,7 +55,7 @@ def run_comparison(given: CompareSettings, listener: ProgressListener) -> tuple[
         out = Path(given.out).expanduser() if given.out else default_folder(inputs.shared)
         with held(out):
             folder = ResultsFolder(out, inputs.shared)
-            notes = {method: left_out(method, given) for method in methods}
+            notes = {m: left_out(m, given) for m in labelled(methods, folder.records)}
             try:
                 finished = Comparison(inputs, scratch, folder, notes, listener, checks).run()
             finally:
@@ -108,9 +108,10 @@ def _prepared(
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
         earlier = read_records(Path(given.out).expanduser()) if given.out else []
-        inputs = prepare(settings, placement, scratch, earlier=earlier[0] if earlier else None)
+        first, specs = earlier[0] if earlier else None, [m.spec for m in methods if not m.baseline]
+        inputs = prepare(settings, placement, scratch, earlier=first, specs=specs)
         inputs.announce(listener.say)
         forgetting, checks = given.forgetting or bool(given.general_data), None
         if forgetting or given.exact_match:
             checks = plan_checks(inputs, scratch, listener.say, forgetting)
-        yield inputs, methods, scratch, checks
+        yield inputs, labelled(methods, earlier), scratch, checks

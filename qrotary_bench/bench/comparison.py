@@ -49,6 +49,7 @@ class Comparison:
     def run(self) -> bool:
         """Sweep on the first seed, then the other seeds at each row's best rate, then timing."""
         settings, methods = self._settings, list(self.methods)
+        self._set_edited_maps_aside()
         self._set_unchecked_runs_aside()
         self._set_stale_runs_aside()
         first = sweep(methods, self.inputs)
@@ -62,6 +63,17 @@ class Comparison:
             for method, records in self._runs.items()
             for r in records
         )
+
+    def _set_edited_maps_aside(self) -> None:
+        """A map's label is its file, and its spec is what that file held."""
+        specs = {method.label: method.spec for method in self.methods}
+        runs = [r for r in self.folder.records if specs.get(r["label"], r["spec"]) != r["spec"]]
+        if runs:
+            labels = ", ".join(dict.fromkeys(record["label"] for record in runs))
+            self.listener.say(
+                f"The map in {labels} has changed, so it runs again. Old runs are in "
+                f"{self.folder.set_aside(runs)}."
+            )
 
     def _set_unchecked_runs_aside(self) -> None:
         """A run keeps no weights, so only making it again gives the figures that it lacks."""

@@ -1,6 +1,5 @@
 """From `--backends` and `--baselines` to the rows of a comparison."""
 
-import collections
 import dataclasses
 import shutil
 from collections.abc import Callable, Sequence
@@ -9,11 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from qrotary_bench.backends.spec import parse_spec
+from qrotary_bench.backends.maps.rows import distinct_labels, names_in
+from qrotary_bench.backends.maps.spec import is_map
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.options import flag
-from qrotary_bench.reports.records import REFERENCE
+from qrotary_bench.reports.records import REFERENCE, Record
 from qrotary_bench.rotary.settings import ADAPTER_LR, RotationOptions
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.methods.registry import MethodSpec, parse_baseline
@@ -37,14 +37,15 @@ def method_specs(
         parse_baseline(spec)
     if not specs and not settings.baselines:
         raise InputError("There is nothing to run. Name a backend or a baseline.")
-    seen: collections.Counter[str] = collections.Counter()
-    methods = []
-    for spec, baseline in [(s, False) for s in specs] + [(s, True) for s in settings.baselines]:
-        seen[spec] += 1
-        methods.append(
-            MethodSpec(spec if seen[spec] == 1 else f"{spec}#{seen[spec]}", spec, baseline)
-        )
-    return methods
+    rows = [(s, False) for s in specs] + [(s, True) for s in settings.baselines]
+    return labelled([MethodSpec("", *row) for row in rows])
+
+
+def labelled(methods: Sequence[MethodSpec], earlier: Sequence[Record] = ()) -> list[MethodSpec]:
+    """Each with a label of its own, for a folder that holds `earlier`."""
+    held = {record["label"]: record["spec"] for record in earlier}
+    labels = distinct_labels([method.spec for method in methods], held)
+    return [method._replace(label=label) for method, label in zip(methods, labels, strict=True)]
 
 
 def rates(method: MethodSpec, inputs: PreparedInputs[CompareSettings]) -> tuple[float, ...]:
@@ -114,18 +115,25 @@ def left_out(method: MethodSpec, given: CompareSettings) -> list[str]:
 
 
 def interpreters(pairs: Sequence[str], methods: Sequence[MethodSpec]) -> dict[str, str]:
-    """Each row's own interpreter, by label."""
-    chosen = {}
+    """Each row's own interpreter, by label. A map runs in that of any of its backends."""
+    chosen: dict[str, str] = {}
     for pair in pairs:
         name, equals, path = pair.partition("=")
         if not equals:
             raise InputError(f"Write --python as BACKEND=PATH, not {pair!r}.")
-        check_choice("backend in --python", name, {parse_spec(m.spec)[0]: None for m in methods})
+        check_choice(
+            "backend in --python", name, {n: None for m in methods for n in names_in(m.spec)}
+        )
         found = shutil.which(str(Path(path).expanduser()) if path.startswith("~") else path)
         if found is None:
             raise InputError(f"--python {pair}: {path} is not a program. Give that python's path.")
         # Not resolved: a virtual environment's python is a link, and must be called as such.
-        chosen.update(
-            {m.label: str(Path(found).absolute()) for m in methods if parse_spec(m.spec)[0] == name}
-        )
+        python = str(Path(found).absolute())
+        for method in (method for method in methods if name in names_in(method.spec)):
+            if is_map(method.spec) and chosen.get(method.label, python) != python:
+                raise InputError(
+                    f"--python gives the backends of {method.label} two interpreters, and a row "
+                    "runs in one. Give them the same."
+                )
+            chosen[method.label] = python
     return chosen

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from qrotary_bench.backends.maps.spec import read_specs
 from qrotary_bench.options import option
 from qrotary_bench.reports.records import TOLERANCE
 from qrotary_bench.training.methods.registry import BASELINES
@@ -13,7 +14,10 @@ DEFAULT_BACKENDS = ("fp16", "bnb-blockwise", "msamp-fp8")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CompareSettings(RunSettings):
     backends: tuple[str, ...] = option(
-        DEFAULT_BACKENDS, "Names with options (bnb-nf4:double_quant=true), or all.", recorded=False
+        DEFAULT_BACKENDS,
+        "Names with options (bnb-nf4:double_quant=true), .json files of {glob: backend}, or all.",
+        recorded=False,
+        read=read_specs,
     )
     no_reference: bool = option(
         False, "Leave out dense, the uncompressed reference.", recorded=False

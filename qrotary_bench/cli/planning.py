@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from qrotary_bench.backends.maps.rows import label_of
 from qrotary_bench.cli import terminal
 from qrotary_bench.cli.flags import CONFIG_KEYS, given, json_flag, settings_flags
 from qrotary_bench.cli.progress_bar import ProgressBar
@@ -71,7 +72,7 @@ def pick(as_json: bool, **options: Any) -> int:
     if not as_json:
         need, budget = size(choice.need_bytes), size(choice.budget_bytes)
         terminal.say("")
-        terminal.say(f"Use {choice.backend}: it needs up to {need} of {budget}.", "bold")
+        terminal.say(f"Use {label_of(choice.backend)}: it needs up to {need} of {budget}.", "bold")
         for line in ("", choice.command, "", *choice.python.splitlines(), "", *choice.notes):
             terminal.say(line)
     return 0

@@ -5,7 +5,8 @@ import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.backends.maps.rows import content_of, label_of
+from qrotary_bench.backends.registry import build_backend_map
 from qrotary_bench.errors import FailedError, InputError, NonFiniteError
 from qrotary_bench.files import slug
 from qrotary_bench.finetune.checking import Checking
@@ -34,12 +35,12 @@ def run_training(
 ) -> tuple[Path, dict[str, Any]] | None:
     """The model's folder and the run's record; None on a rank other than 0."""
     epochs = settings.checked_epochs()
-    name = slug(f"train-{Path(settings.model).name}-{settings.backend}")
+    name = slug(f"train-{Path(settings.model).name}-{label_of(settings.backend)}")
     out = Path(settings.out).expanduser() if settings.out else RESULTS / name
     settings, placement = placed(_unfolded(settings), own_device(settings.device))
     placement.make_current()
     with joined(placement.device, settings.timeout) as ranks:
-        build_backend(settings.backend, settings.engine).engine_on(placement.device)
+        build_backend_map(settings.backend, settings.engine).engine_on(placement.device)
         folder = RunFolder(out, ranks)
         with folder.opened(settings.master_dir) as scratch:
             settings = dataclasses.replace(settings, master_dir=str(scratch))
@@ -47,7 +48,9 @@ def run_training(
             _warn_of_idle_options(settings, listener)
             stored = StoredRun.find(folder, settings, listener.say)
             settings = with_stored_defaults(settings, stored.facts)
-            inputs = prepare(settings, placement, scratch, epochs, ranks.count, stored.facts)
+            inputs = prepare(
+                settings, placement, scratch, epochs, ranks.count, stored.facts, [settings.backend]
+            )
             inputs = _settled(inputs, ranks)
             checking = Checking(inputs, scratch, listener)
             record = _run(inputs, stored, scratch, listener, checking)
@@ -65,13 +68,13 @@ def list_run(settings: TrainSettings, listener: ProgressListener) -> "pd.DataFra
     epochs = settings.checked_epochs()
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
-        inputs = prepare(*placed(_unfolded(settings)), scratch, epochs)
+        inputs = prepare(*placed(_unfolded(settings)), scratch, epochs, specs=[settings.backend])
         checking = Checking(inputs, scratch, listener)
     inputs.announce(listener.say)
     checking.announce()
     _warn_of_idle_options(_unfolded(settings), listener)
     settings = inputs.settings
-    build_backend(settings.backend, settings.engine)  # `all` is no name here.
+    build_backend_map(settings.backend, settings.engine)  # `all` is no name here.
     (row,) = predictions(settings, [settings.backend]).values()
     (seed,), (lr,) = settings.seeds, inputs.rates(settings.backend)
     return listed_runs([{**row, "seed": seed, "lr": lr, "steps": settings.steps}])
@@ -94,7 +97,7 @@ def _settled(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInp
     if settings.steps and settings.warmup_steps >= settings.steps:
         raise InputError(f"--warmup-steps must be fewer than the run's {settings.steps} steps.")
     chosen = inputs.shared["settings"]
-    chosen.update(lr=list(settings.lr), ranks=ranks.count)
+    chosen.update(lr=list(settings.lr), ranks=ranks.count, backend=content_of(settings.backend))
     del chosen["device"], chosen["epochs"]  # A run may move, and the steps say how long it is.
     facts = {k: v for k, v in chosen.items() if k not in ("model", "data", "eval_data")}
     facts.update({part: inputs.shared[part]["digest"] for part in ("model", "data")})

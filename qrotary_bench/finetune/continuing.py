@@ -2,10 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from qrotary_bench.backends.maps.rows import label_of
+from qrotary_bench.backends.maps.spec import MapSpec, is_map
 from qrotary_bench.data.corpus import splits_digest
 from qrotary_bench.errors import InputError
 from qrotary_bench.finetune.checkpoints import Checkpoints, step_of
@@ -109,6 +112,8 @@ def _changes(
 ) -> tuple[bool, bool]:
     """Whether `inputs` run for longer, and on other tokens. Raises if they cannot go on."""
     settings, then, now = inputs.settings, stored["settings"], inputs.shared["settings"]
+    if (begun := then.get("backend", now["backend"])) != now["backend"]:
+        _refuse_other_map(begun, settings.backend, out)
     longer = [name for name in _LENGTHS if (now[name] or 0) > (then.get(name) or float("inf"))]
     digest = inputs.shared["data"]["digest"]
     if longer and digest != stored["data"]["digest"]:  # The shorter run read less.
@@ -136,6 +141,24 @@ def _changes(
             f"Finish it, and start a new run with --model {out / 'model'} and another --out."
         )
     raise InputError(f"The run in {out} and this one differ in {', '.join(found)}. {remedy}")
+
+
+def _refuse_other_map(then: str, now: str, out: Path) -> None:
+    """Two whole maps are too long for a message, so it shows where they part."""
+    if not is_map(then) and not is_map(now):
+        return
+    change = f"it had {label_of(then)}, and this one has {label_of(now)}"
+    if is_map(then) and is_map(now):
+        maps = MapSpec.of(then), MapSpec.of(now)
+        entries = ([f"{g!r}: {m.strip()}" for g, m in each.entries.items()] for each in maps)
+        for old, new in itertools.zip_longest(*entries, fillvalue="no more globs"):
+            if old != new:
+                change = f"where its map had {old}, {maps[1].name or 'this one'} has {new}"
+                break
+    raise InputError(
+        f"The run in {out} and this one differ in backend: {change}. Resume with the backend in "
+        "its checkpoint.json, or give another --out."
+    )
 
 
 def _about_data(stored: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
+from qrotary_bench.backends.maps.rows import label_of
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import publish
 from qrotary_bench.finetune import results
@@ -115,7 +116,8 @@ class FineTune:
             "peak_rss_bytes": peak_rss_bytes(),
         }
         written.close()
-        record = {"backend": self.settings.backend, "engine": self.method.engine, **self._shared}
+        label = label_of(self.settings.backend)
+        record = {"backend": label, "engine": self.method.engine, **self._shared}
         notes = self.method.notes() + self.run.step.loss.notes()
         if not self.settings.rotates:
             original = self._origin.weights

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from qrotary_bench.backends.maps.spec import MapSpec, is_map
 from qrotary_bench.finetune.settings import DEFAULT_SAMPLES, TrainSettings
 from qrotary_bench.options import flags
 from qrotary_bench.reports import checks
@@ -35,6 +36,7 @@ def model_card(record: Mapping[str, Any]) -> bytes:
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "---"]),
         f"# A fine-tune of {as_markdown(Path(base).name or base)}",
         "\n".join(f"- {name}: {as_markdown(fact)}" for name, fact in facts.items() if fact),
+        *_map_section(settings.get("backend")),
         "## Command",
         _fenced(_command(record), "sh"),
         "## Results",
@@ -46,6 +48,16 @@ def model_card(record: Mapping[str, Any]) -> bytes:
         for title, text in checks.sample_texts(sample).items():
             parts += [f"{title}:", _fenced(text, "text")]
     return ("\n\n".join(parts) + "\n").encode()
+
+
+def _map_section(backend: str | None) -> list[str]:
+    if not is_map(backend):
+        return []
+    return [
+        "## The backend of each matrix",
+        "The first glob that matches decides.",
+        _fenced(json.dumps(MapSpec.of(backend).entries, indent=1), "json"),
+    ]
 
 
 def _command(record: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from qrotary_bench.backends.maps.spec import read_spec
 from qrotary_bench.errors import InputError
 from qrotary_bench.options import option
 from qrotary_bench.training.settings import SCHEDULES, RunSettings
@@ -11,7 +12,11 @@ DEFAULT_SAMPLES = 3
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainSettings(RunSettings):
-    backend: str = option("bnb-blockwise", "A name, with any options (bnb-nf4:double_quant=true).")
+    backend: str = option(
+        "bnb-blockwise",
+        "A name with any options (bnb-nf4:double_quant=true), or a .json file of {glob: backend}.",
+        read=read_spec,
+    )
     epochs: float | None = option(None, "Times through the data. Default: 1.")
     steps: int | None = option(None, "Instead, this many optimizer steps.")
     lr: tuple[float, ...] = option((), "The highest rate. Default: as in compare.")

@@ -1,5 +1,6 @@
 """`estimate`: the peak on the device, in host memory and on disk, from a config alone."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -9,7 +10,8 @@ import pandas as pd
 import torch
 
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.backends.maps.rows import distinct_labels, members_of
+from qrotary_bench.backends.registry import build_backend, build_backend_map
 from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.machine.devices import Placement, is_present
 from qrotary_bench.models.choice import ModelChoice
@@ -23,7 +25,7 @@ from qrotary_bench.planning.trace import Trace
 from qrotary_bench.reports.columns import COMPONENTS
 from qrotary_bench.rotary.weights.masters import MasterStore
 from qrotary_bench.training.defaults import placed, with_rotation
-from qrotary_bench.training.row_options import backend_part, row_settings, row_specs
+from qrotary_bench.training.row_options import backend_part, check_map, row_settings, row_specs
 from qrotary_bench.training.settings import StepSettings
 
 # What glibc and oneDNN hold beside the live tensors: an allowance set above the runs in reports/.
@@ -88,6 +90,7 @@ class Planner:
         self.device = self.target if self.is_here else torch.device("cpu")
         self._runtime = runtime_bytes() if self.target.type == "cpu" else None
         self.specs = list(dict.fromkeys(row_specs(settings.backends, settings, self.device, say)))
+        self.labels = dict(zip(self.specs, distinct_labels(self.specs), strict=True))
         self.skeleton = build_skeleton(model.config, trust_remote_code=settings.trust_remote_code)
         self._trace = functools.cache(functools.partial(Trace, model.config, placement))
         self.inventory = functools.cache(self._inventory)
@@ -97,6 +100,8 @@ class Planner:
 
     def table(self) -> pd.DataFrame:
         settings = with_rotation(self.settings, self.skeleton)[0]
+        for spec in self.specs:
+            check_map(spec, settings, self.skeleton)
         rows = [self.row(spec, settings) for spec in self.specs]
         table = pd.DataFrame(rows, columns=["backend", "engine", "status", "detail", *_FIGURES])
         return table.astype(dict.fromkeys(_FIGURES, float))
@@ -111,22 +116,37 @@ class Planner:
         backend.engine_on(self.device)
         return backend
 
+    def shares(self, spec: str, settings: StepSettings) -> dict[str, Inventory]:
+        """The spec of each backend in a row, with the matrices that it packs."""
+        inventory, spec = self.inventory(settings), backend_part(spec)
+        members, names = members_of(spec), collections.defaultdict(list)
+        globs = build_backend_map(spec, settings.engine).deciding_globs(inventory.names)
+        for name, glob in globs.items():
+            names[members[glob]].append(name)
+        shares = {member: inventory.narrowed_to(own) for member, own in names.items()}
+        return shares or {[*members.values()][-1]: inventory}
+
+    def packed_bytes(self, shares: dict[str, Inventory]) -> int:
+        return sum(share.packed_bytes(self.costs(member)) for member, share in shares.items())
+
     def row(self, spec: str, settings: StepSettings) -> dict[str, Any]:
-        settings = row_settings(spec, settings)
+        settings, label = row_settings(spec, settings), self.labels[spec]
         try:
-            backend, costs = self.backend(spec), self.costs(spec)
-            inventory = self.inventory(settings)
-            packed = inventory.packed_bytes(costs)
+            inventory, shares = self.inventory(settings), self.shares(spec, settings)
+            backends = [(self.backend(member), share) for member, share in shares.items()]
+            packed = self.packed_bytes(shares)
         except UnavailableError as error:
-            return {"backend": spec, "status": "unavailable", "detail": str(error)}
+            return {"backend": label, "status": "unavailable", "detail": str(error)}
         except Exception as error:  # A plug-in's own code.
-            return {"backend": spec, "status": "crashed", "detail": one_line(error)}
-        parts = self._trace(settings, (("*", backend.calibrates),)).peak({"*": costs})
-        place = "none" if backend.lossless else MasterStore(settings.master).kind_for(self.target)
+            return {"backend": label, "status": "crashed", "detail": one_line(error)}
+        trace = self._trace(settings, tuple((tuple(s.packed), b.calibrates) for b, s in backends))
+        parts = trace.peak([self.costs(member) for member in shares])
+        mastered = [share for backend, share in backends if not backend.lossless]
+        place = MasterStore(settings.master).kind_for(self.target)
         place = place if settings.copies_masters else "none"
-        masters = 0 if place == "none" else 4 * inventory.packed_weights
+        masters = 0 if place == "none" else 4 * sum(share.packed_weights for share in mastered)
         if place == "host" and self.target.type == "cuda":
-            masters = inventory.pinned_master_bytes
+            masters = sum(share.pinned_master_bytes for share in mastered)
         in_memory = masters if place == "host" else 0
         if self.target.type == "cpu":
             parts["other"] = parts.get("other", 0) + in_memory
@@ -135,8 +155,8 @@ class Planner:
             parts["other"] = parts.get("other", 0) + CUDA_WORKSPACE_BYTES
             tensors = in_memory + inventory.loading_bytes
         return {
-            "backend": spec,
-            "engine": backend.engine_on(self.device),
+            "backend": label,
+            "engine": "+".join(sorted({backend.engine_on(self.device) for backend, _ in backends})),
             "status": "ok",
             "detail": "" if self.target.type == "cpu" else _CUDA,
             "frozen_bytes_per_param": packed / inventory.packed_weights if packed else None,

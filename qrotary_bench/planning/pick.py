@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
+from qrotary_bench.backends.maps.rows import content_of, shortest
 from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.machine.host import available_bytes
 from qrotary_bench.planning.choice import Choice, make_choice
 from qrotary_bench.planning.estimate import Planner, Request, resolve
 from qrotary_bench.planning.runtime import cuda_need
-from qrotary_bench.planning.scores import Score, from_report, probe
+from qrotary_bench.planning.scores import Score, blended, from_report, probe
 from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.planning.setups import describe, search_space
 from qrotary_bench.training.row_options import backend_part
@@ -64,9 +65,11 @@ class Search:
         if measured and settings.backends == ("all",):
             settings = dataclasses.replace(settings, backends=tuple(measured))
         self._planner = planner = Planner(request._replace(settings=settings), say)
+        self._labels = planner.labels
         self._prefer, self.budget = settings.prefer, budget or _free(planner)
         self._setups = {s: search_space(s, settings, planner.skeleton) for s in planner.specs}
         self._excluded: dict[str, str] = {}
+        measured = measured and {content_of(spec): score for spec, score in measured.items()}
         self._scores = {s: score for s in planner.specs if (score := self._score(s, measured))}
         if not self._scores:
             raise InputError(f"No backend can be weighed. {' '.join(set(self._excluded.values()))}")
@@ -78,7 +81,7 @@ class Search:
         if self._winner:
             need = self._need(self._winner)
             self.choice = make_choice(
-                backend_part(self._winner.backend),
+                shortest(backend_part(self._winner.backend)),
                 self._winner.settings,
                 need,
                 self.budget,
@@ -87,9 +90,9 @@ class Search:
 
     def shortfall(self) -> str:
         least = min((self._leanest(spec) for spec in self._scores), key=self._need)
-        need = self._need(least)
+        need, label = self._need(least), self._labels[least.backend]
         return (
-            f"Nothing fits in {size(self.budget)}. The leanest set-up, {least.backend} with "
+            f"Nothing fits in {size(self.budget)}. The leanest set-up, {label} with "
             f"{describe(least.settings)}, needs {size(need)}: {size(need - self.budget)} more. "
             "Lower --batch-size or --seq-len, or use a smaller model."
         )
@@ -102,16 +105,21 @@ class Search:
         shape = max(shapes, key=lambda shape: shape[0] * shape[1] * shapes[shape])
         tokens = planner.settings.batch_size * planner.settings.seq_len
         try:
-            backend = planner.backend(spec)
+            shares = planner.shares(spec, self._setups[spec][0])
+            backends = [planner.backend(member) for member in shares]
             if measured is None:
-                return probe(backend, shape, tokens, planner.device, planner.dtype, clock)
+                own = [
+                    probe(b, shape, tokens, planner.device, planner.dtype, clock) for b in backends
+                ]
+                return blended(own, [share.packed_weights for share in shares.values()])
         except Exception as error:  # Unavailable, or a plug-in's own code.
             self._excluded[spec] = f"It cannot run: {one_line(error)}"
             return None
-        if spec not in measured or (clock and measured[spec].time is None):
+        score = measured.get(content_of(spec))
+        if score is None or (clock and score.time is None):
             self._excluded[spec] = f"The report has no {self._prefer} for it."
             return None
-        return measured[spec]
+        return score
 
     def _is_fallback(self, candidate: _Candidate) -> bool:
         """Adapters that nobody asked for are chosen only if no rotation fits."""
@@ -131,7 +139,7 @@ class Search:
     def _floor(self, candidate: _Candidate) -> int:
         """A need that takes no trace: the weights, and the active ones' gradients and state."""
         inventory = self._planner.inventory(candidate.settings)
-        packed = inventory.packed_bytes(self._planner.costs(candidate.backend))
+        packed = self._planner.packed_bytes(self._planner.shares(*candidate))
         active = sum(sorted(inventory.block_sizes)[: candidate.settings.rotation().most_blocks])
         extra = 12 if candidate.settings.optimizer == "adamw" else 3
         return self._seen(packed + inventory.dense_bytes + extra * active)
@@ -153,8 +161,9 @@ class Search:
         return min((_Candidate(spec, setup) for setup in recomputing), key=self._need)
 
     def _row(self, spec: str) -> dict[str, Any]:
+        label = self._labels[spec]
         if spec in self._excluded:
-            return {"backend": spec, "chosen": False, "reason": self._excluded[spec]}
+            return {"backend": label, "chosen": False, "reason": self._excluded[spec]}
         winner, own = self._winner, self._scores[spec]
         figure = {"loss": "loss_text", "speed": "time_text"}[self._prefer]
         if winner and spec == winner.backend:
@@ -164,7 +173,7 @@ class Search:
             if winner and self._rank(first)[0] > self._rank(winner)[0]:
                 theirs = getattr(self._scores[winner.backend], figure)
                 reason = f"Worse in {self._prefer}: {getattr(own, figure)}, against {theirs}."
-                return {"backend": spec, "chosen": False, "reason": reason}
+                return {"backend": label, "chosen": False, "reason": reason}
             candidate = self._leanest(spec)
             over = self._need(candidate) - self.budget
             if over > 0 or winner is None:
@@ -173,13 +182,13 @@ class Search:
                 candidate = next(c for c in self._order if c.backend == spec and self._fits(c))
                 reason = self._narrow_loss(candidate, winner)
         settings = {name: getattr(candidate.settings, name) for name in _SEARCHED}
-        row = {"backend": spec, "chosen": candidate is winner, "need_bytes": self._need(candidate)}
+        row = {"backend": label, "chosen": candidate is winner, "need_bytes": self._need(candidate)}
         return {**row, **settings, "reason": reason}
 
     def _narrow_loss(self, candidate: _Candidate, winner: _Candidate) -> str:
         own, theirs = self._scores[candidate.backend], self._scores[winner.backend]
         if self._rank(candidate) == self._rank(winner):
-            return f"Ties with {winner.backend}, which is listed first."
+            return f"Ties with {self._labels[winner.backend]}, which is listed first."
         tied = self._rank(candidate)[0] == self._rank(winner)[0]
         if tied and own.loss > theirs.loss:
             return f"Ties on speed, but has {own.loss_text}, against {theirs.loss_text}."

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -70,6 +71,17 @@ def probe(
     ]
     ratio = statistics.median(ratios[1:])
     return score._replace(time=ratio, time_text=f"{ratio:.2f} times a dense layer's time")
+
+
+def blended(scores: Sequence[Score], weights: Sequence[int]) -> Score:
+    """Of a map, from its backends' probes. It cannot know which matrices matter most."""
+    if len(scores) == 1:
+        return scores[0]
+    shares = [(score, count / sum(weights)) for score, count in zip(scores, weights, strict=True)]
+    error = math.sqrt(sum(share * score.loss**2 for score, share in shares))
+    ratio = sum(share * (score.time or 0) for score, share in shares)
+    speed = f"{ratio:.2f} times a dense layer's time" * bool(ratio)
+    return Score(error, f"an output error of {error:.2g}", ratio or None, speed)
 
 
 def from_report(folder: str) -> tuple[dict[str, Score], str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from qrotary_bench.backends.maps.spec import read_specs
 from qrotary_bench.options import option
 from qrotary_bench.rotary.settings import EMBEDDINGS
 from qrotary_bench.training.settings import StepSettings
@@ -9,7 +10,9 @@ from qrotary_bench.training.settings import StepSettings
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EstimateSettings(StepSettings):
-    backends: tuple[str, ...] = option(("all",), "Names with options, or all.")
+    backends: tuple[str, ...] = option(
+        ("all",), "Names with options, .json files of {glob: backend}, or all.", read=read_specs
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

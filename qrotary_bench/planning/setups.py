@@ -8,20 +8,27 @@ from typing import Any
 from qrotary_bench.errors import InputError
 from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.training.defaults import with_rotation
-from qrotary_bench.training.row_options import row_settings
+from qrotary_bench.training.row_options import check_map, row_settings
 
 _FALLBACK_RANK = 16
 
 
 def search_space(spec: str, given: PickSettings, skeleton: Any) -> list[PickSettings]:
     """Every combination of what neither `given` nor the row's own options fix."""
-    given, setups = row_settings(spec, given), []
+    given, setups, misfits = row_settings(spec, given), [], []
     recomputes = [False, True][: 1 + skeleton.supports_gradient_checkpointing]
     recomputes = recomputes if given.checkpointing is None else [given.checkpointing]
     for embeddings in [given.embeddings] if given.embeddings else ["dense", "packed"]:
+        try:
+            check_map(spec, dataclasses.replace(given, embeddings=embeddings), skeleton)
+        except InputError as error:  # A map may name the embeddings, or have no glob for them.
+            misfits.append(error)
+            continue
         budgets = _budgets(dataclasses.replace(given, embeddings=embeddings), skeleton)
         for budget, checkpointing in itertools.product(budgets, recomputes):
             setups.append(dataclasses.replace(budget, checkpointing=checkpointing))
+    if not setups:
+        raise misfits[0]
     return setups
 
 

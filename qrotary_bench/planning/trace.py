@@ -6,8 +6,9 @@ backend's `Costs` are filled in afterwards.
 
 import copy
 import dataclasses
+import glob
 import warnings
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,25 +33,26 @@ from qrotary_bench.training.settings import StepSettings
 from qrotary_bench.training.step import TrainingStep
 from qrotary_bench.training.tasks.causal_lm import CausalLm
 
-# What a stand-in was asked for: (its glob, kind, rows, columns, tokens).
-Call = tuple[str, str, int, int, int]
+# What a stand-in was asked for: (its place among the backends, kind, rows, columns, tokens).
+Call = tuple[int, str, int, int, int]
 
 
 class Trace:
-    """`calibrating` has each backend's glob, and whether that backend calibrates."""
+    """`shares` has, for each backend, the matrices that it packs and whether it calibrates."""
 
     def __init__(
         self,
         config: Any,
         placement: Placement,
         settings: StepSettings,
-        calibrating: tuple[tuple[str, bool], ...],
+        shares: tuple[tuple[tuple[str, ...], bool], ...],
     ) -> None:
         log, self._calls = DryRunLog(), dict[Allocation, Call]()
-        backends = {
-            glob: _StandIn(notes=_Notes(log, self._calls, glob), calibrates=calibrates, glob=glob)
-            for glob, calibrates in calibrating
-        }
+        backends = {}
+        for place, (names, calibrates) in enumerate(shares):
+            notes = _Notes(log, self._calls, place)
+            stand_in = _StandIn(notes=notes, calibrates=calibrates, place=place)
+            backends.update(dict.fromkeys([glob.escape(name) for name in names] or "*", stand_in))
         model = build_skeleton(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
         weights = Unread(model)
         rotation = dataclasses.replace(settings.rotation(), interval=min(settings.interval or 2, 2))
@@ -73,8 +75,8 @@ class Trace:
                 meter.steps(batches, count, lambda: None)
             self._events = list(log.events)
 
-    def peak(self, costs: Mapping[str, Costs]) -> dict[str, int]:
-        """Bytes by component at the highest point, with those costs for each glob."""
+    def peak(self, costs: Sequence[Costs]) -> dict[str, int]:
+        """Bytes by component at the highest point, with those costs for each backend."""
         sizes = {item: costs[call[0]].bytes(*call[1:]) for item, call in self._calls.items()}
         return highest(self._events, lambda item: sizes.get(item, item.nbytes), self._since)
 
@@ -82,17 +84,17 @@ class Trace:
 class _Notes(NamedTuple):
     log: DryRunLog
     calls: dict[Allocation, Any]
-    glob: str
+    place: int
 
     def scratch(self, *call: Any) -> None:
         """Space that a backend takes and gives back within one call."""
         allocation = Allocation(0, "other")
-        self.calls[allocation] = (self.glob, *call)
+        self.calls[allocation] = (self.place, *call)
         self.log.events += [Event(allocation, sign) for sign in (1, -1)]
 
     def packed(self, shape: Shape) -> Packed:
         token = torch.empty(1, dtype=torch.uint8)
-        self.calls[self.log.allocation(token)] = (self.glob, "packed", *shape, 0)
+        self.calls[self.log.allocation(token)] = (self.place, "packed", *shape, 0)
         return (token,)
 
 
@@ -101,7 +103,7 @@ class _StandIn(Backend):
     name = "stand-in"
     engine: str = "emulated"
     notes: _Notes = dataclasses.field(repr=False, compare=False)
-    glob: str  # Layers share a cast only if their backends are equal.
+    place: int  # Layers share a cast only if their backends are equal.
     calibrates: bool  # type: ignore[misc]
 
     def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:

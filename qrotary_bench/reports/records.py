@@ -1,5 +1,6 @@
 """The record of one run: a JSON file that every later release must go on reading."""
 
+import itertools
 import json
 import math
 import re
@@ -58,6 +59,17 @@ def read_records(folder: Path) -> list[Record]:
     return [_read(path) for path in record_paths(folder)]
 
 
+def with_distinct_labels(records: Sequence[Record]) -> list[Record]:
+    """Two folders may each have a `plan.json` of their own, and those are two rows."""
+    rows = dict.fromkeys((record["label"], record["spec"]) for record in records)
+    labels: dict[tuple[str, str], str] = {}
+    for label, spec in rows:
+        taken = {*labels.values(), *(other for other, _ in rows if other != label)}
+        numbered = itertools.chain([label], (f"{label}#{number}" for number in itertools.count(2)))
+        labels[label, spec] = next(each for each in numbered if each not in taken)
+    return [{**record, "label": labels[record["label"], record["spec"]]} for record in records]
+
+
 def best_rate(records: Sequence[Record]) -> float:
     """Among one row's runs, the rate with the lowest validation loss on the sweep's seed."""
     swept = [record for record in records if record["seed"] == records[0]["seed"]]
@@ -71,7 +83,7 @@ def best_rate(records: Sequence[Record]) -> float:
 def says_emulated(engine: str | None, notes: str) -> bool:
     """Whether a time is a stand-in's. The engines' notes say so, in the oldest records too."""
     said = re.search("is emulated|Triton's interpreter|the time is not", notes)
-    return engine == "emulated" or bool(said)
+    return "emulated" in str(engine).split("+") or bool(said)
 
 
 def masters_place(record: Record) -> str | None:

@@ -10,7 +10,13 @@ from typing import Any
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import write_whole
 from qrotary_bench.outputs import check_free_for_report
-from qrotary_bench.reports.records import TOLERANCE, Record, differences, read_records
+from qrotary_bench.reports.records import (
+    TOLERANCE,
+    Record,
+    differences,
+    read_records,
+    with_distinct_labels,
+)
 from qrotary_bench.reports.results_folder import checked_tolerance, stored_tolerance
 from qrotary_bench.reports.rows import SummaryRow, make_rows
 from qrotary_bench.reports.sheets import csv_bytes
@@ -124,7 +130,7 @@ def load_report(
                 )
     chosen = stored_tolerance(folders[0]) if tolerance is None else checked_tolerance(tolerance)
     try:
-        return Report(records, folders[0], chosen)
+        return Report(with_distinct_labels(records), folders[0], chosen)
     except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise InputError(
             f"A record in {', '.join(map(str, folders))} is damaged ({error!r}). Remove it, and "

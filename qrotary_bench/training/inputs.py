@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -11,7 +11,7 @@ from qrotary_bench.machine.devices import Placement
 from qrotary_bench.options import recorded_values
 from qrotary_bench.rotary.schedule import Schedule, make_schedule
 from qrotary_bench.training.defaults import default_rate, with_length, with_rotation
-from qrotary_bench.training.row_options import row_settings
+from qrotary_bench.training.row_options import check_map, row_settings
 from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.training.tasks.base import TaskInputs
 from qrotary_bench.training.tasks.registry import task_inputs
@@ -59,15 +59,19 @@ def prepare(
     epochs: float | None = None,
     ranks: int = 1,
     earlier: Mapping[str, Any] | None = None,
+    specs: Sequence[str] = (),
 ) -> PreparedInputs[S]:
     """With `epochs`, all the data is read, and it sets the steps.
 
-    `earlier` is the record of a run that this one continues or joins.
+    `earlier` is the record of a run that this one continues or joins. `specs` are the backends
+    that will run.
     """
     if not settings.seeds or len(set(settings.seeds)) < len(settings.seeds):
         raise InputError("--seeds needs one or more different seeds, such as 0,1,2.")
     source = task_inputs(settings)
     settings, schedule = with_rotation(settings, source.skeleton)
+    for spec in specs:
+        check_map(spec, settings, source.skeleton)
     per_step, wanted = settings.batch_size * settings.grad_accum * ranks, None
     if epochs is None:
         settings = with_length(settings, schedule)

@@ -7,26 +7,28 @@ from typing import Any, TypeVar
 
 import torch
 
-from qrotary_bench.backends.registry import backend_names, build_backend
-from qrotary_bench.backends.spec import parse_spec
+from qrotary_bench.backends.maps.rows import label_of, split_options
+from qrotary_bench.backends.maps.spec import is_map
+from qrotary_bench.backends.registry import backend_names, build_backend_map
+from qrotary_bench.backends.spec import ROW_OPTIONS, parse_spec
 from qrotary_bench.backends.survey import runnable
 from qrotary_bench.errors import InputError, UnavailableError
 from qrotary_bench.options import build
+from qrotary_bench.rotary.plan.names import model_names
+from qrotary_bench.rotary.plan.parameters import make_plan
 from qrotary_bench.training.settings import StepSettings
 
 S = TypeVar("S", bound=StepSettings)
 
-_OWN = ("adapter_rank", "adapter_lr", "active_blocks", "embeddings")
-
 
 def backend_part(spec: str) -> str:
-    name, *pairs = spec.split(":")
-    return ":".join([name, *(p for p in pairs if not _own_options(f"{name}:{p}"))])
+    name, pairs = split_options(spec)
+    return ":".join([name, *(pair for pair in pairs if not _own_options(spec, [pair]))])
 
 
 def row_settings(spec: str, settings: S) -> S:
     """`settings`, with the row's own options over them."""
-    given = _own_options(spec)
+    given = _own_options(spec, split_options(spec)[1])
     try:
         checked = build(StepSettings, given)
         changes: dict[str, Any] = {name: getattr(checked, name) for name in given}
@@ -48,7 +50,7 @@ def row_settings(spec: str, settings: S) -> S:
         if given:
             settings.rotation()
     except InputError as error:
-        raise InputError(f"{spec}: {error}") from error
+        raise InputError(f"{label_of(spec)}: {error}") from error
     return settings
 
 
@@ -65,10 +67,21 @@ def row_specs(
             specs += [name + own for name in runnable(names, settings.engine, device, say)]
             continue
         with contextlib.suppress(UnavailableError):
-            build_backend(backend_part(spec), settings.engine)
+            build_backend_map(backend_part(spec), settings.engine)
         specs.append(spec)
     return specs
 
 
-def _own_options(spec: str) -> dict[str, Any]:
-    return {key: value for key, value in parse_spec(spec)[1].items() if key in _OWN}
+def check_map(spec: str, settings: StepSettings, skeleton: Any) -> None:
+    """Refuse a map that does not fit this model, under the row's own options."""
+    if is_map(spec):
+        plan = make_plan(skeleton, row_settings(spec, settings).rotation())
+        with contextlib.suppress(UnavailableError):
+            backends = build_backend_map(backend_part(spec), settings.engine)
+            backends.deciding_globs(model_names(skeleton, plan))
+
+
+def _own_options(spec: str, pairs: Sequence[str]) -> dict[str, Any]:
+    name = "MAP" if is_map(spec) else spec.partition(":")[0]
+    options = parse_spec(":".join([name, *pairs]))[1]
+    return {key: value for key, value in options.items() if key in ROW_OPTIONS}

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from qrotary_bench.backends.mapping import BackendMap
-from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.backends.registry import build_backend_map
 from qrotary_bench.machine.devices import Placement
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.machine.ranks import Ranks
@@ -128,7 +127,7 @@ class TrainingRun:
 
     def _rotation(self, spec: str) -> Method:
         settings, weights, calibration = row_settings(spec, self._settings), self.task.weights, None
-        backends = BackendMap.uniform(build_backend(backend_part(spec), settings.engine))
+        backends = build_backend_map(backend_part(spec), settings.engine)
         if backends.calibrating():
             calibration = self.task.calibration(self._seed, settings.batch_size)
         skeleton, rotation = weights.skeleton(self.device), settings.rotation(seed=self._seed)
