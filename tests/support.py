@@ -23,6 +23,9 @@ VARIANTS = [
     "msamp-fp8:scaling=delayed",
     "te-fp8:scaling=delayed",
     "te-fp8:scaling=block",
+    "mxfp8:operands=weight",
+    "mxfp4:operands=all:scale_rule=rceil",
+    "nvfp4:operands=all",
 ]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from qrotary_bench.backends.fp8 import cast
 from qrotary_bench.backends.fp8.cast import E5M2, ScaleRule
 from qrotary_bench.backends.fp8.window import AmaxWindow, current_scale, tainted
+from qrotary_bench.backends.micro_rounding import MicroRounding
 from qrotary_bench.kernels.coded import spread, tile_amax
 
 FP8_BLOCK = 128
@@ -89,4 +90,4 @@ class LlmInt8Rounding:
 
 
 # None is for a format that rounds only the weight.
-Rounding = Fp8Rounding | Int8Rounding | LlmInt8Rounding | None
+Rounding = Fp8Rounding | Int8Rounding | LlmInt8Rounding | MicroRounding | None

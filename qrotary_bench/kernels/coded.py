@@ -11,7 +11,8 @@ class Coded(NamedTuple):
     """A matrix whose value at each position is `table[code] * scale * factor`, in fp32.
 
     One scale covers `run` neighbouring columns of `band` neighbouring rows. With `wraps`, runs
-    follow the flattened matrix instead, across the ends of rows.
+    follow the flattened matrix instead, across the ends of rows. With a `scale_table`,
+    `scales` holds bytes, and a scale is `scale_table[byte]`, times any `tensor_scale`.
     """
 
     codes: Tensor  # One byte each; with a 16-entry table, two to a byte, high nibble first.
@@ -22,10 +23,18 @@ class Coded(NamedTuple):
     band: int = 1
     wraps: bool = False
     factor: float = 1.0
+    scale_table: Tensor | None = None
+    tensor_scale: Tensor | None = None
 
     @property
     def nibbles(self) -> bool:
         return len(self.table) == 16
+
+    def byte_scales(self) -> Tensor | None:
+        """The scale that each byte stands for, if `scales` holds bytes."""
+        if self.scale_table is None or self.tensor_scale is None:
+            return self.scale_table
+        return self.scale_table * self.tensor_scale
 
     def decode(self) -> Tensor:
         """The whole matrix, in plain torch on any device: the reference for the kernel."""
@@ -34,11 +43,13 @@ class Coded(NamedTuple):
         if self.nibbles:
             codes = torch.stack((codes >> 4, codes & 15), dim=1).flatten()[: rows * columns]
         values = self.table.index_select(0, codes.int())
+        meanings = self.byte_scales()
+        scales = self.scales if meanings is None else meanings[self.scales.long()]
         if self.wraps:
-            scales = self.scales.flatten().repeat_interleave(self.run)[: rows * columns]
+            scales = scales.flatten().repeat_interleave(self.run)[: rows * columns]
             values = values.mul_(scales).view(rows, columns)
         else:
-            grid = self.scales.view(-(-rows // self.band), -(-columns // self.run))
+            grid = scales.view(-(-rows // self.band), -(-columns // self.run))
             values = values.view(rows, columns).mul_(spread(grid, self.shape, self.band, self.run))
         return values if self.factor == 1.0 else values.mul_(self.factor)
 

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from micro_cases import ALL_OPERANDS, products
 from support import VARIANTS, Net, error, frozen_layer, rotating, train, uncalibrated, wait_for
 
 import qrotary_bench as qr
@@ -143,6 +144,22 @@ def test_auto_does_not_fall_back_from_triton(name):
         pytest.skip("this GPU is too old for the format")
     assert backend.engine_on(GPU) == "triton", backend.caveat(GPU)
     assert head_loss.kernel_problem(GPU) is None
+
+
+@pytest.mark.parametrize("name", ALL_OPERANDS)
+def test_auto_takes_the_block_scaled_product_where_there_is_one_and_it_is_right(name):
+    major, backend = torch.cuda.get_device_capability()[0], build_backend(name)
+    if major < 8 or torch.version.hip:
+        pytest.skip("needs compute capability 8.0")
+    native = major == 10 or (major > 10 and "mxfp4" not in name)
+    assert backend.engine_on(GPU) == ("scaled-mm" if native else "triton"), backend.caveat(GPU)
+    weight, x, grad = torch.randn(200, 136), torch.randn(37, 136), torch.randn(37, 200)
+    packed, (exact, exact_grad) = backend.pack(weight.cuda()), products(name, weight, x, grad)
+    assert all(map(torch.equal, (tensor.cpu() for tensor in packed), backend.pack(weight)))
+    assert error(backend.linear(x.cuda(), packed, weight.shape, None).cpu(), exact) < 3e-3
+    assert error(backend.input_grad(grad.cuda(), packed, weight.shape).cpu(), exact_grad) < 3e-3
+    x[1, 135] = torch.inf
+    assert not backend.linear(x.cuda(), packed, weight.shape, None)[1].isfinite().any()
 
 
 @pytest.mark.parametrize("name", ["fp8-rowwise", "te-fp8", "int8"])

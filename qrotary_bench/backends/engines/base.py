@@ -58,6 +58,7 @@ class Engine:
     # Whether a run on a CPU allocates about what it would on a GPU, for `estimate` to go by.
     stands_in_for_gpu = True
     makes_casts = False  # Whether `cast` returns a `Cast`, or only changes the dtype.
+    scales_blocks = False  # Whether the hardware's own product applies microscaling's scales.
 
     def serves(self, backend: Any) -> bool:
         raise NotImplementedError

@@ -8,7 +8,9 @@ from torch import Tensor
 from qrotary_bench.backends.engines.base import FP8_EMULATED, Engine, Matrix
 from qrotary_bench.backends.fp8.cast import E4M3
 from qrotary_bench.backends.fp8.window import AmaxWindow
+from qrotary_bench.backends.micro_rounding import MicroRounding
 from qrotary_bench.backends.rounding import Fp8Rounding, Int8Rounding, LlmInt8Rounding
+from qrotary_bench.kernels.micro.recast import Recast
 
 PLAIN_TORCH = "Emulated in plain torch: its time is not that of a tuned kernel."
 
@@ -28,16 +30,21 @@ class Emulated(Engine):
         return super().linear(self.rounded_input(x, weight), weight, bias)
 
     def input_grad(self, grad: Tensor, weight: Matrix) -> Tensor:
-        return super().input_grad(self.rounded_grad(grad, weight), weight)
+        grad, recast = self.rounded_grad(grad, weight), recast_of(weight)
+        return grad @ recast.decode().to(grad.dtype) if recast else super().input_grad(grad, weight)
 
     def rounded_input(self, x: Tensor, weight: Matrix) -> Tensor:
         rounding = weight.backend.rounding
+        if isinstance(rounding, MicroRounding):
+            return self.rounded_micro(rounding, x).to(x.dtype)
         if isinstance(rounding, Fp8Rounding):
             return self.rounded_fp8(rounding, x, E4M3, weight.input_window).to(x.dtype)
         return rounding.rounded(x) if isinstance(rounding, LlmInt8Rounding) else x
 
     def rounded_grad(self, grad: Tensor, weight: Matrix) -> Tensor:
         rounding = weight.backend.rounding
+        if isinstance(rounding, MicroRounding):
+            return self.rounded_micro(rounding, grad).to(grad.dtype)
         if not isinstance(rounding, Fp8Rounding):
             return grad
         dtype = rounding.grad_dtype
@@ -50,6 +57,9 @@ class Emulated(Engine):
         self, rounding: Fp8Rounding, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
     ) -> Tensor:
         return rounding.rounded(x, dtype, window)
+
+    def rounded_micro(self, rounding: MicroRounding, x: Tensor) -> Tensor:
+        return rounding.rounded(x)
 
 
 class EmulatedInt8(Engine):
@@ -83,3 +93,9 @@ class EmulatedInt8(Engine):
 
     def multiply(self, levels: Tensor, codes: Tensor) -> Tensor:
         return levels @ codes.float()
+
+
+def recast_of(weight: Matrix) -> Recast | None:
+    """What backward multiplies by, if that is not the stored matrix."""
+    rounding = weight.backend.rounding
+    return Recast(weight.stored(), rounding.micro) if isinstance(rounding, MicroRounding) else None

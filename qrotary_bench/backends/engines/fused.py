@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.engines.base import FP8_EMULATED, Matrix
-from qrotary_bench.backends.engines.emulated import Emulated, EmulatedInt8
+from qrotary_bench.backends.engines.emulated import Emulated, EmulatedInt8, recast_of
 from qrotary_bench.backends.fp8.window import AmaxWindow
+from qrotary_bench.backends.micro_rounding import MicroRounding, overall_scale
 from qrotary_bench.backends.rounding import Fp8Rounding, Int8Rounding, LlmInt8Rounding
 from qrotary_bench.kernels.cpu.int8_gemm import integer_gemm
 from qrotary_bench.machine import compat
@@ -49,7 +50,8 @@ class Fused(Emulated):
     def input_grad(self, grad: Tensor, weight: Matrix) -> Tensor:
         from qrotary_bench.kernels.cpu import tiled
 
-        return tiled.input_grad(self.rounded_grad(grad, weight), weight.stored())
+        matrix = recast_of(weight) or weight.stored()
+        return tiled.input_grad(self.rounded_grad(grad, weight), matrix)
 
     def rounded_fp8(
         self, rounding: Fp8Rounding, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
@@ -59,6 +61,11 @@ class Fused(Emulated):
         if rounding.span == "block":
             return rounding.rounded(x, dtype)
         return round_to_fp8(x, rounding.scale(x, dtype, window), dtype)
+
+    def rounded_micro(self, rounding: MicroRounding, x: Tensor) -> Tensor:
+        from qrotary_bench.kernels.cpu.micro_round import round_rows
+
+        return round_rows(rounding.micro, x, overall_scale(rounding.micro, x))
 
 
 class FusedInt8(EmulatedInt8):

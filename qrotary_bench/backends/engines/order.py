@@ -3,20 +3,24 @@
 from typing import Any
 
 from qrotary_bench.backends.engines import (
+    block_scaled_mm,
     emulated,
     fused,
     int_mm,
     scaled_mm,
     triton,
+    triton_micro,
 )
 from qrotary_bench.backends.engines.base import Engine
 from qrotary_bench.backends.engines.vendors import bnb, msamp, te, torch, torchao
 
 # Several may share a name, if no format is served by two of them.
 ENGINES: tuple[Engine, ...] = (
+    block_scaled_mm.BlockScaledMm(),
     triton.TritonDecoder(),
     triton.TritonFp8(),
     triton.TritonInt8(),
+    triton_micro.TritonMicro(),
     fused.Fused(),
     fused.FusedInt8(),
     torch.TorchVendor(),

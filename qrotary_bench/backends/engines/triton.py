@@ -21,7 +21,7 @@ from qrotary_bench.kernels.trial import triton_problem
 _RULES: dict[Any, str] = {msamp_scale: "log2", te_scale: "exact", te_block_scale: "power"}
 
 
-class _Triton(SelfChecked):
+class TritonEngine(SelfChecked):
     name = "triton"
     capability = (8, 0)
     stands_in_for_gpu = False  # On a CPU it would take the interpreter.
@@ -48,14 +48,14 @@ class _Triton(SelfChecked):
         return _decoded(stored, dtype) if isinstance(stored, Coded) else stored.to(dtype)
 
 
-class TritonDecoder(_Triton):
+class TritonDecoder(TritonEngine):
     """Weight-only formats: one launch decodes the matrix, for that call alone."""
 
     def serves(self, backend: Any) -> bool:
         return backend.coded and backend.rounding is None
 
 
-class TritonFloats(_Triton):
+class TritonFloats(TritonEngine):
     """16-bit formats need no kernel. They are served so that `--engine triton` can hold them."""
 
     def serves(self, backend: Any) -> bool:
@@ -65,7 +65,7 @@ class TritonFloats(_Triton):
         return "This format runs on torch's own cast and matmul, with no Triton kernel."
 
 
-class TritonFp8(_Triton):
+class TritonFp8(TritonEngine):
     """FP8 with a scale per tensor or per row, on `torch._scaled_mm`."""
 
     capability = (8, 9)
@@ -108,7 +108,7 @@ class TritonFp8(_Triton):
         return cropped(out, cast.tokens, weight.shape[1])
 
 
-class TritonFp8Blocks(_Triton):
+class TritonFp8Blocks(TritonEngine):
     """FP8 with scales by block. Both operands are rounded, and then decoded again."""
 
     def serves(self, backend: Any) -> bool:
@@ -132,7 +132,7 @@ class TritonFp8Blocks(_Triton):
         return values[:, : x.shape[1]]
 
 
-class TritonInt8(_Triton):
+class TritonInt8(TritonEngine):
     """int8 on `torch._int_mm`."""
 
     makes_casts = True
@@ -174,7 +174,7 @@ class TritonInt8(_Triton):
         from qrotary_bench.kernels.gpu.int8_cast import cast_int8
 
         count = rounding.count(x.shape[1])
-        return Cast(*cast_int8(_readable(x), _own(dtype), before, count), x.shape[0], dtype)
+        return Cast(*cast_int8(readable(x), kernel_dtype(dtype), before, count), x.shape[0], dtype)
 
     def _product(
         self,
@@ -189,8 +189,10 @@ class TritonInt8(_Triton):
         from qrotary_bench.kernels.gpu.int8_rescale import rescaled
 
         sums, extras = torch._int_mm(x.codes, codes.t()), Extras.of(x.scales, x.codes, count)
-        bias, shape = None if bias is None else _readable(bias), (x.tokens, outputs)
-        return as_dtype(rescaled(sums, extras, codes, after, bias, shape, _own(x.dtype)), x.dtype)
+        bias, shape = None if bias is None else readable(bias), (x.tokens, outputs)
+        return as_dtype(
+            rescaled(sums, extras, codes, after, bias, shape, kernel_dtype(x.dtype)), x.dtype
+        )
 
 
 def _span(backend: Any) -> str | None:
@@ -200,7 +202,7 @@ def _span(backend: Any) -> str | None:
 def _decoded(matrix: Coded, dtype: torch.dtype) -> Tensor:
     from qrotary_bench.kernels.gpu.decode import decode
 
-    return as_dtype(decode(matrix, _own(dtype)), dtype)
+    return as_dtype(decode(matrix, kernel_dtype(dtype)), dtype)
 
 
 def _cast_fp8(
@@ -219,14 +221,14 @@ def _cast_fp8(
         history, warm_up = window.history, len(window.history) * window.warm_up
         state = Window(history if window.recording else None, window.scale, window.steps, warm_up)
     rule, by_row = _RULES[rounding.rule], rounding.span != "tensor"
-    parts = cast_fp8(_readable(x), _own(dtype), fp8, rule, by_row, factors, state)
+    parts = cast_fp8(readable(x), kernel_dtype(dtype), fp8, rule, by_row, factors, state)
     return Cast(*parts, x.shape[0], dtype)
 
 
-def _own(dtype: torch.dtype) -> torch.dtype:
+def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
     """The kernels have no float64."""
     return torch.float32 if dtype == torch.float64 else dtype
 
 
-def _readable(x: Tensor) -> Tensor:
+def readable(x: Tensor) -> Tensor:
     return (x.float() if x.dtype == torch.float64 else x).contiguous()

@@ -16,10 +16,12 @@ def decode_rows(matrix: Coded, first: int, out: Tensor) -> None:
     """Fill the contiguous fp32 tensor `out` with the rows of `matrix` from `first` on."""
     columns, run = matrix.shape[1], matrix.run
     stride = columns if matrix.wraps else -(-columns // run) * run
+    meanings = matrix.byte_scales()
     _decode(
         matrix.codes.view(torch.uint8).reshape(-1).contiguous(),
         matrix.table.float().contiguous(),
-        matrix.scales.float().reshape(-1),
+        (matrix.scales.float() if meanings is None else matrix.scales).reshape(-1),
+        meanings,
         np.float32(matrix.factor),
         (run, matrix.band, stride, first),
         out,
@@ -28,7 +30,13 @@ def decode_rows(matrix: Coded, first: int, out: Tensor) -> None:
 
 @kernel
 def _decode(
-    codes: NDArray, table: NDArray, scales: NDArray, factor: float, layout: tuple, out: NDArray
+    codes: NDArray,
+    table: NDArray,
+    scales: NDArray,
+    meanings: NDArray | None,  # Numba compiles apart for None, with no test left in the loop.
+    factor: float,
+    layout: tuple,
+    out: NDArray,
 ) -> None:
     run, band, stride, first = layout
     rows, columns = out.shape
@@ -40,7 +48,7 @@ def _decode(
         column = 0
         while column < columns:
             end = min(columns, (block + 1) * run - origin)
-            scale = scales[block]
+            scale = scales[block] if meanings is None else meanings[scales[block]]
             position = row * columns + column
             eights = 0 if nibbles and position % 2 else (end - column) // 8
             source = address(codes) + (position // 2 if nibbles else position)

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from qrotary_bench.kernels.coded import Coded
 from qrotary_bench.kernels.cpu.decode import decode_rows
+from qrotary_bench.kernels.cpu.micro_round import recast_rows
+from qrotary_bench.kernels.micro.recast import Recast
 from qrotary_bench.machine import compat
 
 # A 16-bit matrix needs no table: torch's own widening copy is already vectorized.
-Stored = Coded | Tensor
+Stored = Coded | Recast | Tensor
 
 # Below this many multiply-adds in a tile, setting up oneDNN costs more than it saves.
 _ONEDNN_WORK = 2**23
@@ -81,7 +83,8 @@ def _is_one_tile(matrix: Stored) -> bool:
 def _tiles(matrix: Stored, operand: Tensor) -> Iterator[tuple[slice, Tensor]]:
     rows, columns = matrix.shape
     count = -(-rows // _TILE_ROWS)
-    height = min(rows, -(-rows // (count * 16)) * 16)  # Even tiles: a thin last one is slow.
+    step = matrix.micro.block if isinstance(matrix, Recast) else 16  # No block may be cut.
+    height = min(rows, -(-rows // (count * step)) * step)  # Even tiles: a thin last one is slow.
     buffer = operand.new_empty(height, columns, dtype=torch.float32)
     for first in range(0, rows, height):
         tile = buffer[: rows - first]
@@ -92,5 +95,7 @@ def _tiles(matrix: Stored, operand: Tensor) -> Iterator[tuple[slice, Tensor]]:
 def _fill(matrix: Stored, first: int, out: Tensor) -> None:
     if isinstance(matrix, Coded):
         decode_rows(matrix, first, out)
+    elif isinstance(matrix, Recast):
+        recast_rows(matrix, first, out)
     else:
         out.copy_(matrix[first : first + len(out)])

@@ -23,6 +23,8 @@ def decode(matrix: Coded, dtype: torch.dtype) -> Tensor:
         matrix.codes.view(torch.uint8),
         matrix.table,
         matrix.scales,
+        matrix.scale_table,
+        matrix.tensor_scale,
         out,
         groups,
         COLUMNS=matrix.shape[1],
@@ -42,6 +44,8 @@ def _decode(
     codes: tl.tensor,
     table: tl.tensor,
     scales: tl.tensor,
+    scale_table: tl.tensor,
+    tensor_scale: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,  # Each is a group.
     COLUMNS: tl.constexpr,
@@ -70,5 +74,11 @@ def _decode(
         run = first // RUN
     else:
         run = first // COLUMNS // BAND * ((COLUMNS + RUN - 1) // RUN) + first % COLUMNS // RUN
-    values = tl.load(table + code) * tl.load(scales + run, inside, other=0.0)
+    if scale_table is None:
+        scale = tl.load(scales + run, inside, other=0.0)
+    else:
+        scale = tl.load(scale_table + tl.load(scales + run, inside, other=0).to(tl.int32))
+    if tensor_scale is not None:
+        scale *= tl.load(tensor_scale)
+    values = tl.load(table + code) * scale
     store(out + places, values if FACTOR == 1.0 else values * FACTOR, inside)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qrotary_bench.kernels.gpu.amax import raise_to_amax
 from qrotary_bench.kernels.gpu.launch import Kernel, programs, row_block, tile_rows
-from qrotary_bench.kernels.gpu.rounding import fp8_codes, fp8_scale, reciprocal
+from qrotary_bench.kernels.gpu.rounding import float_codes, fp8_scale, reciprocal
 from qrotary_bench.kernels.gpu.rows import WIDEST_BLOCK, read_block, row_amax
 from qrotary_bench.kernels.gpu.values import DTYPES, as_float, magnitude, span
 
@@ -134,4 +134,4 @@ def _write(
     LARGEST: tl.constexpr,
     MANTISSA: tl.constexpr,
 ) -> None:
-    tl.store(pointers, fp8_codes(values, LARGEST, MANTISSA).to(tl.uint8), mask)
+    tl.store(pointers, float_codes(values, LARGEST, MANTISSA, 8).to(tl.uint8), mask)

@@ -1,4 +1,4 @@
-"""Scale rules and 8-bit codes inside kernels. Each repeats plain torch step for step."""
+"""Scale rules and small numbers' codes inside kernels. Each repeats plain torch step for step."""
 
 import triton
 import triton.language as tl
@@ -23,15 +23,17 @@ def fp8_scale(
 
 
 @triton.jit
-def fp8_codes(values: tl.tensor, LARGEST: tl.constexpr, MANTISSA: tl.constexpr) -> tl.tensor:
+def float_codes(
+    values: tl.tensor, LARGEST: tl.constexpr, MANTISSA: tl.constexpr, BITS: tl.constexpr
+) -> tl.tensor:
     """To nearest, ties to even, saturating. A NaN saturates too: it travels in the scale."""
-    smallest_normal: tl.constexpr = (129 - (1 << (6 - MANTISSA))) << 23
+    smallest_normal: tl.constexpr = (129 - (1 << (BITS - 2 - MANTISSA))) << 23
     size = tl.minimum(magnitude(values), magnitude(tl.full((1, 1), LARGEST, tl.float32)))
     power = tl.maximum(size & INFINITY, smallest_normal)
     # Adding a number this large pushes the unwanted bits out, and leaves the count of steps.
     magic = power + ((23 - MANTISSA) << 23)
     steps = (as_float(size) + as_float(magic)).to(tl.int32, bitcast=True) - magic
-    sign = (values.to(tl.int32, bitcast=True) >> 24) & 0x80
+    sign = (values.to(tl.int32, bitcast=True) >> (32 - BITS)) & (1 << (BITS - 1))
     return (((power - smallest_normal) >> (23 - MANTISSA)) + steps) | sign
 
 

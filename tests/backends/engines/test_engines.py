@@ -33,7 +33,9 @@ def test_no_format_has_two_engines_of_one_name(name):
 
 
 def test_triton_comes_first_wherever_it_has_a_kernel_and_a_real_gemm():
-    others = {name for name in VARIANTS if build_backend(name).engines[0] != "triton"}
+    first = {name: build_backend(name).engines[:2] for name in VARIANTS}
+    # The block-scaled product has Triton's casts too, and a GEMM that `triton` lacks.
+    others = {n for n, e in first.items() if e[0] != "triton" and e != ("scaled-mm", "triton")}
     assert others == {"dense", "fp16", "bf16", "bnb-int8", "te-fp8:scaling=block"}
 
 

@@ -15,12 +15,13 @@ from qrotary_bench.testing import check_backend
 
 pytestmark = uncalibrated
 
+BY_BLOCK = ("te-fp8:scaling=block", "mx", "nv")
 ENGINES = [(name, engine) for name in VARIANTS for engine in build_backend(name).engines]
 ON_CPU = [
     (n, e) for n, e in ENGINES if e != "vendor" or n.split(":")[0] not in ("msamp-fp8", "te-fp8")
 ]
-ON_CPU.remove(("te-fp8:scaling=block", "scaled-mm"))
-ROUNDS_INPUTS = ("msamp-fp8", "te-fp8", "fp8-rowwise", "bnb-int8", "int8")
+# On a CPU torch's product takes no scales by block.
+ON_CPU = [(n, e) for n, e in ON_CPU if e != "scaled-mm" or not n.startswith(BY_BLOCK)]
 
 # name -> the most bytes per weight, and the most error on a Gaussian matrix
 LIMITS = {
@@ -36,6 +37,10 @@ LIMITS = {
     "te-fp8": (1.001, 0.028),
     "te-fp8:scaling=block": (1.001, 0.028),
     "fp8-rowwise": (1.01, 0.028),
+    "mxfp8": (1.04, 0.03),
+    "mxfp8:scale_rule=rceil": (1.04, 0.028),
+    "mxfp4": (0.54, 0.12),
+    "nvfp4": (0.57, 0.097),
     "torchao-int8": (1.04, 0.01),
     "torchao-fp8": (1.04, 0.028),
     "int8": (1.04, 0.01),
@@ -81,7 +86,7 @@ def test_every_engine_decodes_the_same_values(name, rows, columns, exponent):
 
 
 @pytest.mark.parametrize(
-    ("name", "engine"), [c for c in ON_CPU if not c[0].startswith(ROUNDS_INPUTS)]
+    ("name", "engine"), [c for c in ON_CPU if build_backend(c[0]).rounding is None]
 )
 @pytest.mark.parametrize("shape", [(24, 40), (531, 77), (3, 1)])
 def test_weight_only_layers_match_float64(name, engine, shape, uncompiled):

@@ -16,9 +16,18 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from qrotary_bench.kernels.coded import Coded
-from qrotary_bench.kernels.gpu import cross_entropy, decode, fp8_cast, int8_cast, int8_rescale
+from qrotary_bench.kernels.gpu import (
+    cross_entropy,
+    decode,
+    fp8_cast,
+    int8_cast,
+    int8_rescale,
+    micro_cast,
+)
 from qrotary_bench.kernels.gpu.launch import Kernel
 from qrotary_bench.kernels.gpu.transpose import transposed
+from qrotary_bench.kernels.micro.layout import Micro, tables
+from qrotary_bench.kernels.micro.recast import Recast
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -69,6 +78,18 @@ def launch_all():
         (37, 133, FP32, (FP32, E5M2, "log2", False)),
     ):
         fp8_cast.cast_fp8(empty(rows, columns, dtype=source), *arguments)
+    mxfp8, mxfp4, nvfp4 = Micro(8, "floor"), Micro(4, "rceil"), Micro(4, "nearest")
+    micro_cast.rounded(mxfp8, empty(8192, 4096, dtype=BF16))
+    micro_cast.cast_operand(mxfp4, empty(2**19 + 1, 4099), FP16)
+    micro_cast.cast_operand(nvfp4, empty(8192, 4096), BF16)
+    micro_cast.recast(recast(nvfp4, empty()), BF16)
+    micro_cast.recast_operand(recast(mxfp8, None))
+
+
+def recast(micro, overall):
+    codes, (table, scale_table) = empty(99, dtype=torch.uint8), tables(micro, torch.device("meta"))
+    coded = Coded(codes, table, codes, (11008, 4096), micro.block)
+    return Recast(coded._replace(scale_table=scale_table, tensor_scale=overall), micro)
 
 
 def compile_launch(capability, function, args, constants, options):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from micro_cases import ALL_OPERANDS, hard_matrices
 from support import VARIANTS, error, uncalibrated
 
 pytest.importorskip("triton", "3.6")
@@ -14,11 +15,13 @@ from qrotary_bench.backends.fp8.cast import E4M3, E5M2, encode, msamp_scale
 from qrotary_bench.backends.fp8.window import AmaxWindow
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.backends.rounding import Int8Rounding
-from qrotary_bench.kernels.gpu import fp8_cast, int8_cast, launch
+from qrotary_bench.kernels.gpu import fp8_cast, int8_cast, launch, micro_cast
 from qrotary_bench.kernels.gpu.cross_entropy import cross_entropy_
 from qrotary_bench.kernels.gpu.decode import decode
 from qrotary_bench.kernels.gpu.int8_rescale import rescaled
 from qrotary_bench.kernels.gpu.transpose import transposed
+from qrotary_bench.kernels.micro.gemm_operand import Operand, stored_operand
+from qrotary_bench.kernels.micro.recast import Recast
 from qrotary_bench.machine.devices import default_device
 
 DEVICE = default_device()
@@ -115,6 +118,31 @@ def test_the_fp8_cast_gives_the_same_bytes(name, fp8, rows, columns, stored, dty
     assert torch.equal(codes[:, :columns], encode(values, scale, fp8).view(torch.uint8))
     assert not codes[:, columns:].any()
     assert torch.equal(scales if by_row else scales[:1], scale.reciprocal().flatten())
+
+
+@pytest.mark.parametrize("name", ALL_OPERANDS)
+def test_the_microscaling_cast_rounds_hard_values_bit_for_bit(name):
+    rounding = build_backend(name).rounding
+    for x in (*(x.to(DEVICE) for x in hard_matrices(name)), gaussian(5, 133, FP16)):
+        assert torch.equal(micro_cast.rounded(rounding.micro, x), rounding.rounded(x).to(x.dtype))
+
+
+@pytest.mark.usefixtures("_offsets")
+@pytest.mark.parametrize(
+    ("rows", "columns", "stored", "dtype"), [*INPUTS[:2], (160, 48, BF16, BF16)]
+)
+@pytest.mark.parametrize("name", ALL_OPERANDS[::2])
+def test_the_microscaling_cast_gives_the_bytes_of_packing(name, rows, columns, stored, dtype):
+    backend, x = build_backend(name, "emulated"), gaussian(rows, columns, stored)
+    matrix = backend.stored(backend.pack(x.to(dtype)), x.shape)
+    expected, micro = stored_operand(matrix), backend.micro
+    ours = Operand.of(micro, *micro_cast.cast_operand(micro, x, dtype))
+    assert torch.equal(ours.codes, expected.codes[:rows])
+    real = stored_operand(matrix._replace(scales=torch.ones_like(matrix.scales))).scales > 0
+    assert torch.equal(ours.scales[real], expected.scales[real])
+    assert ours.tensor_scale == expected.tensor_scale
+    recast = Recast(matrix, micro)
+    assert torch.equal(micro_cast.recast(recast, dtype), recast.decode().to(dtype))
 
 
 @pytest.mark.parametrize("fp8", [E4M3, E5M2])

@@ -1,0 +1,108 @@
+"""The `scaled-mm` engine for microscaled operands: our Triton casts, and torch's own product."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qrotary_bench.backends.engines.base import Cast, Matrix, as_dtype
+from qrotary_bench.backends.engines.triton import TritonEngine, kernel_dtype, readable
+from qrotary_bench.backends.fp8.cast import E4M3
+from qrotary_bench.backends.fp8.window import AmaxWindow
+from qrotary_bench.backends.micro_rounding import MicroRounding
+from qrotary_bench.backends.padding import cropped
+from qrotary_bench.kernels.micro.gemm_operand import Operand, empty_operand, stored_operand
+from qrotary_bench.kernels.micro.layout import Micro
+from qrotary_bench.kernels.micro.recast import Recast
+from qrotary_bench.machine.requirements import gpu_problem
+
+NEVER_RUN = (
+    "This is torch's block-scaled product, which the project has never run on a GPU. It passed "
+    "its self-check on this one."
+)
+
+
+class BlockScaledMm(TritonEngine):
+    name = "scaled-mm"
+    capability = (10, 0)
+    makes_casts = True
+    scales_blocks = True
+
+    def serves(self, backend: Any) -> bool:
+        return isinstance(backend.rounding, MicroRounding)
+
+    def obstacle(self, backend: Any, device: torch.device) -> str | None:
+        return self._missing_product(backend, device) or super().obstacle(backend, device)
+
+    def is_expected(self, backend: Any, device: torch.device) -> bool:
+        return self._missing_product(backend, device) is None
+
+    def caveat(self, backend: Any, device: torch.device) -> str | None:
+        return " ".join(filter(None, [super().caveat(backend, device), NEVER_RUN]))
+
+    def cast(self, backend: Any, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None) -> Cast:
+        from qrotary_bench.kernels.gpu.micro_cast import cast_operand
+
+        parts = cast_operand(backend.rounding.micro, readable(x), kernel_dtype(dtype))
+        return Cast(*parts, x.shape[0], dtype)
+
+    def empty_cast(self, backend: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        return empty_operand(backend.rounding.micro, x, *x.shape)
+
+    def linear(self, x: Tensor | Cast, weight: Matrix, bias: Tensor | None) -> Tensor:
+        if isinstance(x, Tensor):
+            x = self.cast(weight.backend, x, x.dtype, None)
+        micro = weight.backend.rounding.micro
+        out = _product(micro, x, stored_operand(weight.stored()), weight.shape[0])
+        # torch's MXFP4 product ignores a bias, and the others refuse one in fp32.
+        return out if bias is None else out.add_(bias)
+
+    def input_grad(self, grad: Tensor, weight: Matrix) -> Tensor:
+        from qrotary_bench.kernels.gpu.micro_cast import recast_operand
+
+        micro = weight.backend.rounding.micro
+        columns = recast_operand(Recast(weight.stored(), micro))
+        cast = self.cast(weight.backend, grad, grad.dtype, None)
+        return _product(micro, cast, columns, weight.shape[1])
+
+    def _missing_product(self, backend: Any, device: torch.device) -> str | None:
+        if problem := gpu_problem(device, self.capability):
+            return problem
+        if _is_mxfp4(backend.rounding.micro) and torch.cuda.get_device_capability(device)[0] != 10:
+            return "torch multiplies MXFP4 only at compute capability 10.x. Use engine auto."
+        return None
+
+
+def _product(micro: Micro, x: Cast, right: Operand, outputs: int) -> Tensor:
+    """`x @ right.T`, less the padding."""
+    left, kinds, orders = Operand.of(micro, x.codes, x.scales), F.ScalingType, F.SwizzleType
+    if micro.has_tensor_scale:
+        recipe = [kinds.BlockWise1x16, kinds.TensorWise]
+        swizzle = [orders.SWIZZLE_32_4_4, orders.NO_SWIZZLE]
+    else:
+        recipe, swizzle = [kinds.BlockWise1x32], [orders.SWIZZLE_32_4_4]
+    elements = E4M3 if micro.bits == 8 else torch.float4_e2m1fn_x2
+    out = F.scaled_mm(
+        left.codes.view(elements),
+        right.codes.view(elements).t(),
+        _scales(left),
+        recipe,
+        _scales(right),
+        recipe,
+        swizzle,
+        swizzle,
+        # The kernel behind MXFP4 writes only bf16.
+        output_dtype=torch.bfloat16 if _is_mxfp4(micro) else kernel_dtype(x.dtype),
+    )
+    return as_dtype(cropped(out, x.tokens, outputs), x.dtype)
+
+
+def _scales(operand: Operand) -> list[Tensor]:
+    if operand.tensor_scale is None:
+        return [operand.scales.view(torch.float8_e8m0fnu)]
+    return [operand.scales.view(E4M3), operand.tensor_scale.view(1)]
+
+
+def _is_mxfp4(micro: Micro) -> bool:
+    return micro.bits == 4 and not micro.has_tensor_scale

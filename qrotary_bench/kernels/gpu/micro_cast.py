@@ -1,0 +1,134 @@
+"""Casting to a microscaling format: to the values that it reads as, or to the bytes of a GEMM."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from qrotary_bench.kernels.gpu.amax import raise_to_amax
+from qrotary_bench.kernels.gpu.decode import decode
+from qrotary_bench.kernels.gpu.launch import Kernel, programs, tile_rows
+from qrotary_bench.kernels.gpu.micro_scale import block_scale, tensor_scale
+from qrotary_bench.kernels.gpu.rounding import float_codes
+from qrotary_bench.kernels.gpu.values import DTYPES, load, magnitude, span, store
+from qrotary_bench.kernels.micro.gemm_operand import Operand, empty_operand
+from qrotary_bench.kernels.micro.layout import Micro, tables
+from qrotary_bench.kernels.micro.recast import Recast
+
+
+def rounded(micro: Micro, x: Tensor) -> Tensor:
+    """`MicroRounding.rounded(x).to(x.dtype)`, bit for bit."""
+    out, largest = torch.empty_like(x), None
+    if micro.has_tensor_scale:
+        largest = x.new_zeros((), dtype=torch.float32)
+        raise_to_amax(largest, x, x.dtype)
+    _launch(micro, x, x.dtype, False, out, None, largest, None)
+    return out
+
+
+def recast(matrix: Recast, dtype: torch.dtype) -> Tensor:
+    """`matrix.decode().to(dtype)`."""
+    x = decode(matrix.unscaled, torch.bfloat16)
+    out = torch.empty_like(x, dtype=dtype)
+    _launch(matrix.micro, x, x.dtype, True, out, None, None, matrix.stored.tensor_scale)
+    return out
+
+
+def cast_operand(micro: Micro, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`x.to(dtype)`, as the two tensors of an `empty_operand`."""
+    codes, room = empty_operand(micro, x, *x.shape)
+    operand, largest = Operand.of(micro, codes, room), None
+    if micro.has_tensor_scale:
+        largest = room.view(torch.float32)[-1]
+        raise_to_amax(largest, x, dtype)
+    _launch(micro, x, dtype, False, codes, operand.scales, largest, operand.tensor_scale)
+    return codes, room
+
+
+def recast_operand(matrix: Recast) -> Operand:
+    """The transpose of `matrix`."""
+    x, micro = decode(matrix.unscaled, torch.bfloat16), matrix.micro
+    operand = Operand.of(micro, *empty_operand(micro, x, x.shape[1], x.shape[0], row_multiple=32))
+    _launch(micro, x, x.dtype, True, operand.codes, operand.scales, None, None)
+    return operand._replace(tensor_scale=matrix.stored.tensor_scale)
+
+
+def _launch(
+    micro: Micro, x: Tensor, dtype: torch.dtype, down: bool, *tensors: Tensor | None
+) -> None:
+    rows, columns = x.shape[::-1] if down else x.shape
+    blocks = programs(columns, 32) * 32 // micro.block
+    each = tile_rows(rows * blocks, micro.block)
+    _cast(
+        (programs(rows * blocks, each),),
+        x,
+        tables(micro, x.device)[0],
+        *tensors,
+        rows * blocks,
+        RULE=micro.rule,
+        BITS=micro.bits,
+        MANTISSA=micro.mantissa,
+        LARGEST=micro.largest,
+        TOP=micro.top_exponent,
+        DTYPE=DTYPES[dtype],
+        STRIDE=rows if down else 0,
+        COLUMNS=columns,
+        BLOCKS=blocks,
+        ROWS=each,
+        SIZE=micro.block,
+    )
+
+
+@Kernel
+def _cast(
+    x: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,  # Codes if there are `scales`, and otherwise values, laid out as `x` is.
+    scales: tl.tensor,
+    largest: tl.tensor,  # The tensor's amax. Without it, its scale counts as 1.
+    overall: tl.tensor,  # With `largest`, the tensor's scale goes here. Without, it scales `out`.
+    rows: tl.tensor,  # Each is a block.
+    RULE: tl.constexpr,
+    BITS: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    LARGEST: tl.constexpr,
+    TOP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    STRIDE: tl.constexpr,  # Unless it is 0, `x` is read as its transpose, which has this many rows.
+    COLUMNS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    index = span(tl.program_id(0), ROWS, WIDE)[:, None]
+    if STRIDE:
+        row, block, real = index % STRIDE, index // STRIDE, index < STRIDE * BLOCKS
+    else:
+        row, block, real = index // BLOCKS, index % BLOCKS, index < rows
+    column = block * SIZE + tl.arange(0, SIZE)[None, :]
+    places = column * STRIDE + row if STRIDE else row * COLUMNS + column
+    values = load(x + places, real & (column < COLUMNS), DTYPE)
+    unit = tl.full((ROWS, 1), 1.0, tl.float32)
+    if largest is not None:
+        unit = tensor_scale(unit * tl.load(largest), LARGEST)
+        if overall is not None:
+            tl.store(overall + index, unit, index == 0)
+    amax = tl.max(magnitude(values), 1, keep_dims=True)
+    byte, inverse, scale = block_scale(amax, unit, RULE, LARGEST, TOP)
+    codes = float_codes(values * inverse, LARGEST, MANTISSA, BITS)
+    if scales is None:
+        values = tl.load(table + codes) * scale
+        if overall is not None:
+            values *= tl.load(overall)
+        store(out + places, values, real & (column < COLUMNS))
+    else:
+        if BITS == 4:
+            high, low = tl.split(tl.reshape(codes, (ROWS, SIZE // 2, 2)))
+            codes = high << 4 | low
+        width: tl.constexpr = SIZE * BITS // 8
+        first = (row * BLOCKS + block) * width
+        tl.store(out + first + tl.arange(0, width)[None, :], codes.to(tl.uint8), real)
+        # The order of `gemm_operand.swizzled`.
+        tile = row // 128 * ((BLOCKS + 3) // 4) + block // 4
+        inner = row % 32 * 16 + row % 128 // 32 * 4 + block % 4
+        tl.store(scales + tile * 512 + inner, byte.to(tl.uint8), real)

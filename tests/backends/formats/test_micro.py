@@ -1,0 +1,146 @@
+"""MXFP8, MXFP4 and NVFP4: torchao's values, and products against a float64 oracle."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from micro_cases import ALL_OPERANDS, FORMATS, hard_matrices, products, quantized
+from support import backend_or_skip, error, frozen_layer
+
+import qrotary_bench as qr
+from qrotary_bench.backends.engines.base import Matrix
+from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.memory.allocations import AllocationLog
+from qrotary_bench.reports.records import says_emulated
+
+CPU = torch.device("cpu")
+ENGINES = ["emulated", "fused", "triton"]
+
+
+def torchao_values(name, weight):
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    nv = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+    whole = F.pad(weight, (0, -weight.shape[1] % 32)).contiguous()
+    if name.startswith("nvfp4"):
+        scale = nv.per_tensor_amax_to_scale(weight.abs().max())
+        tensor = nv.NVFP4Tensor.to_nvfp4(whole, per_tensor_scale=scale)
+    else:
+        dtype = torch.float8_e4m3fn if "fp8" in name else torch.float4_e2m1fn_x2
+        rule = mx.ScaleCalculationMode["RCEIL" if "rceil" in name else "FLOOR"]
+        tensor = mx.MXTensor.to_mx(whole, dtype, 32, rule)
+    return tensor.dequantize(torch.float32)[:, : weight.shape[1]]
+
+
+def assert_torchaos(name, weight):
+    backend, expected = build_backend(name, "emulated"), torchao_values(name, weight)
+    assert torch.equal(backend.unpack(backend.pack(weight), weight.shape, torch.float32), expected)
+    assert torch.equal(backend.rounding.rounded(weight), expected)
+
+
+@pytest.mark.parametrize("name", ALL_OPERANDS)
+def test_ties_zeros_and_extremes_unpack_to_torchaos_values(name):
+    for weight in (*hard_matrices(name), torch.randn(1031, 131)):  # The last is packed in bands.
+        assert_torchaos(name, weight)
+
+
+@pytest.mark.parametrize("name", ALL_OPERANDS)
+@given(rows=st.integers(1, 40), columns=st.integers(1, 150), exponent=st.integers(-30, 30))
+def test_any_shape_and_size_unpacks_to_torchaos_values(name, rows, columns, exponent):
+    assert_torchaos(name, torch.randn(columns, rows).pow(3).t() * 10.0**exponent)
+
+
+@pytest.mark.parametrize("size", [0, 1e-44, 1e-36])
+def test_nvfp4_stays_finite_where_torchaos_tensor_scale_has_no_reciprocal(size):
+    backend, weight = build_backend("nvfp4"), torch.randn(4, 32) * size
+    values = backend.unpack(backend.pack(weight), weight.shape, torch.float32)
+    assert (values - weight).abs().max() <= weight.abs().max()
+
+
+@pytest.mark.parametrize("engine", ENGINES[1:])
+@pytest.mark.parametrize("name", ALL_OPERANDS)
+def test_kernels_decode_and_round_hard_values_bit_for_bit(name, engine):
+    ours, reference = backend_or_skip(name, engine), build_backend(name, "emulated")
+    for x in hard_matrices(name):
+        packed = reference.pack(x)
+        values = (each.unpack(packed, x.shape, torch.float32) for each in (ours, reference))
+        assert torch.equal(*values)
+        if engine == "fused":  # Triton's casts are among its own kernels' tests.
+            rounded = ours.runner(CPU).rounded_input(x, Matrix(ours, packed, x.shape))
+            assert torch.equal(rounded, reference.rounding.rounded(x).to(x.dtype))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("name", ALL_OPERANDS)
+@pytest.mark.parametrize("shape", [(64, 96), (37, 53), (665, 21), (1, 1)])
+def test_both_products_match_a_float64_oracle(name, engine, shape):
+    layer, stock = frozen_layer(backend_or_skip(name, engine), shape[1], shape[0])
+    x, grad = (torch.randn(7, size).pow(3) for size in shape[::-1])
+    out = layer(x.requires_grad_())
+    exact, exact_grad = products(name, stock.weight.detach(), x.detach(), grad)
+    assert error(out, exact + stock.bias) < 1e-6
+    assert error(torch.autograd.grad(out, x, grad)[0], exact_grad) < 1e-6
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("name", ALL_OPERANDS[1:3] + ALL_OPERANDS[4:])
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf, -torch.inf])
+def test_an_operand_that_is_not_finite_stays_so(name, engine, fault):
+    layer = frozen_layer(backend_or_skip(name, engine), 40, 40)[0]
+    good, bad = torch.randn(3, 40, requires_grad=True), torch.randn(3, 40)
+    bad[1, 35] = fault
+    assert layer(bad)[1].isnan().all()
+    assert torch.autograd.grad(layer(good), good, bad)[0][1].isnan().all()
+
+
+def test_saturated_marks_what_is_clamped():
+    x = torch.zeros(2, 35)
+    x[0, :4], x[1, 32:] = torch.tensor([6, 6.5, -7.9, 5.5]), torch.tensor([500, 448, 449]) / 64
+    floor4, rceil4, floor8 = (build_backend(ALL_OPERANDS[i]).rounding for i in (2, 3, 0))
+    assert floor4.saturated(x).nonzero().tolist() == [[0, 1], [0, 2], [1, 32], [1, 33], [1, 34]]
+    assert floor8.saturated(x).nonzero().tolist() == [[0, 2], [1, 32], [1, 34]]
+    assert rceil4.saturated(x).shape == x.shape and not rceil4.saturated(x).any()
+    x = torch.zeros(3, 16)
+    x[:, 0] = torch.tensor([448 * 6, 6.3, 6.5])  # Their scales round to 448, 1 and 1.125.
+    marks = build_backend("nvfp4:operands=all").rounding.saturated(x)
+    assert marks[1:].nonzero().tolist() == [[0, 0]]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_packing_takes_less_scratch_than_the_weight_has_bytes(name):
+    backend, weight, held, peak = build_backend(name), torch.randn(1024, 512), 0, 0
+    with AllocationLog(CPU) as log:
+        packed = backend.pack(weight)
+    for allocation, sign in log.events:
+        held += sign * allocation.nbytes
+        peak = max(peak, held)
+    assert weight.numel() < peak < 0.7 * weight.nbytes
+    values, overall = quantized(name, weight[:4], packed[2].double() if packed[2:] else 1)
+    assert error(backend.unpack(packed, weight.shape, torch.float32)[:4], values * overall) < 1e-6
+
+
+def test_only_mxfp8_rounds_operands_by_default():
+    rounds = [build_backend(name).rounding is not None for name in ("mxfp8", "mxfp4", "nvfp4")]
+    assert rounds == [True, False, False]
+    assert build_backend("mxfp8:operands=weight").rounding is None
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ("mxfp8:operands=inputs", "operands.*inputs.*weight"),
+        ("mxfp4:scale_rule=ceil", "scale_rule.*rceil"),
+        ("nvfp4:scale_rule=floor", "option.*scale_rule.*operands"),
+    ],
+)
+def test_a_bad_option_is_refused_with_the_choices(spec, words):
+    with pytest.raises(qr.InputError, match=words):
+        qr.get_backend(spec)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
+def test_reports_are_told_that_the_time_is_not_the_formats(name, engine):
+    note = backend_or_skip(name, engine).caveat(CPU)
+    assert "the rounding is real" in note and "fell back" not in note
+    assert says_emulated(engine, note)
