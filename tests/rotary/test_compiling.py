@@ -98,6 +98,18 @@ def test_layers_with_state_keep_it_right(options, graphs):
     assert runs[1] == pytest.approx(runs[0], rel=1e-4) and graphs.calls
 
 
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
+def test_microscaled_layers_with_adapters_train_as_they_do_uncompiled(name, graphs):
+    start, runs = Net(blocks=2), []
+    for compiled in (False, True):
+        torch.manual_seed(0)
+        model, _, optimizer = rotating(copy.deepcopy(start), name, adapter_rank=2, active_blocks=0)
+        if compiled:
+            qr.compile_blocks(model)
+        runs.append(train(model, optimizer, 3))
+    assert runs[1] == pytest.approx(runs[0], rel=1e-4) and graphs.calls
+
+
 def test_inductor_draws_the_dropout_of_a_reentrant_checkpoints_first_forward():
     class Dropping(torch.nn.Module):
         def __init__(self):

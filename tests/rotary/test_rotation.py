@@ -343,3 +343,13 @@ def test_an_int8_head_keeps_the_tail_of_the_logits_gradient():
     x = torch.randn(64, 16, requires_grad=True)
     assert model.head.frozen
     assert error(torch.autograd.grad(model.head(x), x, grad)[0], grad.double() @ weight) < 0.05
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4:operands=all", "nvfp4:operands=all"])
+def test_a_microscaled_head_does_not_round_the_logits_gradient(name):
+    model, backend = Net(), qr.get_backend(name)
+    weight = backend.unpack(backend.pack(model.head.weight), (50, 16), torch.float64)
+    qr.rotate(model, name, embeddings="packed")
+    x, grad = torch.randn(50, 16, requires_grad=True), 1 / 50 - torch.eye(50)
+    assert model.head.frozen
+    assert error(torch.autograd.grad(model.head(x), x, grad)[0], grad.double() @ weight) < 1e-6

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.engines.base import Matrix
+from qrotary_bench.backends.micro_rounding import MicroRounding
 from qrotary_bench.backends.packed import Packed, Shape
 from qrotary_bench.backends.rounding import Int8Rounding
 from qrotary_bench.machine import compat
@@ -19,7 +20,7 @@ def frozen_linear(x: Tensor, weight: RotaryWeight, part: int, bias: Tensor | Non
     if not compat.is_compiling():
         return _eager(x, weight, part, bias)
     # An amax window is state, which a graph cannot hold, and the compiled op always rounds.
-    if weight.scaling[part] is not None or _is_int8_head(weight):
+    if weight.scaling[part] is not None or _is_coarse_head(weight):
         return torch.compiler.disable(_eager)(x, weight, part, bias)
     packed, shape = weight.packed[part], weight.shapes[part]
     return compiled_op.multiply(x, weight.key, packed, shape, bias, frozen_op.compute_dtype(x))
@@ -30,17 +31,19 @@ def frozen_matrix(weight: RotaryWeight, part: int) -> Matrix:
     scaling = weight.scaling[part]
     if scaling is not None:
         scaling.input.recording = torch.is_grad_enabled()
-    backend = _UnroundedGradient(weight.backend) if _is_int8_head(weight) else weight.backend
+    backend = _UnroundedGradient(weight.backend) if _is_coarse_head(weight) else weight.backend
     return Matrix(backend, weight.packed[part], weight.shapes[part], scaling)
 
 
-def _is_int8_head(weight: RotaryWeight) -> bool:
-    return weight.layout.rows is not None and isinstance(weight.backend.rounding, Int8Rounding)
+def _is_coarse_head(weight: RotaryWeight) -> bool:
+    coarse = (Int8Rounding, MicroRounding)
+    return weight.layout.rows is not None and isinstance(weight.backend.rounding, coarse)
 
 
 class _UnroundedGradient(NamedTuple):
     """Stands for a head's backend. The logits' gradient is a few large values and a long tail of
-    one sign. Evenly spaced levels would round that tail to zero, and training would drift."""
+    one sign. Evenly spaced or 4-bit levels would round that tail to zero, and MX's `floor` would
+    clip the large values, which lie just under a power of two. Training would drift."""
 
     backend: Backend
 
