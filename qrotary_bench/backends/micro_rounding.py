@@ -23,10 +23,10 @@ class MicroRounding:
         """`x` as it reads after the cast, in fp32. A block that is not finite reads as NaN."""
         return cast.rounded(self.micro, x.detach(), overall_scale(self.micro, x))
 
-    def saturated(self, x: Tensor) -> Tensor:
-        """Where the scaled magnitude is above the elements' largest value, and is clamped to it."""
+    def scaled_sizes(self, x: Tensor) -> Tensor:
+        """Each magnitude over its scale, before it is rounded or clamped to an element."""
         values = cast.scaled(self.micro, x.detach(), overall_scale(self.micro, x))[0]
-        return values.flatten(1)[:, : x.shape[1]].abs_() > self.micro.largest
+        return values.flatten(1)[:, : x.shape[1]].abs_()
 
 
 def overall_scale(micro: Micro, x: Tensor) -> Tensor | None:

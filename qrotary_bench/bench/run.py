@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from qrotary_bench.bench.job import Job
-from qrotary_bench.bench.measures.fidelity import movement, packing_errors
+from qrotary_bench.bench.measures.fidelity import movement, packing_errors, rounding_figures
 from qrotary_bench.bench.measures.gradients import gradient_errors
 from qrotary_bench.bench.measures.pacing import Pacing
 from qrotary_bench.bench.measures.references import References
@@ -24,6 +24,7 @@ from qrotary_bench.machine.devices import Placement
 from qrotary_bench.machine.environment import hardware
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.memory.peak import compiled_memory_note, full_batches, measure_memory
+from qrotary_bench.rotary.sensitivity.gauge import Figures
 from qrotary_bench.training.checks.outputs import Examiner, Work
 from qrotary_bench.training.loop import History
 from qrotary_bench.training.optimizers import UpdateSettings
@@ -82,8 +83,8 @@ class MeasuredRun:
         update = UpdateSettings(optimizer=settings.optimizer, lr=job.lr)
         return TrainingRun(task, job.method, settings, self._placement, update, job.seed)
 
-    def _before_training(self) -> dict[str, float]:
-        """Returns each matrix's packing error."""
+    def _before_training(self) -> dict[str, Figures]:
+        """Returns what packing does to each matrix."""
         run, references = self.training, References(self.job, self.training.device)
         run.method.freeze_all()
         errors, self.metrics["weight_error"] = packing_errors(run.method, run.task.weights)
@@ -94,11 +95,13 @@ class MeasuredRun:
         )
         self.metrics.update(initial_loss=before.loss, kl=0.0 if run.method.is_exact else before.kl)
         self.result["heldout"] = {"tokens": before.terms, "initial_loss_sums": before.sums}
+        progress = self._progress("measuring each matrix", 0.1)
+        figures = rounding_figures(run, self._original, self.job.seed, progress)
         progress = self._progress("comparing gradients", 0.15)
         found = gradient_errors(run, self._original, references, progress)
         self.result["gradient_errors"] = found if all(map(math.isfinite, found)) else []
         run.method.resume()
-        return errors
+        return {name: {"weight_error": e, **figures.get(name, {})} for name, e in errors.items()}
 
     def _train(self) -> None:
         run, history = self.training, History(self.result.setdefault("steps", []))
@@ -113,14 +116,15 @@ class MeasuredRun:
             self.metrics["compile_seconds"] = history.compile_seconds
 
     def _warm_up(self, history: History) -> None:
-        """On a CPU, uncompiled, the passes that compared gradients have done that."""
+        """On a CPU, the passes that compared gradients have done that, unless adapters train."""
         run, compiled_before = self.training, compilations.count()
-        if run.device.type == "cpu" and not self.job.settings.compile and run.method.depths():
+        plain = run.device.type == "cpu" and not self.job.settings.compile
+        if plain and run.method.depths() and not run.method.merges:
             return run.reseed()
         seconds = timed(run.device, run.warm_up)[1]
         history.compile_seconds = seconds if compilations.count() != compiled_before else 0.0
 
-    def _after_training(self, errors: dict[str, float]) -> None:
+    def _after_training(self, errors: dict[str, Figures]) -> None:
         run, method, metrics = self.training, self.training.method, self.metrics
         evaluate = functools.partial(run.evaluate, progress=self._progress("evaluating", 0.8))
         method.freeze_all()

@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 
 from qrotary_bench.reports.columns import COMPONENTS
 from qrotary_bench.reports.fidelity_plot import Look, draw_fidelity, fidelity_caption
+from qrotary_bench.reports.matrices.drawing import CAPTION, draw_map
+from qrotary_bench.reports.matrices.figures import worst_matrices
 from qrotary_bench.reports.rows import SummaryRow
 from qrotary_bench.units import printable
 
@@ -39,6 +41,7 @@ class Plot(NamedTuple):
     caption: str
     svg: bytes
     narrow_svg: bytes = b""  # For a phone, where the other would have to be scrolled.
+    findings: Sequence[str] = ()
 
 
 def row_colour(index: int) -> str:
@@ -74,6 +77,9 @@ def make_plots(rows: Sequence[SummaryRow]) -> list[Plot]:
     first, *rest = (
         Plot(name, title, text, _svg(draw, looks, 8)) for name, title, text, draw in recipes
     )
+    if worst := worst_matrices(list(looks)):
+        svg = _svg(draw_map, looks, 8)
+        rest.append(Plot("matrices", "Where each format hurts", CAPTION, svg, findings=worst))
     return [first._replace(narrow_svg=_svg(draw_fidelity, looks, 4.2)), *rest]
 
 

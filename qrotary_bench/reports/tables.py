@@ -7,6 +7,7 @@ import pandas as pd
 
 from qrotary_bench.reports.checks import CHECK_FIGURES, asked_checks, measured_alike, row_notes
 from qrotary_bench.reports.columns import COMPONENTS, FIGURES, MEASURED
+from qrotary_bench.reports.matrices.figures import LAYER_FIGURES
 from qrotary_bench.reports.records import Record
 from qrotary_bench.reports.rows import SummaryRow
 
@@ -25,7 +26,7 @@ def record_table(records: Sequence[Record], part: str) -> pd.DataFrame:
     """`steps` or `layers` of every run."""
     keys = {
         "steps": "step loss seconds tokens active compiled",
-        "layers": "layer parameters weight_error distance",
+        "layers": " ".join(["layer parameters weight_error distance", *LAYER_FIGURES]),
     }
     rows = [
         {"backend": r["label"], "engine": r["engine"], "seed": r["seed"], "lr": r["lr"], **item}

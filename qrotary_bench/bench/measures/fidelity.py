@@ -1,14 +1,22 @@
 """What packing and training did to each matrix."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qrotary_bench.errors import NonFiniteError
+from qrotary_bench.rotary.sensitivity.gauge import Figures
 from qrotary_bench.training.methods.base import Method
+from qrotary_bench.training.methods.rotary import RotaryMethod
+from qrotary_bench.training.run import Read, TrainingRun
+from qrotary_bench.training.sensitivity import sensitivities
 from qrotary_bench.training.tasks.base import Weights
+
+_SEQUENCES = 4
 
 
 def packing_errors(method: Method, weights: Weights) -> tuple[dict[str, float], float | None]:
@@ -23,8 +31,20 @@ def packing_errors(method: Method, weights: Weights) -> tuple[dict[str, float], 
     return errors, math.sqrt(squares[0] / squares[1]) if squares[1] else None
 
 
+def rounding_figures(
+    run: TrainingRun, original: Read, seed: int, progress: Callable[[], None]
+) -> dict[str, Figures]:
+    """Each frozen matrix's sensitivity, and its operands' lost values. A baseline has none."""
+    if not isinstance(run.method, RotaryMethod):
+        return {}
+    stock = functools.partial(run.stock_loss, original)
+    found = sensitivities(run.method.rotary, stock, run.task, seed, _SEQUENCES, progress)
+    run.tidy()
+    return found
+
+
 def movement(
-    method: Method, weights: Weights, errors: dict[str, float]
+    method: Method, weights: Weights, errors: dict[str, Figures]
 ) -> tuple[list[dict[str, Any]], float]:
     """A record for each matrix, and the share of all parameters in tensors that changed."""
     layers, moved, total = [], 0, 0
@@ -36,7 +56,8 @@ def movement(
             raise NonFiniteError(f"{name} is not finite after training. Lower the learning rate.")
         moved, total = moved + size * (distance > 0 and method.trained(name)), total + size
         if is_matrix:
-            record = {"layer": name, "parameters": size, "weight_error": errors.get(name)}
+            record = {"layer": name, "parameters": size, "weight_error": None}
+            record.update(errors.get(name, {}))
             layers.append({**record, "distance": distance / norm if norm else distance})
     return layers, moved / total
 

@@ -1,5 +1,7 @@
 """The 3-D expert tensors of a transformers mixture-of-experts layer, packed expert by expert."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +32,16 @@ class RotaryExperts(RotaryModule):
                 share = self._product(inner, "down_proj", expert) * shares[slots, None]
                 out.index_add_(0, tokens, share.to(out.dtype))
         return out
+
+    @property
+    def layout(self) -> Layout:
+        return next(iter(self._weights.values())).layout
+
+    def forward_with(self, product: Callable[[Tensor, str, int], Tensor]) -> Callable[..., Tensor]:
+        """The frozen forward, with `product(x, name, expert)` in place of each packed one."""
+        twin = copy.copy(self)
+        vars(twin)["_product"] = product
+        return twin.forward
 
     def _product(self, x: Tensor, name: str, expert: int) -> Tensor:
         biases = self._parameters.get(f"{name}_bias")

@@ -35,6 +35,11 @@ def frozen_matrix(weight: RotaryWeight, part: int) -> Matrix:
     return Matrix(backend, weight.packed[part], weight.shapes[part], scaling)
 
 
+def rounds_gradient(weight: RotaryWeight) -> bool:
+    """False where a format's own rounding of the gradient is left out."""
+    return not _is_coarse_head(weight)
+
+
 def _is_coarse_head(weight: RotaryWeight) -> bool:
     coarse = (Int8Rounding, MicroRounding)
     return weight.layout.rows is not None and isinstance(weight.backend.rounding, coarse)

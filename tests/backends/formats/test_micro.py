@@ -93,19 +93,6 @@ def test_an_operand_that_is_not_finite_stays_so(name, engine, fault):
     assert torch.autograd.grad(layer(good), good, bad)[0][1].isnan().all()
 
 
-def test_saturated_marks_what_is_clamped():
-    x = torch.zeros(2, 35)
-    x[0, :4], x[1, 32:] = torch.tensor([6, 6.5, -7.9, 5.5]), torch.tensor([500, 448, 449]) / 64
-    floor4, rceil4, floor8 = (build_backend(ALL_OPERANDS[i]).rounding for i in (2, 3, 0))
-    assert floor4.saturated(x).nonzero().tolist() == [[0, 1], [0, 2], [1, 32], [1, 33], [1, 34]]
-    assert floor8.saturated(x).nonzero().tolist() == [[0, 2], [1, 32], [1, 34]]
-    assert rceil4.saturated(x).shape == x.shape and not rceil4.saturated(x).any()
-    x = torch.zeros(3, 16)
-    x[:, 0] = torch.tensor([448 * 6, 6.3, 6.5])  # Their scales round to 448, 1 and 1.125.
-    marks = build_backend("nvfp4:operands=all").rounding.saturated(x)
-    assert marks[1:].nonzero().tolist() == [[0, 0]]
-
-
 @pytest.mark.parametrize("name", FORMATS)
 def test_packing_takes_less_scratch_than_the_weight_has_bytes(name):
     backend, weight, held, peak = build_backend(name), torch.randn(1024, 512), 0, 0

@@ -1,0 +1,1 @@
+"""Why a format hurts: sensitivity and lost values, by matrix."""

@@ -1,0 +1,1 @@
+"""What each matrix's rounding does, seen from inside the stock model."""
