@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from qrotary_bench.models.pretrained import load_rotary, save_rotary
     from qrotary_bench.planning.choice import Choice
     from qrotary_bench.planning.estimate import estimate
+    from qrotary_bench.planning.mixing.mix import mix_backends
     from qrotary_bench.planning.pick import pick_backend
     from qrotary_bench.reports.report import Report, load_report
     from qrotary_bench.rotary.compiling import compile_blocks
@@ -39,6 +40,7 @@ __all__ = [
     "get_backend",
     "load_report",
     "load_rotary",
+    "mix_backends",
     "next_token_loss",
     "pick_backend",
     "reduce_gradients",
@@ -60,6 +62,7 @@ _HOMES = {
     "get_backend": "backends.registry",
     "load_report": "reports.report",
     "load_rotary": "models.pretrained",
+    "mix_backends": "planning.mixing.mix",
     "next_token_loss": "training.loss",
     "pick_backend": "planning.pick",
     "reduce_gradients": "integrations.distributed",

@@ -40,6 +40,12 @@ def option(
     return dataclasses.field(default=default, metadata={**metadata, "read": read})
 
 
+def option_of(cls: Any, name: str) -> Any:
+    """The same option, for a command that has only some of `cls`."""
+    (field,) = (field for field in dataclasses.fields(cls) if field.name == name)
+    return dataclasses.field(default=field.default, metadata=field.metadata)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

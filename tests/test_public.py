@@ -22,6 +22,7 @@ SIGNATURES = {
     "get_backend": "name engine",
     "load_report": "directory * tolerance",
     "load_rotary": "name_or_path backend * device dtype trust_remote_code calibration revision",
+    "mix_backends": "model",
     "next_token_loss": "model input_ids labels",
     "pick_backend": "model memory",
     "reduce_gradients": "rotation tokens",
@@ -52,6 +53,8 @@ FLAGS = {
     "tolerance no_turns forgetting",
     "data": f"{MODEL} {DATA} json",
     "estimate": f"{STEP} backends json",
+    "mix": f"{MODEL} {DATA} backends bytes_per_weight out sequences seed eval_data eval_sequences "
+    "batch_size embeddings skip engine device compute_dtype master_dir json quiet",
     "pick": f"{STEP} backends memory prefer report json",
     "report": "out against tolerance",
     "train": f"{RUN} backend epochs warmup_steps schedule clip weight_decay eval_every save_every "

@@ -9,6 +9,7 @@ import click
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.options import build, flag, is_bare, is_list, item_type
+from qrotary_bench.planning.mixing.settings import MixSettings
 from qrotary_bench.planning.settings import PickSettings
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ _BARE = "[REGEX]"
 # One config file may serve every command.
 CONFIG_KEYS = [
     field.name
-    for cls in (CompareSettings, PickSettings, TrainSettings)
+    for cls in (CompareSettings, MixSettings, PickSettings, TrainSettings)
     for field in dataclasses.fields(cls)
 ]
 

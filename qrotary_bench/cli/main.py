@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import qrotary_bench
-from qrotary_bench.cli import comparing, inspecting, planning, training
+from qrotary_bench.cli import comparing, inspecting, mixing, planning, training
 from qrotary_bench.errors import FailedError, InputError, UnavailableError
 from qrotary_bench.units import printable
 
@@ -22,6 +22,7 @@ from qrotary_bench.units import printable
         comparing.report,
         inspecting.backends,
         inspecting.data,
+        mixing.mix,
         planning.estimate,
         planning.pick,
         training.train,

@@ -1,0 +1,1 @@
+"""`mix`: a format for each matrix, within a budget of bytes."""

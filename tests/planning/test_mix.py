@@ -1,0 +1,213 @@
+"""`mix`, against whole stock models in float64."""
+
+import collections
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from runs import rotary_step
+from support import hf_model
+from torch.overrides import TorchFunctionMode
+
+import qrotary_bench as qr
+from qrotary_bench.memory.allocations import AllocationLog
+from qrotary_bench.memory.meter import StepMeter
+from qrotary_bench.planning.mixing.trials import Trials
+from qrotary_bench.training.tasks.causal_lm import CausalLm
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*no calibration data")
+
+SMALL = {"seq_len": 24, "sequences": 2, "eval_sequences": 2, "device": "cpu"}
+FLAGS = ["--model", "tiny", *(f"--{k.replace('_', '-')}={v}" for k, v in SMALL.items())]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The batches that `mix` asked its task for."""
+    found = collections.defaultdict(list)
+    for name in ("training_batch", "held_out"):
+        real = getattr(CausalLm, name)
+
+        def spy(*args, name=name, real=real):
+            found[name].append(real(*args))
+            return found[name][-1]
+
+        monkeypatch.setattr(CausalLm, name, spy)
+    return found
+
+
+def saved(kind="llama", **fields):
+    model = hf_model(kind, vocab_size=300, initializer_range=0.2, **fields)
+    model.save_pretrained("model")
+    return model
+
+
+def rounded(spec, weight):
+    backend, weight = qr.get_backend(spec), weight.detach().float().contiguous()
+    return backend.unpack(backend.pack(weight), weight.shape, torch.float32).double()
+
+
+class Moves(TorchFunctionMode):
+    """What rounding each use of a weight would do to the loss, to first order, by position."""
+
+    def __init__(self, model, spec):
+        super().__init__()
+        self.names = {p.untyped_storage().data_ptr(): n for n, p in model.named_parameters()}
+        self.spec, self.harm = spec, collections.Counter()
+
+    def __torch_function__(self, function, types, args, kwargs=None):
+        out = function(*args, **kwargs or {})
+        if function in (F.linear, F.embedding, torch.addmm):
+            x, weight = (args[1], args[2].t()) if function is torch.addmm else args[:2]
+            name = self.names[weight.untyped_storage().data_ptr()]
+            product = F.embedding if function is F.embedding else F.linear
+            change = product(x, rounded(self.spec, weight) - weight).detach()
+            out.register_hook(lambda grad: self.add(name, (grad * change).sum(-1).abs()))
+        return out
+
+    def add(self, name, sizes):
+        self.harm[name] += (sizes + (-sizes).exp() - 1).sum().item()
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "options"),
+    [
+        ("llama", {}, {}),
+        ("llama", {"tie_word_embeddings": True}, {"embeddings": "packed"}),
+        ("gpt2", {}, {}),
+        ("mixtral", {"num_local_experts": 4}, {}),
+    ],
+)
+def test_each_sensitivity_matches_the_stock_models(kind, fields, options, seen):
+    model = saved(kind, **fields).double()
+    model.config._experts_implementation = "eager"
+    mix = qr.mix_backends("model", backends="nvfp4,dense", bytes_per_weight=1, **SMALL, **options)
+    assert mix.matrices["layer"].str.contains("experts").any() == (kind == "mixtral")
+    batches = [batch for batch in seen["training_batch"] if len(batch.ids) == 1][-2:]
+    with Moves(model, "nvfp4") as moves:
+        for batch in batches:
+            logits = model(batch.ids).logits[0, batch.places]
+            F.cross_entropy(logits, batch.targets, reduction="sum").backward()
+    ours = mix.matrices.set_index(["backend", "layer"])["sensitivity"]
+    terms = sum(batch.terms for batch in batches)
+    exact = {name: moves.harm[name] / terms for name in ours["nvfp4"].index}
+    assert dict(ours["nvfp4"]) == pytest.approx(exact, rel=2e-3) and min(exact.values()) > 0
+    assert (ours["dense"] == 0).all()
+    assert ("model.embed_tokens.weight" in exact) == bool(options)
+    assert ("Give --embeddings packed wherever you use this plan." in mix.notes) == bool(options)
+
+
+def test_the_file_packs_a_model_to_the_bytes_and_the_kl_that_were_printed(seen):
+    exact, mixed = saved().double(), hf_model(vocab_size=300).double()
+    mix = qr.mix_backends("model", bytes_per_weight=0.75, out="plan.json", **SMALL)
+    assert json.loads(Path("plan.json").read_text()) == mix and len(set(mix.values())) == 2
+    small, large, own = mix.summary.to_dict("records")
+    assert 0.72 < own["bytes_per_weight"] <= 0.75 and large["kl"] < own["kl"] < small["kl"]
+    row = qr.estimate("model", backends="plan.json", device="cpu", seq_len=24).iloc[0]
+    assert row["frozen_bytes_per_param"] == pytest.approx(own["bytes_per_weight"])
+
+    state = exact.state_dict()
+    for name in set(mix.matrices["layer"]):
+        state[name] = rounded(mix.get(name, mix["*"]), state[name])
+    mixed.load_state_dict(state)
+    (batch,) = seen["held_out"][-1]
+    logs = (m(batch.ids).logits.flatten(0, 1)[batch.places].log_softmax(1) for m in (mixed, exact))
+    kl = F.kl_div(*logs, reduction="batchmean", log_target=True)
+    assert own["kl"] == pytest.approx(kl.item(), rel=1e-3)
+    chosen_on = {tuple(batch.ids[0].tolist()) for batch in seen["training_batch"]}
+    assert not chosen_on & {*map(tuple, batch.ids.tolist())}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"backends": "gptq-int4,example-int8,te-fp8:scaling=delayed,mxfp8"}),
+        ("llama", {"backends": "mxfp4:operands=all,int8", "compute_dtype": "bf16"}),
+        ("llama", {"backends": "nvfp4,int8", "embeddings": "packed", "skip": "*.k_proj"}),
+        ("qwen2_moe", {"backends": "bnb-nf4,fp8-rowwise"}),
+    ],
+)
+def test_any_formats_mix_and_the_plan_loads(kind, options, plugins):
+    saved(kind)
+    mix = qr.mix_backends("model", bytes_per_weight=0.9, **SMALL, **options)
+    assert (mix.matrices["sensitivity"] > 0).all() and mix.summary["kl"].gt(0).all()
+    assert mix.summary["bytes_per_weight"].iloc[-1] <= 0.9 and len(set(mix.values())) > 1
+    same = {key: options[key] for key in ("embeddings", "skip") if key in options}
+    for plan in (mix, mix.path):
+        rotation = qr.load_rotary("model", plan, device="cpu", **same)[1]
+        assert all(spec.split(":")[0] in repr(rotation) for spec in mix.values())
+
+
+def test_it_holds_less_than_training_under_the_larger_format(monkeypatch):
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 10}
+    hf_model(vocab_size=3000, **sizes).save_pretrained("model")
+    options, cpu, real = (
+        {"seq_len": 64, "device": "cpu"},
+        torch.device("cpu"),
+        Trials.run,
+    )
+    with AllocationLog(cpu) as log:
+        step, batches = rotary_step(Path("model"), "bnb-blockwise", checkpointing=True, **options)
+        for count in step.method.heavy_positions(0):
+            StepMeter(step, log).steps(batches, count, lambda: None)
+    peaks = []
+
+    def logged(*args, **kwargs):
+        with AllocationLog(cpu) as own:
+            trial = real(*args, **kwargs)
+        peaks.append(sum(own.peak().values()))
+        return trial
+
+    monkeypatch.setattr(Trials, "run", logged)
+    qr.mix_backends("model", bytes_per_weight=0.61, sequences=2, eval_sequences=2, **options)
+    assert len(peaks) == 3 and max(peaks) < sum(log.peak().values())
+
+
+def test_a_budget_that_is_too_small_is_refused_with_one_that_works(cli):
+    status, _, err = cli("mix", *FLAGS, "--bytes-per-weight", 0.4, "--out", "plan.json")
+    least = re.search(r"--bytes-per-weight ([\d.]*\d)", " ".join(err.split()))[1]
+    assert status == 2 and not Path("plan.json").exists() and float(least) == 0.5625
+    status, out, _ = cli("mix", *FLAGS, "--bytes-per-weight", least, "--out", "plan.json")
+    assert status == 0 and "every matrix gets bnb-nf4" in out and "weights are random" in out
+
+    status, out, _ = cli("mix", *FLAGS, "--bytes-per-weight", 0.7, "--out", "plan.json", "--json")
+    answer = json.loads(out)
+    assert answer["plan"] == json.loads(Path("plan.json").read_text()) and len(answer["plan"]) > 1
+    assert [row["backend"] for row in answer["summary"]] == ["bnb-nf4", "bnb-blockwise", "mix"]
+    status, out, _ = cli("mix", *FLAGS, "--bytes-per-weight", 0.7)
+    assert answer["matrices"][0]["layer"] in out
+    assert all(f"{row['kl']:.3g}" in out for row in answer["summary"])
+    (path,) = Path("qrotary-results").iterdir()
+    assert json.loads(path.read_text()) == answer["plan"]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"bytes_per_weight": None}, "needs a budget"),
+        ({"backends": "int8,int8"}, "two or more different backends"),
+        ({"backends": "int8,bnb-nf5"}, "bnb-nf5.*bnb-nf4"),
+        ({"backends": "int8:adapter_rank=4,bnb-nf4"}, "formats alone"),
+        ({"backends": ["int8", {"*.up_proj": "fp16", "*": "bf16"}]}, "takes none"),
+        ({"out": "plan.txt"}, "must be a .json file"),
+        ({"out": "config.json"}, "is no plan"),
+        ({"out": "settings.json"}, "is no plan"),
+        ({"out": "config.json/plan.json"}, "Cannot write"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(options, words, monkeypatch):
+    monkeypatch.delattr(Trials, "run")
+    mine = {"config.json": '{"hidden_size": 8}', "settings.json": '{"name": "notes"}'}
+    for name, text in mine.items():
+        Path(name).write_text(text)
+    with pytest.raises(qr.InputError, match=words):
+        qr.mix_backends("tiny", **{**SMALL, "bytes_per_weight": 0.8, **options})
+    assert {path.name: path.read_text() for path in Path().iterdir()} == mine
