@@ -11,6 +11,7 @@ import torch
 
 from qrotary_bench.backends import formats
 from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.engines.order import ENGINE_NAMES
 from qrotary_bench.backends.formats import BUILT_IN
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.backends.maps.entries import UNNAMED, check_shape
@@ -91,7 +92,10 @@ def backend_names() -> list[str]:
 
 
 def _from_spec(spec: str, named: Callable[[str], Backend]) -> BackendMap:
-    return _mapped(members_of(spec), MapSpec.of(spec).source, named)
+    found = MapSpec.of(spec)
+    outer = parse_spec(f"MAP{found.options}")[1]
+    check_choice("engine", outer.get("engine", "auto"), ENGINE_NAMES)
+    return _mapped(members_of(spec), found.source, named)
 
 
 def _mapped(members: Mapping[str, Any], source: str, named: Callable[[str], Backend]) -> BackendMap:

@@ -42,6 +42,7 @@ _FIGURES = [
     *(f"{component}_bytes" for component in COMPONENTS),
 ]
 _CUDA = "Without the CUDA context. The method was checked on one kind of GPU, an H200."
+_STAND_IN = " Its working space is plain torch's, which is more than a GPU's own kernels take."
 
 
 def estimate(model: Any = None, **options: Any) -> pd.DataFrame:
@@ -154,11 +155,13 @@ class Planner:
         else:
             parts["other"] = parts.get("other", 0) + CUDA_WORKSPACE_BYTES
             tensors = in_memory + inventory.loading_bytes
+        engines = sorted({backend.engine_on(self.device) for backend, _ in backends})
+        overstated = _STAND_IN * (not self.is_here and "emulated" in engines)
         return {
             "backend": label,
-            "engine": "+".join(sorted({backend.engine_on(self.device) for backend, _ in backends})),
+            "engine": "+".join(engines),
             "status": "ok",
-            "detail": "" if self.target.type == "cpu" else _CUDA,
+            "detail": "" if self.target.type == "cpu" else _CUDA + overstated,
             "frozen_bytes_per_param": packed / inventory.packed_weights if packed else None,
             "peak_device_bytes": sum(parts.values()),
             "peak_rss_bytes": self.resident(tensors),

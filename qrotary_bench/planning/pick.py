@@ -165,7 +165,7 @@ class Search:
         if spec in self._excluded:
             return {"backend": label, "chosen": False, "reason": self._excluded[spec]}
         winner, own = self._winner, self._scores[spec]
-        figure = {"loss": "loss_text", "speed": "time_text"}[self._prefer]
+        figure = {"loss": "loss_text", "speed": "speed_text"}[self._prefer]
         if winner and spec == winner.backend:
             candidate, reason = winner, f"Chosen, with {getattr(own, figure)}."
         else:
@@ -194,7 +194,7 @@ class Search:
             return f"Ties on speed, but has {own.loss_text}, against {theirs.loss_text}."
         if candidate.settings == winner.settings:
             lead = "Ties on loss, but has" if tied else "Worse in speed:"
-            return f"{lead} {own.time_text}, against {theirs.time_text}."
+            return f"{lead} {own.speed_text}, against {theirs.speed_text}."
         return f"Fits only with {describe(candidate.settings)}."
 
 

@@ -12,6 +12,7 @@ from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import Shape
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.clock import timed
+from qrotary_bench.reports.records import says_emulated
 from qrotary_bench.reports.report import load_report, rows_of
 from qrotary_bench.reports.verdict.choice import choose, loss_counts
 
@@ -28,6 +29,11 @@ class Score(NamedTuple):
     loss_text: str
     time: float | None  # Relative.
     time_text: str = ""
+    emulated: bool = False  # Whether the time is a stand-in's, and not the format's own.
+
+    @property
+    def speed_text(self) -> str:
+        return self.time_text + " (emulated)" * self.emulated
 
     def time_class(self, factor: float = 1.0) -> int:
         return round(math.log((self.time or 1.0) * factor, _TIME_STEP))
@@ -70,7 +76,9 @@ def probe(
         for _ in range(6)
     ]
     ratio = statistics.median(ratios[1:])
-    return score._replace(time=ratio, time_text=f"{ratio:.2f} times a dense layer's time")
+    text, note = f"{ratio:.2f} times a dense layer's time", backend.caveat(device) or ""
+    emulated = says_emulated(backend.engine_on(device), note)
+    return score._replace(time=ratio, time_text=text, emulated=emulated)
 
 
 def blended(scores: Sequence[Score], weights: Sequence[int]) -> Score:
@@ -81,7 +89,8 @@ def blended(scores: Sequence[Score], weights: Sequence[int]) -> Score:
     error = math.sqrt(sum(share * score.loss**2 for score, share in shares))
     ratio = sum(share * (score.time or 0) for score, share in shares)
     speed = f"{ratio:.2f} times a dense layer's time" * bool(ratio)
-    return Score(error, f"an output error of {error:.2g}", ratio or None, speed)
+    emulated = any(score.emulated for score in scores)
+    return Score(error, f"an output error of {error:.2g}", ratio or None, speed, emulated)
 
 
 def from_report(folder: str) -> tuple[dict[str, Score], str]:
@@ -102,7 +111,7 @@ def from_report(folder: str) -> tuple[dict[str, Score], str]:
         # A loss that cannot be told from the best leaves it to KL, which every record has.
         by_outcome = {"equivalent": 0.0, "worse": _APART + loss}
         behind = by_outcome.get(str(outcome) if loss_counts(best) else "", row.metric("kl") or 0.0)
-        score = Score(behind, f"an export loss of {loss:.4f}", None)
+        score = Score(behind, f"an export loss of {loss:.4f}", None, emulated=row.emulated)
         if ratio:
             text = f"{statistics.geometric_mean(row.speeds):,.0f} tokens/s"
             score = score._replace(time=1.0 if ratio.covers(1) else 1 / ratio.value, time_text=text)

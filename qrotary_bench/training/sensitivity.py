@@ -21,7 +21,7 @@ def sensitivities(
 ) -> dict[str, Figures]:
     """By matrix, on training sequences. All of `rotary` is frozen. `stock_loss` makes a model.
 
-    The sequences go through one at a time, and are not those that a format calibrates on.
+    The sequences go through one at a time. They follow those that a format calibrates on.
     """
     found: dict[str, Figures] = {
         weight.name: {"sensitivity": 0.0}

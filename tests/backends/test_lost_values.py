@@ -5,14 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from micro_cases import ALL_OPERANDS, quantized
+from support import backend_or_skip
 
 from qrotary_bench.backends.engines.base import Matrix
 from qrotary_bench.backends.lost_values import lost_gradients, lost_inputs
-from qrotary_bench.backends.registry import build_backend
 
 
 def matrix(spec, size):
-    backend = build_backend(spec, "emulated")
+    backend = backend_or_skip(spec, "emulated")
     return Matrix(
         backend, backend.pack(torch.ones(size, size)), (size, size), backend.new_scaling()
     )

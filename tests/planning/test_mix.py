@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from model_sweep import tiny_model
 from runs import rotary_step
 from support import hf_model
 from torch.overrides import TorchFunctionMode
@@ -211,3 +212,19 @@ def test_bad_input_is_refused_before_any_work(options, words, monkeypatch):
     with pytest.raises(qr.InputError, match=words):
         qr.mix_backends("tiny", **{**SMALL, "bytes_per_weight": 0.8, **options})
     assert {path.name: path.read_text() for path in Path().iterdir()} == mine
+
+
+def test_the_notes_say_what_the_data_lacks(seen):
+    saved()
+    Path("few.txt").write_text(" ".join(f"Bed {n} is dry." for n in range(12)))
+    options = {**SMALL, "sequences": 50, "data": "few.txt", "backends": "gptq-int4,fp16"}
+    notes = " ".join(qr.mix_backends("model", bytes_per_weight=1, **options).notes)
+    assert "has no tokenizer" in notes and "calibrated on" in notes
+    available = int(re.search(r"only (\d+) of the 50 --sequences", notes)[1])
+    assert f"{available} to train on" in notes and len(seen["training_batch"]) < 100
+
+
+def test_a_model_that_cannot_be_measured_gets_a_message(cli):
+    tiny_model("reformer").save_pretrained("model")
+    status, _, err = cli("mix", *FLAGS, "--model", "model", "--bytes-per-weight", 0.8)
+    assert status == 1 and "map by hand" in " ".join(err.split())

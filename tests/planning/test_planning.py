@@ -168,3 +168,14 @@ def test_pick_turns_to_adapters_where_no_rotation_fits():
     assert tight.options["adapter_rank"] == 16 and "--active-blocks 0" in tight.command
     with pytest.raises(qr.UnavailableError, match="Nothing fits"):
         qr.pick_backend(config, "4GiB", adapter_rank=0, **options)
+
+
+def test_an_emulated_time_or_working_space_is_said_to_be(tmp_path):
+    options = {"prefer": "speed", "device": "cpu", "seq_len": 16}
+    for backend, emulated in [("nvfp4", True), ("te-fp8", True), ("bnb-nf4", False)]:
+        (reason,) = qr.pick_backend("tiny", "64GiB", backends=backend, **options).candidates[
+            "reason"
+        ]
+        assert ("(emulated)" in reason) == emulated
+    table = qr.estimate("tiny", backends="nvfp4,bf16", device="cuda:7")
+    assert list(table["detail"].str.contains("plain torch's")) == [True, False]

@@ -61,14 +61,14 @@ def test_blocks_really_compile_and_share_their_graphs(depth, checkpointing, grap
 def test_blocks_whose_matrices_differ_in_format_all_compile(graphs, monkeypatch):
     """The limits on graphs are lowered, so that three kinds of block stand for dozens."""
     monkeypatch.setattr("qrotary_bench.rotary.compiling._LEAST_GRAPHS", 2)
-    monkeypatch.setattr("torch._dynamo.config.accumulated_recompile_limit", 2)
     formats, start, runs = ["int8", "bnb-nf4", "dense"], Net(blocks=3), []
     plan = {f"blocks.{number}.up": name for number, name in enumerate(formats)} | {"*": "fp16"}
     for compiled in (False, True):
         model, _, optimizer = rotating(copy.deepcopy(start), plan, 1e-4, order="ascending")
         if compiled:
             qr.compile_blocks(model)
-        runs.append(train(model, optimizer, 2))
+        with torch._dynamo.config.patch(accumulated_recompile_limit=2):
+            runs.append(train(model, optimizer, 2))
     assert runs[1] == pytest.approx(runs[0], rel=1e-4) and graphs.calls == 2 * 3
 
 

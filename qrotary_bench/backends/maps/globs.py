@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, KeysView, Mapping, Sequence
 from typing import NamedTuple
 
 from qrotary_bench.errors import InputError
@@ -45,11 +45,13 @@ class GlobList:
     def decide(self, model: ModelNames, source: str, dense: Collection[str]) -> dict[str, str]:
         """The glob of each packed matrix. Every glob must count, but for a last `*`.
 
-        Those in `dense` ask for no packing, which a matrix that is never packed fulfils too.
+        One in `dense` asks for no packing, so it may match only what is never packed.
         """
         found = {name: self.first(aliases) for name, aliases in model.aliases.items()}
         decided = {name: g for name, g in found.items() if g and name not in model.unpacked}
-        used = {*decided.values(), *(glob for glob in found.values() if glob in dense)}
+        used = set(decided.values())
+        idle = {glob for glob in found.values() if glob and glob in dense} - used
+        used |= {glob for glob in idle if _matched(glob, model) <= model.unpacked.keys()}
         for glob in self._globs[: -1 if self._globs[-1] == "*" else None]:
             if glob not in used:
                 raise InputError(f"{source} has the glob {glob!r}, {_why(glob, model, found)}")
@@ -66,9 +68,13 @@ def _with_modules(aliases: Sequence[str]) -> list[str]:
     return [*aliases, *(name.rpartition(".")[0] for name in aliases if "." in name)]
 
 
-def _why(glob: str, model: ModelNames, found: Mapping[str, str | None]) -> str:
+def _matched(glob: str, model: ModelNames) -> KeysView[str]:
     alone = GlobList([glob])
-    matched = [name for name, aliases in model.aliases.items() if alone.first(aliases)]
+    return {name: None for name, aliases in model.aliases.items() if alone.first(aliases)}.keys()
+
+
+def _why(glob: str, model: ModelNames, found: Mapping[str, str | None]) -> str:
+    matched = list(_matched(glob, model))
     if packed := [name for name in matched if name not in model.unpacked]:
         return (
             f"which never decides: earlier globs take all that it matches, as {found[packed[0]]!r} "
@@ -87,8 +93,7 @@ def _why(glob: str, model: ModelNames, found: Mapping[str, str | None]) -> str:
 def _hint(glob: str, model: ModelNames) -> str:
     packed = [name for name in model.aliases if name not in model.unpacked] or list(model.aliases)
     for wider in (glob.strip(), f"*.{glob}", f"{glob}.*", f"*.{glob}.*"):
-        alone = GlobList([wider])
-        if any(alone.first(aliases) for aliases in model.aliases.values()):
+        if _matched(wider, model):
             return f"Did you mean {wider!r}?"
     endings = [f"*.{name.removesuffix('.weight').rpartition('.')[2]}" for name in packed]
     if nearest := difflib.get_close_matches(glob, [*dict.fromkeys(endings), *packed], 1):

@@ -11,8 +11,9 @@ import pandas as pd
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.files import slug
 from qrotary_bench.machine.disk import scratch_folder, scratch_root
-from qrotary_bench.options import build, flags, shared_fields
+from qrotary_bench.options import build, shared_fields
 from qrotary_bench.planning.mixing.allocation import Offer, allocate
+from qrotary_bench.planning.mixing.notes import data_notes, needed_flags, result_notes
 from qrotary_bench.planning.mixing.request import candidates, check_budget, least_bytes
 from qrotary_bench.planning.mixing.result import Mix, as_globs, check_target, write
 from qrotary_bench.planning.mixing.settings import MixSettings
@@ -47,10 +48,13 @@ def run_mix(given: MixSettings, listener: ProgressListener) -> Mix:
     root = Path(given.master_dir).expanduser() if given.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
         data, model = source.write_data(scratch, given.sequences, None), source.write_model(scratch)
-        for line in source.describe(data).splitlines():
+        for line in (notes := source.describe(data).splitlines()):
             listener.say(line)
-        task = source.spec(scratch).open(placement.precision)
-        trials, pure = Trials(task, given, rotation, placement.device), {}
+        task, available = source.spec(scratch).open(placement.precision), data["sequences"]["train"]
+        calibrates = any(backend.calibrates for backend in backends.values())
+        notes += data_notes(given.sequences, available, calibrates * len(task.calibration(0, 1)))
+        possible = dataclasses.replace(given, sequences=min(given.sequences, available))
+        trials, pure = Trials(task, possible, rotation, placement.device), {}
         tally.expect(len(backends), _CHECK_WORK)
         for spec, backend in backends.items():
             with tally.part(spec, 1.0) as progress:
@@ -67,7 +71,7 @@ def run_mix(given: MixSettings, listener: ProgressListener) -> Mix:
             checked = trials.run(mixed, progress, by_matrix=False)
     mix.path, mix.matrices = path, _matrices(pure, sizes, chosen)
     mix.summary = _summary(pure, checked, mix.matrices)
-    mix.notes = _notes(mix, budget, model["pretrained"]) + _needed_flags(given)
+    mix.notes = notes + result_notes(mix, budget, model["pretrained"]) + needed_flags(given)
     write(mix)
     return mix
 
@@ -106,29 +110,3 @@ def _summary(pure: Mapping[str, Trial], checked: Trial, matrices: pd.DataFrame) 
 
     rows = [row(spec, trial, matrices[matrices["backend"] == spec]) for spec, trial in pure.items()]
     return pd.DataFrame([*rows, row("mix", checked, matrices[matrices["chosen"]])])
-
-
-def _notes(mix: Mix, budget: float, pretrained: bool) -> list[str]:
-    pure, own = mix.summary.iloc[:-1], mix.summary.iloc[-1]
-    notes = [] if pretrained else ["The weights are random, so the choice means nothing."]
-    better = pure[(pure["bytes_per_weight"] <= budget) & (pure["kl"] < own["kl"])]
-    if len(set(mix.values())) == 1:
-        notes.append(f"At this budget every matrix gets {mix['*']}.")
-    if len(better):
-        notes.append(
-            f"{better.sort_values('kl').iloc[0]['backend']} alone fits too, and has a lower KL "
-            "than the mix. Take it, or measure on more --sequences."
-        )
-    if unseen := list(mix.matrices["layer"][mix.matrices["sensitivity"].isna()].unique()):
-        notes.append(
-            f"These sequences did not reach {len(unseen)} matrices, such as {unseen[0]}, which get "
-            "the smallest format. More --sequences may reach them."
-        )
-    return notes
-
-
-def _needed_flags(given: MixSettings) -> list[str]:
-    """A map holds only formats, and these decide which matrices are packed at all."""
-    embeddings = None if given.embeddings == MixSettings.embeddings else given.embeddings
-    words = " ".join(flags({"embeddings": embeddings, "skip": given.skip}))
-    return [f"Give {words} wherever you use this plan."] if words else []

@@ -25,7 +25,7 @@ class Mix(dict[str, str]):
             `bytes_per_weight`, `share` (of the mix's weights), `sensitivity` and held-out `kl`.
         matrices: A row for each matrix under each format, most sensitive first: `layer`,
             `parameters`, `backend`, `bytes`, `sensitivity`, and whether it is `chosen`.
-        notes: What limits the result.
+        notes: What was read, and what limits the result.
     """
 
     path: Path

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.mapping import BackendMap
+from qrotary_bench.errors import FailedError, one_line
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.memory.allocations import storage_bytes
 from qrotary_bench.models.streamed import streamed_model
@@ -63,7 +64,13 @@ class Trials:
             def step() -> None:
                 progress("measuring each matrix", 0.1 + 0.7 * next(done) / settings.sequences)
 
-            found = sensitivities(rotary, stock, task, settings.seed, settings.sequences, step)
+            try:
+                found = sensitivities(rotary, stock, task, settings.seed, settings.sequences, step)
+            except (AssertionError, RuntimeError) as error:
+                raise FailedError(
+                    f"Backward failed with one block loaded at a time ({one_line(error)}). If "
+                    "memory ran out, lower --seq-len. Otherwise write this model's map by hand."
+                ) from error
         progress("evaluating", 0.8)
         reference, batches = stock(), task.held_out("heldout", settings.batch_size)
         reference.memo = self._kept

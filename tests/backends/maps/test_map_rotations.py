@@ -8,7 +8,7 @@ import re
 
 import pytest
 import torch
-from support import Net, hf_model, rotating, snapshot, tokens, train, uncalibrated
+from support import Net, hf_model, needs_new_torch, rotating, snapshot, tokens, train, uncalibrated
 
 import qrotary_bench as qr
 from qrotary_bench.backends.maps.globs import GlobList, ModelNames
@@ -47,9 +47,9 @@ def test_the_model_computes_with_each_matrix_in_its_own_format(given, tmp_path):
     stock.save_pretrained(tmp_path / "model")
     plan = {
         "model.layers.1.mlp.down_proj.weight": "dense",
-        "*.down_proj": "bnb-nf4",
+        "*.down_proj": "mxfp4",
         "lm_head": "bf16",  # It is tied, and its first name is the embedding's.
-        "*": "bnb-blockwise",
+        "*": "nvfp4",
     }
     file.write_text(json.dumps(plan))
     backend = {"dict": plan, "text": str(file), "path": file}[given]
@@ -57,11 +57,12 @@ def test_the_model_computes_with_each_matrix_in_its_own_format(given, tmp_path):
     frozen_weights(rotation)
     for name, matrix in stock.named_parameters():
         if matrix.dim() == 2 and "1.mlp.down" not in name:
-            kind = "bnb-nf4" if "down" in name else "bf16" if "embed" in name else "bnb-blockwise"
+            kind = "mxfp4" if "down" in name else "bf16" if "embed" in name else "nvfp4"
             matrix.data = round_trip(kind, matrix.data)
     torch.testing.assert_close(model.eval()(tokens()).logits, stock(tokens()).logits)
 
 
+@needs_new_torch
 def test_members_may_be_objects_and_experts_go_by_their_module():
     model = hf_model("mixtral")
     before = snapshot(model)
@@ -101,7 +102,7 @@ def test_a_map_of_one_backend_trains_as_that_backend(options):
 
 @pytest.mark.parametrize("master", ["host", "none"])
 def test_a_state_goes_on_exactly_and_loads_under_another_map(master):
-    plan, options = {"*.up": DELAYED, "*": "bnb-nf4"}, {"interval": 2, "master": master}
+    plan, options = {"*.up": DELAYED, "*": "nvfp4"}, {"interval": 2, "master": master}
     model, rotation, optimizer = rotating(backend=plan, **options)
     train(model, optimizer, 3)
     saved = copy.deepcopy([each.state_dict() for each in (model, rotation, optimizer)])
@@ -130,6 +131,8 @@ def test_a_state_goes_on_exactly_and_loads_under_another_map(master):
         ({"x": "int8", "*": "fp16"}, {}, "such as model.layers.0.self_attn.q_proj.weight"),
         ({"*.mlp.*": "int8"}, {}, "no backend for model.layers.0.self_attn.q_proj.weight and"),
         ({"*": "fp16", "*.up_proj": "int8"}, {}, "'*.up_proj', which never decides"),
+        ({"*_proj": "fp16", "*.layers.0.*": "dense"}, {}, "'*.layers.0.*', which never decides"),
+        ('{"*": "fp16:engine=vendor"}:engine=bogus', {}, "Unknown engine 'bogus'"),
         ({"lm_head": "int8", "*": "fp16"}, {}, "(outside the blocks). Remove the glob, or set"),
         ({"*.up_proj": "int8", "*": "fp16"}, {"skip": "*.mlp"}, "dense (matched by skip)"),
         ({"*norm": "int8", "*": "fp16"}, {}, "dense (not a matrix)"),

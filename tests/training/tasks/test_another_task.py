@@ -73,6 +73,9 @@ class Regression:
     def smallest_batch(self):
         return points(0, 1)
 
+    def calibration(self, seed, size):
+        return []
+
 
 class RegressionInputs:
     def __init__(self, settings):
@@ -103,7 +106,8 @@ def test_a_regression_is_compared_from_the_options_to_the_page(tmp_path, monkeyp
     monkeypatch.setattr("qrotary_bench.bench.launcher.Launcher.run", in_this_process)
     options = {"device": "cpu", "batch_size": 64, "steps": 30, "lr": 1e-2, "timing_runs": 1}
     rows = {"backends": ["fp16"], "baselines": ["full"], "no_turns": True}
-    summary = qr.compare(out=tmp_path, **rows, **options).summary
+    summary = (report := qr.compare(out=tmp_path, **rows, **options)).summary
+    assert report.layers.query("backend == 'fp16'")["sensitivity"].gt(0).all()
     before = SquaredError(Regression(None, 3).dense_model("cpu")).total(points(0, 64)).item() / 64
     assert list(summary["initial_loss"]) == pytest.approx([before] * 3, rel=1e-3)
     assert (summary["export_loss"] < before / 2).all() and summary["kl"][1:].isna().all()
