@@ -14,6 +14,7 @@ from support import (
     error,
     hf_model,
     loss_of,
+    needs_new_torch,
     rotating,
     saved_for_backward,
     snapshot,
@@ -133,7 +134,7 @@ def test_a_scheduler_that_would_not_know_their_group_is_refused():
 
 
 def test_with_no_active_block_only_they_train():
-    model, rotation, optimizer = rotating(backend="bnb-nf4", **ALONE)
+    model, rotation, optimizer = rotating(backend="nvfp4", **ALONE)
     before = snapshot(model)
     train(model, optimizer, 3)
     assert rotation.active == [] and set(rotation.parameters()) == set(adapters(model).values())
@@ -155,6 +156,7 @@ def test_a_loop_of_ones_own_resumes_exactly(options):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@needs_new_torch
 def test_every_way_out_has_them_merged(kind, tmp_path):
     model, rotation, optimizer = rotating(hf_model(kind), "dense", adapter_rank=4, adapter_lr=0.02)
     train(model, optimizer, 3)
@@ -182,7 +184,7 @@ def test_a_loaded_model_needs_no_room_for_masters(tmp_path, monkeypatch):
 
 def test_with_no_master_a_loaded_model_still_ships_the_exact_weights(tmp_path):
     (stock := hf_model()).save_pretrained(tmp_path)
-    rotation = qr.load_rotary(tmp_path, "bnb-nf4", device="cpu", master="none", **ALONE)[1]
+    rotation = qr.load_rotary(tmp_path, "nvfp4", device="cpu", master="none", **ALONE)[1]
     assert not changed(snapshot(stock), rotation.unwrap())
 
 
@@ -199,6 +201,7 @@ def test_an_optimizer_that_is_not_attached_is_told_so():
         train(model, optimizer, 1)
 
 
+@needs_new_torch
 def test_what_has_none_is_listed():
     model = hf_model("mixtral")
     model.model.layers[0].self_attn.k_proj.requires_grad_(False)
