@@ -23,7 +23,12 @@ from qrotary_bench.machine.clock import timed
 from qrotary_bench.machine.devices import Placement
 from qrotary_bench.machine.environment import hardware
 from qrotary_bench.machine.host import peak_rss_bytes
-from qrotary_bench.memory.peak import compiled_memory_note, full_batches, measure_memory
+from qrotary_bench.memory.peak import (
+    compiled_memory_note,
+    frozen_bytes_per_param,
+    full_batches,
+    measure_memory,
+)
 from qrotary_bench.rotary.sensitivity.gauge import Figures
 from qrotary_bench.training.checks.outputs import Examiner, Work
 from qrotary_bench.training.loop import History
@@ -134,6 +139,7 @@ class MeasuredRun:
         )
         self.result.update(notes=method.notes(), **method.details())
         metrics["master_bytes"] = method.master_bytes()
+        metrics["frozen_bytes_per_param"] = frozen_bytes_per_param(run.step)
         packed = evaluate()
         exported = packed if method.is_exact and not method.merges else evaluate(method.shipped)
         before, after = metrics["initial_loss"], exported.loss

@@ -20,7 +20,6 @@ class StepMeter:
     def __init__(self, step: TrainingStep, log: AllocationLog) -> None:
         self.step, self.log = step, log
         self.optimizer_bytes_per_param: float | None = None
-        self.frozen_bytes_per_param: float | None = None
 
     def steps(self, batches: Sequence[TaskBatch], count: int, progress: Callable[[], None]) -> None:
         loss, idle = self.step.loss, self.step.loss.mark
@@ -40,9 +39,6 @@ class StepMeter:
             parameters = self.step.method.model.parameters()
             self.log.tag((t for p in parameters for t in held_gradients(p)), "gradients")
             self.log.tag(self.step.method.calibration_tensors(), "other")
-            tensors, weights = self.step.method.frozen_tensors()
-            if weights:
-                self.frozen_bytes_per_param = storage_bytes(tensors, self.step.device) / weights
         elif phase == "rotation":
             states = {p: state for p, state in self.step.inner_optimizer.state.items() if state}
             tensors = [value for state in states.values() for value in state.values()]

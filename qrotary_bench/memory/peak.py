@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from qrotary_bench.machine import compilations
-from qrotary_bench.memory.allocations import AllocationLog
+from qrotary_bench.memory.allocations import AllocationLog, storage_bytes
 from qrotary_bench.memory.meter import StepMeter
 from qrotary_bench.training.step import TrainingStep
 from qrotary_bench.training.tasks.base import Task, TaskBatch
@@ -46,7 +46,6 @@ def measure_memory(
     parts = meter.log.peak()
     result: dict[str, Any] = {
         "peak_device_bytes": sum(parts.values()),
-        "frozen_bytes_per_param": meter.frozen_bytes_per_param,
         "optimizer_bytes_per_param": meter.optimizer_bytes_per_param,
     }
     if step.device.type == "cuda":  # The allocator also sees workspaces and rounding.
@@ -54,6 +53,12 @@ def measure_memory(
         parts["other"] = max(0, parts.get("other", 0) + peak - result["peak_device_bytes"])
         result.update(peak_device_bytes=peak, peak_reserved_bytes=reserved)
     return {**result, "components": parts}
+
+
+def frozen_bytes_per_param(step: TrainingStep) -> float | None:
+    """Freeze everything first: under a backend map, blocks differ in their bytes."""
+    tensors, weights = step.method.frozen_tensors()
+    return storage_bytes(tensors, step.device) / weights if weights else None
 
 
 def compiled_memory_note(device: torch.device) -> str:

@@ -12,7 +12,7 @@ from qrotary_bench.bench import launcher
 from qrotary_bench.bench.code_digest import code_digests
 from qrotary_bench.reports.records import read_records
 
-PLAN = {"*.down_proj": "dense", "*.self_attn.*": "bnb-nf4", "*": "fp16"}
+PLAN = {"*.0.mlp.down_proj": "dense", "*.self_attn.*": "bnb-nf4", "*": "fp16"}
 SHAPE = {"seq_len": 32, "device": "cpu", "interval": 2, "master": "host"}
 RUN = {**SHAPE, "model": "tiny", "steps": 2, "eval_sequences": 2, "timing_runs": 1}
 
@@ -29,7 +29,9 @@ def test_a_row_follows_its_files_content_and_is_estimated(cli, forked_workers):
     (first,) = read_records(Path("out"))
     for layer in (layer for layer in first["layers"] if ".layers." in layer["layer"]):
         name, error = layer["layer"], layer["weight_error"]
-        assert error == 0 if "down" in name else error > 0.05 if "attn" in name else error < 1e-3
+        assert (
+            error == 0 if "0.mlp.down" in name else error > 0.05 if "attn" in name else error < 1e-3
+        )
 
     Path("plan.json").write_text(json.dumps(PLAN, indent=4))
     qr.compare(**options)

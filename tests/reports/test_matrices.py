@@ -26,7 +26,8 @@ LAYERS = [
 
 
 def test_the_page_names_the_worst_and_keeps_names_as_text(results, tmp_path):
-    report = qr.load_report(results("in", {"label": "dense"}, {"label": "int8", "layers": LAYERS}))
+    noise = {"label": "dense", "layers": [layer("net.layers.0.mlp.up.weight", 1e-16)]}
+    report = qr.load_report(results("in", noise, {"label": "int8", "layers": LAYERS}))
     report.save(tmp_path / "out")
     page = (tmp_path / "out/report.html").read_text()
     assert "int8: the sensitivities add up to 1, most of all net.layers.10.mlp.up (60%)" in page

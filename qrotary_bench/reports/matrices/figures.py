@@ -11,14 +11,15 @@ OPERANDS, LOSSES = ("input", "gradient"), ("underflow", "saturation")
 LAYER_FIGURES = ["sensitivity", *(f"{operand}_{loss}" for operand in OPERANDS for loss in LOSSES)]
 
 _NAMED = 3
+_NEGLIGIBLE = 1e-12  # The square of fp32's own rounding, as when fp16 holds a bf16 checkpoint.
 
 
 def by_matrix(row: SummaryRow) -> pd.DataFrame:
-    """Means over the seeds, of the matrices with a sensitivity. Empty unless one is above 0."""
+    """Means over the seeds, of the matrices with a sensitivity. Empty if they are negligible."""
     layers = [layer for record in row.chosen for layer in record["layers"]]
     table = pd.DataFrame(layers, columns=["layer", *LAYER_FIGURES]).set_index("layer")
     table = table.astype(float).groupby("layer", sort=False).mean().dropna(subset="sensitivity")
-    return table if table["sensitivity"].sum() > 0 else table.iloc[:0]
+    return table if table["sensitivity"].sum() > _NEGLIGIBLE else table.iloc[:0]
 
 
 def worst_matrices(rows: Sequence[SummaryRow]) -> list[str]:
