@@ -56,8 +56,10 @@ class Checkpoints:
             partial.mkdir(exist_ok=True)
             write(partial)
             ranks.wait()
+            mine = sorted(partial.iterdir())[ranks.rank :: ranks.count]
+            digests = ranks.gathered({path.name: digest_of([path]) for path in mine})
             if ranks.rank == 0:
-                files = {path.name: digest_of([path]) for path in sorted(partial.iterdir())}
+                files = dict(sorted(pair for each in digests for pair in each.items()))
                 manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
                 (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
                 if target in self._damaged:

@@ -29,6 +29,9 @@ from qrotary_bench.training.row_options import backend_part, row_settings
 if TYPE_CHECKING:
     import pandas as pd
 
+# Settings that are not recorded, but decide when the ranks wait for each other.
+_TAKEN_TOGETHER = ("resume", "save_every", "shard", "eval_every")
+
 
 def run_training(
     settings: TrainSettings, listener: ProgressListener
@@ -46,6 +49,8 @@ def run_training(
             settings = dataclasses.replace(settings, master_dir=str(scratch))
             listener = Silent() if ranks.rank else listener
             _warn_of_idle_options(settings, listener)
+            if settings.shard and ranks.count == 1:
+                listener.say("Warning: --shard does nothing in one process. Use torchrun.")
             stored = StoredRun.find(folder, settings, listener.say)
             settings = with_stored_defaults(settings, stored.facts)
             inputs = prepare(
@@ -101,7 +106,7 @@ def _settled(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInp
     del chosen["device"], chosen["epochs"]  # A run may move, and the steps say how long it is.
     facts = {k: v for k, v in chosen.items() if k not in ("model", "data", "eval_data")}
     facts.update({part: inputs.shared[part]["digest"] for part in ("model", "data")})
-    facts.update(resume=settings.resume, save_every=settings.save_every)
+    facts.update({name: getattr(settings, name) for name in _TAKEN_TOGETHER})
     if found := ranks.differing(facts):
         raise InputError(f"The ranks differ in {', '.join(found)}. Give all the same command.")
     return dataclasses.replace(inputs, settings=settings)
@@ -127,7 +132,7 @@ def _run(
         run.resume(*start)
     try:
         run.train(folder.path / "logs")
-        return run.finish(folder) if folder.ranks.rank == 0 else None
+        return run.finish(folder)
     except NonFiniteError as error:
         raise FailedError(f"The run diverged. {error}") from error
     except (OSError, LostRankError, SourceChangedError) as error:

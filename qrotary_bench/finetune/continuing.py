@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from qrotary_bench.reports.records import differences
 from qrotary_bench.training.inputs import PreparedInputs
 
 _LENGTHS = ("steps", "time_budget")
+_BATCH = ("ranks", "batch_size", "grad_accum")  # A step's sequences are their product.
 
 
 @dataclasses.dataclass
@@ -122,15 +124,19 @@ def _changes(
     other_data = digest != stored["data"]["digest"]
     accepted = other_data and settings.accept_changed_data
     free = () if settings.schedule != "constant" else _LENGTHS if accepted else longer
-    kept = {name: value for name, value in now.items() if name not in free}
+    batch, new_batch = (math.prod(each.get(name, 1) for name in _BATCH) for each in (then, now))
+    regrouped = _BATCH if batch == new_batch else ()
+    kept = {name: value for name, value in now.items() if name not in (*free, *regrouped)}
     found = differences(stored, {**inputs.shared, "settings": kept, "data": stored["data"]}, True)
     if other_data and not accepted:
         found.insert(0, "data")
     if not found:
         return bool(longer), other_data
     remedy = "Resume with its settings, or give another --out."
-    if found[0] == "data":
+    if found[0] == "data" and batch == new_batch:
         remedy = _about_data(stored)
+    elif then.get("ranks", 1) != now["ranks"] and batch != new_batch:
+        remedy = _about_batch(batch, now)
     elif "model" in found and stored["data"].get("rules", 1) == 1:
         remedy += " The release that began it ignored any adapter beside the weights: move it away."
     elif accepted and then.get("steps") not in (None, now["steps"]) and not free:
@@ -159,6 +165,15 @@ def _refuse_other_map(then: str, now: str, out: Path) -> None:
         f"The run in {out} and this one differ in backend: {change}. Resume with the backend in "
         "its checkpoint.json, or give another --out."
     )
+
+
+def _about_batch(sequences: int, now: Mapping[str, Any]) -> str:
+    each, rest = divmod(sequences, now["ranks"])
+    remedy = "Take a number of ranks that divides it."
+    if not rest:
+        size = max(n for n in range(1, now["batch_size"] + 1) if each % n == 0)
+        remedy = f"Give --batch-size {size} --grad-accum {each // size}."
+    return f"Its steps have {sequences} sequences over all ranks, and that must stay. {remedy}"
 
 
 def _about_data(stored: Mapping[str, Any]) -> str:

@@ -17,7 +17,6 @@ from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.finetune.snapshot import read_snapshot, write_snapshot
 from qrotary_bench.finetune.stops import DeferredStop, StoppedError
-from qrotary_bench.integrations.distributed import check_equal_start
 from qrotary_bench.machine import environment
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.machine.ranks import Ranks
@@ -26,6 +25,8 @@ from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.options import shared_fields
 from qrotary_bench.outputs import train_results
 from qrotary_bench.progress import ProgressListener
+from qrotary_bench.rotary.equal_start import check_equal_start
+from qrotary_bench.rotary.sharding.model import at_first_rank
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.loop import History, step_text
 from qrotary_bench.training.methods.registry import MethodSpec
@@ -38,7 +39,7 @@ _SAVE_SECONDS = 600
 
 
 class FineTune:
-    """Rank 0 alone evaluates, logs and exports."""
+    """Rank 0 alone evaluates, logs and exports. If the model is sharded, the others serve it."""
 
     def __init__(
         self,
@@ -54,7 +55,9 @@ class FineTune:
         update = UpdateSettings(**{**shared_fields(settings, UpdateSettings), "lr": lr})
         task = inputs.task.open(inputs.placement.precision)
         method = MethodSpec(settings.backend, settings.backend, baseline=False)
-        self.run = TrainingRun(task, method, settings, inputs.placement, update, seed, ranks)
+        self.run = TrainingRun(
+            task, method, settings, inputs.placement, update, seed, ranks, settings.shard
+        )
         self.method = cast(RotaryMethod, self.run.method)
         self.ranks, self.history, self._saved = ranks, History(), 0
         weights = cast(CausalLm, task).weights
@@ -86,8 +89,9 @@ class FineTune:
         if self.ranks.rank == 0:  # Steps that a killed run logged after its checkpoint are hidden.
             writer = SummaryWriter(str(logs), purge_step=first + 1 if first else 0, flush_secs=10)
         try:
+            if not first:
+                self.history.initial_loss = self._shipped_loss()
             if writer and not first:
-                self.history.initial_loss = self.run.evaluate(self.method.shipped).loss
                 writer.add_scalar("eval/export_loss", self.history.initial_loss, 0)
             with DeferredStop() as stop, self._rescue.saving(self._save_if_behind):
                 self._steps(writer, stop)
@@ -95,16 +99,22 @@ class FineTune:
             if writer:
                 writer.close()
 
-    def finish(self, folder: RunFolder) -> dict[str, Any]:
-        """The model comes last, so a folder that has one lacks at most the checks."""
+    def finish(self, folder: RunFolder) -> dict[str, Any] | None:
+        """The record, on rank 0. The model comes last, so a folder with one lacks only checks."""
+        peak = int(self.ranks.highest(peak_rss_bytes() or 0)[0])
+        if self.ranks.rank and not self.method.rotary.shard:
+            return None
         self._listener.progress(1, 1, "exporting")
         self.method.freeze_all()
         self.run.tidy()
         partial, history = folder.partial / "model", self.history
         stops, dtype = self._shared["data"].get("stop_tokens", ()), self.settings.export_dtype
-        results.export(
-            self.method.model, self._origin, self._source.tokenizer(), stops, partial, dtype
+        model, tokenizer = self.method.model, self._source.tokenizer()
+        at_first_rank(
+            model, lambda: results.export(model, self._origin, tokenizer, stops, partial, dtype)
         )
+        if self.ranks.rank:
+            return None
         written = PretrainedWeights(partial, trust_remote_code=self.settings.trust_remote_code)
         metrics = {
             "initial_loss": history.initial_loss,
@@ -113,7 +123,7 @@ class FineTune:
             "tokens": history.tokens,
             "tokens_per_s": history.tokens_per_s,
             "compile_seconds": history.compile_seconds or None,
-            "peak_rss_bytes": peak_rss_bytes(),
+            "peak_rss_bytes": max(peak, peak_rss_bytes() or 0) or None,
             "skipped_steps": history.skipped if self.run.step.scale else None,
         }
         written.close()
@@ -126,7 +136,7 @@ class FineTune:
                 self.method.model, self._source, original, folder.partial / "adapter"
             )
         record.update(metrics=metrics, notes=notes, versions=environment.versions())
-        record["export_dtype"] = self.settings.export_dtype
+        record.update(export_dtype=dtype, sharded=bool(self.method.rotary.shard))
         record["hardware"] = environment.hardware(self.run.device)
         record["model_files"] = sorted(path.name for path in partial.iterdir())
         if earlier := folder.make_way(train_results(self.settings.rotates)):
@@ -145,7 +155,9 @@ class FineTune:
             record["lr"] = self.run.step.update.rate(step - 1)
             self._rescue.after_step()
             if writer:
-                self._log(writer, record, last or _due(step, settings.eval_every))
+                self._log(writer, record)
+            if last or _due(step, settings.eval_every):
+                self._evaluate(writer, record)
             late = not settings.save_every and time.monotonic() - saved_at > _SAVE_SECONDS
             stopping, overdue = self.ranks.highest(stop.asked, late)
             if stopping or overdue or last or _due(step, settings.save_every):
@@ -155,7 +167,7 @@ class FineTune:
                 if self.ranks.highest(stop.asked)[0]:
                     raise StoppedError(f"Stopped, and saved {path}.")
 
-    def _log(self, writer: SummaryWriter, record: dict[str, Any], evaluate: bool) -> None:
+    def _log(self, writer: SummaryWriter, record: dict[str, Any]) -> None:
         step = record["step"]
         for name in ("loss", "lr", "loss_scale"):
             if record.get(name) is not None:
@@ -163,10 +175,20 @@ class FineTune:
         if not record["compiled"]:
             writer.add_scalar("train/tokens_per_s", record["tokens"] / record["seconds"], step)
         self._listener.progress(self.history.done, 1, step_text(record))
-        if evaluate:
-            record["export_loss"] = self.run.evaluate(self.method.shipped).loss
-            writer.add_scalar("eval/export_loss", record["export_loss"], step)
-            self._listener.say(f"Step {step}: held-out loss {record['export_loss']:.4f}")
+
+    def _evaluate(self, writer: SummaryWriter | None, record: dict[str, Any]) -> None:
+        loss = self._shipped_loss()
+        if writer:
+            record["export_loss"] = loss
+            writer.add_scalar("eval/export_loss", loss, record["step"])
+            self._listener.say(f"Step {record['step']}: held-out loss {loss:.4f}")
+
+    def _shipped_loss(self) -> float | None:
+        """On rank 0."""
+        method = self.method
+        if self.ranks.rank and not method.rotary.shard:
+            return None
+        return at_first_rank(method.model, lambda: self.run.evaluate(method.shipped).loss)
 
     def _save(self) -> Path:
         self._saved = len(self.history.steps)  # One that fails is not tried again.

@@ -47,6 +47,9 @@ class TrainSettings(RunSettings):
     export_dtype: str = option(
         "fp32", "Of OUT/model.", choices=("fp32", "bf16", "fp16"), recorded=False
     )
+    shard: bool = option(
+        False, "Under torchrun, give each rank only a share of the matrices.", recorded=False
+    )
     timeout: float = option(
         3600.0, "Under torchrun, seconds to wait for another rank.", recorded=False
     )

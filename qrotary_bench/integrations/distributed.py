@@ -5,21 +5,14 @@ DDP fixes its set of parameters once, so it cannot follow a rotation.
 
 import weakref
 
-import torch
 from torch import Tensor
 
-from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.options import plain_options
-from qrotary_bench.backends.plugin import Plugin
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.ranks import Ranks, fingerprint
+from qrotary_bench.machine.ranks import Ranks
 from qrotary_bench.rotary.driver import RotationDriver
-from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.equal_start import check_equal_start
 from qrotary_bench.rotary.rotation import Rotation, driver_of
-from qrotary_bench.rotary.state import schedule_settings
-from qrotary_bench.rotary.weights.gradients import (
-    add_across_ranks,
-)
+from qrotary_bench.rotary.weights.gradients import add_across_ranks
 
 _CHECKED: "weakref.WeakSet[RotationDriver]" = weakref.WeakSet()
 
@@ -29,7 +22,8 @@ def reduce_gradients(rotation: Rotation, tokens: float | Tensor = 1) -> None:
 
     Call it once per step, after the last backward and before unscaling or clipping. `tokens` is how
     many this rank's loss is the mean of; with it the result is the gradient of the mean over all
-    ranks' tokens. In a single process it does nothing.
+    ranks' tokens. In a single process it does nothing. A sharded model has averaged in backward, so
+    for that it only checks that the ranks agree, in their tokens too.
     """
     driver = driver_of(rotation)
     parameters = list(driver.rotary.trained().values())
@@ -44,40 +38,12 @@ def reduce_gradients(rotation: Rotation, tokens: float | Tensor = 1) -> None:
             "The ranks are at different points of the rotation. Make the same steps, advance() and "
             "load_state_dict() calls on every rank."
         )
-    (total,) = ranks.sum(float(tokens))
-    add_across_ranks(parameters, ranks, float(tokens) / total if total else 0.0)
-
-
-def check_equal_start(rotary: RotaryModel, ranks: Ranks) -> None:
-    """Nothing is broadcast, so ranks that began apart would stay apart."""
-    calibrating = rotary.backends.calibrating()
-    if calibrating and rotary.settings.master == "none":
+    if not driver.rotary.shard:
+        (total,) = ranks.sum(float(tokens))
+        add_across_ranks(parameters, ranks, float(tokens) / total if total else 0.0)
+    elif ranks.differing({"tokens": float(tokens)}):
         raise InputError(
-            f"Each rank packs {calibrating.name} from its own batches, so with no master "
-            "their weights would drift apart. Choose another master."
+            "The ranks' tokens differ, but a sharded model averages gradients during backward, so "
+            "they cannot be weighted afterwards. Multiply each rank's loss by its tokens over the "
+            "ranks' mean before backward, and leave tokens out."
         )
-    names = [name for name, _ in rotary.model.named_parameters()]
-    formats = [_format_of(weight.backend) for weight in rotary.weights.values()]
-    facts = {
-        "adapter_rank": None,
-        **schedule_settings(rotary),
-        "the model": names,
-        "backend": formats,
-    }
-    found = ranks.differing(facts) or ranks.differing(
-        {name: _fingerprint_of(rotary.exact(p)) for name, p in rotary.model.named_parameters()}
-    )
-    if found:
-        raise InputError(
-            f"The ranks differ in {found[0]}. Give every rank the same settings and weights, and "
-            "the same seed for any that are initialized at random."
-        )
-
-
-def _format_of(backend: Backend) -> object:
-    """A plug-in's attributes may well differ by rank, as the number of its device does."""
-    return backend.name, {} if isinstance(backend, Plugin) else plain_options(backend)
-
-
-def _fingerprint_of(values: Tensor) -> int:
-    return fingerprint(values.cpu().contiguous().flatten().view(torch.uint8).numpy().data)

@@ -133,6 +133,8 @@ def _check(trainer: Any, rotation: Rotation) -> None:
         "A rotation cannot run under DeepSpeed or FSDP. Use plain torchrun.": (
             trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
         ),
+        "Trainer evaluates and saves on one rank, which a sharded model cannot. Drop shard=True, "
+        "or use your own loop or `qrotary-bench train --shard`.": rotary.shard,
         "A rotation cannot run under DataParallel. Use torchrun, or make one GPU visible.": (
             args.n_gpu > 1
         ),

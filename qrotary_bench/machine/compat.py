@@ -1,6 +1,7 @@
 """Every feature that torch 2.1, the only release MS-AMP runs on, lacks or spells otherwise."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,7 +53,21 @@ def aminmax(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def in_backward() -> bool:
     """True while autograd runs, which is when checkpointing recomputes a forward."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
+
+
+def backward_id() -> int:
+    """What tells one backward from another."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(work: Callable[[], None]) -> None:
+    """Do it when the backward that is running ends, as DDP and FSDP do theirs."""
+    torch.autograd.Variable._execution_engine.queue_callback(work)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def onednn_op(name: str) -> Any | None:

@@ -5,7 +5,7 @@ import datetime
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -48,6 +48,33 @@ class Ranks:
         with _reaching_others():
             dist.all_reduce(values)
 
+    def add_at(self, rank: int, values: Tensor) -> None:
+        """The same on that rank alone. On the others, `values` are spoilt."""
+        with _reaching_others():
+            dist.reduce(values, rank)
+
+    def start_broadcasts(self, by_source: Mapping[int, Tensor]) -> Callable[[], None]:
+        """Returns what waits for them. Under NCCL it is the current stream that waits."""
+        with _reaching_others():
+            works = [dist.broadcast(t, rank, async_op=True) for rank, t in by_source.items()]
+
+        def wait() -> None:
+            with _reaching_others():
+                while works:  # Each holds on to its tensor.
+                    works.pop(0).wait()
+
+        return wait
+
+    def gathered(self, own: Any) -> list[Any]:
+        """Each rank's small Python object."""
+        found = [own] * self.count
+        if self.count > 1:
+            on_gpu = self.device.type == "cuda"  # NCCL sends it from the current one.
+            current = torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext()
+            with _reaching_others(), current:
+                dist.all_gather_object(found, own)
+        return found
+
     def _combined(self, values: Sequence[float], operation: str) -> list[float]:
         if self.count == 1:
             return list(values)
@@ -66,23 +93,30 @@ def own_device(name: str | None) -> str | None:
     return f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
 
 
+def join(device: torch.device, timeout: float | None = None) -> Ranks:
+    """Start the default process group, if torchrun started others and nobody has yet."""
+    if not _started_alone() and not dist.is_initialized():
+        limit = None if timeout is None else datetime.timedelta(seconds=timeout)
+        with _reaching_others():
+            dist.init_process_group("gloo" if device.type == "cpu" else "nccl", timeout=limit)
+    return Ranks(device)
+
+
 @contextlib.contextmanager
 def joined(device: torch.device, timeout: float) -> Iterator[Ranks]:
     """Join the other processes, if torchrun started any."""
     if _started_alone():
         yield Ranks(device)
         return
-    backend = "gloo" if device.type == "cpu" else "nccl"
-    with _reaching_others():
-        dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
+    ranks = join(device, timeout)
     try:
-        yield Ranks(device)
+        yield ranks
     except BaseException:
         # NCCL's orderly end waits for the other ranks, which may be waiting for this one.
         (
-            dist.distributed_c10d._abort_process_group
-            if backend == "nccl"
-            else dist.destroy_process_group
+            dist.destroy_process_group
+            if device.type == "cpu"
+            else dist.distributed_c10d._abort_process_group
         )()
         raise
     dist.destroy_process_group()
@@ -103,5 +137,10 @@ def _reaching_others() -> Iterator[None]:
         ) from error
 
 
+def started_count() -> int:
+    """The processes that torchrun started."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def _started_alone() -> bool:
-    return int(os.environ.get("WORLD_SIZE", 1)) == 1
+    return started_count() == 1

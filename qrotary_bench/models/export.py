@@ -17,6 +17,7 @@ from qrotary_bench.models.files.tensor_tree import save_tensors
 from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.skeleton import build_skeleton, stored_dtype
 from qrotary_bench.rotary.adapters import stock_parameters
+from qrotary_bench.rotary.layers.module import exact_shape
 
 SHARD_BYTES = 512 * 2**20
 
@@ -75,7 +76,7 @@ def _shards(
         }
 
     tensors = {**stock_parameters(model), **buffers}
-    sizes = {name: values.numel() * dtype.itemsize for name, values in tensors.items()}
+    sizes = {name: exact_shape(model, name).numel() * dtype.itemsize for name in tensors}
     if source is None:
         return [functools.partial(shard, names, []) for names in shard_names(sizes, SHARD_BYTES)]
     # Tensors that are fused in the file must be written together. Unused keys follow them.

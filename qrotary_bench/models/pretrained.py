@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import warnings
@@ -14,6 +15,7 @@ import torch
 from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.devices import local_device
+from qrotary_bench.machine.ranks import Ranks, join
 from qrotary_bench.models.export import write_model
 from qrotary_bench.models.files.weight_files import SourceChangedError
 from qrotary_bench.models.hub import model_folder
@@ -21,11 +23,12 @@ from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.models.text_path import unreached_by_text
 from qrotary_bench.rotary.driver import RotationDriver
+from qrotary_bench.rotary.equal_start import check_equal_start
 from qrotary_bench.rotary.layers.module import exact_values
-from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.plan.parameters import selected
 from qrotary_bench.rotary.rotation import Rotation
 from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.sharding.model import at_first_rank, rotary_model
 
 # Fields of a config that say how it was saved or run, and not what the model is.
 _INCIDENTAL = ["dtype", "torch_dtype", "architectures", "use_cache", "transformers_version"]
@@ -41,6 +44,7 @@ def load_rotary(
     trust_remote_code: bool = False,
     revision: str | None = None,
     calibration: Iterable[Any] | None = None,
+    shard: bool = False,
     **options: Any,
 ) -> tuple[Any, Rotation]:
     """Load a causal language model from the Hub or a folder, packing as it goes.
@@ -49,6 +53,9 @@ def load_rotary(
     `device` is CUDA if there is one, and under torchrun this rank's GPU. `revision` pins a Hub
     model. With disk masters, blocks that have not trained are read from the checkpoint, so leave
     it in place.
+
+    With `shard`, each rank of torch.distributed's default group keeps a share of the matrices, and
+    all must call the model together. Under torchrun the group is started if need be.
     """
     for option in options:
         check_choice(
@@ -65,7 +72,13 @@ def load_rotary(
         for parameter in named & unreached_by_text(model):
             parameter.requires_grad_(True)
     Origin(weights, trust_remote_code, with_tokenizer=True).attach(model)
-    driver = RotationDriver(RotaryModel(model, backends, settings), calibration, weights)
+    ranks = join(model.device) if shard else Ranks(model.device, alone=True)
+    if shard and ranks.count == 1:
+        warnings.warn("shard=True does nothing in one process. Use torchrun.", stacklevel=2)
+    rotary = rotary_model(model, backends, settings, ranks)
+    driver = RotationDriver(rotary, calibration, weights)
+    if rotary.shard:
+        check_equal_start(rotary, ranks)
     return model.train(), Rotation(driver)
 
 
@@ -75,9 +88,13 @@ def save_rotary(
     """Write a Hugging Face model's masters as an ordinary model folder, a shard at a time.
 
     Any adapters are merged in. After `load_rotary`, the source's other tensors, its tokenizer and
-    its processor go along.
+    its processor go along. If the model is sharded, call it on every rank: rank 0 writes.
     """
-    folder, origin = Path(folder), Origin.of(model)
+    at_first_rank(model, functools.partial(_save, model, Path(folder), dtype))
+
+
+def _save(model: Any, folder: Path, dtype: torch.dtype) -> None:
+    origin = Origin.of(model)
     _check_free(folder, [model.config, *([origin.config(model)] if origin else [])])
     export_model(model, folder, dtype, origin if origin and _still_serves(origin) else None)
     if origin:
@@ -96,7 +113,7 @@ def export_model(model: Any, folder: Path, dtype: torch.dtype, origin: Origin | 
     if settings is not None and not file.exists():
         settings.to_json_file(file)
     elif settings is not None and not _says_the_same(file, settings):
-        warnings.warn(f"{file} is kept, though the model's own settings differ.", stacklevel=3)
+        warnings.warn(f"{file} is kept, though the model's own settings differ.", stacklevel=5)
 
 
 def _still_serves(origin: Origin) -> bool:
@@ -105,7 +122,7 @@ def _still_serves(origin: Origin) -> bool:
     except SourceChangedError as error:
         unused = origin.weights.unused_keys
         lost = f"The saved model lacks {len(unused)} tensors such as {unused[0]}."
-        warnings.warn(f"{lost} {error}", stacklevel=3)
+        warnings.warn(f"{lost} {error}", stacklevel=5)
         return False
     return True
 

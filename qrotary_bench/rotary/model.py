@@ -32,6 +32,8 @@ _RELEASE_AFTER_BYTES = 2**27
 class RotaryModel:
     """Building one checks everything that can be checked and leaves the model as it is."""
 
+    shard: list[int] | None = None  # If it is sharded: this rank, and the number of ranks.
+
     def __init__(
         self,
         model: nn.Module,
@@ -62,6 +64,21 @@ class RotaryModel:
         """All that will ever train. Optimizers, checkpoints and ranks go by this list alone."""
         guards.check_in_place(self.model, self._trained)
         return dict(self._trained)
+
+    def keeps(self, parameter: nn.Parameter) -> bool:
+        """Whether this rank has its exact values."""
+        return parameter not in self.weights or self.weights[parameter].is_here
+
+    def updates(self, parameter: nn.Parameter) -> bool:
+        """Whether this rank's optimizer has its real state."""
+        return True
+
+    def writer(self, parameter: nn.Parameter) -> int:
+        """The rank that puts it into a checkpoint."""
+        return 0
+
+    def loaded(self) -> None:
+        """Call it after changing packed tensors other than by a move."""
 
     def exact(self, parameter: nn.Parameter) -> torch.Tensor:
         """Its values, frozen or not."""
@@ -154,10 +171,15 @@ class RotaryModel:
 
     def _check_room(self) -> None:
         mastered = [p for p, weight in self.weights.items() if not weight.backend.lossless]
-        # A block's new masters are written before its old ones go.
-        nbytes = sum(p.nbytes for p in mastered) + 4 * max(self.schedule.sizes)
         for device in {parameter.device for parameter in mastered}:
-            self.store.check_room(nbytes, device)
+            self.store.check_room(self._master_bytes(mastered), device)
+
+    def _master_bytes(self, mastered: Sequence[nn.Parameter]) -> int:
+        """A block's new masters are written before its old ones go."""
+        return sum(p.nbytes for p in mastered) + 4 * max(self.schedule.sizes)
+
+    def _new_weight(self, name: str, parameter: nn.Parameter, *args: Any, **options: Any) -> Any:
+        return RotaryWeight(name, parameter, *args, **options)
 
     def _wrap(self) -> dict[nn.Module, RotaryModule]:
         wrappers = {}
@@ -165,7 +187,7 @@ class RotaryModel:
             own = module.named_parameters(recurse=False)
             matrices = {name: p for name, p in own if p in self.plan.packed}
             for parameter in matrices.values():
-                self.weights[parameter] = self.weights.get(parameter) or RotaryWeight(
+                self.weights[parameter] = self.weights.get(parameter) or self._new_weight(
                     self.plan.packed[parameter],
                     parameter,
                     layout,
@@ -195,8 +217,11 @@ class RotaryModel:
     def _fill(self, source: Source) -> None:
         read = 0
         for name, parameter in self.model.named_parameters():
-            values = source.read(name).to(parameter.device, parameter.dtype)
             weight = self.weights.get(parameter)
+            if weight and not weight.is_here:
+                weight.commit(weight.prepare())
+                continue
+            values = source.read(name).to(parameter.device, parameter.dtype)
             if weight is None:
                 parameter.data = values
                 continue

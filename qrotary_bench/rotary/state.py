@@ -12,6 +12,7 @@ from qrotary_bench.format_versions import readable_version
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.schedule import Position
 from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.sharding.states import regrouped
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
 FORMAT_VERSION = 1
@@ -36,6 +37,7 @@ def save_state(rotary: RotaryModel, position: Position, steps: int) -> dict[str,
         "visits": position.visits,
         "steps": steps,
         "weights": {name: state for name, state in weights.items() if state},
+        **({"shard": rotary.shard} if rotary.shard else {}),
     }
 
 
@@ -46,7 +48,7 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
             "This is not a rotation's state: it has no format_version. Give what "
             "Rotation.state_dict() returned."
         )
-    state = _without_idle_blocks(state, rotary)
+    state = _without_idle_blocks(_for_this_rank(state, rotary), rotary)
     for key, now in {"adapter_rank": None, **schedule_settings(rotary)}.items():
         if (then := state["schedule"].get(key)) != now:
             raise InputError(
@@ -68,6 +70,7 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
         rotary.move(position.active)
     for weight, own in kept.items():
         _load_weight(weight, own)
+    rotary.loaded()
     return position, state["steps"]
 
 
@@ -78,6 +81,16 @@ def schedule_settings(rotary: RotaryModel) -> dict[str, Any]:
     if settings["active_params"] is None:
         settings["active_blocks"] = rotary.settings.most_blocks
     return {**settings, "blocks": [block.name for block in rotary.blocks]}
+
+
+def _for_this_rank(state: dict[str, Any], rotary: RotaryModel) -> dict[str, Any]:
+    saved = state.get("shard")
+    if saved and list(saved) != rotary.shard:
+        raise InputError(
+            f"This is the state of rank {saved[0]} of {saved[1]} of a sharded rotation, and only "
+            "that rank can load it. To go on with other ranks, load what qr.save_rotary wrote."
+        )
+    return regrouped([state], rotary, *rotary.shard) if rotary.shard and not saved else state
 
 
 def _without_idle_blocks(state: dict[str, Any], rotary: RotaryModel) -> dict[str, Any]:

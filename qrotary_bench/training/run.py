@@ -13,12 +13,13 @@ from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.machine.ranks import Ranks
 from qrotary_bench.models.streamed import streamed_model
 from qrotary_bench.rotary.compiling import compile_blocks
-from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.sharding.model import rotary_model
 from qrotary_bench.training.evaluation import Scores, copied_buffers, evaluate, set_buffers
 from qrotary_bench.training.loop import History, training_steps
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.methods.registry import MethodSpec, parse_baseline
 from qrotary_bench.training.methods.rotary import RotaryMethod
+from qrotary_bench.training.methods.sharded import ShardedMethod
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.row_options import backend_part, row_settings
 from qrotary_bench.training.settings import RunSettings
@@ -39,13 +40,14 @@ class TrainingRun:
         update: UpdateSettings,
         seed: int,
         ranks: Ranks | None = None,
+        shard: bool = False,
     ) -> None:
         self.task, self.device, self._settings, self._seed = task, placement.device, settings, seed
         torch.manual_seed(seed)
         if method.baseline:
             self.method: Method = self._baseline(method.spec, placement.precision.dtype)
         else:
-            self.method = self._rotation(method.spec)
+            self.method = self._rotation(method.spec, ranks if shard else None)
         self.step = TrainingStep(
             self.method, task, update, settings.checkpointing, ranks, placement.precision
         )
@@ -129,10 +131,14 @@ class TrainingRun:
             **{"rank": self._settings.adapter_rank or None, **options},
         )
 
-    def _rotation(self, spec: str) -> Method:
+    def _rotation(self, spec: str, over: Ranks | None) -> Method:
         settings, weights, calibration = row_settings(spec, self._settings), self.task.weights, None
         backends = build_backend_map(backend_part(spec), settings.engine)
+        rank, count = (over.rank, over.count) if over else (0, 1)
         if backends.calibrating():
-            calibration = self.task.calibration(self._seed, settings.batch_size)
+            calibration = self.task.calibration(self._seed, settings.batch_size * count)
+        if calibration and count > 1:  # Together they see what one process would.
+            calibration = [batch.chunk(count)[rank] for batch in calibration]
         skeleton, rotation = weights.skeleton(self.device), settings.rotation(seed=self._seed)
-        return RotaryMethod(RotaryModel(skeleton, backends, rotation), weights, calibration)
+        rotary = rotary_model(skeleton, backends, rotation, over)
+        return (ShardedMethod if rotary.shard else RotaryMethod)(rotary, weights, calibration)

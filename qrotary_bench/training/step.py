@@ -62,7 +62,7 @@ class TrainingStep:
     def take(self, batches: Sequence[TaskBatch]) -> Outcome:
         """Under fp16 a step that overflows makes no update, so the rotation does not count it."""
         loss = self.accumulate(batches)
-        gradients.add_across_ranks(self._parameters, self.ranks)
+        self.method.add_gradients(self._parameters, self.ranks)
         if self.scale is None:
             self._apply()
             return Outcome(loss, {})

@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from qrotary_bench.errors import InputError, one_line
 
@@ -54,11 +55,20 @@ def save_tree(tree: Any, path: Path) -> None:
 
 def load_tree(path: Path) -> Any:
     """Its tensors are copies on the CPU, so that nothing done to them can reach the file."""
+    return copied(mapped_tree(path))
+
+
+def copied(tree: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.clone, tree)
+
+
+def mapped_tree(path: Path) -> Any:
+    """Its tensors take no memory until they are read. Keep only `copied` parts of it."""
     try:
         with safe_open(path, framework="pt") as file:
 
             def resolved(node: dict[str, Any]) -> Any:
-                return file.get_tensor(node[_TENSOR]).clone() if _TENSOR in node else node
+                return file.get_tensor(node[_TENSOR]) if _TENSOR in node else node
 
             return json.loads(file.metadata()["tree"], object_hook=resolved)
     except (SafetensorError, ValueError, KeyError, TypeError) as error:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qrotary_bench.rotary.weights.placeholder import park, unpark
@@ -56,7 +57,9 @@ class RotaryModule(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self._weights.items():
-            if weight.frozen and not weight.parameter.is_meta:
+            if not weight.is_here:
+                del destination[prefix + name]
+            elif weight.frozen and not weight.parameter.is_meta:
                 destination[prefix + name] = weight.exact()
 
     def _load_from_state_dict(
@@ -67,8 +70,8 @@ class RotaryModule(nn.Module):
         state, taken = dict(state), {}
         for name, weight in self._weights.items():
             values = state.get(prefix + name)
-            if isinstance(values, Tensor) and values.shape == weight.shape:
-                weight.assign(state.pop(prefix + name))
+            if (isinstance(values, Tensor) and values.shape == weight.shape) or not weight.is_here:
+                weight.assign(state.pop(prefix + name, None))
                 taken[name], self._parameters[name] = weight.parameter, None
         try:
             metadata = {**metadata, "assign_to_params_buffers": False}
@@ -84,6 +87,14 @@ def exact_values(model: nn.Module, name: str) -> Tensor:
     if isinstance(module, RotaryModule):
         return module.shipped(attribute)
     return model.get_parameter(name).detach()
+
+
+def exact_shape(model: nn.Module, name: str) -> torch.Size:
+    """Of a Parameter or a buffer, even if another rank has the values."""
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    weight = module._weights.get(attribute) if isinstance(module, RotaryModule) else None
+    return (weight or getattr(module, attribute)).shape
 
 
 def stock_module(module: nn.Module) -> nn.Module:

@@ -46,6 +46,7 @@ class Plan:
     blocks: list[Block]  # Lowest first. A block with nothing to train is never active.
     mounts: list[Mount]
     packed: dict[nn.Parameter, str]
+    sizes: dict[nn.Parameter, int]  # Of the packed ones. A rank may hold less of one later.
     throughout: list[nn.Parameter]
     dense: list[DenseTensor]
     unadapted: dict[str, str]  # If adapters were asked for: why a packed matrix has none.
@@ -94,6 +95,7 @@ def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
         blocks=blocks,
         mounts=mounts,
         packed=packed,
+        sizes={parameter: parameter.numel() for parameter in packed},
         unadapted=unadapted,
         throughout=[p for p in names if p in throughout and p.requires_grad],
         dense=[

@@ -31,6 +31,12 @@ def set_gradient(parameter: nn.Parameter, values: Tensor) -> None:
         packed.add(values)
 
 
+def drop_gradient(parameter: nn.Parameter) -> None:
+    parameter.grad = None
+    if packed := _packed(parameter):
+        packed.total = None
+
+
 def clip_gradients(parameters: Iterable[nn.Parameter], limit: float, scale: float = 1.0) -> None:
     """As `clip_grad_norm_`, with at most one packed gradient unpacked at a time.
 

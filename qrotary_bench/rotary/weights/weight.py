@@ -32,6 +32,8 @@ class RotaryWeight:
     Packed tensors are not buffers: `.half()` would round their scales.
     """
 
+    is_here = True  # False if another rank owns it.
+
     def __init__(
         self,
         name: str,

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from qrotary_bench.errors import UnavailableError
+from qrotary_bench.machine.ranks import Ranks
 from qrotary_bench.machine.requirements import import_problem
+from qrotary_bench.rotary.weights.gradients import add_across_ranks
 
 
 class Method:
@@ -26,6 +28,10 @@ class Method:
     def attach(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         """The optimizer to step."""
         return optimizer
+
+    def add_gradients(self, parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
+        """After a step's last backward: make each gradient the sum over the ranks."""
+        add_across_ranks(parameters, ranks)
 
     def active(self) -> list[str]:
         return []

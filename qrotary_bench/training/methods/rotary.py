@@ -12,6 +12,7 @@ from qrotary_bench.rotary.driver import RotationDriver
 from qrotary_bench.rotary.layers.active_fp8 import has_fp8_gemm
 from qrotary_bench.rotary.layers.module import exact_values
 from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.schedule import Group
 from qrotary_bench.rotary.weights.masters import Source
 from qrotary_bench.training.methods.base import Method
 
@@ -57,12 +58,15 @@ class RotaryMethod(Method):
         interval = self.rotary.settings.interval
         # The second step of a visit has the optimizer's state beside its activations.
         count = min(interval, 2)
-        sets = self.rotary.schedule.heaviest(at_least=steps // interval)
+        sets = self._heaviest(steps // interval)
         if count == 1 and self.merges:  # Their state outlives a visit of one step.
             sets = [sets[0], *sets]
         for active in sets:
             self.driver.jump(active, steps_left=count)
             yield count
+
+    def _heaviest(self, at_least: int) -> list[Group]:
+        return self.rotary.schedule.heaviest(at_least)
 
     def fixed_position(self) -> None:
         # Near the top, so that it is quick, with a frozen block for backward to go through.
@@ -143,7 +147,8 @@ class RotaryMethod(Method):
             notes.append("Experts and embeddings are rounded without calibration.")
         for reason, count in collections.Counter(self.rotary.plan.unadapted.values()).items():
             notes.append(f"No adapter is on {count} of the packed tensors: {reason}.")
-        if self.merges and not all(w.master or w.backend.lossless for w in self._weights.values()):
+        settings, lossy = self.rotary.settings, not all(b.lossless for b in self.rotary.backends)
+        if self.merges and lossy and settings.master == "none" and settings.rotates:
             notes.append("With no master, adapters are merged into rounded weights.")
         if (survival := self.driver.update_survival()) is not None:
             notes.append(f"With no master, {survival:.0%} of the update survived packing.")

@@ -1,0 +1,1 @@
+"""A rotation whose matrices are spread over the ranks. `model.py` joins the parts."""

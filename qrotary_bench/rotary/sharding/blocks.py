@@ -1,0 +1,95 @@
+"""One block's share of the work: what it needs gathered, and putting that into its layers."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qrotary_bench.backends.packed import Packed
+from qrotary_bench.errors import InputError
+from qrotary_bench.machine import compat
+from qrotary_bench.rotary.layers.linear import RotaryLinear
+from qrotary_bench.rotary.layers.module import RotaryModule
+from qrotary_bench.rotary.sharding.bundle import Bundle, Entry, Form
+from qrotary_bench.rotary.weights.weight import RotaryWeight
+
+
+class ShardedBlock:
+    """`owners` has the weights that are lent. `forms` is kept up to date with the frozen ones'."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        owners: Mapping[RotaryWeight, int],
+        forms: Mapping[RotaryWeight, list[list[Form]]],
+    ) -> None:
+        self.module, self._owners, self._forms = module, owners, forms
+        self.following: ShardedBlock | None = None  # In its own stack.
+        self._holders: dict[RotaryWeight, list[tuple[RotaryModule, str]]] = {}
+        self._bundles: dict[tuple[torch.dtype | None, torch.dtype], Bundle] = {}
+        self._is_filled = False
+        for layer in (each for each in module.modules() if isinstance(each, RotaryModule)):
+            lent = {name: weight for name, weight in layer._weights.items() if weight in owners}
+            for name, weight in lent.items():
+                self._holders.setdefault(weight, []).append((layer, name))
+            if lent:
+                first = next(iter(lent.values()))
+                layer.register_forward_pre_hook(functools.partial(self._before_layer, first))
+
+    @property
+    def weights(self) -> list[RotaryWeight]:
+        return list(self._holders)
+
+    def bundle(self, autocast: torch.dtype | None) -> Bundle:
+        key = autocast, self.weights[0].parameter.dtype
+        if key not in self._bundles:
+            self._bundles[key] = Bundle([self._entry(w, autocast) for w in self._holders])
+        return self._bundles[key]
+
+    def forget_bundles(self) -> None:
+        self._bundles.clear()
+
+    @contextlib.contextmanager
+    def filled(self, bundle: Bundle, tensors: Sequence[list[Packed]]) -> Iterator[None]:
+        """Its layers compute with `tensors`, one list for each of the bundle's entries."""
+        try:
+            for entry, parts in zip(bundle.entries, tensors, strict=True):
+                self._put(entry, parts)
+            self._is_filled = True
+            yield
+        finally:
+            self._is_filled = False
+            for entry in bundle.entries:
+                self._put(entry, [] if entry.frozen else [(entry.weight.parameter,)])
+
+    def _put(self, entry: Entry, parts: list[Packed]) -> None:
+        if not entry.frozen:
+            for layer, name in self._holders[entry.weight]:
+                layer._parameters[name] = parts[0][0]  # type: ignore[assignment]
+        elif not entry.weight.is_here:
+            entry.weight.packed = parts
+
+    def _entry(self, weight: RotaryWeight, autocast: torch.dtype | None) -> Entry:
+        if weight.frozen:
+            return Entry(weight, self._owners[weight], True, self._forms[weight])
+        # Autocast would make that copy anyway, and every rank would keep it for backward.
+        narrows = isinstance(self._holders[weight][0][0], RotaryLinear)
+        dtype = weight.parameter.dtype
+        if autocast and narrows and weight.active_scaling is None and dtype != torch.float64:
+            dtype = autocast
+        form = Form.of(torch.empty(weight.shape, dtype=dtype, device="meta"))
+        return Entry(weight, self._owners[weight], False, [[form]])
+
+    def _before_layer(self, weight: RotaryWeight, layer: nn.Module, args: Any) -> None:
+        if not self._is_filled:
+            raise InputError(
+                f"{weight.name} is used outside its block, and a sharded matrix is there only "
+                "while its block runs. Call the block, or keep it on every rank with skip=."
+            )
+        values: Tensor | None = layer._parameters.get("weight")
+        narrowed = values is not None and values.dtype != weight.parameter.dtype
+        if narrowed and not compat.autocast_dtype(weight.parameter.device):  # The model's choice.
+            layer._parameters["weight"] = values.to(weight.parameter.dtype)  # type: ignore[union-attr, assignment]

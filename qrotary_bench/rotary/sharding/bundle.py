@@ -1,0 +1,74 @@
+"""Some weights laid out in one buffer of bytes, which their owners fill for every rank.
+
+Bytes are the one dtype that both gloo and NCCL carry, whatever a format stores. Each owner
+broadcasts its own stretch, so the shares need not be equal, and nothing is padded to make them so.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qrotary_bench.backends.packed import Packed
+from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.rotary.weights.weight import RotaryWeight
+
+_ALIGNMENT = 128  # Triton and cuBLASLt need 16 bytes, and are fastest from here.
+
+
+class Form(NamedTuple):
+    """A tensor without its values."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Form":
+        dense = torch.empty_like(tensor, device="meta")
+        return cls(dense.dtype, tuple(dense.shape), dense.stride())
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+
+class Entry(NamedTuple):
+    weight: RotaryWeight
+    owner: int
+    frozen: bool
+    parts: list[list[Form]]  # An active weight is one part of one tensor.
+
+
+class Bundle:
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self.entries = sorted(entries, key=lambda entry: entry.owner)
+        self.nbytes, self._starts, self._stretches = 0, list[int](), dict[int, tuple[int, int]]()
+        for entry in self.entries:
+            first, _ = self._stretches.get(entry.owner, (self.nbytes, 0))
+            for form in (form for part in entry.parts for form in part):
+                self._starts.append(self.nbytes)
+                self.nbytes += -(-form.nbytes // _ALIGNMENT) * _ALIGNMENT
+            self._stretches[entry.owner] = first, self.nbytes
+
+    def views(self, buffer: Tensor) -> list[list[Packed]]:
+        """Each entry's tensors."""
+        starts = iter(self._starts)
+
+        def view(form: Form) -> Tensor:
+            values = buffer.narrow(0, next(starts), form.nbytes).view(form.dtype)
+            return values.as_strided(form.shape, form.stride)
+
+        return [[tuple(map(view, part)) for part in entry.parts] for entry in self.entries]
+
+    def start_filling(self, buffer: Tensor, ranks: Ranks) -> Callable[[], None]:
+        """Returns what waits for the end."""
+        for entry, parts in zip(self.entries, self.views(buffer), strict=True):
+            if entry.owner == ranks.rank:
+                own = entry.weight.packed if entry.frozen else [(entry.weight.parameter,)]
+                for views, tensors in zip(parts, own, strict=True):
+                    for view, tensor in zip(views, tensors, strict=True):
+                        view.copy_(tensor.detach())
+        stretches = self._stretches.items()
+        return ranks.start_broadcasts({rank: buffer[first:end] for rank, (first, end) in stretches})

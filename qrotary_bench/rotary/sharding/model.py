@@ -1,0 +1,176 @@
+"""A rotary model of which this rank owns a share. Every rank must make the same calls."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from qrotary_bench.backends.mapping import BackendMap
+from qrotary_bench.errors import InputError
+from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.rotary.equal_start import check_equal_settings
+from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.sharding import guards
+from qrotary_bench.rotary.sharding.blocks import ShardedBlock
+from qrotary_bench.rotary.sharding.bundle import Bundle, Entry, Form
+from qrotary_bench.rotary.sharding.lending import Lender
+from qrotary_bench.rotary.sharding.owners import Ownership, share_out
+from qrotary_bench.rotary.sharding.reducing import Reducer, add_moments
+from qrotary_bench.rotary.sharding.remote import RemoteWeight
+from qrotary_bench.rotary.sharding.serving import Server
+from qrotary_bench.rotary.sharding.window import Window
+from qrotary_bench.rotary.weights.masters import MasterStore, Source
+from qrotary_bench.rotary.weights.weight import RotaryWeight
+
+T = TypeVar("T")
+
+
+class ShardedModel(RotaryModel):
+    """It is filled from a source. What is never packed, and any adapter, is on every rank."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        backends: BackendMap,
+        settings: RotationSettings,
+        ranks: Ranks,
+        store: MasterStore | None = None,
+    ) -> None:
+        guards.check_shardable(model)
+        self.ranks, self.owners = ranks, dict[RotaryWeight, int]()
+        self.server, self._forms = Server(ranks, self.owners), dict[RotaryWeight, Any]()
+        super().__init__(model, backends, settings, store)
+        self.shard = [ranks.rank, ranks.count]
+        mirrored = self._ownership.mirrored
+        self.lent = {w: rank for w, rank in self.owners.items() if w.parameter not in mirrored}
+        self.reducer = Reducer(ranks, self.lent, lambda: self._trained)
+        check_equal_settings(self, ranks)
+
+    def writer(self, parameter: nn.Parameter) -> int:
+        return self._ownership.owners.get(parameter, 0)
+
+    def updates(self, parameter: nn.Parameter) -> bool:
+        return self.keeps(parameter) or parameter in self._ownership.mirrored
+
+    def install(
+        self, active: Sequence[int], calibration: Iterable[Any] | None, source: Source | None = None
+    ) -> None:
+        super().install(active, calibration, source)
+        guards.guard_methods(self.model)
+        self.model.register_load_state_dict_post_hook(lambda *_: self.loaded())
+        vars(self.model)["_server"] = self.server
+
+    def move(self, active: Sequence[int]) -> None:
+        wanted = self._parameters(active)
+        moving = [weight for p, weight in self.weights.items() if weight.frozen == (p in wanted)]
+        add_moments([weight for weight in moving if not weight.frozen], self.owners, self.ranks)
+        super().move(active)
+        self._announce(moving)
+
+    def loaded(self) -> None:
+        self._announce(list(self.owners))
+
+    def restore(self) -> None:
+        guards.refuse_whole("unwrap()")
+
+    def buffer_for(self, bundle: Bundle) -> Tensor:
+        device = bundle.entries[0].weight.parameter.device
+        return torch.empty(bundle.nbytes, dtype=torch.uint8, device=device)
+
+    def exchange(self, weights: Sequence[RotaryWeight]) -> dict[str, Any]:
+        """By name, the forms of each frozen weight's tensors, and its `survival`."""
+        own = {
+            weight.name: ([list(map(Form.of, part)) for part in weight.packed], weight.survival)
+            for weight in weights
+            if weight.is_here
+        }
+        return {name: told for each in self.ranks.gathered(own) for name, told in each.items()}
+
+    def _announce(self, weights: Sequence[RotaryWeight]) -> None:
+        """Their owners have changed these. A plug-in's tensors may have other sizes each time."""
+        self._lender.reset()
+        told = self.exchange([weight for weight in weights if weight.frozen])
+        for weight in weights:
+            if weight.frozen:
+                self._forms[weight], weight.survival = told[weight.name]
+            if weight not in self.lent:
+                self._mirror(weight)
+
+    def _mirror(self, weight: RotaryWeight) -> None:
+        owner = self.owners[weight]
+        if not weight.frozen:
+            self.ranks.start_broadcasts({owner: weight.parameter.detach()})()
+            return
+        bundle = Bundle([Entry(weight, owner, True, self._forms[weight])])
+        buffer = self.buffer_for(bundle)
+        bundle.start_filling(buffer, self.ranks)()
+        (weight.packed,) = bundle.views(buffer)
+
+    def _wrap(self) -> Any:
+        self._ownership: Ownership = share_out(self.plan, self.ranks.count)
+        return super()._wrap()
+
+    def _new_weight(self, name: str, parameter: nn.Parameter, *args: Any, **options: Any) -> Any:
+        if self.writer(parameter) == self.ranks.rank:
+            weight = RotaryWeight(name, parameter, *args, **options)
+        else:
+            options.update(mirrored=parameter in self._ownership.mirrored, fetch=self.server.fetch)
+            weight = RemoteWeight(name, parameter, *args, **options)
+        self.owners[weight] = self.writer(parameter)
+        return weight
+
+    def _master_bytes(self, mastered: Sequence[nn.Parameter]) -> int:
+        """The ranks of one machine share its disk."""
+        together = min(self.ranks.count, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        return super()._master_bytes(mastered) * together // self.ranks.count
+
+    def _mount(self) -> None:
+        super()._mount()
+        named = [(b.name.rpartition(".")[0], b.module) for b in self.plan.blocks if b.module]
+        blocks = [(stack, ShardedBlock(module, self.lent, self._forms)) for stack, module in named]
+        blocks = [(stack, block) for stack, block in blocks if block.weights]
+        for (stack, block), (next_stack, following) in itertools.pairwise(blocks):
+            block.following = following if stack == next_stack else None
+        window = Window(self.ranks, self.buffer_for)
+        self._lender = Lender([block for _, block in blocks], window, self.reducer)
+
+    def _fill(self, source: Source) -> None:
+        super()._fill(source)
+        self.loaded()
+
+    @contextlib.contextmanager
+    def _opened(self, block: nn.Module) -> Iterator[None]:
+        weights = [self.weights[p] for p in block.parameters() if p in self.weights]
+        with super()._opened(block):
+            self._announce(weights)
+            yield
+            add_moments(weights, self.owners, self.ranks)
+        self._announce(weights)
+
+    def _calibration_batches(self, calibration: Iterable[Any] | None) -> list[Any]:
+        batches = super()._calibration_batches(calibration)
+        if self.ranks.differing({"batches": len(batches)}):
+            raise InputError(
+                "The ranks differ in their number of calibration batches. Even it out."
+            )
+        return batches
+
+
+def rotary_model(
+    model: nn.Module, backends: BackendMap, settings: RotationSettings, over: Ranks | None
+) -> RotaryModel:
+    """Sharded `over` those ranks, if they are several."""
+    if over is None or over.count == 1:
+        return RotaryModel(model, backends, settings)
+    return ShardedModel(model, backends, settings, over)
+
+
+def at_first_rank(model: nn.Module, work: Callable[[], T]) -> T | None:
+    """Do `work`, which reads the model's weights. If that is sharded, rank 0 alone does."""
+    server: Server | None = vars(model).get("_server")
+    return server.at_first_rank(work) if server else work()

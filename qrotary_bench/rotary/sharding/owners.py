@@ -1,0 +1,65 @@
+"""Which rank owns each packed Parameter: its master, packed tensors, gradient and optimizer state.
+
+The unit is a whole Parameter, because packing needs one (a scale for the tensor, GPTQ's solver), as
+do some optimizers. So the results are those of one process, and a checkpoint is tied to no number
+of ranks. The price is that a rank may hold one Parameter more than an even share.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import nn
+
+from qrotary_bench.rotary.plan.parameters import Plan
+from qrotary_bench.rotary.schedule import Group, Schedule
+
+_ACTIVE_BYTES = 15  # A weight, its gradient and AdamW's moments, beyond about one byte frozen.
+
+
+class Ownership(NamedTuple):
+    owners: dict[nn.Parameter, int]
+    # The embedding and the head. They are in use all through a step, so every rank has a copy.
+    mirrored: set[nn.Parameter]
+
+
+def share_out(plan: Plan, count: int) -> Ownership:
+    """Block by block, each Parameter goes to the rank that has the least, the largest first."""
+    modules = [block.module for block in plan.blocks if block.module]
+    inside = {inner for module in modules for inner in module.modules()}
+    outside = (mount.module for mount in plan.mounts if mount.module not in inside)
+    mirrored = {p for module in outside for p in module.parameters() if p in plan.packed}
+    groups = [[p for p in module.parameters() if p not in mirrored] for module in modules]
+    owners, loads = dict[nn.Parameter, int](), [0] * count
+    for number, group in enumerate([*groups, list(plan.packed)]):
+        # Ties go round, so that a format for one kind of matrix does not load one rank.
+        turn = [(number + step) % count for step in range(count)]
+        waiting = [p for p in group if p in plan.packed and p not in owners]
+        for parameter in sorted(waiting, key=lambda parameter: -plan.sizes[parameter]):
+            owners[parameter] = min(turn, key=loads.__getitem__)
+            loads[owners[parameter]] += plan.sizes[parameter]
+    return Ownership(owners, mirrored)
+
+
+def heavy_places(
+    plan: Plan, schedule: Schedule, count: int, at_least: int = 0
+) -> list[tuple[Group, int]]:
+    """The active sets that may need the most memory, each with the rank that is fullest there."""
+    owners, mirrored = share_out(plan, count)
+
+    def loads(parameters: Iterable[nn.Parameter], factor: int) -> Counter[int]:
+        found = Counter[int]()
+        for parameter in set(parameters) & (owners.keys() - mirrored):
+            found[owners[parameter]] += factor * plan.sizes[parameter]
+        return found
+
+    blocks, frozen = [b.parameters for b in plan.blocks if b.parameters], loads(owners, 1)
+
+    def fullest(active: Group) -> tuple[int, int]:
+        total = frozen + loads((p for index in active for p in blocks[index]), _ACTIVE_BYTES)
+        return max(((nbytes, rank) for rank, nbytes in total.items()), default=(0, 0))
+
+    sets = schedule.heaviest(at_least)
+    every = sorted({tuple(sorted(position.active)) for position in schedule.positions(at_least)})
+    sets.append(max([*sets, *every], key=lambda active: fullest(active)[0]))
+    return [(active, fullest(active)[1]) for active in dict.fromkeys(sets)]

@@ -1,0 +1,93 @@
+"""Adding up the ranks' gradients: a matrix's at its owner, and the small rest on every rank."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.rotary.weights import gradients
+from qrotary_bench.rotary.weights.weight import RotaryWeight
+
+
+class Reducer:
+    """As under FSDP, each backward leaves the mean over the ranks. `owners` is of lent weights."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        owners: Mapping[RotaryWeight, int],
+        trained: Callable[[], Mapping[str, nn.Parameter]],
+    ) -> None:
+        self._ranks, self._owners, self._trained = ranks, owners, trained
+        self._share, self._waits, self._used = 1 / ranks.count, False, set[RotaryWeight]()
+
+    def sum_on_demand(self) -> None:
+        """For a loop whose losses add up to the mean, and which calls `finish` once a step."""
+        self._share, self._waits = 1.0, True
+
+    def to_owner(self, weight: RotaryWeight, grad: Tensor | None) -> Tensor | None:
+        """Returns what autograd is to add to `.grad`."""
+        parameter = weight.parameter
+        if not parameter.requires_grad:
+            return None
+        total = parameter.new_empty(weight.shape)
+        if grad is None:
+            total.zero_()
+        else:
+            self._used.add(weight)
+            total.copy_(grad).mul_(self._share)
+        self._ranks.add_at(self._owners[weight], total)
+        packed = getattr(parameter, "packed_grad", None) if weight.active_scaling else None
+        if weight.is_here and packed:
+            packed.add(total)
+        return total if weight.is_here and not packed else None
+
+    def after_backward(self) -> None:
+        if not self._waits:
+            self.finish()
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        lent = {weight.parameter for weight in self._owners}
+        shared = [parameter for parameter in self._trained().values() if parameter not in lent]
+        gradients.add_across_ranks(shared, self._ranks, self._share)
+        active = [weight for weight in self._owners if weight.parameter.requires_grad]
+        if not active:
+            return
+        own = torch.stack([_own_norm(weight) for weight in active]).tolist()
+        sums = self._ranks.sum(*own, *(weight in self._used for weight in active))
+        for weight, norm, used in zip(active, sums, sums[len(active) :], strict=False):
+            if not used and not norm:  # So that the optimizer passes it over, as in one process.
+                gradients.drop_gradient(weight.parameter)
+            elif not weight.is_here:
+                weight.parameter.grad = torch.full_like(weight.parameter, norm)
+            elif not math.isfinite(norm):  # Even if only the norm is, since the others see that.
+                gradients.scale_gradients([weight.parameter], math.nan)
+        self._used.clear()
+
+
+def _own_norm(weight: RotaryWeight) -> Tensor:
+    if weight.is_here and gradients.has_gradient(weight.parameter):
+        return gradients.gradient(weight.parameter).norm()
+    return weight.parameter.new_zeros(())
+
+
+def add_moments(
+    weights: Sequence[RotaryWeight], owners: Mapping[RotaryWeight, int], ranks: Ranks
+) -> None:
+    """Before these are packed, give each owner the inputs that all the ranks have seen."""
+    observed = [(weight, weight.input_moments) for weight in weights if weight.input_moments]
+    if not observed:
+        return
+    seen = ranks.sum(*(moments.hessian is not None for _, moments in observed))
+    for weight, moments in itertools.compress(observed, seen):
+        inputs, device = weight.shapes[0][1], weight.parameter.device
+        if moments.hessian is None:
+            moments.hessian = torch.zeros(inputs, inputs, dtype=torch.float32, device=device)
+        moments.hessian = moments.hessian.to(device)
+        ranks.add_at(owners[weight], moments.hessian)
+        if not weight.is_here:
+            moments.hessian = None

@@ -1,0 +1,49 @@
+"""What a rank has of a Parameter that another rank owns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qrotary_bench.rotary.weights.placeholder import unpark
+from qrotary_bench.rotary.weights.readback import Readback
+from qrotary_bench.rotary.weights.weight import Frozen, RotaryWeight
+
+
+class RemoteWeight(RotaryWeight):
+    """It follows the rotation and keeps this rank's scale histories, but stores no values.
+
+    While active its Parameter is a single NaN, whose gradient is the norm of the owner's. So
+    clipping and a GradScaler decide alike on every rank. A `mirrored` one has the whole shape, and
+    the owner's values are copied into it.
+    """
+
+    is_here = False
+
+    def __init__(
+        self, *args: Any, mirrored: bool, fetch: Callable[[RotaryWeight], Tensor], **options: Any
+    ) -> None:
+        super().__init__(*args, **options)
+        self.mirrored, self._fetch = mirrored, fetch
+
+    @property
+    def repackable(self) -> bool:
+        return True
+
+    def prepare(self, readback: Readback | None = None) -> Frozen:
+        return Frozen([], None)
+
+    def activate(self) -> None:
+        if self.frozen:
+            shape = self.shape if self.mirrored else (1,) * len(self.shape)
+            unpark(self.parameter, self.parameter.new_full(shape, torch.nan))
+            self.parameter.requires_grad_(self.trainable)
+            self.frozen, self.packed = False, []
+            self._begin_visit()
+
+    def assign(self, values: Tensor) -> None:
+        """The owner takes them."""
+
+    def exact(self) -> Tensor:
+        return self._fetch(self)
