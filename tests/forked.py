@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from multiprocessing.reduction import DupFd
 from pathlib import Path
 
@@ -96,6 +97,14 @@ def command_line(*words):
 
 def signal_at(target, calls, number):
     before_call(target, calls, lambda: os.kill(os.getpid(), number))
+
+
+def killed_after_a_step(target, calls):
+    before_call("torch:Tensor.backward", 2, lambda: signal_at(target, calls, signal.SIGKILL))
+
+
+def hang_at(target, calls, seconds):
+    before_call(target, calls, lambda: time.sleep(seconds))
 
 
 def before_call(target, calls, act, patch=setattr):

@@ -21,7 +21,8 @@ SIGNATURES = {
     "estimate": "model",
     "get_backend": "name engine",
     "load_report": "directory * tolerance",
-    "load_rotary": "name_or_path backend * device dtype trust_remote_code calibration revision",
+    "load_rotary": "name_or_path backend * device dtype trust_remote_code calibration revision "
+    "shard",
     "mix_backends": "model",
     "next_token_loss": "model input_ids labels",
     "pick_backend": "model memory",
@@ -32,7 +33,7 @@ SIGNATURES = {
 }
 MEMBERS = {
     "Choice": "backend active_blocks checkpointing embeddings options need_bytes budget_bytes "
-    "command python notes candidates host_bytes disk_bytes baselines",
+    "command python notes candidates host_bytes disk_bytes baselines sent_bytes_per_step",
     "InputError": "",
     "Report": "save summary steps layers verdict caveats directory",
     "RotaryLinear": "from_linear freeze activate frozen",
@@ -53,13 +54,13 @@ FLAGS = {
     "compare": f"{RUN} backends no_reference baselines timing_runs devices python "
     "tolerance no_turns forgetting task",
     "data": f"{MODEL} {DATA} json",
-    "estimate": f"{STEP} backends baselines gpu host_memory disk json",
+    "estimate": f"{STEP} backends baselines gpu host_memory disk ranks json",
     "mix": f"{MODEL} {DATA} backends bytes_per_weight out sequences seed eval_data eval_sequences "
     "batch_size embeddings skip engine device compute_dtype master_dir json quiet",
-    "pick": f"{STEP} backends baselines gpu host_memory disk memory prefer report json",
+    "pick": f"{STEP} backends baselines gpu host_memory disk ranks memory prefer report json",
     "report": "out against tolerance",
     "train": f"{RUN} backend epochs warmup_steps schedule clip weight_decay eval_every save_every "
-    "keep resume export_dtype accept_changed_data samples",
+    "keep resume export_dtype accept_changed_data samples shard",
 }
 
 

@@ -23,7 +23,8 @@ _COLUMNS = {
     "Activ- ations": "activations_bytes",
     "Logits": "logits_bytes",
 }
-_OF_THE_CHOICE = ("command", "python", "host_bytes", "disk_bytes", "notes")
+_OF_THE_CHOICE = ("command", "python", "host_bytes", "disk_bytes", "sent_bytes_per_step", "notes")
+_SHARDED = {"Blocks in flight": "gathered_bytes", "Sent per step": "sent_bytes_per_step"}
 
 
 @click.command(cls=SettingsCommand)
@@ -46,8 +47,12 @@ def estimate(as_json: bool, **options: Any) -> int:
             ]
             for row in terminal.plain_rows(good)
         ]
-        terminal.say(f"{name} at the worst rotation. The parts are as they stand at the peak.")
+        sharded = "gathered_bytes" in table
+        where = "at the worst rotation" + ", on the fullest rank" * sharded
+        terminal.say(f"{name} {where}. The parts are as they stand at the peak.")
         terminal.show_table(["Backend", *_COLUMNS], rows, text_columns=1)
+        if sharded:
+            _show_sharding(terminal.plain_rows(good))
         if "fits" in table:
             _show_fits(terminal.plain_rows(good))
         terminal.show_remarks(table)
@@ -82,6 +87,16 @@ def pick(as_json: bool, **options: Any) -> int:
         for line in ("", choice.command, "", *choice.python.splitlines(), "", *choice.notes):
             terminal.say(line)
     return 0
+
+
+def _show_sharding(rows: list[dict[str, Any]]) -> None:
+    cells = [
+        [row["backend"], *(size(row[column]) for column in _SHARDED.values())]
+        for row in rows
+        if row["sent_bytes_per_step"] is not None
+    ]
+    terminal.say("")
+    terminal.show_table(["Backend", *_SHARDED], cells, 1)
 
 
 def _show_fits(rows: list[dict[str, Any]]) -> None:

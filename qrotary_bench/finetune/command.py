@@ -16,7 +16,7 @@ from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.machine.disk import lack_of_room, scratch_folder, scratch_root
 from qrotary_bench.machine.host import release_freed_memory
-from qrotary_bench.machine.ranks import LostRankError, Ranks, joined, own_device
+from qrotary_bench.machine.ranks import LostRankError, Ranks, joined, own_device, started_count
 from qrotary_bench.models.files.weight_files import SourceChangedError
 from qrotary_bench.options import flag
 from qrotary_bench.progress import ProgressListener, Silent
@@ -49,8 +49,6 @@ def run_training(
             settings = dataclasses.replace(settings, master_dir=str(scratch))
             listener = Silent() if ranks.rank else listener
             _warn_of_idle_options(settings, listener)
-            if settings.shard and ranks.count == 1:
-                listener.say("Warning: --shard does nothing in one process. Use torchrun.")
             stored = StoredRun.find(folder, settings, listener.say)
             settings = with_stored_defaults(settings, stored.facts)
             inputs = prepare(
@@ -67,20 +65,21 @@ def run_training(
 
 
 def list_run(settings: TrainSettings, listener: ProgressListener) -> "pd.DataFrame":
-    """The one run, as a single process would make it. Nothing is written to `out`."""
+    """The one run, as a single process would make it unless it is sharded. Nothing is written."""
     from qrotary_bench.planning.listing import listed_runs, predictions
 
     epochs = settings.checked_epochs()
+    ranks, specs = started_count() if settings.shard else 1, [settings.backend]
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
-        inputs = prepare(*placed(_unfolded(settings)), scratch, epochs, specs=[settings.backend])
+        inputs = prepare(*placed(_unfolded(settings)), scratch, epochs, ranks, specs=specs)
         checking = Checking(inputs, scratch, listener)
     inputs.announce(listener.say)
     checking.announce()
     _warn_of_idle_options(_unfolded(settings), listener)
     settings = inputs.settings
     build_backend_map(settings.backend, settings.engine)  # `all` is no name here.
-    (row,) = predictions(settings, [settings.backend]).values()
+    (row,) = predictions(settings, specs, ranks=ranks).values()
     (seed,), (lr,) = settings.seeds, inputs.rates(settings.backend)
     return listed_runs([{**row, "seed": seed, "lr": lr, "steps": settings.steps}])
 
@@ -94,6 +93,11 @@ def _unfolded(settings: TrainSettings) -> TrainSettings:
 def _warn_of_idle_options(settings: TrainSettings, listener: ProgressListener) -> None:
     if idle := settings.idle_options():
         listener.say(f"Warning: with no active block, this ignores {', '.join(map(flag, idle))}.")
+    if settings.shard and started_count() == 1:
+        listener.say(
+            "Warning: --shard does nothing in one process. Use torchrun, or plan for that with "
+            "`estimate --ranks`."
+        )
 
 
 def _settled(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInputs[TrainSettings]:

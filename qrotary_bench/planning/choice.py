@@ -19,7 +19,8 @@ from qrotary_bench.training.tasks.causal_lm import checkpointing_switch
 class Choice:
     """`qr.load_rotary(name, choice.backend, **choice.options)` sets it up, as does `qr.rotate`.
 
-    Turn checkpointing on yourself if `checkpointing` is true; `python` shows how.
+    With `ranks`, only the first does. Turn checkpointing on yourself if `checkpointing` is true;
+    `python` shows how.
     """
 
     backend: str
@@ -31,6 +32,7 @@ class Choice:
     budget_bytes: int
     host_bytes: int = 0
     disk_bytes: int = 0  # The masters'.
+    sent_bytes_per_step: int = 0  # By each rank.
     command: str = dataclasses.field(repr=False)
     python: str = dataclasses.field(repr=False)
     notes: list[str] = dataclasses.field(repr=False)
@@ -52,7 +54,13 @@ def make_choice(
         name: value for name, value in values.items() if value != defaults[name] or name in always
     }
     options = {k: v for k, v in values.items() if hasattr(RotationSettings, k)}
-    command = flags({**values, "backends": backend, "no_reference": True})
+    compare = " ".join(
+        ["qrotary-bench compare", *flags({**values, "backends": backend, "no_reference": True})]
+    )
+    train, ranks = " ".join(["train", *flags({**values, "backend": backend})]), fitter.target.ranks
+    if ranks > 1:  # A comparison cannot shard.
+        values["shard"] = options["shard"] = True
+    sharded = f"torchrun --nproc-per-node {ranks} -m qrotary_bench {train} --shard"
 
     spec = backend if settings.engine == "auto" else f"{backend}:engine={settings.engine}"
     loading = {
@@ -72,9 +80,7 @@ def make_choice(
     ]
     if settings.compute_dtype == "fp16":
         notes.append("In your own loop, use torch.autocast in float16 and a GradScaler.")
-    notes.append(
-        " ".join(["To fine-tune: qrotary-bench train", *flags({**values, "backend": backend})])
-    )
+    notes += [f"To fine-tune: qrotary-bench {train}"] * (ranks == 1)
     if settings.adapter_rank is None:
         notes.append(
             "Adapters often learn more in the same time: plan them with --adapter-rank 16."
@@ -92,7 +98,8 @@ def make_choice(
         budget_bytes=fitter.limits.device or 0,
         host_bytes=need.host,
         disk_bytes=need.disk,
-        command=" ".join(["qrotary-bench compare", *command]),
+        sent_bytes_per_step=row.get("sent_bytes_per_step", 0),
+        command=sharded if ranks > 1 else compare,
         python="\n".join(lines),
         notes=notes,
         candidates=table,

@@ -8,8 +8,9 @@ import pandas as pd
 from qrotary_bench.planning.baselines.choice import lost_options
 from qrotary_bench.planning.budgets.limits import Limits, Need, excess_text
 from qrotary_bench.planning.cards.speed import BOUND
-from qrotary_bench.planning.planner import Planner, Request, resolve
+from qrotary_bench.planning.planner import Request, resolve
 from qrotary_bench.planning.settings import EstimateSettings
+from qrotary_bench.planning.sharded.planner import planner_for
 from qrotary_bench.reports.columns import COMPONENTS
 from qrotary_bench.training.defaults import with_rotation
 from qrotary_bench.training.row_options import check_map
@@ -37,7 +38,7 @@ def estimate(model: Any = None, **options: Any) -> pd.DataFrame:
 
 def estimates(request: Request, say: Callable[[str], None]) -> pd.DataFrame:
     """With a card or a budget, also what each row needs of the device, and whether it fits."""
-    limits, planner = Limits.given(request.settings, request.target), Planner(request, say)
+    limits, planner = Limits.given(request.settings, request.target), planner_for(request, say)
     settings, target = with_rotation(planner.settings, planner.skeleton)[0], planner.target
     for spec in planner.specs:
         check_map(spec, settings, planner.skeleton)
@@ -45,6 +46,7 @@ def estimates(request: Request, say: Callable[[str], None]) -> pd.DataFrame:
     for row in (planner.baseline_row(spec, settings) for spec in planner.baselines):
         rows.append({**row, "detail": " ".join([row["detail"], *lost_options(settings)]).strip()})
     figures = _FIGURES + ["tokens_per_s_bound"] * bool(target.card) + ["need_bytes"] * any(limits)
+    figures += ["gathered_bytes", "sent_bytes_per_step"] * (target.ranks > 1)
     for row in (row for row in rows if row["status"] == "ok" and any(limits)):
         need = Need.of(row, target)
         excess = limits.excess(need)

@@ -13,10 +13,11 @@ from qrotary_bench.planning.budgets.limits import Limits, excess_text
 from qrotary_bench.planning.budgets.peers import peer_table
 from qrotary_bench.planning.budgets.statement import shortfall
 from qrotary_bench.planning.choice import Choice, make_choice
-from qrotary_bench.planning.planner import Planner, Request, resolve
+from qrotary_bench.planning.planner import Request, resolve
 from qrotary_bench.planning.scores import Score, blended, bounded, from_report, probe
 from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.planning.setups import describe, leanest, search_space
+from qrotary_bench.planning.sharded.planner import planner_for
 from qrotary_bench.training.row_options import backend_part
 
 _CHECKPOINTING_TIME = 4 / 3  # One more forward through the half of the model that backward covers.
@@ -60,7 +61,7 @@ class Search:
             say(f"The report was measured on {source}, not on {model.name}.")
         if measured and settings.backends == ("all",):
             settings = dataclasses.replace(settings, backends=tuple(measured))
-        self._planner = planner = Planner(request._replace(settings=settings), say)
+        self._planner = planner = planner_for(request._replace(settings=settings), say)
         self._fitter, self._labels = Fitter(planner, limits), planner.labels
         self._prefer, self._excluded = settings.prefer, dict[str, str]()
         self._setups = {s: search_space(s, settings, planner.skeleton) for s in planner.specs}

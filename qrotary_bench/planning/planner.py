@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from qrotary_bench.planning.baselines.choice import (
     without_rotation,
 )
 from qrotary_bench.planning.cards.speed import Matrices, Products, speed_bound, weights_met
+from qrotary_bench.planning.costs import Costs
 from qrotary_bench.planning.inventory import Inventory, take_inventory
 from qrotary_bench.planning.target import Target, targeted
 from qrotary_bench.planning.trace import Shares, Trace, rotation_of
@@ -104,20 +105,19 @@ class Planner:
         traced = dataclasses.replace(
             settings, master="none" if settings.master == "none" else "auto"
         )
-        trace = self._trace(traced, tuple((tuple(s.packed), b.calibrates) for b, s in backends))
-        mastered = [share for backend, share in backends if not backend.lossless]
+        names = tuple((tuple(share.packed), backend.calibrates) for backend, share in backends)
+        parts = self._peak(traced, names, [target.costs(member) for member in shares])
         place = MasterStore(settings.master).kind_for(target.device)
         place = place if settings.copies_masters else "none"
-        masters = 0 if place == "none" else 4 * sum(share.packed_weights for share in mastered)
-        if place == "host" and not target.on_cpu:
-            masters = sum(share.pinned_master_bytes for share in mastered)
-        parts = trace.peak([target.costs(member) for member in shares])
+        kept = self._kept(shares, settings)
+        masters = max(self._master_bytes(each, place) for each in kept)
+        resident = max(map(self.packed_bytes, kept))
         return {
             "backend": label,
             "engine": "+".join(sorted({target.engine(member).name for member in shares})),
             "detail": " ".join(target.notes(shares, settings, self._config)),
             "frozen_bytes_per_param": packed / inventory.packed_weights if packed else None,
-            **self._figures(parts, inventory, packed, masters * (place == "host")),
+            **self._figures(parts, inventory, resident, masters * (place == "host")),
             "master_bytes": masters,
             "disk_bytes": masters * (place == "disk"),
             "tokens_per_s_bound": self.speed_bound(spec, settings),
@@ -165,6 +165,19 @@ class Planner:
         own = self._runtime.result() if self._runtime else runtime.CUDA_HOST_BYTES
         return runtime.resident(own, tensors)
 
+    def _peak(self, settings: StepSettings, shares: Shares, costs: Sequence[Costs]) -> Any:
+        return self._trace(settings, shares).peak(costs)
+
+    def _kept(self, shares: Mapping[str, Inventory], settings: StepSettings) -> list[Any]:
+        """What each process keeps of `shares`."""
+        return [shares]
+
+    def _master_bytes(self, shares: Mapping[str, Inventory], place: str) -> int:
+        mastered = [share for each, share in shares.items() if not self.target.is_lossless(each)]
+        if place == "host" and not self.target.on_cpu:
+            return sum(share.pinned_master_bytes for share in mastered)
+        return 0 if place == "none" else 4 * sum(share.packed_weights for share in mastered)
+
     def _bound(
         self, settings: StepSettings, products: Products, groups: list[Matrices]
     ) -> float | None:
@@ -186,13 +199,15 @@ class Planner:
             **{f"{component}_bytes": parts.get(component, 0) for component in COMPONENTS},
         }
 
-    def _make_trace(self, settings: StepSettings, method: Shares | Baseline) -> Trace:
-        if isinstance(method, Baseline):
-            make = functools.partial(method.traced, self.target)
-        else:
-            make = functools.partial(rotation_of, settings, method)
+    def _make_trace(self, settings: StepSettings, method: Any) -> Trace:
+        make = self._maker(settings, method)
         self._last = Trace(self._config, self.target, settings, make, self._last)
         return self._last
+
+    def _maker(self, settings: StepSettings, method: Any) -> Any:
+        if isinstance(method, Baseline):
+            return functools.partial(method.traced, self.target)
+        return functools.partial(rotation_of, settings, method)
 
 
 def _failed(label: str, error: Exception) -> Row:

@@ -19,6 +19,8 @@ CUDA_WORKSPACE_BYTES = 72 * 2**20
 # Host memory with CUDA's libraries loaded, which a CPU build of torch cannot show.
 CUDA_HOST_BYTES = 1536 * 2**20
 _CUDA_CONTEXT_BYTES = 2**30
+# For the buffers of a communicator. This one is a guess: nothing has run over NCCL.
+NCCL_BYTES = 2**30
 
 _SCRIPT = """
 import torch, transformers.models.llama.modeling_llama

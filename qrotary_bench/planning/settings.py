@@ -28,6 +28,9 @@ class EstimateSettings(StepSettings):
         (), "Also predict full, lora and qlora, or those named.", read=_read_baselines, bare=True
     )
     gpu: str | None = option(None, "Plan for this card, such as T4, 4090 or 'A100 80GB'.", read=str)
+    ranks: int = option(
+        1, "Plan for train --shard on this many devices of one machine.", maximum=2**12
+    )
     host_memory: str | None = option(None, "A budget for the host's memory, such as 32GB.")
     disk: str | None = option(None, "A budget for the masters on disk, such as 100GB.")
 

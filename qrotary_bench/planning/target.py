@@ -32,8 +32,10 @@ UNFUSED_ATTENTION = (
 class Target:
     """`device` is where the run will be, and `local` is where its backends are tried now."""
 
-    def __init__(self, placement: Placement, engine: str, card: Card | None = None) -> None:
-        self.placement, self.card, self._engine = placement, card, engine
+    def __init__(
+        self, placement: Placement, engine: str, card: Card | None = None, ranks: int = 1
+    ) -> None:
+        self.placement, self.card, self._engine, self.ranks = placement, card, engine, ranks
         self.device, self.dtype = placement.device, placement.precision.dtype
         self.on_cpu = self.device.type == "cpu"
         self.is_here = card is None and is_present(self.device)
@@ -73,6 +75,9 @@ class Target:
         if self.is_here:
             return backend.runner(self.device)
         return backend.planned_runner(self.capability)
+
+    def is_lossless(self, spec: str) -> bool:
+        return build_backend(backend_part(spec), self._engine).lossless
 
     def units(self, spec: str) -> tuple[str, ...]:
         return self.engine(spec).units(self.backend(spec))
@@ -127,4 +132,4 @@ def targeted(settings: EstimateSettings) -> tuple[Any, Target]:
         device = settings.device or "cuda"
         settings = dataclasses.replace(settings, device=device, compute_dtype=dtype)
     settings, placement = placed(settings, must_exist=False)
-    return settings, Target(placement, settings.engine, card)
+    return settings, Target(placement, settings.engine, card, settings.ranks)

@@ -27,6 +27,7 @@ from qrotary_bench.models.skeleton import build_skeleton
 from qrotary_bench.planning.costs import Costs
 from qrotary_bench.planning.target import Target
 from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.settings import RotationSettings
 from qrotary_bench.rotary.weights.masters import Master, MasterStore
 from qrotary_bench.training.loss import is_plain_cross_entropy
 from qrotary_bench.training.methods.base import Method
@@ -55,7 +56,7 @@ class Trace:
         make: Callable[[Any, StandIns], Method],
         earlier: "Trace | None" = None,
     ) -> None:
-        log, self._calls = DryRunLog(), dict[Allocation, Call]()
+        log, self._calls = DryRunLog(), dict[Allocation, list[Call]]()
         self._shapes: dict[Any, Any] = earlier._shapes if earlier else {}
         log.shapes = self._shapes
 
@@ -89,18 +90,40 @@ class Trace:
 
     def peak(self, costs: Sequence[Costs]) -> dict[str, int]:
         """Bytes by component at the highest point, with those costs for each backend."""
-        sizes = {item: costs[call[0]].bytes(*call[1:]) for item, call in self._calls.items()}
-        return highest(self._events, lambda item: sizes.get(item, item.nbytes), self._since)
+        sizes = {
+            item: sum(costs[call[0]].bytes(*call[1:]) for call in calls)
+            for item, calls in self._calls.items()
+        }
+        return highest(self._events, lambda item: item.nbytes + sizes.get(item, 0), self._since)
 
 
 def rotation_of(settings: StepSettings, shares: Shares, model: Any, stand_in: StandIns) -> Method:
+    backends, rotation = stand_in_rotation(settings, shares, stand_in)
+    rotary = RotaryModel(model, backends, rotation, Nowhere(settings.master))
+    return RotaryMethod(rotary, Unread(model), None)
+
+
+def stand_in_rotation(
+    settings: StepSettings, shares: Shares, stand_in: StandIns
+) -> tuple[BackendMap, RotationSettings]:
     backends = {}
     for place, (names, calibrates) in enumerate(shares):
         globs = [glob.escape(name) for name in names] or ["*"]
         backends.update(dict.fromkeys(globs, stand_in(place, calibrates)))
     rotation = dataclasses.replace(settings.rotation(), interval=min(settings.interval or 2, 2))
-    rotary = RotaryModel(model, BackendMap(backends), rotation, Nowhere(settings.master))
-    return RotaryMethod(rotary, Unread(model), None)
+    return BackendMap(backends), rotation
+
+
+def note_gathered(buffer: Tensor, weights: Sequence[tuple[Any, bool]]) -> None:
+    """It also holds the packed tensors of each weight that is frozen, under its stand-in."""
+    notes = weights[0][0].backend.notes
+    allocation = notes.log.allocation(buffer)
+    allocation.component = "gathered"
+    notes.calls[allocation] = [
+        (weight.backend.place, "packed", *shape, 0)
+        for weight, frozen in weights
+        for shape in weight.shapes * frozen
+    ]
 
 
 class _Notes(NamedTuple):
@@ -111,12 +134,13 @@ class _Notes(NamedTuple):
     def scratch(self, *call: Any) -> None:
         """Space that a backend takes and gives back within one call."""
         allocation = Allocation(0, "other")
-        self.calls[allocation] = (self.place, *call)
+        self.calls[allocation] = [(self.place, *call)]
         self.log.events += [Event(allocation, sign) for sign in (1, -1)]
 
     def packed(self, shape: Shape) -> Packed:
         token = torch.empty(1, dtype=torch.uint8)
-        self.calls[self.log.allocation(token)] = (self.place, "packed", *shape, 0)
+        allocation = self.log.allocation(token)
+        allocation.nbytes, self.calls[allocation] = 0, [(self.place, "packed", *shape, 0)]
         return (token,)
 
 

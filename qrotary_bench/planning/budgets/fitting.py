@@ -44,7 +44,7 @@ class Fitter:
         packed = planner.packed_bytes(planner.shares(*candidate))
         active = sum(sorted(inventory.block_sizes)[: settings.rotation().most_blocks])
         extra = 12 if settings.optimizer == "adamw" else 3
-        return self.seen(packed + inventory.dense_bytes + extra * active)
+        return self.seen(inventory.dense_bytes + (packed + extra * active) // self.target.ranks)
 
     def seen(self, tensors: int) -> int:
         """The device's need for so many bytes of tensors."""
@@ -76,8 +76,12 @@ class Fitter:
             return usual
         other = self.placed(candidate, "host" if self.target.on_cpu else "disk")
         card = self.target.card
-        # Of an unknown host, no more is expected than its card has.
-        doubtful = card and self.limits.host is None and usual.need.host > card.memory_bytes
+        # Of an unknown host, no more is expected than its cards have.
+        doubtful = (
+            card
+            and self.limits.host is None
+            and usual.need.host > card.memory_bytes * self.target.ranks
+        )
         places = (other, usual) if doubtful else (usual, other)
         return min(places, key=lambda fitted: sum(fitted.excess.values()))
 

@@ -18,7 +18,7 @@ PLACES = {"device": "on the device", "host": "of host memory", "disk": "on disk"
 
 
 class Need(NamedTuple):
-    """On a CPU the device is the host, and both are the whole process."""
+    """On a CPU the device is the whole process. The host and the disk are all the ranks'."""
 
     device: int
     host: int
@@ -26,9 +26,12 @@ class Need(NamedTuple):
 
     @classmethod
     def of(cls, row: Mapping[str, Any], target: Target) -> "Need":
-        host = row["peak_rss_bytes"]
-        device = host if target.on_cpu else cuda_need(row["peak_device_bytes"])
-        return cls(device, host, row["disk_bytes"])
+        host, tensors = (
+            row["peak_rss_bytes"],
+            max(row["peak_device_bytes"], row.get("evaluating", 0)),
+        )
+        device = host if target.on_cpu else cuda_need(tensors)
+        return cls(device, host * target.ranks, row["disk_bytes"] * target.ranks)
 
 
 class Limits(NamedTuple):
@@ -42,7 +45,7 @@ class Limits(NamedTuple):
     def given(cls, settings: EstimateSettings, target: Target) -> "Limits":
         host, disk = (parse_size(s) if s else None for s in (settings.host_memory, settings.disk))
         if target.on_cpu:
-            return cls(host, None, disk)
+            return cls(host and host // target.ranks, None, disk)
         return cls(target.card.memory_bytes if target.card else None, host, disk)
 
     @classmethod
@@ -65,7 +68,7 @@ class Limits(NamedTuple):
             return cls(device, host, disk)
         disk = disk or shutil.disk_usage(scratch_root()).free
         if target.on_cpu:
-            return cls(device or available_bytes(), None, disk)
+            return cls(device or available_bytes() // target.ranks, None, disk)
         device = device or torch.cuda.mem_get_info(target.device.index or 0)[0]
         return cls(device, host or available_bytes(), disk)
 

@@ -9,6 +9,7 @@ from qrotary_bench.planning.baselines.choice import DENSE_EXPERTS, Baseline, los
 from qrotary_bench.planning.budgets.fitting import Fitter
 from qrotary_bench.planning.budgets.limits import Need, excess_text
 from qrotary_bench.planning.settings import PickSettings
+from qrotary_bench.planning.sharded.planner import UNSHARDED
 
 _LEAST_BYTES = {"full": 8, "lora": 2, "qlora": 0.5}  # For each weight.
 _COLUMNS = ["baseline", "fits", "checkpointing", "need_bytes", "host_bytes", "tokens_per_s_bound"]
@@ -38,7 +39,7 @@ def _row(fitter: Fitter, spec: str, settings: PickSettings) -> dict[str, Any]:
         return _row(fitter, spec, recomputing)
     how = " with checkpointing" * bool(settings.checkpointing)
     reason = f"Does not fit: it needs {excess_text(excess)}{how}." if excess else f"Fits{how}."
-    experts = [DENSE_EXPERTS] * (DENSE_EXPERTS in row["detail"])
-    reason = " ".join([reason, *lost_options(settings), *experts])
+    caveats = [note for note in (DENSE_EXPERTS, UNSHARDED) if note in row["detail"]]
+    reason = " ".join([reason, *lost_options(settings), *caveats])
     figures = spec, not excess, bool(settings.checkpointing), *need[:2], row["tokens_per_s_bound"]
     return {**dict(zip(_COLUMNS, figures, strict=True)), "reason": reason}

@@ -7,9 +7,9 @@ from qrotary_bench.planning.budgets.limits import Need, excess_text
 from qrotary_bench.planning.budgets.remedies import next_card, smaller_steps
 from qrotary_bench.planning.cards.names import find_card
 from qrotary_bench.planning.cards.speed import BOUND
-from qrotary_bench.planning.planner import Planner
 from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.planning.setups import describe
+from qrotary_bench.planning.sharded.planner import planner_for
 from qrotary_bench.planning.target import UNFUSED_ATTENTION, Target
 from qrotary_bench.units import size
 
@@ -24,8 +24,10 @@ def statement(fitter: Fitter, candidate: Candidate) -> list[str]:
         fitter.target,
     )
     name = target.card.name if target.card else str(target.device)
-    masters = f", with {size(row['master_bytes'])} of masters" * (row["master_bytes"] > need.disk)
-    host = _of(need.host, limits.device if target.on_cpu else limits.host, "--host-memory")
+    ranks, kept = target.ranks, row["master_bytes"] * target.ranks
+    masters = f", with {size(kept)} of masters" * (kept > need.disk)
+    most = (limits.device or 0) * ranks if target.on_cpu else limits.host
+    host = _of(need.host, most, "--host-memory")
     disk = (
         f"{_of(need.disk, limits.disk, '--disk')} for the masters"
         if need.disk
@@ -38,11 +40,18 @@ def statement(fitter: Fitter, candidate: Candidate) -> list[str]:
         f"Disk: {disk}. The model's own files come on top, and so do train's export "
         f"({size(weights)}) and its checkpoints{', each as large' * settings.rotates}.",
     ]
+    if ranks > 1:
+        sent = size(row["sent_bytes_per_step"])
+        lines.append(
+            f"Ranks: the device's figure is for each of {ranks}, and the others for all on one "
+            f"machine. Each takes its own batches, and sends {sent} a step."
+        )
     if need.disk and not target.on_cpu and candidate.settings.master == "auto":
         roomy = size(fitter.placed(candidate, "host").need.host)
         lines.append(f"With {roomy} of --host-memory, the masters would stay off the disk.")
     if bound := row["tokens_per_s_bound"]:
-        lines.append(f"Speed: under {bound:,.0f} tokens/s. That is {BOUND}.")
+        each = " on each rank, if sending took no time" * (ranks > 1)
+        lines.append(f"Speed: under {bound:,.0f} tokens/s{each}. That is {BOUND}.")
     if bound and settings.prefer == "speed" and not settings.report:
         lines.append(
             "The ranking is by such bounds, which leave out casts and decoding: on the one GPU "
@@ -85,7 +94,7 @@ def _device_remedy(fitter: Fitter, nearest: Candidate) -> str:
     elif not fitter.target.on_cpu and (other := next_card(_modern_need(fitter, nearest))):
         remedies.append(other)
     if not remedies:
-        return f"{lead}Use a smaller model."
+        return f"{lead}Use a smaller model, or shard it over more devices: plan that with --ranks."
     return f"{lead}It would fit the device with {', or with '.join(remedies)}."
 
 
@@ -94,8 +103,8 @@ def _modern_need(fitter: Fitter, candidate: Candidate) -> int:
     request, target = fitter.planner.request, fitter.target
     if target.capability >= (8, 0):
         return fitter.fitted(candidate).need.device
-    modern = Target(target.placement, request.settings.engine, find_card("A100 80GB"))
-    planner = Planner(request._replace(target=modern), lambda message: None)
+    modern = Target(target.placement, request.settings.engine, find_card("A100 80GB"), target.ranks)
+    planner = planner_for(request._replace(target=modern), lambda message: None)
     return Need.of(planner.row(*candidate), modern).device
 
 

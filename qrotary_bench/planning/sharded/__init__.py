@@ -1,0 +1,1 @@
+"""`--ranks`: what each rank of `train --shard` holds, and what it sends."""

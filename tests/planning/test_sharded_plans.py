@@ -1,0 +1,62 @@
+"""`--ranks` against four real gloo ranks."""
+
+import json
+import shlex
+
+import pandas as pd
+import pytest
+from shard_meters import fsdp2_step, measured, whole_passes
+from support import hf_config
+
+import qrotary_bench as qr
+
+SHAPE = {"model": "base/config.json", "batch_size": 1, "seq_len": 8}
+CASES = [
+    {"backend": "bnb-blockwise"},
+    {"backend": "bnb-nf4", "active_blocks": 6, "adapter_rank": 4, "embeddings": "rotate"},
+    {"backend": "fp16", "active_blocks": 5, "grad_accum": 2, "compute_dtype": "bf16"},
+]
+
+
+@pytest.fixture(autouse=True)
+def _base(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sizes = {"hidden_size": 96, "intermediate_size": 250, "num_hidden_layers": 10}
+    hf_config(vocab_size=257, **sizes).save_pretrained("base")
+
+
+def test_shares_peaks_and_traffic():
+    by_case = zip(*measured(4, whole_passes, [{**c, **SHAPE} for c in CASES]), strict=True)
+    tables = [pd.DataFrame(figures) for figures in by_case]
+    for case, table in zip(CASES, tables, strict=True):
+        options = {**case, **SHAPE, "ranks": 4, "device": "cpu"}
+        (row,) = qr.estimate(backends=options.pop("backend"), **options).itertuples()
+        assert row.peak_device_bytes == pytest.approx(table["peak"].max(), rel=0.05), case
+        assert row.sent_bytes_per_step == pytest.approx(table["sent"].mean(), rel=0.03), case
+        assert row.master_bytes == table["masters"].max() <= 0.3 * table["masters"].sum()
+    (whole,) = qr.estimate(backends="bnb-blockwise", device="cpu", **SHAPE).itertuples()
+    weights = whole.master_bytes / 4
+    assert tables[0]["masters"].sum() == whole.master_bytes
+    assert tables[0]["packed"].max() <= 0.3 * weights * whole.frozen_bytes_per_param
+    assert tables[0]["sent"].mean() <= 0.5 * measured(4, fsdp2_step, SHAPE["model"])[0]
+
+
+def test_pick_gives_a_sharded_command_and_counts_every_ranks_host(cli):
+    words = "pick --model base/config.json --gpu A40 --backends bnb-nf4 --ranks 4 --seq-len 8"
+    status, out, _ = cli(*words.split(), "--baselines", "lora", "--json")
+    (row,) = json.loads(out)
+    command = shlex.split(row["command"])
+    assert status == 0 and command[:3] == ["torchrun", "--nproc-per-node", "4"]
+    assert "--shard" in command and "shard=True" in row["python"]
+    assert row["sent_bytes_per_step"] > 0 and "FSDP can shard it" in row["baselines"][0]["reason"]
+    own = {"backends": "bnb-nf4", "gpu": "A40", "ranks": 4, "active_blocks": row["active_blocks"]}
+    (rank,) = qr.estimate("base/config.json", seq_len=8, **own).itertuples()
+    assert row["host_bytes"] == 4 * rank.peak_rss_bytes
+    tight = qr.estimate("base/config.json", host_memory=f"{2 * int(rank.peak_rss_bytes)}B", **own)
+    assert not tight["fits"][0]
+
+
+def test_the_table_says_whose_figures_they_are(cli):
+    words = "estimate --model tiny --backends fp16 --ranks 3 --baselines lora"
+    status, out, _ = cli(*words.split())
+    assert status == 0 and "on the fullest rank" in out and "Sent per" in out

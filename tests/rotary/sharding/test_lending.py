@@ -1,0 +1,119 @@
+"""What is gathered when, and what a rank holds meanwhile. The checks run inside the ranks."""
+
+import weakref
+
+import pytest
+import torch
+from shard_meters import Collectives
+from sharded_loops import loaded, mine, on_ranks, place, steps
+
+import qrotary_bench as qr
+from qrotary_bench.rotary.rotation import driver_of
+from qrotary_bench.rotary.sharding.model import ShardedModel
+
+
+def watch_buffers():
+    """The block of each gather so far, and a function that gives those that are still held."""
+    gathered, stock = [], ShardedModel.buffer_for
+
+    def buffer_for(rotary, bundle):
+        buffer, block = stock(rotary, bundle), int(bundle.entries[0].weight.name.split(".")[2])
+        gathered.append((block, weakref.ref(buffer.untyped_storage())))
+        return buffer
+
+    ShardedModel.buffer_for = buffer_for
+    return gathered, lambda: [block for block, storage in gathered if storage() is not None]
+
+
+def two_blocks_are_in_flight(checkpointing, autocast):
+    (gathered, held), seen = watch_buffers(), []
+    model, rotation, _ = loaded(order="descending", checkpointing=checkpointing)
+    rotation.advance(), rotation.advance()
+    for number, block in enumerate(model.model.layers):
+        block.mlp.register_forward_pre_hook(lambda *_, n=number: seen.append((n, settled(held))))
+    with torch.autocast("cpu", autocast, enabled=bool(autocast)):
+        loss = qr.next_token_loss(model, mine(0))
+    assert seen[-4:] == [(0, [0, 1]), (1, [1, 2]), (2, [2, 3]), (3, [3])] and not settled(held)
+    gathered.clear()
+    with Collectives() as collectives:
+        loss.backward()
+    assert [block for block, _ in gathered] == [3, 2, 1] and not settled(held)
+    active = [w for w in driver_of(rotation).rotary.weights.values() if not w.frozen]
+    reduced = [nbytes for name, nbytes in collectives.calls if name == "reduce_"]
+    assert sorted(reduced) == sorted(4 * weight.shape.numel() for weight in active)
+
+
+def settled(held):
+    """gloo's threads let go of a tensor a moment after it has arrived."""
+    for _ in range(3):
+        torch.distributed.barrier()
+    return held()
+
+
+def each_matrix_is_on_one_rank():
+    model, rotation, optimizer = loaded(active_blocks=2, interval=5)
+    steps(model, rotation, optimizer, range(1))
+    qr.next_token_loss(model, mine(1)).backward()
+    rotary, own = driver_of(rotation).rotary, []
+    for parameter, weight in rotary.weights.items():
+        tensors = [parameter.grad, *optimizer.state.get(parameter, {}).values()]
+        tensors = [] if weight.frozen else [parameter, *tensors]
+        assert len({tensor.numel() > 1 for tensor in tensors}) <= 1
+        own.append(bool(weight.packed or weight.master or (tensors and parameter.numel() > 1)))
+        assert own[-1] == (weight.name in model.state_dict())
+    assert set(rotary.ranks.sum(*own)) == {1}
+
+
+def an_overflow_on_one_rank_skips_the_step_on_all():
+    model, rotation, optimizer = loaded(interval=1)
+    scaler, before = torch.amp.GradScaler("cpu"), rotation.active
+    layer = model.get_submodule(before[0]).self_attn.q_proj
+
+    def overflow(module, args):
+        module.weight.register_hook(lambda grad: grad * torch.inf)
+
+    hooks = [layer.register_forward_pre_hook(overflow)] if place()[0] == 1 else []
+    for moves in (False, True):
+        scaler.scale(qr.next_token_loss(model, mine(0))).backward()
+        scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        assert (rotation.active != before) == moves and scaler.get_scale() == 2**15
+        for hook in hooks:
+            hook.remove()
+
+
+def generation_may_end_sooner_on_one_rank():
+    sharded, whole = (loaded(shard=shard)[0].eval() for shard in (True, False))
+    options = {"max_new_tokens": 2 + 3 * place()[0], "do_sample": False}
+    assert torch.equal(*(model.generate(mine(0), **options) for model in (sharded, whole)))
+
+
+def each_rank_resumes_from_its_own_states(options):
+    first = loaded(**options)
+    steps(*first, range(3))
+    states = [each.state_dict() for each in first]
+    torch.save(states, path := f"states{place()[0]}.pt")
+    steps(*first, range(3, 7))
+    second = loaded(**options)
+    for each, state in zip(second, torch.load(path), strict=True):
+        each.load_state_dict(state)
+    steps(*second, range(3, 7))
+    torch.testing.assert_close(first[0].state_dict(), second[0].state_dict(), atol=0, rtol=0)
+    torch.distributed.barrier()
+    with pytest.raises(qr.InputError, match=r"state of rank \d of 2"):
+        second[1].load_state_dict(torch.load(f"states{1 - place()[0]}.pt")[1])
+
+
+def test_gathers_and_shares():
+    calls = [(each_matrix_is_on_one_rank,), (two_blocks_are_in_flight, False, None)]
+    calls += [(two_blocks_are_in_flight, *case) for case in ((True, None), (False, torch.bfloat16))]
+    on_ranks(2, *calls)
+
+
+def test_the_rest_of_a_users_loop():
+    on_ranks(
+        2,
+        (an_overflow_on_one_rank_skips_the_step_on_all,),
+        (generation_may_end_sooner_on_one_rank,),
+        (each_rank_resumes_from_its_own_states, {"adapter_rank": 2, "embeddings": "rotate"}),
+        (each_rank_resumes_from_its_own_states, {"backend": "gptq-int4", "master": "none"}),
+    )

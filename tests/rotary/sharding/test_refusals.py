@@ -1,0 +1,52 @@
+"""What a sharded model cannot do ends in our own error, on every rank."""
+
+import pytest
+import torch
+import transformers
+from sharded_loops import loaded, mine, on_ranks, place, save_base
+
+import qrotary_bench as qr
+from qrotary_bench.errors import FailedError
+
+
+def refused():
+    rank = place()[0]
+    for message, options in {
+        "differ in interval": {"interval": 1 + rank},
+        "differ in what is packed": {"skip": ["*.o_proj"] * rank},
+        "layerdrop": {"base": "dropping"},
+    }.items():
+        with pytest.raises(qr.InputError, match=message):
+            loaded(**options)
+    with pytest.raises(qr.InputError, match="calibration batches"):
+        qr.load_rotary("base", "gptq-int8", shard=True, calibration=[mine(0)] * (1 + rank))
+
+    model, rotation, _ = loaded()
+    trainer = transformers.Trainer(model, transformers.TrainingArguments("out", use_cpu=True))
+    for message, call in {
+        "save_pretrained needs the whole": lambda: model.save_pretrained("whole"),
+        "unwrap.. needs the whole": rotation.unwrap,
+        "Trainer evaluates": lambda: qr.attach_trainer(trainer, rotation),
+        "tokens differ": lambda: qr.reduce_gradients(rotation, tokens=1 + rank),
+        "used outside its block": lambda: model.model.layers[0].mlp(torch.ones(1, 32)),
+    }.items():
+        with pytest.raises(qr.InputError, match=message):
+            call()
+    with pytest.raises(FailedError if rank else qr.InputError, match="holds a model already"):
+        qr.save_rotary(model, "base")
+    loss = qr.next_token_loss(model, mine(0))
+    rotation.advance()
+    with pytest.raises(qr.InputError, match="moved between this loss and its backward"):
+        loss.backward()
+    qr.next_token_loss(model, mine(0)).backward()  # None of that has harmed it.
+
+
+def test_refusals():
+    save_base("opt", "dropping", layerdrop=0.1, ffn_dim=50)
+    on_ranks(2, (refused,))
+
+
+def test_one_process_is_told_that_it_does_not_shard():
+    with pytest.warns(UserWarning, match="does nothing in one process"):
+        model, rotation = qr.load_rotary("base", shard=True, device="cpu")
+    assert rotation.unwrap() is model

@@ -1,0 +1,95 @@
+"""A user's own loop on a sharded model. The same script in one process is the oracle."""
+
+import os
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from forked import ranks
+from safetensors.torch import load_file
+from support import hf_model, tokens
+
+import qrotary_bench as qr
+
+SEQUENCES = 6
+
+
+def save_base(kind="llama", folder="base", **fields):
+    """No size is a multiple of 3, of 4 or of a format's block."""
+    sizes = {"num_hidden_layers": 4, "vocab_size": 67}
+    sizes.update({} if kind == "gpt2" else {"intermediate_size": 50})
+    torch.manual_seed(0)
+    hf_model(kind, **{**sizes, **fields}).save_pretrained(folder)
+    return folder
+
+
+def on_ranks(count, *calls):
+    for status, log in ranks(*[calls] * count):
+        assert status == 0, log
+
+
+def place():
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def mine(step):
+    rank, count = place()
+    return tokens(step, (SEQUENCES, 12)).chunk(count)[rank]
+
+
+def loaded(backend="bnb-blockwise", base="base", device="cpu", checkpointing=False, **options):
+    """(model, rotation, attached SGD). Adam would magnify the rounding of a gradient near zero."""
+    options = {"interval": 2, "shard": place()[1] > 1, **options}
+    if "gptq" in str(backend):
+        options["calibration"] = [mine(100).to(device), mine(101).to(device)]
+    model, rotation = qr.load_rotary(base, backend, device=device, **options)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    optimizer = torch.optim.SGD(rotation.parameters(), lr=0.5, momentum=0.9, weight_decay=0.01)
+    rotation.attach(optimizer)
+    return model, rotation, optimizer
+
+
+def steps(model, rotation, optimizer, numbers, accumulate=1, autocast=None):
+    for step in numbers:
+        for turn in range(accumulate):
+            ids = mine(step * accumulate + turn).to(model.device)
+            with torch.autocast(model.device.type, autocast, enabled=bool(autocast)):
+                loss = qr.next_token_loss(model, ids)
+            (loss / accumulate).backward()
+        qr.reduce_gradients(rotation, tokens=ids.numel())
+        torch.nn.utils.clip_grad_norm_(rotation.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def fine_tune(out, options):
+    """Across three rotations, and into the fourth visit."""
+    options = dict(options)
+    loop = {key: options.pop(key) for key in ("accumulate", "autocast") if key in options}
+    compiled = options.pop("compiled", False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model, rotation, optimizer = loaded(**options)
+    if compiled:
+        qr.compile_blocks(model)
+    steps(model, rotation, optimizer, range(3 * options.get("interval", 2) + 1), **loop)
+    if options.get("shard", True) or place()[0] == 0:
+        qr.save_rotary(model, out, dtype=model.dtype)
+
+
+def distance(out, other, base="base"):
+    """Between two fine-tunes, as a share of the way that the second has come."""
+    ours, theirs, start = (load_file(Path(f, "model.safetensors")) for f in (out, other, base))
+    assert ours.keys() == theirs.keys() == start.keys()
+    apart, moved = (
+        torch.stack([(each[key].double() - theirs[key].double()).norm() for key in theirs]).norm()
+        for each in (ours, start)
+    )
+    assert moved > 0.01
+    return (apart / moved).item()
+
+
+def joined(backend="gloo"):
+    dist.init_process_group(backend)
