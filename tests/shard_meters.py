@@ -10,7 +10,7 @@ import torch.distributed as dist
 from forked import ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qrotary_bench.machine.ranks import join
+from qrotary_bench.machine.processes.joining import join
 from qrotary_bench.memory.allocations import AllocationLog, leaves, storage_bytes
 from qrotary_bench.memory.peak import full_batches
 from qrotary_bench.training.defaults import placed

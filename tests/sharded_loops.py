@@ -1,6 +1,8 @@
 """A user's own loop on a sharded model. The same script in one process is the oracle."""
 
+import json
 import os
+import sys
 import warnings
 from pathlib import Path
 
@@ -93,3 +95,11 @@ def distance(out, other, base="base"):
 
 def joined(backend="gloo"):
     dist.init_process_group(backend)
+
+
+if __name__ == "__main__":  # Under torchrun: the group's backend, then a JSON list of cases.
+    if sys.argv[1] != "ours":
+        joined(sys.argv[1])
+    for number, case in enumerate(json.loads(sys.argv[2])):
+        fine_tune(f"sharded{number}", case)
+    dist.destroy_process_group()

@@ -16,7 +16,8 @@ from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.machine.disk import lack_of_room, scratch_folder, scratch_root
 from qrotary_bench.machine.host import release_freed_memory
-from qrotary_bench.machine.ranks import LostRankError, Ranks, joined, own_device, started_count
+from qrotary_bench.machine.processes.joining import joined, leave, own_device, started_count
+from qrotary_bench.machine.processes.ranks import LostRankError, Ranks
 from qrotary_bench.models.files.weight_files import SourceChangedError
 from qrotary_bench.options import flag
 from qrotary_bench.progress import ProgressListener, Silent
@@ -126,6 +127,7 @@ def _run(
     folder, checkpoints = stored.folder, stored.checkpoints
     if record := stored.finished(inputs, scratch):
         listener.say(f"The run in {folder.path} has finished already.")
+        leave()
         return record
     start = stored.start(inputs, scratch)
     _announce(inputs, folder, listener, fresh=start is None)

@@ -19,7 +19,8 @@ from qrotary_bench.finetune.snapshot import read_snapshot, write_snapshot
 from qrotary_bench.finetune.stops import DeferredStop, StoppedError
 from qrotary_bench.machine import environment
 from qrotary_bench.machine.host import peak_rss_bytes
-from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.machine.processes.joining import leave
+from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.options import shared_fields
@@ -102,7 +103,10 @@ class FineTune:
     def finish(self, folder: RunFolder) -> dict[str, Any] | None:
         """The record, on rank 0. The model comes last, so a folder with one lacks only checks."""
         peak = int(self.ranks.highest(peak_rss_bytes() or 0)[0])
-        if self.ranks.rank and not self.method.rotary.shard:
+        sharded = bool(self.method.rotary.shard)
+        if not sharded:
+            leave()
+        if self.ranks.rank and not sharded:
             return None
         self._listener.progress(1, 1, "exporting")
         self.method.freeze_all()
@@ -113,6 +117,7 @@ class FineTune:
         at_first_rank(
             model, lambda: results.export(model, self._origin, tokenizer, stops, partial, dtype)
         )
+        leave()
         if self.ranks.rank:
             return None
         written = PretrainedWeights(partial, trust_remote_code=self.settings.trust_remote_code)
@@ -136,7 +141,7 @@ class FineTune:
                 self.method.model, self._source, original, folder.partial / "adapter"
             )
         record.update(metrics=metrics, notes=notes, versions=environment.versions())
-        record.update(export_dtype=dtype, sharded=bool(self.method.rotary.shard))
+        record.update(export_dtype=dtype, shard=sharded)
         record["hardware"] = environment.hardware(self.run.device)
         record["model_files"] = sorted(path.name for path in partial.iterdir())
         if earlier := folder.make_way(train_results(self.settings.rotates)):

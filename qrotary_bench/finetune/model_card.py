@@ -64,6 +64,7 @@ def _command(record: Mapping[str, Any]) -> str:
     """Every recorded option that is not at its default, so a new option needs no line here."""
     values = {**record["settings"], **checks.check_options(record)}
     values.update(revision=record["model"].get("commit"), export_dtype=record.get("export_dtype"))
+    values["shard"] = record.get("shard")
     count = record.get("checks", {}).get("samples", {}).get("asked")
     values["samples"] = None if count == DEFAULT_SAMPLES else count
     if record.get("epochs"):  # They read all the data, and the same number of steps may not.

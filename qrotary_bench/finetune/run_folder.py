@@ -13,7 +13,7 @@ from pathlib import Path
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import held
 from qrotary_bench.machine.disk import clear_stale, scratch_folder
-from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.outputs import refuse_foreign
 
 # What `.partial` may hold.

@@ -8,7 +8,7 @@ import weakref
 from torch import Tensor
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.rotary.driver import RotationDriver
 from qrotary_bench.rotary.equal_start import check_equal_start
 from qrotary_bench.rotary.rotation import Rotation, driver_of

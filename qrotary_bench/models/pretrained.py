@@ -15,7 +15,8 @@ import torch
 from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.devices import local_device
-from qrotary_bench.machine.ranks import Ranks, join
+from qrotary_bench.machine.processes.joining import join
+from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.models.export import write_model
 from qrotary_bench.models.files.weight_files import SourceChangedError
 from qrotary_bench.models.hub import model_folder
@@ -64,7 +65,8 @@ def load_rotary(
     settings, backends = RotationSettings(**options), as_backend_map(backend)
     folder = model_folder(os.fspath(name_or_path), True, trust_remote_code, revision)
     weights = PretrainedWeights(folder, dtype, trust_remote_code)
-    model = weights.skeleton(device or local_device())
+    any_gpu = shard and str(device) == "cuda"  # Or every rank would take the first.
+    model = weights.skeleton(local_device() if any_gpu else device or local_device())
     if not Path(name_or_path).expanduser().exists():
         model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     for option in ("blocks", "train"):  # These may ask for a vision tower, to train on images.

@@ -7,7 +7,7 @@ from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.options import plain_options
 from qrotary_bench.backends.plugin import Plugin
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.ranks import Ranks, fingerprint
+from qrotary_bench.machine.processes.ranks import Ranks, fingerprint
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.state import schedule_settings
 

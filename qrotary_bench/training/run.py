@@ -10,7 +10,7 @@ import torch
 from qrotary_bench.backends.registry import build_backend_map
 from qrotary_bench.machine.devices import Placement
 from qrotary_bench.machine.host import release_freed_memory
-from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.models.streamed import streamed_model
 from qrotary_bench.rotary.compiling import compile_blocks
 from qrotary_bench.rotary.sharding.model import rotary_model

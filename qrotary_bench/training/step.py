@@ -7,7 +7,7 @@ import torch
 
 from qrotary_bench.machine.loss_scale import LossScale
 from qrotary_bench.machine.precision import FP32, Precision
-from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.rotary.weights import gradients
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.optimizers import UpdateSettings, make_optimizer, note_rate_factors

@@ -18,7 +18,7 @@ from qrotary_bench.models.files.tensor_tree import load_tree
 
 BACKWARD = "torch:Tensor.backward"
 # Where a rank may die, and in how many calls it gets there at least once before the run ends.
-IN_STEPS = {BACKWARD: 3, "qrotary_bench.machine.ranks:Ranks.start_broadcasts": 50}
+IN_STEPS = {BACKWARD: 3, "qrotary_bench.machine.processes.ranks:Ranks.start_broadcasts": 50}
 IN_SAVES = {
     "qrotary_bench.finetune:snapshot.save_tensors": 2,
     "qrotary_bench.finetune:snapshot.save_tree": 4,
@@ -84,6 +84,8 @@ def test_any_ranks_match_one_process_and_resume_each_others_runs(cli, steady, op
         assert_alike(out, "one", slack)
     torch.testing.assert_close(hessians("three"), hessians("one"), atol=0.05, rtol=0.01)
 
+    card = Path("three/model/README.md").read_text()
+    assert "--nproc-per-node 3" in card and "--shard" in card
     parts = sorted(Path("three/checkpoints/step-000003").glob("masters-*"))
     names = [name for part in parts for name in load_file(part)]
     assert len(parts) == 3

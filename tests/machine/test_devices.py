@@ -1,12 +1,15 @@
 import contextlib
+import signal
+import threading
 
 import pytest
 import torch
 
 import qrotary_bench as qr
+from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import Placement, local_device
 from qrotary_bench.machine.precision import Precision
-from qrotary_bench.machine.ranks import joined, own_device
+from qrotary_bench.machine.processes import joining
 from qrotary_bench.machine.requirements import gpu_problem
 
 
@@ -27,12 +30,12 @@ def test_bf16_is_the_default_only_where_it_is_native(capability, name, monkeypat
 
 
 def test_under_torchrun_each_rank_takes_its_own_gpu(monkeypatch):
-    assert own_device("cuda:3") == "cuda:3"
+    assert joining.own_device("cuda:3") == "cuda:3"
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", "1")
-    assert (own_device("cuda"), own_device("cpu")) == ("cuda:1", "cpu")
+    assert (joining.own_device("cuda"), joining.own_device("cpu")) == ("cuda:1", "cpu")
     with pytest.raises(qr.InputError, match="its own GPU"):
-        own_device("cuda:0")
+        joining.own_device("cuda:0")
 
 
 @pytest.mark.parametrize(
@@ -59,16 +62,44 @@ def test_an_amd_gpus_number_is_not_taken_for_fp8_hardware(monkeypatch):
     assert "not MI250" in problem(gpu, (8, 9)) and problem(gpu) is None
 
 
-@pytest.mark.parametrize(("error", "end"), [(None, "destroyed"), (KeyError, "aborted")])
-def test_a_rank_that_fails_does_not_wait_for_the_others(error, end, monkeypatch):
+@pytest.fixture
+def nccl(monkeypatch):
+    """The calls that a rank of two makes, on a machine that seems to have two GPUs."""
     calls, dist = [], torch.distributed
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(dist, "init_process_group", lambda *args, **options: None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(dist, "init_process_group", lambda name, **options: calls.append(name))
+    monkeypatch.setattr(dist, "is_initialized", lambda: calls[-1:] == ["nccl"])
+    monkeypatch.setattr(dist, "get_rank", lambda: 1)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
     monkeypatch.setattr(dist, "destroy_process_group", lambda: calls.append("destroyed"))
     monkeypatch.setattr(
         dist.distributed_c10d, "_abort_process_group", lambda: calls.append("aborted")
     )
-    with contextlib.suppress(KeyError), joined(torch.device("cuda:1"), 1):
+    return calls
+
+
+@pytest.mark.parametrize(("error", "end"), [(None, "destroyed"), (KeyError, "aborted")])
+def test_a_rank_that_fails_does_not_wait_for_the_others(error, end, nccl):
+    with contextlib.suppress(KeyError), joining.joined(torch.device("cuda:1"), 1):
         if error:
             raise error
-    assert calls == [end]
+    assert nccl == [torch.device("cuda:1"), "nccl", end]
+
+
+def test_an_abort_that_hangs_does_not_hide_the_error(nccl, monkeypatch):
+    others = threading.Event()
+    monkeypatch.setattr(torch.distributed.distributed_c10d, "_abort_process_group", others.wait)
+    monkeypatch.setattr(joining, "_ABORT_SECONDS", 0)
+    monkeypatch.setattr(signal, "alarm", lambda seconds: nccl.append("alarm"))
+    with pytest.raises(KeyError), joining.joined(torch.device("cuda:1"), 1):
+        raise KeyError
+    others.set()
+    assert nccl[-1] == "alarm"
+
+
+def test_more_ranks_than_gpus_are_refused(nccl, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    with pytest.raises(InputError, match="3 ranks were started here, for 2 GPUs"):
+        joining.join(torch.device("cuda:0"))

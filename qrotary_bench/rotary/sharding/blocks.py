@@ -87,7 +87,7 @@ class ShardedBlock:
         if not self._is_filled:
             raise InputError(
                 f"{weight.name} is used outside its block, and a sharded matrix is there only "
-                "while its block runs. Call the block, or keep it on every rank with skip=."
+                "while its block runs. Call the block, or do not shard."
             )
         values: Tensor | None = layer._parameters.get("weight")
         narrowed = values is not None and values.dtype != weight.parameter.dtype

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.packed import Packed
-from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
-_ALIGNMENT = 128  # Triton and cuBLASLt need 16 bytes, and are fastest from here.
+_ALIGNMENT = 256  # cuBLASLt chooses its kernels by alignment, up to this.
 
 
 class Form(NamedTuple):

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -11,7 +10,8 @@ from torch import Tensor, nn
 
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.machine.processes.joining import local_count
+from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.rotary.equal_start import check_equal_settings
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.settings import RotationSettings
@@ -126,7 +126,7 @@ class ShardedModel(RotaryModel):
 
     def _master_bytes(self, mastered: Sequence[nn.Parameter]) -> int:
         """The ranks of one machine share its disk."""
-        together = min(self.ranks.count, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        together = min(self.ranks.count, local_count())
         return super()._master_bytes(mastered) * together // self.ranks.count
 
     def _mount(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.rotary.weights import gradients
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 

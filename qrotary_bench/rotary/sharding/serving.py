@@ -9,7 +9,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from qrotary_bench.errors import FailedError, InputError, one_line
-from qrotary_bench.machine.ranks import LostRankError, Ranks
+from qrotary_bench.machine.processes.ranks import LostRankError, Ranks
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
 T = TypeVar("T")

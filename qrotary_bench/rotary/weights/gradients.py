@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from qrotary_bench.backends.packed import amax
-from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.rotary.weights.scaled import PackedGrad
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from qrotary_bench.machine.ranks import Ranks
+from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.rotary.schedule import Group
 from qrotary_bench.rotary.sharding.model import ShardedModel
 from qrotary_bench.rotary.sharding.owners import heavy_places

@@ -1,10 +1,8 @@
-"""The processes that torchrun started, and what they tell each other."""
+"""What the processes of a job tell each other."""
 
 import contextlib
-import datetime
 import hashlib
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qrotary_bench.errors import FailedError, InputError, one_line
-from qrotary_bench.machine.devices import default_device
+from qrotary_bench.errors import FailedError, one_line
 
 
 class LostRankError(FailedError):
@@ -45,21 +42,21 @@ class Ranks:
 
     def add_(self, values: Tensor) -> None:
         """Replace `values` with their sum over the ranks."""
-        with _reaching_others():
+        with reaching_others():
             dist.all_reduce(values)
 
     def add_at(self, rank: int, values: Tensor) -> None:
         """The same on that rank alone. On the others, `values` are spoilt."""
-        with _reaching_others():
+        with reaching_others():
             dist.reduce(values, rank)
 
     def start_broadcasts(self, by_source: Mapping[int, Tensor]) -> Callable[[], None]:
         """Returns what waits for them. Under NCCL it is the current stream that waits."""
-        with _reaching_others():
+        with reaching_others():
             works = [dist.broadcast(t, rank, async_op=True) for rank, t in by_source.items()]
 
         def wait() -> None:
-            with _reaching_others():
+            with reaching_others():
                 while works:  # Each holds on to its tensor.
                     works.pop(0).wait()
 
@@ -71,7 +68,7 @@ class Ranks:
         if self.count > 1:
             on_gpu = self.device.type == "cuda"  # NCCL sends it from the current one.
             current = torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext()
-            with _reaching_others(), current:
+            with reaching_others(), current:
                 dist.all_gather_object(found, own)
         return found
 
@@ -79,47 +76,9 @@ class Ranks:
         if self.count == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
-        with _reaching_others():
+        with reaching_others():
             dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
             return tensor.tolist()
-
-
-def own_device(name: str | None) -> str | None:
-    """`--device`, or under torchrun this rank's own GPU."""
-    if _started_alone() or not (name := (name or default_device().type).lower()).startswith("cuda"):
-        return name
-    if name != "cuda":
-        raise InputError("Under torchrun each rank takes its own GPU. Use --device cuda.")
-    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-
-
-def join(device: torch.device, timeout: float | None = None) -> Ranks:
-    """Start the default process group, if torchrun started others and nobody has yet."""
-    if not _started_alone() and not dist.is_initialized():
-        limit = None if timeout is None else datetime.timedelta(seconds=timeout)
-        with _reaching_others():
-            dist.init_process_group("gloo" if device.type == "cpu" else "nccl", timeout=limit)
-    return Ranks(device)
-
-
-@contextlib.contextmanager
-def joined(device: torch.device, timeout: float) -> Iterator[Ranks]:
-    """Join the other processes, if torchrun started any."""
-    if _started_alone():
-        yield Ranks(device)
-        return
-    ranks = join(device, timeout)
-    try:
-        yield ranks
-    except BaseException:
-        # NCCL's orderly end waits for the other ranks, which may be waiting for this one.
-        (
-            dist.destroy_process_group
-            if device.type == "cpu"
-            else dist.distributed_c10d._abort_process_group
-        )()
-        raise
-    dist.destroy_process_group()
 
 
 def fingerprint(content: bytes | memoryview) -> int:
@@ -128,19 +87,10 @@ def fingerprint(content: bytes | memoryview) -> int:
 
 
 @contextlib.contextmanager
-def _reaching_others() -> Iterator[None]:
+def reaching_others() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         raise LostRankError(
             f"Another rank has ended or does not answer ({one_line(error)[:160]}). See its output."
         ) from error
-
-
-def started_count() -> int:
-    """The processes that torchrun started."""
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
-def _started_alone() -> bool:
-    return started_count() == 1
