@@ -48,7 +48,7 @@ def test_pick_gives_a_sharded_command_and_counts_every_ranks_host(cli):
     command = shlex.split(row["command"])
     assert status == 0 and command[:3] == ["torchrun", "--nproc-per-node", "4"]
     assert "--shard" in command and "shard=True" in row["python"]
-    assert row["sent_bytes_per_step"] > 0 and "FSDP can shard it" in row["baselines"][0]["reason"]
+    assert row["sent_bytes_per_step"] > 0 and "FSDP may need less" in row["baselines"][0]["reason"]
     own = {"backends": "bnb-nf4", "gpu": "A40", "ranks": 4, "active_blocks": row["active_blocks"]}
     (rank,) = qr.estimate("base/config.json", seq_len=8, **own).itertuples()
     assert row["host_bytes"] == 4 * rank.peak_rss_bytes

@@ -19,9 +19,7 @@ from qrotary_bench.rotary.sharding.owners import heavy_places, share_out
 from qrotary_bench.training.row_options import row_settings
 from qrotary_bench.training.settings import StepSettings
 
-UNSHARDED = (
-    "It is whole on each rank here. FSDP can shard it and need less, which is not predicted."
-)
+UNSHARDED = "That is unsharded: FSDP may need less."
 NEVER_RUN = "Sharding has never run on a GPU, and NCCL's own memory is an allowance."
 
 
