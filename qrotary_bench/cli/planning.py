@@ -24,7 +24,12 @@ _COLUMNS = {
     "Logits": "logits_bytes",
 }
 _OF_THE_CHOICE = ("command", "python", "host_bytes", "disk_bytes", "sent_bytes_per_step", "notes")
-_SHARDED = {"Blocks in flight": "gathered_bytes", "Sent per step": "sent_bytes_per_step"}
+_SHARDED = {
+    "Blocks in flight": "gathered_bytes",
+    "Sent per step": "sent_bytes_per_step",
+    "All ranks: host": "all_ranks_host_bytes",
+    "All ranks: disk": "all_ranks_disk_bytes",
+}
 
 
 @click.command(cls=SettingsCommand)

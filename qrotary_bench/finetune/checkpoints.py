@@ -11,6 +11,7 @@ from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.files import digest_of, publish
 from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.format_versions import readable_version
+from qrotary_bench.machine.processes.ranks import Ranks
 
 FORMAT_VERSION = 1
 
@@ -36,7 +37,7 @@ class Checkpoints:
         """With its manifest. None if there is no checkpoint at all."""
         for path in self.paths():
             try:
-                return path, _verified(path)
+                return path, _verified(path, self._folder.ranks)
             except _DamagedError as error:
                 self._damaged.add(path)
                 say(f"Passing over {path}: {error}.")
@@ -54,8 +55,7 @@ class Checkpoints:
         target = folder.checkpoints / partial.name
         try:
             partial.mkdir(exist_ok=True)
-            write(partial)
-            ranks.wait()
+            ranks.together(lambda: write(partial))
             mine = sorted(partial.iterdir())[ranks.rank :: ranks.count]
             digests = ranks.gathered({path.name: digest_of([path]) for path in mine})
             if ranks.rank == 0:
@@ -80,12 +80,24 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
-def _verified(path: Path) -> dict[str, Any]:
+def _verified(path: Path, ranks: Ranks) -> dict[str, Any]:
+    """Each rank reads a share of the files."""
+    damage, manifest = None, {}
+    try:
+        manifest = _checked_manifest(path, slice(ranks.rank, None, ranks.count))
+    except _DamagedError as error:
+        damage = str(error)
+    if damage := next(filter(None, ranks.gathered(damage)), None):
+        raise _DamagedError(damage)
+    return manifest
+
+
+def _checked_manifest(path: Path, share: slice) -> dict[str, Any]:
     try:
         manifest = json.loads((path / _MANIFEST).read_bytes())
         if readable_version(manifest, FORMAT_VERSION, path) is None:
             raise _DamagedError(f"its {_MANIFEST} has no format version")
-        for name, digest in manifest["files"].items():
+        for name, digest in list(manifest["files"].items())[share]:
             if digest_of([path / Path(name).name]) != digest:
                 raise _DamagedError(f"{name} has changed since it was written")
         dict(manifest["settings"]), manifest["model"]["digest"], manifest["data"]["digest"]

@@ -27,7 +27,7 @@ from qrotary_bench.options import shared_fields
 from qrotary_bench.outputs import train_results
 from qrotary_bench.progress import ProgressListener
 from qrotary_bench.rotary.equal_start import check_equal_start
-from qrotary_bench.rotary.sharding.model import at_first_rank
+from qrotary_bench.rotary.sharding.serving import at_first_rank
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.loop import History, step_text
 from qrotary_bench.training.methods.registry import MethodSpec

@@ -66,8 +66,9 @@ def after_backward(work: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(work)
 
 
-def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+def saved_tensor_hooks() -> Any:
+    """The pair that is set now, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def onednn_op(name: str) -> Any | None:

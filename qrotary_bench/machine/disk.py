@@ -1,6 +1,7 @@
 """Scratch folders, and whether a disk has room."""
 
 import contextlib
+import glob
 import os
 import shutil
 import socket
@@ -40,9 +41,10 @@ class OwnFolder:
 def clear_stale(parent: Path) -> None:
     """Remove each `OwnFolder` there whose process has ended. Those of `train` lie one deeper."""
     for depth in (1, 2):
-        for file in list(parent.glob("qrotary-*/" * depth + _LOCK)):
-            with contextlib.suppress(OSError, NotImplementedError), _lock(file):
-                shutil.rmtree(file.parent)
+        # Unlike `Path.glob`, this passes over a folder that a neighbour removes meanwhile.
+        for name in glob.glob("qrotary-*/" * depth + _LOCK, root_dir=parent):  # noqa: PTH207
+            with contextlib.suppress(OSError, NotImplementedError), _lock(parent / name):
+                shutil.rmtree((parent / name).parent)
 
 
 def scratch_root() -> Path:

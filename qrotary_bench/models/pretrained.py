@@ -29,7 +29,8 @@ from qrotary_bench.rotary.layers.module import exact_values
 from qrotary_bench.rotary.plan.parameters import selected
 from qrotary_bench.rotary.rotation import Rotation
 from qrotary_bench.rotary.settings import RotationSettings
-from qrotary_bench.rotary.sharding.model import at_first_rank, rotary_model
+from qrotary_bench.rotary.sharding.model import rotary_model
+from qrotary_bench.rotary.sharding.serving import at_first_rank
 
 # Fields of a config that say how it was saved or run, and not what the model is.
 _INCIDENTAL = ["dtype", "torch_dtype", "architectures", "use_cache", "transformers_version"]

@@ -25,6 +25,12 @@ _FIGURES = [
     ),
     *(f"{component}_bytes" for component in COMPONENTS),
 ]
+_OF_RANKS = [
+    "gathered_bytes",
+    "sent_bytes_per_step",
+    "all_ranks_host_bytes",
+    "all_ranks_disk_bytes",
+]
 
 
 def estimate(model: Any = None, **options: Any) -> pd.DataFrame:
@@ -46,7 +52,7 @@ def estimates(request: Request, say: Callable[[str], None]) -> pd.DataFrame:
     for row in (planner.baseline_row(spec, settings) for spec in planner.baselines):
         rows.append({**row, "detail": " ".join([row["detail"], *lost_options(settings)]).strip()})
     figures = _FIGURES + ["tokens_per_s_bound"] * bool(target.card) + ["need_bytes"] * any(limits)
-    figures += ["gathered_bytes", "sent_bytes_per_step"] * (target.ranks > 1)
+    figures += _OF_RANKS * (target.ranks > 1)
     for row in (row for row in rows if row["status"] == "ok" and any(limits)):
         need = Need.of(row, target)
         excess = limits.excess(need)

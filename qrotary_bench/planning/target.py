@@ -132,4 +132,6 @@ def targeted(settings: EstimateSettings) -> tuple[Any, Target]:
         device = settings.device or "cuda"
         settings = dataclasses.replace(settings, device=device, compute_dtype=dtype)
     settings, placement = placed(settings, must_exist=False)
+    if settings.ranks > 1 and placement.device.index is not None:
+        raise InputError("With --ranks each rank takes its own GPU. Use --device cuda.")
     return settings, Target(placement, settings.engine, card, settings.ranks)

@@ -2,8 +2,8 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -25,6 +25,8 @@ from qrotary_bench.rotary.weights.calibration import calibrate
 from qrotary_bench.rotary.weights.masters import MasterStore, Source, SourceMaster
 from qrotary_bench.rotary.weights.readback import read_back
 from qrotary_bench.rotary.weights.weight import Frozen, RotaryWeight
+
+T = TypeVar("T")
 
 _RELEASE_AFTER_BYTES = 2**27
 
@@ -97,7 +99,7 @@ class RotaryModel:
         """Mount the rotary modules and freeze all but `active`. A failure restores the model."""
         stores_masters = source is None or self.settings.rotates  # Or the source holds them all.
         if stores_masters:
-            self._check_room()
+            self._attempt(self._check_room)
         batches = self._calibration_batches(calibration)
         if source is None and self.store.kind == "none":
             for weight in self.weights.values():  # Once one is packed there is no way back.
@@ -132,9 +134,8 @@ class RotaryModel:
         for weight in leaving:  # The spent gradients make room for the packing.
             weight.parameter.grad = None
         readbacks = read_back([weight.parameter.detach() for weight in leaving])
-        states = [
-            weight.prepare(readback) for weight, readback in zip(leaving, readbacks, strict=True)
-        ]
+        pairs = zip(leaving, readbacks, strict=True)
+        states = self._attempt(lambda: [weight.prepare(readback) for weight, readback in pairs])
         for weight, state in zip(leaving, states, strict=True):
             weight.commit(state)
         for parameter in self._trainable:
@@ -168,6 +169,10 @@ class RotaryModel:
     def _parameters(self, active: Sequence[int]) -> set[nn.Parameter]:
         throughout = [*self.plan.throughout, *self.adapters.parameters()]
         return {*throughout, *(p for i in active for p in self.blocks[i].parameters)}
+
+    def _attempt(self, work: Callable[[], T]) -> T:
+        """Work that may fail on one rank and not on another."""
+        return work()
 
     def _check_room(self) -> None:
         mastered = [p for p, weight in self.weights.items() if not weight.backend.lossless]
@@ -244,7 +249,7 @@ class RotaryModel:
             weight.activate()
         yield
         for weight in weights:
-            weight.commit(weight.prepare())
+            weight.commit(self._attempt(weight.prepare))
         release_freed_memory()
 
     def _calibration_batches(self, calibration: Iterable[Any] | None) -> list[Any]:

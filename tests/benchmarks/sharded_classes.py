@@ -38,7 +38,8 @@ def trained(folder, shard, checkpointing):
 
 def outcome(kind, folder, checkpointing):
     try:
-        model_sweep.tiny_model(kind).save_pretrained(folder)
+        model_sweep.tiny_model(kind).save_pretrained(folder)  # Rank 0 alone writes.
+        dist.barrier()
         whole = trained(folder, False, checkpointing)
     except Exception:
         return "not tried"
@@ -58,8 +59,10 @@ if __name__ == "__main__":
     found = collections.defaultdict(list)
     for kind in sys.argv[1:] or model_sweep.KINDS:
         for checkpointing in (False, True):
-            with tempfile.TemporaryDirectory() as folder:
-                found[checkpointing, outcome(kind, folder, checkpointing)].append(kind)
+            with tempfile.TemporaryDirectory() as own:
+                dist.broadcast_object_list(first := [own])
+                found[checkpointing, outcome(kind, first[0], checkpointing)].append(kind)
+                dist.barrier()
         gc.collect()
         gc.freeze()
     for (checkpointing, result), kinds in sorted(found.items()) if not dist.get_rank() else ():

@@ -10,7 +10,14 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from forked import command_line, hang_at, killed_after_a_step, overflow_at, ranks
+from forked import (
+    command_line,
+    fill_the_disk_after_a_checkpoint,
+    hang_at,
+    killed_after_a_step,
+    overflow_at,
+    ranks,
+)
 from safetensors.torch import load_file
 from support import hf_config
 
@@ -119,6 +126,17 @@ def test_a_rank_that_hangs_ends_the_job_and_one_process_can_go_on(cli, command):
         assert status == 1 and "does not answer" in log and "step-000002" in log, log
     status, _, error = cli(*command, "--batch-size", 4, "--shard")
     assert status == 0 and "--shard does nothing in one process" in error
+
+
+def test_a_full_disk_on_one_rank_is_named_on_all_and_a_damaged_part_is_passed_over(command):
+    command += ["--steps", 4, "--save-every", 1, "--resume", "--out", "out", "--shard"]
+    run = (command_line, *command)
+    sharded(2, *command, "--steps", 2)
+    Path("out/checkpoints/step-000002/masters-rank-1-00001.safetensors").write_text("cut")
+    outcomes = ranks([run], [(fill_the_disk_after_a_checkpoint,), run])
+    assert "Passing over" in outcomes[0][1] and "Rank 1 has failed" in outcomes[0][1]
+    for status, log in outcomes:
+        assert status == 1 and "too large" in log and "from out/checkpoints/step-000002" in log
 
 
 def test_under_fp16_an_overflow_on_one_rank_skips_the_step_on_all(command):

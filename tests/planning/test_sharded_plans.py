@@ -9,6 +9,7 @@ from shard_meters import fsdp2_step, measured, whole_passes
 from support import hf_config
 
 import qrotary_bench as qr
+from qrotary_bench.units import size
 
 SHAPE = {"model": "base/config.json", "batch_size": 1, "seq_len": 8}
 CASES = [
@@ -33,6 +34,7 @@ def test_shares_peaks_and_traffic():
         (row,) = qr.estimate(backends=options.pop("backend"), **options).itertuples()
         assert row.peak_device_bytes == pytest.approx(table["peak"].max(), rel=0.05), case
         assert row.sent_bytes_per_step == pytest.approx(table["sent"].mean(), rel=0.03), case
+        assert row.all_ranks_disk_bytes == table["masters"].sum()
         assert row.master_bytes == table["masters"].max() <= 0.3 * table["masters"].sum()
     (whole,) = qr.estimate(backends="bnb-blockwise", device="cpu", **SHAPE).itertuples()
     weights = whole.master_bytes / 4
@@ -48,12 +50,26 @@ def test_pick_gives_a_sharded_command_and_counts_every_ranks_host(cli):
     command = shlex.split(row["command"])
     assert status == 0 and command[:3] == ["torchrun", "--nproc-per-node", "4"]
     assert "--shard" in command and "shard=True" in row["python"]
-    assert row["sent_bytes_per_step"] > 0 and "FSDP may need less" in row["baselines"][0]["reason"]
+    assert row["sent_bytes_per_step"] > 0 and "Under FSDP it may" in row["baselines"][0]["reason"]
     own = {"backends": "bnb-nf4", "gpu": "A40", "ranks": 4, "active_blocks": row["active_blocks"]}
     (rank,) = qr.estimate("base/config.json", seq_len=8, **own).itertuples()
-    assert row["host_bytes"] == 4 * rank.peak_rss_bytes
+    assert row["host_bytes"] == rank.all_ranks_host_bytes > 3.9 * rank.peak_rss_bytes
     tight = qr.estimate("base/config.json", host_memory=f"{2 * int(rank.peak_rss_bytes)}B", **own)
     assert not tight["fits"][0]
+
+
+@pytest.mark.parametrize("device", [{"gpu": "A40"}, {"device": "cpu"}])
+def test_a_baseline_is_not_charged_for_our_ranks(device):
+    options = {"backends": "fp16", "baselines": "lora", "host_memory": "3GB", **SHAPE, **device}
+    (_, alone), (ours, beside) = (qr.estimate(ranks=n, **options).itertuples() for n in (1, 4))
+    assert (beside.need_bytes, beside.fits) == (alone.need_bytes, True)
+    lack = size(ours.all_ranks_host_bytes - 3e9)
+    assert not ours.fits and f"{lack} more of host memory" in ours.detail
+
+
+def test_ranks_cannot_share_a_named_gpu():
+    with pytest.raises(qr.InputError, match="its own GPU"):
+        qr.estimate("tiny", ranks=2, device="cuda:1")
 
 
 def test_the_table_says_whose_figures_they_are(cli):

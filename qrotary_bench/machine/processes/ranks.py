@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,9 +12,11 @@ from torch import Tensor
 
 from qrotary_bench.errors import FailedError, one_line
 
+T = TypeVar("T")
+
 
 class LostRankError(FailedError):
-    """Another process of the job has ended, or does not answer."""
+    """Another process of the job has failed, has ended, or does not answer."""
 
 
 class Ranks:
@@ -71,6 +73,19 @@ class Ranks:
             with reaching_others(), current:
                 dist.all_gather_object(found, own)
         return found
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Each rank does its own `work`. If that fails on one, all raise."""
+        try:
+            result = work()
+        except Exception as error:
+            with contextlib.suppress(LostRankError):
+                self.gathered(one_line(error))
+            raise
+        for rank, failure in enumerate(self.gathered(None)):
+            if failure:
+                raise LostRankError(f"Rank {rank} has failed ({failure.rstrip('.')}).")
+        return result
 
     def _combined(self, values: Sequence[float], operation: str) -> list[float]:
         if self.count == 1:

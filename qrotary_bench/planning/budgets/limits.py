@@ -31,7 +31,8 @@ class Need(NamedTuple):
             max(row["peak_device_bytes"], row.get("evaluating", 0)),
         )
         device = host if target.on_cpu else cuda_need(tensors)
-        return cls(device, host * target.ranks, row["disk_bytes"] * target.ranks)
+        disk = row.get("all_ranks_disk_bytes", row["disk_bytes"])
+        return cls(device, row.get("all_ranks_host_bytes", host), disk)
 
 
 class Limits(NamedTuple):
@@ -45,7 +46,7 @@ class Limits(NamedTuple):
     def given(cls, settings: EstimateSettings, target: Target) -> "Limits":
         host, disk = (parse_size(s) if s else None for s in (settings.host_memory, settings.disk))
         if target.on_cpu:
-            return cls(host and host // target.ranks, None, disk)
+            return cls(host, host if target.ranks > 1 else None, disk)
         return cls(target.card.memory_bytes if target.card else None, host, disk)
 
     @classmethod
@@ -68,7 +69,8 @@ class Limits(NamedTuple):
             return cls(device, host, disk)
         disk = disk or shutil.disk_usage(scratch_root()).free
         if target.on_cpu:
-            return cls(device or available_bytes() // target.ranks, None, disk)
+            shared = (host or available_bytes()) if target.ranks > 1 else None
+            return cls(device or available_bytes(), shared, disk)
         device = device or torch.cuda.mem_get_info(target.device.index or 0)[0]
         return cls(device, host or available_bytes(), disk)
 

@@ -24,9 +24,9 @@ def statement(fitter: Fitter, candidate: Candidate) -> list[str]:
         fitter.target,
     )
     name = target.card.name if target.card else str(target.device)
-    ranks, kept = target.ranks, row["master_bytes"] * target.ranks
+    ranks, kept = target.ranks, row.get("all_ranks_master_bytes", row["master_bytes"])
     masters = f", with {size(kept)} of masters" * (kept > need.disk)
-    most = (limits.device or 0) * ranks if target.on_cpu else limits.host
+    most = limits.host or limits.device if target.on_cpu else limits.host
     host = _of(need.host, most, "--host-memory")
     disk = (
         f"{_of(need.disk, limits.disk, '--disk')} for the masters"
@@ -94,7 +94,8 @@ def _device_remedy(fitter: Fitter, nearest: Candidate) -> str:
     elif not fitter.target.on_cpu and (other := next_card(_modern_need(fitter, nearest))):
         remedies.append(other)
     if not remedies:
-        return f"{lead}Use a smaller model, or shard it over more devices: plan that with --ranks."
+        more = "" if fitter.target.on_cpu else ", or shard it over more cards with a higher --ranks"
+        return f"{lead}Use a smaller model{more}."
     return f"{lead}It would fit the device with {', or with '.join(remedies)}."
 
 

@@ -16,7 +16,7 @@ from qrotary_bench.planning.trace import (
     stand_in_rotation,
 )
 from qrotary_bench.rotary.schedule import Group
-from qrotary_bench.rotary.sharding.bundle import Bundle, Form
+from qrotary_bench.rotary.sharding.bundle import Bundle, TensorSpec
 from qrotary_bench.rotary.sharding.model import ShardedModel
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 from qrotary_bench.training.methods.base import Method
@@ -53,6 +53,9 @@ class _ImaginedRanks(Ranks):
     def highest(self, *values: float) -> list[float]:
         return list(values)
 
+    def gathered(self, own: Any) -> list[Any]:
+        return [own]
+
     def add_at(self, rank: int, values: Tensor) -> None:
         pass
 
@@ -62,7 +65,7 @@ class _ImaginedRanks(Ranks):
 
 class _TracedModel(ShardedModel):
     def exchange(self, weights: Sequence[RotaryWeight]) -> dict[str, Any]:
-        token = Form(torch.uint8, (1,), (1,))
+        token = TensorSpec(torch.uint8, (1,), (1,))
         return {w.name: ([[token]] * len(w.shapes), w.survival) for w in weights}
 
     def buffer_for(self, bundle: Bundle) -> Tensor:

@@ -22,7 +22,7 @@ def sent_per_step(
     all-reduce is both. What a rotation sends, once in an interval, is left out.
     """
     owners, mirrored = share_out(plan, count)
-    lent = owners.keys() - mirrored
+    spread = owners.keys() - mirrored
     stack = [set(block.module.parameters()) for block in plan.blocks if block.module]
     rotating = [block.parameters for block in plan.blocks if block.parameters]
     narrows = settings.compute_dtype != "fp32" and settings.active_precision == "full"
@@ -38,12 +38,12 @@ def sent_per_step(
                 return packed[plan.packed[parameter]]
             return parameter.numel() * (2 if narrows and parameter in linears else 4)
 
-        forward = [sum(map(gathered, block & lent)) for block in stack]
+        forward = [sum(map(gathered, block & spread)) for block in stack]
         reached = [i for i, block in enumerate(stack) if block & (active | adapted)]
         from_below = any(not plan.blocks[0].module and index == 0 for index in indices)
         backward = forward[0 if from_below else min(reached, default=len(stack)) :]
-        reduced = 4 * sum(parameter.numel() for parameter in active & lent)
-        shared = 4 * (sum(parameter.numel() for parameter in active - lent) + adapters)
+        reduced = 4 * sum(parameter.numel() for parameter in active & spread)
+        shared = 4 * (sum(parameter.numel() for parameter in active - spread) + adapters)
         return settings.grad_accum * (sum(forward) + sum(backward) + reduced) + 2 * shared
 
     mean = statistics.fmean(sent(position.active) for position in schedule.positions())

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,30 +14,31 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
 from qrotary_bench.rotary.layers.linear import RotaryLinear
 from qrotary_bench.rotary.layers.module import RotaryModule
-from qrotary_bench.rotary.sharding.bundle import Bundle, Entry, Form
+from qrotary_bench.rotary.plan.parameters import Plan
+from qrotary_bench.rotary.sharding.bundle import Bundle, Entry, TensorSpec
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
 
 class ShardedBlock:
-    """`owners` has the weights that are lent. `forms` is kept up to date with the frozen ones'."""
+    """`owners` has the matrices to gather. The caller keeps `specs` current for the frozen ones."""
 
     def __init__(
         self,
         module: nn.Module,
         owners: Mapping[RotaryWeight, int],
-        forms: Mapping[RotaryWeight, list[list[Form]]],
+        specs: Mapping[RotaryWeight, list[list[TensorSpec]]],
     ) -> None:
-        self.module, self._owners, self._forms = module, owners, forms
+        self.module, self._owners, self._specs = module, owners, specs
         self.following: ShardedBlock | None = None  # In its own stack.
         self._holders: dict[RotaryWeight, list[tuple[RotaryModule, str]]] = {}
         self._bundles: dict[tuple[torch.dtype | None, torch.dtype], Bundle] = {}
         self._is_filled = False
         for layer in (each for each in module.modules() if isinstance(each, RotaryModule)):
-            lent = {name: weight for name, weight in layer._weights.items() if weight in owners}
-            for name, weight in lent.items():
+            spread = {name: weight for name, weight in layer._weights.items() if weight in owners}
+            for name, weight in spread.items():
                 self._holders.setdefault(weight, []).append((layer, name))
-            if lent:
-                first = next(iter(lent.values()))
+            if spread:
+                first = next(iter(spread.values()))
                 layer.register_forward_pre_hook(functools.partial(self._before_layer, first))
 
     @property
@@ -74,14 +76,14 @@ class ShardedBlock:
 
     def _entry(self, weight: RotaryWeight, autocast: torch.dtype | None) -> Entry:
         if weight.frozen:
-            return Entry(weight, self._owners[weight], True, self._forms[weight])
+            return Entry(weight, self._owners[weight], True, self._specs[weight])
         # Autocast would make that copy anyway, and every rank would keep it for backward.
         narrows = isinstance(self._holders[weight][0][0], RotaryLinear)
         dtype = weight.parameter.dtype
         if autocast and narrows and weight.active_scaling is None and dtype != torch.float64:
             dtype = autocast
-        form = Form.of(torch.empty(weight.shape, dtype=dtype, device="meta"))
-        return Entry(weight, self._owners[weight], False, [[form]])
+        spec = TensorSpec.of(torch.empty(weight.shape, dtype=dtype, device="meta"))
+        return Entry(weight, self._owners[weight], False, [[spec]])
 
     def _before_layer(self, weight: RotaryWeight, layer: nn.Module, args: Any) -> None:
         if not self._is_filled:
@@ -93,3 +95,17 @@ class ShardedBlock:
         narrowed = values is not None and values.dtype != weight.parameter.dtype
         if narrowed and not compat.autocast_dtype(weight.parameter.device):  # The model's choice.
             layer._parameters["weight"] = values.to(weight.parameter.dtype)  # type: ignore[union-attr, assignment]
+
+
+def sharded_blocks(
+    plan: Plan,
+    owners: Mapping[RotaryWeight, int],
+    specs: Mapping[RotaryWeight, list[list[TensorSpec]]],
+) -> list[ShardedBlock]:
+    """Those that have a matrix to gather, each linked to the next."""
+    stacks = [(block.name.rpartition(".")[0], block.module) for block in plan.blocks]
+    blocks = [(stack, ShardedBlock(module, owners, specs)) for stack, module in stacks if module]
+    blocks = [(stack, block) for stack, block in blocks if block.weights]
+    for (stack, block), (next_stack, following) in itertools.pairwise(blocks):
+        block.following = following if stack == next_stack else None
+    return [block for _, block in blocks]

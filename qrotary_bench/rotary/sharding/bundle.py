@@ -17,7 +17,7 @@ from qrotary_bench.rotary.weights.weight import RotaryWeight
 _ALIGNMENT = 256  # cuBLASLt chooses its kernels by alignment, up to this.
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor without its values."""
 
     dtype: torch.dtype
@@ -25,7 +25,7 @@ class Form(NamedTuple):
     stride: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Form":
+    def of(cls, tensor: Tensor) -> "TensorSpec":
         dense = torch.empty_like(tensor, device="meta")
         return cls(dense.dtype, tuple(dense.shape), dense.stride())
 
@@ -38,27 +38,28 @@ class Entry(NamedTuple):
     weight: RotaryWeight
     owner: int
     frozen: bool
-    parts: list[list[Form]]  # An active weight is one part of one tensor.
+    parts: list[list[TensorSpec]]  # An active weight is one part of one tensor.
 
 
 class Bundle:
     def __init__(self, entries: Sequence[Entry]) -> None:
         self.entries = sorted(entries, key=lambda entry: entry.owner)
+        self.active = [entry.weight for entry in self.entries if not entry.frozen]
         self.nbytes, self._starts, self._stretches = 0, list[int](), dict[int, tuple[int, int]]()
         for entry in self.entries:
             first, _ = self._stretches.get(entry.owner, (self.nbytes, 0))
-            for form in (form for part in entry.parts for form in part):
+            for spec in (spec for part in entry.parts for spec in part):
                 self._starts.append(self.nbytes)
-                self.nbytes += -(-form.nbytes // _ALIGNMENT) * _ALIGNMENT
+                self.nbytes += -(-spec.nbytes // _ALIGNMENT) * _ALIGNMENT
             self._stretches[entry.owner] = first, self.nbytes
 
     def views(self, buffer: Tensor) -> list[list[Packed]]:
         """Each entry's tensors."""
         starts = iter(self._starts)
 
-        def view(form: Form) -> Tensor:
-            values = buffer.narrow(0, next(starts), form.nbytes).view(form.dtype)
-            return values.as_strided(form.shape, form.stride)
+        def view(spec: TensorSpec) -> Tensor:
+            values = buffer.narrow(0, next(starts), spec.nbytes).view(spec.dtype)
+            return values.as_strided(spec.shape, spec.stride)
 
         return [[tuple(map(view, part)) for part in entry.parts] for entry in self.entries]
 

@@ -19,8 +19,9 @@ def check_shardable(model: nn.Module) -> None:
 
 
 def guard_methods(model: Any) -> None:
-    if hasattr(model, "save_pretrained"):
-        model.save_pretrained = functools.partial(refuse_whole, "save_pretrained")
+    for module in model.modules():
+        if hasattr(module, "save_pretrained"):
+            module.save_pretrained = functools.partial(refuse_whole, "save_pretrained")
     if hasattr(model, "generate"):  # A rank that has finished must go on serving its share.
         model.generate = functools.partial(type(model).generate, model, synced_gpus=True)
 

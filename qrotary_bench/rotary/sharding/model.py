@@ -1,7 +1,7 @@
 """A rotary model of which this rank owns a share. Every rank must make the same calls."""
 
 import contextlib
-import itertools
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -16,14 +16,14 @@ from qrotary_bench.rotary.equal_start import check_equal_settings
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.settings import RotationSettings
 from qrotary_bench.rotary.sharding import guards
-from qrotary_bench.rotary.sharding.blocks import ShardedBlock
-from qrotary_bench.rotary.sharding.bundle import Bundle, Entry, Form
-from qrotary_bench.rotary.sharding.lending import Lender
+from qrotary_bench.rotary.sharding.blocks import sharded_blocks
+from qrotary_bench.rotary.sharding.bundle import Bundle, Entry, TensorSpec
+from qrotary_bench.rotary.sharding.gathering import Gatherer
+from qrotary_bench.rotary.sharding.in_flight import InFlight
 from qrotary_bench.rotary.sharding.owners import Ownership, share_out
 from qrotary_bench.rotary.sharding.reducing import Reducer, add_moments
 from qrotary_bench.rotary.sharding.remote import RemoteWeight
 from qrotary_bench.rotary.sharding.serving import Server
-from qrotary_bench.rotary.sharding.window import Window
 from qrotary_bench.rotary.weights.masters import MasterStore, Source
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
@@ -43,12 +43,13 @@ class ShardedModel(RotaryModel):
     ) -> None:
         guards.check_shardable(model)
         self.ranks, self.owners = ranks, dict[RotaryWeight, int]()
-        self.server, self._forms = Server(ranks, self.owners), dict[RotaryWeight, Any]()
+        self.server, self._specs = Server(ranks, self.owners), dict[RotaryWeight, Any]()
         super().__init__(model, backends, settings, store)
         self.shard = [ranks.rank, ranks.count]
         mirrored = self._ownership.mirrored
-        self.lent = {w: rank for w, rank in self.owners.items() if w.parameter not in mirrored}
-        self.reducer = Reducer(ranks, self.lent, lambda: self._trained)
+        # Those that are gathered with their blocks, each with its owner.
+        self.spread = {w: rank for w, rank in self.owners.items() if w.parameter not in mirrored}
+        self.reducer = Reducer(ranks, self.spread, self._on_every_rank)
         check_equal_settings(self, ranks)
 
     def writer(self, parameter: nn.Parameter) -> int:
@@ -62,15 +63,21 @@ class ShardedModel(RotaryModel):
     ) -> None:
         super().install(active, calibration, source)
         guards.guard_methods(self.model)
-        self.model.register_load_state_dict_post_hook(lambda *_: self.loaded())
-        vars(self.model)["_server"] = self.server
+        self.model.register_load_state_dict_post_hook(self._after_loading)
+        self.server.attach(self.model)
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        self._gatherer.put_back()
+        return super().trained()
 
     def move(self, active: Sequence[int]) -> None:
+        self._gatherer.reset()
         wanted = self._parameters(active)
         moving = [weight for p, weight in self.weights.items() if weight.frozen == (p in wanted)]
         add_moments([weight for weight in moving if not weight.frozen], self.owners, self.ranks)
         super().move(active)
         self._announce(moving)
+        self._gatherer.watch(self._on_every_rank(wanted))
 
     def loaded(self) -> None:
         self._announce(list(self.owners))
@@ -83,22 +90,36 @@ class ShardedModel(RotaryModel):
         return torch.empty(bundle.nbytes, dtype=torch.uint8, device=device)
 
     def exchange(self, weights: Sequence[RotaryWeight]) -> dict[str, Any]:
-        """By name, the forms of each frozen weight's tensors, and its `survival`."""
+        """By name, the specs of each frozen weight's tensors, and its `survival`."""
         own = {
-            weight.name: ([list(map(Form.of, part)) for part in weight.packed], weight.survival)
+            weight.name: (
+                [list(map(TensorSpec.of, part)) for part in weight.packed],
+                weight.survival,
+            )
             for weight in weights
             if weight.is_here
         }
         return {name: told for each in self.ranks.gathered(own) for name, told in each.items()}
 
+    def _on_every_rank(self, among: Iterable[nn.Parameter] | None = None) -> list[nn.Parameter]:
+        """Of those, or else of all that train."""
+        among = self._trained.values() if among is None else among
+        return [p for p in among if self.weights.get(p) not in self.spread]
+
+    def _attempt(self, work: Callable[[], T]) -> T:
+        return self.ranks.together(work)
+
+    def _after_loading(self, model: nn.Module, incompatible: Any) -> None:
+        self.loaded()
+
     def _announce(self, weights: Sequence[RotaryWeight]) -> None:
         """Their owners have changed these. A plug-in's tensors may have other sizes each time."""
-        self._lender.reset()
+        self._gatherer.reset()
         told = self.exchange([weight for weight in weights if weight.frozen])
         for weight in weights:
             if weight.frozen:
-                self._forms[weight], weight.survival = told[weight.name]
-            if weight not in self.lent:
+                self._specs[weight], weight.survival = told[weight.name]
+            if weight not in self.spread:
                 self._mirror(weight)
 
     def _mirror(self, weight: RotaryWeight) -> None:
@@ -106,7 +127,7 @@ class ShardedModel(RotaryModel):
         if not weight.frozen:
             self.ranks.start_broadcasts({owner: weight.parameter.detach()})()
             return
-        bundle = Bundle([Entry(weight, owner, True, self._forms[weight])])
+        bundle = Bundle([Entry(weight, owner, True, self._specs[weight])])
         buffer = self.buffer_for(bundle)
         bundle.start_filling(buffer, self.ranks)()
         (weight.packed,) = bundle.views(buffer)
@@ -131,16 +152,11 @@ class ShardedModel(RotaryModel):
 
     def _mount(self) -> None:
         super()._mount()
-        named = [(b.name.rpartition(".")[0], b.module) for b in self.plan.blocks if b.module]
-        blocks = [(stack, ShardedBlock(module, self.lent, self._forms)) for stack, module in named]
-        blocks = [(stack, block) for stack, block in blocks if block.weights]
-        for (stack, block), (next_stack, following) in itertools.pairwise(blocks):
-            block.following = following if stack == next_stack else None
-        window = Window(self.ranks, self.buffer_for)
-        self._lender = Lender([block for _, block in blocks], window, self.reducer)
+        blocks = sharded_blocks(self.plan, self.spread, self._specs)
+        self._gatherer = Gatherer(blocks, InFlight(self.ranks, self.buffer_for), self.reducer)
 
     def _fill(self, source: Source) -> None:
-        super()._fill(source)
+        self._attempt(functools.partial(super()._fill, source))
         self.loaded()
 
     @contextlib.contextmanager
@@ -168,9 +184,3 @@ def rotary_model(
     if over is None or over.count == 1:
         return RotaryModel(model, backends, settings)
     return ShardedModel(model, backends, settings, over)
-
-
-def at_first_rank(model: nn.Module, work: Callable[[], T]) -> T | None:
-    """Do `work`, which reads the model's weights. If that is sharded, rank 0 alone does."""
-    server: Server | None = vars(model).get("_server")
-    return server.at_first_rank(work) if server else work()

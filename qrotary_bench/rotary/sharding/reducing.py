@@ -13,15 +13,18 @@ from qrotary_bench.rotary.weights.weight import RotaryWeight
 
 
 class Reducer:
-    """As under FSDP, each backward leaves the mean over the ranks. `owners` is of lent weights."""
+    """As under FSDP, each backward leaves the mean over the ranks.
+
+    `owners` has the matrices of the blocks, and `shared` gives whatever else trains.
+    """
 
     def __init__(
         self,
         ranks: Ranks,
         owners: Mapping[RotaryWeight, int],
-        trained: Callable[[], Mapping[str, nn.Parameter]],
+        shared: Callable[[], Sequence[nn.Parameter]],
     ) -> None:
-        self._ranks, self._owners, self._trained = ranks, owners, trained
+        self._ranks, self._owners, self._shared = ranks, owners, shared
         self._share, self._waits, self._used = 1 / ranks.count, False, set[RotaryWeight]()
 
     def sum_on_demand(self) -> None:
@@ -51,9 +54,7 @@ class Reducer:
 
     @torch.no_grad()
     def finish(self) -> None:
-        lent = {weight.parameter for weight in self._owners}
-        shared = [parameter for parameter in self._trained().values() if parameter not in lent]
-        gradients.add_across_ranks(shared, self._ranks, self._share)
+        gradients.add_across_ranks(self._shared(), self._ranks, self._share)
         active = [weight for weight in self._owners if weight.parameter.requires_grad]
         if not active:
             return

@@ -3,18 +3,20 @@
 So evaluating and exporting are the code of one process, and no rank holds the whole model.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from qrotary_bench.errors import FailedError, InputError, one_line
+from qrotary_bench.errors import InputError
 from qrotary_bench.machine.processes.ranks import LostRankError, Ranks
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
 T = TypeVar("T")
 
 _DONE = -1
+_ATTRIBUTE = "_shard_server"
 
 
 class Server:
@@ -23,25 +25,15 @@ class Server:
 
     def at_first_rank(self, work: Callable[[], T]) -> T | None:
         """Every rank calls it. `work` runs on rank 0, and if it fails they all raise."""
-        if self._ranks.rank:
-            weights = list(self._owners)
-            while (number := self._request(0)) != _DONE:
-                self._send(weights[number])
-            if failure := self._ranks.gathered(None)[0]:
-                raise FailedError(f"Rank 0 has failed ({failure})")
-            return None
-        self._is_open = True
-        try:
-            result = work()
-        except LostRankError:
-            raise
-        except Exception as error:
-            self._close(one_line(error))
-            raise
-        finally:
-            self._is_open = False
-        self._close(None)
-        return result
+        if self._ranks.rank == 0:
+            return self._ranks.together(functools.partial(self._asking, work))
+        weights = list(self._owners)
+        while (number := self._request(0)) != _DONE:
+            self._send(weights[number])
+        return self._ranks.together(lambda: None)
+
+    def attach(self, model: nn.Module) -> None:
+        vars(model)[_ATTRIBUTE] = self
 
     def fetch(self, weight: RotaryWeight) -> Tensor:
         """Its exact values, on the device."""
@@ -65,6 +57,21 @@ class Server:
         self._ranks.start_broadcasts({self._owners[weight]: values})()
         return values
 
-    def _close(self, failure: str | None) -> None:
+    def _asking(self, work: Callable[[], T]) -> T:
+        self._is_open = True
+        try:
+            result = work()
+        except Exception as error:
+            if not isinstance(error, LostRankError):
+                self._request(_DONE)
+            raise
+        finally:
+            self._is_open = False
         self._request(_DONE)
-        self._ranks.gathered(failure)
+        return result
+
+
+def at_first_rank(model: nn.Module, work: Callable[[], T]) -> T | None:
+    """Do `work`, which reads the model's weights. If that is sharded, rank 0 alone does."""
+    server: Server | None = vars(model).get(_ATTRIBUTE)
+    return server.at_first_rank(work) if server else work()

@@ -7,7 +7,7 @@ from torch import nn
 
 from qrotary_bench.rotary.plan.parameters import make_plan
 from qrotary_bench.rotary.settings import RotationSettings
-from qrotary_bench.rotary.sharding.bundle import Bundle, Entry, Form
+from qrotary_bench.rotary.sharding.bundle import Bundle, Entry, TensorSpec
 from qrotary_bench.rotary.sharding.owners import share_out
 
 DTYPES = [torch.uint8, torch.float8_e4m3fn, torch.bfloat16, torch.float32, torch.int64, torch.bool]
@@ -31,7 +31,7 @@ def test_no_rank_owns_more_than_an_even_share_and_one_matrix(widths, blocks, cou
 def test_a_bundle_keeps_any_tensors_apart_aligned_and_laid_out_as_they_were(kinds):
     tensors = [(9 * torch.rand(shape)).to(dtype) for dtype, shape in kinds]
     tensors = [tensor.transpose(0, -1) for tensor in tensors]
-    bundle = Bundle([Entry(None, 0, True, [list(map(Form.of, tensors))])])
+    bundle = Bundle([Entry(None, 0, True, [list(map(TensorSpec.of, tensors))])])
     ((views,),) = bundle.views(torch.empty(bundle.nbytes, dtype=torch.uint8))
     for view, tensor in zip(views, tensors, strict=True):
         view.copy_(tensor)

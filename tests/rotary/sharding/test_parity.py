@@ -13,6 +13,7 @@ CASES = [
     {"backend": "gptq-int8", "master": "none", "embeddings": "packed"},
     {"base": "gpt2", "embeddings": "rotate"},
     {"base": "experts"},
+    {"skip": "model.layers.3"},  # Its backward reaches no sharded block.
 ]
 
 

@@ -1,5 +1,6 @@
 """What is gathered when, and what a rank holds meanwhile. The checks run inside the ranks."""
 
+import copy
 import weakref
 
 import pytest
@@ -25,13 +26,13 @@ def watch_buffers():
     return gathered, lambda: [block for block, storage in gathered if storage() is not None]
 
 
-def two_blocks_are_in_flight(checkpointing, autocast):
+def two_blocks_are_in_flight(checkpointing, around):
     (gathered, held), seen = watch_buffers(), []
     model, rotation, _ = loaded(order="descending", checkpointing=checkpointing)
     rotation.advance(), rotation.advance()
     for number, block in enumerate(model.model.layers):
         block.mlp.register_forward_pre_hook(lambda *_, n=number: seen.append((n, settled(held))))
-    with torch.autocast("cpu", autocast, enabled=bool(autocast)):
+    with around():
         loss = qr.next_token_loss(model, mine(0))
     assert seen[-4:] == [(0, [0, 1]), (1, [1, 2]), (2, [2, 3]), (3, [3])] and not settled(held)
     gathered.clear()
@@ -103,9 +104,44 @@ def each_rank_resumes_from_its_own_states(options):
         second[1].load_state_dict(torch.load(f"states{1 - place()[0]}.pt")[1])
 
 
+def a_batch_that_fails_can_be_skipped():
+    """As after running out of memory, or Ctrl-C in a notebook."""
+
+    def fail(error):
+        raise error
+
+    ends = []
+    for failing in (True, False):
+        model, rotation, optimizer = loaded(active_blocks=2, order="ascending", interval=9)
+        layer = model.model.layers[1].mlp
+        if failing:
+            with layer.register_full_backward_hook(lambda *_: fail(MemoryError())):
+                loss = qr.next_token_loss(model, mine(9))
+            with pytest.raises(MemoryError):
+                loss.backward()
+            assert set(rotation.parameters()) <= set(model.parameters())
+            model.zero_grad()
+            hook = layer.register_forward_hook(lambda *_: fail(KeyboardInterrupt()))
+            with hook, pytest.raises(KeyboardInterrupt):
+                model(mine(9))
+            rotation.parameters()
+        steps(model, rotation, optimizer, range(2))
+        ends.append(model.state_dict())
+    torch.testing.assert_close(*ends, atol=0, rtol=0)
+
+
+def a_copy_follows_what_it_loads():
+    model, *rest = loaded(embeddings="rotate", order="ascending")
+    twin = copy.deepcopy(model)
+    steps(model, *rest, range(1))
+    twin.load_state_dict(model.state_dict())
+    assert torch.equal(twin(mine(0)).logits, model(mine(0)).logits)
+
+
 def test_gathers_and_shares():
-    calls = [(each_matrix_is_on_one_rank,), (two_blocks_are_in_flight, False, None)]
-    calls += [(two_blocks_are_in_flight, *case) for case in ((True, None), (False, torch.bfloat16))]
+    calls = [(each_matrix_is_on_one_rank,), (two_blocks_are_in_flight, True, torch.enable_grad)]
+    for around in (torch.enable_grad, torch.cpu.amp.autocast, torch.autograd.graph.save_on_cpu):
+        calls.append((two_blocks_are_in_flight, False, around))
     on_ranks(2, *calls)
 
 
@@ -113,6 +149,8 @@ def test_the_rest_of_a_users_loop():
     on_ranks(
         2,
         (an_overflow_on_one_rank_skips_the_step_on_all,),
+        (a_batch_that_fails_can_be_skipped,),
+        (a_copy_follows_what_it_loads,),
         (generation_may_end_sooner_on_one_rank,),
         (each_rank_resumes_from_its_own_states, {"adapter_rank": 2, "embeddings": "rotate"}),
         (each_rank_resumes_from_its_own_states, {"backend": "gptq-int4", "master": "none"}),

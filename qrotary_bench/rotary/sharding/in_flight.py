@@ -16,7 +16,7 @@ class _Arriving(NamedTuple):
     wait: Callable[[], None]
 
 
-class Window:
+class InFlight:
     """Every rank must ask for the same bundles in the same order."""
 
     def __init__(self, ranks: Ranks, allocate: Callable[[Bundle], Tensor]) -> None:
