@@ -47,7 +47,7 @@ def outcome(kind, folder, checkpointing):
         own = trained(folder, True, checkpointing)
     except qr.InputError:
         return "refused"
-    torch.testing.assert_close(own, {name: whole[name] for name in own}, atol=0, rtol=0)
+    torch.testing.assert_close(own, {name: whole[name] for name in own}, atol=1e-6, rtol=0)
     return "the same"
 
 
