@@ -66,8 +66,9 @@ def load_rotary(
     settings, backends = RotationSettings(**options), as_backend_map(backend)
     folder = model_folder(os.fspath(name_or_path), True, trust_remote_code, revision)
     weights = PretrainedWeights(folder, dtype, trust_remote_code)
-    any_gpu = shard and str(device) == "cuda"  # Or every rank would take the first.
-    model = weights.skeleton(local_device() if any_gpu else device or local_device())
+    if shard and str(device) == "cuda" and torch.cuda.is_available():
+        device = None  # Or every rank would take the first GPU.
+    model = weights.skeleton(device or local_device())
     if not Path(name_or_path).expanduser().exists():
         model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     for option in ("blocks", "train"):  # These may ask for a vision tower, to train on images.

@@ -74,3 +74,9 @@ def test_one_process_is_told_that_it_does_not_shard():
     with pytest.warns(UserWarning, match="does nothing in one process"):
         model, rotation = qr.load_rotary("base", shard=True, device="cpu")
     assert rotation.unwrap() is model
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_gpu_that_is_asked_for_is_not_replaced_by_the_cpu():
+    with pytest.raises((AssertionError, RuntimeError), match=r"CUDA|NVIDIA"):
+        qr.load_rotary("base", shard=True, device="cuda")
