@@ -2,6 +2,7 @@
 
 import gc
 import json
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from qrotary_bench.machine.processes.joining import join
 from qrotary_bench.memory.allocations import AllocationLog, leaves, storage_bytes
 from qrotary_bench.memory.peak import full_batches
-from qrotary_bench.training.defaults import placed
+from qrotary_bench.models.choice import ModelChoice
+from qrotary_bench.models.skeleton import build_skeleton
+from qrotary_bench.rotary.plan.discovery import find_blocks
+from qrotary_bench.training.defaults import placed, with_rotation
 from qrotary_bench.training.inputs import prepare
 from qrotary_bench.training.methods.registry import MethodSpec
 from qrotary_bench.training.optimizers import UpdateSettings
@@ -94,22 +98,40 @@ def whole_pass(backend, **options):
         }
 
 
-def fsdp2_step(model):
-    """As torch's tutorial sets it up: each block and then the root, all of it sent in bf16."""
+def fsdp2_step(model, trains=None):
+    """As torch's tutorial sets it up: each block and then the root, all of it sent in bf16.
+
+    It trains every weight, unless `trains` is `lora` or the indices of some blocks. Then what lies
+    outside the blocks is frozen and whole on each rank, as ours is.
+    """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from qrotary_bench.rotary.plan.discovery import find_blocks
-
-    config, mesh = (
-        AutoConfig.from_pretrained(model),
-        init_device_mesh("cpu", (dist.get_world_size(),)),
-    )
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    config, policy = AutoConfig.from_pretrained(model), MixedPrecisionPolicy(torch.bfloat16)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    for module in (*find_blocks(model).values(), model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    blocks = list(find_blocks(model).values())
+    outside = {*model.parameters()} - {p for block in blocks for p in block.parameters()}
+    if trains == "lora":
+        import peft
+
+        peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), model)
+    elif trains:
+        model.requires_grad_(False)
+        for index in trains:
+            blocks[index].requires_grad_(True)
+    for block in blocks:
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh, mp_policy=policy, ignored_params=outside if trains else None)
     ids = torch.arange(1, 5).view(1, 4)
     with Collectives() as collectives:
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
     return collectives.sent
+
+
+def fsdp2_rotating(model):
+    """The mean over the active sets of a default pass, were FSDP2 set up anew for each."""
+    config = ModelChoice.find(model, False, weights=False).config
+    _, schedule = with_rotation(RunSettings(), build_skeleton(config))
+    return statistics.fmean(fsdp2_step(model, each.active) for each in schedule.positions())

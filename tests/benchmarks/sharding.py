@@ -13,7 +13,7 @@ import pandas as pd
 import qrotary_bench as qr
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from shard_meters import fsdp2_step, measured, whole_pass
+from shard_meters import fsdp2_rotating, fsdp2_step, measured, whole_pass
 
 RANKS = 4
 MODELS = ["HuggingFaceTB/SmolLM2-135M"]
@@ -26,7 +26,12 @@ CASES = {
 
 def rows(model):
     (fsdp2, *_), shape = measured(RANKS, fsdp2_step, model), {"batch_size": 1, "seq_len": 64}
+    rotating, lora = (
+        measured(RANKS, fsdp2_rotating, model),
+        measured(RANKS, fsdp2_step, model, "lora"),
+    )
     for name, case in CASES.items():
+        alike = (lora if "adapter_rank" in case else rotating)[0]
         options = {**case, **shape, "model": model}
         each = pd.DataFrame(measured(RANKS, _whole_pass, options))
         backend = options.pop("backend")
@@ -43,6 +48,8 @@ def rows(model):
             "estimated sent MiB": guess.sent_bytes_per_step / 2**20,
             "FSDP2 MiB": fsdp2 / 2**20,
             "of FSDP2": each["sent"].mean() / fsdp2,
+            "FSDP2 training the same, MiB": alike / 2**20,
+            "of that": each["sent"].mean() / alike,
         }
 
 
