@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from qrotary_bench.kernels.gpu.amax import raise_to_amax
-from qrotary_bench.kernels.gpu.launch import Kernel, programs, row_block, tile_rows
-from qrotary_bench.kernels.gpu.rounding import float_codes, fp8_scale, reciprocal
+from qrotary_bench.kernels.gpu.launch import Kernel, converts_fp8, programs, row_block, tile_rows
+from qrotary_bench.kernels.gpu.rounding import float_codes, fp8_scale, power_reciprocal, reciprocal
 from qrotary_bench.kernels.gpu.rows import WIDEST_BLOCK, read_block, row_amax
 from qrotary_bench.kernels.gpu.values import DTYPES, as_float, magnitude, span
 
@@ -68,6 +68,7 @@ def cast_fp8(
         RULE=rule,
         LARGEST=torch.finfo(fp8).max,
         MANTISSA=_MANTISSA_BITS[fp8],
+        HARDWARE=converts_fp8(x.device),
         DTYPE=DTYPES[dtype],
         COLUMNS=columns,
         WIDTH=codes.shape[1],
@@ -93,6 +94,7 @@ def _cast(
     RULE: tl.constexpr,
     LARGEST: tl.constexpr,
     MANTISSA: tl.constexpr,
+    HARDWARE: tl.constexpr,
     DTYPE: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -115,15 +117,16 @@ def _cast(
     if history is not None and tl.program_id(0) == 0:
         seen = tl.maximum(magnitude(tl.load(history)), magnitude(tl.load(largest)))
         tl.store(history, as_float(seen))
+    inverse = power_reciprocal(scale) if RULE != "exact" and delayed is None else reciprocal(scale)
     # NaN where the values were not finite. Saturating would hide that from a GradScaler.
-    tl.store(inverses + row, reciprocal(scale) + (amax - amax), writes)
+    tl.store(inverses + row, inverse + (amax - amax), writes)
 
     column = tl.arange(0, BLOCK)[None, :]
-    _write(codes + row * WIDTH + column, head * scale, real & (column < WIDTH), LARGEST, MANTISSA)
+    out = codes + row * WIDTH + column
+    _write(out, head * scale, real & (column < WIDTH), LARGEST, MANTISSA, HARDWARE)
     for first in range(BLOCK, WIDTH, BLOCK):
         values = read_block(starts, real, factors, first, COLUMNS, BLOCK, DTYPE) * scale
-        inside = real & (first + column < WIDTH)
-        _write(codes + row * WIDTH + first + column, values, inside, LARGEST, MANTISSA)
+        _write(out + first, values, real & (first + column < WIDTH), LARGEST, MANTISSA, HARDWARE)
 
 
 @triton.jit
@@ -133,5 +136,6 @@ def _write(
     mask: tl.tensor,
     LARGEST: tl.constexpr,
     MANTISSA: tl.constexpr,
+    HARDWARE: tl.constexpr,
 ) -> None:
-    tl.store(pointers, float_codes(values, LARGEST, MANTISSA, 8).to(tl.uint8), mask)
+    tl.store(pointers, float_codes(values, LARGEST, MANTISSA, 8, HARDWARE).to(tl.uint8), mask)

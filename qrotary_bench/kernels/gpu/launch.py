@@ -1,5 +1,6 @@
 """How every Triton kernel is defined and launched."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -47,6 +48,20 @@ class Kernel:
             return
         with torch.cuda.device(args[0].device.index):
             compilations.KERNELS.add(self.function[grid](*args, **constants, **options))
+
+
+def converts_fp8(device: torch.device) -> bool:
+    """Whether Triton's own cast from fp32 to FP8 rounds correctly there.
+
+    At compute capability 8.9 it truncates to fp16 first, which turns a near tie into a tie.
+    """
+    return capability(device) >= (9, 0)
+
+
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """The compute capability that kernels are compiled for. The interpreter and ROCm have none."""
+    return (0, 0) if INTERPRETED or torch.version.hip else torch.cuda.get_device_capability(device)
 
 
 def power_of_two(size: int) -> int:

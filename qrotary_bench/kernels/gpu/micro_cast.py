@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qrotary_bench.kernels.gpu.amax import raise_to_amax
 from qrotary_bench.kernels.gpu.decode import decode
-from qrotary_bench.kernels.gpu.launch import Kernel, programs, tile_rows
+from qrotary_bench.kernels.gpu.launch import Kernel, converts_fp8, programs, tile_rows
 from qrotary_bench.kernels.gpu.micro_scale import block_scale, tensor_scale
 from qrotary_bench.kernels.gpu.rounding import float_codes
 from qrotary_bench.kernels.gpu.values import DTYPES, load, magnitude, span, store
@@ -69,6 +69,7 @@ def _launch(
         MANTISSA=micro.mantissa,
         LARGEST=micro.largest,
         TOP=micro.top_exponent,
+        HARDWARE=micro.bits == 8 and converts_fp8(x.device),
         DTYPE=DTYPES[dtype],
         STRIDE=rows if down else 0,
         COLUMNS=columns,
@@ -92,6 +93,7 @@ def _cast(
     MANTISSA: tl.constexpr,
     LARGEST: tl.constexpr,
     TOP: tl.constexpr,
+    HARDWARE: tl.constexpr,
     DTYPE: tl.constexpr,
     STRIDE: tl.constexpr,  # Unless it is 0, `x` is read as its transpose, which has this many rows.
     COLUMNS: tl.constexpr,
@@ -115,7 +117,7 @@ def _cast(
             tl.store(overall + index, unit, index == 0)
     amax = tl.max(magnitude(values), 1, keep_dims=True)
     byte, inverse, scale = block_scale(amax, unit, RULE, LARGEST, TOP)
-    codes = float_codes(values * inverse, LARGEST, MANTISSA, BITS)
+    codes = float_codes(values * inverse, LARGEST, MANTISSA, BITS, HARDWARE)
     if scales is None:
         values = tl.load(table + codes) * scale
         if overall is not None:

@@ -24,9 +24,29 @@ def fp8_scale(
 
 @triton.jit
 def float_codes(
+    values: tl.tensor,
+    LARGEST: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    BITS: tl.constexpr,
+    HARDWARE: tl.constexpr = False,
+) -> tl.tensor:
+    """To nearest, ties to even, saturating. `HARDWARE` takes the GPU's conversion, for 8 bits.
+
+    That conversion keeps a NaN, and the integer arithmetic saturates it. No product shows the
+    difference, because callers make the scale NaN as well.
+    """
+    if HARDWARE:
+        fp8 = values.to(tl.float8e4nv if MANTISSA == 3 else tl.float8e5)
+        codes = fp8.to(tl.uint8, bitcast=True)
+    else:
+        codes = _integer_codes(values, LARGEST, MANTISSA, BITS)
+    return codes
+
+
+@triton.jit
+def _integer_codes(
     values: tl.tensor, LARGEST: tl.constexpr, MANTISSA: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """To nearest, ties to even, saturating. A NaN saturates too: it travels in the scale."""
     smallest_normal: tl.constexpr = (129 - (1 << (BITS - 2 - MANTISSA))) << 23
     size = tl.minimum(magnitude(values), magnitude(tl.full((1, 1), LARGEST, tl.float32)))
     power = tl.maximum(size & INFINITY, smallest_normal)
@@ -47,3 +67,9 @@ def int8_codes(values: tl.tensor) -> tl.tensor:
 def reciprocal(values: tl.tensor) -> tl.tensor:
     """Correctly rounded, which `/` on a GPU is not."""
     return tl.div_rn(tl.full(values.shape, 1.0, tl.float32), values)
+
+
+@triton.jit
+def power_reciprocal(powers: tl.tensor) -> tl.tensor:
+    """Of normal powers of two, with no division. That of 2^127 is the one subnormal result."""
+    return as_float(tl.maximum((254 << 23) - powers.to(tl.int32, bitcast=True), 1 << 22))

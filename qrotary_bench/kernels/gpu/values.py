@@ -1,7 +1,7 @@
 """Loading, storing and indexing inside kernels.
 
-Kernels compute in fp32, and touch bf16 and FP8 only as bits. So the interpreter, whose own casts
-round wrongly, gives what a GPU gives, and FP8 needs no instruction that a GPU may lack.
+Kernels compute in fp32. The interpreter's own casts to bf16 and FP8 round wrongly, so under it they
+touch both only as bits, and give what a GPU gives.
 """
 
 import torch

@@ -1,12 +1,15 @@
-"""Compiles what the `triton` engine launches, with no GPU. Usage: compile_for_gpus.py CAPABILITY...
+"""Compiles what the `triton` engine launches, with no GPU.
 
-Prints a line of JSON for each kernel. Run it without TRITON_INTERPRET.
+Usage: compile_for_gpus.py [--fp8-casts] CAPABILITY...
+
+Prints a line of JSON for each kernel. With --fp8-casts it compiles only the FP8 casts of a training
+step, and counts their machine instructions. Run it without TRITON_INTERPRET.
 """
 
+import argparse
 import json
 import re
 import subprocess
-import sys
 import tempfile
 
 import torch
@@ -22,9 +25,9 @@ from qrotary_bench.kernels.gpu import (
     fp8_cast,
     int8_cast,
     int8_rescale,
+    launch,
     micro_cast,
 )
-from qrotary_bench.kernels.gpu.launch import Kernel
 from qrotary_bench.kernels.gpu.transpose import transposed
 from qrotary_bench.kernels.micro.layout import Micro, tables
 from qrotary_bench.kernels.micro.recast import Recast
@@ -86,13 +89,33 @@ def launch_all():
     micro_cast.recast_operand(recast(mxfp8, None))
 
 
+def launch_fp8_casts():
+    """At Llama's widths: `fp8-rowwise` forward and backward, and a gradient with one scale."""
+    for columns in (2048, 4096, 5632, 14336):
+        x, grad = empty(8192, columns), empty(8192, columns, dtype=BF16)
+        fp8_cast.cast_fp8(x, BF16, E4M3, "power", True)
+        fp8_cast.cast_fp8(grad, BF16, E4M3, "power", True, empty(columns))
+        fp8_cast.cast_fp8(grad, BF16, E5M2, "exact", False)
+
+
 def recast(micro, overall):
     codes, (table, scale_table) = empty(99, dtype=torch.uint8), tables(micro, torch.device("meta"))
     coded = Coded(codes, table, codes, (11008, 4096), micro.block)
     return Recast(coded._replace(scale_table=scale_table, tensor_scale=overall), micro)
 
 
-def compile_launch(capability, function, args, constants, options):
+def instructions_per_value(cubin, constants, threads):
+    """Of the kernel's body, which at these widths has no loop.
+
+    The subroutine after it is left out: a division enters it only for an extreme amax, such as 0.
+    """
+    listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
+    body = re.split(r"(?m)^\$__internal\S*slowpath:", listing)[0]
+    count = len(re.findall(r"(?m)^\s+/\*[0-9a-f]{4,}\*/\s+(?!NOP)\S", body))
+    return count * threads / (constants["ROWS"] * constants["COLUMNS"])
+
+
+def compile_launch(capability, function, args, constants, options, counting):
     """Specialized as Triton does at a launch: on None, and on pointers aligned to 16 bytes."""
     given = dict(zip(function.arg_names, args, strict=False))
     constants = {**constants, **{name: None for name, value in given.items() if value is None}}
@@ -111,33 +134,44 @@ def compile_launch(capability, function, args, constants, options):
     }
     source = ASTSource(function, signature, constants, aligned)
     kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    threads, ptx = 32 * options["num_warps"], kernel.asm["ptx"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+        per_value = instructions_per_value(file.name, constants, threads) if counting else None
     found = {key: int(value) for key, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
     return {
         "kernel": f"{function.fn.__module__}.{function.fn.__name__}",
         "columns": constants["COLUMNS"],
         "wide": constants["WIDE"],
         "registers": found["REG"],
-        "threads": 32 * options["num_warps"],
+        "threads": threads,
         "spilled": found["STACK"] + found["LOCAL"],
         "shared": kernel.metadata.shared,
-        "vector_stores": bool(re.search(r"st\.global\S*\.v[248]\.", kernel.asm["ptx"])),
+        "vector_stores": bool(re.search(r"st\.global\S*\.v[248]\.", ptx)),
+        "fp8_conversions": sorted(set(re.findall(r"cvt\S*\.e[45]m[23]x2\S*", ptx))),
+        "instructions_per_value": per_value,
     }
 
 
-def main(*capabilities):
-    def launch(kernel, grid, *rest):
-        for capability in capabilities:
-            build = compile_launch(capability, kernel.function, *rest)
-            print(json.dumps({**build, "capability": capability, "grid": grid}))
+def compile_for(capability, only_fp8_casts):
+    def compile_instead(kernel, grid, *rest):
+        if only_fp8_casts and kernel.function.fn.__module__ != fp8_cast.__name__:
+            return
+        build = compile_launch(capability, kernel.function, *rest, counting=only_fp8_casts)
+        print(json.dumps({**build, "capability": capability, "grid": grid}))
 
-    Kernel.launch = launch
-    launch_all()
+    launch.Kernel.launch = compile_instead
+    launch.capability = lambda device: divmod(capability, 10)
+    (launch_fp8_casts if only_fp8_casts else launch_all)()
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--fp8-casts", action="store_true")
+    parser.add_argument("capabilities", nargs="+", type=int)
+    asked = parser.parse_args()
+    for each in asked.capabilities:
+        compile_for(each, asked.fp8_casts)

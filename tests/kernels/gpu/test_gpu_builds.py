@@ -22,16 +22,17 @@ def defined_kernels():
             yield f"qrotary_bench.kernels.gpu.{path.stem}.{name}"
 
 
-def test_every_kernel_compiles_with_no_spill_and_within_shared_memory():
+def compiled(*arguments):
     pytest.importorskip("triton", "3.6")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [
-        sys.executable,
-        Path(__file__).with_name("compile_for_gpus.py"),
-        *map(str, SHARED_KIB),
-    ]
+    script = Path(__file__).with_name("compile_for_gpus.py")
+    command = [sys.executable, script, *map(str, arguments)]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
-    builds = [json.loads(line) for line in lines]
+    return [json.loads(line) for line in lines]
+
+
+def test_every_kernel_compiles_with_no_spill_and_within_shared_memory():
+    builds = compiled(*SHARED_KIB)
     assert {(build["kernel"], build["capability"]) for build in builds} == set(
         itertools.product(defined_kernels(), SHARED_KIB)
     )
@@ -44,3 +45,17 @@ def test_every_kernel_compiles_with_no_spill_and_within_shared_memory():
             assert build["vector_stores"], build
     wide = {build["kernel"] for build in builds if build["wide"]}
     assert set(defined_kernels()) - wide == {"qrotary_bench.kernels.gpu.amax._rank"}
+    converting = {
+        (b["kernel"].split(".")[-2], b["capability"]) for b in builds if b["fp8_conversions"]
+    }
+    assert converting == set(itertools.product(("fp8_cast", "micro_cast"), (90, 100)))
+
+
+def test_an_fp8_cast_takes_at_most_14_instructions_a_value_on_hopper():
+    """To keep up with its memory, an H200 can issue about 23, and half of them on integers."""
+    builds = compiled("--fp8-casts", 90)
+    assert [build["columns"] for build in builds] == sorted([2048, 4096, 5632, 14336] * 3)
+    for build, fp8 in zip(builds, itertools.cycle(["e4m3", "e4m3", "e5m2"])):
+        assert 2 < build["instructions_per_value"] <= 14, build
+        # To nearest even, saturating, and straight from fp32.
+        assert build["fp8_conversions"] == [f"cvt.rn.satfinite.{fp8}x2.f32"], build

@@ -154,9 +154,57 @@ def test_every_fp16_value_rounds_and_saturates_as_in_torch(fp8):
     assert torch.equal(codes, encode(x, one, fp8).view(torch.uint8))
 
 
+def near_every_tie():
+    """Each finite bf16 value and its two neighbours in fp32. FP8's values and ties are in bf16."""
+    bits = torch.arange(-(2**15), 2**15, dtype=torch.int32, device=DEVICE) << 16
+    x = torch.stack([bits - 1, bits, bits + 1], dim=1).view(FP32)
+    return x.nan_to_num(0.0, 0.0, 0.0).view(-1, 768)
+
+
+def unscaled_cast(x, fp8):
+    one = torch.ones((), device=DEVICE)
+    window = fp8_cast.Window(None, one, one.int(), 0)
+    return fp8_cast.cast_fp8(x, FP32, fp8, "exact", False, window=window)
+
+
+@pytest.mark.parametrize("fp8", [E4M3, E5M2])
+def test_fp32_values_beside_a_tie_are_rounded_once(fp8):
+    x, largest = near_every_tie(), torch.finfo(fp8).max
+    expected = x.cpu().clamp(-largest, largest).to(fp8).view(torch.uint8)
+    assert torch.equal(unscaled_cast(x, fp8)[0].cpu(), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("fp8", [E4M3, E5M2])
+def test_the_hardwares_conversion_agrees_with_the_integer_path(fp8, monkeypatch):
+    if not launch.converts_fp8(DEVICE):
+        pytest.skip("needs compute capability 9.0")
+    ties, wide, faulty = near_every_tie(), gaussian(3, 2**14 + 77), gaussian(5, 133)
+    faulty[2, 7], faulty[3, 7], faulty[4, 7] = math.inf, -math.inf, math.nan
+    factors, mxfp8 = torch.rand(2**14 + 77, device=DEVICE), build_backend("mxfp8").micro
+
+    def results():
+        codes, inverses = fp8_cast.cast_fp8(faulty, FP32, fp8, "power", True)
+        assert inverses.isnan().tolist() == [False, False, True, True, True]
+        codes[4, 7] = 0  # A NaN's own byte differs, under a scale that is NaN on both paths.
+        return [
+            codes,
+            inverses,
+            *unscaled_cast(ties, fp8),
+            *fp8_cast.cast_fp8(wide, BF16, fp8, "power", True, factors),
+            *fp8_cast.cast_fp8(wide, FP16, fp8, "log2", False),
+            micro_cast.cast_operand(mxfp8, ties, FP32)[0],
+            micro_cast.rounded(mxfp8, faulty),
+        ]
+
+    hardware = results()
+    monkeypatch.setattr(launch, "capability", lambda device: (8, 9))
+    torch.testing.assert_close(hardware, results(), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("name", RULES)
 def test_scales_agree_at_their_boundaries_and_extremes(name):
-    edges = torch.tensor([448, 3.5, 449, 1, 1e-30, 1e30, 0, math.inf, math.nan])
+    edges = torch.tensor([448, 3.5, 449, 1, 1e-30, 1e30, 0, math.inf, math.nan, 2e-36, 1e-37, 3e38])
     amaxes = torch.cat([edges, *(torch.nextafter(edges[:2], edges[i]) for i in (5, 6))])
     x, rounding = amaxes.unsqueeze(1).to(DEVICE), build_backend(name).rounding
     inverses = fp8_cast.cast_fp8(x, FP32, E4M3, RULES[name], True)[1]
