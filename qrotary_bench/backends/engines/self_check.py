@@ -3,18 +3,21 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qrotary_bench.backends.engines.base import Engine, Matrix
+from qrotary_bench.backends.packed import Shape
+from qrotary_bench.backends.rounding import Int8Rounding
 from qrotary_bench.kernels.trial import trial_problem
 
 # In sixteens, as models are, but with a partial block each way.
 _TOKENS, _SHAPE = 37, (272, 528)
 # A format's own error is several times this, so a wrong scale or rounding shows.
-_TOLERANCE = {torch.bfloat16: 1e-2, torch.float32: 3e-3}
+_TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 3e-3, torch.float32: 3e-3}
 
 
 class SelfChecked(Engine):
@@ -46,21 +49,63 @@ def disagreement(engine: Engine, backend: Any, device: torch.device) -> str | No
 
 
 def _compare(engine: Engine, backend: Any, device: torch.device) -> list[tuple[float, float]]:
-    reference, generator = dataclasses.replace(backend, engine="emulated"), torch.Generator()
+    trial = _Trial(engine, backend, device)
+    weight, errors = trial.weight(_SHAPE), []
+    for dtype in _TOLERANCE:
+        errors.append(trial.forward(weight, trial.gaussian(_TOKENS, _SHAPE[1]), dtype))
+        errors.append(trial.backward(weight, trial.gaussian(_TOKENS, _SHAPE[0]), dtype))
+    return errors + _compare_wide_rows(engine, backend, device) if engine.makes_casts else errors
 
-    def gaussian(*shape: int) -> Tensor:
-        values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-        return values.to(device)
 
-    packed, errors = reference.pack_calibrated(gaussian(*_SHAPE) * 0.02, None), []
-    for dtype, tolerance in _TOLERANCE.items():
-        x, grad = gaussian(_TOKENS, _SHAPE[1]), gaussian(_TOKENS, _SHAPE[0]).to(dtype)
-        bias, results = gaussian(_SHAPE[0]).to(dtype) * 0.1, []
-        for runner in (engine, reference.runner(device)):
-            weight = Matrix(backend, packed, _SHAPE, backend.new_scaling())
-            cast = runner.cast(backend, x, dtype, weight.input_window)
-            results.append((runner.linear(cast, weight, bias), runner.input_grad(grad, weight)))
-        for ours, exact in zip(*results, strict=True):
-            error = (ours.float() - exact.float()).norm() / exact.float().norm()
-            errors.append((error.item(), tolerance))
-    return errors
+def _compare_wide_rows(
+    engine: Engine, backend: Any, device: torch.device
+) -> list[tuple[float, float]]:
+    """A cast kernel takes further loops for the columns that its first block cannot hold."""
+    from qrotary_bench.kernels.gpu.rows import WIDEST_BLOCK
+
+    if isinstance(backend.rounding, Int8Rounding):
+        # The outliers would be taken from those columns, and so bypass the loops.
+        backend = dataclasses.replace(backend, outliers=0)
+    trial, width = _Trial(engine, backend, device), WIDEST_BLOCK + _SHAPE[0]
+    rows = trial.gaussian(3, width)
+    rows[:, WIDEST_BLOCK:] *= 16  # They then set the scale, and make up most of each sum.
+    return [
+        trial.forward(trial.weight((16, width)), rows, torch.bfloat16),
+        trial.backward(trial.weight((width, 16)), rows, torch.bfloat16),
+    ]
+
+
+class _Trial:
+    """An engine beside `emulated`. Each direction gives its relative error and the tolerance."""
+
+    def __init__(self, engine: Engine, backend: Any, device: torch.device) -> None:
+        self.backend, self.device, self.generator = backend, device, torch.Generator()
+        self.reference = dataclasses.replace(backend, engine="emulated")
+        self.runners = engine, self.reference.runner(device)
+
+    def gaussian(self, *shape: int) -> Tensor:
+        values = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
+        return values.to(self.device)
+
+    def weight(self, shape: Shape) -> Matrix:
+        packed = self.reference.pack_calibrated(self.gaussian(*shape) * 0.02, None)
+        return Matrix(self.backend, packed, shape)
+
+    def forward(self, weight: Matrix, x: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+        bias = self.gaussian(weight.shape[0]).to(dtype) * 0.1
+
+        def product(runner: Engine, own: Matrix) -> Tensor:
+            return runner.linear(runner.cast(self.backend, x, dtype, own.input_window), own, bias)
+
+        return self._error(product, weight), _TOLERANCE[dtype]
+
+    def backward(self, weight: Matrix, grad: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+        error = self._error(lambda runner, own: runner.input_grad(grad.to(dtype), own), weight)
+        return error, _TOLERANCE[dtype]
+
+    def _error(self, product: Callable[[Engine, Matrix], Tensor], weight: Matrix) -> float:
+        ours, exact = (
+            product(runner, weight._replace(scaling=self.backend.new_scaling())).float()
+            for runner in self.runners
+        )
+        return ((ours - exact).norm() / exact.norm()).item()

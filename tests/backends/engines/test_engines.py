@@ -132,6 +132,36 @@ def test_auto_passes_every_engine_whose_gemm_fails(name, gemm, module, monkeypat
     assert all(f"fell back from the {engine} engine" in note for engine in ("triton", gemm))
 
 
+def in_fp16(constants, args):
+    return str(constants.get("DTYPE")) == "fp16"
+
+
+def in_a_wide_input(constants, args):
+    return constants.get("COLUMNS", 0) > 2**14 and args[0].dtype == torch.float32
+
+
+def in_a_wide_gradient(constants, args):
+    return constants.get("COLUMNS", 0) > 2**14 and args[0].dtype == torch.bfloat16
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("faulty", [in_fp16, in_a_wide_input, in_a_wide_gradient])
+@pytest.mark.parametrize("name", ["fp8-rowwise", "int8"])
+def test_a_cast_that_is_wrong_only_in_fp16_or_in_wide_rows_is_found(name, faulty, monkeypatch):
+    from qrotary_bench.kernels.gpu.launch import Kernel
+
+    def launch(kernel, grid, args, constants, options):
+        stock(kernel, grid, args, constants, options)
+        if "codes" in kernel.function.arg_names and faulty(constants, args):
+            args[kernel.function.arg_names.index("codes")][:, -16:] = 0
+
+    stock = Kernel.launch
+    monkeypatch.setattr(Kernel, "launch", launch)
+    backend = build_backend(name)
+    assert backend.engine_on(CPU) != "triton"
+    assert "differed from emulated" in backend.caveat(CPU)
+
+
 @pytest.mark.usefixtures("as_on_a_gpu")
 def test_auto_falls_back_without_triton_or_beyond_its_limits(monkeypatch):
     assert "at most 64 outliers" in build_backend("int8:outliers=65").caveat(CPU)
