@@ -165,6 +165,7 @@ def test_operands_are_what_cudas_gemm_takes(engine, name, shape, dtype, monkeypa
     layer, stock = frozen_layer(backend_or_skip(name, engine), inputs, outputs)
     monkeypatch.setattr(torch, "_scaled_mm", strict)
     monkeypatch.setattr("qrotary_bench.machine.compat.HAS_CPU_ROW_SCALES", True)
+    monkeypatch.setattr("qrotary_bench.backends.fp8.gemm._passes_trial", lambda *args: False)
     x = torch.randn(count, inputs, dtype=dtype, requires_grad=True)
     out = layer(x)
     out.sum().backward()
