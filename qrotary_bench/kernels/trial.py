@@ -1,6 +1,7 @@
 """Whether our Triton kernels can run on a device, and whether a kernel comes out right there."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -32,10 +33,17 @@ def triton_problem(device: torch.device, capability: tuple[int, int], named: boo
     return None if named else "TRITON_INTERPRET is set. Unset it, or name the engine."
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Outside the caller's dispatch modes, autocast and autograd."""
+    with _disable_current_modes(), compat.without_autocast(), torch.no_grad():
+        yield
+
+
 def trial_problem(trial: Callable[[], list[tuple[float, float]]], reference: str) -> str | None:
     """`trial` returns errors with their tolerances. It may be called in the middle of anything."""
     try:
-        with _disable_current_modes(), compat.without_autocast(), torch.no_grad():
+        with unobserved():
             errors = trial()
     except Exception as error:
         if out_of_memory(error):  # That says nothing about the kernels.

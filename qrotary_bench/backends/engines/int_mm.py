@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qrotary_bench.backends.engines.base import UNFUSED
 from qrotary_bench.backends.engines.emulated import EmulatedInt8
-from qrotary_bench.backends.engines.self_check import SelfChecked
+from qrotary_bench.backends.engines.self_check import SelfChecked, slow_int8_note
 from qrotary_bench.backends.padding import padded
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.requirements import gpu_problem
@@ -26,7 +26,7 @@ class IntMm(SelfChecked, EmulatedInt8):
         return ("int8",) * 2
 
     def caveat(self, backend: Any, device: torch.device) -> str | None:
-        return UNFUSED
+        return " ".join(filter(None, [UNFUSED, slow_int8_note(device)]))
 
     def multiply(self, levels: Tensor, codes: Tensor) -> Tensor:
         """CUDA wants more than 16 rows, the other sizes in eights, and `codes` column-major."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,20 @@ from torch import Tensor
 from qrotary_bench.backends.engines.base import Engine, Matrix
 from qrotary_bench.backends.packed import Shape
 from qrotary_bench.backends.rounding import Int8Rounding
-from qrotary_bench.kernels.trial import trial_problem
+from qrotary_bench.kernels.trial import trial_problem, unobserved
+from qrotary_bench.machine.clock import timed
+from qrotary_bench.machine.requirements import gpu_problem
 
 # In sixteens, as models are, but with a partial block each way.
 _TOKENS, _SHAPE = 37, (272, 528)
 # A format's own error is several times this, so a wrong scale or rounding shows.
 _TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 3e-3, torch.float32: 3e-3}
+# Products of this size outlast their launch on the fastest GPUs, and take about 100 MB.
+_TIMED_SIDE = 4096
+_SLOW_INT8 = (
+    "On this GPU torch's int8 product takes over twice as long as its bf16 product. For speed, "
+    "use an FP8 or weight-only backend."
+)
 
 
 class SelfChecked(Engine):
@@ -32,7 +41,10 @@ class SelfChecked(Engine):
         return self.obstacle(backend, device) is None
 
     def problem(self, backend: Any, device: torch.device) -> str | None:
-        return self.obstacle(backend, device) or disagreement(self, backend, device)
+        problem = self.obstacle(backend, device) or disagreement(self, backend, device)
+        if problem is None and "int8" in self.units(backend):
+            slow_int8_note(device)  # It warns now, before any training.
+        return problem
 
     def fallback_note(self, backend: Any, device: torch.device) -> str | None:
         if not self.is_expected(backend, device):
@@ -46,6 +58,29 @@ class SelfChecked(Engine):
 def disagreement(engine: Engine, backend: Any, device: torch.device) -> str | None:
     """Why `engine` cannot be trusted with that format on `device`. It is asked once."""
     return trial_problem(functools.partial(_compare, engine, backend, device), "emulated")
+
+
+@functools.cache
+def slow_int8_note(device: torch.device) -> str | None:
+    """Time `torch._int_mm` on a GPU, once, and warn if it is far slower than bf16.
+
+    No engine is passed over for it. Ranks and workers could then choose differently, and the one
+    that is left, `emulated`, multiplies in fp32.
+    """
+    if gpu_problem(device):
+        return None
+
+    def seconds(product: Callable[[Tensor, Tensor], Tensor], dtype: torch.dtype) -> float:
+        x = torch.ones(_TIMED_SIDE, _TIMED_SIDE, dtype=dtype, device=device)
+        # The best of several, as the first loads a kernel and another process may share the GPU.
+        return min(timed(device, lambda: product(x, x.t()))[1] for _ in range(8))
+
+    with unobserved():
+        ratio = seconds(torch._int_mm, torch.int8) / seconds(torch.mm, torch.bfloat16)
+    if ratio <= 2:
+        return None
+    warnings.warn(f"{_SLOW_INT8} It took {ratio:.1f} times as long.", stacklevel=2)
+    return _SLOW_INT8
 
 
 def _compare(engine: Engine, backend: Any, device: torch.device) -> list[tuple[float, float]]:

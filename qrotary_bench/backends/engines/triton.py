@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.engines.base import Cast, Matrix, as_dtype
-from qrotary_bench.backends.engines.self_check import SelfChecked
+from qrotary_bench.backends.engines.self_check import SelfChecked, slow_int8_note
 from qrotary_bench.backends.fp8.cast import E4M3, msamp_scale, te_block_scale, te_scale
 from qrotary_bench.backends.fp8.gemm import ROW_SCALES, matmul, ones
 from qrotary_bench.backends.fp8.window import AmaxWindow
@@ -152,6 +152,10 @@ class TritonInt8(TritonEngine):
 
     def units(self, backend: Any) -> tuple[str, ...]:
         return ("int8",) * 2
+
+    def caveat(self, backend: Any, device: torch.device) -> str | None:
+        notes = super().caveat(backend, device), slow_int8_note(device)
+        return " ".join(filter(None, notes)) or None
 
     def limit(self, backend: Any) -> str | None:
         if backend.rounding.outliers > MOST_OUTLIERS:

@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -181,6 +182,50 @@ def test_the_self_check_runs_once_and_disturbs_nothing(monkeypatch):
     with torch.autocast("cpu", torch.float16), torch._subclasses.FakeTensorMode():
         assert {build_backend("int8").engine_on(CPU) for _ in range(2)} == {"triton"}
     assert calls == [1] and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.fixture
+def product_costs(as_on_a_gpu, monkeypatch):
+    """A clock on which each product takes the next of its seconds, and 1 once those run out."""
+    costs, spent = {"_int_mm": [], "mm": []}, []
+
+    def charged(name, stock):
+        return lambda a, b: spent.append(name) or stock(a, b)
+
+    def timed(device, work):
+        result = work()
+        return result, (costs[spent[-1]] or [1]).pop(0)
+
+    for name in costs:
+        monkeypatch.setattr(torch, name, charged(name, getattr(torch, name)))
+    monkeypatch.setattr(self_check, "timed", timed)
+    monkeypatch.setattr(self_check, "_TIMED_SIDE", 32)
+    monkeypatch.setattr(self_check, "gpu_problem", lambda device: None)
+    monkeypatch.setattr(int_mm, "gpu_problem", lambda device, capability: None)
+    monkeypatch.setattr(order, "ENGINES", [e for e in order.ENGINES if e.name != "fused"])
+    self_check.slow_int8_note.cache_clear()
+    yield costs
+    self_check.slow_int8_note.cache_clear()
+
+
+@pytest.mark.parametrize(("name", "engine"), [("int8", "triton"), ("int8:outliers=65", "int-mm")])
+@pytest.mark.parametrize(
+    ("seconds", "slow"),
+    [([13] * 99, True), ([0.5] * 99, False), ([1.5] * 99, False), ([500, 9, 9], False)],
+)
+def test_a_slow_int8_product_is_reported_once_and_changes_no_choice(
+    name, engine, seconds, slow, product_costs
+):
+    product_costs["_int_mm"] += seconds
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert build_backend("fp8-rowwise").engine_on(CPU) == "triton"
+        assert product_costs["_int_mm"] == seconds
+        assert [build_backend(name).engine_on(CPU) for _ in range(2)] == [engine] * 2
+    said = [str(warning.message) for warning in caught if "int8" in str(warning.message)]
+    assert len(said) == slow and all("13.0 times" in message for message in said)
+    note = build_backend(name).caveat(CPU)
+    assert ("twice as long" in note) == slow
 
 
 def test_the_interpreter_runs_only_when_named_and_is_labelled():
