@@ -79,6 +79,31 @@ def start(tmp_path_factory):
     return run_maker(tmp_path_factory.mktemp("run"), "cpu")
 
 
+class Graphs:
+    """Counts the graphs that are compiled, and the calls that run through them."""
+
+    def __init__(self):
+        self.compiled = self.calls = 0
+
+    def __call__(self, graph, inputs):
+        self.compiled += 1
+        function = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        def counted(*args):
+            self.calls += 1
+            return function(*args)
+
+        return counted
+
+
+@pytest.fixture
+def graphs():
+    torch.compiler.reset()
+    counter = Graphs()
+    with torch.compiler.set_stance(force_backend=counter):
+        yield counter
+
+
 @pytest.fixture
 def forked_workers(monkeypatch):
     """Real workers, without the ten seconds that each takes to import torch and transformers."""

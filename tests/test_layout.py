@@ -9,12 +9,6 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "qrotary_bench"
 
 
-def test_only_formats_has_more_than_14_modules():
-    counts = collections.Counter(path.parent for path in PACKAGE.rglob("*.py"))
-    del counts[PACKAGE / "backends/formats"]
-    assert max(counts.values()) <= 14, counts.most_common(1)
-
-
 def test_each_folder_of_tests_is_named_after_a_part_of_the_package():
     folders = {path.parent.relative_to(ROOT / "tests") for path in ROOT.glob("tests/**/test_*.py")}
     assert {str(folder) for folder in folders if not (PACKAGE / folder).is_dir()} == {

@@ -121,6 +121,7 @@ class MeasuredRun:
             if history.tokens_per_s != self.metrics.get("tokens_per_s"):
                 self.metrics["tokens_per_s"] = history.tokens_per_s
                 self.result["timed_steps"] = record["step"]
+        self.metrics["padding_share"] = history.padding_share
         self.metrics["skipped_steps"] = history.skipped if run.step.scale else None
         self.result["notes"] = history.scaling_notes()
         if history.compile_seconds:

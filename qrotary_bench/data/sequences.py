@@ -6,7 +6,7 @@ id's complement, and padding as `PAD`. So padding is known by position, never by
 
 import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -19,35 +19,50 @@ PAD = np.iinfo(np.int32).min
 SPARE = "spare"
 
 
+# How rows of unequal length go through the model: padded with a mask, or end to end. `gathered` is
+# end to end without the variable-length attention kernel, to plan for a GPU that lacks it.
+Layout = Literal["masked", "joined", "gathered"]
+
+
 class Batch(NamedTuple):
-    ids: Tensor  # (sequences, length). Padding is on the right, where causal attention hides it.
+    ids: Tensor  # (sequences, length), with padding on the right.
     places: Tensor  # Flat indices of the positions whose next token the loss falls on.
     targets: Tensor
     tokens: int  # Without padding.
     inputs: dict[str, Any] | None = None  # More arguments for the model, such as a mask.
+    lengths: tuple[int, ...] = ()  # Of the rows, unless all of them are `limit` long.
+    limit: int = 0
+    layout: Layout = "masked"
 
     @classmethod
     def of(cls, rows: NDArray[np.int32]) -> "Batch":
         real = rows != PAD
-        length = int(real.sum(axis=1).max())
+        lengths, limit = tuple(real.sum(axis=1).tolist()), rows.shape[1]
+        length = max(lengths)
         rows = rows[:, :length].astype(np.int64)
         ids = np.where(real[:, :length], np.where(rows < 0, ~rows, rows), 0)
         sequence, position = np.nonzero(rows[:, 1:] >= 0)
         places, targets = sequence * length + position, ids[sequence, position + 1]
         tensors = [torch.from_numpy(array) for array in (ids, places, targets)]
-        return cls(tensors[0], tensors[1], tensors[2], int(real.sum()))
+        unequal = lengths if min(lengths) < limit else ()
+        return cls(tensors[0], tensors[1], tensors[2], sum(lengths), None, unequal, limit)
 
     @property
     def terms(self) -> int:
         return len(self.targets)
 
+    @property
+    def padding(self) -> int:
+        return self.ids.numel() - self.tokens if self.layout == "masked" else 0
+
     def to(self, device: torch.device) -> "Batch":
-        ids, places, targets = (t.to(device) for t in (self.ids, self.places, self.targets))
+        tensors = self.ids, self.places, self.targets
+        ids, places, targets = (tensor.to(device, non_blocking=True) for tensor in tensors)
         inputs = self.inputs and {
             name: value.to(device) if isinstance(value, Tensor) else value
             for name, value in self.inputs.items()
         }
-        return Batch(ids, places, targets, self.tokens, inputs)
+        return self._replace(ids=ids, places=places, targets=targets, inputs=inputs)
 
 
 class Sequences:
@@ -67,6 +82,9 @@ class Sequences:
             (self._path, i) if i < self._own else (self._spare, i - self._own) for i in indices
         )
         return np.stack([np.fromfile(file, "<i4", size, offset=4 * size * i) for file, i in places])
+
+    def has_short_rows(self) -> bool:
+        return any(self.rows([index])[0, -1] == PAD for index in range(len(self)))
 
     def in_order(self, batch_size: int) -> list[Batch]:
         starts = range(0, len(self), batch_size)

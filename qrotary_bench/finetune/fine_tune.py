@@ -127,6 +127,7 @@ class FineTune:
             "steps": len(history.steps),
             "tokens": history.tokens,
             "tokens_per_s": history.tokens_per_s,
+            "padding_share": history.padding_share,
             "compile_seconds": history.compile_seconds or None,
             "peak_rss_bytes": max(peak, peak_rss_bytes() or 0) or None,
             "skipped_steps": history.skipped if self.run.step.scale else None,

@@ -8,12 +8,14 @@ import torch
 
 _VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
+HAS_CUDNN_ATTENTION = _VERSION >= (2, 3)
 HAS_CUSTOM_OP = _VERSION >= (2, 4)
 HAS_FUSED_CPU_ADAMW = _VERSION >= (2, 4)
 HAS_CPU_INT_MM = _VERSION >= (2, 6)
 HAS_STORAGE_WEAKREFS = _VERSION >= (2, 2)
 HAS_SCALED_MM = _VERSION >= (2, 5)
 HAS_TRITON_KERNELS = _VERSION >= (2, 11)
+HAS_VARLEN_ATTENTION = _VERSION >= (2, 11)
 HAS_CPU_ROW_SCALES = _VERSION >= (2, 13)  # In `torch._scaled_mm`.
 
 

@@ -32,7 +32,7 @@ class PretrainedWeights:
     def __init__(
         self, folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False
     ) -> None:
-        self.folder, self.dtype, self._trust = folder, dtype, trust_remote_code
+        self.folder, self.dtype, self.trust_remote_code = folder, dtype, trust_remote_code
         self.config = read_config(folder, trust_remote_code)
         self.files = WeightFiles(folder)
         self._model = build_skeleton(self.config, "cpu", dtype, trust_remote_code)
@@ -62,7 +62,9 @@ class PretrainedWeights:
 
     def skeleton(self, device: torch.device | str) -> Any:
         """A model with this checkpoint's buffers, and Parameters still to be filled."""
-        model = build_skeleton(copy.deepcopy(self.config), device, self.dtype, self._trust)
+        model = build_skeleton(
+            copy.deepcopy(self.config), device, self.dtype, self.trust_remote_code
+        )
         for name, buffer in model.named_buffers():
             if name in self._keys and name in self._shapes:
                 buffer.copy_(self.read(name))

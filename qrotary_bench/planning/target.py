@@ -104,12 +104,16 @@ class Target:
         return [note for note, holds in found.items() if holds]
 
     def unfused_attention(self, config: Any) -> bool:
-        """Up to torch 2.13, grouped queries need FlashAttention: 16 bits, from Ampere on."""
+        """Up to torch 2.13, grouped queries need FlashAttention."""
         text = config.get_text_config()
         heads = getattr(text, "num_attention_heads", None)
         grouped = getattr(text, "num_key_value_heads", None) not in (None, heads)
-        flash = self.capability >= (8, 0) and self.dtype != torch.float32
-        return grouped and not flash and not self.on_cpu
+        return grouped and not self.has_flash_attention
+
+    @property
+    def has_flash_attention(self) -> bool:
+        """On a GPU it needs 16 bits, and Ampere or newer."""
+        return self.on_cpu or (self.capability >= (8, 0) and self.dtype != torch.float32)
 
     def _overstates(self, spec: str) -> bool:
         engine, stand_in = self.engine(spec), self.backend(spec).engine_on(self.local)

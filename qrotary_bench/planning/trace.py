@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.backends.packed import Packed, Shape
+from qrotary_bench.data.sequences import Layout
 from qrotary_bench.memory.allocations import Allocation, Event, highest
 from qrotary_bench.memory.dry_run import DryRunLog
 from qrotary_bench.memory.meter import StepMeter
@@ -65,7 +66,8 @@ class Trace:
             return _StandIn(notes=notes, calibrates=calibrates, place=place)
 
         model = build_skeleton(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
-        weights, precision = Unread(model), target.placement.precision
+        weights, precision = Unread(model, settings.trust_remote_code), target.placement.precision
+        joined: Layout = "joined" if target.has_flash_attention else "gathered"
         unfused = target.unfused_attention(config)
         attention = sdpa_kernel(SDPBackend.MATH) if unfused else contextlib.nullcontext()
         with log, attention, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
@@ -75,7 +77,9 @@ class Trace:
             chunked = earlier._chunked if earlier else is_plain_cross_entropy(model)
             self._chunked: bool = chunked
             log.real_floats = usual
-            task = CausalLm(weights, settings.seq_len, precision, None, chunked, target.device.type)
+            task = CausalLm(
+                weights, settings.seq_len, precision, None, chunked, target.device.type, joined
+            )
             update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
             meter = StepMeter(TrainingStep(method, task, update, settings.checkpointing), log)
             log.tag(model.buffers(), "other")
@@ -179,8 +183,8 @@ class _StandIn(Backend):
 class Unread:
     """Stands for the pretrained weights."""
 
-    def __init__(self, model: Any) -> None:
-        self.config = model.config
+    def __init__(self, model: Any, trust_remote_code: bool = False) -> None:
+        self.config, self.trust_remote_code = model.config, trust_remote_code
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     def read(self, name: str) -> Tensor:

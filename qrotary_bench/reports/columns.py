@@ -50,4 +50,5 @@ FIGURES = {
     "gradient_error": DERIVED,
     "gradient_error_low": DERIVED,
     "gradient_error_high": DERIVED,
+    "padding_share": MEASURED,
 }

@@ -140,6 +140,10 @@ def _reasons(values: dict[str, Any], row: SummaryRow, reference: SummaryRow | No
     if lacks("frozen_bytes_per_param"):
         also = " or weight_error" if lacks("weight_error") else ""
         reasons.append(f"No frozen bytes{also}: no matrix is held frozen in a format.")
+    if lacks("padding_share"):
+        older = any("padding_share" not in record["metrics"] for record in row.chosen)
+        cause = "the runs are older than it" if older else "the task makes its own batches"
+        reasons.append(f"No padding_share: {cause}.")
     if lacks("peak_rss_bytes"):
         reasons.append("No peak_rss_bytes: this system does not report it.")
     return reasons

@@ -44,6 +44,12 @@ def compile_blocks(model: nn.Module, *, blocks: Globs = ()) -> None:
             owner.register_forward_pre_hook(_without_cache, with_kwargs=True)
 
 
+def mark_varying(tensor: torch.Tensor, *dims: int) -> None:
+    """The first graph that takes this tensor will serve any size of those dimensions."""
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 @functools.cache
 def _compiled_class(stock: Any) -> Any:
     """transformers wraps the `forward` of each subclass in its checkpoint, and only the outermost
@@ -59,6 +65,7 @@ def _compiled_class(stock: Any) -> Any:
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if compat.is_compiling() or not torch.is_grad_enabled():
             return stock.forward(block, *args, **kwargs)
+        _mark_lengths(*args, *kwargs.values())
         most, config = vars(block).get("_most_graphs", _LEAST_GRAPHS), torch._dynamo.config
         in_all = max(most, config.accumulated_recompile_limit)
         try:
@@ -76,6 +83,15 @@ def _compiled_class(stock: Any) -> Any:
     # Under the stock name and module, by which transformers finds its layers.
     members = {"forward": forward, "__reduce_ex__": reduce, "__module__": stock.__module__}
     return type(stock.__name__, (stock,), {**members, "_stock_class": stock})
+
+
+def _mark_lengths(*inputs: Any) -> None:
+    """Joined rows say their length, which saves compiling for the first batch's alone."""
+    lengths = [value.varying_length for value in inputs if hasattr(value, "varying_length")]
+    for value in inputs if lengths else ():
+        for tensor in value if type(value) is tuple else [value]:
+            if isinstance(tensor, torch.Tensor) and tensor.shape[1:2] == (lengths[0],):
+                mark_varying(tensor, 1)
 
 
 def _blank(stock: Any) -> nn.Module:

@@ -39,6 +39,14 @@ class History:
         else:
             self.seconds += seconds
 
+    @property
+    def padding_share(self) -> float | None:
+        """Of the positions that the steps computed on. None unless every step says."""
+        if not self.steps or any("padding" not in step for step in self.steps):
+            return None
+        padding = sum(step["padding"] for step in self.steps)
+        return padding / (padding + self.tokens)
+
     def scaling_notes(self) -> list[str]:
         if not self.skipped:
             return []
@@ -75,12 +83,15 @@ def training_steps(
         set_rate(step.inner_optimizer, step.update.rate(number - 1))
         compiled_before = compilations.count()
         (value, scaling), seconds = timed(step.device, functools.partial(step.take, batches))
-        loss, tokens = ranks.sum(value.item(), sum(batch.tokens for batch in batches))
+        counts = sum(b.tokens for b in batches), sum(b.padding or 0 for b in batches)
+        loss, tokens, padding = ranks.sum(value.item(), *counts)
         seconds, compiled = ranks.highest(seconds, compilations.count() != compiled_before)
         if not math.isfinite(loss) and not scaling.get("skipped"):
             raise NonFiniteError(f"The loss is {loss} at step {number}. Lower --lr.")
         record = {"step": number, "loss": loss if math.isfinite(loss) else None}
         record.update(seconds=seconds, tokens=int(tokens))
+        if batches[0].padding is not None:
+            record["padding"] = int(padding)
         history.steps.append({**record, "active": active, "compiled": bool(compiled), **scaling})
         history.skipped += scaling.get("skipped", 0)
         history.add(int(tokens), seconds, bool(compiled))

@@ -5,6 +5,7 @@ import hashlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from torch import Tensor
 
 from qrotary_bench.data.sequences import Batch
 from qrotary_bench.machine import compat
+from qrotary_bench.machine.attention import (
+    without_cudnn_attention,
+    without_cudnn_attention_in_backward,
+)
 from qrotary_bench.machine.precision import FP32, Precision
 from qrotary_bench.training.head_loss import (
     CHUNK_TOKENS,
@@ -96,8 +101,12 @@ class NextTokenLoss:
     def total(self, batch: Batch) -> Tensor:
         """The loss summed over the batch's targets, ready for backward."""
         self.mark("forward")
-        if not self.chunked:
-            return self._own_total(batch)
+        total = self._chunked_total(batch) if self.chunked else self._own_total(batch)
+        if batch.lengths and total.requires_grad:  # Checkpointing runs attention again there.
+            total.register_hook(lambda _: without_cudnn_attention_in_backward())
+        return total
+
+    def _chunked_total(self, batch: Batch) -> Tensor:
         hidden = self._hidden(batch)
         self.mark("logits")
         head = self._prepared_head()
@@ -120,8 +129,8 @@ class NextTokenLoss:
             hidden = self.memo(_key(batch), make) if self.memo else make()
             yield from self._normalized(hidden, self._prepared_head().logits)
         else:
-            logits = self._run(batch).logits.flatten(0, 1)
-            yield from self._normalized(batch.places, logits.__getitem__)
+            forward, places = self._forward(batch)
+            yield from self._normalized(places, forward().logits.flatten(0, 1).__getitem__)
 
     def scores(self, batch: Batch, reference: "NextTokenLoss | None" = None) -> BatchScores:
         """For each sequence, and with a `reference` the KL from it."""
@@ -157,18 +166,37 @@ class NextTokenLoss:
 
         return Head(logits, head.leaves)
 
-    def _run(self, batch: Batch, **more: Any) -> Any:
-        with self.autocast():
-            return self.model(input_ids=batch.ids, use_cache=False, **(batch.inputs or {}), **more)
+    def _forward(self, batch: Batch) -> tuple[Callable[..., Any], Tensor]:
+        """The model on this batch, and the flat positions of its output that carry loss."""
+        ids, places, inputs = batch.ids, batch.places, dict(batch.inputs or {})
+        if batch.layout != "masked":
+            from qrotary_bench.training.padding_free.attention import Rows, run_joined
+
+            rows = Rows.of(batch.lengths, batch.limit, ids.device, batch.layout == "joined")
+            call = functools.partial(run_joined, self.model, ids, rows)
+            places = rows.grid.flatten().index_select(0, places)
+        else:
+            if batch.lengths and batch.padding:
+                real = torch.arange(ids.shape[1]) < torch.tensor(batch.lengths)[:, None]
+                inputs["attention_mask"] = real.long().to(ids.device, non_blocking=True)
+            call = functools.partial(self.model, input_ids=ids, use_cache=False, **inputs)
+
+        def forward(**more: Any) -> Any:
+            with self.autocast(), without_cudnn_attention() if batch.lengths else nullcontext():
+                return call(**more)
+
+        return forward, places
 
     def _own_total(self, batch: Batch) -> Tensor:
-        labels = torch.full(batch.ids.shape, -100, device=batch.ids.device)
-        labels.view(-1)[batch.places + 1] = batch.targets
+        forward, places = self._forward(batch)
+        shape = batch.ids.shape if batch.layout == "masked" else (1, batch.tokens)
+        labels = torch.full(shape, -100, device=batch.ids.device)
+        labels.view(-1)[places + 1] = batch.targets
         with self.head.register_forward_pre_hook(lambda *_: self.mark("logits")):
             if _TARGETS.get(type(self.model), "next") != "next":
-                logits = self._run(batch).logits.flatten(0, 1)[batch.places]
+                logits = forward().logits.flatten(0, 1)[places]
                 return F.cross_entropy(logits.float(), batch.targets, reduction="sum")
-            return self._run(batch, labels=labels).loss * len(batch.targets)
+            return forward(labels=labels).loss * len(batch.targets)
 
     def _hidden(self, batch: Batch) -> Tensor:
         """The head's input at the positions that carry loss."""
@@ -176,11 +204,12 @@ class NextTokenLoss:
         def stop(hidden: Tensor) -> Tensor:
             raise _Reached(hidden)
 
+        forward, places = self._forward(batch)
         try:
             with forward_replaced(self.head, stop):
-                self._run(batch)
+                forward()
         except _Reached as reached:
-            return reached.args[0].flatten(0, 1).index_select(0, batch.places)
+            return reached.args[0].flatten(0, 1).index_select(0, places)
         raise RuntimeError("The model never called its head.")
 
 

@@ -136,9 +136,7 @@ class TrainingRun:
         backends = build_backend_map(backend_part(spec), settings.engine)
         rank, count = (over.rank, over.count) if over else (0, 1)
         if backends.calibrating():
-            calibration = self.task.calibration(self._seed, settings.batch_size * count)
-        if calibration and count > 1:  # Together they see what one process would.
-            calibration = [batch.chunk(count)[rank] for batch in calibration]
+            calibration = self.task.calibration(self._seed, settings.batch_size, rank, count)
         skeleton, rotation = weights.skeleton(self.device), settings.rotation(seed=self._seed)
         rotary = rotary_model(skeleton, backends, rotation, over)
         return (ShardedMethod if rotary.shard else RotaryMethod)(rotary, weights, calibration)

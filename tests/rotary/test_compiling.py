@@ -11,31 +11,6 @@ from qrotary_bench.machine import compilations
 pytestmark = [needs_new_torch, uncalibrated]
 
 
-class Graphs:
-    """Counts the graphs that are compiled, and the calls that run through them."""
-
-    def __init__(self):
-        self.compiled = self.calls = 0
-
-    def __call__(self, graph, inputs):
-        self.compiled += 1
-        function = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-        def counted(*args):
-            self.calls += 1
-            return function(*args)
-
-        return counted
-
-
-@pytest.fixture
-def graphs():
-    torch.compiler.reset()
-    counter = Graphs()
-    with torch.compiler.set_stance(force_backend=counter):
-        yield counter
-
-
 @pytest.mark.parametrize(("depth", "checkpointing"), [(4, "before"), (12, "after"), (6, "never")])
 def test_blocks_really_compile_and_share_their_graphs(depth, checkpointing, graphs):
     start, runs, steps = hf_model(num_hidden_layers=depth).train(), [], 3 * depth // 2

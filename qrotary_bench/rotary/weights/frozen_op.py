@@ -45,8 +45,8 @@ def product(x: Tensor, weight: Matrix, bias: Tensor | None, dtype: torch.dtype) 
 def input_grad(grad: Tensor, weight: Matrix) -> Tensor:
     """For a 2-D `grad`."""
     backend, packed, shape, scaling = weight
-    if not len(grad) or grad.is_meta:
-        return grad.new_empty(len(grad), shape[1])
+    if grad.shape[0] == 0 or grad.is_meta:  # `len` would fix the size in a compiled graph.
+        return grad.new_empty(grad.shape[0], shape[1])
     with compat.without_autocast():
         return backend.input_grad(grad, packed, shape, scaling)
 

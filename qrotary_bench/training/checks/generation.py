@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qrotary_bench.machine.attention import without_cudnn_attention
 from qrotary_bench.training.settings import RunSettings
 
 # A block keeps at least this many hidden states of each token for backward. Checkpointed, one.
@@ -61,11 +62,12 @@ def greedy(
         eos_token_id=list(stops) or None,
         pad_token_id=0,
     )
-    return model.generate(
-        input_ids=ids.clamp(min=0),
-        attention_mask=(ids >= 0).long(),
-        stopping_criteria=StoppingCriteriaList([at_limit]),
-    )[:, width:]
+    with without_cudnn_attention():  # Each new token is a new shape.
+        return model.generate(
+            input_ids=ids.clamp(min=0),
+            attention_mask=(ids >= 0).long(),
+            stopping_criteria=StoppingCriteriaList([at_limit]),
+        )[:, width:]
 
 
 def _sequences_at_once(config: Any, settings: RunSettings) -> float:

@@ -34,6 +34,10 @@ class TaskBatch(Protocol):
     def terms(self) -> int:
         """How many terms its loss is the sum of."""
 
+    @property
+    def padding(self) -> int | None:
+        """The further positions that the model computes on. None if that is not known."""
+
     def to(self, device: torch.device) -> Any: ...
 
 
@@ -89,8 +93,11 @@ class Task(Protocol):
     def smallest_batch(self) -> TaskBatch:
         """One that is quick, and still gives every Parameter a gradient."""
 
-    def calibration(self, seed: int, size: int) -> list[Any]:
-        """For a backend that calibrates: a few inputs of the model, or functions that call it."""
+    def calibration(self, seed: int, size: int, rank: int = 0, ranks: int = 1) -> list[Any]:
+        """For a backend that calibrates: a few inputs of the model, or functions that call it.
+
+        The ranks get equally many, and together what one process would with a larger `size`.
+        """
 
 
 class TaskInputs(Protocol):

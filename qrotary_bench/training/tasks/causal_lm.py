@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qrotary_bench.data.corpus import Reader, Vocabulary, write_splits
 from qrotary_bench.data.options import ReadOptions, Rules
-from qrotary_bench.data.sequences import Batch, Sequences
+from qrotary_bench.data.sequences import PAD, Batch, Layout, Sequences
 from qrotary_bench.data.tally import describe
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import digest_of
@@ -21,6 +22,7 @@ from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.models.skeleton import build_skeleton
 from qrotary_bench.models.untrained_tokens import untrained
 from qrotary_bench.training.loss import NextTokenLoss
+from qrotary_bench.training.padding_free.trial import keeps_rows_apart
 from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.training.tasks.spec import TaskSpec
 
@@ -95,9 +97,11 @@ class CausalLmInputs:
 
 
 class CausalLm:
-    """`weights` has a `config`. `data` is the folder of the splits, which a dry run lacks.
+    """`weights` has a `config` and `trust_remote_code`. `data` is the folder of the splits, which
+    a dry run lacks.
 
-    `chunked` and `sized_for` are as for `NextTokenLoss`.
+    `chunked` and `sized_for` are as for `NextTokenLoss`. `joined` is the layout of rows of
+    unequal length, if the model keeps them apart.
     """
 
     has_kl = True
@@ -110,9 +114,11 @@ class CausalLm:
         data: Path | None = None,
         chunked: bool | None = None,
         sized_for: str | None = None,
+        joined: Layout = "joined",
     ) -> None:
         self.weights, self._seq_len, self._data = weights, seq_len, data
         self._precision, self._chunked, self._sized_for = precision, chunked, sized_for
+        self._joined = joined
         self.split = functools.cache(self._open_split)
 
     def loss(self, model: Any) -> NextTokenLoss:
@@ -124,28 +130,54 @@ class CausalLm:
         getattr(model, checkpointing_switch(model))({"use_reentrant": False})
 
     def training_batch(self, seed: int, start: int, size: int) -> Batch:
-        return self.split("train").shuffled(seed, start, size)
+        return self._laid_out(self.split("train").shuffled(seed, start, size))
 
     def held_out(self, split: str, size: int) -> list[Batch]:
         """Made anew each time: kept, they would count in a CPU's peak."""
-        return self.split(split).in_order(size)
+        return [*map(self._laid_out, self.split(split).in_order(size))]
 
     def largest_batch(self, size: int) -> Batch:
-        """No padding, and a loss on every token."""
-        return self._random_batch(size, self._seq_len)
+        """Full rows with a loss on every token, laid out as unequal ones if the data has any."""
+        rows = self._random_rows(size, self._seq_len)
+        if self._data and not self.split("train").has_short_rows():
+            return Batch.of(rows)
+        if self._layout != "masked":
+            return self._laid_out(Batch.of(rows)._replace(lengths=(self._seq_len,) * size))
+        if size > 1:  # A mask takes memory only if it hides something.
+            rows[-1, -1] = PAD
+        return Batch.of(rows)
 
     def smallest_batch(self) -> Batch:
         """Experts may each have Parameters of their own, which few tokens would not all reach."""
         has_experts = any("expert" in name for name in self.weights.names)
-        return self._random_batch(1, self._seq_len if has_experts else min(8, self._seq_len))
+        return Batch.of(
+            self._random_rows(1, self._seq_len if has_experts else min(8, self._seq_len))
+        )
 
-    def calibration(self, seed: int, size: int) -> list[Any]:
+    def calibration(self, seed: int, size: int, rank: int = 0, ranks: int = 1) -> list[Any]:
+        """Unequal rows go one at a time, so that no padding enters the statistics."""
         sequences = math.ceil(min(_CALIBRATION_TOKENS / self._seq_len, len(self.split("train"))))
-        return [self.training_batch(seed, start, size).ids for start in range(0, sequences, size)]
+        inputs: list[Any] = []
+        for start in range(0, sequences, size * ranks):
+            batch, own = (
+                self.training_batch(seed, start, size * ranks),
+                slice(rank * size, (rank + 1) * size),
+            )
+            rows = zip(batch.ids[own], batch.lengths[own], strict=False)
+            inputs += [row[None, :length] for row, length in rows] or [batch.ids[own]]
+        return inputs
 
-    def _random_batch(self, *shape: int) -> Batch:
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        apart = keeps_rows_apart(self.weights.config, self.weights.trust_remote_code)
+        return self._joined if apart else "masked"
+
+    def _laid_out(self, batch: Batch) -> Batch:
+        return batch._replace(layout=self._layout) if batch.lengths else batch
+
+    def _random_rows(self, *shape: int) -> NDArray[np.int32]:
         vocabulary = self.weights.config.get_text_config().vocab_size
-        return Batch.of(np.random.RandomState(0).randint(vocabulary, size=shape, dtype=np.int32))
+        return np.random.RandomState(0).randint(vocabulary, size=shape, dtype=np.int32)
 
     def _open_split(self, name: str) -> Sequences:
         if self._data is None:

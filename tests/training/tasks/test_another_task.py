@@ -19,6 +19,7 @@ class Points(NamedTuple):
     x: torch.Tensor
     tokens: int
     terms: int
+    padding: None = None
 
     def to(self, device):
         return self

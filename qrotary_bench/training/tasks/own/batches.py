@@ -35,6 +35,8 @@ class OwnBatch:
     terms: int
     seed: int  # For whatever the loss draws at random.
 
+    padding = None
+
     @property
     def tokens(self) -> int:
         return self.terms

@@ -104,7 +104,7 @@ class OwnTask:
     def smallest_batch(self) -> OwnBatch:
         return self.training_batch(0, 0, 1)
 
-    def calibration(self, seed: int, size: int) -> list[Any]:
+    def calibration(self, seed: int, size: int, rank: int = 0, ranks: int = 1) -> list[Any]:
         """Functions, because only the loss knows how a batch goes into the model."""
         starts = range(min(_CALIBRATION_BATCHES, len(self._splits["train"])))
         return [functools.partial(_feed, self.training_batch(seed, start, 1)) for start in starts]
