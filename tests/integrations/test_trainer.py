@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import Net, changed, hf_model, loss_of, snapshot, train, uncalibrated
-from transformers import AutoModelForCausalLM, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback, TrainingArguments
 from user_loops import make_trainer
 
 import qrotary_bench as qr
+from qrotary_bench.models.files.tensor_tree import load_tree
 
 _RENAMED = hasattr(TrainingArguments, "activation_checkpointing")
 CHECKPOINTING = "activation_checkpointing" if _RENAMED else "gradient_checkpointing"
@@ -69,6 +71,30 @@ def test_adapters_resume_exactly_and_are_in_whatever_is_saved(blocks):
     for folder in ("merged", "again", "bare-again", "whole/checkpoint-12"):
         loaded = AutoModelForCausalLM.from_pretrained(folder)
         assert loss_of(loaded).item() == pytest.approx(loss_of(whole.eval()).item(), rel=1e-6)
+
+
+def test_a_checkpoint_of_release_bbff008_opens_whole_and_resumes():
+    """It was saved with adapters, one step into the second visit. Never make it again."""
+    stored, found = Path(__file__).with_name("format-1-bbff008") / "checkpoint-4", {}
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(stored))
+    options = {"adapter_rank": 2, "active_blocks": 1}
+    trainer, rotation = make_trainer("out", model=model, options=options, max_steps=6)
+
+    class Resumed(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            found.update(weights=snapshot(model), rotation=rotation.state_dict())
+            found["optimizer"] = copy.deepcopy(trainer.optimizer.state_dict()["state"])
+
+    trainer.add_callback(Resumed())
+    qr.attach_trainer(trainer, rotation)
+    trainer.train(resume_from_checkpoint=str(stored))
+    weights, moments = load_file(stored / "model.safetensors"), torch.load(stored / "optimizer.pt")
+    torch.testing.assert_close(found["weights"], weights, atol=0, rtol=0)
+    torch.testing.assert_close(found["optimizer"], moments["state"], atol=0, rtol=0)
+    state = load_tree(stored / "rotation-0.safetensors")
+    assert all(found["rotation"][key] == state[key] for key in ("active", "visits", "steps"))
+    assert trainer.state.global_step == 6 and rotation.passes == 1
+    assert {name for name in weights if ".adapter." in name} < changed(weights, model)
 
 
 def test_adapters_alone_need_the_trainer_attached_and_are_pushed_once(monkeypatch):

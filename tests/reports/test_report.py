@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -27,6 +28,19 @@ def test_format_1_opens_whole():
     pd.testing.assert_frame_equal(report.summary[columns], stored[columns], check_dtype=False)
     assert len(report.steps) == 2 * 4 and len(report.layers) == 2 * 30
     assert report.summary[[*withdrawn, "gradient_error", "loss_outcome"]][1:].isna().all(axis=None)
+
+
+def test_the_records_of_release_bbff008_open_whole():
+    """With an adapter row, a map row and a baseline row. Never make them again."""
+    folder = Path(__file__).with_name("format-1-bbff008")
+    report, stored = qr.load_report(folder), pd.read_csv(folder / "summary.csv")
+    assert list(stored["backend"]) == ["dense", "int8:adapter_rank=2", "map.json", "lora"]
+    columns = [name for name in stored.dropna(axis=1, how="all") if name != "detail"]
+    now = pd.read_csv(io.StringIO(report.summary.to_csv(index=False)))
+    pd.testing.assert_frame_equal(now[columns], stored[columns], check_dtype=False)
+    records = [json.loads(path.read_text()) for path in sorted(folder.glob("runs/*"))]
+    assert list(report.steps["loss"]) == [step["loss"] for r in records for step in r["steps"]]
+    assert len(report.layers) == sum(len(record["layers"]) for record in records)
 
 
 def test_the_records_of_real_studies_open():

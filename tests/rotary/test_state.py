@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+from pathlib import Path
 
 import pytest
 import torch
-from support import Net, changed, rotating, snapshot, train
+from support import Net, changed, rotating, snapshot, train, uncalibrated
+from torch import nn
 
 import qrotary_bench as qr
 from qrotary_bench.backends.formats.msamp_fp8 import MsampFp8
@@ -38,6 +40,28 @@ def test_a_state_from_before_an_option_was_packed_as_its_default_packs(margin, k
     later.load_state_dict(state)
     assert histories(state).any()
     assert torch.equal(histories(later.state_dict()), histories(state) * kept)
+
+
+@uncalibrated
+def test_a_state_and_a_map_of_release_bbff008_open_whole_and_resume():
+    """With no masters, so the state alone holds the packed vocabulary. Never make it again."""
+    folder, model = Path(__file__).with_name("format-1-bbff008"), Net(blocks=2, width=8)
+    stored = torch.load(folder / "state.pt", weights_only=True)
+    model.embed, model.head = nn.Embedding(2100, 8), nn.Linear(8, 2100, bias=False)
+    options = {"interval": 3, "embeddings": "packed", "master": "none"}
+    _, rotation, optimizer = rotating(model, str(folder / "map.json"), **options)
+    model.load_state_dict(stored["model"], strict=False)
+    rotation.load_state_dict(stored["rotation"])
+    now, then = rotation.state_dict()["weights"], stored["rotation"]["weights"]
+    for name, state in then.items():
+        for key in state.keys() - {"packing"}:
+            torch.testing.assert_close(now[name][key], state[key], atol=0, rtol=0)
+    torch.testing.assert_close(model.embed(stored["ids"]), stored["rows"], atol=0, rtol=1e-6)
+    assert rotation.active == stored["active"] and rotation.passes == 0
+    train(model, optimizer, 2, start=4)
+    assert rotation.passes == 1 and "blocks.0.fc.weight" in changed(
+        {**snapshot(model), **stored["model"]}, model
+    )
 
 
 def mixed(model):

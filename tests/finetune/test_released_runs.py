@@ -1,0 +1,104 @@
+"""Folders of `train` as release bbff008 wrote them. Never make them again.
+
+Their model and rows are those of `format-1`.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from forked import command_line, ranks
+from safetensors.torch import load_file
+
+from qrotary_bench.finetune.fine_tune import FineTune
+from qrotary_bench.models.files.tensor_tree import load_tree
+
+OLDER, RELEASED = (Path(__file__).with_name(name) for name in ("format-1", "format-1-bbff008"))
+
+
+@pytest.fixture(autouse=True)
+def _copied(cli):
+    shutil.copytree(OLDER / "base", "base")
+    shutil.copy(OLDER / "rows.csv", ".")
+    shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
+
+
+@pytest.fixture
+def reopened(monkeypatch):
+    """A folder that gets what a run holds once it has resumed, before its first step."""
+    stock, folder = FineTune.resume, Path("reopened")
+
+    def resume(run, *arguments):
+        stock(run, *arguments)
+        folder.mkdir()
+        run._write(folder)
+
+    monkeypatch.setattr(FineTune, "resume", resume)
+    return folder
+
+
+def merged(folder, pattern, read):
+    return {name: held for path in folder.glob(pattern) for name, held in read(path).items()}
+
+
+def assert_whole(reopened, stored):
+    for pattern, read in (("masters*", load_file), ("optimizer*", load_tree)):
+        now, then = (merged(folder, pattern, read) for folder in (reopened, stored))
+        assert then
+        torch.testing.assert_close(now, then, atol=0, rtol=0)
+    now, then = (load_tree(each / "rank-0.safetensors")["rotation"] for each in (reopened, stored))
+    place = ("active", "waiting", "laps", "visits", "steps") if then["active"] else ()
+    for key in ("schedule", *place):
+        assert now[key] == then[key]
+    return now, then
+
+
+def assert_went_on(out, stored, steps):
+    before, table = json.loads((stored / "progress.json").read_text()), f"{out}/steps.csv"
+    losses = list(pd.read_csv(table)["loss"])
+    assert len(losses) == steps
+    assert losses[: len(before["steps"])] == pytest.approx([s["loss"] for s in before["steps"]])
+    metrics = json.loads(Path(out, "run.json").read_text())["metrics"]
+    assert metrics["export_loss"] < metrics["initial_loss"] == before["initial_loss"]
+
+
+def test_a_finished_run_with_adapters_and_a_map_is_exported_again_and_made_longer(cli):
+    command = ["train", "--config", "adapters.toml", "--resume"]
+    status, out, err = cli(*command)
+    assert status == 0 and "finished already" in err and "4.1640 to 4.1282" in out
+    shutil.rmtree("adapters/model")
+    assert cli(*command)[0] == 0
+    for name in ("model/model.safetensors", "adapter/adapter_model.safetensors"):
+        now, then = (load_file(Path(root, "adapters", name)) for root in (".", RELEASED))
+        torch.testing.assert_close(now, then)
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "options"),
+    [
+        ("adapters", 6, "--steps 8"),
+        ("fp8", 4, "--steps 8"),
+        ("sharded", 4, "--steps 8 --batch-size 4"),
+    ],
+)
+def test_one_process_opens_a_checkpoint_whole_and_goes_on(cli, reopened, name, step, options):
+    status, _, err = cli("train", "--config", f"{name}.toml", "--resume", *options.split())
+    assert status == 0, err
+    stored = RELEASED / name / f"checkpoints/step-{step:06d}"
+    now, then = assert_whole(reopened, stored)
+    delayed = {weight: s["windows"] for weight, s in then["weights"].items() if "windows" in s}
+    assert len(delayed) == 14 * (name == "fp8")
+    for weight, windows in delayed.items():  # Any after the first two are an active layer's.
+        kept = now["weights"][weight]["windows"]
+        torch.testing.assert_close(kept[:2], windows[:2], atol=0, rtol=0)
+    assert_went_on(name, stored, 8)
+
+
+def test_two_ranks_go_on_from_their_sharded_checkpoint():
+    run = (command_line, "train", "--config", "sharded.toml", "--resume", "--shard")
+    for status, log in ranks([run], [run]):
+        assert status == 0, log
+    assert_went_on("sharded", RELEASED / "sharded/checkpoints/step-000004", 6)
