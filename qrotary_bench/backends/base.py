@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from qrotary_bench.backends.bands import decoded_rows
 from qrotary_bench.backends.engines.base import Cast, Engine, Matrix
 from qrotary_bench.backends.engines.order import ENGINE_NAMES, engines_for
 from qrotary_bench.backends.fp8.window import Scaling
@@ -29,6 +30,7 @@ class Backend:
     name: ClassVar[str]
     library: ClassVar[str | None] = None  # What `pack` imports, under every engine.
     coded: ClassVar[bool] = True  # Whether `stored` gives codes, and not plain floats.
+    opaque: ClassVar[bool] = False  # Whether it has no `stored`, so that only `unpack` can read it.
     lossless: ClassVar[bool] = False
     calibrates: ClassVar[bool] = False
 
@@ -59,6 +61,22 @@ class Backend:
     def unpack(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Tensor:
         weight = Matrix(self, packed, (shape[0], shape[1]))
         return self.runner(packed[0].device).unpack(weight, dtype)
+
+    def rows(self, bands: Packed, band: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """Some rows of a vocabulary, from its `joined` bands. `band` is the shape of the first."""
+        stored = self.stored(bands, band)
+        if isinstance(stored, Coded):
+            return decoded_rows(stored, ids).to(dtype)
+        return stored.index_select(0, ids).to(dtype)
+
+    @property
+    def joins_bands(self) -> bool:
+        """Whether `joined` bands are a packed matrix too: not if each has a scale for all of it."""
+        return not self.opaque
+
+    def joins_bands_on(self, device: torch.device) -> bool:
+        """A GPU finishes one band's product sooner than the host can launch the next."""
+        return device.type == "cuda" and self.joins_bands
 
     def cast(self, x: Tensor, dtype: torch.dtype, scaling: Scaling | None = None) -> Tensor | Cast:
         """The part of `linear` in `dtype` that needs no weight, so that layers can share it."""

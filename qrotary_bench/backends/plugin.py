@@ -31,6 +31,8 @@ class _Label(Engine):
 class Plugin(Backend):
     """Wraps any object with `pack` and `unpack`; `docs/writing-a-backend.md` has the rest."""
 
+    opaque = True
+
     inner: Any
     label: str
 

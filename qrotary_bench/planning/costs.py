@@ -51,8 +51,11 @@ class Costs:
             return [storage_bytes(packed, self._device) + sum(tensor.nbytes for tensor in windows)]
         if kind in ("pack", "calibrate"):
             return scratch
-        if kind == "unpack":
+        if kind == "unpack" or (kind == "rows" and backend.opaque):
             return self._scratch(lambda: (backend.unpack(packed, shape, torch.float32),))[1]
+        if kind == "rows":
+            ids = torch.zeros(tokens, dtype=torch.long, device=self._device)
+            return self._scratch(lambda: (backend.rows(packed, shape, ids, torch.float32),))[1]
         x = self._random(tokens, columns if kind == "forward" else rows).to(self._dtype)
         if kind == "forward":
             return self._scratch(lambda: (backend.linear(x, packed, shape, None),))[1]

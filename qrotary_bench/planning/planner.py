@@ -26,7 +26,7 @@ from qrotary_bench.planning.cards.speed import Matrices, Products, speed_bound, 
 from qrotary_bench.planning.costs import Costs
 from qrotary_bench.planning.inventory import Inventory, take_inventory
 from qrotary_bench.planning.target import Target, targeted
-from qrotary_bench.planning.trace import Shares, Trace, rotation_of
+from qrotary_bench.planning.trace import Habits, Shares, Trace, rotation_of
 from qrotary_bench.reports.columns import COMPONENTS
 from qrotary_bench.rotary.schedule import make_schedule
 from qrotary_bench.rotary.settings import RotationSettings
@@ -105,7 +105,11 @@ class Planner:
         traced = dataclasses.replace(
             settings, master="none" if settings.master == "none" else "auto"
         )
-        names = tuple((tuple(share.packed), backend.calibrates) for backend, share in backends)
+        banded = settings.embeddings != "dense"
+        names = tuple(
+            (tuple(share.packed), Habits(b.calibrates, banded and b.joins_bands_on(target.device)))
+            for b, share in backends
+        )
         parts = self._peak(traced, names, [target.costs(member) for member in shares])
         place = MasterStore(settings.master).kind_for(target.device)
         place = place if settings.copies_masters else "none"

@@ -39,10 +39,17 @@ from qrotary_bench.training.tasks.causal_lm import CausalLm
 
 # What a stand-in was asked for: (its place among the backends, kind, rows, columns, tokens).
 Call = tuple[int, str, int, int, int]
-# Makes the stand-in for the backend in that place, which calibrates or does not.
-StandIns = Callable[[int, bool], Backend]
-# For each backend, the matrices that it packs and whether it calibrates.
-Shares = tuple[tuple[tuple[str, ...], bool], ...]
+# Makes the stand-in for the backend in that place, with those habits.
+StandIns = Callable[[int, "Habits"], Backend]
+# For each backend, the matrices that it packs and its habits.
+Shares = tuple[tuple[tuple[str, ...], "Habits"], ...]
+
+
+class Habits(NamedTuple):
+    """What decides the calls that a backend gets. Backends that are alike in it share a trace."""
+
+    calibrates: bool = False
+    joins_bands: bool = False
 
 
 class Trace:
@@ -60,9 +67,11 @@ class Trace:
         self._shapes: dict[Any, Any] = earlier._shapes if earlier else {}
         log.shapes = self._shapes
 
-        def stand_in(place: int, calibrates: bool) -> Backend:
+        def stand_in(place: int, habits: Habits) -> Backend:
             notes = _Notes(log, self._calls, place)
-            return _StandIn(notes=notes, calibrates=calibrates, place=place)
+            return _StandIn(
+                notes=notes, place=place, calibrates=habits.calibrates, joins=habits.joins_bands
+            )
 
         model = build_skeleton(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
         weights, precision = Unread(model), target.placement.precision
@@ -107,9 +116,9 @@ def stand_in_rotation(
     settings: StepSettings, shares: Shares, stand_in: StandIns
 ) -> tuple[BackendMap, RotationSettings]:
     backends = {}
-    for place, (names, calibrates) in enumerate(shares):
+    for place, (names, habits) in enumerate(shares):
         globs = [glob.escape(name) for name in names] or ["*"]
-        backends.update(dict.fromkeys(globs, stand_in(place, calibrates)))
+        backends.update(dict.fromkeys(globs, stand_in(place, habits)))
     rotation = dataclasses.replace(settings.rotation(), interval=min(settings.interval or 2, 2))
     return BackendMap(backends), rotation
 
@@ -138,7 +147,7 @@ class _Notes(NamedTuple):
         self.log.events += [Event(allocation, sign) for sign in (1, -1)]
 
     def packed(self, shape: Shape) -> Packed:
-        token = torch.empty(1, dtype=torch.uint8)
+        token = torch.empty((), dtype=torch.uint8)
         allocation = self.log.allocation(token)
         allocation.nbytes, self.calls[allocation] = 0, [(self.place, "packed", *shape, 0)]
         return (token,)
@@ -151,6 +160,14 @@ class _StandIn(Backend):
     notes: _Notes = dataclasses.field(repr=False, compare=False)
     place: int  # Layers share a cast only if their backends are equal.
     calibrates: bool  # type: ignore[misc]
+    joins: bool
+
+    def joins_bands_on(self, device: torch.device) -> bool:
+        return self.joins
+
+    def rows(self, bands: Packed, band: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        shape = len(ids), band[1]
+        return self._result(torch.zeros(shape, dtype=dtype), "rows", band, len(ids))
 
     def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:
         packed = self.notes.packed((weight.shape[0], weight.shape[1]))

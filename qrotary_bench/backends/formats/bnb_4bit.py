@@ -5,11 +5,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from qrotary_bench.backends.bands import BAND_ROWS, decoded_rows, scale_places
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.formats.bnb_blockwise import check_block_size, dynamic_table
 from qrotary_bench.backends.packed import Packed, Shape, checked
 from qrotary_bench.errors import InputError
 from qrotary_bench.kernels.coded import Coded
+
+_NESTED_BLOCK = 256  # Under `double_quant`, so many absmax values share a scale.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,10 @@ class _Bnb4bit(Backend):
         if not isinstance(self.double_quant, bool):
             raise InputError(f"double_quant must be true or false, not {self.double_quant!r}.")
 
+    @property
+    def joins_bands(self) -> bool:
+        return self.block_size <= BAND_ROWS and not self.double_quant
+
     def pack(self, weight: Tensor) -> Packed:
         self.require(weight.device)
         from bitsandbytes.functional import quantize_4bit
@@ -49,6 +56,17 @@ class _Bnb4bit(Backend):
         table = _table(self.quant_type, packed[0].device)
         return Coded(packed[0], table, self._absmax(packed), shape, self.block_size, wraps=True)
 
+    def rows(self, bands: Packed, band: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        if not self.double_quant:
+            return super().rows(bands, band, ids, dtype)
+        codes, levels, absmax, offsets = bands
+        table = _table(self.quant_type, codes.device)
+        coded = Coded(codes, table, levels, band, self.block_size, wraps=True)
+        number, places, count = scale_places(coded, ids)
+        scales = dynamic_table(codes.device)[levels[number * count + places].long()]
+        scales.mul_(absmax[number * -(-count // _NESTED_BLOCK) + places // _NESTED_BLOCK])
+        return decoded_rows(coded, ids, scales.add_(offsets.flatten()[number])).to(dtype)
+
     def _absmax(self, packed: Packed) -> Tensor:
         if not self.double_quant:
             return packed[1]
@@ -56,7 +74,8 @@ class _Bnb4bit(Backend):
 
         _, codes, absmax, offset = packed
         table = dynamic_table(codes.device)
-        return dequantize_blockwise(codes, absmax=absmax, code=table, blocksize=256).add_(offset)
+        scales = dequantize_blockwise(codes, absmax=absmax, code=table, blocksize=_NESTED_BLOCK)
+        return scales.add_(offset)
 
 
 class BnbNf4(_Bnb4bit):

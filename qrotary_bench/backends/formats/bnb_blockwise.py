@@ -4,6 +4,7 @@ import functools
 import torch
 from torch import Tensor
 
+from qrotary_bench.backends.bands import BAND_ROWS
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import Packed, Shape, checked
 from qrotary_bench.errors import InputError
@@ -22,6 +23,10 @@ class BnbBlockwise(Backend):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_block_size(self.block_size, smallest=64)
+
+    @property
+    def joins_bands(self) -> bool:
+        return self.block_size <= BAND_ROWS  # Or a band may end in the middle of a block.
 
     def pack(self, weight: Tensor) -> Packed:
         self.require(weight.device)

@@ -20,6 +20,10 @@ class Fp8Backend(Backend):
     def rounding(self) -> Fp8Rounding:
         raise NotImplementedError
 
+    @property
+    def joins_bands(self) -> bool:
+        return self.rounding.span != "tensor"
+
     def pack(self, weight: Tensor) -> Packed:
         weight = checked(weight).contiguous()
         return self.runner(weight.device).pack(self, weight) or self.encode(weight)

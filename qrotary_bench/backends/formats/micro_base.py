@@ -40,6 +40,10 @@ class MicroBackend(Backend):
     def rounding(self) -> MicroRounding | None:
         return MicroRounding(self.micro) if self.operands == "all" else None
 
+    @property
+    def joins_bands(self) -> bool:
+        return not self.micro.has_tensor_scale
+
     def pack(self, weight: torch.Tensor) -> Packed:
         weight, micro = checked(weight), self.micro
         (rows, columns), overall = weight.shape, overall_scale(micro, weight)

@@ -9,7 +9,7 @@ from qrotary_bench.options import flag, shared_fields
 from qrotary_bench.planning.baselines.traced import TracedFull, TracedLora
 from qrotary_bench.planning.settings import PREDICTED_BASELINES
 from qrotary_bench.planning.target import Target
-from qrotary_bench.planning.trace import StandIns
+from qrotary_bench.planning.trace import Habits, StandIns
 from qrotary_bench.rotary.settings import RotationOptions
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.methods.registry import parse_baseline
@@ -35,7 +35,7 @@ class Baseline:
     def traced(self, target: Target, model: Any, stand_in: StandIns) -> Method:
         if self.rank is None:
             return TracedFull(model)
-        backend = stand_in(0, False) if self.name == "qlora" else None
+        backend = stand_in(0, Habits()) if self.name == "qlora" else None
         return TracedLora(model, self.rank, target.dtype, backend, not target.on_cpu)
 
 

@@ -65,7 +65,7 @@ class _ImaginedRanks(Ranks):
 
 class _TracedModel(ShardedModel):
     def exchange(self, weights: Sequence[RotaryWeight]) -> dict[str, Any]:
-        token = TensorSpec(torch.uint8, (1,), (1,))
+        token = TensorSpec(torch.uint8, (), ())
         return {w.name: ([[token]] * len(w.shapes), w.survival) for w in weights}
 
     def buffer_for(self, bundle: Bundle) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from qrotary_bench.backends import bands
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.formats.msamp_fp8 import msamp_windows
 from qrotary_bench.backends.fp8.window import AmaxWindow, Scaling
@@ -18,6 +19,10 @@ from qrotary_bench.rotary.weights.layout import Layout
 from qrotary_bench.rotary.weights.masters import HostMaster, Master, MasterStore
 from qrotary_bench.rotary.weights.placeholder import park, unpark
 from qrotary_bench.rotary.weights.readback import Readback, first_row
+
+# A GPU multiplies a head in so many pieces. A single one would take room for all of it, decoded,
+# and one FP8 scale for a token's whole gradient would round more of its long tail to zero.
+_HEAD_PIECES = 4
 
 
 class Frozen(NamedTuple):
@@ -50,7 +55,7 @@ class RotaryWeight:
         self.shape, self.trainable = parameter.shape, parameter.requires_grad
         self.shapes: list[Shape] = [(len(p), p.shape[1]) for p in layout.split(parameter.data)]
         self.frozen = False
-        self.packed: list[Packed] = []
+        self.packed = []
         self.master: Master | None = None
         # Without a master: the packed weight's moves along its updates, and the updates' squares.
         self.survival = (0.0, 0.0)
@@ -63,6 +68,37 @@ class RotaryWeight:
         self.active_scaling: Scaling | None = None
         self._last_read: weakref.ref[Tensor] | None = None
         self._begin_visit()
+
+    @property
+    def packed(self) -> list[Packed]:
+        """One per part of the layout."""
+        return self._packed
+
+    @packed.setter
+    def packed(self, parts: list[Packed]) -> None:
+        """A vocabulary also gets `joined`, and on a GPU `widened`. Both are views of its bands."""
+        self.joined: Packed = ()
+        self.widened: RotaryWeight | None = None
+        if parts and self._has_bands:
+            if not bands.is_end_to_end(parts):
+                parts = bands.end_to_end(parts.__getitem__, len(parts))
+            self.joined = bands.joined(parts)
+            if len(parts) > _HEAD_PIECES and self.backend.joins_bands_on(parts[0][0].device):
+                self.widened = self._in_pieces(parts)
+        self._packed = parts
+
+    @property
+    def _has_bands(self) -> bool:
+        return self.layout.rows is not None and not self.backend.opaque
+
+    def _in_pieces(self, parts: list[Packed]) -> "RotaryWeight":
+        """This weight with neighbouring bands as one part. It serves only to multiply by."""
+        size, wide = -(-len(parts) // _HEAD_PIECES), object.__new__(type(self))
+        pieces = [slice(first, first + size) for first in range(0, len(parts), size)]
+        vars(wide).update(vars(self), frozen=True, master=None, scaling=[None] * len(pieces))
+        wide._packed = [bands.joined(parts[piece]) for piece in pieces]
+        wide.shapes = [(sum(n for n, _ in self.shapes[p]), self.shapes[0][1]) for p in pieces]
+        return wide
 
     @property
     def repackable(self) -> bool:
@@ -144,10 +180,16 @@ class RotaryWeight:
     ) -> list[Packed]:
         """`quiet` is for packing that no calibration is expected for."""
         parts = self.layout.split(values)
-        try:
+
+        def pack_part(index: int) -> Packed:
             if hessian is None and self._observes and not quiet:
-                return [self.backend.pack(part) for part in parts]
-            return [self.backend.pack_calibrated(part, hessian) for part in parts]
+                return self.backend.pack(parts[index])
+            return self.backend.pack_calibrated(parts[index], hessian)
+
+        try:
+            if self._has_bands:
+                return bands.end_to_end(pack_part, len(parts))
+            return [pack_part(index) for index in range(len(parts))]
         except InputError as error:
             raise type(error)(f"Cannot pack {self.name}: {error}") from error
 
@@ -175,10 +217,13 @@ class RotaryWeight:
         return kept.mul_(update).sum().item(), update.square_().sum().item()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_last_read": None}
+        derived = ("_packed", "joined", "widened")
+        state = {name: value for name, value in vars(self).items() if name not in derived}
+        return {**state, "packed": self.packed, "_last_read": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, key=key_for(state["backend"]))
+        self.packed = vars(self).pop("packed")
         if self.frozen:
             park(self.parameter, self.shape, self.name)
 
