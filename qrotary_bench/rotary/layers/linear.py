@@ -82,6 +82,7 @@ class RotaryLinear(RotaryModule):
     def forward(self, input: Tensor) -> Tensor:
         weight = self._weights["weight"]
         if weight.frozen:
+            weight = weight.widened or weight
             if len(weight.shapes) == 1:
                 return frozen_linear(input, weight, 0, self._parameters.get("bias"))
             parts = [frozen_linear(input, weight, part) for part in range(len(weight.shapes))]
