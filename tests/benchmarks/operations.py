@@ -18,6 +18,7 @@ import pandas as pd
 import torch
 
 import qrotary_bench as qr
+from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.kernels.gpu.launch import Kernel
 from qrotary_bench.machine import compat
@@ -29,6 +30,7 @@ from qrotary_bench.models.configs import read_config
 from qrotary_bench.models.skeleton import build_skeleton
 from qrotary_bench.planning.trace import Nowhere, Unread
 from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.settings import RotationSettings
 from qrotary_bench.training import head_loss
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.optimizers import UpdateSettings
@@ -49,6 +51,7 @@ STEP = StepSettings(
     device="cuda",
     compute_dtype="bf16",
 )
+VOCABULARY = ["fp8-rowwise", "int8", "bnb-nf4", "bnb-nf4:double_quant=true", "te-fp8"]
 PRODUCTS = ("mm", "addmm", "bmm", "_scaled_mm", "_int_mm", "_scaled_dot_product")
 
 
@@ -111,15 +114,53 @@ def step(backend, counter):
         return counter.count(lambda: (taken.accumulate(batches), taken.discard_gradients()))
 
 
+def vocabulary(backend, counter):
+    """A packed embedding and head of Llama 3 8B's size, and the ids of 4,096 tokens."""
+    config = read_config(Path(__file__).with_name("llama_toy.json"))
+    config.vocab_size, config.hidden_size = 128_256, 4096
+    model, settings = build_skeleton(config), RotationSettings(embeddings="packed")
+    with counter:
+        rotary = RotaryModel(model, as_backend_map(backend), settings, Nowhere("host"))
+        rotary.install((), None, Unread(model))
+    return model.get_input_embeddings(), model.get_output_embeddings(), torch.arange(4096) * 31
+
+
+def look_up(backend, counter):
+    embedding, _, ids = vocabulary(backend, counter)
+    with counter:
+        return counter.count(lambda: embedding(ids))
+
+
+def loss(backend, counter):
+    """The head's products and the cross-entropy, with the gradient of the head's input."""
+    _, layer, ids = vocabulary(backend, counter)
+    head, size = head_loss.Head.of(layer, None), head_loss.chunk_tokens("cuda", layer.out_features)
+    with counter:
+        hidden = torch.empty(len(ids), layer.in_features, dtype=torch.bfloat16)
+        return counter.count(lambda: head_loss.ChunkedLoss.apply(head, size, ids, hidden))
+
+
 def counted(work, backend):
     """(ops, allocations, bytes) on the paths that a GPU takes."""
     counter = Counter()
     with (
         mock.patch.object(Kernel, "launch", lambda kernel, grid, args, *rest: counter.add(args)),
         mock.patch.object(head_loss, "kernel_problem", lambda device: None),
+        mock.patch.object(Backend, "joins_bands_on", lambda backend, device: backend.joins_bands),
         mock.patch.object(compat, "HAS_CPU_ROW_SCALES", True),
     ):
         return work(backend, counter)
+
+
+def vocabulary_table():
+    rows = []
+    for spec in VOCABULARY:
+        rows.append({"Packed vocabulary": spec})
+        for name, work in (("Look-up", look_up), ("Loss", loss)):
+            ops, empty, moved = counted(work, qr.get_backend(spec, "triton"))
+            rows[-1][f"{name} ops (allocations)"] = f"{ops:,} ({empty:,})"
+            rows[-1][f"{name} GB"] = round(moved / 1e9, 1)
+    return pd.DataFrame(rows)
 
 
 def main():
@@ -144,6 +185,7 @@ def main():
         )
     table = pd.DataFrame(rows)
     print(table.to_markdown(index=False))
+    print(f"\n{vocabulary_table().to_markdown(index=False)}")
     return int((table["Targets"] == "MISSED").any())
 
 

@@ -116,6 +116,14 @@ def test_a_frozen_forward_stays_within_its_ops_and_bytes(name, monkeypatch):
     assert 3 <= ops <= most_ops and 100 <= moved / 1e6 <= most_mb
 
 
+def test_a_packed_vocabulary_stays_within_its_ops_and_bytes(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    script, backend = runpy.run_path(str(HERE / "operations.py")), backend_or_skip("int8", "triton")
+    ops, _, moved = script["counted"](script["look_up"], backend)
+    assert ops <= 30 and 4096 * 4096 * 5 <= moved <= 1e9  # Its bytes in, and its fp32 values out.
+    assert 8 * 4 * 2 <= script["counted"](script["loss"], backend)[0] <= 400
+
+
 def test_a_stored_report_keeps_its_table_its_command_and_only_the_plots_named(tmp_path):
     qr.load_report(HERE.parent / "reports/format-1").save(tmp_path / "whole")
     kept = tmp_path / "kept"

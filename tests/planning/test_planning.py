@@ -9,8 +9,9 @@ from runs import rotary_step
 from support import hf_config, hf_model
 
 import qrotary_bench as qr
+from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.memory.allocations import AllocationLog
+from qrotary_bench.memory.allocations import AllocationLog, highest
 from qrotary_bench.memory.meter import StepMeter
 from qrotary_bench.planning import runtime
 from qrotary_bench.planning.costs import Costs
@@ -26,12 +27,13 @@ SEVEN_B.update(num_hidden_layers=32, num_attention_heads=32, num_key_value_heads
 MEASURE_RUNTIME = runtime._measure  # Before the stand-in of `conftest.py` replaces it.
 
 
-def real_peak(folder, spec, options):
+def real_peak(folder, spec, options, with_loading=True):
     with AllocationLog(torch.device("cpu")) as log:
         step, batches = rotary_step(folder, spec, **options)
+        since = 0 if with_loading else len(log.events)
         for count in step.method.heavy_positions(0):
             StepMeter(step, log).steps(batches, count, lambda: None)
-    return sum(log.peak().values())
+    return sum(highest(log.events, lambda allocation: allocation.nbytes, since).values())
 
 
 def test_a_workers_own_memory_is_measured_in_a_process_like_it(monkeypatch):
@@ -59,6 +61,17 @@ def test_the_estimate_is_within_five_percent_of_a_real_step(kind, spec, options,
     options = {"device": "cpu", "seq_len": 96, "interval": 2, **options}
     (row,) = qr.estimate(tmp_path / "config.json", backends=[spec], **options).to_dict("records")
     assert row["peak_device_bytes"] == pytest.approx(real_peak(tmp_path, spec, options), rel=0.05)
+
+
+@pytest.mark.parametrize("spec", ["bnb-nf4:engine=emulated", "nvfp4:engine=emulated"])
+def test_the_estimate_follows_a_head_that_is_multiplied_as_on_a_gpu(spec, tmp_path, monkeypatch):
+    """The first format's bands are joined, and the second's cannot be."""
+    monkeypatch.setattr(Backend, "joins_bands_on", lambda backend, device: backend.joins_bands)
+    hf_model(hidden_size=128, vocab_size=8 * 2048, num_hidden_layers=2).save_pretrained(tmp_path)
+    options = {"device": "cpu", "seq_len": 8, "interval": 2, "embeddings": "packed"}
+    (row,) = qr.estimate(tmp_path / "config.json", backends=[spec], **options).to_dict("records")
+    real = real_peak(tmp_path, spec, options, with_loading=False)
+    assert row["peak_device_bytes"] == pytest.approx(real, rel=0.02)
 
 
 @pytest.mark.parametrize("spec", ["bnb-nf4:double_quant=true", "fp16:engine=vendor", "int8"])

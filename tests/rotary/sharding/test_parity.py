@@ -10,7 +10,7 @@ CASES = [
     {"adapter_rank": 3, "checkpointing": True, "accumulate": 2},
     {"adapter_rank": 3, "active_blocks": 0},
     {"active_blocks": 2, "churn": 0.5, "master": "host", "skip": "*.o_proj", "train": "model.norm"},
-    {"backend": "gptq-int8", "master": "none", "embeddings": "packed"},
+    {"base": "bands", "backend": "gptq-int8", "master": "none", "embeddings": "packed"},
     {"base": "gpt2", "embeddings": "rotate"},
     {"base": "experts"},
     {"skip": "model.layers.3"},  # Its backward reaches no sharded block.
@@ -19,6 +19,7 @@ CASES = [
 
 def test_three_ranks_end_with_the_weights_of_one_process():
     save_base("gpt2", "gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    save_base("llama", "bands", vocab_size=2051)
     save_base("mixtral", "experts", intermediate_size=52)
     cases = [{"backend": "fp16", **case} for case in CASES]
     on_ranks(3, *[(fine_tune, f"three{i}", case) for i, case in enumerate(cases)])
