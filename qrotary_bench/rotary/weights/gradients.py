@@ -1,13 +1,20 @@
 """Gradients wherever they are held: in `.grad`, or as E4M3 for the FP8 optimizer."""
 
-from collections.abc import Iterable, Sequence
+import collections
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from qrotary_bench.backends.packed import amax
 from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.rotary.weights.scaled import PackedGrad
+
+T = TypeVar("T", bound=Tensor)
+
+BUCKET_BYTES = 25 * 2**20  # Small gradients share an all-reduce up to this size, as under DDP.
 
 
 def has_gradient(parameter: nn.Parameter) -> bool:
@@ -43,14 +50,14 @@ def clip_gradients(parameters: Iterable[nn.Parameter], limit: float, scale: floa
     They are `scale` times their true values, and stay so.
     """
     holders = list(filter(has_gradient, parameters))
-    norm = torch.stack([gradient(parameter).norm() for parameter in holders]).norm() / scale
+    norm = torch.stack(_norms(holders, 2)).norm() / scale
     scale_gradients(holders, (limit / (norm + 1e-6)).clamp(max=1.0))
 
 
 def are_finite(parameters: Iterable[nn.Parameter]) -> bool:
     """It waits for the device once."""
-    ends = [amax(gradient(parameter)) for parameter in filter(has_gradient, parameters)]
-    return not ends or bool(torch.stack(ends).isfinite().all())
+    largest = _norms(list(filter(has_gradient, parameters)), math.inf)
+    return not largest or bool(torch.stack(largest).isfinite().all())
 
 
 def zero_gradients(parameters: Iterable[nn.Parameter]) -> None:
@@ -60,11 +67,14 @@ def zero_gradients(parameters: Iterable[nn.Parameter]) -> None:
 
 def scale_gradients(parameters: Iterable[nn.Parameter], factor: Tensor | float) -> None:
     """torch's own clipping and unscaling see only `.grad`."""
+    tensors = []
     for parameter in parameters:
         if parameter.grad is not None:
-            parameter.grad.mul_(factor)
+            tensors.append(parameter.grad)
         if (packed := _packed(parameter)) and packed.total:
-            packed.total.inverse.mul_(factor)
+            tensors.append(packed.total.inverse)
+    for alike in _by_dtype(tensors):
+        torch._foreach_mul_(alike, factor)
 
 
 def add_across_ranks(parameters: Sequence[nn.Parameter], ranks: Ranks, weight: float = 1.0) -> None:
@@ -73,13 +83,10 @@ def add_across_ranks(parameters: Sequence[nn.Parameter], ranks: Ranks, weight: f
         return
     active = [parameter for parameter in parameters if parameter.requires_grad]
     # A branch that only some ranks took has a gradient on only some.
-    for parameter, used in zip(active, ranks.sum(*map(has_gradient, active)), strict=True):
-        if used:
-            values = gradient(parameter).contiguous()
-            # A rank with no tokens has a mean loss of NaN, and no say.
-            values = values.mul_(weight) if weight else values.zero_()
-            ranks.add_(values)
-            set_gradient(parameter, values)
+    used = itertools.compress(active, ranks.sum(*map(has_gradient, active)))
+    for alike in _by_dtype(used):
+        for bucket in _buckets(alike):
+            _add_bucket(bucket, ranks, weight)
 
 
 def held_gradients(parameter: nn.Parameter) -> list[Tensor]:
@@ -87,6 +94,50 @@ def held_gradients(parameter: nn.Parameter) -> list[Tensor]:
     packed = _packed(parameter)
     stored = [*packed.total] if packed and packed.total else []
     return stored if parameter.grad is None else [*stored, parameter.grad]
+
+
+def _norms(holders: Sequence[nn.Parameter], order: float) -> list[Tensor]:
+    """Each gradient's, in any order. Packed ones are unpacked one at a time."""
+    norms = [torch.linalg.vector_norm(gradient(p), order) for p in holders if _packed(p)]
+    for alike in _by_dtype(gradient(p) for p in holders if not _packed(p)):
+        norms += torch._foreach_norm(alike, order)
+    return norms
+
+
+def _by_dtype(tensors: Iterable[T]) -> list[list[T]]:
+    """A `_foreach` operator takes a kernel for each tensor, unless all have one dtype."""
+    groups = collections.defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.dtype].append(tensor)
+    return list(groups.values())
+
+
+def _buckets(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    """The same on every rank. A gradient that fills a bucket goes alone, and is not copied."""
+    bucket, size = list[nn.Parameter](), 0
+    for parameter in parameters:
+        if parameter.nbytes >= BUCKET_BYTES:
+            yield [parameter]
+            continue
+        if size + parameter.nbytes > BUCKET_BYTES:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(parameter)
+        size += parameter.nbytes
+    if bucket:
+        yield bucket
+
+
+def _add_bucket(bucket: Sequence[nn.Parameter], ranks: Ranks, weight: float) -> None:
+    grads = [gradient(parameter).contiguous() for parameter in bucket]
+    parts = [grad.view(-1) for grad in grads]
+    flat = torch.cat(parts) if len(parts) > 1 else parts[0]
+    # A rank with no tokens has a mean loss of NaN, and no say.
+    ranks.add_(flat.mul_(weight) if weight else flat.zero_())
+    if len(parts) > 1:
+        torch._foreach_copy_(parts, flat.split([part.numel() for part in parts]))
+    for parameter, grad in zip(bucket, grads, strict=True):
+        set_gradient(parameter, grad)
 
 
 def _packed(parameter: nn.Parameter) -> PackedGrad | None:
