@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from qrotary_bench.backends.fp8.window import advance_together
 from qrotary_bench.rotary import unattached
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.optimizer_hooks import OptimizerHooks
@@ -92,9 +93,8 @@ class RotationDriver:
     def _after_step(self) -> None:
         if not self.steps:
             self.rotary.trained()  # Raises if one has been replaced since.
-        for weight in self.rotary.weights.values():
-            for window in weight.windows():
-                window.advance()
+        weights = self.rotary.weights.values()
+        advance_together(window for weight in weights for window in weight.windows())
         self.steps += 1
         interval = self.rotary.settings.interval
         if self.steps >= interval and self.rotary.settings.rotates:

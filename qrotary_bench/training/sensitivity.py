@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from qrotary_bench.backends.fp8.window import advance_together
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.sensitivity.gauge import Figures
@@ -39,8 +40,7 @@ def sensitivities(
         batch = task.training_batch(seed, first + index, 1)
         with torch.enable_grad():
             stock.total(batch.to(device)).backward()
-        for window in windows:
-            window.advance()
+        advance_together(windows)
         release_freed_memory()
         progress()
         return batch.terms

@@ -29,6 +29,7 @@ from qrotary_bench.memory.peak import full_batches
 from qrotary_bench.models.configs import read_config
 from qrotary_bench.models.skeleton import build_skeleton
 from qrotary_bench.planning.trace import Nowhere, Unread
+from qrotary_bench.rotary.driver import RotationDriver
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.settings import RotationSettings
 from qrotary_bench.training import head_loss
@@ -52,6 +53,7 @@ STEP = StepSettings(
     compute_dtype="bf16",
 )
 VOCABULARY = ["fp8-rowwise", "int8", "bnb-nf4", "bnb-nf4:double_quant=true", "te-fp8"]
+DELAYED = ["msamp-fp8:scaling=delayed", "te-fp8:scaling=delayed"]
 PRODUCTS = ("mm", "addmm", "bmm", "_scaled_mm", "_int_mm", "_scaled_dot_product")
 
 
@@ -140,6 +142,17 @@ def loss(backend, counter):
         return counter.count(lambda: head_loss.ChunkedLoss.apply(head, size, ids, hidden))
 
 
+def windows(backend, counter):
+    """What follows an optimizer's step within a visit, which is advancing the amax windows."""
+    model = build_skeleton(read_config(Path(__file__).with_name("llama_1b.json")))
+    with counter:
+        settings = RotationSettings(active_blocks=1, interval=9)
+        rotary = RotaryModel(model, as_backend_map(backend), settings, Nowhere("host"))
+        driver = RotationDriver(rotary, None, Unread(model))
+        driver.attach([optimizer := torch.optim.SGD(rotary.trained().values(), lr=0)])
+        return counter.count(optimizer.step)
+
+
 def counted(work, backend):
     """(ops, allocations, bytes) on the paths that a GPU takes."""
     counter = Counter()
@@ -186,6 +199,9 @@ def main():
     table = pd.DataFrame(rows)
     print(table.to_markdown(index=False))
     print(f"\n{vocabulary_table().to_markdown(index=False)}")
+    for spec in DELAYED:
+        ops = counted(windows, qr.get_backend(spec, "triton"))[0]
+        print(f"\nUnder {spec}, the amax windows take {ops:,} ops a step to advance.")
     return int((table["Targets"] == "MISSED").any())
 
 

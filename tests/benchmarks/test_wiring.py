@@ -124,6 +124,13 @@ def test_a_packed_vocabulary_stays_within_its_ops_and_bytes(monkeypatch):
     assert 8 * 4 * 2 <= script["counted"](script["loss"], backend)[0] <= 400
 
 
+def test_all_amax_windows_advance_in_a_few_ops(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    script = runpy.run_path(str(HERE / "operations.py"))
+    backend = backend_or_skip("te-fp8:scaling=delayed", "triton")
+    assert 10 <= script["counted"](script["windows"], backend)[0] <= 80
+
+
 def test_a_stored_report_keeps_its_table_its_command_and_only_the_plots_named(tmp_path):
     qr.load_report(HERE.parent / "reports/format-1").save(tmp_path / "whole")
     kept = tmp_path / "kept"

@@ -1,5 +1,7 @@
 """Where the scale of an input or a gradient comes from: the tensor itself, or past steps."""
 
+import collections
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -51,14 +53,7 @@ class AmaxWindow:
         return tainted(scale, largest)
 
     def advance(self) -> None:
-        """End an optimizer step. A layer that backward did not reach keeps its window as it is."""
-        seen, finite = self.history[0] != 0, self.history[0].isfinite()
-        history = self.history.nan_to_num(nan=0.0, posinf=0.0)
-        scale = self.rule(history.max(), torch.finfo(self.dtype).max, self.scale)
-        self.scale = torch.where(seen, scale, self.scale)
-        self.steps = (self.steps + seen) * finite
-        self.history = torch.where(seen, history.roll(1), history)
-        self.history[0] = 0
+        advance_together([self])
 
     def tensors(self) -> list[Tensor]:
         return [self.history, self.scale, self.steps]
@@ -72,3 +67,27 @@ class Scaling(NamedTuple):
 
     input: AmaxWindow
     grad: AmaxWindow
+
+
+def advance_together(windows: Iterable[AmaxWindow]) -> None:
+    """End an optimizer step, in as many ops for all the windows of one kind as for one."""
+    kinds = collections.defaultdict(list)
+    for window in windows:
+        kinds[window.rule, window.dtype, len(window.history), window.history.device].append(window)
+    for alike in kinds.values():
+        _advance(alike)
+
+
+def _advance(windows: Sequence[AmaxWindow]) -> None:
+    """A layer that backward did not reach keeps its window as it is."""
+    held = [list(tensors) for tensors in zip(*(w.tensors() for w in windows), strict=True)]
+    history, scale, steps = map(torch.stack, held)
+    seen, finite = history[:, 0] != 0, history[:, 0].isfinite()
+    history.nan_to_num_(nan=0.0, posinf=0.0)
+    wanted = windows[0].rule(history.amax(1), torch.finfo(windows[0].dtype).max, scale)
+    history = torch.where(seen.unsqueeze(1), history.roll(1, 1), history)
+    history[:, 0] = 0
+    advanced = history, torch.where(seen, wanted, scale), (steps + seen) * finite
+    # Copies: as views, the windows of an idle layer would keep each step's stack alive.
+    for tensors, rows in zip(held, advanced, strict=True):
+        torch._foreach_copy_(tensors, rows.unbind())

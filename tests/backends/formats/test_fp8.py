@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import math
+import random
 
 import numpy as np
 import pytest
@@ -8,8 +9,8 @@ import torch
 from support import backend_or_skip, error, frozen_layer, needs_new_torch, rotating, train
 
 import qrotary_bench as qr
-from qrotary_bench.backends.fp8.cast import E4M3, msamp_scale, te_block_scale, te_scale
-from qrotary_bench.backends.fp8.window import AmaxWindow
+from qrotary_bench.backends.fp8.cast import E4M3, E5M2, msamp_scale, te_block_scale, te_scale
+from qrotary_bench.backends.fp8.window import AmaxWindow, advance_together
 
 AMAX = [1e-8, 1e-3, 0.02, 0.1, 1, 3.5, 448, 449, 1e5]
 
@@ -110,6 +111,27 @@ def test_a_step_that_never_reached_the_layer_leaves_its_window():
     for _ in range(5):
         window.advance()
     assert feed(window, 1e-3) == [2**18]
+
+
+def test_windows_that_advance_together_each_follow_their_own_steps():
+    """Of several kinds, some not reached and some overflowing, against lists of floats."""
+    kinds = [(te_scale, E4M3, 3), (te_scale, E5M2, 3), (msamp_scale, E4M3, 3), (te_scale, E4M3, 5)]
+    windows, chance = [AmaxWindow(*kind, warm_up=False) for kind in kinds * 3], random.Random(0)
+    states = [([0.0] * len(window.history), 1.0, 0) for window in windows]
+    for _ in range(20):
+        for index, window in enumerate(windows):
+            if amax := chance.choice([0, math.inf, *[chance.randint(1, 999) / 8] * 4]):
+                window.scale_for(torch.tensor([amax]))
+                (past, scale, steps), finite = states[index], math.isfinite(amax)
+                past = [amax if finite else 0.0, *past[1:]]
+                if max(past):
+                    scale = torch.finfo(window.dtype).max / max(past)
+                    scale = scale if window.rule is te_scale else 2 ** math.floor(math.log2(scale))
+                states[index] = [0.0, *past[:-1]], scale, (steps + 1) * finite
+        advance_together(windows)
+        for window, (past, scale, steps) in zip(windows, states, strict=True):
+            assert (window.history.tolist(), window.steps.item()) == (past, steps)
+            assert window.scale.item() == pytest.approx(scale, rel=1e-7)
 
 
 @pytest.mark.parametrize("engine", ["auto", "triton"])
