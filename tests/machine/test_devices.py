@@ -30,6 +30,7 @@ def test_bf16_is_the_default_only_where_it_is_native(capability, name, monkeypat
 
 
 def test_under_torchrun_each_rank_takes_its_own_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     assert joining.own_device("cuda:3") == "cuda:3"
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", "1")
@@ -103,3 +104,15 @@ def test_more_ranks_than_gpus_are_refused(nccl, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     with pytest.raises(InputError, match="3 ranks were started here, for 2 GPUs"):
         joining.join(torch.device("cuda:0"))
+
+
+def test_a_rank_that_is_shown_one_gpu_takes_it_unless_all_would_share_it(nccl, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    device = torch.device(joining.own_device("cuda"))
+    with pytest.raises(InputError, match="2 ranks were started here, for 1 GPUs"):
+        joining.join(device)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
+    assert joining.join(device).rank == 1 and nccl == [torch.device("cuda:0"), "nccl"]

@@ -35,7 +35,8 @@ def own_device(name: str | None) -> str | None:
         return name
     if name != "cuda":
         raise InputError("Under torchrun each rank takes its own GPU. Use --device cuda.")
-    return f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    # A launcher may show each process a GPU of its own, and no other. `join` checks the rest.
+    return f"cuda:{0 if torch.cuda.device_count() == 1 else os.environ.get('LOCAL_RANK', 0)}"
 
 
 def join(device: torch.device, timeout: float = _TIMEOUT) -> Ranks:
@@ -43,7 +44,6 @@ def join(device: torch.device, timeout: float = _TIMEOUT) -> Ranks:
     if started_count() == 1 or dist.is_initialized():
         return Ranks(device)
     if device.type == "cuda":
-        # A launcher may show each process a GPU of its own, and no other.
         gpus, chosen = torch.cuda.device_count(), "CUDA_VISIBLE_DEVICES" in os.environ
         if local_count() > gpus and not (chosen and gpus == 1):
             raise InputError(
