@@ -40,6 +40,13 @@ def backend_or_skip(name, engine="auto"):
         pytest.skip(str(error))
 
 
+def simulate_gpu(monkeypatch, capability, name="Some GPU", built="compute_50"):
+    """One that can be asked about, and not used. `built` is what torch has kernels for."""
+    answers = {"device_count": 1, "get_device_capability": capability, "get_device_name": name}
+    for question, answer in {**answers, "get_arch_list": built.split()}.items():
+        monkeypatch.setattr(torch.cuda, question, lambda *device, answer=answer: answer)
+
+
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

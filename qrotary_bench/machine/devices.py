@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from qrotary_bench.errors import InputError
+from qrotary_bench.errors import InputError, UnavailableError
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.precision import Precision
+
+# From torch 2.11 on, only the build for CUDA 12.6 has kernels for older GPUs, and it is not PyPI's.
+OLDEST_IN_PYPI_TORCH = (7, 5)
 
 
 class Placement(NamedTuple):
@@ -27,6 +30,8 @@ class Placement(NamedTuple):
             raise InputError(
                 f"There is no device {name}: torch sees {gpus} GPUs. Use --device cpu."
             )
+        if must_exist:
+            require_kernels(found)
         # Emulated bf16 is many times slower than fp32, so it must be native to be the default.
         native = found.type == "cuda" and (
             not is_present(found) or torch.cuda.get_device_capability(found) >= (8, 0)
@@ -64,3 +69,36 @@ def local_device() -> torch.device:
 
 def is_present(device: torch.device) -> bool:
     return device.type == "cpu" or (device.index or 0) < torch.cuda.device_count()
+
+
+def require_kernels(device: torch.device) -> None:
+    """Refuse a GPU that this torch was not built for. torch only warns, and fails at a launch."""
+    if device.type != "cuda" or not is_present(device):
+        return
+    built, capability = torch.cuda.get_arch_list(), torch.cuda.get_device_capability(device)
+    if not built or any(_runs_on(code, capability) for code in built):
+        return
+    remedy = "Install a build for this GPU from https://pytorch.org/get-started/locally/"
+    if (5, 0) <= capability < OLDEST_IN_PYPI_TORCH:
+        remedy = (
+            "Install the build for CUDA 12.6: pip install "
+            f"torch=={torch.__version__.partition('+')[0]}+cu126 "
+            "--index-url https://download.pytorch.org/whl/cu126"
+        )
+    raise UnavailableError(
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, "
+        f"of compute capability {capability[0]}.{capability[1]}: it was built for "
+        f"{', '.join(built)}. {remedy}"
+    )
+
+
+def _runs_on(code: str, capability: tuple[int, int]) -> bool:
+    """Machine code (`sm`) runs on later GPUs of its major version, and PTX (`compute`) on all later
+    ones. The suffix `f` keeps either to its major version, and `a` to its very capability."""
+    found = re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", code)
+    if found is None:  # Another kind of name, such as ROCm's, is no reason to refuse.
+        return True
+    kind, built, suffix = found[1], (int(found[2]), int(found[3])), found[4]
+    if suffix == "a":
+        return capability == built
+    return capability >= built and (capability[0] == built[0] or (kind, suffix) == ("compute", ""))

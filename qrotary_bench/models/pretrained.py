@@ -14,7 +14,7 @@ import torch
 
 from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.errors import InputError, check_choice
-from qrotary_bench.machine.devices import local_device
+from qrotary_bench.machine.devices import local_device, require_kernels
 from qrotary_bench.machine.processes.joining import join
 from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.models.export import write_model
@@ -64,11 +64,12 @@ def load_rotary(
             "option", option, [field.name for field in dataclasses.fields(RotationSettings)]
         )
     settings, backends = RotationSettings(**options), as_backend_map(backend)
-    folder = model_folder(os.fspath(name_or_path), True, trust_remote_code, revision)
-    weights = PretrainedWeights(folder, dtype, trust_remote_code)
     if shard and str(device) == "cuda" and torch.cuda.is_available():
         device = None  # Or every rank would take the first GPU.
-    model = weights.skeleton(device or local_device())
+    require_kernels(device := torch.device(device or local_device()))
+    folder = model_folder(os.fspath(name_or_path), True, trust_remote_code, revision)
+    weights = PretrainedWeights(folder, dtype, trust_remote_code)
+    model = weights.skeleton(device)
     if not Path(name_or_path).expanduser().exists():
         model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     for option in ("blocks", "train"):  # These may ask for a vision tower, to train on images.

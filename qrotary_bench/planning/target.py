@@ -12,7 +12,12 @@ from qrotary_bench.backends.engines.base import Engine
 from qrotary_bench.backends.engines.order import ENGINE_NAMES
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.errors import InputError, UnavailableError
-from qrotary_bench.machine.devices import Placement, is_present
+from qrotary_bench.machine.devices import (
+    OLDEST_IN_PYPI_TORCH,
+    Placement,
+    is_present,
+    require_kernels,
+)
 from qrotary_bench.planning.cards.names import find_card
 from qrotary_bench.planning.cards.table import Card
 from qrotary_bench.planning.costs import Costs, DecoderCosts
@@ -24,6 +29,7 @@ from qrotary_bench.training.settings import StepSettings
 _UNNAMED = (9, 0)  # An absent GPU with no name is taken for the kind that we have measured.
 CUDA_NOTE = "Without the CUDA context. The method was checked on one kind of GPU, an H200."
 _STAND_IN = "Its working space is plain torch's, which is more than a GPU's own kernels take."
+_OLD_CARD = "That GPU needs torch's build for CUDA 12.6: PyPI's has no kernels for it."
 UNFUSED_ATTENTION = (
     "Attention is counted unfused, as torch 2.13 runs grouped queries without FlashAttention."
 )
@@ -42,6 +48,7 @@ class Target:
         self.local = self.device if self.is_here else torch.device("cpu")
         self.capability = card.capability if card else _UNNAMED
         if self.is_here and not self.on_cpu:
+            require_kernels(self.device)
             self.capability = torch.cuda.get_device_capability(self.device)
         self.costs = functools.cache(self._costs)
 
@@ -98,6 +105,7 @@ class Target:
             "The engines are a Hopper card's: name yours with --gpu.": bool(specs) and unnamed,
             "This format is emulated on that GPU.": any(map(self.emulates, specs)),
             "The active layers' FP8 is emulated on that GPU.": lacks_fp8,
+            _OLD_CARD: not self.is_here and self.capability < OLDEST_IN_PYPI_TORCH,
             _STAND_IN: any(map(self._overstates, specs)),
             UNFUSED_ATTENTION: self.unfused_attention(config),
         }

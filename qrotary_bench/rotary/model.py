@@ -10,6 +10,7 @@ from torch import nn
 
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.errors import InputError
+from qrotary_bench.machine.devices import require_kernels
 from qrotary_bench.machine.host import MemoryKeeper, release_freed_memory
 from qrotary_bench.rotary.adapters import Adapters, adapted_layers
 from qrotary_bench.rotary.layers.adapter import AdaptedLinear
@@ -44,6 +45,8 @@ class RotaryModel:
         store: MasterStore | None = None,
     ) -> None:
         guards.check_model(model)
+        for device in {parameter.device for parameter in model.parameters()}:
+            require_kernels(device)
         self.model, self.settings = model, settings
         self.plan = make_plan(model, settings)
         self._names = model_names(model, self.plan)

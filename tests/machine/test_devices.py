@@ -4,6 +4,8 @@ import threading
 
 import pytest
 import torch
+from support import hf_model, simulate_gpu
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import qrotary_bench as qr
 from qrotary_bench.errors import InputError
@@ -116,3 +118,45 @@ def test_a_rank_that_is_shown_one_gpu_takes_it_unless_all_would_share_it(nccl, m
         joining.join(device)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
     assert joining.join(device).rank == 1 and nccl == [torch.device("cuda:0"), "nccl"]
+
+
+PYPI = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"
+
+
+@pytest.mark.parametrize(
+    ("built", "runs", "fails"),
+    [
+        (PYPI, [(7, 5), (8, 9), (10, 3), (12, 1), (13, 0)], [(6, 1), (7, 0), (11, 0)]),
+        ("sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90", [(6, 1), (7, 0)], [(3, 7), (10, 0)]),
+        ("sm_86", [(8, 6), (8, 9)], [(8, 0), (9, 0)]),
+        ("compute_80", [(8, 0), (12, 0)], [(7, 5)]),
+        ("sm_100a compute_90a", [(9, 0), (10, 0)], [(10, 3), (12, 0)]),
+        ("compute_100f", [(10, 0), (10, 3)], [(12, 0)]),
+        ("gfx90a", [(9, 0)], []),
+    ],
+)
+def test_a_gpu_that_torch_has_no_kernels_for_is_refused(built, runs, fails, monkeypatch):
+    for capability in runs:
+        simulate_gpu(monkeypatch, capability, built=built)
+        assert Placement.resolve("cuda", None).device.type == "cuda"
+    for capability in fails:
+        simulate_gpu(monkeypatch, capability, built=built)
+        with pytest.raises(qr.UnavailableError, match="capability {}.{}".format(*capability)) as e:
+            Placement.resolve("cuda", None)
+        assert ("whl/cu126" in str(e.value)) == (capability in [(6, 1), (7, 0)])
+
+
+def test_every_way_in_refuses_it_and_a_plan_for_a_card_does_not(cli, monkeypatch):
+    hf_model().save_pretrained("base")
+    simulate_gpu(monkeypatch, (7, 0), "Tesla V100", PYPI)
+    for command in ("train", "compare", "estimate"):
+        status, _, err = cli(command, "--model", "tiny", "--device", "cuda")
+        assert status and "no kernels for the Tesla V100" in err and "Traceback" not in err
+    with pytest.raises(qr.UnavailableError, match="cu126"):
+        qr.load_rotary("base", "bf16", device="cuda")
+    with FakeTensorMode(), torch.device("cuda"):
+        model = torch.nn.ParameterList([torch.empty(2, 2)])
+    with pytest.raises(qr.UnavailableError, match="cu126"):
+        qr.rotate(model, "bf16")
+    old, new = (qr.estimate("tiny", backends="fp16", gpu=g, seq_len=8) for g in ("V100 16GB", "T4"))
+    assert "CUDA 12.6" in old["detail"][0] and "CUDA 12.6" not in new["detail"][0]

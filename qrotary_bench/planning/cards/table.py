@@ -19,6 +19,9 @@ These figures are derived instead:
 - RTX A5000: its data sheet gives one sparse tensor rate and no precision. It is read as fp16,
   which is what the same line means for the RTX A6000.
 - V100 PCIe 32GB and RTX PRO 6000 WS (Workstation Edition): the memory is that of other editions.
+
+The V100 needs torch's build for CUDA 12.6. From torch 2.11 on, the one on PyPI has no kernels for
+a card below compute capability 7.5.
 """
 
 from collections.abc import Mapping
