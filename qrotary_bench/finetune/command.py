@@ -41,17 +41,18 @@ def run_training(
     epochs = settings.checked_epochs()
     name = slug(f"train-{Path(settings.model).name}-{label_of(settings.backend)}")
     out = Path(settings.out).expanduser() if settings.out else RESULTS / name
-    settings, placement = placed(_unfolded(settings), own_device(settings.device))
+    given, device = _unfolded(settings), own_device(settings.device)
+    settings, placement = placed(given, device)
     placement.make_current()
     with joined(placement.device, settings.timeout) as ranks:
         build_backend_map(settings.backend, settings.engine).engine_on(placement.device)
         folder = RunFolder(out, ranks)
         with folder.opened(settings.master_dir) as scratch:
-            settings = dataclasses.replace(settings, master_dir=str(scratch))
+            settings = dataclasses.replace(given, master_dir=str(scratch))
             listener = Silent() if ranks.rank else listener
             _warn_of_idle_options(settings, listener)
             stored = StoredRun.find(folder, settings, listener.say)
-            settings = with_stored_defaults(settings, stored.facts)
+            settings, placement = placed(with_stored_defaults(settings, stored.facts), device)
             inputs = prepare(
                 settings, placement, scratch, epochs, ranks.count, stored.facts, [settings.backend]
             )

@@ -18,6 +18,7 @@ from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.outputs import refuse_foreign, train_results
 from qrotary_bench.reports.records import differences
+from qrotary_bench.training.defaults import with_stored_dtype
 from qrotary_bench.training.inputs import PreparedInputs
 
 _LENGTHS = ("steps", "time_budget")
@@ -106,7 +107,7 @@ def with_stored_defaults(
     if settings.active_params is None and settings.active_blocks is None:
         # 0 is never a default, so a command that lacks it differs from the stored run.
         defaults["active_blocks"] = then.get("active_blocks") or None
-    return dataclasses.replace(settings, **defaults)
+    return with_stored_dtype(dataclasses.replace(settings, **defaults), stored)
 
 
 def _changes(

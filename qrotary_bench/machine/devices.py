@@ -12,6 +12,8 @@ from qrotary_bench.machine.precision import Precision
 
 # From torch 2.11 on, only the build for CUDA 12.6 has kernels for older GPUs, and it is not PyPI's.
 OLDEST_IN_PYPI_TORCH = (7, 5)
+# These have a T4's compute capability: GTX 16xx, MX450 and MX550, and T400 to T2000.
+_NO_TENSOR_CORES = re.compile(r"GTX 16|\bMX\d|\bT\d{3,4}\b")
 
 
 class Placement(NamedTuple):
@@ -32,11 +34,7 @@ class Placement(NamedTuple):
             )
         if must_exist:
             require_kernels(found)
-        # Emulated bf16 is many times slower than fp32, so it must be native to be the default.
-        native = found.type == "cuda" and (
-            not is_present(found) or torch.cuda.get_device_capability(found) >= (8, 0)
-        )
-        return cls(found, Precision.named(dtype or ("bf16" if native else "fp32")))
+        return cls(found, Precision.named(dtype or _default_dtype(found)))
 
     @classmethod
     def named(cls, device: str, dtype: str) -> "Placement":
@@ -52,7 +50,25 @@ class Placement(NamedTuple):
         name = self.precision.name
         if self.device.type == "cpu" and name != "fp32" and not compat.has_native_cpu(name):
             return f"This CPU emulates {name}, many times slower. Use --compute-dtype fp32."
+        on_gpu = self.device.type == "cuda" and is_present(self.device)
+        if on_gpu and name == "bf16" and (native := _default_dtype(self.device)) != name:
+            return f"This GPU emulates bf16, many times slower. Use --compute-dtype {native}."
         return None
+
+
+def gpu_dtype(capability: tuple[int, int], name: str) -> str:
+    """The default one: what its tensor cores compute in. Emulated bf16 is slower than fp32."""
+    if capability >= (8, 0):
+        return "bf16"
+    return "fp16" if capability >= (7, 0) and not _NO_TENSOR_CORES.search(name) else "fp32"
+
+
+def _default_dtype(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "fp32"
+    if not is_present(device):
+        return "bf16"
+    return gpu_dtype(torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device))
 
 
 def default_device() -> torch.device:

@@ -14,7 +14,7 @@ class Precision:
 
     @classmethod
     def named(cls, name: str) -> "Precision":
-        return cls(name, _DTYPES[name])
+        return cls(name, DTYPES[name])
 
     @property
     def scales_loss(self) -> bool:
@@ -27,5 +27,5 @@ class Precision:
         return torch.autocast(device.type, self.dtype)
 
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FP32 = Precision.named("fp32")

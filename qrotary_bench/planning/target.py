@@ -15,6 +15,7 @@ from qrotary_bench.errors import InputError, UnavailableError
 from qrotary_bench.machine.devices import (
     OLDEST_IN_PYPI_TORCH,
     Placement,
+    gpu_dtype,
     is_present,
     require_kernels,
 )
@@ -134,7 +135,7 @@ def targeted(settings: EstimateSettings) -> tuple[Any, Target]:
     if card:
         if (settings.device or "").lower() == "cpu":
             raise InputError("--gpu plans for a GPU, and --device for the CPU. Drop one of them.")
-        dtype = settings.compute_dtype or ("bf16" if "bf16" in card.rates else "fp16")
+        dtype = settings.compute_dtype or gpu_dtype(card.capability, card.name)
         if dtype not in card.rates:
             raise InputError(f"The {card.name} has no {dtype}. Use --compute-dtype fp16.")
         device = settings.device or "cuda"

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from qrotary_bench.backends.engines.order import ENGINE_NAMES
 from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.devices import Placement
+from qrotary_bench.machine.precision import DTYPES
 from qrotary_bench.rotary.plan.parameters import make_plan
 from qrotary_bench.rotary.schedule import Schedule, make_schedule
 from qrotary_bench.rotary.settings import ADAPTER_LR
@@ -33,6 +35,14 @@ def placed(settings: S, device: str | None = None, must_exist: bool = True) -> t
         "compute_dtype": placement.precision.name,
     }
     return dataclasses.replace(settings, **names), placement
+
+
+def with_stored_dtype(settings: S, stored: Mapping[str, Any] | None) -> S:
+    """Before `placed`. A stored run goes on in its own dtype, whatever the default is here."""
+    if settings.compute_dtype or not stored:
+        return settings
+    dtype = str(stored["settings"].get("compute_dtype"))
+    return dataclasses.replace(settings, compute_dtype=dtype if dtype in DTYPES else None)
 
 
 def with_rotation(settings: S, skeleton: Any) -> tuple[S, Schedule]:

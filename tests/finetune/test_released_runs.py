@@ -97,6 +97,16 @@ def test_one_process_opens_a_checkpoint_whole_and_goes_on(cli, reopened, name, s
     assert_went_on(name, stored, 8)
 
 
+def test_a_run_goes_on_in_its_own_dtype_where_the_default_is_now_fp16(cli, monkeypatch):
+    monkeypatch.setattr("qrotary_bench.machine.devices._default_dtype", lambda device: "fp16")
+    command = ["train", "--config", "fp8.toml", "--resume"]
+    assert "compute_dtype (fp32 and fp16)" in cli(*command, "--compute-dtype", "fp16")[2]
+    for out, dtype in (("fp8", "fp32"), ("new", "fp16")):
+        assert cli(*command, "--out", out)[0] == 0
+        assert json.loads(Path(out, "run.json").read_text())["settings"]["compute_dtype"] == dtype
+        assert ("loss_scale" in pd.read_csv(f"{out}/steps.csv")) == (dtype == "fp16")
+
+
 def test_two_ranks_go_on_from_their_sharded_checkpoint():
     run = (command_line, "train", "--config", "sharded.toml", "--resume", "--shard")
     for status, log in ranks([run], [run]):

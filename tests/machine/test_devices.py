@@ -13,6 +13,9 @@ from qrotary_bench.machine.devices import Placement, local_device
 from qrotary_bench.machine.precision import Precision
 from qrotary_bench.machine.processes import joining
 from qrotary_bench.machine.requirements import gpu_problem
+from qrotary_bench.planning.cards.table import CARDS
+from qrotary_bench.planning.settings import EstimateSettings
+from qrotary_bench.planning.target import targeted
 
 
 @pytest.mark.parametrize("name", ["fp32", "bf16", "fp16"])
@@ -23,12 +26,32 @@ def test_a_precision_computes_in_its_own_dtype(name):
     assert torch.finfo(precision.dtype).bits == int(name[2:])
 
 
-@pytest.mark.parametrize(("capability", "name"), [((7, 5), "fp32"), ((8, 0), "bf16")])
-def test_bf16_is_the_default_only_where_it_is_native(capability, name, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+@pytest.mark.parametrize(
+    ("gpu", "capability", "name"),
+    [
+        ("Tesla P100-PCIE-16GB", (6, 0), "fp32"),
+        ("Tesla V100-SXM2-16GB", (7, 0), "fp16"),
+        ("Tesla T4", (7, 5), "fp16"),
+        ("NVIDIA GeForce RTX 2080 Ti", (7, 5), "fp16"),
+        ("NVIDIA GeForce GTX 1660 SUPER", (7, 5), "fp32"),
+        ("NVIDIA T1000 8GB", (7, 5), "fp32"),
+        ("NVIDIA A100-SXM4-40GB", (8, 0), "bf16"),
+    ],
+)
+def test_the_default_dtype_is_that_of_the_tensor_cores(gpu, capability, name, monkeypatch):
+    simulate_gpu(monkeypatch, capability, gpu)
     assert Placement.resolve("CUDA:0", None) == Placement.named("cuda:0", name)
+    assert Placement.resolve("cuda", "fp32") == Placement.named("cuda", "fp32")
     assert Placement.resolve("cpu", None) == Placement.named("cpu", "fp32")
+    assert (Placement.named("cuda", "bf16").warning() is None) == (name == "bf16")
+
+
+def test_a_run_on_each_card_takes_the_dtype_that_was_planned_for_it(monkeypatch):
+    planned = [targeted(EstimateSettings(gpu=card.name))[1].dtype for card in CARDS]
+    for card, dtype in zip(CARDS, planned, strict=True):
+        simulate_gpu(monkeypatch, card.capability, card.name)
+        assert Placement.resolve("cuda", None).precision.dtype == dtype
+        assert dtype == (torch.bfloat16 if "bf16" in card.rates else torch.float16)
 
 
 def test_under_torchrun_each_rank_takes_its_own_gpu(monkeypatch):
