@@ -29,6 +29,7 @@ from qrotary_bench.reports.results_folder import (
     store_tolerance,
 )
 from qrotary_bench.training.checks.plan import CheckPlan, plan_checks
+from qrotary_bench.training.defaults import with_stored_dtype
 from qrotary_bench.training.inputs import PreparedInputs, prepare
 from qrotary_bench.training.methods.registry import MethodSpec
 from qrotary_bench.training.tasks.base import TaskInputs
@@ -127,14 +128,15 @@ def _prepared(
 ) -> Iterator[tuple[PreparedInputs[CompareSettings], list[MethodSpec], Path, CheckPlan | None]]:
     """Everything checked, and the scratch folder."""
     checked_tolerance(given.tolerance)
-    settings, placement = with_devices(given)
+    earlier = read_records(Path(given.out).expanduser()) if given.out else []
+    first = earlier[0] if earlier else None
+    settings, placement = with_devices(with_stored_dtype(given, first))
     methods = method_specs(settings, placement.device, listener.say)
     interpreters(settings.python, methods)
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     named = found(given.task) if given.task and not function else contextlib.nullcontext(function)
     with named as function, scratch_folder(root) as scratch:
-        earlier = read_records(Path(given.out).expanduser()) if given.out else []
-        first, specs = earlier[0] if earlier else None, [m.spec for m in methods if not m.baseline]
+        specs = [m.spec for m in methods if not m.baseline]
         own = functools.partial(_own_task, function, earlier) if function else None
         inputs = prepare(settings, placement, scratch, earlier=first, specs=specs, make_source=own)
         if function:

@@ -47,7 +47,7 @@ class StepSettings(RotationOptions, ModelSettings):
     device: str | None = option(None, "cpu, cuda or cuda:N. Default: cuda if there is one.")
     compute_dtype: str | None = option(
         None,
-        "fp16 scales the loss, for a GPU without bf16. Default: bf16 if the GPU has it, else fp32.",
+        "fp16 scales the loss. Default: the first of bf16, fp16 and fp32 that the GPU is fast in.",
         choices=("fp32", "bf16", "fp16"),
     )
 

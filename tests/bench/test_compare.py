@@ -8,12 +8,13 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import psutil
 import pytest
 from forked import command_line, outcome, started
-from support import hf_model, wait_for
+from support import hf_model, simulate_gpu, wait_for
 
 import qrotary_bench as qr
 from qrotary_bench.reports.records import read_records
@@ -231,3 +232,19 @@ def test_an_interpreter_that_builds_another_model_is_refused(cli, tmp_path):
     (record,) = read_records(Path("out"))
     assert record["status"] == "unavailable" and not record["steps"]
     assert "builds another model" in record["detail"]
+
+
+def test_a_comparison_goes_on_in_its_own_dtype_where_the_default_is_now_fp16(cli, monkeypatch):
+    def run(self, job, python, on_progress):
+        seen.append(job.settings.compute_dtype)
+        return {"status": "crashed", "detail": "A stand-in."}
+
+    seen, command = [], ["compare", "--model", "tiny", "--device", "cuda", "--backends", "dense"]
+    monkeypatch.setattr("qrotary_bench.bench.launcher.Launcher.run", run)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda d: Mock(total_memory=2**34))
+    simulate_gpu(monkeypatch, (7, 5), "Tesla T4")
+    for more in ("--out old --compute-dtype fp32", "--out old", "--out new"):
+        assert cli(*command, *more.split())[0] == 1
+    assert seen == ["fp32", "fp32", "fp16"]
+    status, _, err = cli(*command, "--out", "old", "--compute-dtype", "fp16")
+    assert status == 2 and "compute_dtype (fp32 and fp16)" in err
