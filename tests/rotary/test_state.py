@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import Net, changed, rotating, snapshot, train, uncalibrated
+from support import Net, backend_or_skip, changed, rotating, snapshot, train, uncalibrated
 from torch import nn
 
 import qrotary_bench as qr
@@ -45,6 +45,7 @@ def test_a_state_from_before_an_option_was_packed_as_its_default_packs(margin, k
 @uncalibrated
 def test_a_state_and_a_map_of_release_bbff008_open_whole_and_resume():
     """With no masters, so the state alone holds the packed vocabulary. Never make it again."""
+    backend_or_skip("bnb-nf4")
     folder, model = Path(__file__).with_name("format-1-bbff008"), Net(blocks=2, width=8)
     stored = torch.load(folder / "state.pt", weights_only=True)
     model.embed, model.head = nn.Embedding(2100, 8), nn.Linear(8, 2100, bias=False)
