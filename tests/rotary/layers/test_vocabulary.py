@@ -96,3 +96,19 @@ def test_on_a_gpu_a_head_is_four_products_unless_each_band_has_one_scale(
     assert error(logits, expected) < 1e-6
     (x_grad,) = torch.autograd.grad(logits, x, grad)
     assert error(x_grad, grad.double() @ values.double()) < (0.1 if backend.rounding else 1e-5)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", VARIANTS)
+def test_on_a_real_gpu_a_look_up_never_waits_and_the_head_is_right(name):
+    model, _, values = packed(backend_or_skip(name), 7 * 2048 + 16, 128)
+    model, values, ids = model.cuda(), values.cuda(), torch.randperm(len(values)).cuda()
+    model.embed(ids)  # A first call makes tables.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        rows = model.embed(ids)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert error(rows, values[ids]) < 1e-6
+    x = torch.randn(32, 128, device="cuda")
+    assert error(model.head(x), x @ values.t()) < (0.2 if "fp4:operands" in name else 0.06)
