@@ -4,6 +4,8 @@ import threading
 
 import pytest
 import torch
+from support import hf_model, simulate_gpu
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import qrotary_bench as qr
 from qrotary_bench.errors import InputError
@@ -11,6 +13,9 @@ from qrotary_bench.machine.devices import Placement, local_device
 from qrotary_bench.machine.precision import Precision
 from qrotary_bench.machine.processes import joining
 from qrotary_bench.machine.requirements import gpu_problem
+from qrotary_bench.planning.cards.table import CARDS
+from qrotary_bench.planning.settings import EstimateSettings
+from qrotary_bench.planning.target import targeted
 
 
 @pytest.mark.parametrize("name", ["fp32", "bf16", "fp16"])
@@ -21,15 +26,36 @@ def test_a_precision_computes_in_its_own_dtype(name):
     assert torch.finfo(precision.dtype).bits == int(name[2:])
 
 
-@pytest.mark.parametrize(("capability", "name"), [((7, 5), "fp32"), ((8, 0), "bf16")])
-def test_bf16_is_the_default_only_where_it_is_native(capability, name, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+@pytest.mark.parametrize(
+    ("gpu", "capability", "name"),
+    [
+        ("Tesla P100-PCIE-16GB", (6, 0), "fp32"),
+        ("Tesla V100-SXM2-16GB", (7, 0), "fp16"),
+        ("Tesla T4", (7, 5), "fp16"),
+        ("NVIDIA GeForce RTX 2080 Ti", (7, 5), "fp16"),
+        ("NVIDIA GeForce GTX 1660 SUPER", (7, 5), "fp32"),
+        ("NVIDIA T1000 8GB", (7, 5), "fp32"),
+        ("NVIDIA A100-SXM4-40GB", (8, 0), "bf16"),
+    ],
+)
+def test_the_default_dtype_is_that_of_the_tensor_cores(gpu, capability, name, monkeypatch):
+    simulate_gpu(monkeypatch, capability, gpu)
     assert Placement.resolve("CUDA:0", None) == Placement.named("cuda:0", name)
+    assert Placement.resolve("cuda", "fp32") == Placement.named("cuda", "fp32")
     assert Placement.resolve("cpu", None) == Placement.named("cpu", "fp32")
+    assert (Placement.named("cuda", "bf16").warning() is None) == (name == "bf16")
+
+
+def test_a_run_on_each_card_takes_the_dtype_that_was_planned_for_it(monkeypatch):
+    planned = [targeted(EstimateSettings(gpu=card.name))[1].dtype for card in CARDS]
+    for card, dtype in zip(CARDS, planned, strict=True):
+        simulate_gpu(monkeypatch, card.capability, card.name)
+        assert Placement.resolve("cuda", None).precision.dtype == dtype
+        assert dtype == (torch.bfloat16 if "bf16" in card.rates else torch.float16)
 
 
 def test_under_torchrun_each_rank_takes_its_own_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     assert joining.own_device("cuda:3") == "cuda:3"
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", "1")
@@ -103,3 +129,57 @@ def test_more_ranks_than_gpus_are_refused(nccl, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     with pytest.raises(InputError, match="3 ranks were started here, for 2 GPUs"):
         joining.join(torch.device("cuda:0"))
+
+
+def test_a_rank_that_is_shown_one_gpu_takes_it_unless_all_would_share_it(nccl, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    device = torch.device(joining.own_device("cuda"))
+    with pytest.raises(InputError, match="2 ranks were started here, for 1 GPUs"):
+        joining.join(device)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
+    assert joining.join(device).rank == 1 and nccl == [torch.device("cuda:0"), "nccl"]
+
+
+PYPI = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"
+
+
+@pytest.mark.parametrize(
+    ("built", "runs", "fails"),
+    [
+        (PYPI, [(7, 5), (8, 9), (10, 3), (12, 1), (13, 0)], [(6, 1), (7, 0), (11, 0)]),
+        ("sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90", [(6, 1), (7, 0)], [(3, 7), (10, 0)]),
+        ("sm_86", [(8, 6), (8, 9)], [(8, 0), (9, 0)]),
+        ("compute_80", [(8, 0), (12, 0)], [(7, 5)]),
+        ("sm_100a compute_90a", [(9, 0), (10, 0)], [(10, 3), (12, 0)]),
+        ("compute_100f", [(10, 0), (10, 3)], [(12, 0)]),
+        ("gfx90a", [(9, 0)], []),
+    ],
+)
+def test_a_gpu_that_torch_has_no_kernels_for_is_refused(built, runs, fails, monkeypatch):
+    for capability in runs:
+        simulate_gpu(monkeypatch, capability, built=built)
+        assert Placement.resolve("cuda", None).device.type == "cuda"
+    for capability in fails:
+        simulate_gpu(monkeypatch, capability, built=built)
+        with pytest.raises(qr.UnavailableError, match="capability {}.{}".format(*capability)) as e:
+            Placement.resolve("cuda", None)
+        assert ("whl/cu126" in str(e.value)) == (capability in [(6, 1), (7, 0)])
+
+
+def test_every_way_in_refuses_it_and_a_plan_for_a_card_does_not(cli, monkeypatch):
+    hf_model().save_pretrained("base")
+    simulate_gpu(monkeypatch, (7, 0), "Tesla V100", PYPI)
+    for command in ("train", "compare", "estimate"):
+        status, _, err = cli(command, "--model", "tiny", "--device", "cuda")
+        assert status and "no kernels for the Tesla V100" in err and "Traceback" not in err
+    with pytest.raises(qr.UnavailableError, match="cu126"):
+        qr.load_rotary("base", "bf16", device="cuda")
+    with FakeTensorMode(), torch.device("cuda"):
+        model = torch.nn.ParameterList([torch.empty(2, 2)])
+    with pytest.raises(qr.UnavailableError, match="cu126"):
+        qr.rotate(model, "bf16")
+    old, new = (qr.estimate("tiny", backends="fp16", gpu=g, seq_len=8) for g in ("V100 16GB", "T4"))
+    assert "CUDA 12.6" in old["detail"][0] and "CUDA 12.6" not in new["detail"][0]
