@@ -97,7 +97,7 @@ class Backend:
         self, grad: Tensor, packed: Packed, shape: Shape, scaling: Scaling | None = None
     ) -> Tensor:
         """`grad @ weight` for a 2-D `grad`."""
-        return self.runner(grad.device).input_grad(grad, Matrix(self, packed, shape, scaling))
+        return self.runner(packed[0].device).input_grad(grad, Matrix(self, packed, shape, scaling))
 
     @property
     def engines(self) -> tuple[str, ...]:

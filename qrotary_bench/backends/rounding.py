@@ -36,6 +36,16 @@ class Fp8Rounding:
         grid = tainted(self.rule(largest, torch.finfo(dtype).max, 1.0), largest)
         return spread(grid, (len(x), x.shape[1]), 1, run)
 
+    def cast(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The codes, and the inverse scale of each row or of the tensor, as a vector.
+
+        The compiler fuses these few operations with whatever makes `x`.
+        """
+        largest = x.abs().amax(1, keepdim=True).float()
+        largest = largest if self.span == "row" else largest.amax(0, keepdim=True)
+        scale = tainted(self.rule(largest, torch.finfo(dtype).max, 1.0), largest)
+        return cast.encode(x, scale, dtype), scale.reciprocal().view(-1)
+
     def rounded(self, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None = None) -> Tensor:
         """`x` as it reads after the cast, in fp32."""
         return cast.rounded(x, self.scale(x, dtype, window), dtype)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.rotary.layers.adapter import AdaptedLinear, Adapter, merged
+from qrotary_bench.rotary.layers.adapter import AdaptedLinear, Adapter, expected_siblings, merged
 from qrotary_bench.rotary.settings import ADAPTER_LR, RotationSettings
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
@@ -31,6 +31,9 @@ class Adapters:
         for layer in dict.fromkeys(adapted_layers(model).values()):
             layer.adapter = self.of[layer.weight]
             undo.callback(delattr, layer, "adapter")
+        for group in (group for parent in model.modules() for group in expected_siblings(parent)):
+            for place, layer in enumerate(group):
+                layer.siblings = tuple(each.adapter for each in group), place
         if self.of and hasattr(model, "save_pretrained"):
             model.save_pretrained = functools.partial(_save_merged, model)
             undo.callback(delattr, model, "save_pretrained")

@@ -123,7 +123,7 @@ def rotate(
         master_dir: The folder for disk masters. The default is the system's temporary one.
         embeddings: The embedding and the head stay `dense` and frozen, are frozen and `packed`, or
             `rotate` as the lowest block.
-        active_precision: `fp8` runs the active linears as MS-AMP's FP8Linear does.
+        active_precision: `fp8` runs the active linears in FP8, by torchao's rowwise recipe.
         blocks: Globs that name the blocks, for a model in which they are not found.
         skip: Globs of modules or parameters to leave unpacked. They still train with their block.
         train: Globs of modules or parameters to train throughout, as a task head is.

@@ -143,6 +143,7 @@ def _save_weight(weight: RotaryWeight) -> dict[str, Any]:
 
 def _load_weight(weight: RotaryWeight, state: dict[str, Any]) -> None:
     device = weight.parameter.device
+    # An older state may go on with the windows of an active FP8 layer, which now needs none.
     for window, tensors in zip(_windows(weight), state.get("windows", ()), strict=False):
         window.load(tensors)
     if "packed" in state:
@@ -156,5 +157,4 @@ def _load_weight(weight: RotaryWeight, state: dict[str, Any]) -> None:
 
 
 def _windows(weight: RotaryWeight) -> list[Any]:
-    scalings = (*weight.scaling, weight.active_scaling)
-    return [window for scaling in scalings if scaling for window in scaling]
+    return [window for scaling in weight.scaling if scaling for window in scaling]

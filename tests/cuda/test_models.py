@@ -2,13 +2,17 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from support import changed, error, hf_model, loss_of, rotating, snapshot, train
 from user_loops import make_trainer
 
 import qrotary_bench as qr
+from qrotary_bench.data.sequences import PAD, Batch
 from qrotary_bench.machine import compilations
+from qrotary_bench.machine.precision import Precision
+from qrotary_bench.training.loss import NextTokenLoss
 
 pytestmark = pytest.mark.cuda
 
@@ -57,12 +61,22 @@ def test_load_rotary_trains_and_saves(master, tmp_path):
     assert not changed(snapshot(model), type(stock).from_pretrained(tmp_path / "end"))
 
 
-@pytest.mark.parametrize("name", ["bnb-blockwise", "fp8-rowwise"])
-def test_compiled_blocks_train_as_eager_ones_do(name):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("bnb-blockwise", {}),
+        ("fp8-rowwise", {}),
+        ("fp8-rowwise", {"adapter_rank": 16, "active_blocks": 0}),
+        ("bf16", {"active_precision": "fp8"}),
+    ],
+)
+def test_compiled_blocks_train_as_eager_ones_do(name, options):
     torch.compiler.reset()
     start, runs = hf_model().cuda().train(), []
     for compiled in (False, True):
-        model, _, optimizer = rotating(copy.deepcopy(start), name, 1e-3, order="ascending")
+        model, _, optimizer = rotating(
+            copy.deepcopy(start), name, 1e-3, order="ascending", **options
+        )
         model.gradient_checkpointing_enable()
         if compiled:
             qr.compile_blocks(model)
@@ -83,3 +97,24 @@ def test_trainer_trains_every_block_and_resumes(name, precision, tmp_path):
         assert changed(before, trainer.model) == {key for key in before if ".layers." in key}
         models.append(snapshot(trainer.model))
     torch.testing.assert_close(*models, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+def test_joined_rows_give_the_masked_loss_and_compile_once(dtype):
+    torch.compiler.reset()
+    model = hf_model(hidden_size=128, num_key_value_heads=2).cuda().train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    masked = NextTokenLoss(copy.deepcopy(model), Precision.named(dtype))
+    qr.compile_blocks(model)
+    joined, counts = NextTokenLoss(model, Precision.named(dtype)), []
+    for length in (9, 16, 31, 40):
+        rows = np.random.RandomState(length).randint(3, 64, (3, 48), np.int32)
+        batch = Batch.of(np.where(np.arange(48) < [[length], [7], [20]], rows, PAD)).to(
+            model.device
+        )
+        ours, exact = joined.total(batch._replace(layout="joined")), masked.total(batch)
+        (ours + exact).backward()
+        assert ours.item() == pytest.approx(exact.item(), rel=2e-3)
+        counts.append(compilations.count())
+    grads = [m.model.layers[0].self_attn.k_proj.weight.grad for m in (model, masked.model)]
+    assert error(*grads) < 0.05 and len(set(counts)) == 1

@@ -60,6 +60,7 @@ class Engine:
     capability = (0, 0)  # The oldest GPU that it runs on.
     decodes_whole = False  # Whether on a GPU its only working space is one decoded matrix.
     makes_casts = False  # Whether `cast` returns a `Cast`, or only changes the dtype.
+    traces_casts = False  # Whether the compiler gets its casts in plain torch, to fuse them.
     scales_blocks = False  # Whether the hardware's own product applies microscaling's scales.
 
     def serves(self, backend: Any) -> bool:
@@ -100,6 +101,14 @@ class Engine:
 
     def empty_cast(self, backend: Any, x: Tensor) -> tuple[Tensor, Tensor]:
         """Tensors like those of the `Cast` that it makes, for the compiler."""
+        raise NotImplementedError
+
+    def traced_cast(self, backend: Any, x: Tensor) -> Cast:
+        """If it `traces_casts`: the same as `cast`, in plain torch."""
+        raise NotImplementedError
+
+    def traced_grad(self, grad: Tensor, weight: Matrix) -> Cast:
+        """Likewise of a gradient, for `input_grad`."""
         raise NotImplementedError
 
     def linear(self, x: Any, weight: Matrix, bias: Tensor | None) -> Tensor:

@@ -76,7 +76,7 @@ class TritonFp8(TritonEngine):
     """FP8 with a scale per tensor or per row, on `torch._scaled_mm`."""
 
     capability = (8, 9)
-    makes_casts = True
+    makes_casts = traces_casts = True
 
     def serves(self, backend: Any) -> bool:
         return _span(backend) in ("tensor", "row")
@@ -90,10 +90,15 @@ class TritonFp8(TritonEngine):
     def cast(self, backend: Any, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None) -> Cast:
         return _cast_fp8(backend.rounding, x, dtype, E4M3, window, None)
 
-    def empty_cast(self, backend: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        from qrotary_bench.kernels.gpu.fp8_cast import empty_fp8
+    def traced_cast(self, backend: Any, x: Tensor) -> Cast:
+        codes, scales = backend.rounding.cast(x, E4M3)
+        return Cast(codes, scales, x.shape[0], x.dtype)
 
-        return empty_fp8(x, _span(backend) == "row")
+    def traced_grad(self, grad: Tensor, weight: Matrix) -> Cast:
+        inverse, rounding = weight.packed[1], weight.backend.rounding
+        values = grad * inverse if inverse.dim() else grad
+        codes, scales = rounding.cast(values, rounding.grad_dtype)
+        return Cast(codes, scales, grad.shape[0], grad.dtype)
 
     def linear(self, x: Tensor | Cast, weight: Matrix, bias: Tensor | None) -> Tensor:
         if isinstance(x, Tensor):
@@ -103,19 +108,20 @@ class TritonFp8(TritonEngine):
         left, right = x.codes.view(E4M3), codes.view(E4M3)
         return matmul(left, own, right, inverse, x.dtype, bias, fast_sums=True)
 
-    def input_grad(self, grad: Tensor, weight: Matrix) -> Tensor:
+    def input_grad(self, grad: Tensor | Cast, weight: Matrix) -> Tensor:
         from qrotary_bench.kernels.gpu.transpose import transposed
 
         (codes, inverse), rounding = weight.packed, weight.backend.rounding
         fp8, factors = rounding.grad_dtype, inverse if inverse.dim() else None
-        cast = _cast_fp8(rounding, grad, grad.dtype, fp8, weight.grad_window, factors)
+        if isinstance(grad, Tensor):
+            grad = _cast_fp8(rounding, grad, grad.dtype, fp8, weight.grad_window, factors)
         columns = transposed(codes).view(E4M3)
         if factors is None:
-            own = cast.scales[0]
+            own = grad.scales[0]
         else:
-            own, inverse = cast.scales, ones((columns.shape[0],), grad.device)
-        out = matmul(cast.codes.view(fp8), own, columns, inverse, grad.dtype)
-        return cropped(out, cast.tokens, weight.shape[1])
+            own, inverse = grad.scales, ones((columns.shape[0],), codes.device)
+        out = matmul(grad.codes.view(fp8), own, columns, inverse, grad.dtype)
+        return cropped(out, grad.tokens, weight.shape[1])
 
 
 class TritonFp8Blocks(TritonEngine):

@@ -29,8 +29,6 @@ class MsampFp8(Fp8Backend):
         return Fp8Rounding(msamp_scale, "tensor")
 
     def new_scaling(self) -> Scaling | None:
-        return msamp_windows() if self.scaling == "delayed" else None
-
-
-def msamp_windows() -> Scaling:
-    return Scaling(*(AmaxWindow(msamp_scale, dtype, 16, warm_up=True) for dtype in (E4M3, E5M2)))
+        if self.scaling != "delayed":
+            return None
+        return Scaling(*(AmaxWindow(msamp_scale, fp8, 16, warm_up=True) for fp8 in (E4M3, E5M2)))

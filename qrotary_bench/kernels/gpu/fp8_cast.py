@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qrotary_bench.kernels.gpu import launch
 from qrotary_bench.kernels.gpu.amax import raise_to_amax
 from qrotary_bench.kernels.gpu.launch import Kernel, converts_fp8, programs, row_block, tile_rows
 from qrotary_bench.kernels.gpu.rounding import float_codes, fp8_scale, power_reciprocal, reciprocal
 from qrotary_bench.kernels.gpu.rows import WIDEST_BLOCK, read_block, row_amax
-from qrotary_bench.kernels.gpu.values import DTYPES, as_float, magnitude, span
+from qrotary_bench.kernels.gpu.values import DTYPES, as_float, load, magnitude, span
 
 _MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
@@ -77,6 +78,44 @@ def cast_fp8(
         warps=warps,
     )
     return codes, scales
+
+
+def cast_transposed(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As `cast_fp8` of `x.t()`, by row and to E4M3 with scales that are powers of two.
+
+    One build of the kernel serves any number of rows of `x`.
+    """
+    (rows, columns), (codes, scales) = x.shape, empty_fp8(x.t(), True)
+    largest, side = torch.zeros_like(scales), 256 if launch.LARGE_TILES else 64
+    raise_to_amax(largest, x, dtype)
+    constants = {"HARDWARE": converts_fp8(x.device), "DTYPE": DTYPES[dtype], "SIDE": side}
+    grid = programs(rows, side), programs(columns, side)
+    _cast_transposed(grid, x, largest, codes, scales, rows, COLUMNS=columns, **constants)
+    return codes, scales
+
+
+@Kernel
+def _cast_transposed(
+    x: tl.tensor,
+    largest: tl.tensor,
+    codes: tl.tensor,
+    inverses: tl.tensor,
+    rows: tl.tensor,
+    HARDWARE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SIDE: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    row = span(tl.program_id(0), SIDE, WIDE)[:, None]
+    column = span(tl.program_id(1), SIDE, WIDE)[None, :]
+    real, length = column < COLUMNS, (rows + 15) // 16 * 16
+    amax = load(largest + column, real)
+    scale = fp8_scale(amax, 1.0, 448.0, "power")
+    if tl.program_id(0) == 0:
+        tl.store(inverses + column, power_reciprocal(scale) + (amax - amax), real)
+    values = load(x + row * COLUMNS + column, (row < rows) & real, DTYPE) * scale
+    _write(codes + column * length + row, values, (row < length) & real, 448.0, 3, HARDWARE)
 
 
 @Kernel

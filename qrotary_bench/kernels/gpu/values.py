@@ -38,6 +38,15 @@ def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def bf16_dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + left @ right`, with both operands rounded to bf16."""
+    left, right = _narrowed(left, tl.bfloat16), _narrowed(right, tl.bfloat16)
+    if _INTERPRETED:
+        left, right = _widened(left), _widened(right)
+    return tl.dot(left, right, total)
+
+
+@triton.jit
 def magnitude(values: tl.tensor) -> tl.tensor:
     """As integers, which order alike and keep a NaN on top. `tl.max` of floats would drop it."""
     return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF

@@ -1,71 +1,149 @@
-"""An active linear in FP8, as MS-AMP's `FP8Linear` trains.
+"""An active linear in FP8, by torchao's `rowwise` recipe.
 
-The weight and the input are E4M3, the output gradient E5M2 and the weight gradient E4M3. Backward
-keeps one byte per input value, or the input itself if an adapter keeps that anyway. The Parameter
-stays in its own dtype, as the master of the update.
+All three products take E4M3 operands, each scaled along the axis that the product does not sum
+over. No scale depends on an earlier step, so the compiler traces the casts and fuses them with
+their neighbours. Backward keeps one byte per input value, or the input itself if an adapter keeps
+that anyway. The Parameter stays in its own dtype.
 """
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from qrotary_bench.backends.engines.triton import kernel_dtype, readable
+from qrotary_bench.backends.formats.fp8_rowwise import Fp8Rowwise
 from qrotary_bench.backends.fp8 import gemm
-from qrotary_bench.backends.fp8.cast import E4M3, E5M2
-from qrotary_bench.backends.fp8.window import Scaling
+from qrotary_bench.backends.fp8.cast import E4M3, te_block_scale
+from qrotary_bench.backends.rounding import Fp8Rounding
+from qrotary_bench.kernels.trial import trial_problem
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.requirements import gpu_problem
+from qrotary_bench.rotary.weights.compiled_op import OPS, define
 from qrotary_bench.rotary.weights.scaled import Scaled
+
+_ROUNDING = Fp8Rounding(te_block_scale, "row", grad_dtype=E4M3)
 
 
 def has_fp8_gemm(device: torch.device) -> bool:
     return compat.HAS_SCALED_MM and gpu_problem(device, (8, 9)) is None
 
 
-class ActiveFp8Linear(torch.autograd.Function):
+def multiply_fp8(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    engine: str,
+    keep: bool,
+    traced: bool,
+) -> Tensor:
+    """`F.linear` in `dtype` for a 2-D `x`. With `keep`, backward saves `x` itself.
+
+    Under the `triton` engine, a CPU runs a GPU's kernels in the interpreter.
+    """
+    kernels = _kernels_work("triton" if engine == "triton" else "auto", x.device)
+    recipe = _Recipe(dtype, kernels or has_fp8_gemm(x.device), kernels and not traced, traced)
+    if torch.is_grad_enabled():
+        return _ActiveLinear.apply(x, weight, bias, recipe, keep)
+    return recipe.product(recipe.by_row(x), recipe.by_row(weight), bias, True)
+
+
+class _Recipe(NamedTuple):
+    dtype: torch.dtype
+    fp8_gemm: bool  # Otherwise the product is emulated.
+    kernels: bool  # Otherwise the casts are plain torch.
+    traced: bool
+
+    def by_row(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Codes and each row's inverse scale. The codes may have further columns of zeros."""
+        if not self.kernels:
+            x = x.to(self.dtype)
+            # A GEMM takes its depth in sixteens. Always padding keeps one graph for all lengths.
+            uneven = self.traced and not (isinstance(x.shape[1], int) and x.shape[1] % 16 == 0)
+            codes, scales = _ROUNDING.cast(
+                F.pad(x, (0, 16 - x.shape[1] % 16)) if uneven else x, E4M3
+            )
+            return codes.contiguous(), scales
+        from qrotary_bench.kernels.gpu.fp8_cast import cast_fp8, cast_transposed
+
+        if x.stride(1) != 1:
+            codes, scales = cast_transposed(readable(x.t()), kernel_dtype(self.dtype))
+        else:
+            codes, scales = cast_fp8(readable(x), kernel_dtype(self.dtype), E4M3, "power", True)
+        return codes.view(E4M3), scales
+
+    def product(self, a: Any, b: Any, bias: Tensor | None = None, forward: bool = False) -> Tensor:
+        """`a @ b.T + bias`, of two casts."""
+        bias = None if bias is None else bias.detach().to(self.dtype)
+        multiply = OPS.fp8_product if self.traced else _product
+        return multiply(*a, *b, bias, self.dtype, self.fp8_gemm, forward)
+
+
+class _ActiveLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        transposed: bool,
-        scaling: Scaling,
-        keep_input: bool,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, recipe: _Recipe, keep: bool
     ) -> Tensor:
-        ctx.transposed, ctx.scaling = transposed, scaling
-        ctx.packed_grad = getattr(weight, "packed_grad", None)
-        scale = scaling.input.scale_for(x)
-        inputs = Scaled.of(x, E4M3, scale)
-        ctx.save_for_backward(*((x, scale.clone()) if keep_input else inputs), weight)
-        out = _matmul(inputs, Scaled.of(weight.t() if transposed else weight, E4M3), x.dtype)
-        return (out if bias is None else out.add_(bias)).detach()
+        ctx.recipe = recipe
+        kept = [x] if keep else recipe.by_row(x.t()) if ctx.needs_input_grad[1] else []
+        ctx.save_for_backward(weight, *kept)
+        return recipe.product(recipe.by_row(x), recipe.by_row(weight), bias, True).detach()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, factor, weight = ctx.saved_tensors
-        inputs = Scaled(x, factor) if x.dtype == E4M3 else Scaled.of(x, E4M3, factor)
-        grads = Scaled.of(grad, E5M2, ctx.scaling.grad.scale_for(grad))
+        (weight, *kept), recipe = ctx.saved_tensors, ctx.recipe
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         x_grad = weight_grad = None
         if needs_x:  # Casting the weight again is cheaper than keeping a copy of it.
-            columns = Scaled.of(weight if ctx.transposed else weight.t(), E4M3)
-            x_grad = _matmul(grads, columns, grad.dtype)
+            x_grad = recipe.product(recipe.by_row(grad), recipe.by_row(weight.t()))
         if needs_weight:
-            left, right = (inputs, grads) if ctx.transposed else (grads, inputs)
-            exact = _matmul(left.t(), right.t(), grad.dtype)
-            if ctx.packed_grad is None:
-                weight_grad = Scaled.of(exact, E4M3).values().to(weight.dtype)
-            else:
-                ctx.packed_grad.add(exact)
-        return x_grad, weight_grad, grad.sum(0) if needs_bias else None, None, None, None
+            inputs = kept if len(kept) == 2 else recipe.by_row(kept[0].t())
+            weight_grad = recipe.product(recipe.by_row(grad.t()), inputs)
+        return x_grad, weight_grad, grad.sum(0) if needs_bias else None, None, None
 
 
-def _matmul(a: Scaled, b: Scaled, dtype: torch.dtype) -> Tensor:
-    """`a @ b.T`."""
-    if has_fp8_gemm(a.codes.device):
-        return gemm.matmul(*a, *b, dtype)
+def _product(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, *rest: Any) -> Tensor:
+    bias, dtype, fp8_gemm, forward = rest
     with compat.without_autocast():
-        return a.values().to(dtype) @ b.values().to(dtype).t()
+        if fp8_gemm:
+            return gemm.matmul(a, a_scales, b, b_scales, dtype, bias, fast_sums=forward)
+        one = gemm.ones((), a.device)
+        left, right = (
+            Scaled(codes, one).values().mul_(scales[:, None]).to(dtype)
+            for codes, scales in ((a, a_scales), (b, b_scales))
+        )
+        return F.linear(left, right, bias)
+
+
+def _empty_product(a: Tensor, a_scales: Any, b: Tensor, *rest: Any) -> Tensor:
+    return a.new_empty(a.shape[0], b.shape[0], dtype=rest[2])
+
+
+@functools.cache
+def _kernels_work(engine: str, device: torch.device) -> bool:
+    """Those of a frozen `fp8-rowwise` layer, and the transposing cast."""
+    if Fp8Rowwise(engine=engine).problem("triton", device):
+        return False
+    return trial_problem(functools.partial(_compare_casts, device), "plain torch") is None
+
+
+def _compare_casts(device: torch.device) -> list[tuple[float, float]]:
+    x = torch.randn(37, 272, generator=torch.Generator().manual_seed(0)).to(device).t()
+    casts = (_Recipe(torch.bfloat16, True, kernels, False).by_row(x) for kernels in (True, False))
+    ours, exact = (codes.float()[:, :37] * scales[:, None] for codes, scales in casts)
+    return [(((ours - exact).norm() / exact.norm()).item(), 1e-6)]
+
+
+if compat.HAS_CUSTOM_OP:
+    _OPERANDS = "Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, Tensor? bias"
+    define(
+        f"fp8_product({_OPERANDS}, ScalarType dtype, bool fp8_gemm, bool forward) -> Tensor",
+        _product,
+        _empty_product,
+    )
+    torch.compiler.allow_in_graph(multiply_fp8)

@@ -8,6 +8,11 @@ from torch import Tensor, nn
 
 from qrotary_bench.backends.packed import Shape
 from qrotary_bench.machine import compat
+from qrotary_bench.rotary.layers.compiled_adapters import (
+    multiply_on_codes,
+    reads_codes,
+    shared_inner,
+)
 from qrotary_bench.rotary.layers.linear import RotaryLinear, linear_layout
 from qrotary_bench.rotary.layers.low_rank_op import SCALE, multiply_adapted
 from qrotary_bench.rotary.layers.module import stock_module
@@ -41,18 +46,29 @@ class AdaptedLinear(RotaryLinear):
     """Computes as a plain `RotaryLinear` until its adapter is mounted."""
 
     adapter: Adapter
+    # The adapters of the layers that are expected to read the same input, and its own among them.
+    siblings: tuple[tuple[Adapter, ...], int]
 
     def forward(self, input: Tensor) -> Tensor:
         adapter: Any = self._modules.get("adapter")
         if adapter is None:
             return super().forward(input)
         weight, dtype = self._weights["weight"], compute_dtype(input)
-        if weight.frozen and not compat.is_compiling():
-            matrix, bias = frozen_matrix(weight, 0), self._parameters.get("bias")
+        bias, compiling = self._parameters.get("bias"), compat.is_compiling()
+        if weight.frozen and not compiling:
+            matrix = frozen_matrix(weight, 0)
             return multiply_adapted(input, matrix, bias, adapter.down, adapter.up, dtype)
+        adapters, place = self.siblings
+        downs: list[Tensor] = [each.down for each in adapters]
+        if weight.frozen and input.numel() and reads_codes(weight.key, input.device):
+            stored = weight.key, weight.packed[0], weight.shapes[0]
+            return multiply_on_codes(input, *stored, bias, downs, place, adapter.up, dtype)
         # One cast for both products, or autocast would have each save a copy of its own.
         x = input.reshape(-1, input.shape[-1]).to(dtype)
-        inner = (x @ adapter.down.to(dtype).t()) * SCALE
+        if compiling:
+            inner = shared_inner(input, downs, place, dtype)
+        else:
+            inner = (x @ adapter.down.to(dtype).t()) * SCALE
         out = super().forward(x).addmm_(inner, adapter.up.to(dtype).t())
         return out.view(*input.shape[:-1], self.out_features)
 
@@ -64,6 +80,19 @@ class AdaptedLinear(RotaryLinear):
 
     def _saves_input(self) -> bool:
         return "adapter" in self._modules
+
+
+def expected_siblings(parent: nn.Module) -> list[list[AdaptedLinear]]:
+    """Its adapted layers, in groups that most likely read one input. A wrong guess only costs time.
+
+    They have one width and one format. The last layer is the output's projection, and stands alone.
+    """
+    layers = [child for child in parent.children() if isinstance(child, AdaptedLinear)]
+    groups: dict[Any, list[AdaptedLinear]] = {}
+    for layer in layers:
+        kind = layer.in_features, layer._weights["weight"].key, layer is layers[-1]
+        groups.setdefault(kind, []).append(layer)
+    return list(groups.values())
 
 
 def is_transposed(layer: nn.Module) -> bool:

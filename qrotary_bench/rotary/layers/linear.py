@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from qrotary_bench.backends.registry import as_backend
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
-from qrotary_bench.rotary.layers.active_fp8 import ActiveFp8Linear
+from qrotary_bench.rotary.layers.active_fp8 import multiply_fp8
 from qrotary_bench.rotary.layers.module import RotaryModule
 from qrotary_bench.rotary.settings import RotationSettings
 from qrotary_bench.rotary.weights.dispatch import frozen_linear
@@ -88,23 +88,17 @@ class RotaryLinear(RotaryModule):
             parts = [frozen_linear(input, weight, part) for part in range(len(weight.shapes))]
             out = torch.cat(parts, dim=-1)
             return out if self.bias is None else out + self.bias.to(out.dtype)
-        if weight.input_moments is None and weight.active_scaling is None:
+        compiling = compat.is_compiling()
+        if weight.input_moments is not None:  # A Hessian is state, which a graph cannot hold.
+            observe = weight.input_moments.observe
+            (torch.compiler.disable(observe) if compiling else observe)(input)
+        if not weight.active_fp8 or not input.numel():
             return self._original.forward(input)
-        if compat.is_compiling():  # Hessians and amax windows are state, which a graph cannot hold.
-            return torch.compiler.disable(self._forward_with_state)(input, weight)
-        return self._forward_with_state(input, weight)
-
-    def _forward_with_state(self, input: Tensor, weight: RotaryWeight) -> Tensor:
-        if weight.input_moments is not None:
-            weight.input_moments.observe(input)
-        scaling = weight.active_scaling
-        if scaling is None or not input.numel():
-            return self._original.forward(input)
-        scaling.input.recording, dtype = torch.is_grad_enabled(), compute_dtype(input)
-        x = input.reshape(-1, input.shape[-1]).to(dtype)
-        bias = None if self.bias is None else self.bias.to(dtype)
-        options = weight.layout.transposed, scaling, self._saves_input()
-        out = ActiveFp8Linear.apply(x, self.weight, bias, *options)
+        x, matrix = input.reshape(-1, input.shape[-1]), self.weight
+        options = compute_dtype(input), weight.backend.engine, self._saves_input(), compiling
+        out = multiply_fp8(
+            x, matrix.t() if weight.layout.transposed else matrix, self.bias, *options
+        )
         return out.view(*input.shape[:-1], self.out_features)
 
     def _saves_input(self) -> bool:

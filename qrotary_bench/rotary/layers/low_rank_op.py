@@ -1,5 +1,5 @@
 """The frozen op with an adapter. As one node, it adds the adapter's share in place, to the output
-and to the input's gradient. It saves the input itself, so q, k and v keep one between them."""
+and to the input's gradient. q, k and v narrow their input once, and save that one between them."""
 
 from typing import Any
 
@@ -26,21 +26,22 @@ def multiply_adapted(
 
 def _forward(
     x: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, weight: Matrix, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """The output, and the adapter's narrow middle."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the input in `dtype`, and the adapter's narrow middle."""
+    x = shared_cast.narrowed(x, dtype, down)
     out = frozen_op.product(x, weight, bias, dtype).contiguous()
     with compat.without_autocast():
-        inner = as_dtype(as_matrix(x), dtype) @ as_dtype(down, dtype).t()
+        inner = as_matrix(x) @ as_dtype(down, dtype).t()
         as_matrix(out).addmm_(inner, as_dtype(up, dtype).t(), alpha=SCALE)
-    return out, inner
+    return out, x, inner
 
 
 class _AdaptedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        x, _, down, up, weight, _ = inputs
+        _, _, down, up, weight, _ = inputs
         ctx.backend, packed, ctx.shape, ctx.scaling = weight
-        out, inner = _forward(*inputs)
+        out, x, inner = _forward(*inputs)
         ctx.save_for_backward(x, inner, down, up, *packed)
         return out
 
@@ -57,7 +58,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     with compat.without_autocast():
         inner_grad = (rows @ as_dtype(up, dtype)).mul_(SCALE)
         up_grad = (rows.t() @ inner).mul_(SCALE) if needs_up else None
-        down_grad = inner_grad.t() @ as_dtype(as_matrix(x), dtype) if needs_down else None
+        down_grad = inner_grad.t() @ as_matrix(x) if needs_down else None
         if needs_x:
             weight = Matrix(ctx.backend, tuple(packed), ctx.shape, ctx.scaling)
             x_grad = frozen_op.input_grad(rows, weight).addmm_(inner_grad, as_dtype(down, dtype))

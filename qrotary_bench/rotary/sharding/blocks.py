@@ -80,7 +80,7 @@ class ShardedBlock:
         # Autocast would make that copy anyway, and every rank would keep it for backward.
         narrows = isinstance(self._holders[weight][0][0], RotaryLinear)
         dtype = weight.parameter.dtype
-        if autocast and narrows and weight.active_scaling is None and dtype != torch.float64:
+        if autocast and narrows and dtype != torch.float64:
             dtype = autocast
         spec = TensorSpec.of(torch.empty(weight.shape, dtype=dtype, device="meta"))
         return Entry(weight, self._owners[weight], False, [[spec]])

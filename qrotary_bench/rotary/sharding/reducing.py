@@ -43,10 +43,7 @@ class Reducer:
             self._used.add(weight)
             total.copy_(grad).mul_(self._share)
         self._ranks.add_at(self._owners[weight], total)
-        packed = getattr(parameter, "packed_grad", None) if weight.active_scaling else None
-        if weight.is_here and packed:
-            packed.add(total)
-        return total if weight.is_here and not packed else None
+        return total if weight.is_here else None
 
     def after_backward(self) -> None:
         if not self._waits:

@@ -1,4 +1,4 @@
-"""Tensors held in FP8 or fp16 beside a scale: an active layer's operands, and its gradient."""
+"""Tensors held in FP8 or fp16 beside a scale: an active layer's gradient and optimizer state."""
 
 from typing import NamedTuple
 
@@ -18,8 +18,8 @@ class Scaled(NamedTuple):
     inverse: Tensor
 
     @classmethod
-    def of(cls, x: Tensor, dtype: torch.dtype, scale: Tensor | None = None) -> "Scaled":
-        scale = current_scale(x, msamp_scale, dtype) if scale is None else scale
+    def of(cls, x: Tensor, dtype: torch.dtype) -> "Scaled":
+        scale = current_scale(x, msamp_scale, dtype)
         return cls(cast.encode(x, scale, dtype), scale.reciprocal())
 
     def values(self) -> Tensor:
@@ -28,9 +28,6 @@ class Scaled(NamedTuple):
         # On a CPU a look-up is several times faster than torch's own cast from FP8.
         table = byte_table(self.codes.dtype, self.codes.device) * self.inverse
         return table[self.codes.view(torch.uint8).int()]
-
-    def t(self) -> "Scaled":
-        return Scaled(self.codes.t(), self.inverse)
 
 
 class PackedGrad:
@@ -51,3 +48,16 @@ class PackedGrad:
         if total is None:
             return dense
         return total.values() if dense is None else total.values().add_(dense)
+
+
+def pack_gradients_of(parameter: Tensor) -> None:
+    """If it has a `packed_grad`, each gradient moves there as soon as backward has made it."""
+    if _pack not in (parameter._post_accumulate_grad_hooks or {}).values():
+        parameter.register_post_accumulate_grad_hook(_pack)
+
+
+def _pack(parameter: Tensor) -> None:
+    packed = getattr(parameter, "packed_grad", None)
+    if packed and parameter.grad is not None:
+        packed.add(parameter.grad)
+        parameter.grad = None

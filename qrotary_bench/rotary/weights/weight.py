@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from qrotary_bench.backends import bands
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.formats.msamp_fp8 import msamp_windows
-from qrotary_bench.backends.fp8.window import AmaxWindow, Scaling
+from qrotary_bench.backends.fp8.window import AmaxWindow
 from qrotary_bench.backends.packed import Packed, Shape, measured
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.transfers import join_downloads
@@ -19,6 +18,7 @@ from qrotary_bench.rotary.weights.layout import Layout
 from qrotary_bench.rotary.weights.masters import HostMaster, Master, MasterStore
 from qrotary_bench.rotary.weights.placeholder import park, unpark
 from qrotary_bench.rotary.weights.readback import Readback, first_row
+from qrotary_bench.rotary.weights.scaled import pack_gradients_of
 
 # A GPU multiplies a head in so many pieces. A single one would take room for all of it, decoded,
 # and one FP8 scale for a token's whole gradient would round more of its long tail to zero.
@@ -60,12 +60,8 @@ class RotaryWeight:
         # Without a master: the packed weight's moves along its updates, and the updates' squares.
         self.survival = (0.0, 0.0)
         self.scaling = [backend.new_scaling() for _ in self.shapes]
-        self._observes, self._active_fp8 = (
-            backend.calibrates and is_linear,
-            active_fp8 and is_linear,
-        )
+        self._observes, self.active_fp8 = backend.calibrates and is_linear, active_fp8 and is_linear
         self.input_moments: InputMoments | None = None
-        self.active_scaling: Scaling | None = None
         self._last_read: weakref.ref[Tensor] | None = None
         self._begin_visit()
 
@@ -128,7 +124,7 @@ class RotaryWeight:
     def commit(self, state: Frozen) -> None:
         self.packed, self.master, self.frozen = state.packed, state.master, True
         self.survival = (self.survival[0] + state.survival[0], self.survival[1] + state.survival[1])
-        self.input_moments = self.active_scaling = self._last_read = None
+        self.input_moments = self._last_read = None
         park(self.parameter, self.shape, self.name)
 
     def activate(self) -> None:
@@ -202,12 +198,12 @@ class RotaryWeight:
 
     def windows(self) -> list[AmaxWindow]:
         """The amax windows in use now."""
-        scalings = self.scaling if self.frozen else [self.active_scaling]
-        return [window for scaling in scalings if scaling for window in scaling]
+        return [window for scaling in self.scaling if scaling and self.frozen for window in scaling]
 
     def _begin_visit(self) -> None:
         self.input_moments = InputMoments() if self._observes else None
-        self.active_scaling = msamp_windows() if self._active_fp8 else None
+        if self.active_fp8 and self.parameter.requires_grad:
+            pack_gradients_of(self.parameter)
 
     def _save(self, values: Tensor) -> Master | None:
         return None if self.backend.lossless else self.store.save(values)

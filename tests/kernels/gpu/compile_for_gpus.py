@@ -26,6 +26,7 @@ from qrotary_bench.kernels.gpu import (
     int8_cast,
     int8_rescale,
     launch,
+    low_rank,
     micro_cast,
 )
 from qrotary_bench.kernels.gpu.transpose import transposed
@@ -81,12 +82,25 @@ def launch_all():
         (37, 133, FP32, (FP32, E5M2, "log2", False)),
     ):
         fp8_cast.cast_fp8(empty(rows, columns, dtype=source), *arguments)
+    fp8_cast.cast_transposed(empty(8192, 2048), BF16)
+    fp8_cast.cast_transposed(empty(2**17 + 1, 28672, dtype=FP16), FP16)
+    launch_adapters(8192, 2048, 16, BF16)
+    launch_adapters(2**17, 28672, 192, FP16)
     mxfp8, mxfp4, nvfp4 = Micro(8, "floor"), Micro(4, "rceil"), Micro(4, "nearest")
     micro_cast.rounded(mxfp8, empty(8192, 4096, dtype=BF16))
     micro_cast.cast_operand(mxfp4, empty(2**19 + 1, 4099), FP16)
     micro_cast.cast_operand(nvfp4, empty(8192, 4096), BF16)
     micro_cast.recast(recast(nvfp4, empty()), BF16)
     micro_cast.recast_operand(recast(mxfp8, None))
+
+
+def launch_adapters(rows, columns, rank, dtype):
+    cast, thin = (empty(rows, columns, dtype=E4M3), empty(rows)), empty(rows, rank, dtype=dtype)
+    down, up = empty(rank, columns), empty(columns, rank)
+    low_rank.project(*cast, down, 2, dtype)
+    low_rank.expand(empty(rows, columns, dtype=dtype), thin, up.t() if rank == 16 else down, 1)
+    low_rank.down_gradient(*cast, thin, 2)
+    low_rank.up_gradients(*cast, empty(columns), thin, up)
 
 
 def launch_fp8_casts():

@@ -48,7 +48,8 @@ def test_every_kernel_compiles_with_no_spill_and_within_shared_memory():
     converting = {
         (b["kernel"].split(".")[-2], b["capability"]) for b in builds if b["fp8_conversions"]
     }
-    assert converting == set(itertools.product(("fp8_cast", "micro_cast"), (90, 100)))
+    encoding = itertools.product(("fp8_cast", "micro_cast"), (90, 100))
+    assert converting == {*encoding, *itertools.product(["low_rank"], (89, 90, 100))}
 
 
 def test_an_fp8_cast_takes_at_most_14_instructions_a_value_on_hopper():

@@ -15,7 +15,7 @@ from qrotary_bench.backends.fp8.cast import E4M3, E5M2, encode, msamp_scale
 from qrotary_bench.backends.fp8.window import AmaxWindow
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.backends.rounding import Int8Rounding
-from qrotary_bench.kernels.gpu import fp8_cast, int8_cast, launch, micro_cast
+from qrotary_bench.kernels.gpu import fp8_cast, int8_cast, launch, low_rank, micro_cast
 from qrotary_bench.kernels.gpu.cross_entropy import cross_entropy_
 from qrotary_bench.kernels.gpu.decode import decode
 from qrotary_bench.kernels.gpu.int8_rescale import rescaled
@@ -48,10 +48,15 @@ def _guarded(monkeypatch):
     def guarded_launch(kernel, grid, args, constants, options):
         rooms = {}
         for tensor in filter(torch.is_tensor, args):
-            assert tensor.is_contiguous()
-            room = torch.full((tensor.nbytes + 2 * GUARD,), 255, dtype=torch.uint8, device=DEVICE)
-            rooms[id(tensor)] = tensor, room, room[GUARD:-GUARD].view(tensor.dtype)
-            rooms[id(tensor)][2].copy_(tensor.flatten())
+            # Only the adapters' kernels take strides. For those, all that the tensor spans.
+            assert tensor.is_contiguous() or "RANK" in constants
+            size = 1 + sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            flat = tensor.as_strided([size if tensor.numel() else 0], [1])
+            room = torch.full((flat.nbytes + 2 * GUARD,), 255, dtype=torch.uint8, device=DEVICE)
+            rooms[id(tensor)] = flat, room, room[GUARD:-GUARD].view(tensor.dtype)
+            rooms[id(tensor)][2].copy_(flat)
         inner = [rooms[id(a)][2] if torch.is_tensor(a) else a for a in args]
         stock(kernel, grid, inner, constants, options)
         for tensor, room, values in rooms.values():
@@ -309,3 +314,38 @@ def test_a_row_past_two_billion_values_lands_in_its_place(monkeypatch):
     x[-1] = torch.randn(4096)
     codes, inverses = fp8_cast.cast_fp8(x, BF16, E4M3, "power", True)
     assert torch.equal(codes[-1], encode(x[-1], 1 / inverses[-1], E4M3).view(torch.uint8))
+
+
+@pytest.mark.parametrize(("rows", "columns", "source", "dtype"), INPUTS[:4])
+def test_a_transposed_cast_is_the_row_cast_of_the_transpose(rows, columns, source, dtype):
+    x = (torch.randn(rows, columns) * torch.randn(columns).mul(4).exp()).to(DEVICE, source)
+    x[0, columns // 2 :: 7] = math.inf
+    codes, scales = fp8_cast.cast_transposed(x, dtype)
+    exact, inverse = build_backend("fp8-rowwise", "emulated").rounding.cast(x.to(dtype).t(), E4M3)
+    finite = x.to(dtype).isfinite().all(0)
+    assert torch.equal(scales.isnan(), ~finite) and torch.equal(scales[finite], inverse[finite])
+    assert torch.equal(codes[finite, :rows], exact.view(torch.uint8)[finite])
+    assert codes.shape[1] % 16 == 0 and not codes[finite, rows:].any()
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "rank", "dtype"),
+    [(5, 7, 3, FP32), (515, 530, 16, BF16), (70, 133, 72, FP16)],
+)
+def test_adapters_products_on_codes_are_those_of_float64(rows, columns, rank, dtype):
+    codes = torch.randint(0, 256, (rows, columns), dtype=torch.uint8)
+    codes = codes.masked_fill(codes & 127 == 127, 3).view(E4M3)  # Subnormal ones too, but no NaN.
+    scales, undo = 2.0 ** torch.randint(-9, -5, (rows,)), 2.0 ** torch.randint(-2, 2, (columns,))
+    up, base = torch.randn(columns, rank), torch.randn(rows, columns).to(dtype)
+    thin = torch.randn(rows, 2 * rank).to(DEVICE, dtype)[:, rank:]
+    codes, scales, undo, up, base = (t.to(DEVICE) for t in (codes, scales, undo, up, base))
+    values, wide = codes.double() * scales[:, None], thin.double()
+    up_grad, terms = low_rank.up_gradients(codes, scales, undo, thin, up)
+    for ours, exact in (
+        (low_rank.project(codes, scales, up.t(), 2, dtype), 2 * values @ up.double()),
+        (low_rank.expand(base, thin, up.t(), 2), base + 2 * wide @ up.double().t()),
+        (low_rank.down_gradient(codes, scales, thin, 2), 2 * wide.t() @ values),
+        (up_grad, (values / undo).t() @ wide),
+        (terms.double().sum(0), (values / undo) @ up.double()),
+    ):
+        assert ours.shape == exact.shape and ours.is_contiguous() and error(ours, exact) < 8e-3

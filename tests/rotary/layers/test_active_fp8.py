@@ -1,8 +1,19 @@
 import copy
+import dataclasses
 
 import pytest
 import torch
-from support import Net, error, hf_model, rotating, saved_for_backward, train
+from support import (
+    Net,
+    backend_or_skip,
+    error,
+    hf_model,
+    needs_new_torch,
+    rotating,
+    saved_for_backward,
+    tokens,
+    train,
+)
 from torch import nn
 
 import qrotary_bench as qr
@@ -10,26 +21,77 @@ from qrotary_bench.memory.allocations import storage_bytes
 from qrotary_bench.training.optimizers import AdamWFp8
 
 
-def cast(values, dtype):
-    scale = 2 ** (torch.finfo(dtype).max / values.abs().max()).log2().floor()
-    return (values.detach().float() * scale).to(dtype).double() / scale
+def by_row(values):
+    """In float64, with a power of two as each row's scale."""
+    values = values.detach().cpu()
+    scale = 2 ** (448 / values.abs().amax(1, keepdim=True)).log2().floor()
+    return (values * scale).to(torch.float8_e4m3fn).double() / scale
 
 
-def test_each_tensor_has_fp8linears_format():
-    layer = qr.RotaryLinear.from_linear(nn.Linear(37, 21), "dense", active_precision="fp8")
-    x, grad = torch.randn(9, 37, requires_grad=True), torch.randn(9, 21)
-    out = layer(x)
+def active_layer(engine, inputs=37, outputs=21, bias=True):
+    backend = backend_or_skip("fp8-rowwise", engine)
+    linear = nn.Linear(inputs, outputs, bias)
+    return qr.RotaryLinear.from_linear(linear, backend, active_precision="fp8")
+
+
+@pytest.mark.parametrize("engine", ["emulated", "triton"])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=needs_new_torch)])
+def test_each_product_takes_operands_that_are_cast_by_row(engine, compiled):
+    layer = active_layer(engine)
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    x = (torch.randn(9, 37) * torch.randn(9, 1).mul(3).exp()).requires_grad_()
+    out, grad = run(x), torch.randn(9, 21)
     out.backward(grad)
-    x8, w8 = cast(x, torch.float8_e4m3fn), cast(layer.weight, torch.float8_e4m3fn)
-    grad8 = cast(grad, torch.float8_e5m2)
-    assert error(out, x8 @ w8.t() + layer.bias) < 1e-6
-    assert error(x.grad, grad8 @ w8) < 1e-6
-    assert error(layer.weight.grad, cast(grad8.t() @ x8, torch.float8_e4m3fn)) < 1e-6
+    assert error(out, by_row(x) @ by_row(layer.weight).t() + layer.bias) < 1e-6
+    assert error(x.grad, by_row(grad) @ by_row(layer.weight.t()).t()) < 1e-6
+    assert error(layer.weight.grad, by_row(grad.t()) @ by_row(x.t()).t()) < 1e-6
     assert torch.equal(layer.bias.grad, grad.sum(0))
-    saved = [
-        t for t in saved_for_backward(lambda: layer(x)) if t.data_ptr() != layer.weight.data_ptr()
-    ]
-    assert sum(tensor.nbytes for tensor in saved) == x.numel() + 4
+    with torch.no_grad():
+        assert torch.equal(layer(x), out)
+
+
+def test_it_computes_what_torchaos_rowwise_recipe_does():
+    float8 = pytest.importorskip("torchao.float8")
+    ours = active_layer("emulated", 64, 32, bias=False)
+    theirs = nn.Sequential(nn.Linear(64, 32, bias=False))
+    theirs[0].weight.data = ours.weight.detach().clone()
+    recipe = float8.Float8LinearConfig.from_recipe_name("rowwise")
+    float8.convert_to_float8_training(theirs, config=dataclasses.replace(recipe, emulate=True))
+    x, grad, found = torch.randn(48, 64), torch.randn(48, 32), []
+    for layer in (ours, theirs):
+        inputs = x.clone().requires_grad_()
+        out = layer(inputs)
+        found.append([out, *torch.autograd.grad(out, [inputs, *layer.parameters()], grad)])
+    assert max(map(error, *found)) < 1e-6
+
+
+def test_backward_keeps_one_byte_of_each_input_value():
+    layer, x = active_layer("emulated"), torch.randn(9, 37, requires_grad=True)
+    saved = saved_for_backward(lambda: layer(x))
+    kept = [tensor for tensor in saved if tensor.data_ptr() != layer.weight.data_ptr()]
+    assert sum(tensor.nbytes for tensor in kept) == x.numel() + 4 * 37
+
+
+@pytest.mark.parametrize("engine", ["emulated", "triton"])
+def test_an_overflow_reaches_the_gradients(engine):
+    layer, x = active_layer(engine), torch.randn(9, 37, requires_grad=True)
+    layer(x).backward(torch.ones(9, 21).index_fill(0, torch.tensor([4]), torch.inf))
+    assert x.grad[4].isnan().all() and x.grad[:4].isfinite().all()
+    assert layer.weight.grad.isnan().all()
+
+
+@needs_new_torch
+def test_a_compiled_block_is_one_graph_for_all_lengths(graphs):
+    model = hf_model(num_hidden_layers=2).train()
+    rotation = qr.rotate(model, "bf16", active_precision="fp8", active_blocks=2, skip="*attn*")
+    AdamWFp8(rotation.parameters(), 1e-2)
+    qr.compile_blocks(model)
+    for length in (5, 16, 32, 7):
+        loss = model(ids := tokens(shape=(2, length)), labels=ids).loss
+        loss.backward()
+    assert graphs.calls == 2 * 4 and graphs.compiled <= 2 * 2
+    weight = model.model.layers[0].mlp.up_proj.weight
+    assert weight.grad is None and weight.packed_grad.total.values().any()
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

@@ -70,7 +70,8 @@ def test_compiled_blocks_share_them_too(name, order, lengths, casts):
             casts.clear()
             with torch.compiler.set_stance(force_backend="aot_eager"):
                 loss = each(ids, labels=ids).loss
-            assert len(casts) == 4
+            # The compiler makes FP8's casts itself, and `compiled_block.py` counts them.
+            assert len(casts) == (0 if each is model and "fp8" in name else 4)
             results.append(
                 torch.autograd.grad(loss, [p for p in each.parameters() if p.requires_grad])
             )
