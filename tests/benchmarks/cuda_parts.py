@@ -1,7 +1,9 @@
 """What `tox -e cuda` runs. It needs no network, and also runs in any environment of your own."""
 
 import argparse
+import json
 import os
+import random
 import subprocess
 import sys
 import time
@@ -23,6 +25,18 @@ ROWS = {
         "--compile --no-reference --backends bf16,fp8-rowwise --baselines lora",
         "--compile --backends fp8-rowwise --active-blocks 2",
     ),
+    "unequal": (
+        "--compile --no-reference --backends bf16,fp8-rowwise --baselines lora --batch-size 16 "
+        "--adapter-rank 16 --active-blocks 0 --steps 24",
+        "--backends fp8-rowwise --baselines lora --adapter-rank 4 --active-blocks 0",
+    ),
+    # Both train every weight at once, so that only the FP8 layers differ.
+    "float8": (
+        "--compile --no-reference --backends bf16 --baselines full,full-float8 --steps 16 "
+        "--active-precision fp8 --embeddings rotate --active-blocks 23 --interval 16 --lr 1e-4",
+        "--backends bf16 --baselines full-float8 --active-precision fp8 --embeddings rotate "
+        "--active-blocks 3 --lr 1e-4",
+    ),
 }
 PARTS = ["tests", "matrix", *ROWS]
 
@@ -41,7 +55,21 @@ def commands(part, toy, out, more):
             ["tests/benchmarks/summarize.py", times, out / "matrix"],
         ]
     flags = f"{TOY_RUN if toy else RUN} {ROWS[part][toy]}".split()
+    if part == "unequal":
+        flags += ["--data", write_unequal_rows(out / "rows.jsonl", 7 if toy else 500)]
     return [["-m", "qrotary_bench", "compare", *flags, "--out", out / part, *more]]
+
+
+def write_unequal_rows(path, median):
+    """Prompts and answers of random digits, a token each. Their lengths are log-normal, and spread
+    so that about 40% of a padded batch of 16 would be padding."""
+    draw, lines = random.Random(0), []
+    for _ in range(600):
+        length = max(4, round(median * draw.lognormvariate(0, 0.35)))
+        digits = "".join(draw.choices("0123456789", k=length))
+        lines.append(json.dumps({"prompt": digits[: length // 3], "answer": digits[length // 3 :]}))
+    path.write_text("\n".join(lines))
+    return path
 
 
 def has_gpu():

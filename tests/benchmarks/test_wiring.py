@@ -75,7 +75,19 @@ def test_the_compiled_part(compare_part):
     assert row.compile_seconds > 0 and row.tokens_per_s > 0 and row.export_loss < row.initial_loss
 
 
-@pytest.mark.parametrize("part", ["comparison", "compiled"])
+def test_the_part_on_unequal_rows_pads_none(compare_part, tmp_path):
+    summary = compare_part("unequal")
+    assert list(summary["status"]) == ["ok"] * 2 and list(summary["padding_share"]) == [0, 0]
+    assert pd.read_csv(tmp_path / "unequal/steps.csv")["tokens"].max() < 2 * 16
+
+
+def test_the_part_beside_torchao_trains_the_same_weights(compare_part):
+    summary = compare_part("float8")
+    assert list(summary["trained_fraction"]) == [1, 1]
+    assert summary["export_loss"][0] == pytest.approx(summary["export_loss"][1], rel=1e-3)
+
+
+@pytest.mark.parametrize("part", ["comparison", "compiled", "unequal", "float8"])
 def test_the_full_size_commands_parse(part, tmp_path):
     ((_, _, name, *words),) = runpy.run_path(HERE / "cuda_parts.py")["commands"](
         part, False, tmp_path, []
@@ -83,7 +95,9 @@ def test_the_full_size_commands_parse(part, tmp_path):
     options = group.commands[name].make_context(name, list(map(str, words))).params
     del options["as_json"], options["quiet"]
     settings = built(CompareSettings, options)
-    assert (HERE.parents[1] / settings.model).exists() and settings.compile == (part == "compiled")
+    assert (HERE.parents[1] / settings.model).exists() and bool(settings.compile) == (
+        part != "comparison"
+    )
 
 
 def test_a_part_that_fails_costs_no_other_its_results(tmp_path, monkeypatch):
@@ -91,7 +105,9 @@ def test_a_part_that_fails_costs_no_other_its_results(tmp_path, monkeypatch):
     monkeypatch.setattr(subprocess, "call", lambda words, **options: ran.append(words) or 1)
     monkeypatch.setattr(sys, "argv", ["cuda_parts.py", "--toy", "--out", str(tmp_path)])
     message = runpy.run_path(HERE / "cuda_parts.py")["main"]()
-    assert message == "These parts failed: tests, matrix, comparison, compiled" and len(ran) == 5
+    assert (
+        message.endswith(": tests, matrix, comparison, compiled, unequal, float8") and len(ran) == 7
+    )
 
 
 def test_a_gpus_matrix_is_held_to_its_targets_back_to_back(tmp_path):
@@ -122,6 +138,17 @@ def test_a_packed_vocabulary_stays_within_its_ops_and_bytes(monkeypatch):
     ops, _, moved = script["counted"](script["look_up"], backend)
     assert ops <= 30 and 4096 * 4096 * 5 <= moved <= 1e9  # Its bytes in, and its fp32 values out.
     assert 8 * 4 * 2 <= script["counted"](script["loss"], backend)[0] <= 400
+
+
+def test_a_compiled_block_with_adapters_stays_within_its_kernels_and_bytes(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.syspath_prepend(HERE)
+    backend_or_skip("fp8-rowwise", "triton")
+    script = runpy.run_path(str(HERE / "compiled_block.py"))
+    options, (most_kernels, most_gb) = script["CASES"]["fp8-rowwise, with adapters"]
+    counts = script["counted"](**options)
+    assert 40 < counts.kernels <= most_kernels and 4 < counts.bytes / 1e9 <= most_gb
+    assert (counts.graphs, counts.fp8_products, counts.wide_products) == (1, 14, 0)
 
 
 def test_all_amax_windows_advance_in_a_few_ops(monkeypatch):

@@ -12,6 +12,7 @@ from qrotary_bench.training import methods
 
 BASELINES = {
     "full": "full:Full",
+    "full-float8": "full:FullFloat8",
     "lora": "lora:Lora",
     "qlora": "lora:QLora",
     "lora-torchao": "lora:LoraTorchao",

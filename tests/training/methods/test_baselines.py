@@ -36,6 +36,18 @@ def test_baselines_learn_from_the_same_start(start, name, kind, tmp_path):
     assert math.isfinite(metrics["tokens_per_s"])
 
 
+def test_torchaos_float8_trains_as_our_active_fp8_does(start, tmp_path):
+    theirs = measured(start("full-float8", True, steps=3))
+    everything = {"active_blocks": None, "active_params": 10**9, "embeddings": "rotate"}
+    ours = measured(start("dense", active_precision="fp8", steps=3, **everything))
+    assert "is emulated" in theirs["notes"][0]
+    losses = ([step["loss"] for step in run["steps"]] for run in (theirs, ours))
+    assert next(losses) == pytest.approx(next(losses), rel=2e-3)
+    hf_model("gpt2", vocab_size=257).save_pretrained(tmp_path)
+    with pytest.raises(qr.UnavailableError, match=r"nn\.Linear"):
+        start("full-float8", True, model=tmp_path)
+
+
 @pytest.mark.parametrize("faulty", [False, True])
 def test_qlora_never_runs_on_a_kernel_that_misplaces_scales(start, faulty, tmp_path, monkeypatch):
     """The stand-ins are a right kernel, and one that is right only for a single row."""
