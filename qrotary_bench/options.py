@@ -106,6 +106,8 @@ def build(cls: type[T], given: Mapping[str, Any], known: Iterable[str] = ()) -> 
     for name in given:
         check_choice("option", name, fields)
     stored = _read_config(Path(config), list({**fields, **dict.fromkeys(known)})) if config else {}
+    for name in given:  # As --no-compile overrides the file's `compile`, and the other way round.
+        stored.pop(name.removeprefix("no_") if name.startswith("no_") else f"no_{name}", None)
     values = {name: value for name, value in {**stored, **given}.items() if name in fields}
     if "task" in stored and "task" not in fields:  # It would go on with another model.
         raise InputError(f"{config} names a task, which only compare takes. Give another file.")

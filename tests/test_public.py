@@ -48,7 +48,7 @@ DATA += " no_chat_template"
 STEP = f"{MODEL} {ROTATION} engine batch_size grad_accum optimizer checkpointing device"
 STEP += " compute_dtype"
 RUN = f"{STEP} {DATA} steps time_budget lr seeds seed eval_data eval_sequences master_dir"
-RUN += " timeout out compile dry_run json quiet exact_match general_data"
+RUN += " timeout out compile no_compile dry_run json quiet exact_match general_data"
 FLAGS = {
     "backends": "json",
     "compare": f"{RUN} backends no_reference baselines timing_runs devices python "

@@ -218,6 +218,7 @@ class Comparison:
                 lr=run.lr,
                 scratch=str(self.scratch),
                 checks=self.checks.work if self.checks else (),
+                compiles_unasked=self.inputs.compiles_unasked,
                 validate=len(rates(method, self.inputs)) > 1,
                 twin=self._has_twin(run),
                 **fields,

@@ -20,6 +20,7 @@ class Job:
     lr: float
     scratch: str
     checks: Sequence[Any] = ()  # The fields of their `Work`, if any are asked for.
+    compiles_unasked: bool = False
     validate: bool = False
     probe: bool = False  # Also time one fixed step, to show how the machine drifts.
     only_timing: bool = False  # Do nothing but that.

@@ -88,7 +88,10 @@ class MeasuredRun:
     def _load(self, settings: RunSettings) -> TrainingRun:
         job, task = self.job, self.job.task.open(self._placement.precision)
         update = UpdateSettings(optimizer=settings.optimizer, lr=job.lr)
-        return TrainingRun(task, job.method, settings, self._placement, update, job.seed)
+        if self.result.get("compile_failure"):  # A twin runs as the first run ended.
+            settings = dataclasses.replace(settings, compile=False)
+        arguments = task, job.method, settings, self._placement, update, job.seed
+        return TrainingRun(*arguments, compiles_unasked=job.compiles_unasked)
 
     def _before_training(self) -> dict[str, Figures]:
         """Returns what packing does to each matrix."""
@@ -124,6 +127,9 @@ class MeasuredRun:
         self.metrics["padding_share"] = history.padding_share
         self.metrics["skipped_steps"] = history.skipped if run.step.scale else None
         self.result["notes"] = history.scaling_notes()
+        if run.compile_failure:
+            self.result["compile_failure"] = run.compile_failure
+            self.result["notes"].append(run.compile_failure)
         if history.compile_seconds:
             self.metrics["compile_seconds"] = history.compile_seconds
 
@@ -173,7 +179,7 @@ class MeasuredRun:
         ]
 
     def _measure_memory(self) -> None:
-        step, compiled = self.training.step, self.job.settings.compile
+        step, compiled = self.training.step, self.training.compiled
         progress, steps = self._progress("measuring memory", 0.9), len(self.result["steps"])
         opening = [self.training.task.smallest_batch()] if step.device.type == "cpu" else None
         memory = measure_memory(step, self.full_batches, steps, progress, compiled, opening)

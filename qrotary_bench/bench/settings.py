@@ -54,3 +54,7 @@ class CompareSettings(RunSettings):
     python: tuple[str, ...] = option(
         (), "BACKEND=PATH runs that backend in another interpreter.", recorded=False
     )
+
+    @property
+    def may_compile_unasked(self) -> bool:
+        return not self.python  # Another interpreter's torch may be too old for it.

@@ -128,6 +128,7 @@ def _changes(
     batch, new_batch = (math.prod(each.get(name, 1) for name in _BATCH) for each in (then, now))
     regrouped = _BATCH if batch == new_batch else ()
     kept = {name: value for name, value in now.items() if name not in (*free, *regrouped)}
+    kept["compile"] = then.get("compile", False)  # It may change, as after a failure.
     found = differences(stored, {**inputs.shared, "settings": kept, "data": stored["data"]}, True)
     if other_data and not accepted:
         found.insert(0, "data")

@@ -57,7 +57,15 @@ class FineTune:
         task = inputs.task.open(inputs.placement.precision)
         method = MethodSpec(settings.backend, settings.backend, baseline=False)
         self.run = TrainingRun(
-            task, method, settings, inputs.placement, update, seed, ranks, settings.shard
+            task,
+            method,
+            settings,
+            inputs.placement,
+            update,
+            seed,
+            ranks,
+            settings.shard,
+            inputs.compiles_unasked,
         )
         self.method = cast(RotaryMethod, self.run.method)
         self.ranks, self.history, self._saved = ranks, History(), 0
@@ -102,7 +110,8 @@ class FineTune:
 
     def finish(self, folder: RunFolder) -> dict[str, Any] | None:
         """The record, on rank 0. The model comes last, so a folder with one lacks only checks."""
-        peak = int(self.ranks.highest(peak_rss_bytes() or 0)[0])
+        failure = self.run.compile_failure
+        peak, any_failed = map(int, self.ranks.highest(peak_rss_bytes() or 0, bool(failure)))
         sharded = bool(self.method.rotary.shard)
         if not sharded:
             leave()
@@ -136,6 +145,10 @@ class FineTune:
         label = label_of(self.settings.backend)
         record = {"backend": label, "engine": self.method.engine, **self._shared}
         notes = self.method.notes() + self.run.step.loss.notes() + history.scaling_notes()
+        if any_failed:
+            failure = failure or "Compiling failed on another rank, which went on uncompiled."
+            record["compile_failure"] = failure
+            notes.append(failure)
         if not self.settings.rotates:
             original = self._origin.weights
             notes += results.export_adapter(
@@ -155,8 +168,10 @@ class FineTune:
         return record
 
     def _steps(self, writer: SummaryWriter | None, stop: DeferredStop) -> None:
-        settings, saved_at = self.settings, time.monotonic()
+        settings, saved_at, failure = self.settings, time.monotonic(), None
         for record in self.run.train(self.history):
+            if failure != self.run.compile_failure:
+                self._listener.say(f"Warning: {(failure := self.run.compile_failure)}")
             step, last = record["step"], self.history.done >= 1
             record["lr"] = self.run.step.update.rate(step - 1)
             self._rescue.after_step()

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from qrotary_bench.errors import NonFiniteError
-from qrotary_bench.finetune.snapshot import generator_states, restore_generators
+from qrotary_bench.machine.generators import generator_states, restore_generators
 from qrotary_bench.rotary.driver import RotationDriver
 from qrotary_bench.training.step import TrainingStep
 

@@ -66,6 +66,10 @@ class TrainSettings(RunSettings):
     def sweeps_rates(self) -> bool:
         return False
 
+    @property
+    def may_compile_unasked(self) -> bool:
+        return not self.shard  # A rank cannot take a step again while the others wait inside it.
+
     def checked_epochs(self) -> float | None:
         """None if steps or time set the length of the run."""
         if self.epochs and (self.steps or self.time_budget):

@@ -12,6 +12,7 @@ import torch
 from safetensors import safe_open
 
 from qrotary_bench.errors import NonFiniteError
+from qrotary_bench.machine.generators import generator_states, restore_generators
 from qrotary_bench.machine.loss_scale import LossScale
 from qrotary_bench.models.export import saved_buffers, shard_names
 from qrotary_bench.models.files.tensor_tree import copied, mapped_tree, save_tensors, save_tree
@@ -99,17 +100,6 @@ def read_snapshot(
     if rank < writers:  # A new rank keeps its own seed, or two would draw the same dropout.
         restore_generators(own["generators"], device)
     return History(**json.loads((folder / "progress.json").read_bytes())), inherited
-
-
-def generator_states(device: torch.device) -> dict[str, torch.Tensor]:
-    on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
-    return {"cpu": torch.get_rng_state(), **on_gpu}
-
-
-def restore_generators(states: dict[str, torch.Tensor], device: torch.device) -> None:
-    torch.set_rng_state(states["cpu"])
-    if device.type == "cuda" and "cuda" in states:
-        torch.cuda.set_rng_state(states["cuda"], device)
 
 
 def _rank_file(folder: Path, rank: int) -> Path:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from qrotary_bench.options import flags
 from qrotary_bench.reports.checks import asked_checks, check_options
-from qrotary_bench.reports.records import TOLERANCE, Record, says_emulated
+from qrotary_bench.reports.records import TOLERANCE, Record, ran_uncompiled_on_gpu, says_emulated
 from qrotary_bench.reports.tasks.figures import metric_titles
 from qrotary_bench.units import printable, size
 
@@ -77,6 +77,7 @@ def command(
     values["backends"] = values["backends"] or ""
     values["revision"] = records[0]["model"].get("commit")
     values.update(check_options(records[0]), forgetting="forgetting" in asked_checks(records[:1]))
+    values["no_compile"] = ran_uncompiled_on_gpu(records[0])
     values["tolerance"] = None if tolerance == TOLERANCE else tolerance
     values = {k: v for k, v in {**values, **(changes or {})}.items() if (k, v) not in _DEFAULTS}
     task = str(values.get("task"))

@@ -87,6 +87,11 @@ def says_emulated(engine: str | None, notes: str) -> bool:
     return "emulated" in str(engine).split("+") or bool(said)
 
 
+def ran_uncompiled_on_gpu(record: Mapping[str, Any]) -> bool:
+    """If so, a command that is to repeat the run needs `--no-compile`."""
+    return bool(record.get("hardware", {}).get("gpu")) and not record["settings"].get("compile")
+
+
 def masters_place(record: Record) -> str | None:
     """`host` or `disk`, if the run stored masters that its peak of tensors does not count."""
     on_gpu, kind = bool(record["hardware"].get("gpu")), record["settings"].get("master")

@@ -54,6 +54,11 @@ class SummaryRow:
         return _hardware(self.chosen[0])
 
     @property
+    def compile_failed(self) -> bool:
+        """Whether a run went on uncompiled, where the others were compiled."""
+        return any(record.get("compile_failure") for record in self.records)
+
+    @property
     def speeds(self) -> list[float]:
         """A step is the same work at any rate, so every finished run counts."""
         values = (r["metrics"].get("tokens_per_s") for r in self.records if r["status"] == "ok")
@@ -123,6 +128,8 @@ class SummaryRow:
 
     def speed_over(self, other: "SummaryRow") -> Interval | None:
         if not self.speeds or not other.speeds or self.hardware != other.hardware:
+            return None
+        if self.compile_failed != other.compile_failed:
             return None
         if self is other:
             return Interval(1.0, 1.0, 1.0)

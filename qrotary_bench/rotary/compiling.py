@@ -44,6 +44,11 @@ def compile_blocks(model: nn.Module, *, blocks: Globs = ()) -> None:
             owner.register_forward_pre_hook(_without_cache, with_kwargs=True)
 
 
+def uncompile_blocks(model: nn.Module) -> None:
+    for block in model.modules():
+        block.__class__ = getattr(type(block), "_stock_class", type(block))
+
+
 def mark_varying(tensor: torch.Tensor, *dims: int) -> None:
     """The first graph that takes this tensor will serve any size of those dimensions."""
     for dim in dims:
@@ -72,9 +77,12 @@ def _compiled_class(stock: Any) -> Any:
             with config.patch(recompile_limit=most, accumulated_recompile_limit=in_all):
                 return compiled(block, *args, **kwargs)
         except torch._dynamo.exc.BackendCompilerFailed as error:
+            cause = error.inner_exception
+            lacking = type(cause).__name__ == "InvalidCxxCompiler"
+            remedy = "Install a C++ compiler" if lacking else "Try another torch"
             raise UnavailableError(
-                f"torch cannot compile {stock.__name__} here ({one_line(error.inner_exception)}). "
-                "It needs a C++ compiler, and on a GPU Triton. Install them, or do not compile."
+                f"torch cannot compile {stock.__name__} here ({one_line(cause)}). "
+                f"{remedy}, or do not compile."
             ) from error
 
     def reduce(block: nn.Module, protocol: int) -> tuple[Any, ...]:

@@ -21,6 +21,9 @@ _PASS_STEPS = 20
 _TIMED_INTERVAL = 5
 _LEAST_SHARE, _RATE_AT_LEAST_SHARE = 0.1, 2e-4
 _BESIDE_ADAPTERS = 0.25
+# Compiling takes a minute or two, and should save about a third of each step. These are assumed,
+# for a fast GPU: its useful arithmetic, and the host's time to launch one uncompiled block.
+_REPAYING_SECONDS, _OPERATIONS_PER_SECOND, _BLOCK_SECONDS = 300, 2e14, 3e-3
 
 
 def placed(settings: S, device: str | None = None, must_exist: bool = True) -> tuple[S, Placement]:
@@ -69,6 +72,27 @@ def with_length(settings: R, schedule: Schedule) -> R:
         interval = interval or max(1, round(_PASS_STEPS / stops))
         steps = interval * stops
     return dataclasses.replace(settings, interval=interval, steps=steps)
+
+
+def with_compile(
+    settings: R, schedule: Schedule, data: Mapping[str, Any], earlier: Mapping[str, Any] | None
+) -> R:
+    """Unless it is asked for or refused, compile on CUDA if the run is long enough to repay it.
+
+    A run that continues or joins an `earlier` one does as that did.
+    """
+    if settings.compile and settings.no_compile:
+        raise InputError("--compile and --no-compile contradict each other. Drop one of them.")
+    if settings.compile is not None or settings.no_compile:
+        return dataclasses.replace(settings, compile=bool(settings.compile))
+    if earlier:
+        return dataclasses.replace(settings, compile=bool(earlier["settings"].get("compile")))
+    length = min(settings.seq_len, data.get("tokens", math.inf) / sum(data["sequences"].values()))
+    arithmetic = 4 * sum(schedule.sizes) * settings.batch_size * length / _OPERATIONS_PER_SECOND
+    step = settings.grad_accum * max(arithmetic, _BLOCK_SECONDS * len(schedule.sizes))
+    seconds = min(step * (settings.steps or math.inf), settings.time_budget or math.inf)
+    possible = str(settings.device).startswith("cuda") and settings.may_compile_unasked
+    return dataclasses.replace(settings, compile=possible and seconds >= _REPAYING_SECONDS)
 
 
 def default_rate(schedule: Schedule) -> float:

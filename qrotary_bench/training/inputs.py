@@ -10,7 +10,7 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import Placement
 from qrotary_bench.options import recorded_values
 from qrotary_bench.rotary.schedule import Schedule, make_schedule
-from qrotary_bench.training.defaults import default_rate, with_length, with_rotation
+from qrotary_bench.training.defaults import default_rate, with_compile, with_length, with_rotation
 from qrotary_bench.training.row_options import check_map, row_settings
 from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.training.tasks.base import TaskInputs
@@ -31,6 +31,7 @@ class PreparedInputs(Generic[S]):
     task: TaskSpec  # Of the first seed.
     shared: dict[str, Any]  # The part of every record that says what was run.
     schedule: Schedule
+    compiles_unasked: bool = False  # The run then goes on uncompiled if compiling fails.
 
     def schedule_of(self, spec: str) -> Schedule:
         """Under the row's own options."""
@@ -47,6 +48,10 @@ class PreparedInputs(Generic[S]):
         """What was read, and what the user should know before waiting for a run."""
         for line in self.source.describe(self.shared["data"]).splitlines():
             say(line)
+        if self.compiles_unasked:
+            say(
+                "The blocks are compiled, so the first steps are slow. --no-compile turns that off."
+            )
         short = self.settings.steps and self.schedule.too_short(self.settings.steps)
         for warning in filter(None, (short, self.placement.warning())):
             say(f"Warning: {warning}")
@@ -83,6 +88,7 @@ def prepare(
     if epochs is not None:
         steps = math.ceil(epochs * data["sequences"]["train"] / per_step)
         settings = with_length(dataclasses.replace(settings, steps=steps), schedule)
+    asked, settings = settings.compile, with_compile(settings, schedule, data, earlier)
     settings = dataclasses.replace(settings, lr=tuple(dict.fromkeys(settings.lr)))
     if len(settings.lr) > 1 and not data["sequences"]["validation"]:
         raise InputError("There is too little data to choose among rates. Give more, or one --lr.")
@@ -90,4 +96,5 @@ def prepare(
     shared = {"settings": recorded_values(settings), "model": model, "data": data}
     schedule = make_schedule(schedule.sizes, settings.rotation(seed=settings.seeds[0]))
     task = source.spec(scratch, settings.seeds[0])
-    return PreparedInputs(settings, placement, source, task, shared, schedule)
+    unasked = bool(settings.compile and not asked and settings.may_compile_unasked)
+    return PreparedInputs(settings, placement, source, task, shared, schedule, unasked)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from qrotary_bench.backends.registry import build_backend_map
+from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.machine.devices import Placement
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.models.streamed import streamed_model
-from qrotary_bench.rotary.compiling import compile_blocks
+from qrotary_bench.rotary.compiling import compile_blocks, uncompile_blocks
 from qrotary_bench.rotary.sharding.model import rotary_model
 from qrotary_bench.training.evaluation import Scores, copied_buffers, evaluate, set_buffers
 from qrotary_bench.training.loop import History, training_steps
@@ -41,6 +42,7 @@ class TrainingRun:
         seed: int,
         ranks: Ranks | None = None,
         shard: bool = False,
+        compiles_unasked: bool = False,
     ) -> None:
         self.task, self.device, self._settings, self._seed = task, placement.device, settings, seed
         torch.manual_seed(seed)
@@ -51,8 +53,13 @@ class TrainingRun:
         self.step = TrainingStep(
             self.method, task, update, settings.checkpointing, ranks, placement.precision
         )
+        self.compile_failure: str | None = None  # A note on why it went on uncompiled.
         if settings.compile:
-            compile_blocks(self.method.model)
+            self._compile(compiles_unasked)
+
+    @property
+    def compiled(self) -> bool:
+        return bool(self._settings.compile) and not self.compile_failure
 
     def batches(self, steps_done: int) -> list[TaskBatch]:
         """The ranks' batches side by side are those of one process with a larger batch."""
@@ -77,7 +84,7 @@ class TrainingRun:
         torch.manual_seed(self._seed)
 
     def uncompiled(self) -> contextlib.AbstractContextManager[Any]:
-        if self._settings.compile:
+        if self.compiled:
             return torch.compiler.set_stance("force_eager")
         return contextlib.nullcontext()
 
@@ -118,6 +125,21 @@ class TrainingRun:
         """On the stock model, a block at a time. Backward gives the gradients of `trained`."""
         skeleton = self.task.weights.skeleton(self.device)
         return self.task.loss(streamed_model(skeleton, read, self.device, trained))
+
+    def _compile(self, unasked: bool) -> None:
+        self.step.before_retry = self._go_on_uncompiled if unasked else None
+        try:
+            compile_blocks(self.method.model)
+        except (InputError, UnavailableError) as error:
+            if not unasked:
+                raise
+            self._go_on_uncompiled(error)
+
+    def _go_on_uncompiled(self, error: Exception) -> None:
+        """Whatever the error is. If it was not the compiler's, it comes again, and ends the run."""
+        uncompile_blocks(self.method.model)
+        self.step.before_retry = None
+        self.compile_failure = f"Compiling failed, so the run went on uncompiled: {one_line(error)}"
 
     def _baseline(self, spec: str, dtype: torch.dtype) -> Method:
         cls, options = parse_baseline(spec)

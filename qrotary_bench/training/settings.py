@@ -64,7 +64,10 @@ class RunSettings(StepSettings, DataSettings):
     time_budget: float | None = option(None, "Instead, train for this many seconds.")
     lr: tuple[float, ...] = option((), "Several rates make a sweep. Default: one per method.")
     seeds: tuple[int, ...] = option((0,), "One run per seed.", minimum=0)
-    compile: bool = option(False, "Compile each block with torch.compile, in baselines too.")
+    compile: bool | None = option(
+        None, "Compile each block, in baselines too. Default: on CUDA, if the run is long enough."
+    )
+    no_compile: bool = option(False, "Do not compile, however long the run.", recorded=False)
     eval_data: str | None = option(None, "Held-out data. Default: set apart from --data.")
     eval_sequences: int = option(12, "Held-out sequences.")
     exact_match: str | bool = option(
@@ -94,6 +97,11 @@ class RunSettings(StepSettings, DataSettings):
         names = ["interval", "order", "churn", *["lr"] * bool(self.adapter_lr)]
         given = [name for name in names if getattr(self, name) != getattr(RunSettings, name)]
         return [] if self.rotates else given
+
+    @property
+    def may_compile_unasked(self) -> bool:
+        """Whether every run can compile, and can go on uncompiled if that fails."""
+        return True
 
     @property
     def sweeps_rates(self) -> bool:

@@ -1,10 +1,11 @@
 """One optimizer step, the same for every method and task."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from qrotary_bench.machine.generators import generator_states, restore_generators
 from qrotary_bench.machine.loss_scale import LossScale
 from qrotary_bench.machine.precision import FP32, Precision
 from qrotary_bench.machine.processes.ranks import Ranks
@@ -47,11 +48,25 @@ class TrainingStep:
         self.optimizer = method.attach(self.inner_optimizer)
         note_rate_factors(self.inner_optimizer, update.lr)
         method.model.train()
+        # If set, it hears of an error in a forward or a backward, which are then made again.
+        self.before_retry: Callable[[Exception], None] | None = None
 
     def accumulate(self, batches: Sequence[TaskBatch]) -> torch.Tensor:
         """Gradients of the mean loss per term over all ranks' batches, times any loss scale."""
         terms = self.ranks.sum(sum(batch.terms for batch in batches))[0]
-        self._factor, losses = self.scale.factor(terms) if self.scale else 1.0, []
+        self._factor = self.scale.factor(terms) if self.scale else 1.0
+        if self.before_retry:
+            generators = generator_states(self.device)
+            try:
+                return self._backward(batches, terms)
+            except Exception as error:
+                self.before_retry(error)
+            self.discard_gradients()
+            restore_generators(generators, self.device)
+        return self._backward(batches, terms)
+
+    def _backward(self, batches: Sequence[TaskBatch], terms: float) -> torch.Tensor:
+        losses = []
         for batch in batches:
             loss = self.loss.total(batch.to(self.device)) * (1 / terms)
             self.loss.mark("backward")

@@ -44,7 +44,9 @@ def test_steps_that_compile_are_kept_out_of_the_speed(start, spec, baseline):
         result = measured(run)
     metrics, steps = result["metrics"], result["steps"]
     timed = [step for step in steps if not step["compiled"]]
-    assert 0 < len(timed) < len(steps) and "compile_seconds" not in eager["metrics"]
+    # LoRA's warm-up compiles all that it needs. A rotation meets further kinds of block later.
+    assert timed and (len(timed) == len(steps)) == baseline
+    assert "compile_seconds" not in eager["metrics"]
     tokens, seconds = (sum(step[key] for step in timed) for key in ("tokens", "seconds"))
     assert metrics["tokens_per_s"] == pytest.approx(tokens / seconds)
     assert metrics["compile_seconds"] > sum(step["seconds"] for step in steps) - seconds
