@@ -75,15 +75,22 @@ class MeasuredRun:
         if self.job.probe:
             self.probe_speed()
         self._measure_memory()
+        self._note_compile_failure()
         self._repeat_timing()
         if self.job.twin:
             self._train_twin()
+            self._note_compile_failure()
 
     def probe_speed(self) -> None:
         progress = self._progress("timing", 0.85)
         self.result["probe_seconds"] = [
             probe_seconds(self.training.step, self.full_batches[0], progress)
         ]
+
+    def _note_compile_failure(self) -> None:
+        if (failure := self.training.compile_failure) and "compile_failure" not in self.result:
+            self.result["compile_failure"] = failure
+            self.result["notes"].append(failure)
 
     def _load(self, settings: RunSettings) -> TrainingRun:
         job, task = self.job, self.job.task.open(self._placement.precision)
@@ -127,9 +134,6 @@ class MeasuredRun:
         self.metrics["padding_share"] = history.padding_share
         self.metrics["skipped_steps"] = history.skipped if run.step.scale else None
         self.result["notes"] = history.scaling_notes()
-        if run.compile_failure:
-            self.result["compile_failure"] = run.compile_failure
-            self.result["notes"].append(run.compile_failure)
         if history.compile_seconds:
             self.metrics["compile_seconds"] = history.compile_seconds
 
@@ -186,7 +190,7 @@ class MeasuredRun:
         self.result["memory"] = memory.pop("components")
         self.metrics.update(memory, peak_rss_bytes=peak_rss_bytes())
         self.result["notes"] += step.loss.notes()
-        if compiled:
+        if self.training.compiled:
             self.result["notes"].append(compiled_memory_note(step.device))
 
     def _repeat_timing(self) -> None:

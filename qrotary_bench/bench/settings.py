@@ -58,3 +58,7 @@ class CompareSettings(RunSettings):
     @property
     def may_compile_unasked(self) -> bool:
         return not self.python  # Another interpreter's torch may be too old for it.
+
+    @property
+    def may_join_rows(self) -> bool:
+        return not self.python  # Likewise, and only that row would then pay for padding.

@@ -110,7 +110,10 @@ class FineTune:
 
     def finish(self, folder: RunFolder) -> dict[str, Any] | None:
         """The record, on rank 0. The model comes last, so a folder with one lacks only checks."""
-        failure = self.run.compile_failure
+        failures = (
+            step["compile_failure"] for step in self.history.steps if "compile_failure" in step
+        )
+        failure = next(failures, self.run.compile_failure)
         peak, any_failed = map(int, self.ranks.highest(peak_rss_bytes() or 0, bool(failure)))
         sharded = bool(self.method.rotary.shard)
         if not sharded:
@@ -171,7 +174,8 @@ class FineTune:
         settings, saved_at, failure = self.settings, time.monotonic(), None
         for record in self.run.train(self.history):
             if failure != self.run.compile_failure:
-                self._listener.say(f"Warning: {(failure := self.run.compile_failure)}")
+                record["compile_failure"] = failure = self.run.compile_failure  # For a resumed run.
+                self._listener.say(f"Warning: {failure}")
             step, last = record["step"], self.history.done >= 1
             record["lr"] = self.run.step.update.rate(step - 1)
             self._rescue.after_step()

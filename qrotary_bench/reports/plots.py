@@ -124,7 +124,7 @@ def _pareto(figure: Any, looks: Looks) -> None:
     by_memory, by_speed = figure.subplots(1, 2, sharey=True)
     one_machine = len({row.hardware for row in looks}) == 1
     timed = [row for row in looks if one_machine and row.speeds and not row.emulated]
-    timed = [row for row in timed if not row.compile_failed] or timed
+    timed = [row for row in timed if not row.unlike(timed[0])]
     # A row with no real time is on the front only by its memory and its loss.
     speeds = [float(np.exp(np.log(row.speeds).mean())) if row in timed else 0.0 for row in looks]
     points = [

@@ -87,6 +87,23 @@ def says_emulated(engine: str | None, notes: str) -> bool:
     return "emulated" in str(engine).split("+") or bool(said)
 
 
+def padded(record: Record) -> bool:
+    """Whether padding took a share of its time that would show in a speed.
+
+    A record without `padding_share` padded every batch, to at most the sequence length.
+    """
+    settings, share = record["settings"], record["metrics"].get("padding_share")
+    if "padding_share" not in record["metrics"] and (settings.get("batch_size") or 1) > 1:
+        room = (
+            len(record["steps"])
+            * settings["batch_size"]
+            * settings["grad_accum"]
+            * settings["seq_len"]
+        )
+        share = 1 - sum(step["tokens"] for step in record["steps"]) / room if room else 0
+    return (share or 0) > 0.02
+
+
 def ran_uncompiled_on_gpu(record: Mapping[str, Any]) -> bool:
     """If so, a command that is to repeat the run needs `--no-compile`."""
     return bool(record.get("hardware", {}).get("gpu")) and not record["settings"].get("compile")

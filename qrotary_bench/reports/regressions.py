@@ -53,7 +53,7 @@ def _changes(old: SummaryRow, new: SummaryRow | None) -> list[tuple[str, Any, An
     found.append(
         ("export_loss", old.metric("export_loss") or 0, new.metric("export_loss") or 0, result)
     )
-    if old.speeds and new.speeds and old.compile_failed == new.compile_failed:
+    if old.speeds and new.speeds and not old.unlike(new):
         drift = max(filter(None, (old.drift, new.drift)), default=None)
         ratio = speed(new.speeds, drift, old.speeds)
         result = _judge(1 - ratio.value, SPEED_TOLERANCE, ratio.covers(1))

@@ -19,7 +19,14 @@ from qrotary_bench.reports.intervals.loss import (
     twin_ratio,
 )
 from qrotary_bench.reports.intervals.turns import drift_in_turns, speed_ratio, timed_together
-from qrotary_bench.reports.records import REFERENCE, TOLERANCE, Record, best_rate, says_emulated
+from qrotary_bench.reports.records import (
+    REFERENCE,
+    TOLERANCE,
+    Record,
+    best_rate,
+    padded,
+    says_emulated,
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,6 +64,14 @@ class SummaryRow:
     def compile_failed(self) -> bool:
         """Whether a run went on uncompiled, where the others were compiled."""
         return any(record.get("compile_failure") for record in self.records)
+
+    def unlike(self, other: "SummaryRow") -> str | None:
+        """Why their times say nothing about their methods, on one machine."""
+        if self.compile_failed != other.compile_failed:
+            return "only one ran compiled"
+        if padded(self.chosen[0]) != padded(other.chosen[0]):
+            return "only one padded its batches"
+        return None
 
     @property
     def speeds(self) -> list[float]:
@@ -121,6 +136,8 @@ class SummaryRow:
         interval = self.loss_over(other)
         if interval and self is not other and (self.steps_by_emulation or other.steps_by_emulation):
             return "undecided"
+        if interval and self.chosen[0]["settings"].get("time_budget") and self.unlike(other):
+            return "undecided"  # That also set how far each trained.
         return outcome(interval, other.allowance) if interval else None
 
     def took_turns_with(self, other: "SummaryRow") -> bool:
@@ -129,7 +146,7 @@ class SummaryRow:
     def speed_over(self, other: "SummaryRow") -> Interval | None:
         if not self.speeds or not other.speeds or self.hardware != other.hardware:
             return None
-        if self.compile_failed != other.compile_failed:
+        if self.unlike(other):
             return None
         if self is other:
             return Interval(1.0, 1.0, 1.0)

@@ -117,8 +117,8 @@ def _reasons(values: dict[str, Any], row: SummaryRow, reference: SummaryRow | No
         reasons.append("No speed: the run ended before one whole pass; raise --steps.")
     elif reference and reference.hardware != row.hardware:
         reasons.append("No speed ratio: dense ran on other hardware.")
-    elif reference and reference.compile_failed != row.compile_failed:
-        reasons.append("No speed ratio: of this row and dense, only one ran compiled.")
+    elif reference and (unlike := row.unlike(reference)):
+        reasons.append(f"No speed ratio: of this row and dense, {unlike}.")
     elif reference and row is not reference and not row.took_turns_with(reference):
         if any(run.get("turns") for run in (*row.records, *reference.records)):
             reasons.append("It did not take turns with dense, so its speed ratio is less sure.")

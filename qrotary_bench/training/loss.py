@@ -97,6 +97,7 @@ class NextTokenLoss:
                 _targets(model)
         self.mark: Callable[[str], None] = lambda phase: None
         self.memo: Memo | None = None
+        self._attention_notes: list[str] = []
 
     def total(self, batch: Batch) -> Tensor:
         """The loss summed over the batch's targets, ready for backward."""
@@ -149,9 +150,9 @@ class NextTokenLoss:
 
     def notes(self) -> list[str]:
         if not self.chunked:
-            return ["The model's loss is its own, so whole logits exist."]
+            return ["The model's loss is its own, so whole logits exist.", *self._attention_notes]
         problem = kernel_problem(self._device) if self._device.type == "cuda" else None
-        return [f"The loss is not fused: {problem}"] if problem else []
+        return [f"The loss is not fused: {problem}"] * bool(problem) + self._attention_notes
 
     def _normalized(self, rows: Tensor, logits: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
         return (logits(chunk).float().log_softmax(-1) for chunk in rows.split(CHUNK_TOKENS))
@@ -171,7 +172,9 @@ class NextTokenLoss:
         ids, places, inputs = batch.ids, batch.places, dict(batch.inputs or {})
         if batch.layout != "masked":
             from qrotary_bench.training.padding_free.attention import Rows, run_joined
+            from qrotary_bench.training.padding_free.varlen import notes
 
+            self._attention_notes = notes(ids.device)
             rows = Rows.of(batch.lengths, batch.limit, ids.device, batch.layout == "joined")
             call = functools.partial(run_joined, self.model, ids, rows)
             places = rows.grid.flatten().index_select(0, places)

@@ -9,6 +9,7 @@ import torch
 
 from qrotary_bench.backends.registry import build_backend_map
 from qrotary_bench.errors import InputError, UnavailableError, one_line
+from qrotary_bench.machine import compilations
 from qrotary_bench.machine.devices import Placement
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.machine.processes.ranks import Ranks
@@ -140,6 +141,7 @@ class TrainingRun:
         uncompile_blocks(self.method.model)
         self.step.before_retry = None
         self.compile_failure = f"Compiling failed, so the run went on uncompiled: {one_line(error)}"
+        compilations.FAILURES.append(self.compile_failure)
 
     def _baseline(self, spec: str, dtype: torch.dtype) -> Method:
         cls, options = parse_baseline(spec)

@@ -104,6 +104,11 @@ class RunSettings(StepSettings, DataSettings):
         return True
 
     @property
+    def may_join_rows(self) -> bool:
+        """Whether every run can do without padding."""
+        return True
+
+    @property
     def sweeps_rates(self) -> bool:
         """Whether the command can, for which it sets validation data apart."""
         return True

@@ -14,18 +14,19 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pandas as pd
 import torch
 
 import qrotary_bench as qr
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.registry import as_backend_map
+from qrotary_bench.data.sequences import Batch
 from qrotary_bench.kernels.gpu.launch import Kernel
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.precision import Precision
 from qrotary_bench.memory.allocations import leaves
 from qrotary_bench.memory.dry_run import DryRunLog, is_view
-from qrotary_bench.memory.peak import full_batches
 from qrotary_bench.models.configs import read_config
 from qrotary_bench.models.skeleton import build_skeleton
 from qrotary_bench.planning.trace import Nowhere, Unread
@@ -112,7 +113,7 @@ def step(backend, counter):
         )
         update = UpdateSettings(optimizer=STEP.optimizer, lr=1e-4)
         taken = TrainingStep(method, task, update, STEP.checkpointing)
-        batches = full_batches(task, STEP.batch_size, STEP.grad_accum)
+        batches = [Batch.of(np.ones((STEP.batch_size, STEP.seq_len), np.int32))]  # Plain text.
         return counter.count(lambda: (taken.accumulate(batches), taken.discard_gradients()))
 
 

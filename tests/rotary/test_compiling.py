@@ -61,7 +61,11 @@ def test_other_models_train_as_they_do_uncompiled(kind, graphs):
 
 @pytest.mark.parametrize(
     "options",
-    [{"backend": "gptq-int8"}, {"backend": "te-fp8:scaling=delayed"}, {"active_precision": "fp8"}],
+    [
+        {"backend": "gptq-int8"},
+        {"backend": "te-fp8:scaling=delayed"},
+        {"backend": "gptq-int8", "active_precision": "fp8"},
+    ],
 )
 def test_layers_with_state_keep_it_right(options, graphs):
     start, runs = Net(blocks=2), []

@@ -17,6 +17,7 @@ from qrotary_bench.options import build
 from qrotary_bench.rotary.schedule import make_schedule
 from qrotary_bench.training import inputs
 from qrotary_bench.training.defaults import with_compile
+from qrotary_bench.training.loop import History
 
 LONG = {"device": "cuda:0", "steps": 5000, "seq_len": 1024, "batch_size": 8}
 LLAMA_1B, LLAMA_8B = [44 * 10**6] * 22, [218 * 10**6] * 32
@@ -113,11 +114,26 @@ def test_train_records_it_and_may_resume_without_compiling(cli, monkeypatch):
     assert cli(*words, "--steps", 6, "--resume", "--no-compile")[0] == 0
     record = json.loads(Path("run/run.json").read_text())
     assert record["metrics"]["steps"] == 6 and not record["settings"]["compile"]
+    assert "no such kernel" in record["compile_failure"]
 
 
-def test_a_row_that_went_on_uncompiled_gets_no_speed_ratio(tmp_path):
+def test_a_failed_compile_is_not_timed_as_training(start):
+    job = dataclasses.replace(start("fp16", compile=True).job, compiles_unasked=True)
+    with failing("compile"):
+        steps = list(MeasuredRun(job, {}, lambda *news: None).training.train(history := History()))
+    assert [step["compiled"] for step in steps] == [True] + [False] * 7
+    assert history.compile_seconds == steps[0]["seconds"]
+
+
+@pytest.mark.parametrize("cause", ["compile_failure", "padding_share"])
+def test_rows_that_ran_unlike_are_not_compared_by_time(cause, tmp_path):
     folder = Path(shutil.copytree(Path(__file__).parents[1] / "reports/format-1", tmp_path / "out"))
     assert qr.load_report(folder).summary["speed_ratio"].notna().all()
-    path = sorted(folder.glob("runs/*.json"))[1]
-    path.write_text(json.dumps({**json.loads(path.read_text()), "compile_failure": "It failed."}))
-    assert qr.load_report(folder).summary["speed_ratio"].isna().tolist() == [False, True]
+    for number, path in enumerate(sorted(folder.glob("runs/*.json"))):
+        record = json.loads(path.read_text())
+        record["settings"]["time_budget"] = 60
+        record["metrics"]["padding_share"] = 0.3 * number * (cause == "padding_share")
+        record["compile_failure"] = "It failed." * number * (cause == "compile_failure")
+        path.write_text(json.dumps(record))
+    report = qr.load_report(folder)
+    assert report.summary["speed_ratio"].isna().tolist() == [False, True]

@@ -29,11 +29,13 @@ def warnings(rows: Sequence[SummaryRow]) -> list[str]:
             f"The verdict leaves out {', '.join(slowed)}: under --time-budget an emulated time "
             "set the number of steps. Give --steps instead."
         )
-    if uncompiled := [row.label for row in good if row.compile_failed]:
-        found.append(
-            f"Compiling failed for {', '.join(uncompiled)}. Times are not compared between "
-            "compiled and uncompiled rows: to compare all, give --no-compile and another --out."
-        )
+    for row in good:
+        if unlike := row.unlike(good[0]):
+            found.append(
+                f"Of {good[0].label} and {row.label}, {unlike}, so neither their times nor losses "
+                "under --time-budget are compared. Run all rows again in another --out"
+                f"{', with --no-compile' * (row.compile_failed or good[0].compile_failed)}."
+            )
     if outdated := [row.label for row in good if any(run.get("outdated") for run in row.chosen)]:
         found.append(f"The code of {', '.join(outdated)} has changed since it ran.")
     if len(record["heldout"]["tokens"]) == 1:

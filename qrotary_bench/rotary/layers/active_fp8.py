@@ -1,9 +1,10 @@
 """An active linear in FP8, by torchao's `rowwise` recipe.
 
 All three products take E4M3 operands, each scaled along the axis that the product does not sum
-over. No scale depends on an earlier step, so the compiler traces the casts and fuses them with
-their neighbours. Backward keeps one byte per input value, or the input itself if an adapter keeps
-that anyway. The Parameter stays in its own dtype.
+over. No scale depends on an earlier step, so the compiler traces the casts by row and fuses them
+with their neighbours. A cast by column must see every row first, and is a kernel of ours. Backward
+keeps one byte per input value, or the input itself if an adapter keeps that anyway. The Parameter
+stays in its own dtype.
 """
 
 import functools
@@ -46,7 +47,9 @@ def multiply_fp8(
     Under the `triton` engine, a CPU runs a GPU's kernels in the interpreter.
     """
     kernels = _kernels_work("triton" if engine == "triton" else "auto", x.device)
-    recipe = _Recipe(dtype, kernels or has_fp8_gemm(x.device), kernels and not traced, traced)
+    recipe = _Recipe(dtype, kernels or has_fp8_gemm(x.device), kernels, traced)
+    if traced:  # The compiler folds this into whatever makes `x`, which halves what is read.
+        x = x.to(dtype)
     if torch.is_grad_enabled():
         return _ActiveLinear.apply(x, weight, bias, recipe, keep)
     return recipe.product(recipe.by_row(x), recipe.by_row(weight), bias, True)
@@ -60,20 +63,15 @@ class _Recipe(NamedTuple):
 
     def by_row(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Codes and each row's inverse scale. The codes may have further columns of zeros."""
-        if not self.kernels:
-            x = x.to(self.dtype)
-            # A GEMM takes its depth in sixteens. Always padding keeps one graph for all lengths.
-            uneven = self.traced and not (isinstance(x.shape[1], int) and x.shape[1] % 16 == 0)
-            codes, scales = _ROUNDING.cast(
-                F.pad(x, (0, 16 - x.shape[1] % 16)) if uneven else x, E4M3
-            )
+        if self.kernels and x.stride(1) != 1:
+            cast = OPS.transposed_cast if self.traced else _transposed_cast
+            return cast(x.t(), self.dtype)
+        if self.traced or not self.kernels:
+            codes, scales = _ROUNDING.cast(x.to(self.dtype), E4M3)
             return codes.contiguous(), scales
-        from qrotary_bench.kernels.gpu.fp8_cast import cast_fp8, cast_transposed
+        from qrotary_bench.kernels.gpu.fp8_cast import cast_fp8
 
-        if x.stride(1) != 1:
-            codes, scales = cast_transposed(readable(x.t()), kernel_dtype(self.dtype))
-        else:
-            codes, scales = cast_fp8(readable(x), kernel_dtype(self.dtype), E4M3, "power", True)
+        codes, scales = cast_fp8(readable(x), kernel_dtype(self.dtype), E4M3, "power", True)
         return codes.view(E4M3), scales
 
     def product(self, a: Any, b: Any, bias: Tensor | None = None, forward: bool = False) -> Tensor:
@@ -96,7 +94,7 @@ class _ActiveLinear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, *kept), recipe = ctx.saved_tensors, ctx.recipe
+        (weight, *kept), recipe, grad = ctx.saved_tensors, ctx.recipe, grad.contiguous()
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         x_grad = weight_grad = None
         if needs_x:  # Casting the weight again is cheaper than keeping a copy of it.
@@ -105,6 +103,19 @@ class _ActiveLinear(torch.autograd.Function):
             inputs = kept if len(kept) == 2 else recipe.by_row(kept[0].t())
             weight_grad = recipe.product(recipe.by_row(grad.t()), inputs)
         return x_grad, weight_grad, grad.sum(0) if needs_bias else None, None, None
+
+
+def _transposed_cast(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    from qrotary_bench.kernels.gpu.fp8_cast import cast_transposed
+
+    codes, scales = cast_transposed(readable(x), kernel_dtype(dtype))
+    return codes.view(E4M3), scales
+
+
+def _empty_transposed_cast(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    rows, columns = x.shape
+    codes = x.new_empty(columns, (rows + 15) // 16 * 16, dtype=E4M3)
+    return codes, x.new_empty(columns, dtype=torch.float32)
 
 
 def _product(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, *rest: Any) -> Tensor:
@@ -145,5 +156,10 @@ if compat.HAS_CUSTOM_OP:
         f"fp8_product({_OPERANDS}, ScalarType dtype, bool fp8_gemm, bool forward) -> Tensor",
         _product,
         _empty_product,
+    )
+    define(
+        "transposed_cast(Tensor x, ScalarType dtype) -> (Tensor, Tensor)",
+        _transposed_cast,
+        _empty_transposed_cast,
     )
     torch.compiler.allow_in_graph(multiply_fp8)

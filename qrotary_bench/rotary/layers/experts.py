@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qrotary_bench.machine import compat
 from qrotary_bench.rotary.layers.module import RotaryModule
 from qrotary_bench.rotary.weights.dispatch import frozen_linear
 from qrotary_bench.rotary.weights.layout import Layout
@@ -18,6 +19,8 @@ class RotaryExperts(RotaryModule):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if not self.frozen:
             return self._original.forward(hidden_states, top_k_index, top_k_weights)
+        if compat.is_compiling():  # The routing decides the shapes, which would compile anew.
+            return torch.compiler.disable(self.forward)(hidden_states, top_k_index, top_k_weights)
         stock: Any = self._original
         first = "gate_up_proj" if "gate_up_proj" in self._weights else "up_proj"
         activation = stock.act_fn if first == "up_proj" else stock._apply_gate
@@ -70,6 +73,8 @@ class RotaryJetMoeExperts(RotaryExperts):
     def forward(self, inputs: Tensor, expert_size: list[int]) -> Tensor:  # type: ignore[override]
         if not self.frozen:
             return self._original.forward(inputs, expert_size)
+        if compat.is_compiling():
+            return torch.compiler.disable(self.forward)(inputs, expert_size)
         shares = enumerate(inputs.split(expert_size))
         return torch.cat([self._product(x, "weight", expert) for expert, x in shares])
 

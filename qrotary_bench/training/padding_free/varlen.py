@@ -38,13 +38,12 @@ def attend(
 
 
 def takes(query: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
-    """Whether the kernel has that head size and dtype."""
+    """Whether the kernel has that head size and dtype. A CPU keeps to a GPU's sizes, so that its
+    trace can stand for one."""
     size = query.shape[-1]
-    if not query.is_cuda:
-        return size == value.shape[-1]
     # At capabilities 8.6 and 8.9, FlashAttention's backward lacks the sizes between these.
     fits = size % 8 == 0 and (size <= 192 or size == 256)
-    return fits and size == value.shape[-1] and dtype.itemsize == 2
+    return fits and size == value.shape[-1] and (dtype.itemsize == 2 or not query.is_cuda)
 
 
 @functools.cache
@@ -53,6 +52,15 @@ def problem(device: torch.device) -> str | None:
     if device.type != "cpu" and (lack := gpu_problem(device, (8, 0))):
         return lack
     return trial_problem(functools.partial(_compare, device), "attention over each row alone")
+
+
+def notes(device: torch.device) -> list[str]:
+    """For the reader of a run's times, if the kernel should have worked on that device."""
+    expected = device.type == "cpu" or not gpu_problem(device, (8, 0))
+    failure = problem(device) if expected else None
+    return [
+        f"Attention ran on padded rows, and not on the variable-length kernel: {failure}"
+    ] * bool(failure)
 
 
 @torch.library.custom_op("qrotary_bench::attention_by_rows", mutates_args=(), device_types="cpu")

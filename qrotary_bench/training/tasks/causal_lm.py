@@ -88,7 +88,10 @@ class CausalLmInputs:
 
     def spec(self, folder: Path, seed: int = 0) -> TaskSpec:
         settings = self._settings
-        return task_spec(self._home(folder), folder, settings.seq_len, settings.trust_remote_code)
+        options = settings.seq_len, settings.trust_remote_code
+        return task_spec(
+            self._home(folder), folder, *options, "joined" if settings.may_join_rows else "masked"
+        )
 
     def _home(self, folder: Path) -> Path:
         return (
@@ -185,8 +188,19 @@ class CausalLm:
         return Sequences(self._data / name, self._seq_len)
 
 
-def task_spec(model: Path, data: Path, seq_len: int, trust_remote_code: bool = False) -> TaskSpec:
-    arguments = {"model": str(model.resolve()), "data": str(data), "seq_len": seq_len}
+def task_spec(
+    model: Path,
+    data: Path,
+    seq_len: int,
+    trust_remote_code: bool = False,
+    joined: Layout = "joined",
+) -> TaskSpec:
+    arguments = {
+        "model": str(model.resolve()),
+        "data": str(data),
+        "seq_len": seq_len,
+        "joined": joined,
+    }
     return TaskSpec(f"{__name__}:_opened", {**arguments, "trust_remote_code": trust_remote_code})
 
 
@@ -215,7 +229,12 @@ def checkpointing_switch(model: object) -> str:
 
 
 def _opened(
-    precision: Precision, model: str, data: str, seq_len: int, trust_remote_code: bool
+    precision: Precision,
+    model: str,
+    data: str,
+    seq_len: int,
+    trust_remote_code: bool,
+    joined: Layout,
 ) -> CausalLm:
     weights = PretrainedWeights(Path(model), trust_remote_code=trust_remote_code)
-    return CausalLm(weights, seq_len, precision, Path(data))
+    return CausalLm(weights, seq_len, precision, Path(data), joined=joined)

@@ -81,12 +81,19 @@ def test_an_overflow_reaches_the_gradients(engine):
 
 
 @needs_new_torch
-def test_a_compiled_block_is_one_graph_for_all_lengths(graphs):
+@pytest.mark.parametrize("engine", ["emulated", "triton"])
+def test_a_compiled_block_is_one_graph_for_all_lengths(engine, graphs):
     model = hf_model(num_hidden_layers=2).train()
-    rotation = qr.rotate(model, "bf16", active_precision="fp8", active_blocks=2, skip="*attn*")
+    rotation = qr.rotate(
+        model,
+        backend_or_skip("bf16", engine),
+        active_precision="fp8",
+        active_blocks=2,
+        skip="*attn*",
+    )
     AdamWFp8(rotation.parameters(), 1e-2)
     qr.compile_blocks(model)
-    for length in (5, 16, 32, 7):
+    for length in (5, 7, 16, 8):
         loss = model(ids := tokens(shape=(2, length)), labels=ids).loss
         loss.backward()
     assert graphs.calls == 2 * 4 and graphs.compiled <= 2 * 2

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from model_sweep import tiny_model
-from runs import measured
+from runs import measured, prepared
 from support import hf_model, rotating
 
 import qrotary_bench as qr
@@ -17,6 +17,7 @@ from qrotary_bench.machine.precision import FP32
 from qrotary_bench.memory.allocations import AllocationLog
 from qrotary_bench.training.checks.generation import Request, greedy
 from qrotary_bench.training.loss import NextTokenLoss
+from qrotary_bench.training.padding_free import varlen
 from qrotary_bench.training.padding_free.trial import keeps_rows_apart
 from qrotary_bench.training.tasks.causal_lm import CausalLm
 
@@ -195,3 +196,33 @@ def test_calibration_sees_no_padding_and_ranks_share_its_rows(start):
     assert whole[:4] == [row[:n].tolist() for row, n in zip(first.ids, first.lengths, strict=True)]
     halves = [[row[0].tolist() for row in task.calibration(0, 2, rank, 2)] for rank in (0, 1)]
     assert len(halves[0]) == len(halves[1]) and sorted(halves[0] + halves[1]) == sorted(whole)
+
+
+def test_beside_another_interpreter_every_row_pads(tmp_path):
+    (tmp_path / "rows.csv").write_text(
+        "prompt,answer\n" + "".join(f"{n},{n**3}\n" for n in range(99))
+    )
+    inputs = prepared(tmp_path, model="tiny", data=tmp_path / "rows.csv", python="fp16=python")
+    assert inputs.task.open(FP32).training_batch(0, 0, 8).layout == "masked"
+
+
+def test_a_kernel_that_fails_its_check_is_passed_over_with_a_note(monkeypatch):
+    model, rows = hf_model(), rows_of(9, 5)
+    monkeypatch.setattr(varlen, "attend", None)
+    monkeypatch.setattr(varlen, "problem", varlen.problem.__wrapped__)
+    loss, batch = NextTokenLoss(model), laid_out(model, rows)
+    exact = stock_output(model, rows)[0].loss.item()
+    assert loss.total(batch).item() / batch.terms == pytest.approx(exact, abs=2e-6)
+    assert "NoneType" in loss.notes()[0]
+
+
+def test_frozen_experts_do_not_compile_again_as_the_routing_changes(graphs):
+    model = hf_model("mixtral", num_hidden_layers=2).train()
+    with pytest.warns(UserWarning, match="Experts"):
+        qr.rotate(model, "bf16", adapter_rank=2, active_blocks=0)
+    qr.compile_blocks(model)
+    loss, counts = NextTokenLoss(model), []
+    for length in range(5, 24, 2):
+        loss.total(laid_out(model, rows_of(length, 3))).backward()
+        counts.append(graphs.compiled)
+    assert counts[1] == counts[-1] <= 2 * counts[0]
