@@ -14,7 +14,7 @@ import qrotary_bench as qr
 from qrotary_bench.cli.main import cli as group
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "reports" / "README.md"]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "reports/README.md"]
 EXAMPLES = {
     f"{page.stem}-{number}": code
     for page in PAGES

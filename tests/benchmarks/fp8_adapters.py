@@ -1,55 +1,73 @@
 """What reading FP8 codes costs the adapters' gradients. Usage: fp8_adapters.py
 
-Adapters of SmolLM2-135M train for a few steps on `dense`. Their gradient on a further batch is then
-taken under `fp8-rowwise` on the `triton` engine, uncompiled and compiled, and set beside the dense
-one. Without a GPU the kernels run in Triton's interpreter.
+Adapters of SmolLM2-135M train for a few steps on `dense`, which gives the exact gradients of eight
+further batches. Each layer's are then worked out again from its input and its output's gradient as
+a compiled `fp8-rowwise` layer rounds them. That error is set beside the one that the format causes
+anyway, with uncompiled adapters. The rounding is emulated in plain torch.
 """
 
-import os
-import sys
 from pydoc_data.topics import topics
 
 import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
-
 from transformers import AutoTokenizer
 
 import qrotary_bench as qr
+from qrotary_bench.backends.fp8.cast import E4M3
+from qrotary_bench.rotary.adapters import adapted_layers
+from qrotary_bench.rotary.layers.low_rank_op import SCALE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+FORMAT = qr.get_backend("fp8-rowwise", "emulated")
 
 
 def loaded(backend):
-    model, rotation = qr.load_rotary(MODEL, backend, adapter_rank=16, active_blocks=0)
-    return model.train(), list(rotation.parameters())
+    model, _ = qr.load_rotary(MODEL, backend, adapter_rank=16, active_blocks=0)
+    layers = list(adapted_layers(model).values())
+    return model, layers, [p for layer in layers for p in (layer.adapter.down, layer.adapter.up)]
 
 
 def gradient(model, parameters, ids):
     grads = torch.autograd.grad(qr.next_token_loss(model, ids), parameters)
-    return torch.cat([grad.flatten() for grad in grads]).double()
+    return torch.cat([grad.flatten() for grad in grads])
+
+
+def rounded(values):
+    codes, inverses = FORMAT.rounding.cast(values.flatten(0, -2), E4M3)
+    return codes.float() * inverses[:, None]
+
+
+@torch.no_grad()
+def from_codes(layer, x, grad):
+    scales, adapter = FORMAT.pack(layer.state_dict()["weight"].to(x.device))[1], layer.adapter
+    x, grad = rounded(x), rounded(grad * scales) / scales
+    return SCALE * (grad @ adapter.up).t() @ x, SCALE * grad.t() @ (x @ adapter.down.t())
 
 
 def main():
-    model, parameters = loaded("dense")
-    tokens = AutoTokenizer.from_pretrained(MODEL)(topics["types"])["input_ids"][: 6 * 256]
-    *batches, last = torch.tensor(tokens, device=model.device).view(6, 2, 128)
-    optimizer = torch.optim.AdamW(parameters, 5e-4)
-    for ids in batches:
+    (model, layers, parameters), (quantized, _, copies) = loaded("dense"), loaded(FORMAT)
+    tokens = AutoTokenizer.from_pretrained(MODEL)(topics["types"])["input_ids"][: 13 * 256]
+    first, further = torch.tensor(tokens, device=model.device).view(13, 2, 128).split([5, 8])
+    optimizer, seen, errors = torch.optim.AdamW(parameters, 5e-4), {}, []
+    for ids in first:
         qr.next_token_loss(model, ids).backward()
         optimizer.step()
         optimizer.zero_grad()
-    exact = gradient(model, parameters, last)
-    model, copies = loaded(qr.get_backend("fp8-rowwise", "triton"))
     for own, trained in zip(copies, parameters, strict=True):
         own.data.copy_(trained)
-    for name in ("uncompiled", "compiled"):
-        with torch.compiler.set_stance(force_backend="aot_eager"):
-            found = gradient(model, copies, last)
-        print(f"{name}: {(found - exact).norm() / exact.norm():.3f} of the dense gradient's norm")
-        qr.compile_blocks(model)
+
+    def watch(layer, inputs, output):
+        output.register_hook(lambda grad: seen.update({layer: from_codes(layer, inputs[0], grad)}))
+
+    for layer in layers:
+        layer.register_forward_hook(watch)
+    for ids in further:
+        exact = gradient(model, parameters, ids)
+        ours = torch.cat([grad.flatten() for layer in layers for grad in seen[layer]])
+        found = ours, gradient(quantized, copies, ids)
+        errors.append([((each - exact).norm() / exact.norm()).item() for each in found])
+    for name, each in zip(("reading codes", "the format"), zip(*errors, strict=True), strict=True):
+        print(f"{name}: {min(each):.3f} to {max(each):.3f} of the exact gradient's norm")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

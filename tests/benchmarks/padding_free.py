@@ -1,0 +1,81 @@
+"""Padding-free batches. Usage: padding_free.py classes | padding_free.py speed ROWS.jsonl
+
+`classes` tries each causal language model of transformers, tiny and with random weights, on longer
+rows than the trial's. It fails if one that the trial lets through differs from the stock model.
+`speed` trains adapters on `int8` with joined rows and with masked padding, a step each in turn.
+"""
+
+import collections
+import copy
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import model_sweep
+import runs
+
+from qrotary_bench.training.loop import History
+from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.optimizers import UpdateSettings
+from qrotary_bench.training.padding_free.attention import Rows, run_joined
+from qrotary_bench.training.padding_free.trial import keeps_rows_apart
+from qrotary_bench.training.run import TrainingRun
+
+LENGTHS = (20, 9, 33, 14)
+
+
+@torch.no_grad()
+def outcome(kind):
+    try:
+        model = model_sweep.tiny_model(kind).eval()
+        apart = keeps_rows_apart(copy.deepcopy(model.config))
+    except Exception:
+        return "not built"
+    if not apart:
+        return "masked"
+    mask = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
+    ids = torch.randint(3, 250, mask.shape) * mask
+    stock = model(input_ids=ids, attention_mask=mask.long(), use_cache=False).logits[mask]
+    ours = run_joined(model, ids, Rows.of(LENGTHS, 64, ids.device, fused=True)).logits[0]
+    return "joined" if (ours - stock).norm() < 1e-5 * stock.norm() else "DIFFERS"
+
+
+def classes():
+    found = collections.defaultdict(list)
+    for kind in model_sweep.KINDS:
+        found[outcome(kind)].append(kind)
+    for result, kinds in found.items():
+        print(f"{result} ({len(kinds)}): {' '.join(kinds)}")
+    return int("DIFFERS" in found)
+
+
+def speed(data):
+    options = {"seq_len": 512, "batch_size": 8, "adapter_rank": 16, "active_blocks": 0, "steps": 12}
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = runs.prepared(Path(folder), data=data, master_dir=folder, **options)
+        histories, steps = {"joined": History(), "masked": History()}, []
+        for layout, history in histories.items():
+            task = inputs.task.open(inputs.placement.precision)
+            task._layout = layout
+            method, update = (
+                MethodSpec("int8", "int8", False),
+                UpdateSettings(optimizer="adamw", lr=5e-4),
+            )
+            run = TrainingRun(task, method, inputs.settings, inputs.placement, update, 0)
+            run.warm_up()
+            steps.append(run.train(history))
+        collections.deque(zip(*steps, strict=True), 0)
+    for layout, history in histories.items():
+        print(f"{layout}: {history.tokens_per_s:.0f} tokens/s, {history.padding_share:.0%} padding")
+    print(f"ratio: {histories['joined'].tokens_per_s / histories['masked'].tokens_per_s:.2f}")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(50)
+    sys.exit({"classes": classes, "speed": speed}[sys.argv[1]](*sys.argv[2:]))
