@@ -69,7 +69,7 @@ class Reducer:
 
 def _own_norm(weight: RotaryWeight) -> Tensor:
     if weight.is_here and gradients.has_gradient(weight.parameter):
-        return gradients.gradient(weight.parameter).norm()
+        return gradients.norms([weight.parameter])[0]  # As the owner will clip by it, to the bit.
     return weight.parameter.new_zeros(())
 
 

@@ -50,13 +50,13 @@ def clip_gradients(parameters: Iterable[nn.Parameter], limit: float, scale: floa
     They are `scale` times their true values, and stay so.
     """
     holders = list(filter(has_gradient, parameters))
-    norm = torch.stack(_norms(holders, 2)).norm() / scale
+    norm = torch.stack(norms(holders)).norm() / scale
     scale_gradients(holders, (limit / (norm + 1e-6)).clamp(max=1.0))
 
 
 def are_finite(parameters: Iterable[nn.Parameter]) -> bool:
     """It waits for the device once."""
-    largest = _norms(list(filter(has_gradient, parameters)), math.inf)
+    largest = norms(list(filter(has_gradient, parameters)), math.inf)
     return not largest or bool(torch.stack(largest).isfinite().all())
 
 
@@ -96,12 +96,15 @@ def held_gradients(parameter: nn.Parameter) -> list[Tensor]:
     return stored if parameter.grad is None else [*stored, parameter.grad]
 
 
-def _norms(holders: Sequence[nn.Parameter], order: float) -> list[Tensor]:
-    """Each gradient's, in any order. Packed ones are unpacked one at a time."""
-    norms = [torch.linalg.vector_norm(gradient(p), order) for p in holders if _packed(p)]
-    for alike in _by_dtype(gradient(p) for p in holders if not _packed(p)):
-        norms += torch._foreach_norm(alike, order)
-    return norms
+def norms(holders: Sequence[nn.Parameter], order: float = 2) -> list[Tensor]:
+    """Each gradient's. Packed ones are unpacked one at a time.
+
+    They are in the order of `holders`: sharded ranks pack different ones, and must clip alike.
+    """
+    found = {p: torch.linalg.vector_norm(gradient(p), order) for p in holders if _packed(p)}
+    for alike in _by_dtype(p for p in holders if p not in found):
+        found.update(zip(alike, torch._foreach_norm([*map(gradient, alike)], order), strict=True))
+    return [found[parameter] for parameter in holders]
 
 
 def _by_dtype(tensors: Iterable[T]) -> list[list[T]]:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 from qrotary_bench.errors import out_of_memory
 from qrotary_bench.machine import compat
@@ -58,7 +58,9 @@ def _differences(model: Any) -> list[float]:
     labels[:, 0] = -100
     outputs: list[Tensor] = []
     for block in find_blocks(model).values():
-        block.register_forward_hook(lambda _, __, out: outputs.append(tree_leaves(out)[0].clone()))
+        block.register_forward_hook(
+            lambda _, __, out: outputs.append(tree_flatten(out)[0][0].clone())
+        )
     with _WithoutWeights():
         stock = model(input_ids=ids, attention_mask=mask.long(), labels=labels, use_cache=False)
     padded, outputs[:] = [*outputs, stock.logits], []
