@@ -4,7 +4,8 @@
 
 Each argument is one run of SmolLM2-135M, which prints how far the validation loss fell. `ramp`
 raises the rate over a visit's first steps, `keep` gives a block its Adam moments back, `method`
-names a baseline, and the rest are options of `compare`.
+names a baseline, `clip`, `warmup_steps` and `schedule` are `train`'s, and the rest are options of
+`compare`.
 """
 
 import ast
@@ -34,7 +35,7 @@ class RampedUpdate(UpdateSettings):
     interval: int
 
     def rate(self, steps_done):
-        return self.lr * min(1, (steps_done % self.interval + 1) / self.ramp)
+        return super().rate(steps_done) * min(1, (steps_done % self.interval + 1) / self.ramp)
 
 
 def keep_moments(step):
@@ -51,10 +52,12 @@ def keep_moments(step):
 
 def losses(data, lr, ramp=1, keep=False, seed=0, method=None, **options):
     """Before and after. On the validation split, so that nothing is chosen on the reported one."""
+    shape = {k: options.pop(k) for k in ("clip", "warmup_steps", "schedule") if k in options}
     settings = build(RunSettings, {**DEFAULTS, "data": data, "eval_sequences": 16, **options})
     with tempfile.TemporaryDirectory() as scratch:
         inputs = prepare(*placed(settings), Path(scratch))
-        update = RampedUpdate(optimizer="adamw", lr=lr, ramp=ramp, interval=settings.interval)
+        shape.update(ramp=ramp, interval=settings.interval, steps=settings.steps)
+        update = RampedUpdate(optimizer="adamw", lr=lr, **shape)
         spec = MethodSpec("", method or "dense", baseline=bool(method))
         run = TrainingRun(
             inputs.task.open(FP32), spec, inputs.settings, inputs.placement, update, seed
