@@ -35,14 +35,17 @@ class Rules:
     """What else decides the tokens. A run that goes on keeps those that it began with.
 
     Under version 1 the white space after an answer's stop token carries loss too, and `train`
-    sets validation sequences apart.
+    sets validation sequences apart. Before version 3, held-out sequences come from the first 4,096.
     """
 
-    version: int = 2
+    version: int = 3
     # The day that a chat template takes for today.
     date: str = dataclasses.field(default_factory=lambda: datetime.date.today().isoformat())
+    # Without --seq-len, the tokens in a sequence of plain text. Prompts and chats are then whole.
+    text_len: int | None = None
 
     @classmethod
     def of(cls, account: Mapping[str, Any]) -> "Rules":
         """Those that stored data was read under."""
-        return cls(account.get("rules", 1), account.get("date") or cls().date)
+        date = account.get("date") or cls().date
+        return cls(account.get("rules", 1), date, account.get("text_len"))

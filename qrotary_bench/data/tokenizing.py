@@ -64,11 +64,12 @@ class ExampleTokenizer:
         """Text that a template has rendered holds its first and last tokens already."""
         tokens: list[int] = []
         last: list[int] | None = None
+        size = self._rules.text_len or self._seq_len
         for chunk in _chunks(pieces):
             ids = self._ids(chunk)
             tokens, last = tokens + (self._opened(ids) if last is None else ids), ids[-1:]
-            whole = len(tokens) - len(tokens) % self._seq_len
-            yield from (tokens[i : i + self._seq_len] for i in range(0, whole, self._seq_len))
+            whole = len(tokens) - len(tokens) % size
+            yield from (tokens[i : i + size] for i in range(0, whole, size))
             tokens = tokens[whole:]
         tokens += self._end if tokens and last != self._end else []
         if len(tokens) > 1:
