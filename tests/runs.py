@@ -23,7 +23,7 @@ from qrotary_bench.training.tasks.causal_lm import CausalLm, task_spec
 
 
 def prepared(folder, **options):
-    return prepare(*placed(build(CompareSettings, options)), folder)
+    return prepare(*placed(build(CompareSettings, {"clip": 0, **options})), folder)
 
 
 def run_maker(folder, device, model="tiny"):

@@ -12,13 +12,14 @@ import pandas as pd
 from qrotary_bench.bench.comparison import Comparison
 from qrotary_bench.bench.devices import with_devices
 from qrotary_bench.bench.methods import interpreters, labelled, left_out, method_specs, rates
-from qrotary_bench.bench.room import rough_need
 from qrotary_bench.bench.settings import LANGUAGE_OPTIONS, CompareSettings
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import held
 from qrotary_bench.machine.disk import scratch_folder, scratch_root
 from qrotary_bench.options import build
+from qrotary_bench.planning.fitting_rows import fitted
 from qrotary_bench.planning.listing import listed_runs, predictions
+from qrotary_bench.planning.rough import rough_need
 from qrotary_bench.progress import ProgressListener, Silent, ToStandardError
 from qrotary_bench.reports.records import Record, read_records, record_paths
 from qrotary_bench.reports.report import Report, load_report
@@ -29,9 +30,10 @@ from qrotary_bench.reports.results_folder import (
     store_tolerance,
 )
 from qrotary_bench.training.checks.plan import CheckPlan, plan_checks
-from qrotary_bench.training.defaults import with_stored_dtype
+from qrotary_bench.training.defaults import with_stored
 from qrotary_bench.training.inputs import PreparedInputs, prepare
 from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.row_options import with_method
 from qrotary_bench.training.tasks.base import TaskInputs
 from qrotary_bench.training.tasks.own.definition import Task
 from qrotary_bench.training.tasks.own.finding import TaskFunction, found, name_of
@@ -74,7 +76,8 @@ def run_comparison(
         out = Path(given.out).expanduser() if given.out else default_folder(inputs.shared)
         with held(out):
             folder = ResultsFolder(out, inputs.shared)
-            notes = {m: left_out(m, given) for m in labelled(methods, folder.records)}
+            rank = inputs.settings.adapter_rank
+            notes = {m: left_out(m, given, rank) for m in labelled(methods, folder.records)}
             try:
                 finished = Comparison(inputs, scratch, folder, notes, listener, checks).run()
             finally:
@@ -98,13 +101,11 @@ def list_runs(
         specs = [m.spec for m in methods if not m.baseline]
         predicted = {} if settings.task else predictions(settings, specs, settings.baselines)
         for method in methods:
+            notes = left_out(method, given, settings.adapter_rank)
             if settings.task:
                 figures: dict[str, Any] = {"status": "ok", "detail": _NOT_PREDICTED}
             elif method.spec not in predicted:
-                detail, need = (
-                    " ".join([_ROUGH, *left_out(method, given)]),
-                    rough_need(method, inputs),
-                )
+                detail, need = " ".join([_ROUGH, *notes]), rough_need(method, inputs)
                 figures = {
                     "status": "ok",
                     "detail": detail,
@@ -112,7 +113,7 @@ def list_runs(
                 }
             else:
                 figures = predicted[method.spec]
-                notes = left_out(method, given) if method.baseline else []
+                notes = notes if method.baseline else []
                 figures = {**figures, "detail": " ".join([figures["detail"], *notes]).strip()}
             tried = rates(method, inputs)
             runs: list[tuple[int, float | None]] = [(settings.seeds[0], lr) for lr in tried]
@@ -130,7 +131,10 @@ def _prepared(
     checked_tolerance(given.tolerance)
     earlier = read_records(Path(given.out).expanduser()) if given.out else []
     first = earlier[0] if earlier else None
-    settings, placement = with_devices(with_stored_dtype(given, first))
+    settings, placement = with_devices(with_stored(given, first))
+    if settings.task:
+        settings = dataclasses.replace(settings, adapter_rank=settings.adapter_rank or 0)
+    settings = with_method(settings, settings.backends)
     methods = method_specs(settings, placement.device, listener.say)
     interpreters(settings.python, methods)
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
@@ -141,6 +145,7 @@ def _prepared(
         inputs = prepare(settings, placement, scratch, earlier=first, specs=specs, make_source=own)
         if function:
             _finish_own_task(inputs, methods)
+        inputs = fitted(inputs, specs, scratch, first)
         inputs.announce(listener.say)
         forgetting, checks = given.forgetting or bool(given.general_data), None
         if forgetting or given.exact_match:

@@ -15,6 +15,7 @@ from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.options import flag
 from qrotary_bench.reports.records import REFERENCE, Record
 from qrotary_bench.rotary.settings import ADAPTER_LR, RotationOptions
+from qrotary_bench.training.defaults import adapter_rate
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.methods.registry import MethodSpec, parse_baseline
 from qrotary_bench.training.row_options import row_settings, row_specs
@@ -73,7 +74,9 @@ def _adapter_rates(row: CompareSettings, rows: Sequence[CompareSettings]) -> tup
     if not any(other.rotates for other in rows):
         return row.lr or (ADAPTER_LR,)
     swept = row.lr if len(row.lr) > 1 else ()
-    return tuple(dict.fromkeys((*swept, row.adapter_lr or ADAPTER_LR)))
+    beside = next(other for other in rows if other.rotates) if not row.rotates else row
+    own = (adapter_rate(beside, lr) or ADAPTER_LR for lr in row.lr or (0,))
+    return tuple(dict.fromkeys((*swept, *own)))
 
 
 def _adapted_rows(settings: CompareSettings) -> list[CompareSettings]:
@@ -94,21 +97,25 @@ def sweep(
     return sorted(runs, key=lambda run: run.place)
 
 
-def left_out(method: MethodSpec, given: CompareSettings) -> list[str]:
-    """Notes on the options that the user gave and this row does not take."""
-    notes = []
+def left_out(method: MethodSpec, given: CompareSettings, rank: int | None) -> list[str]:
+    """Notes on the options that the user gave and this row does not take.
+
+    `rank` is `--adapter-rank` as it was settled.
+    """
+    notes, settings = [], dataclasses.replace(given, adapter_rank=rank)
     if method.baseline:
         (cls, options), usual = parse_baseline(method.spec), CompareSettings()
         names = ["engine", *(field.name for field in dataclasses.fields(RotationOptions))]
         lost = [n for n in names if n not in cls.follows and getattr(given, n) != getattr(usual, n)]
+        lost = [name for name in lost if name != "adapter_rank" or given.adapter_rank]
         if "adapter_rank" in cls.follows:
             lost = [name for name in lost if name != "active_blocks" or given.rotates]
-            rank = options.get("rank", given.adapter_rank or cls.rank)
-            if {row.adapter_rank for row in _adapted_rows(given)} - {rank}:
+            rank = options.get("rank", rank or cls.rank)
+            if {row.adapter_rank for row in _adapted_rows(settings)} - {rank}:
                 notes.append(f"Its rank is {rank}, unlike some rows': write {method.spec}:rank=N.")
     else:
-        options, lost = {}, row_settings(method.spec, given).idle_options()
-    own = _own_rates(method, given)
+        options, lost = {}, row_settings(method.spec, settings).idle_options()
+    own = _own_rates(method, settings)
     if own and "lr" not in (*options, *lost) and not set(given.lr) <= set(own):
         lost.append("lr")
     return [f"It cannot take {', '.join(map(flag, lost))}."] * bool(lost) + notes

@@ -94,7 +94,7 @@ class MeasuredRun:
 
     def _load(self, settings: RunSettings) -> TrainingRun:
         job, task = self.job, self.job.task.open(self._placement.precision)
-        update = UpdateSettings(optimizer=settings.optimizer, lr=job.lr)
+        update = UpdateSettings.of(settings, job.lr)
         if self.result.get("compile_failure"):  # A twin runs as the first run ended.
             settings = dataclasses.replace(settings, compile=False)
         arguments = task, job.method, settings, self._placement, update, job.seed
@@ -133,7 +133,7 @@ class MeasuredRun:
                 self.result["timed_steps"] = record["step"]
         self.metrics["padding_share"] = history.padding_share
         self.metrics["skipped_steps"] = history.skipped if run.step.scale else None
-        self.result["notes"] = history.scaling_notes()
+        self.result.update(notes=history.notes(run.method.blocks()), adapter_lr=run.adapter_lr)
         if history.compile_seconds:
             self.metrics["compile_seconds"] = history.compile_seconds
 

@@ -69,7 +69,7 @@ def _details(field: dataclasses.Field[Any]) -> dict[str, Any]:
         return {"is_flag": True, "default": None, "help": help}
     if is_bare(field):
         return {"metavar": "[REGEX]", "help": help}
-    if default not in (None, ()):
+    if default not in (None, ()) and "Default:" not in help:
         help += (
             f" Default: {','.join(map(str, default)) if isinstance(default, tuple) else default}."
         )

@@ -48,13 +48,14 @@ def data(as_json: bool, **options: Any) -> None:
     settings = built(DataSettings, options)
     from qrotary_bench.data.tally import describe
     from qrotary_bench.models.choice import ModelChoice
-    from qrotary_bench.training.tasks.causal_lm import open_reader
+    from qrotary_bench.training.tasks.causal_lm import open_reader, reading_rules
 
     model = ModelChoice.find(
         settings.model, settings.trust_remote_code, weights=False, revision=settings.revision
     )
     model.check_length(settings.seq_len)
-    reader = open_reader(model, settings.seq_len, settings.read_options(), settings.data)
+    limit, rules = reading_rules(model, settings)
+    reader = open_reader(model, limit, settings.read_options(), settings.data, rules)
     rows = iter(reader)
     sample = reader.decoded(next(rows))
     for _ in rows:

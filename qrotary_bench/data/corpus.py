@@ -1,25 +1,20 @@
-"""Reading as much data as a run needs, and setting held-out and validation sequences apart."""
+"""A source of data as a stream of token sequences, with an account of what was read."""
 
 import codecs
 import contextlib
 import hashlib
 import itertools
-import random
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qrotary_bench.data.options import ReadOptions, Rules
 from qrotary_bench.data.readers.sources import examples
-from qrotary_bench.data.sequences import PAD, SPARE
+from qrotary_bench.data.sequences import PAD
 from qrotary_bench.data.tally import Tally, listed
 from qrotary_bench.data.tokenizing import ExampleTokenizer
 from qrotary_bench.errors import InputError
-
-# Held-out sequences are drawn from this many at the start, however many steps a run takes.
-POOL = 4096
 
 
 class Vocabulary(NamedTuple):
@@ -49,21 +44,24 @@ class Reader:
     ) -> None:
         self.name = data or "the built-in text"
         self.tokenizer, self.tally = vocabulary.tokenizer, Tally()
-        self.tokens, self.whole = 0, False
+        self.sequences, self.tokens, self.whole = 0, 0, False
+        self.rules = rules = rules or Rules()
+        # The length that a digest pads rows to. Whole rows are not padded.
+        self.width = None if rules.text_len else seq_len
         self._data, self._vocabulary = data, vocabulary
-        self._seq_len, self._options = seq_len, options
-        self._rules, self._held_out = rules or Rules(), held_out
+        self._options, self._held_out = options, held_out
         self._tokenizing = ExampleTokenizer(
-            self.tokenizer, vocabulary.stops, seq_len, options, self._rules, self.tally
+            self.tokenizer, vocabulary.stops, seq_len, options, rules, self.tally
         )
-        self._digest = hashlib.sha256()
+        self._digest, self._targets = hashlib.sha256(), set[int]()
 
     def __iter__(self) -> Iterator[bytes]:
         for item in examples(self._data, self._options, self.tally, self._held_out):
             for tokens in self._tokenizing.sequences(item):
                 row = self._stored(tokens)
-                self.tokens += len(tokens)
-                self._digest.update(row)
+                self.sequences, self.tokens = self.sequences + 1, self.tokens + len(tokens)
+                self._targets.update(tokens)
+                self._digest.update(digested(row, self.width))
                 yield row
         self.whole = True
         if not self.tokens:
@@ -76,18 +74,25 @@ class Reader:
         template = self._tokenizing.template
         templated = bool(template) and self.tally.columns not in ((), ("text",))
         read = {"tokens": self.tokens, "digest": self._digest.hexdigest(), "whole": self.whole}
-        read["rules"] = self._rules.version
+        read["rules"] = self.rules.version
+        if self.rules.text_len:
+            read["text_len"] = self.rules.text_len
         if template and templated and template.has_date:
-            read["date"] = self._rules.date
+            read["date"] = self.rules.date
         if (encoding := self._options.encoding) and self.tally.files:
             with contextlib.suppress(LookupError):  # Parquet has no use for one.
                 if not codecs.lookup(encoding).name.startswith("utf-8"):
                     read["encoding"] = encoding
         return {"source": self.name, **self.tally.facts(), "chat_template": templated, **read}
 
+    def special_targets(self) -> list[int]:
+        """The special and added tokens that have carried loss so far."""
+        special = {*self.tokenizer.all_special_ids, *self.tokenizer.get_added_vocab().values()}
+        return sorted(self._targets & {*special, *self.tally.stop_tokens})
+
     def decoded(self, row: bytes) -> list[tuple[str, bool]]:
         """A stored row as stretches of text, each with whether the loss falls on it."""
-        tokens = [token for token in np.frombuffer(row, "<i4").tolist() if token != PAD]
+        tokens = np.frombuffer(row, "<i4").tolist()
         stretches = itertools.groupby(tokens, key=lambda token: token >= 0)
         return [(self.tokenizer.decode([max(t, ~t) for t in ids]), loss) for loss, ids in stretches]
 
@@ -101,79 +106,9 @@ class Reader:
                 f"The tokenizer gives id {ids.max()}, but {self._vocabulary.model} has only {size} "
                 "embeddings. Use the tokenizer that belongs to the model."
             )
-        row = np.full(self._seq_len, PAD, dtype="<i4")
-        row[: len(ids)] = np.where(marked < 0, ~ids, ids)
-        return row.tobytes()
+        return np.where(marked < 0, ~ids, ids).astype("<i4").tobytes()
 
 
-def write_splits(
-    folder: Path,
-    training: Reader,
-    held_out: Reader | None,
-    wanted: int | None,
-    apart: int,
-    validate: bool = True,
-) -> dict[str, Any]:
-    """Write `train`, `heldout` and `validation`, and return an account of them.
-
-    `wanted` training sequences are enough (None: all), and up to `apart` go to each other split.
-    A training sequence that equals one set apart is dropped. Unless `validate`, the validation
-    sequences are spare ones to train on.
-    """
-    stream = iter(training)
-    pool = list(itertools.islice(stream, max(POOL, 10 * apart)))
-    distinct = list(dict.fromkeys(pool))
-    random.Random(0).shuffle(distinct)
-    count = min(apart, max(1, len(distinct) // 10))
-    if held_out is None:
-        heldout, distinct = distinct[:count], distinct[count:]
-    else:
-        heldout = list(dict.fromkeys(itertools.islice(held_out, max(POOL, apart))))
-        random.Random(0).shuffle(heldout)
-        heldout = heldout[:apart]
-        distinct = list(itertools.filterfalse(set(heldout).__contains__, distinct))
-    if not distinct:
-        raise InputError(
-            f"There is too little data in {training.name}: no sequence is left to train on beside "
-            "the held-out ones. Give more or other data, or a shorter --seq-len."
-        )
-    validation = distinct[: min(count, len(distinct) - 1)]
-    reserved = {*heldout, *validation}
-    kept = itertools.filterfalse(reserved.__contains__, itertools.chain(pool, stream))
-    limit = None if wanted is None else max(wanted, sum(row not in reserved for row in pool))
-    splits = {"train": itertools.islice(kept, limit), "heldout": heldout, "validation": validation}
-    if not validate:
-        splits.update({"validation": [], SPARE: validation})
-    sizes = {name: _write(folder / name, rows) for name, rows in splits.items()}
-    sizes["train"] += sizes.pop(SPARE, 0)
-    account = {**training.account(), "sequences": sizes, "digest": splits_digest(folder)}
-    readers = filter(None, (training, held_out))
-    if guessed := dict.fromkeys(name for r in readers for name in r.tally.guessed_encodings):
-        account["guessed_encodings"] = list(guessed)
-    if held_out:
-        account["heldout"] = held_out.account()
-    return {**account, "heldout_source": held_out.name if held_out else None}
-
-
-def splits_digest(folder: Path, train_bytes: int | None = None) -> str:
-    """With `train_bytes`, what it was when a shorter run read only that much to train on."""
-    names = [name for name in ("train", "heldout", "validation", SPARE) if (folder / name).exists()]
-    digest, sizes = hashlib.sha256(), {name: (folder / name).stat().st_size for name in names}
-    if train_bytes:
-        sizes["train"] = train_bytes - sizes.get(SPARE, 0)
-    for name, left in sizes.items():
-        digest.update(name.encode())
-        with (folder / name).open("rb") as file:
-            while block := file.read(min(left, 2**22)):
-                digest.update(block)
-                left -= len(block)
-    return digest.hexdigest()
-
-
-def _write(path: Path, rows: Iterable[bytes]) -> int:
-    count = 0
-    with path.open("wb") as file:
-        for row in rows:
-            file.write(row)
-            count += 1
-    return count
+def digested(row: bytes, width: int | None) -> bytes:
+    """A row as a digest takes it in: padded to `width` tokens, or else ended by one `PAD`."""
+    return row + PAD.to_bytes(4, "little", signed=True) * (width - len(row) // 4 if width else 1)

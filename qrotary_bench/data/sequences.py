@@ -1,10 +1,13 @@
 """Token sequences on disk, and the batches drawn from them.
 
-A sequence is one int32 row: a token that the loss falls on is stored as its id, any other as the
-id's complement, and padding as `PAD`. So padding is known by position, never by a token's id.
+A sequence is a row of int32: a token that the loss falls on is stored as its id, and any other as
+the id's complement. A split's file has its rows end to end, and a second file says where each ends.
+In a batch, padding is `PAD`, so it is known by position and never by a token's id.
 """
 
+import array
 import functools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -65,26 +68,51 @@ class Batch(NamedTuple):
         return self._replace(ids=ids, places=places, targets=targets, inputs=inputs)
 
 
+def write_rows(path: Path, rows: Iterable[bytes]) -> int:
+    """Store a split, and return the number of its rows."""
+    lengths = array.array("q")
+    with path.open("wb") as file:
+        lengths.extend(file.write(row) // 4 for row in rows)
+    np.cumsum(lengths, dtype="<i8").tofile(path.with_suffix(".ends"))
+    return len(lengths)
+
+
+def row_lengths(path: Path) -> NDArray[np.int64]:
+    return np.diff(np.fromfile(path.with_suffix(".ends"), "<i8"), prepend=0)
+
+
+def stored_rows(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from (file.read(4 * length) for length in row_lengths(path))
+
+
 class Sequences:
-    def __init__(self, path: Path, seq_len: int) -> None:
-        self._path, self._spare, self.seq_len = path, path.with_name(SPARE), seq_len
-        self._count = self._own = path.stat().st_size // (4 * seq_len)
-        if path.name == "train" and self._spare.exists():
-            self._count += self._spare.stat().st_size // (4 * seq_len)
+    """A stored split. Its batches are laid out for rows of `seq_len`, or of its longest."""
+
+    def __init__(self, path: Path, seq_len: int = 0) -> None:
+        spare = path.with_name(SPARE)
+        self._paths = [path, *[spare] * (path.name == "train" and spare.exists())]
+        lengths = [*map(row_lengths, self._paths)]
+        self.lengths, self._own = np.concatenate(lengths), len(lengths[0])
+        self._starts = np.concatenate([np.cumsum(each) - each for each in lengths])
+        self.seq_len = int(self.lengths.max(initial=seq_len))
 
     def __len__(self) -> int:
-        return self._count
+        return len(self.lengths)
+
+    def row(self, index: int) -> NDArray[np.int32]:
+        # Read and not mapped, so that memory does not grow as the run goes through the data.
+        path, start = self._paths[index >= self._own], int(self._starts[index])
+        return np.fromfile(path, "<i4", self.lengths[index], offset=4 * start)
 
     def rows(self, indices: list[int]) -> NDArray[np.int32]:
-        # Read and not mapped, so that memory does not grow as the run goes through the data.
-        size = self.seq_len
-        places = (
-            (self._path, i) if i < self._own else (self._spare, i - self._own) for i in indices
-        )
-        return np.stack([np.fromfile(file, "<i4", size, offset=4 * size * i) for file, i in places])
+        padded = np.full((len(indices), self.seq_len), PAD, np.int32)
+        for place, index in enumerate(indices):
+            padded[place, : self.lengths[index]] = self.row(index)
+        return padded
 
     def has_short_rows(self) -> bool:
-        return any(self.rows([index])[0, -1] == PAD for index in range(len(self)))
+        return bool((self.lengths < self.seq_len).any())
 
     def in_order(self, batch_size: int) -> list[Batch]:
         starts = range(0, len(self), batch_size)

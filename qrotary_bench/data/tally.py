@@ -52,6 +52,8 @@ def describe(account: dict[str, Any]) -> str:
         validation = f", {sizes['validation']} for validation" if sizes["validation"] else ""
         lines[0] += f" Sequences: {sizes['train']:,} to train on, {sizes['heldout']} held out"
         lines[0] += f"{validation}."
+    if copies := account.get("heldout_copies"):
+        lines.append(f"Not trained on: {copies:,} copies of sequences that are set apart.")
     if heldout := account.get("heldout"):
         lines += [f"--eval-data: {line}" for line in _lines(heldout)]
     warnings = dict.fromkeys(w for a in (account, heldout or {}) for w in a.get("warnings", ()))

@@ -20,12 +20,12 @@ from qrotary_bench.machine.processes.joining import joined, leave, own_device, s
 from qrotary_bench.machine.processes.ranks import LostRankError, Ranks
 from qrotary_bench.models.files.weight_files import SourceChangedError
 from qrotary_bench.options import flag
+from qrotary_bench.planning.fitting_rows import fitted
 from qrotary_bench.progress import ProgressListener, Silent
 from qrotary_bench.reports.results_folder import RESULTS
-from qrotary_bench.rotary.settings import ADAPTER_LR
-from qrotary_bench.training.defaults import placed
+from qrotary_bench.training.defaults import adapter_rate, placed
 from qrotary_bench.training.inputs import PreparedInputs, prepare
-from qrotary_bench.training.row_options import backend_part, row_settings
+from qrotary_bench.training.row_options import backend_part, row_settings, with_method
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,11 +52,13 @@ def run_training(
             listener = Silent() if ranks.rank else listener
             _warn_of_idle_options(settings, listener)
             stored = StoredRun.find(folder, settings, listener.say)
-            settings, placement = placed(with_stored_defaults(settings, stored.facts), device)
-            inputs = prepare(
-                settings, placement, scratch, epochs, ranks.count, stored.facts, [settings.backend]
-            )
+            settings = with_method(with_stored_defaults(settings, stored.facts))
+            settings, placement = placed(settings, device)
+            specs = [settings.backend]
+            inputs = prepare(settings, placement, scratch, epochs, ranks.count, stored.facts, specs)
             inputs = _settled(inputs, ranks)
+            to_train = [] if stored.finished(inputs, scratch) else specs
+            inputs = fitted(inputs, to_train, scratch, stored.facts, ranks, settings.shard)
             checking = Checking(inputs, scratch, listener)
             record = _run(inputs, stored, scratch, listener, checking)
             if record and ranks.rank == 0:
@@ -74,7 +76,9 @@ def list_run(settings: TrainSettings, listener: ProgressListener) -> "pd.DataFra
     ranks, specs = started_count() if settings.shard else 1, [settings.backend]
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
-        inputs = prepare(*placed(_unfolded(settings)), scratch, epochs, ranks, specs=specs)
+        own = placed(with_method(_unfolded(settings)))
+        inputs = prepare(*own, scratch, epochs, ranks, specs=specs)
+        inputs = fitted(inputs, [inputs.settings.backend] * (ranks == 1), scratch)
         checking = Checking(inputs, scratch, listener)
     inputs.announce(listener.say)
     checking.announce()
@@ -104,11 +108,12 @@ def _warn_of_idle_options(settings: TrainSettings, listener: ProgressListener) -
 
 def _settled(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInputs[TrainSettings]:
     """With its one rate, once the ranks agree on everything."""
-    settings = dataclasses.replace(inputs.settings, lr=inputs.rates(inputs.settings.backend))
-    if settings.steps and settings.warmup_steps >= settings.steps:
-        raise InputError(f"--warmup-steps must be fewer than the run's {settings.steps} steps.")
+    settings, (lr,) = inputs.settings, inputs.rates(inputs.settings.backend)
+    adapter_lr = adapter_rate(settings, lr) or settings.adapter_lr
+    settings = dataclasses.replace(settings, lr=(lr,), adapter_lr=adapter_lr)
     chosen = inputs.shared["settings"]
-    chosen.update(lr=list(settings.lr), ranks=ranks.count, backend=content_of(settings.backend))
+    chosen.update(lr=[lr], adapter_lr=adapter_lr)
+    chosen.update(ranks=ranks.count, backend=content_of(settings.backend))
     del chosen["device"], chosen["epochs"]  # A run may move, and the steps say how long it is.
     facts = {k: v for k, v in chosen.items() if k not in ("model", "data", "eval_data")}
     facts.update({part: inputs.shared[part]["digest"] for part in ("model", "data")})
@@ -159,7 +164,7 @@ def _announce(
     length = f"{settings.steps:,} steps" if settings.steps else f"{settings.time_budget:g} s"
     parts = [f"rotating every {settings.interval}"] * settings.rotates
     if rank := settings.adapter_rank:
-        rate = f"at {settings.adapter_lr or ADAPTER_LR:.3g}" if settings.rotates else "alone"
+        rate = f"at {settings.adapter_lr:.3g}" if settings.rotates else "alone"
         parts.append(f"with adapters of rank {rank} {rate}")
     listener.say(
         f"Training for {length} at a rate of {settings.lr[0]:.3g}, {', '.join(parts)}, into "

@@ -10,15 +10,15 @@ from typing import Any
 
 from qrotary_bench.backends.maps.rows import label_of
 from qrotary_bench.backends.maps.spec import MapSpec, is_map
-from qrotary_bench.data.corpus import splits_digest
+from qrotary_bench.data.splits import splits_digest
 from qrotary_bench.errors import InputError
 from qrotary_bench.finetune.checkpoints import Checkpoints, step_of
 from qrotary_bench.finetune.results import model_damage, read_record
 from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.outputs import refuse_foreign, train_results
-from qrotary_bench.reports.records import differences
-from qrotary_bench.training.defaults import with_stored_dtype
+from qrotary_bench.reports.records import differences, with_adapter_rate
+from qrotary_bench.training.defaults import with_stored
 from qrotary_bench.training.inputs import PreparedInputs
 
 _LENGTHS = ("steps", "time_budget")
@@ -59,7 +59,8 @@ class StoredRun:
     @property
     def facts(self) -> dict[str, Any] | None:
         """The settings, the model and the data that it was begun with."""
-        return self.record or (self._newest[1] if self._newest else None)
+        stored = self.record or (self._newest[1] if self._newest else None)
+        return stored and with_adapter_rate(stored)
 
     def finished(
         self, inputs: PreparedInputs[TrainSettings], scratch: Path
@@ -107,27 +108,31 @@ def with_stored_defaults(
     if settings.active_params is None and settings.active_blocks is None:
         # 0 is never a default, so a command that lacks it differs from the stored run.
         defaults["active_blocks"] = then.get("active_blocks") or None
-    return with_stored_dtype(dataclasses.replace(settings, **defaults), stored)
+    return with_stored(dataclasses.replace(settings, **defaults), stored)
 
 
 def _changes(
     stored: Mapping[str, Any], inputs: PreparedInputs[TrainSettings], scratch: Path, out: Path
 ) -> tuple[bool, bool]:
     """Whether `inputs` run for longer, and on other tokens. Raises if they cannot go on."""
+    stored = with_adapter_rate(dict(stored))
     settings, then, now = inputs.settings, stored["settings"], inputs.shared["settings"]
     if (begun := then.get("backend", now["backend"])) != now["backend"]:
         _refuse_other_map(begun, settings.backend, out)
     longer = [name for name in _LENGTHS if (now[name] or 0) > (then.get(name) or float("inf"))]
-    digest = inputs.shared["data"]["digest"]
+    digest, whole_rows = inputs.shared["data"]["digest"], "longest" in inputs.shared["data"]
     if longer and digest != stored["data"]["digest"]:  # The shorter run read less.
-        size = 4 * settings.seq_len * stored["data"]["sequences"]["train"]
-        digest = digest if stored["data"]["whole"] else splits_digest(scratch, size)
+        width = None if whole_rows else settings.seq_len
+        if not stored["data"]["whole"]:
+            digest = splits_digest(scratch, width, stored["data"])
     other_data = digest != stored["data"]["digest"]
     accepted = other_data and settings.accept_changed_data
     free = () if settings.schedule != "constant" else _LENGTHS if accepted else longer
     batch, new_batch = (math.prod(each.get(name, 1) for name in _BATCH) for each in (then, now))
     regrouped = _BATCH if batch == new_batch else ()
     kept = {name: value for name, value in now.items() if name not in (*free, *regrouped)}
+    if whole_rows and "longest" in stored["data"]:  # They follow from the data and the memory.
+        del kept["seq_len"], kept["checkpointing"]
     kept["compile"] = then.get("compile", False)  # It may change, as after a failure.
     found = differences(stored, {**inputs.shared, "settings": kept, "data": stored["data"]}, True)
     if other_data and not accepted:

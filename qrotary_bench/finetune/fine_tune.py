@@ -23,7 +23,6 @@ from qrotary_bench.machine.processes.joining import leave
 from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
-from qrotary_bench.options import shared_fields
 from qrotary_bench.outputs import train_results
 from qrotary_bench.progress import ProgressListener
 from qrotary_bench.rotary.equal_start import check_equal_start
@@ -53,7 +52,7 @@ class FineTune:
         self._shared, self._checkpoints, self._listener = inputs.shared, checkpoints, listener
         self._source = cast(CausalLmInputs, inputs.source).model
         (seed,), (lr,) = settings.seeds, settings.lr
-        update = UpdateSettings(**{**shared_fields(settings, UpdateSettings), "lr": lr})
+        update = UpdateSettings.of(settings, lr)
         task = inputs.task.open(inputs.placement.precision)
         method = MethodSpec(settings.backend, settings.backend, baseline=False)
         self.run = TrainingRun(
@@ -147,7 +146,8 @@ class FineTune:
         written.close()
         label = label_of(self.settings.backend)
         record = {"backend": label, "engine": self.method.engine, **self._shared}
-        notes = self.method.notes() + self.run.step.loss.notes() + history.scaling_notes()
+        notes = self.method.notes() + self.run.step.loss.notes()
+        notes += history.notes(self.method.blocks())
         if any_failed:
             failure = failure or "Compiling failed on another rank, which went on uncompiled."
             record["compile_failure"] = failure

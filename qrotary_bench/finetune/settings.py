@@ -5,7 +5,7 @@ import dataclasses
 from qrotary_bench.backends.maps.spec import read_spec
 from qrotary_bench.errors import InputError
 from qrotary_bench.options import option
-from qrotary_bench.training.settings import SCHEDULES, RunSettings
+from qrotary_bench.training.settings import TEXT_LEN, RunSettings
 
 DEFAULT_SAMPLES = 3
 
@@ -21,9 +21,6 @@ class TrainSettings(RunSettings):
     steps: int | None = option(None, "Instead, this many optimizer steps.")
     lr: tuple[float, ...] = option((), "The highest rate. Default: as in compare.")
     seeds: tuple[int, ...] = option((0,), "One seed.", minimum=0)
-    warmup_steps: int = option(0, "Steps over which the rate rises.", minimum=0)
-    schedule: str = option("constant", "How the rate goes on after that.", choices=SCHEDULES)
-    clip: float = option(0.0, "A ceiling on the gradients' norm; 0 for none.", minimum=0)
     weight_decay: float = option(0.0, "AdamW's, on matrices only.", minimum=0)
     eval_every: int | None = option(
         None, "Steps between evaluations. Default: only at the ends.", recorded=False
@@ -63,6 +60,10 @@ class TrainSettings(RunSettings):
             raise InputError("--accept-changed-data is for a run that goes on. Add --resume.")
 
     @property
+    def text_len(self) -> int:
+        return TEXT_LEN
+
+    @property
     def sweeps_rates(self) -> bool:
         return False
 
@@ -74,6 +75,4 @@ class TrainSettings(RunSettings):
         """None if steps or time set the length of the run."""
         if self.epochs and (self.steps or self.time_budget):
             raise InputError("Give --epochs, or --steps or --time-budget, but not both.")
-        if self.time_budget and not self.steps and self.schedule != "constant":
-            raise InputError(f"A {self.schedule} schedule needs --steps or --epochs to end at.")
         return None if self.steps or self.time_budget else self.epochs or 1.0

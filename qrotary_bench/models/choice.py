@@ -16,6 +16,9 @@ from qrotary_bench.models.hub import commit_of, model_folder, refuse_revision
 from qrotary_bench.models.tokenizer import byte_tokenizer, has_tokenizer, load_tokenizer
 from qrotary_bench.text_files import read_text
 
+_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_ANY_CONTEXT = 2**20
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelChoice:
@@ -98,9 +101,15 @@ class ModelChoice:
     def vocabulary_size(self) -> int:
         return self.config.get_text_config().vocab_size
 
+    @property
+    def context(self) -> int:
+        """The most tokens in a sequence. Models without position embeddings may state none."""
+        config = self.config.get_text_config()
+        limits = (getattr(config, name, None) for name in _CONTEXT_FIELDS)
+        return next((n for n in limits if isinstance(n, int) and n > 0), _ANY_CONTEXT)
+
     def check_length(self, seq_len: int) -> None:
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        if isinstance(limit, int) and 0 < limit < seq_len:
+        if (limit := self.context) < seq_len and limit != _ANY_CONTEXT:
             raise InputError(
                 f"--seq-len {seq_len} is more than the {limit} positions that {self.name} allows. "
                 f"Use {limit} or less."

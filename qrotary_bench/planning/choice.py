@@ -49,7 +49,8 @@ def make_choice(
     on_cpu = fitter.target.on_cpu
     defaults = dataclasses.asdict(StepSettings(compute_dtype="fp32" if on_cpu else None))
     values = shared_fields(settings, StepSettings)
-    always = ("model", "seq_len", "batch_size", "embeddings")
+    values["seq_len"] = fitter.planner.request.given.seq_len  # Without one, rows stay whole.
+    always = ("model", "batch_size", "embeddings")
     values = {
         name: value for name, value in values.items() if value != defaults[name] or name in always
     }
@@ -81,10 +82,6 @@ def make_choice(
     if settings.compute_dtype == "fp16":
         notes.append("In your own loop, use torch.autocast in float16 and a GradScaler.")
     notes += [f"To fine-tune: qrotary-bench {train}"] * (ranks == 1)
-    if settings.adapter_rank is None:
-        notes.append(
-            "Adapters often learn more in the same time: plan them with --adapter-rank 16."
-        )
     if not on_cpu:
         notes.append("It is an estimate, whose method was checked on one kind of GPU, an H200.")
         notes += filter(None, [row["detail"].removeprefix(CUDA_NOTE).strip()])

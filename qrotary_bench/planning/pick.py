@@ -18,7 +18,7 @@ from qrotary_bench.planning.scores import Score, blended, bounded, from_report, 
 from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.planning.setups import describe, leanest, search_space
 from qrotary_bench.planning.sharded.planner import planner_for
-from qrotary_bench.training.row_options import backend_part
+from qrotary_bench.training.row_options import backend_part, row_settings
 
 _CHECKPOINTING_TIME = 4 / 3  # One more forward through the half of the model that backward covers.
 
@@ -54,7 +54,7 @@ class Search:
     """Tries set-ups from the most preferred down, and stops at the first that fits."""
 
     def __init__(self, request: Request, say: Callable[[str], None]) -> None:
-        model, settings, target = request
+        model, settings, target, self._given = request
         limits = Limits.to_pick(settings, target, say)
         measured, source = from_report(settings.report) if settings.report else (None, model.name)
         if source != model.name:
@@ -123,11 +123,14 @@ class Search:
         return bool(target.card) and any(map(target.emulates, members))
 
     def _is_fallback(self, candidate: Candidate) -> bool:
-        return candidate.settings.adapter_rank != self._setups[candidate.backend][-1].adapter_rank
+        """Adapters alone, where no option named a method: that means a rotation with them."""
+        named = row_settings(candidate.backend, self._given).adapter_rank is not None
+        rotates = self._setups[candidate.backend][-1].rotates
+        return rotates and not named and not candidate.settings.rotates
 
     def _tier(self, candidate: Candidate) -> tuple[bool, ...]:
         """Last resorts: a format that the card emulates, one that is coarser than QLoRA's, and
-        adapters that nobody asked for."""
+        adapters alone."""
         usual, own = self._scores.get(_QLORA_FORMAT), self._scores[candidate.backend]
         coarse = self._prefer == "loss" and usual is not None and own.loss > usual.loss
         return candidate.backend in self._unreal, coarse, self._is_fallback(candidate)

@@ -31,8 +31,8 @@ from qrotary_bench.reports.columns import COMPONENTS
 from qrotary_bench.rotary.schedule import make_schedule
 from qrotary_bench.rotary.settings import RotationSettings
 from qrotary_bench.rotary.weights.masters import MasterStore
-from qrotary_bench.training.row_options import backend_part, row_settings
-from qrotary_bench.training.settings import StepSettings
+from qrotary_bench.training.row_options import backend_part, row_settings, with_method
+from qrotary_bench.training.settings import TEXT_LEN, StepSettings
 
 Row = dict[str, Any]
 
@@ -41,6 +41,7 @@ class Request(NamedTuple):
     model: ModelChoice
     settings: Any
     target: Target
+    given: Any  # The settings before the length and the method took their defaults.
 
 
 def resolve(cls: Any, model: Any, options: dict[str, Any], known: Any = ()) -> Request:
@@ -58,13 +59,15 @@ def resolve(cls: Any, model: Any, options: dict[str, Any], known: Any = ()) -> R
         choice = ModelChoice.find(
             settings.model, settings.trust_remote_code, weights=False, revision=settings.revision
         )
-    return Request(choice, settings, target)
+    seq_len = settings.seq_len or min(TEXT_LEN, choice.context)
+    settled = with_method(dataclasses.replace(settings, seq_len=seq_len), settings.backends)
+    return Request(choice, settled, target, settings)
 
 
 class Planner:
     def __init__(self, request: Request, say: Callable[[str], None]) -> None:
         self.request = request
-        model, self.settings, self.target = request
+        model, self.settings, self.target, _ = request
         model.check_length(self.settings.seq_len)
         self._config = model.config
         self._runtime = runtime.runtime_bytes() if self.target.on_cpu else None

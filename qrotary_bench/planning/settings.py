@@ -40,12 +40,6 @@ class PickSettings(EstimateSettings):
     active_blocks: int | None = option(
         None, "Blocks that train at once. Default: searched.", minimum=0
     )
-    adapter_rank: int | None = option(
-        None,
-        "The adapters' rank; 0 for none. Default: 16, if no rotation fits.",
-        minimum=0,
-        maximum=2**14,
-    )
     embeddings: str | None = option(None, "Default: searched.", choices=EMBEDDINGS)  # type: ignore[assignment]
     checkpointing: bool | None = option(None, "Recompute activations. Default: searched.")  # type: ignore[assignment]
     baselines: tuple[str, ...] = option(

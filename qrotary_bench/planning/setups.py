@@ -10,8 +10,6 @@ from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.training.defaults import with_rotation
 from qrotary_bench.training.row_options import check_map, row_settings
 
-_FALLBACK_RANK = 16
-
 
 def search_space(spec: str, given: PickSettings, skeleton: Any) -> list[PickSettings]:
     """Every combination of what neither `given` nor the row's own options fix."""
@@ -54,8 +52,7 @@ def _budgets(base: PickSettings, skeleton: Any) -> list[PickSettings]:
         return [base]
     counts = sorted({max(1, round(blocks * share)) for share in (0, 0.1, 0.2, 0.5, 1)})
     budgets = [dataclasses.replace(base, active_blocks=count) for count in counts]
-    rank = _FALLBACK_RANK if base.adapter_rank is None else base.adapter_rank
-    with contextlib.suppress(InputError):  # Another option needs an active block.
-        alone = dataclasses.replace(base, active_blocks=0, adapter_rank=rank)
+    with contextlib.suppress(InputError):  # It has no adapters, or an option needs an active block.
+        alone = dataclasses.replace(base, active_blocks=0)
         budgets.insert(0, with_rotation(alone, skeleton)[0])
     return budgets

@@ -37,6 +37,8 @@ _FREE |= {"revision", "task"}
 _FREE |= {f"{kind}_column" for kind in ("text", "prompt", "answer", "messages")}
 # What a record ran with if it is older than the option.
 _LATER_SETTINGS = {"compile": False, "adapter_rank": None, "adapter_lr": None}
+_LATER_SETTINGS |= {"clip": 0.0, "warmup_steps": 0, "schedule": "constant"}
+_EARLY_ADAPTER_LR = 5e-4
 
 
 def new_record(
@@ -48,7 +50,7 @@ def new_record(
 ) -> Record:
     blank = {key: kind() if kind in (dict, list) else None for key, kind in _SHAPE.items()}
     head = {"format_version": FORMAT_VERSION, **blank, **method, "seed": seed, "lr": lr}
-    return {**head, **shared, **result}
+    return {**head, "adapter_lr": None, **shared, **result}
 
 
 def record_paths(folder: Path) -> list[Path]:
@@ -132,10 +134,21 @@ def setting_differences(a: Mapping[str, Any], b: Mapping[str, Any], strict: bool
     found = []
     free = _FREE - {"engine", "device", "seeds"} if strict else _FREE
     ours, theirs = ({**_LATER_SETTINGS, **run["settings"]} for run in (a, b))
+    for settings in (ours, theirs):
+        settings["adapter_rank"] = settings["adapter_rank"] or 0
     for key in [key for key in ours if key in theirs and key not in free]:
         if ours[key] != theirs[key]:
             found.append(f"{key} ({ours[key]} and {theirs[key]})")
     return found
+
+
+def with_adapter_rate(record: Record) -> Record:
+    """Where a record has no `adapter_lr`, adapters beside a rotation did not follow `--lr`."""
+    settings = record["settings"]
+    beside = settings.get("adapter_rank") and settings.get("active_blocks") != 0
+    if "adapter_lr" in record or settings.get("adapter_lr") or not (beside and settings.get("lr")):
+        return record
+    return {**record, "settings": {**settings, "adapter_lr": _EARLY_ADAPTER_LR}}
 
 
 def _read(path: Path) -> Record:
@@ -149,7 +162,7 @@ def _read(path: Path) -> Record:
     for key, kind in _SHAPE.items():
         if key not in record or not isinstance(record[key], kind):
             raise InputError(f"{path} is damaged: its {key} is missing or misshapen. {remedy}")
-    return record
+    return with_adapter_rate(record)
 
 
 def _refuse(constant: str) -> None:

@@ -15,6 +15,11 @@ ACTIVE_PRECISIONS = ("full", "fp8")
 
 ADAPTER_LR = 5e-4
 
+
+def rate_beside(lr: float) -> float:
+    return min(10 * lr, max(ADAPTER_LR, lr))
+
+
 Globs = str | Sequence[str]
 
 

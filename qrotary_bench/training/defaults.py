@@ -11,12 +11,14 @@ from qrotary_bench.machine.devices import Placement
 from qrotary_bench.machine.precision import DTYPES
 from qrotary_bench.rotary.plan.parameters import make_plan
 from qrotary_bench.rotary.schedule import Schedule, make_schedule
-from qrotary_bench.rotary.settings import ADAPTER_LR
-from qrotary_bench.training.settings import RunSettings, StepSettings
+from qrotary_bench.rotary.settings import ADAPTER_LR, rate_beside
+from qrotary_bench.training.settings import CLIP, RunSettings, StepSettings
 
 S = TypeVar("S", bound=StepSettings)
 R = TypeVar("R", bound=RunSettings)
 
+# What a stored run had if its record lacks the option.
+_BEFORE_DEFAULTS = {"adapter_rank": 0, "clip": 0.0, "warmup_steps": 0, "schedule": "constant"}
 _PASS_STEPS = 20
 _TIMED_INTERVAL = 5
 _LEAST_SHARE, _RATE_AT_LEAST_SHARE = 0.1, 2e-4
@@ -40,12 +42,24 @@ def placed(settings: S, device: str | None = None, must_exist: bool = True) -> t
     return dataclasses.replace(settings, **names), placement
 
 
-def with_stored_dtype(settings: S, stored: Mapping[str, Any] | None) -> S:
-    """Before `placed`. A stored run goes on in its own dtype, whatever the default is here."""
-    if settings.compute_dtype or not stored:
+def with_stored(settings: R, stored: Mapping[str, Any] | None) -> R:
+    """Before `placed`. A stored run keeps its settings, whatever the defaults are here and now."""
+    if not stored:
         return settings
-    dtype = str(stored["settings"].get("compute_dtype"))
-    return dataclasses.replace(settings, compute_dtype=dtype if dtype in DTYPES else None)
+    then, dtype = stored["settings"], str(stored["settings"].get("compute_dtype"))
+    own: dict[str, Any] = {"compute_dtype": settings.compute_dtype}
+    if not settings.compute_dtype and dtype in DTYPES:
+        own["compute_dtype"] = dtype
+    for name, unset in _BEFORE_DEFAULTS.items():
+        if getattr(settings, name) is None:
+            own[name] = then.get(name) or unset
+    if own.get("adapter_rank", settings.adapter_rank) and settings.rotates:
+        own["adapter_lr"] = settings.adapter_lr or then.get("adapter_lr")
+    if "longest" not in stored["data"]:
+        own["seq_len"] = settings.seq_len or then.get("seq_len") or 0
+    elif settings.seq_len in (0, then["seq_len"]):  # Its rows were whole, and that is the longest.
+        own["seq_len"] = 0
+    return dataclasses.replace(settings, **own)
 
 
 def with_rotation(settings: S, skeleton: Any) -> tuple[S, Schedule]:
@@ -74,6 +88,17 @@ def with_length(settings: R, schedule: Schedule) -> R:
     return dataclasses.replace(settings, interval=interval, steps=steps)
 
 
+def with_safeguards(settings: R, usual: bool) -> R:
+    """Settle the clipping and the learning rate's schedule. A user's own task gets none unasked."""
+    clip = CLIP * usual if settings.clip is None else settings.clip
+    warmup, schedule = settings.warmup_steps or 0, settings.schedule or "constant"
+    if settings.steps and warmup >= settings.steps:
+        raise InputError(f"--warmup-steps must be fewer than the run's {settings.steps} steps.")
+    if schedule != "constant" and not settings.steps:
+        raise InputError(f"A {schedule} schedule needs a number of steps to end at. Give --steps.")
+    return dataclasses.replace(settings, clip=clip, warmup_steps=warmup, schedule=schedule)
+
+
 def with_compile(
     settings: R, schedule: Schedule, data: Mapping[str, Any], earlier: Mapping[str, Any] | None
 ) -> R:
@@ -93,6 +118,13 @@ def with_compile(
     seconds = min(step * (settings.steps or math.inf), settings.time_budget or math.inf)
     possible = str(settings.device).startswith("cuda") and settings.may_compile_unasked
     return dataclasses.replace(settings, compile=possible and seconds >= _REPAYING_SECONDS)
+
+
+def adapter_rate(settings: RunSettings, lr: float) -> float | None:
+    """Of adapters beside blocks that train at `lr`. It follows a rate that the user gave."""
+    if not (settings.adapter_rank and settings.rotates):
+        return None
+    return settings.adapter_lr or (rate_beside(lr) if settings.lr else ADAPTER_LR)
 
 
 def default_rate(schedule: Schedule) -> float:

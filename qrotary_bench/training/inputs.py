@@ -10,7 +10,13 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import Placement
 from qrotary_bench.options import recorded_values
 from qrotary_bench.rotary.schedule import Schedule, make_schedule
-from qrotary_bench.training.defaults import default_rate, with_compile, with_length, with_rotation
+from qrotary_bench.training.defaults import (
+    default_rate,
+    with_compile,
+    with_length,
+    with_rotation,
+    with_safeguards,
+)
 from qrotary_bench.training.row_options import check_map, row_settings
 from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.training.tasks.base import TaskInputs
@@ -18,9 +24,6 @@ from qrotary_bench.training.tasks.registry import task_inputs
 from qrotary_bench.training.tasks.spec import TaskSpec
 
 S = TypeVar("S", bound=RunSettings)
-
-# More than a time budget gets through; beyond that the data repeats.
-_TOKENS_PER_SECOND = {"cpu": 5_000, "cuda": 200_000}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,7 @@ class PreparedInputs(Generic[S]):
     shared: dict[str, Any]  # The part of every record that says what was run.
     schedule: Schedule
     compiles_unasked: bool = False  # The run then goes on uncompiled if compiling fails.
+    notes: tuple[str, ...] = ()  # On settings that were changed to fit the memory.
 
     def schedule_of(self, spec: str) -> Schedule:
         """Under the row's own options."""
@@ -46,7 +50,7 @@ class PreparedInputs(Generic[S]):
 
     def announce(self, say: Callable[[str], None]) -> None:
         """What was read, and what the user should know before waiting for a run."""
-        for line in self.source.describe(self.shared["data"]).splitlines():
+        for line in (*self.source.describe(self.shared["data"]).splitlines(), *self.notes):
             say(line)
         if self.compiles_unasked:
             say(
@@ -81,13 +85,13 @@ def prepare(
     per_step, wanted = settings.batch_size * settings.grad_accum * ranks, None
     if epochs is None:
         settings = with_length(settings, schedule)
-        pace = _TOKENS_PER_SECOND[placement.device.type] * ranks
-        by_time = int((settings.time_budget or 0) * pace / settings.seq_len)
-        wanted = settings.steps * per_step if settings.steps else by_time
+        wanted = (settings.steps or 0) * per_step
     data = source.write_data(scratch, wanted, earlier["data"] if earlier else None)
+    settings = dataclasses.replace(settings, seq_len=settings.seq_len or data["longest"])
     if epochs is not None:
         steps = math.ceil(epochs * data["sequences"]["train"] / per_step)
         settings = with_length(dataclasses.replace(settings, steps=steps), schedule)
+    settings = with_safeguards(settings, usual=make_source is None)
     asked, settings = settings.compile, with_compile(settings, schedule, data, earlier)
     settings = dataclasses.replace(settings, lr=tuple(dict.fromkeys(settings.lr)))
     if len(settings.lr) > 1 and not data["sequences"]["validation"]:

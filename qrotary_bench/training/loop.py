@@ -47,13 +47,22 @@ class History:
         padding = sum(step["padding"] for step in self.steps)
         return padding / (padding + self.tokens)
 
-    def scaling_notes(self) -> list[str]:
-        if not self.skipped:
-            return []
-        return [
-            f"Skipped {self.skipped} of {len(self.steps)} steps, which overflowed in fp16: they "
-            "made no update, and did not move the rotation."
-        ]
+    def notes(self, blocks: Sequence[str]) -> list[str]:
+        """On what did not train. `blocks` are those that were to be active in turn."""
+        notes = []
+        if self.skipped:
+            notes.append(
+                f"Skipped {self.skipped} of {len(self.steps)} steps, which overflowed in fp16: "
+                "they made no update, and did not move the rotation."
+            )
+        reached = {name for s in self.steps if not s.get("skipped") for name in s["active"]}
+        if missed := [name for name in blocks if name not in reached]:
+            notes.append(
+                f"The run ended before {len(missed)} of the {len(blocks)} blocks were active, so "
+                f"their own weights never trained: {', '.join(missed)}. Train for longer, or give "
+                "a shorter --interval or more --active-blocks."
+            )
+        return notes
 
     def measure(self, steps: int | None, time_budget: float | None) -> None:
         """Set `done`, for a run of that length."""

@@ -12,6 +12,7 @@ from qrotary_bench.backends.fp8.cast import E4M3
 from qrotary_bench.errors import UnavailableError
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.requirements import import_problem
+from qrotary_bench.options import shared_fields
 from qrotary_bench.rotary.weights.scaled import PackedGrad, Scaled
 
 
@@ -24,6 +25,11 @@ class UpdateSettings:
     warmup_steps: int = 0
     schedule: str = "constant"
     steps: int | None = None  # Where a falling schedule ends.
+
+    @classmethod
+    def of(cls, settings: Any, lr: float) -> "UpdateSettings":
+        given = {k: v for k, v in shared_fields(settings, cls).items() if v is not None}
+        return cls(**{**given, "lr": lr})
 
     def rate(self, steps_done: int) -> float:
         """The next step's. It is never 0: a visit may be a single step."""

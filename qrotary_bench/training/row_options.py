@@ -16,7 +16,7 @@ from qrotary_bench.errors import InputError, UnavailableError
 from qrotary_bench.options import build
 from qrotary_bench.rotary.plan.names import model_names
 from qrotary_bench.rotary.plan.parameters import make_plan
-from qrotary_bench.training.settings import StepSettings
+from qrotary_bench.training.settings import ADAPTER_RANK, StepSettings
 
 S = TypeVar("S", bound=StepSettings)
 
@@ -48,10 +48,21 @@ def row_settings(spec: str, settings: S) -> S:
             changes.setdefault("adapter_lr", None)
         settings = dataclasses.replace(settings, **changes)
         if given:
-            settings.rotation()
+            with_method(settings).rotation()
     except InputError as error:
         raise InputError(f"{label_of(spec)}: {error}") from error
     return settings
+
+
+def with_method(settings: S, specs: Sequence[str] = ()) -> S:
+    """Adapters train beside the rotation, unless `--adapter-rank` says otherwise.
+
+    Where some of the rows `specs` ask for adapters by name, the others are those without.
+    """
+    if settings.adapter_rank is not None:
+        return settings
+    named = any(row_settings(spec, settings).adapter_rank for spec in specs)
+    return dataclasses.replace(settings, adapter_rank=0 if named else ADAPTER_RANK)
 
 
 def row_specs(

@@ -1,6 +1,7 @@
 """A task's model loaded under one method, with its optimizer and its batches."""
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.models.streamed import streamed_model
 from qrotary_bench.rotary.compiling import compile_blocks, uncompile_blocks
 from qrotary_bench.rotary.sharding.model import rotary_model
+from qrotary_bench.training.defaults import adapter_rate
 from qrotary_bench.training.evaluation import Scores, copied_buffers, evaluate, set_buffers
 from qrotary_bench.training.loop import History, training_steps
 from qrotary_bench.training.methods.base import Method
@@ -46,11 +48,12 @@ class TrainingRun:
         compiles_unasked: bool = False,
     ) -> None:
         self.task, self.device, self._settings, self._seed = task, placement.device, settings, seed
+        self.adapter_lr: float | None = None  # Beside a rotation.
         torch.manual_seed(seed)
         if method.baseline:
             self.method: Method = self._baseline(method.spec, placement.precision.dtype)
         else:
-            self.method = self._rotation(method.spec, ranks if shard else None)
+            self.method = self._rotation(method.spec, update.lr, ranks if shard else None)
         self.step = TrainingStep(
             self.method, task, update, settings.checkpointing, ranks, placement.precision
         )
@@ -155,8 +158,10 @@ class TrainingRun:
             **{"rank": self._settings.adapter_rank or None, **options},
         )
 
-    def _rotation(self, spec: str, over: Ranks | None) -> Method:
+    def _rotation(self, spec: str, lr: float, over: Ranks | None) -> Method:
         settings, weights, calibration = row_settings(spec, self._settings), self.task.weights, None
+        self.adapter_lr = adapter_rate(settings, lr)
+        settings = dataclasses.replace(settings, adapter_lr=self.adapter_lr or settings.adapter_lr)
         backends = build_backend_map(backend_part(spec), settings.engine)
         rank, count = (over.rank, over.count) if over else (0, 1)
         if backends.calibrating():

@@ -12,6 +12,8 @@ from qrotary_bench.rotary.settings import (
 
 SCHEDULES = ("constant", "linear", "cosine")
 OPTIMIZERS = ("adamw", "adamw-8bit", "adamw-fp8")
+ADAPTER_RANK, CLIP = 16, 1.0
+TEXT_LEN, _SHORT_TEXT_LEN = 1024, 128
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,7 +24,13 @@ class ModelSettings:
     )
     revision: str | None = option(None, "A Hub model's branch, tag or commit. Default: main.")
     trust_remote_code: bool = option(False, "Run code that comes with the model.")
-    seq_len: int = option(128, "Tokens per sequence.", minimum=2)
+    seq_len: int = option(  # 0 until it is settled, by the data or by the model.
+        0,
+        "Cut prompts and chats at this many tokens, and split plain text so. Default: they stay "
+        f"whole, and plain text and plans take {TEXT_LEN:,} (compare and mix on a CPU: "
+        f"{_SHORT_TEXT_LEN}).",
+        minimum=2,
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,11 +40,23 @@ class DataSettings(ReadOptions, ModelSettings):
     def read_options(self) -> ReadOptions:
         return ReadOptions(**shared_fields(self, ReadOptions))
 
+    @property
+    def text_len(self) -> int:
+        """The tokens in a sequence of plain text, without `--seq-len`."""
+        return TEXT_LEN
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepSettings(RotationOptions, ModelSettings):
     """All that decides the memory and the time of a step."""
 
+    adapter_rank: int | None = option(
+        None,
+        f"The rank of LoRA adapters; 0 for rotation alone. Default: {ADAPTER_RANK}, for a language "
+        "model.",
+        minimum=0,
+        maximum=2**14,
+    )
     engine: str = option(
         "auto", "auto, or one that `qrotary-bench backends` lists, such as triton."
     )
@@ -63,6 +83,16 @@ class RunSettings(StepSettings, DataSettings):
     steps: int | None = option(None, "Optimizer steps. Default: one pass, of about 20.")
     time_budget: float | None = option(None, "Instead, train for this many seconds.")
     lr: tuple[float, ...] = option((), "Several rates make a sweep. Default: one per method.")
+    # These three are None until they are settled, as a run that goes on keeps its own.
+    warmup_steps: int | None = option(
+        None, "Steps over which the learning rate rises. Default: 0.", minimum=0
+    )
+    schedule: str | None = option(
+        None, "How it goes on after that. Default: constant.", choices=SCHEDULES
+    )
+    clip: float | None = option(
+        None, f"A ceiling on the gradients' norm; 0 for none. Default: {CLIP:g}.", minimum=0
+    )
     seeds: tuple[int, ...] = option((0,), "One run per seed.", minimum=0)
     compile: bool | None = option(
         None, "Compile each block, in baselines too. Default: on CUDA, if the run is long enough."
@@ -97,6 +127,10 @@ class RunSettings(StepSettings, DataSettings):
         names = ["interval", "order", "churn", *["lr"] * bool(self.adapter_lr)]
         given = [name for name in names if getattr(self, name) != getattr(RunSettings, name)]
         return [] if self.rotates else given
+
+    @property
+    def text_len(self) -> int:
+        return _SHORT_TEXT_LEN if self.device == "cpu" else TEXT_LEN
 
     @property
     def may_compile_unasked(self) -> bool:

@@ -6,6 +6,7 @@ from support import hf_model
 from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.launcher import Launcher
 from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.data.sequences import write_rows
 from qrotary_bench.training.methods.registry import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import task_spec
 
@@ -14,7 +15,7 @@ def test_a_worker_trains_and_measures(tmp_path):
     hf_model().save_pretrained(tmp_path / "model")
     rows = (np.arange(16) + np.arange(40)[:, None]) % 20
     for name, part in (("train", rows[4:]), ("heldout", rows[:4])):
-        part.astype("<i4").tofile(tmp_path / name)
+        write_rows(tmp_path / name, (row.tobytes() for row in part.astype("<i4")))
     settings = CompareSettings(
         seq_len=16,
         steps=9,

@@ -4,8 +4,7 @@
 
 Each argument is one run of SmolLM2-135M, which prints how far the validation loss fell. `ramp`
 raises the rate over a visit's first steps, `keep` gives a block its Adam moments back, `method`
-names a baseline, `clip`, `warmup_steps` and `schedule` are `train`'s, and the rest are options of
-`compare`.
+names a baseline, and the rest are options of `compare`, with no adapters unless they are named.
 """
 
 import ast
@@ -52,12 +51,11 @@ def keep_moments(step):
 
 def losses(data, lr, ramp=1, keep=False, seed=0, method=None, **options):
     """Before and after. On the validation split, so that nothing is chosen on the reported one."""
-    shape = {k: options.pop(k) for k in ("clip", "warmup_steps", "schedule") if k in options}
     settings = build(RunSettings, {**DEFAULTS, "data": data, "eval_sequences": 16, **options})
     with tempfile.TemporaryDirectory() as scratch:
         inputs = prepare(*placed(settings), Path(scratch))
-        shape.update(ramp=ramp, interval=settings.interval, steps=settings.steps)
-        update = RampedUpdate(optimizer="adamw", lr=lr, **shape)
+        usual = dataclasses.asdict(UpdateSettings.of(inputs.settings, lr))
+        update = RampedUpdate(**usual, ramp=ramp, interval=settings.interval)
         spec = MethodSpec("", method or "dense", baseline=bool(method))
         run = TrainingRun(
             inputs.task.open(FP32), spec, inputs.settings, inputs.placement, update, seed

@@ -15,9 +15,8 @@ from hypothesis import strategies as st
 from xopen import xopen
 
 from qrotary_bench import text_files
-from qrotary_bench.data.corpus import write_splits
 from qrotary_bench.data.options import ReadOptions
-from qrotary_bench.data.sequences import PAD, Batch, Sequences
+from qrotary_bench.data.sequences import PAD, Batch
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.training.tasks.causal_lm import open_reader
 
@@ -258,32 +257,6 @@ def test_chats_use_the_template_and_only_answers_carry_loss(tmp_path):
     assert [text for text, loss in first if loss] == ["Hello<|im_end|>", "Bye<|im_end|>"]
 
 
-def splits(folder):
-    parts = (Sequences(folder / name, 64) for name in ("train", "heldout", "validation"))
-    return [{row.tobytes() for row in part.rows([*range(len(part))])} for part in parts]
-
-
-def test_the_splits_never_overlap_even_when_rows_repeat(tmp_path):
-    source = reader(tmp_path, "a.csv", table([(f"q{n % 60}", "a") for n in range(300)]))
-    write_splits(tmp_path, source, None, 10, 16)
-    train, heldout, validation = splits(tmp_path)
-    assert (len(train), len(heldout), len(validation), len(train | heldout | validation)) == (
-        48,
-        6,
-        6,
-        60,
-    )
-
-
-def test_only_as_much_is_read_as_the_run_needs_and_the_held_out_part_stays(tmp_path):
-    content, held = table([(f"q{n}", "a") for n in range(40_000)]) + '"broken at the very end', []
-    for wanted in (10, 6000):
-        account = write_splits(tmp_path, reader(tmp_path, "a.csv", content), None, wanted, 16)
-        assert wanted <= account["sequences"]["train"] < account["rows"] < 6100
-        held.append(splits(tmp_path)[1])
-    assert held[0] == held[1]
-
-
 def test_padding_is_masked_by_position_not_by_id():
     batch = Batch.of(np.array([[~7, ~0, 0, 256, PAD], [5, 0, PAD, PAD, PAD]], dtype=np.int32))
     assert batch.ids.tolist() == [[7, 0, 0, 256], [5, 0, 0, 0]]
@@ -292,10 +265,3 @@ def test_padding_is_masked_by_position_not_by_id():
         [0, 256, 0],
         6,
     )
-
-
-def test_an_epoch_draws_every_sequence_once(tmp_path):
-    np.arange(20, dtype="<i4").tofile(tmp_path / "train")
-    drawn = Sequences(tmp_path / "train", 2).shuffled(seed=3, start=0, count=20).ids[:, 0].tolist()
-    assert sorted(drawn[:10]) == sorted(drawn[10:]) == [*range(0, 20, 2)]
-    assert drawn[:10] != drawn[10:]

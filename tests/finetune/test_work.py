@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 import qrotary_bench as qr
 from qrotary_bench.data.sequences import Sequences
+from qrotary_bench.data.splits import Amount
 from qrotary_bench.training.tasks import causal_lm
 
 
@@ -86,7 +87,7 @@ def test_a_finished_run_takes_more_epochs(cli, command):
 
 
 def test_and_more_steps_through_data_that_it_had_read_in_part(cli, command, monkeypatch):
-    monkeypatch.setattr("qrotary_bench.data.corpus.POOL", 10)
+    monkeypatch.setattr("qrotary_bench.data.splits.LEAST", Amount(8, 1000))
     command = [*command, "--resume", "--out", "out", "--eval-sequences", 1, "--backend", "dense"]
     assert "9 to train on" in cli(*command, "--steps", 2)[2]
     status, _, err = cli(*command, "--steps", 8)

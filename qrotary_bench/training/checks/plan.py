@@ -15,6 +15,7 @@ from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.tasks.causal_lm import CausalLmInputs
 
 SAMPLE_TOKENS = 48
+_SPARE_TOKENS = 128  # Past the longest of whole rows, for an answer that is longer than its own.
 _SLOW_WEIGHTS_READ = 10**11  # Minutes of reading.
 
 
@@ -53,7 +54,7 @@ class CheckPlan:
 
     @property
     def limits(self) -> dict[Prompt, int]:
-        """The prompts to answer. Each with its answer has the room that it had in training."""
+        """The prompts to answer. Each with its answer has at least the room it had in training."""
         limits = {p: min(SAMPLE_TOKENS, self.seq_len - len(p.ids)) for p in self.samples}
         scored = self.exact.prompts if self.exact else []
         return limits | {prompt: self.seq_len - len(prompt.ids) for prompt in scored}
@@ -79,7 +80,8 @@ def plan_checks(
     tokenizer = model.tokenizer()
     ends = [n for part in (data, data.get("heldout", {})) for n in part.get("stop_tokens", ())]
     stops = sorted({*ends, *model.stop_tokens(), tokenizer.eos_token_id} - {None})
-    prompts = held_out_prompts(scratch / "heldout", settings.seq_len, stops)
+    room = min(model.context, settings.seq_len + _SPARE_TOKENS * ("longest" in data))
+    prompts = held_out_prompts(scratch / "heldout", room, stops)
 
     def decode(ids: Sequence[int]) -> str:
         return tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
@@ -101,7 +103,7 @@ def plan_checks(
         say(f"Warning: forgetting is not measured, as the built-in text cannot be used. {error}")
     for note in (note for entry in entries.values() for note in entry["notes"]):
         say(f"Warning: {note}")
-    plan = CheckPlan(entries, exact, prompts, stops, settings.seq_len, decode)
+    plan = CheckPlan(entries, exact, prompts, stops, room, decode)
     requests, weights = plan.requests, sum(inputs.schedule.sizes)
     groups = batches(requests, model.config, settings)
     reads = 2 * sum(max(requests[index].limit for index in group) for group in groups)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from qrotary_bench.data.sequences import PAD, Sequences
+from qrotary_bench.data.sequences import Sequences
 
 _OPENING_TOKENS = 32  # Of plain text, which has no prompt of its own.
 
@@ -18,9 +18,8 @@ class Prompt(NamedTuple):
 
 def held_out_prompts(path: Path, seq_len: int, stops: Collection[int]) -> list[Prompt]:
     """One for each sequence. In a chat it is all that stands before the last answer."""
-    split = Sequences(path, seq_len)
-    rows = (split.rows([index])[0].tolist() for index in range(len(split)))
-    return [_prompt([token for token in row if token != PAD], seq_len, stops) for row in rows]
+    split = Sequences(path)
+    return [_prompt(split.row(index).tolist(), seq_len, stops) for index in range(len(split))]
 
 
 def until_stop(ids: Sequence[int], stops: Collection[int]) -> tuple[tuple[int, ...], bool]:

@@ -54,6 +54,9 @@ class BAdam(Full):
         )
         return self._optimizer
 
+    def blocks(self) -> list[str]:
+        return self._blocks
+
     def active(self) -> list[str]:
         return [prefix.strip("^.") for prefix in self._optimizer.active_param_prefixs[:1]]
 

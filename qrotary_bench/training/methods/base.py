@@ -33,6 +33,10 @@ class Method:
         """After a step's last backward: make each gradient the sum over the ranks."""
         add_across_ranks(parameters, ranks)
 
+    def blocks(self) -> list[str]:
+        """Those that are active in turn, if any are."""
+        return []
+
     def active(self) -> list[str]:
         return []
 

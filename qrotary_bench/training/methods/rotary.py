@@ -37,6 +37,9 @@ class RotaryMethod(Method):
         self.driver.attach([optimizer])
         return optimizer
 
+    def blocks(self) -> list[str]:
+        return [block.name for block in self.rotary.blocks if self.rotary.settings.rotates]
+
     def active(self) -> list[str]:
         return self.driver.active()
 

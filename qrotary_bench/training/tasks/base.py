@@ -110,6 +110,8 @@ class TaskInputs(Protocol):
     ) -> dict[str, Any]:
         """At least `wanted` training examples (None: all), and the splits that are set apart.
 
+        With 0, the time budget says how many.
+
         Returns facts for the records: at least its `source`, a `digest`, and `sequences`, which
         counts `train`, `heldout` and `validation`. `earlier` is those of a run that this continues.
         """

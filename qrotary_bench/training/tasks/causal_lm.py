@@ -1,32 +1,38 @@
 """A Hugging Face causal language model, on sequences of tokens."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qrotary_bench.data.corpus import Reader, Vocabulary, write_splits
+from qrotary_bench.data.corpus import Reader, Vocabulary
 from qrotary_bench.data.options import ReadOptions, Rules
 from qrotary_bench.data.sequences import PAD, Batch, Layout, Sequences
+from qrotary_bench.data.splits import Amount, write_splits
 from qrotary_bench.data.tally import describe
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import digest_of
 from qrotary_bench.machine.disk import lack_of_room
 from qrotary_bench.machine.precision import Precision
+from qrotary_bench.machine.processes.joining import started_count
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.models.export import write_random_model
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.models.skeleton import build_skeleton
-from qrotary_bench.models.untrained_tokens import untrained
+from qrotary_bench.models.untrained_tokens import RenewedWeights, untrained
 from qrotary_bench.training.loss import NextTokenLoss
 from qrotary_bench.training.padding_free.trial import keeps_rows_apart
-from qrotary_bench.training.settings import RunSettings
+from qrotary_bench.training.settings import DataSettings, RunSettings
 from qrotary_bench.training.tasks.spec import TaskSpec
 
 _CALIBRATION_TOKENS = 4096
+_OPERATIONS_PER_SECOND = {"cpu": 1e13, "cuda": 1e15}  # More than a run's forward passes get.
+_EARLY_TOKENS_PER_SECOND = {"cpu": 5_000, "cuda": 200_000}  # Before version 3 of the rules.
 
 
 class CausalLmInputs:
@@ -36,8 +42,9 @@ class CausalLmInputs:
             settings.model, settings.trust_remote_code, not settings.dry_run, settings.revision
         )
         self.model.check_length(settings.seq_len)
-        self._stops: list[int] = []  # That the rows end on.
-        self._warnings: list[str] = []
+        self._seq_len = settings.seq_len  # Or the longest row's, once the data is read.
+        self._special: list[int] = []  # The special tokens that the data is to teach.
+        self._renewed: list[int] = []  # Those of them that the model was never trained on.
         self.skeleton = build_skeleton(
             self.model.config, trust_remote_code=settings.trust_remote_code
         )
@@ -45,16 +52,21 @@ class CausalLmInputs:
     def write_data(
         self, folder: Path, wanted: int | None, earlier: dict[str, Any] | None
     ) -> dict[str, Any]:
-        settings, rules = self._settings, Rules.of(earlier) if earlier else Rules()
+        settings = self._settings
+        limit, rules = reading_rules(self.model, settings, earlier)
         reader = functools.partial(
-            open_reader, self.model, settings.seq_len, settings.read_options(), rules=rules
+            open_reader, self.model, limit, settings.read_options(), rules=rules
         )
         training = reader(settings.data)
         held_out = reader(settings.eval_data, held_out=True) if settings.eval_data else None
         validate = settings.sweeps_rates or rules.version == 1
-        data = write_splits(folder, training, held_out, wanted, settings.eval_sequences, validate)
-        self._stops = data.get("stop_tokens", [])
-        return data
+        amount = None if wanted is None else Amount(wanted) if wanted else self._by_time(rules)
+        apart, pooled = settings.eval_sequences, (earlier or {}).get("pool")
+        data = write_splits(folder, training, held_out, amount, apart, validate, pooled)
+        self._seq_len = settings.seq_len or data["longest"]
+        # A run that goes on must start from the same head, however much more it reads.
+        self._special = earlier.get("special_tokens", []) if earlier else training.special_targets()
+        return {**data, "special_tokens": self._special} if self._special else data
 
     def write_model(self, folder: Path) -> dict[str, Any]:
         """Only random weights are written. Pretrained ones are read where they are."""
@@ -67,14 +79,10 @@ class CausalLmInputs:
                 )
             write_random_model(model.config, home, trust)
         weights = PretrainedWeights(home, trust_remote_code=trust)
-        if model.pretrained and self._stops and self._settings.embeddings != "rotate":
-            self._warnings = [
-                f"The answers end on {model.tokenizer().decode([token])}, which this model was "
-                "never trained on. Under a frozen head it cannot learn to stop there: add "
-                "--embeddings rotate."
-                for token in untrained(weights, self._stops)
-            ]
+        if model.pretrained:
+            self._renewed = untrained(weights, self._special, model.stop_tokens())
         return {
+            **({"renewed_tokens": self._renewed} if self._renewed else {}),
             "digest": digest_of(weights.paths),
             "parameters": parameters,
             "pretrained": model.pretrained,
@@ -84,14 +92,32 @@ class CausalLmInputs:
         }
 
     def describe(self, data: dict[str, Any]) -> str:
-        return describe({**data, "warnings": [*data.get("warnings", ()), *self._warnings]})
+        if not self._renewed:
+            return describe(data)
+        tokens = ", ".join(self.model.tokenizer().decode([token]) for token in self._renewed)
+        return (
+            f"{describe(data)}\nThis model was never trained on {tokens}. So that it can learn to "
+            "write them, each gets a new row in the head, which is saved with the model."
+        )
 
     def spec(self, folder: Path, seed: int = 0) -> TaskSpec:
         settings = self._settings
-        options = settings.seq_len, settings.trust_remote_code
-        return task_spec(
-            self._home(folder), folder, *options, "joined" if settings.may_join_rows else "masked"
-        )
+        options = self._seq_len, settings.trust_remote_code
+        layout: Layout = "joined" if settings.may_join_rows else "masked"
+        return task_spec(self._home(folder), folder, *options, layout, self._renewed)
+
+    def _by_time(self, rules: Rules) -> Amount:
+        """More than the time budget gets through, so that no row repeats while some are unread."""
+        settings, ranks = self._settings, started_count()
+        seconds, device = settings.time_budget or 0, str(settings.device).partition(":")[0]
+        if rules.version < 3:
+            pace = _EARLY_TOKENS_PER_SECOND[device] * ranks
+            return Amount(int(seconds * pace / settings.seq_len))
+        config, weights = self.model.config.get_text_config(), self.skeleton.num_parameters()
+        # A token meets only some of a mixture's weights, and never fewer than its attention's.
+        if any("expert" in name for name, _ in self.skeleton.named_parameters()):
+            weights = config.num_hidden_layers * config.hidden_size**2
+        return Amount(tokens=int(seconds * ranks * _OPERATIONS_PER_SECOND[device] / (2 * weights)))
 
     def _home(self, folder: Path) -> Path:
         return (
@@ -194,14 +220,25 @@ def task_spec(
     seq_len: int,
     trust_remote_code: bool = False,
     joined: Layout = "joined",
+    renewed: Sequence[int] = (),
 ) -> TaskSpec:
     arguments = {
         "model": str(model.resolve()),
         "data": str(data),
         "seq_len": seq_len,
         "joined": joined,
+        "renewed": list(renewed),
     }
     return TaskSpec(f"{__name__}:_opened", {**arguments, "trust_remote_code": trust_remote_code})
+
+
+def reading_rules(
+    model: ModelChoice, settings: DataSettings, earlier: dict[str, Any] | None = None
+) -> tuple[int, Rules]:
+    """The length at which prompts and chats are cut, and all else that decides the tokens."""
+    rules = Rules.of(earlier) if earlier else Rules()
+    text_len = None if settings.seq_len else rules.text_len or min(settings.text_len, model.context)
+    return settings.seq_len or model.context, dataclasses.replace(rules, text_len=text_len)
 
 
 def open_reader(
@@ -235,6 +272,7 @@ def _opened(
     seq_len: int,
     trust_remote_code: bool,
     joined: Layout,
+    renewed: list[int],
 ) -> CausalLm:
-    weights = PretrainedWeights(Path(model), trust_remote_code=trust_remote_code)
+    weights = RenewedWeights(Path(model), renewed, trust_remote_code)
     return CausalLm(weights, seq_len, precision, Path(data), joined=joined)

@@ -1,0 +1,86 @@
+"""Which sequences are trained on, and which are set apart."""
+
+import collections
+import random
+
+import numpy as np
+import pytest
+
+from qrotary_bench.data import splits
+from qrotary_bench.data.options import ReadOptions, Rules
+from qrotary_bench.data.sequences import Sequences, write_rows
+from qrotary_bench.data.splits import Amount, splits_digest, write_splits
+from qrotary_bench.models.choice import ModelChoice
+from qrotary_bench.training.tasks.causal_lm import open_reader
+
+TINY = ModelChoice.find("tiny")
+
+
+def reader(folder, prompts, name="rows.csv", end="", **rules):
+    (folder / name).write_text("prompt,answer\n" + "".join(f"{p},a\n" for p in prompts) + end)
+    return open_reader(TINY, 64, ReadOptions(), str(folder / name), Rules(**rules))
+
+
+def number(ids):
+    return int(TINY.tokenizer().decode(ids.tolist()).partition("\n")[0])
+
+
+def prompts_in(folder, name):
+    split = Sequences(folder / name)
+    rows = (split.row(index) for index in range(len(split)))
+    return [number(~row[row < 0]) for row in rows]
+
+
+@pytest.mark.parametrize("validate", [False, True])
+@pytest.mark.parametrize("own_file", [False, True])
+def test_only_copies_of_what_is_set_apart_go_and_are_counted(tmp_path, validate, own_file):
+    draw = random.Random(0)
+    prompts = [n for n in range(60) for _ in range(draw.randint(1, 5))]
+    held_out = reader(tmp_path, range(55, 65), "other.csv") if own_file else None
+    account = write_splits(tmp_path, reader(tmp_path, prompts), held_out, Amount(10), 16, validate)
+    train, heldout, validation = (prompts_in(tmp_path, name) for name in splits.SPLITS[:3])
+
+    apart = {*heldout, *validation}
+    assert len(apart) == len(heldout + validation) == (10 if own_file else 6) + 6 * validate
+    assert collections.Counter(train) == collections.Counter(n for n in prompts if n not in apart)
+    taken = len(validation) + len(heldout) * (not own_file)
+    assert account["heldout_copies"] == len(prompts) - len(train) - taken > 0
+
+
+def test_a_short_run_draws_from_all_of_a_sorted_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(splits, "_EARLY_POOL", 100)
+    for version, reach in ((3, 1000), (2, 160)):
+        source = reader(tmp_path, range(1000), version=version)
+        write_splits(tmp_path, source, None, Amount(16), 16)
+        batch = Sequences(tmp_path / "train").shuffled(0, 0, 16)
+        drawn = [*map(number, batch.ids)]
+        for numbers in (drawn, prompts_in(tmp_path, "heldout")):
+            assert 0.7 * reach < max(numbers) < reach
+
+
+@pytest.mark.parametrize("text_len", [None, 64])
+def test_a_longer_run_reads_on_keeps_its_split_and_repeats_no_row(tmp_path, monkeypatch, text_len):
+    monkeypatch.setattr(splits, "LEAST", Amount(50, 10**6))
+
+    def written(wanted, pooled=None):
+        source = reader(tmp_path, range(900), end='"broken at the very end', text_len=text_len)
+        account = write_splits(tmp_path, source, None, wanted, 4, False, pooled)
+        train = Sequences(tmp_path / "train")
+        order = [tuple(train.shuffled(1, n, 1).ids[0].tolist()) for n in range(len(train))]
+        return account, source.width, prompts_in(tmp_path, "heldout"), order
+
+    first, width, heldout, order = written(Amount(10))
+    assert (first["rows"], first["pool"], first["whole"]) == (58, 58, False)
+    second, _, later_heldout, later_order = written(Amount(tokens=1500), first["pool"])
+    assert 1500 <= second["tokens"] < 1510 and later_heldout == heldout
+    assert later_order[: len(order)] == order and len(set(later_order)) == len(later_order) > 200
+    assert splits_digest(tmp_path, width, first) == first["digest"] != second["digest"]
+
+
+def test_an_epoch_draws_every_sequence_once(tmp_path):
+    rows = [np.full(2 + n % 3, n, "<i4") for n in range(10)]
+    write_rows(tmp_path / "train", (row.tobytes() for row in rows))
+    batch = Sequences(tmp_path / "train").shuffled(seed=3, start=0, count=20)
+    drawn = batch.ids[:, 0].tolist()
+    assert sorted(drawn[:10]) == sorted(drawn[10:]) == [*range(10)] and drawn[:10] != drawn[10:]
+    assert batch.lengths == tuple(2 + n % 3 for n in drawn)
