@@ -6,7 +6,7 @@ import re
 from transformers import LlamaConfig
 
 from qrotary_bench.data.corpus import Reader, Vocabulary
-from qrotary_bench.data.options import ReadOptions
+from qrotary_bench.data.options import ReadOptions, Rules
 from qrotary_bench.data.tally import describe
 from qrotary_bench.models.tokenizer import byte_tokenizer
 
@@ -53,11 +53,15 @@ def call(name, arguments, **more):
     return {"type": "function", "function": {"name": name, "arguments": arguments}, **more}
 
 
-def read_file(path, tokenizer, stops=(), **options):
-    """Each sequence's stretches of text with whether they carry loss, and the summary."""
+def reader_of(path, tokenizer, stops=(), seq_len=4096, version=3, **options):
     ids = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
     vocabulary = Vocabulary(tokenizer, len(tokenizer), False, "model", ids)
-    reader = Reader(str(path), vocabulary, 4096, ReadOptions(**options))
+    return Reader(str(path), vocabulary, seq_len, ReadOptions(**options), Rules(version))
+
+
+def read_file(path, tokenizer, **options):
+    """Each sequence's stretches of text with whether they carry loss, and the summary."""
+    reader = reader_of(path, tokenizer, **options)
     return [reader.decoded(row) for row in reader], describe(reader.account())
 
 

@@ -25,6 +25,7 @@ from qrotary_bench.reports.report import Report, load_report
 from qrotary_bench.reports.results_folder import (
     ResultsFolder,
     checked_tolerance,
+    default_date,
     default_folder,
     store_tolerance,
 )
@@ -33,6 +34,7 @@ from qrotary_bench.training.defaults import with_stored_dtype
 from qrotary_bench.training.inputs import PreparedInputs, prepare
 from qrotary_bench.training.methods.registry import MethodSpec
 from qrotary_bench.training.tasks.base import TaskInputs
+from qrotary_bench.training.tasks.causal_lm import CausalLmInputs
 from qrotary_bench.training.tasks.own.definition import Task
 from qrotary_bench.training.tasks.own.finding import TaskFunction, found, name_of
 from qrotary_bench.training.tasks.own.inputs import OwnInputs
@@ -137,7 +139,7 @@ def _prepared(
     named = found(given.task) if given.task and not function else contextlib.nullcontext(function)
     with named as function, scratch_folder(root) as scratch:
         specs = [m.spec for m in methods if not m.baseline]
-        own = functools.partial(_own_task, function, earlier) if function else None
+        own = functools.partial(_own_task, function, earlier) if function else _language_model
         inputs = prepare(settings, placement, scratch, earlier=first, specs=specs, make_source=own)
         if function:
             _finish_own_task(inputs, methods)
@@ -146,6 +148,11 @@ def _prepared(
         if forgetting or given.exact_match:
             checks = plan_checks(inputs, scratch, listener.say, forgetting)
         yield inputs, labelled(methods, earlier), scratch, checks
+
+
+def _language_model(settings: CompareSettings) -> tuple[CompareSettings, TaskInputs]:
+    date = None if settings.out else default_date(settings.model)
+    return settings, CausalLmInputs(settings, date)
 
 
 def _own_task(

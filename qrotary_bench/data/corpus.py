@@ -77,7 +77,7 @@ class Reader:
         templated = bool(template) and self.tally.columns not in ((), ("text",))
         read = {"tokens": self.tokens, "digest": self._digest.hexdigest(), "whole": self.whole}
         read["rules"] = self._rules.version
-        if template and templated and template.has_date:
+        if template and template.has_date:  # Held-out or general data may go through it.
             read["date"] = self._rules.date
         if (encoding := self._options.encoding) and self.tally.files:
             with contextlib.suppress(LookupError):  # Parquet has no use for one.

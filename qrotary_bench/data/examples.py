@@ -50,7 +50,8 @@ def to_example(row: DataRow, columns: Columns, tally: Tally) -> Example | None:
         tally.skip(example)
         return None
     ignored.update(f"the column {name}" for name, value in fields.items() if not is_empty(value))
-    tally.ignored.update(sorted(ignored))
+    if ignored:
+        tally.ignored.update(sorted(ignored))
     return example
 
 
@@ -135,7 +136,7 @@ def _pair(where: str, values: dict[str, Any], rejected: Any, ignored: set[str]) 
     prompt += [Turn.of("user", "\n\n".join(texts))] if texts else []
     if is_turns(answer):
         turns = read_turns(where, answer, ignored)
-        said = [turn.message["content"] for turn in turns[:-1]]
+        said = {turn.message["content"] for turn in turns[:-1]}
         repeated = all(turn.message["content"] in said for turn in prompt)
         if last in PREFERRED and (repeated or not is_answer(answer)):  # It is a whole chat.
             if not repeated:
@@ -148,7 +149,7 @@ def _pair(where: str, values: dict[str, Any], rejected: Any, ignored: set[str]) 
         text = as_text(where, last, answer)
         if not values:  # The two answers begin with their prompt.
             start = os.path.commonprefix([text[:-1], str(rejected or "")])
-            start = re.sub(r"\s+\S*\Z", "", start)
+            start = re.sub(r"(?<!\s)\s+\S*\Z", "", start)
             prompt, text = [Turn.of("user", start)] if start else [], text[len(start) :]
         if not prompt:
             return []

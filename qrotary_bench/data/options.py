@@ -47,5 +47,5 @@ class Rules:
     @classmethod
     def of(cls, account: Mapping[str, Any]) -> "Rules":
         """Those that stored data was read under."""
-        date = account.get("date") or cls().date
+        date = account.get("date") or account.get("heldout", {}).get("date") or cls().date
         return cls(account.get("rules", 1), date, account.get("text_len"))

@@ -1,5 +1,6 @@
 """The results' folder while a comparison writes to it."""
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -91,6 +92,18 @@ def default_folder(shared: Mapping[str, Any]) -> Path:
     identity = json.dumps([qrotary_bench.__version__, facts], sort_keys=True).encode()
     model = slug(Path(shared["settings"].get("task") or shared["settings"]["model"]).name)
     return RESULTS / f"{model}-{hashlib.sha256(identity).hexdigest()[:8]}"
+
+
+def default_date(model: str) -> str | None:
+    """The day that this model's chat template printed for the default folders that exist.
+
+    The date is among the tokens, so only with it does a command find its folder on another day.
+    """
+    dates = []
+    for folder in RESULTS.glob(f"{slug(Path(model).name)}-{'[0-9a-f]' * 8}"):
+        with contextlib.suppress(InputError):  # A damaged folder stops only its own command.
+            dates += [record["data"].get("date") for record in read_records(folder)]
+    return max(filter(None, dates), default=None)
 
 
 def store_tolerance(folder: Path, tolerance: float) -> None:

@@ -1,6 +1,5 @@
 """The layouts of TRL, OpenAI, ShareGPT and Alpaca: what reaches the template, and with loss."""
 
-import datetime
 import json
 import re
 
@@ -14,7 +13,6 @@ from tokenizers.processors import TemplateProcessing
 from transformers import ByT5Tokenizer
 
 import qrotary_bench as qr
-from qrotary_bench.data.chats.template import ChatTemplate
 
 
 @pytest.fixture(scope="module")
@@ -118,15 +116,6 @@ def test_answers_that_end_with_the_next_speakers_tag(tmp_path):
         assert shown(sequence) == f"<user>p<assistant>«b<user>»q<assistant>«a{last}»"
 
 
-def test_reasoning_that_the_template_drops_is_warned_of(tmp_path):
-    tokenizer = chat_tokenizer(PLAIN.replace("m.content", "m.content.split('</think>')[-1]"))
-    row = {"messages": [user("q"), assistant("<think>t</think>a")]}
-    (sequence,), summary = read(tmp_path, tokenizer, row)
-    assert (
-        shown(sequence) == ONE and "Warning: The chat template leaves out the answers'" in summary
-    )
-
-
 def test_a_template_that_wants_parts_and_one_that_wants_no_developer(tmp_path):
     template = PLAIN.replace("m.content", "m.content[0].text")
     template = template.replace("in messages", "in messages if m.role != 'developer'")
@@ -150,14 +139,6 @@ def test_rendered_text_gets_no_second_first_or_last_token(tmp_path):
     assert [*map(shown, sequences)] == ["«<bos>q<end>»"] * 2
     row = {"prompt": "<bos>q", "answer": "a<end>"}
     assert shown(read(tmp_path, tokenizer, row, no_chat_template=True)[0][0]) == "<bos>q\n«a<end>»"
-    assert "hold <end> already" in read(tmp_path, tokenizer, row)[1]
-
-
-def test_the_date_is_the_one_that_was_pinned():
-    tokenizer = chat_tokenizer("{{ strftime_now('%d %b %Y') }}" + PLAIN)
-    assert ChatTemplate(tokenizer, "2020-02-03").trial([user("q")]) == "03 Feb 2020[user]q<end>"
-    today = ChatTemplate(tokenizer, datetime.date.today().isoformat())
-    assert today.trial([user("q")]) == tokenizer.apply_chat_template([user("q")], tokenize=False)
 
 
 TEXT = st.text("ab <>[]?\n/é", min_size=1, max_size=6).filter(str.strip)

@@ -60,6 +60,28 @@ def own_form(tokenizer, messages, tools):
     return None
 
 
+def last_thought_is_lost(whole):
+    """The template drops it, or writes an empty one first."""
+    last = re.findall(r"Said(\d)", whole)[-1]
+    return f"Thought{last}" not in whole or re.search(r"</think>\s*<think>", whole)
+
+
+def check_reasoning(source, render, form, sequence):
+    """The last answer is learned with its reasoning, in one thought."""
+    text, number = "".join(text for text, _ in sequence), len(form) // 2 - 1
+    answer = [text for text, loss in sequence if loss][-1]
+    assert re.findall(r"(?:Given|Said|Thought)\d", answer) == [f"Thought{number}", f"Said{number}"]
+    turn = text.rpartition(f"Given{number}")[2]
+    if last_thought_is_lost(render(form)):
+        tags = (
+            ["<think>", "</think>"] if "<channel|>" not in source else ["<|channel>", "<channel|>"]
+        )
+        assert re.findall(r"</?think>|<\|channel>|<channel\|>", turn) == tags
+        switch = {"enable_thinking": True, "thinking": True}
+        prompt = render(form[:-1], add_generation_prompt=True, **switch)
+        assert turn.startswith(prompt.rpartition(f"Given{number}")[2])
+
+
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 def test_a_template_is_right_or_cannot_hold_the_row(path, tmp_path):
     source = path.read_text(encoding="utf-8")
@@ -74,6 +96,10 @@ def test_a_template_is_right_or_cannot_hold_the_row(path, tmp_path):
         render = functools.partial(tokenizer.apply_chat_template, tools=tools, tokenize=False)
         (sequence,), summary = read(tmp_path, tokenizer, row)
         whole, answers = render(form), [text for text, loss in sequence if loss]
+        if "reasoning" in kind:
+            check_reasoning(source, render, form, sequence)
+            if last_thought_is_lost(whole):
+                continue
         # One stop token is added where the template ends on none.
         added = "".join(text for text, _ in sequence).removeprefix(whole)
         assert added == "" or (added in tokenizer.get_added_vocab() and "glm" in path.stem), kind

@@ -6,18 +6,23 @@ A mark is put into each part, the chat is rendered, and the marks are taken out 
 import re
 from typing import NamedTuple
 
+from qrotary_bench.data.chats.reasoning import END_OF_THOUGHT
 from qrotary_bench.data.chats.template import Message
 from qrotary_bench.data.chats.turns import REASONING
 
 _MARK = re.compile(r"qr7mark(\d+)x")
 # A mark goes after the last word outside any tag, since templates look for tags and trim ends.
 _TAG_OR_WORD = re.compile(r"<[^<>\s]*>|(\w+)")
-_END_OF_THOUGHT = "</think>"
 
 
 class Part(NamedTuple):
     turn: int
     kind: str  # "reasoning", "text" or "call"
+
+
+class Rendering(NamedTuple):
+    text: str
+    places: dict[int, int]  # Where each mark first stood, by its number, in the order of the text.
 
 
 def marked(messages: list[Message]) -> tuple[list[Message], list[Part]]:
@@ -39,7 +44,7 @@ def marked(messages: list[Message]) -> tuple[list[Message], list[Part]]:
             same = [name for name in REASONING if message.get(name) == thought]
             message.update(dict.fromkeys(same, mark(thought, turn, "reasoning")))
         if text := message.get("content"):
-            cut = text.rfind(_END_OF_THOUGHT) if message["role"] == "assistant" else -1
+            cut = text.rfind(END_OF_THOUGHT) if message["role"] == "assistant" else -1
             inline, text = text[: max(cut, 0)], text[max(cut, 0) :]
             message["content"] = mark(inline, turn, "reasoning") + mark(text, turn, "text")
         if calls := message.get("tool_calls"):
@@ -57,12 +62,9 @@ def marked(messages: list[Message]) -> tuple[list[Message], list[Part]]:
     return result, parts
 
 
-def unmarked(rendered: str) -> tuple[str, dict[int, int]]:
-    """The text, and where in it each mark first stood."""
-    text, places = "", dict[int, int]()
-    for index, piece in enumerate(_MARK.split(rendered)):
-        if index % 2:
-            places.setdefault(int(piece), len(text))
-        else:
-            text += piece
-    return text, places
+def unmarked(rendered: str) -> Rendering:
+    pieces, places, at = _MARK.split(rendered), dict[int, int](), 0
+    for text, mark in zip(pieces[::2], pieces[1::2], strict=False):
+        at += len(text)
+        places.setdefault(int(mark), at)
+    return Rendering("".join(pieces[::2]), places)

@@ -1,21 +1,25 @@
-"""An example as text with its answers marked: through the chat template, or without one."""
+"""An example as the chat template writes it, with its answers marked and nothing of them lost."""
 
+import bisect
 import functools
-import json
-import re
+import itertools
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from qrotary_bench.data.chats.answers import Answer, AnswerFinder, Rendering
-from qrotary_bench.data.chats.marks import Part, marked, unmarked
+from qrotary_bench.data.chats.answers import Answer, AnswerFinder, MarkedChat
+from qrotary_bench.data.chats.frames import Frames
+from qrotary_bench.data.chats.marks import Part, Rendering, marked, unmarked
+from qrotary_bench.data.chats.prefixes import Prefixes
+from qrotary_bench.data.chats.reasoning import ReasoningStyle, under_every_name, without_reasoning
 from qrotary_bench.data.chats.template import ChatTemplate, Message
-from qrotary_bench.data.chats.turns import REASONING, SYSTEM_ROLES
+from qrotary_bench.data.chats.turns import SYSTEM_ROLES, Turn, other_fields
 from qrotary_bench.data.examples import Example
 from qrotary_bench.data.tally import Tally
 from qrotary_bench.errors import InputError, one_line
 
-_READ = ("role", "content", "tool_calls", *REASONING)  # Marks show whether these are rendered.
-_THOUGHT_TWICE = re.compile(r"</think>\s*<think>")
 _UNUSED = "which the chat template leaves out"
+_LAST_REASONING = f"the reasoning of the last answer, {_UNUSED}"
 
 
 class RenderedChat(NamedTuple):
@@ -29,18 +33,112 @@ class _CannotHoldError(Exception):
 
 
 class ChatRenderer:
-    def __init__(self, template: ChatTemplate, stops: list[str], tally: Tally) -> None:
-        self._template, self._stops, self._tally = template, stops, tally
-        self._finder = AnswerFinder(template, stops)
+    """`stops` end the model's generation, and `is_token` says whether another text could.
+
+    Under a `version` of the reading rules before 3, a row is what the template makes of it.
+    """
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        stops: list[str],
+        is_token: Callable[[str], bool],
+        version: int,
+        tally: Tally,
+    ) -> None:
+        self._template, self._stops, self._is_token = template, stops, is_token
+        self._repairs, self._tally = version >= 3, tally
+        self._finder, self._reasoning = AnswerFinder(template, stops), ReasoningStyle(template)
+        tags = ("think>", self._reasoning.tags[1].strip(), *self._finder.stops)
+        self._frames = Frames(template, self._found, tags)
         self._used: set[str] = set()  # Fields and variables that have changed a rendering.
 
     def render(self, example: Example, reach: int) -> RenderedChat:
-        """Only so many characters matter, as no sequence holds more."""
-        messages = [{**t.message, "content": t.message["content"][:reach]} for t in example.turns]
+        """Before version 3, answers are looked for in only `reach` characters."""
+        if self._repairs:
+            example = example._replace(turns=tuple(self._suited(t, example) for t in example.turns))
+            chat = self._frames.filled(example) or self._found(example)
+            if _LAST_REASONING in chat.ignored:
+                example, chat = self._with_reasoning(example)
+            chat = self._with_stops(example, chat)
+        else:
+            chat = self._found(example, reach)
+        if chat.ignored:
+            self._tally.ignored.update(sorted(chat.ignored))
+        final = chat.answers[-1:] if example.turns[-1].learned else []
+        ending = chat.answers if self._finder.open_ended else final
+        return RenderedChat(chat.text, chat.answers, [answer.stop for answer in ending])
+
+    def _suited(self, turn: Turn, example: Example) -> Turn:
+        """Without a stop token at an answer's end, where the template writes its own."""
+        message = self._reasoning.suited(turn.message)
+        text, is_answer = message["content"], message["role"] == "assistant"
+        held = [stop for stop in self._stops if stop in text]
+        if is_answer and (last := next(filter(text.rstrip().endswith, held), None)):
+            text = text.rstrip().removesuffix(last)
+            message, held = {**message, "content": text}, [stop for stop in held if stop in text]
+        if not is_answer:
+            held += filter(text.startswith, self._template.first_tags)
+        if held:
+            raise InputError(
+                f"{example.where}: a turn holds {held[0]}, with which the model's chat template "
+                "sets turns apart. If the rows have been through the template already, pass "
+                "--no-chat-template. If not, take that token out of the row."
+            )
+        return turn if message is turn.message else Turn(message, turn.learned)
+
+    def _with_reasoning(self, example: Example) -> tuple[Example, MarkedChat]:
+        """The chat up to its last answer, with that as the model generates it when it thinks."""
+        *earlier, last = example.turns[: _last_answer(example) + 1]
+        switches = self._reasoning.switches
+        after = {"the turns after the last answer"} if example.turns[len(earlier) + 1 :] else set()
+
+        def ending_with(message: Message) -> Example:
+            variables = {**switches, **(example.variables or {})}
+            return example._replace(turns=(*earlier, Turn(message, True)), variables=variables)
+
+        thinking = ending_with(under_every_name(last.message))
+        chat = self._found(thinking)
+        if _LAST_REASONING in chat.ignored:
+            chat = self._found(ending_with(without_reasoning(last.message)))
+            start, end, stop, unmet = chat.answers[-1]
+            prompt = chat.text[:start] + unmet
+            answer = self._reasoning.generated(last.message, prompt, chat.text[start:end])
+            if answer is None:
+                raise InputError(
+                    f"{example.where}: the last answer has reasoning, but the model's chat "
+                    "template turns thinking off for this row. Turn it on in the row's "
+                    "chat_template_kwargs, take the reasoning out, or pass --no-chat-template."
+                )
+            answers = [*chat.answers[:-1], Answer(len(prompt), len(prompt + answer), stop)]
+            chat = MarkedChat(prompt + answer + chat.text[end:], answers, chat.ignored)
+        used = {f"the row's {name}, {_UNUSED}" for name in switches}
+        return thinking, chat._replace(ignored=(chat.ignored - used) | after)
+
+    def _with_stops(self, example: Example, chat: MarkedChat) -> MarkedChat:
+        """An answer that the template ends with no token gets the model's own."""
+        if all(self._is_token(answer.stop) for answer in chat.answers):
+            return chat
+        if not self._stops:
+            raise InputError(
+                f"{example.where}: neither the chat template nor the model has a token that ends "
+                "an answer, so it could not learn to stop. Give the tokenizer an eos_token."
+            )
+        pieces, answers, at, added = [], [], 0, 0
+        for start, end, stop, _ in chat.answers:
+            more = "" if self._is_token(stop) else self._stops[0]
+            if more and self._finder.open_ended:  # That tag is the next speaker's.
+                end -= len(stop)
+            pieces += [chat.text[at:end], more]
+            answers.append(Answer(start + added, end + added + len(more), more or stop))
+            at, added = end, added + len(more)
+        return MarkedChat("".join(pieces) + chat.text[at:], answers, chat.ignored)
+
+    def _found(self, example: Example, reach: int = sys.maxsize) -> MarkedChat:
         errors = []
-        for form in self._template.forms(messages):
+        for form in self._template.forms([turn.message for turn in example.turns]):
             try:
-                return self._rendered(example, form, reach)
+                return self._found_in(form, example, reach)
             except Exception as error:  # A template raises what it likes.
                 errors.append(error)
         cause = str(errors[0]) if isinstance(errors[0], _CannotHoldError) else one_line(errors[0])
@@ -49,62 +147,55 @@ class ChatRenderer:
             "row, take a model whose template can hold it, or pass --no-chat-template."
         ) from errors[0]
 
-    def _rendered(self, example: Example, messages: list[Message], reach: int) -> RenderedChat:
+    def _found_in(self, messages: list[Message], example: Example, reach: int) -> MarkedChat:
         variables, (chat, parts) = example.variables or {}, marked(messages)
 
-        @functools.cache
-        def render(turns: int, prompt: bool) -> Rendering:
-            return Rendering(*unmarked(self._template.render(chat[:turns], variables, prompt)))
+        def render(turns: list[Message], prompt: bool) -> Rendering:
+            return unmarked(self._template.render(turns, variables, prompt))
 
-        text, whole = self._template.render(messages, variables, False), render(len(chat), False)
+        text, whole = self._template.render(messages, variables, False), render(chat, False)
         if whole.text != text:
             raise _CannotHoldError("it rewrites the turns, so that their answers cannot be found")
-        ignored = {self._dropped(p, messages) for n, p in enumerate(parts) if n not in whole.places}
+        dropped = functools.partial(self._dropped, messages, _last_answer(example))
+        ignored = {dropped(part) for mark, part in enumerate(parts) if mark not in whole.places}
+        prefixes = Prefixes(chat, [parts[mark] for mark in whole.places], render, self._repairs)
+        learned = (index for index, turn in enumerate(example.turns) if turn.learned)
         answers: list[Answer] = []
-        for index, turn in enumerate(example.turns):
-            if turn.learned and not (answers and answers[-1].end > reach):
-                answers.append(self._finder.find(index, whole, parts, render))
+        for answer in self._finder.find(learned, whole, parts, prefixes):
+            answers.append(answer)
+            if answer.end > reach:
+                break
+        spans = sorted(answer[:2] for answer in answers)
+        ends = [0, *itertools.accumulate((end for _, end in spans), max)]
         for mark, place in whole.places.items():
-            inside = any(answer.start < place <= answer.end for answer in answers)
-            learned = example.turns[parts[mark].turn].learned
-            if inside and not learned:
+            inside = 0 < place <= ends[bisect.bisect_left(spans, (place,))]
+            is_learned = example.turns[parts[mark].turn].learned
+            if inside and not is_learned:
                 raise _CannotHoldError("it does not set the answer apart from the other turns")
-            if learned and not inside and place < reach:
+            if is_learned and not inside and place < reach:
                 ignored.add("text that the chat template moves out of its answer")
         if answers and not answers[-1].stop and answers[-1].end >= len(text.rstrip()):
             stop = self._final_stop(messages, text)
-            text, answers[-1] = text + stop, Answer(answers[-1].start, len(text + stop), stop)
-        if not all(answer.stop for answer in answers):
-            self._tally.warn("The chat template has no token that ends an answer within a chat.")
-        self._tally.ignored.update(sorted(ignored | self._unused(messages, variables, whole.text)))
-        if any(_THOUGHT_TWICE.search(text, start, end) for start, end, _ in answers):
-            self._tally.warn(
-                "The chat template puts an empty thought before the answers' own <think>. Move "
-                "the reasoning into each turn's reasoning_content."
-            )
-        final = answers[-1:] if example.turns[-1].learned else []
-        ending = answers if self._finder.open_ended else final
-        return RenderedChat(text, answers, [answer.stop for answer in ending])
+            text, answers[-1] = text + stop, answers[-1]._replace(end=len(text + stop), stop=stop)
+        return MarkedChat(text, answers, ignored | self._unused(messages, variables, whole.text))
 
-    def _dropped(self, part: Part, messages: list[Message]) -> str:
+    def _dropped(self, messages: list[Message], last_answer: int, part: Part) -> str:
         """What to call a part that the template leaves out. Some the row cannot do without."""
         message = messages[part.turn]
         role = message["role"]
         if part.kind == "reasoning":
-            earlier = any(later["role"] == "assistant" for later in messages[part.turn + 1 :])
-            if not earlier:
-                self._tally.warn(
-                    "The chat template leaves out the answers' reasoning, so that is not learned. "
-                    "To learn it, give the tokenizer a template that keeps it."
-                )
-            return f"the reasoning of {'an earlier' if earlier else 'the last'} answer, {_UNUSED}"
+            if part.turn == last_answer:
+                return _LAST_REASONING
+            return f"the reasoning of an earlier answer, {_UNUSED}"
         if part.kind == "call":
             raise _CannotHoldError("it leaves out a tool call")
         if "tool_calls" in message:
             return f"the text beside a tool call, {_UNUSED}"
-        if role in SYSTEM_ROLES:
-            return f"the {role} turn, {_UNUSED}"
-        raise _CannotHoldError(f"it leaves out a turn with the role {role}")
+        if role not in SYSTEM_ROLES:
+            raise _CannotHoldError(f"it leaves out a turn with the role {role}")
+        if self._repairs:
+            raise _CannotHoldError(f"it leaves out a {role} turn, whose text a user's could hold")
+        return f"the {role} turn, {_UNUSED}"
 
     def _final_stop(self, messages: list[Message], text: str) -> str:
         """The tag that the next speaker would bring, if the model stops at that."""
@@ -115,10 +206,9 @@ class ChatRenderer:
         return (known or self._stops or [""])[0]
 
     def _unused(self, messages: list[Message], variables: dict[str, Any], text: str) -> set[str]:
-        fields = {name for message in messages for name in message if name not in _READ}
         trials = {
             f"the turn field {name}": ([_without(m, name) for m in messages], variables)
-            for name in fields
+            for name in other_fields(messages)
         }
         trials.update({f"the row's {n}": (messages, _without(variables, n)) for n in variables})
         for label in trials.keys() - self._used:
@@ -131,26 +221,10 @@ class ChatRenderer:
         return {f"{label}, {_UNUSED}" for label in trials.keys() - self._used}
 
 
-def plain_turns(example: Example, tally: Tally) -> list[tuple[str, str, bool]]:
-    """For a model without a template: each turn's role, its text, and whether it is learned."""
-    variables = dict(example.variables or {})
-    turns = [("tools", _json(variables.pop("tools")), False)] if "tools" in variables else []
-    for message, learned in example.turns:
-        thoughts = dict.fromkeys(str(message[name]) for name in REASONING if name in message)
-        thought = "".join(f"<think>{text}</think>" for text in thoughts)
-        calls = (
-            f"<tool_call>{_json(c['function'])}</tool_call>" for c in message.get("tool_calls", ())
-        )
-        turns.append((message["role"], "".join([thought, message["content"], *calls]), learned))
-    fields = {name for message, _ in example.turns for name in message if name not in _READ}
-    tally.ignored.update(f"the turn field {name}" for name in sorted(fields))
-    tally.ignored.update(f"the row's {name}" for name in variables)
-    return turns
+def _last_answer(example: Example) -> int:
+    """The index of the last turn that is learned."""
+    return max((index for index, turn in enumerate(example.turns) if turn.learned), default=-1)
 
 
 def _without(fields: dict[str, Any], name: str) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if key != name}
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

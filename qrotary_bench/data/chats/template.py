@@ -10,8 +10,10 @@ from typing import Any
 
 Message = dict[str, Any]
 
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
-_ASK, _SAY = ({"role": role, "content": f"qr{role}"} for role in ("user", "assistant"))
+TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+ASK: Message = {"role": "user", "content": "qruser"}
+SAY: Message = {"role": "assistant", "content": "qrassistant"}
+_DIRECTIVE = re.compile(r"%[-_0^]?[aAbBcCdDeFgGhHIjklmMnpPrRsStTuUVwWxXyYzZf]")
 _ABSENT = object()
 
 
@@ -22,18 +24,21 @@ class ChatTemplate:
         self._tokenizer, self._day = tokenizer, datetime.date.fromisoformat(date)
         self._pinned = functools.cache(self._with_the_date)
         self._wants_parts = False
-        if "qruser" not in self.trial([_ASK, _SAY]):
+        if "qruser" not in self.trial([ASK, SAY]):
             self._wants_parts = True
-            self._wants_parts = "qruser" in self.trial([_ASK, _SAY])
+            self._wants_parts = "qruser" in self.trial([ASK, SAY])
 
     @property
     def has_date(self) -> bool:
-        return "strftime_now" in str(self._tokenizer.chat_template)
+        return self.mentions("strftime_now")
+
+    def mentions(self, text: str) -> bool:
+        return text in str(self._tokenizer.chat_template)
 
     def render(self, messages: list[Message], variables: dict[str, Any], prompt: bool) -> str:
         """Raises whatever the template does. With `prompt`, an answer is about to begin."""
         if not messages:  # Templates want a turn, so this is what stands before a first answer.
-            return self.render([_SAY, _ASK], variables, False).partition(_SAY["content"])[0]
+            return self.render([SAY, ASK], variables, False).partition(SAY["content"])[0]
         source = self._tokenizer.get_chat_template(tools=variables.get("tools"))
         fixed = {"chat_template": self._pinned(source), "tokenize": False}
         return self._tokenizer.apply_chat_template(
@@ -41,10 +46,18 @@ class ChatTemplate:
             **{**variables, **fixed, "add_generation_prompt": prompt},
         )
 
-    def trial(self, messages: list[Message], prompt: bool = False) -> str:
+    @functools.cached_property
+    def first_tags(self) -> list[str]:
+        """Those with which a rendered chat begins, such as its BOS token and the user's tag."""
+        start = self.trial([ASK, SAY]).partition(ASK["content"])[0]
+        return [tag for tag in TAG.findall(start)[:2] if "think" not in tag]
+
+    def trial(
+        self, messages: list[Message], prompt: bool = False, variables: dict[str, Any] | None = None
+    ) -> str:
         """Empty if the template refuses."""
         try:
-            return self.render(messages, {}, prompt)
+            return self.render(messages, variables or {}, prompt)
         except Exception:  # A template raises what it likes.
             return ""
 
@@ -85,7 +98,7 @@ class ChatTemplate:
         def rendered(arguments: Any) -> str:
             call = {"id": "qrcall000", "type": "function"}
             call["function"] = {"name": "qrcall", "arguments": arguments}  # type: ignore[assignment]
-            return self.trial([_ASK, {**_SAY, "content": "", "tool_calls": [call]}])
+            return self.trial([ASK, {**SAY, "content": "", "tool_calls": [call]}])
 
         text = '{"qrkey": 1}'
         of_text, of_object = rendered(text), rendered(json.loads(text))
@@ -95,12 +108,20 @@ class ChatTemplate:
 
     @functools.cached_property
     def _knows_developer(self) -> bool:
-        return "qrrules" in self.trial([{"role": "developer", "content": "qrrules"}, _ASK, _SAY])
+        return "qrrules" in self.trial([{"role": "developer", "content": "qrrules"}, ASK, SAY])
 
     def _in_parts(self, message: Message) -> Message:
         text = message.get("content")
         return message if text is None else {**message, "content": [{"type": "text", "text": text}]}
 
     def _with_the_date(self, source: str) -> str:
-        """Or the tokens would change at midnight, and a run could not be resumed."""
-        return _TODAY.sub(lambda call: json.dumps(self._day.strftime(call[2])), source)
+        """Or the tokens would change at midnight, and a run could not be resumed.
+
+        A macro hides transformers' `strftime_now`, since a template cannot be given a function.
+        """
+        if "strftime_now" not in source:
+            return source
+        values = {code: self._day.strftime(code) for code in _DIRECTIVE.findall(source)}
+        steps = [("%%", "\0"), *values.items(), ("\0", "%")]
+        calls = "".join(f".replace({json.dumps(old)}, {json.dumps(new)})" for old, new in steps)
+        return "{% macro strftime_now(format) %}{{ format" + calls + " }}{% endmacro %}\n" + source

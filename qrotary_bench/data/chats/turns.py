@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from qrotary_bench.data.cells import as_json, as_text, as_truth, is_empty, plain_name, with_numbers
@@ -33,8 +34,15 @@ class Turn(NamedTuple):
         return cls({"role": role, "content": text}, role == "assistant" and bool(text.strip()))
 
 
+def other_fields(messages: Iterable[dict[str, Any]]) -> set[str]:
+    """Those beside who speaks and what is said."""
+    return {name for message in messages for name in message} - {"role", *_SAYINGS}
+
+
 def is_turns(value: Any) -> bool:
     """One turn or a list of them, of which some speaker is known and something is said."""
+    if not isinstance(value, list | dict):
+        return False
     items = value if isinstance(value, list) else [value]
     roles = [_role(item) for item in items]
     if not all(roles) or _SPEAKERS.isdisjoint(roles):

@@ -30,8 +30,10 @@ _CALIBRATION_TOKENS = 4096
 
 
 class CausalLmInputs:
-    def __init__(self, settings: RunSettings) -> None:
-        self._settings = settings
+    """`date` is the day that a chat template takes for today, if no earlier run decides that."""
+
+    def __init__(self, settings: RunSettings, date: str | None = None) -> None:
+        self._settings, self._rules = settings, Rules(date=date) if date else Rules()
         self.model = ModelChoice.find(
             settings.model, settings.trust_remote_code, not settings.dry_run, settings.revision
         )
@@ -45,7 +47,7 @@ class CausalLmInputs:
     def write_data(
         self, folder: Path, wanted: int | None, earlier: dict[str, Any] | None
     ) -> dict[str, Any]:
-        settings, rules = self._settings, Rules.of(earlier) if earlier else Rules()
+        settings, rules = self._settings, Rules.of(earlier) if earlier else self._rules
         reader = functools.partial(
             open_reader, self.model, settings.seq_len, settings.read_options(), rules=rules
         )
