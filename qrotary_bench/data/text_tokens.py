@@ -23,7 +23,7 @@ class TextTokenizer:
     """`version` is that of the reading rules."""
 
     def __init__(self, tokenizer: Any, version: int) -> None:
-        self._tokenizer, self._version = tokenizer, version
+        self._tokenizer, self._is_early = tokenizer, version < 3
 
     def ids(self, text: str) -> list[int]:
         return self._tokenizer(text, **_BARE)["input_ids"]
@@ -50,12 +50,12 @@ class TextTokenizer:
             before, through = self.ids(text[anchor:start]), self.ids(text[anchor:end])
             first = len(os.path.commonprefix([before, through if anchor else ids]))
             yield skipped + first, skipped + len(through)
-            if self._version >= 3:
+            if not self._is_early:
                 anchor, skipped = start, skipped + len(through) - len(self.ids(text[start:end]))
 
     def running(self, pieces: Iterable[str]) -> Iterator[list[int]]:
         """The ids of a text that may be too long to hold, some at a time."""
-        if self._version < 3:
+        if self._is_early:
             yield from map(self.ids, _chunks(pieces))
             return
         ids: list[int] = []

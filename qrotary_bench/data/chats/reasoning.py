@@ -32,7 +32,7 @@ class ReasoningStyle:
         for opening, closing in self._mishandled:
             thought, found, text = message["content"].rpartition(closing)
             if found and message["role"] == "assistant":
-                thoughts = [*_fields(message), thought.strip().removeprefix(opening).strip()]
+                thoughts = [*_thoughts(message), thought.strip().removeprefix(opening).strip()]
                 fields = dict.fromkeys(REASONING, "\n\n".join(dict.fromkeys(thoughts)))
                 return {**message, **fields, "content": text.lstrip()}
         return message
@@ -61,7 +61,7 @@ class ReasoningStyle:
             return None
         inline, found, text = message["content"].rpartition(END_OF_THOUGHT)
         inline = inline.lstrip().removeprefix("<think>")
-        fields = [thought for thought in _fields(message) if thought not in inline]
+        fields = [thought for thought in _thoughts(message) if thought not in inline]
         empty = re.match(rf"\s*(?:{re.escape(start)})?\s*({re.escape(end)}\s*)", rest)
         if found and not fields and self.tags == _THINK:  # It stays as it was written.
             thought, opening = inline, start
@@ -76,7 +76,7 @@ class ReasoningStyle:
 
 def under_every_name(message: Message) -> Message:
     """Templates differ in the field that they read reasoning from."""
-    thoughts = _fields(message)
+    thoughts = _thoughts(message)
     return {**message, **dict.fromkeys(REASONING, "\n\n".join(thoughts))} if thoughts else message
 
 
@@ -88,6 +88,6 @@ def without_reasoning(message: Message) -> Message:
     }
 
 
-def _fields(message: Message) -> list[str]:
+def _thoughts(message: Message) -> list[str]:
     thoughts = (message.get(name) for name in REASONING)
     return [*dict.fromkeys(t.strip() for t in thoughts if isinstance(t, str) and t.strip())]
