@@ -56,6 +56,10 @@ class CompareSettings(RunSettings):
     )
 
     @property
+    def is_language_model(self) -> bool:
+        return not self.task
+
+    @property
     def may_compile_unasked(self) -> bool:
         return not self.python  # Another interpreter's torch may be too old for it.
 

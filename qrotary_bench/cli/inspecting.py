@@ -46,6 +46,7 @@ def backends(as_json: bool) -> None:
 def data(as_json: bool, **options: Any) -> None:
     """Show what would be read from the data, without training."""
     settings = built(DataSettings, options)
+    from qrotary_bench.data.options import Rules
     from qrotary_bench.data.tally import describe
     from qrotary_bench.models.choice import ModelChoice
     from qrotary_bench.training.tasks.causal_lm import open_reader, reading_rules
@@ -54,7 +55,7 @@ def data(as_json: bool, **options: Any) -> None:
         settings.model, settings.trust_remote_code, weights=False, revision=settings.revision
     )
     model.check_length(settings.seq_len)
-    limit, rules = reading_rules(model, settings)
+    limit, rules = reading_rules(model, settings, Rules())
     reader = open_reader(model, limit, settings.read_options(), settings.data, rules)
     rows = iter(reader)
     sample = reader.decoded(next(rows))

@@ -77,7 +77,7 @@ class Reader:
         read["rules"] = self.rules.version
         if self.rules.text_len:
             read["text_len"] = self.rules.text_len
-        if template and templated and template.has_date:
+        if template and template.has_date:  # Held-out or general data may go through it.
             read["date"] = self.rules.date
         if (encoding := self._options.encoding) and self.tally.files:
             with contextlib.suppress(LookupError):  # Parquet has no use for one.

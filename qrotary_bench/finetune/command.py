@@ -175,8 +175,13 @@ def _announce(
     if settings.resume:
         listener.say("There is no checkpoint yet, so this starts from the beginning.")
     # A new checkpoint, or the export, is written beside those that are kept.
-    needed = 4 * inputs.shared["model"]["parameters"] * (settings.keep * settings.rotates + 1)
-    if lack := lack_of_room(folder.path, needed):
+    export = inputs.shared["model"]["parameters"] * (4 if settings.export_dtype == "fp32" else 2)
+    checkpoint = 4 * sum(inputs.schedule.sizes) * settings.rotates
+    if lack := lack_of_room(folder.path, checkpoint + export):
+        raise InputError(
+            f"A checkpoint and the export need {lack}. Give an --out on a larger disk."
+        )
+    if lack := lack_of_room(folder.path, settings.keep * checkpoint + max(checkpoint, export)):
         listener.say(
             f"Warning: checkpoints and the export may need {lack}. Lower --keep, or give an --out "
             "on a larger disk."

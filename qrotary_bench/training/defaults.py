@@ -88,9 +88,9 @@ def with_length(settings: R, schedule: Schedule) -> R:
     return dataclasses.replace(settings, interval=interval, steps=steps)
 
 
-def with_safeguards(settings: R, usual: bool) -> R:
+def with_safeguards(settings: R) -> R:
     """Settle the clipping and the learning rate's schedule. A user's own task gets none unasked."""
-    clip = CLIP * usual if settings.clip is None else settings.clip
+    clip = CLIP * settings.is_language_model if settings.clip is None else settings.clip
     warmup, schedule = settings.warmup_steps or 0, settings.schedule or "constant"
     if settings.steps and warmup >= settings.steps:
         raise InputError(f"--warmup-steps must be fewer than the run's {settings.steps} steps.")

@@ -91,7 +91,7 @@ def prepare(
     if epochs is not None:
         steps = math.ceil(epochs * data["sequences"]["train"] / per_step)
         settings = with_length(dataclasses.replace(settings, steps=steps), schedule)
-    settings = with_safeguards(settings, usual=make_source is None)
+    settings = with_safeguards(settings)
     asked, settings = settings.compile, with_compile(settings, schedule, data, earlier)
     settings = dataclasses.replace(settings, lr=tuple(dict.fromkeys(settings.lr)))
     if len(settings.lr) > 1 and not data["sequences"]["validation"]:

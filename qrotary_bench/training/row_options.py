@@ -55,14 +55,15 @@ def row_settings(spec: str, settings: S) -> S:
 
 
 def with_method(settings: S, specs: Sequence[str] = ()) -> S:
-    """Adapters train beside the rotation, unless `--adapter-rank` says otherwise.
+    """A language model trains adapters beside the rotation, unless `--adapter-rank` says otherwise.
 
     Where some of the rows `specs` ask for adapters by name, the others are those without.
     """
     if settings.adapter_rank is not None:
         return settings
     named = any(row_settings(spec, settings).adapter_rank for spec in specs)
-    return dataclasses.replace(settings, adapter_rank=0 if named else ADAPTER_RANK)
+    usual = settings.is_language_model and not named
+    return dataclasses.replace(settings, adapter_rank=ADAPTER_RANK if usual else 0)
 
 
 def row_specs(

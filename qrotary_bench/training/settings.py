@@ -71,6 +71,11 @@ class StepSettings(RotationOptions, ModelSettings):
         choices=("fp32", "bf16", "fp16"),
     )
 
+    @property
+    def is_language_model(self) -> bool:
+        """Or else it is the user's own task, to which the defaults for one do not apply."""
+        return True
+
     def rotation(self, **more: Any) -> RotationSettings:
         values = shared_fields(self, RotationSettings)
         return RotationSettings(**{k: v for k, v in values.items() if v is not None}, **more)

@@ -36,8 +36,10 @@ _EARLY_TOKENS_PER_SECOND = {"cpu": 5_000, "cuda": 200_000}  # Before version 3 o
 
 
 class CausalLmInputs:
-    def __init__(self, settings: RunSettings) -> None:
-        self._settings = settings
+    """`date` is the day that a chat template takes for today, if no earlier run decides that."""
+
+    def __init__(self, settings: RunSettings, date: str | None = None) -> None:
+        self._settings, self._rules = settings, Rules(date=date) if date else Rules()
         self.model = ModelChoice.find(
             settings.model, settings.trust_remote_code, not settings.dry_run, settings.revision
         )
@@ -52,8 +54,8 @@ class CausalLmInputs:
     def write_data(
         self, folder: Path, wanted: int | None, earlier: dict[str, Any] | None
     ) -> dict[str, Any]:
-        settings = self._settings
-        limit, rules = reading_rules(self.model, settings, earlier)
+        settings, begun = self._settings, Rules.of(earlier) if earlier else self._rules
+        limit, rules = reading_rules(self.model, settings, begun)
         reader = functools.partial(
             open_reader, self.model, limit, settings.read_options(), rules=rules
         )
@@ -232,11 +234,8 @@ def task_spec(
     return TaskSpec(f"{__name__}:_opened", {**arguments, "trust_remote_code": trust_remote_code})
 
 
-def reading_rules(
-    model: ModelChoice, settings: DataSettings, earlier: dict[str, Any] | None = None
-) -> tuple[int, Rules]:
+def reading_rules(model: ModelChoice, settings: DataSettings, rules: Rules) -> tuple[int, Rules]:
     """The length at which prompts and chats are cut, and all else that decides the tokens."""
-    rules = Rules.of(earlier) if earlier else Rules()
     text_len = None if settings.seq_len else rules.text_len or min(settings.text_len, model.context)
     return settings.seq_len or model.context, dataclasses.replace(rules, text_len=text_len)
 
