@@ -8,7 +8,15 @@ from pathlib import Path
 from qrotary_bench.errors import InputError
 
 # `run.json` vouches for the others, so it is written first and moved last.
-TRAIN_RESULTS = ("model", "adapter", "heldout.jsonl", "steps.csv", "summary.csv", "run.json")
+TRAIN_RESULTS = (
+    "model",
+    "adapter",
+    "samples.md",
+    "heldout.jsonl",
+    "steps.csv",
+    "summary.csv",
+    "run.json",
+)
 REPORT_FILES = ("summary.csv", "steps.csv", "layers.csv", "report.md", "report.html", "plots")
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from qrotary_bench.errors import FailedError
-from qrotary_bench.files import write_whole
-from qrotary_bench.finetune.model_card import model_card
+from qrotary_bench.files import publish, write_whole
+from qrotary_bench.finetune.model_card import is_old_card, model_card, samples_page
 from qrotary_bench.finetune.results import record_bytes, summary_bytes
 from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import DEFAULT_SAMPLES, TrainSettings
@@ -56,7 +56,12 @@ class Checking:
         new = {**record, "metrics": metrics, "checks": {**record.get("checks", {}), **checks}}
         new.setdefault("epochs", self._settings.epochs)
         try:
-            self._renew(folder.model / "README.md", model_card, record, new)
+            card = folder.model / "README.md"
+            if card.exists() and is_old_card(card.read_bytes()):
+                publish(card, kept := folder.path / "earlier" / "model-card.md")
+                self._listener.say(f"The earlier card quotes the data, and is now {kept}.")
+            self._renew(card, model_card, record, new)
+            self._renew(folder.path / "samples.md", samples_page, record, new)
             self._renew(folder.path / "summary.csv", summary_bytes, record, new)
             write_whole(folder.path / "run.json", record_bytes(new))
         except OSError as error:
@@ -86,5 +91,7 @@ class Checking:
     def _renew(self, path: Path, make: Callable[[Record], bytes], old: Record, new: Record) -> None:
         if path.exists() and path.read_bytes() != make(old):
             self._listener.say(f"{path} has been edited, so it is left without the new results.")
+        elif content := make(new):
+            write_whole(path, content)
         else:
-            write_whole(path, make(new))
+            path.unlink(missing_ok=True)

@@ -1,4 +1,7 @@
-"""`OUT/model/README.md`, from the run's record alone."""
+"""`OUT/model/README.md` and `OUT/samples.md`, from the run's record alone.
+
+The card is made to be uploaded. The samples quote the data, so they stay outside `model/`.
+"""
 
 import dataclasses
 import json
@@ -12,10 +15,19 @@ from qrotary_bench.finetune.settings import DEFAULT_SAMPLES, TrainSettings
 from qrotary_bench.options import flags
 from qrotary_bench.reports import checks
 from qrotary_bench.reports.records import ran_uncompiled_on_gpu
+from qrotary_bench.reports.sharing import shareable
 from qrotary_bench.units import as_markdown, printable
+
+# Each line of a card that quoted the data, as bbff008 wrote it, outside its code blocks.
+_OLD_LINE = re.compile(
+    r"|---|(library_name|pipeline_tag|base_model\w*): .*|# A fine-tune of .*|- .*"
+    r"|## (The backend of each matrix|Command|Results)|The first glob that matches decides\."
+    r"|Before is the base .* greedily\.|### Held-out sample \d+|(Prompt|Reference|Before|After):"
+)
 
 
 def model_card(record: Mapping[str, Any]) -> bytes:
+    record = shareable(record)
     settings, model, data, metrics = (record[k] for k in ("settings", "model", "data", "metrics"))
     base, commit = settings["model"], model.get("commit")  # Only a Hub model has a commit.
     front = {"library_name": "transformers", "pipeline_tag": "text-generation"}
@@ -41,11 +53,28 @@ def model_card(record: Mapping[str, Any]) -> bytes:
         "## Command",
         _fenced(_command(record), "sh"),
         "## Results",
-        "Before is the base model, and after is this one. Answers are decoded greedily.",
+        "Before is the base model, and after is this one.",
         "\n".join(f"- {as_markdown(sentence)}" for sentence in results),
     ]
+    return ("\n\n".join(parts) + "\n").encode()
+
+
+def is_old_card(card: bytes) -> bool:
+    """Whether it has the samples and the paths that cards once had, and no text of its owner's."""
+    text = re.sub(r"(?ms)^(`{3,})\w+$.*?^\1$", "", card.decode(errors="replace"))
+    return "decoded greedily" in text and all(map(_OLD_LINE.fullmatch, text.split("\n")))
+
+
+def samples_page(record: Mapping[str, Any]) -> bytes:
+    """Empty if the run has none."""
+    if not checks.samples(record):
+        return b""
+    parts = [
+        "# Held-out samples",
+        "Before is the base model, and after is the fine-tune. Answers are decoded greedily.",
+    ]
     for number, sample in enumerate(checks.samples(record), 1):
-        parts.append(f"### Held-out sample {number}")
+        parts.append(f"## Sample {number}")
         for title, text in checks.sample_texts(sample).items():
             parts += [f"{title}:", _fenced(text, "text")]
     return ("\n\n".join(parts) + "\n").encode()

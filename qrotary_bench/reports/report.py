@@ -19,6 +19,7 @@ from qrotary_bench.reports.records import (
 )
 from qrotary_bench.reports.results_folder import checked_tolerance, stored_tolerance
 from qrotary_bench.reports.rows import SummaryRow, make_rows
+from qrotary_bench.reports.sharing import bare_name, shareable_runs
 from qrotary_bench.reports.sheets import csv_bytes
 from qrotary_bench.reports.tables import record_table, summary_table
 from qrotary_bench.reports.tasks.figures import metric_titles, speed_unit, with_task_figures
@@ -43,7 +44,7 @@ class Report:
     def __init__(
         self, records: Sequence[Record], directory: Path, tolerance: float | None = None
     ) -> None:
-        self.directory = directory
+        self.directory, self._records, self._tolerance = directory, records, tolerance
         self._rows = make_rows(records, tolerance or TOLERANCE)
         # The first records have no digest of their code, and were made with no tolerance.
         judged = tolerance is not None or any("code" in record for record in records)
@@ -59,7 +60,10 @@ class Report:
         self.caveats = [*map(printable, self._warnings), *self._coverage]
 
     def save(self, directory: str | os.PathLike[str]) -> None:
-        """Write the CSV files, the plots, `report.md` and `report.html`."""
+        """Write the CSV files, the plots, `report.md` and `report.html`.
+
+        The pages and the plots are for others to read, so they have no path of this machine.
+        """
         check_free_for_report(Path(directory))
         files = {
             f"{name}.csv": csv_bytes(getattr(self, name)) for name in ("summary", "steps", "layers")
@@ -93,16 +97,22 @@ class Report:
         return f'<iframe srcdoc="{page}" style="width:100%;height:40rem;border:0"></iframe>'
 
     @functools.cached_property
+    def _shared(self) -> "Report":
+        folder = Path(bare_name(str(self.directory), "OUT", is_folder=True))
+        return Report(shareable_runs(self._records), folder, self._tolerance)
+
+    @functools.cached_property
     def _plots(self) -> list[Any]:
         from qrotary_bench.reports.plots import make_plots
 
-        return make_plots(self._rows)
+        return make_plots(self._shared._rows)
 
     def _page(self, name: str) -> str:
         from qrotary_bench.reports.pages import render
 
-        parts = {"warnings": self._warnings, "coverage": self._coverage, "plots": self._plots}
-        return render(name, self.summary, self._rows, verdict=self._verdict, **parts)
+        shared = self._shared
+        parts = {"warnings": shared._warnings, "coverage": shared._coverage, "plots": self._plots}
+        return render(name, shared.summary, shared._rows, verdict=shared._verdict, **parts)
 
 
 def rows_of(report: Report) -> list[SummaryRow]:

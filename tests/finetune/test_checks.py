@@ -137,8 +137,9 @@ def test_texts_stay_text(train):
     hub["settings"]["model"], hub["model"]["commit"] = "org/no: name", "abc"
     _, front, body = model_card(hub).decode().split("---\n", 2)
     assert yaml.safe_load(front)["base_model"] == "org/no: name" and "--revision abc" in body
-    fences = [token.content for token in MarkdownIt().parse(body) if token.type == "fence"]
-    assert len(fences) == 5 and "````\n# <b>" in fences[2] and "\x1b" not in body
+    page = Path("out/samples.md").read_text()
+    fences = [token.content for token in MarkdownIt().parse(page) if token.type == "fence"]
+    assert len(fences) == 4 and "````\n# <b>" in fences[1] and "\x1b" not in page
 
 
 def test_a_model_that_cannot_generate_keeps_its_export(train, monkeypatch):

@@ -14,6 +14,7 @@ from forked import command_line, ranks
 from safetensors.torch import load_file
 
 from qrotary_bench.finetune.fine_tune import FineTune
+from qrotary_bench.finetune.model_card import is_old_card
 from qrotary_bench.models.files.tensor_tree import load_tree
 
 OLDER, RELEASED = (Path(__file__).with_name(name) for name in ("format-1", "format-1-bbff008"))
@@ -69,6 +70,11 @@ def test_a_finished_run_with_adapters_and_a_map_is_exported_again_and_made_longe
     command = ["train", "--config", "adapters.toml", "--resume"]
     status, out, err = cli(*command)
     assert status == 0 and "finished already" in err and "4.1640 to 4.1282" in out
+    card, old = Path("adapters/model/README.md"), RELEASED / "adapters/model/README.md"
+    assert not is_old_card(old.read_bytes() + b"My own words.\n")
+    assert cli(*command, "--samples", 2)[0] == 0
+    assert "10+10" in Path("adapters/samples.md").read_text() and "10+10" not in card.read_text()
+    assert Path("adapters/earlier/model-card.md").read_bytes() == old.read_bytes()
     shutil.rmtree("adapters/model")
     assert cli(*command)[0] == 0
     for name in ("model/model.safetensors", "adapter/adapter_model.safetensors"):
