@@ -70,7 +70,7 @@ class FineTune:
         self.method = cast(RotaryMethod, self.run.method)
         self.ranks, self.history, self._saved = ranks, History(), 0
         weights = cast(CausalLm, task).weights
-        self._origin = Origin(weights, settings.trust_remote_code, with_tokenizer=False)
+        self._origin = Origin(weights, self.method.model, self._source)
         self._inherited: list[str] = []
         self._rescue = Rescue(self.run.step, self.method.driver)
         if ranks.count > 1:

@@ -18,6 +18,7 @@ from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.peft_folder import write_adapter
 from qrotary_bench.models.pretrained import export_model
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
+from qrotary_bench.models.tokenizer import has_tokenizer, save_byte_tokenizer
 
 FORMAT_VERSION = 1
 
@@ -32,20 +33,22 @@ def export(
         if not set(stops) <= set(known):
             generation.eos_token_id = list(dict.fromkeys([*known, *stops]))
             generation._from_model_config = False  # Or loading would take the config's own.
-    tokenizer.save_pretrained(folder)
     export_model(model, folder, Precision.named(dtype).dtype, origin)
     origin.carry_files(folder)
+    if not has_tokenizer(folder):  # The data was read as bytes.
+        save_byte_tokenizer(tokenizer, folder)
 
 
 def export_adapter(
     model: Any, base: ModelChoice, weights: PretrainedWeights, folder: Path
 ) -> list[str]:
-    """Returns a note if PEFT cannot load the weights that it was trained on."""
-    if base.pretrained and not weights.has_adapter:
-        name = base.name if base.commit else str(weights.folder.resolve())
-        write_adapter(model, folder, name, base.commit)
+    """Returns a note if it cannot name the weights that it was trained on."""
+    if base.commit and not weights.has_adapter:
+        write_adapter(model, folder, base.name, base.commit)
         return []
     write_adapter(model, folder, base=None)
+    if base.pretrained and not weights.has_adapter:
+        return ["The adapter folder names no base model, because that is a local folder."]
     cause = "has an adapter of its own, to be merged first" if base.pretrained else "is random"
     return [f"The adapter folder names no base model, because that {cause}."]
 

@@ -2,22 +2,32 @@
 
 Callbacks come too late to choose the optimizer's parameters, and are not told which checkpoint a
 run resumes from. So methods of the one instance are wrapped.
+
+A checkpoint is the trained model, as `save_pretrained` writes it. `Trainer` cannot resume from that
+if adapters were merged, which cannot be undone exactly, or if tensors were given their published
+names, which it passes over. The model's own state is then in the checkpoint's `resume` folder.
 """
 
+import contextlib
 import functools
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.integrations.distributed import reduce_gradients
 from qrotary_bench.models.files.tensor_tree import load_tree, save_tree
-from qrotary_bench.models.peft_folder import write_adapter
-from qrotary_bench.rotary.adapters import adapted_layers
+from qrotary_bench.models.files.weight_files import WeightFiles
+from qrotary_bench.models.origin import Origin
+from qrotary_bench.models.pretrained import saving_as_original
+from qrotary_bench.rotary.adapters import stock_parameters
 from qrotary_bench.rotary.layers.embedding import RotaryEmbedding
 from qrotary_bench.rotary.rotation import Rotation, driver_of
+
+_RESUME = "resume"
 
 
 def attach_trainer(trainer: Any, rotation: Rotation) -> None:
@@ -26,6 +36,11 @@ def attach_trainer(trainer: Any, rotation: Rotation) -> None:
     Call it before `trainer.train()`, in place of `rotation.attach`.
     """
     _check(trainer, rotation)
+    origin, out = Origin.of(trainer.model), Path(trainer.args.output_dir).resolve()
+    home = origin.weights.home if origin else None
+    # The trainer overwrites its folder's model, and overwrites or deletes its checkpoints.
+    if origin and home and out == (home.parent if home.match("checkpoint-*") else home):
+        origin.weights.leave_home(driver_of(rotation).rotary.settings.master_dir)
     hooks = _Hooks(trainer, rotation)
     for name in [name for name in vars(_Hooks) if not name.startswith("__")]:
         stock = getattr(trainer, name)
@@ -43,6 +58,7 @@ class _Hooks:
     def __init__(self, trainer: Any, rotation: Rotation) -> None:
         self.trainer, self.rotation = trainer, rotation
         self.file = f"rotation-{trainer.args.process_index}.safetensors"
+        self.checkpointing = False
 
     def create_optimizer(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         own = self.trainer.optimizer is None
@@ -70,15 +86,53 @@ class _Hooks:
         return loss
 
     def _save_checkpoint(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        model = self.trainer.model
-        own = {key: value for key, value in vars(model).items() if key == "save_pretrained"}
-        if isinstance(model, PreTrainedModel):
-            model.save_pretrained = functools.partial(_save_to_resume, self.trainer)
+        self.checkpointing = True
         try:
             stock(*args, **kwargs)
         finally:
-            vars(model).pop("save_pretrained", None)
-            vars(model).update(own)
+            self.checkpointing = False
+
+    def _save(
+        self, stock: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        model, options = self.trainer.model, self.trainer.args
+        if not options.should_save or not isinstance(model, PreTrainedModel):
+            stock(output_dir, *args, **kwargs)
+            return
+        folder, origin = Path(output_dir or options.output_dir), Origin.of(model)
+        if self.checkpointing:
+            shutil.rmtree(folder / _RESUME, ignore_errors=True)
+        elif (folder / self.file).exists() and not (folder / _RESUME).exists():
+            _keep_to_resume(folder)
+        # After `load_rotary`, the model's own `save_pretrained` does this.
+        with contextlib.nullcontext() if origin else saving_as_original(model, folder):
+            stock(output_dir, *args, **kwargs)
+        if origin and isinstance(self.trainer.processing_class, PreTrainedTokenizerBase):
+            origin.restore_tokenizer(self.trainer.processing_class, folder)
+        loads_again = options.load_best_model_at_end or not options.save_only_model
+        if self.checkpointing and loads_again and _missing(model, folder):
+            type(model).save_pretrained(model, folder / _RESUME, save_original_format=False)
+            for file in (folder / _RESUME).glob("*config.json"):  # It must not pass for a model.
+                file.unlink()
+
+    def _load_from_checkpoint(
+        self, stock: Callable[..., Any], checkpoint: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if Path(checkpoint).is_dir() and not Path(checkpoint, self.file).exists():
+            raise InputError(
+                f"{checkpoint} has no {self.file}, so the rotation cannot go on from it. "
+                "To start anew from its weights, give the folder to qr.load_rotary()."
+            )
+        stock(_state_folder(self.trainer.model, checkpoint), *args, **kwargs)
+
+    def _load_best_model(self, stock: Callable[..., Any]) -> None:
+        state = self.trainer.state
+        best = state.best_model_checkpoint
+        state.best_model_checkpoint = _state_folder(self.trainer.model, best)
+        try:
+            stock()
+        finally:
+            state.best_model_checkpoint = best
 
     def _save_optimizer_and_scheduler(self, stock: Callable[..., Any], output_dir: str) -> None:
         stock(output_dir)
@@ -89,26 +143,40 @@ class _Hooks:
         self, stock: Callable[..., Any], checkpoint: str | None
     ) -> None:
         if checkpoint is not None:
-            path = Path(checkpoint) / self.file
-            if not path.exists():
-                raise InputError(
-                    f"{checkpoint} has no {self.file}, so the rotation cannot go on from it. "
-                    "To start anew from its weights, give the folder to qr.load_rotary()."
-                )
-            self.rotation.load_state_dict(load_tree(path))
+            self.rotation.load_state_dict(load_tree(Path(checkpoint) / self.file))
         stock(checkpoint)
 
 
-def _save_to_resume(trainer: Any, folder: str, **options: Any) -> None:
-    """Adapters stay apart, as merging cannot be undone exactly."""
-    model = trainer.model
-    # Trainer saves experts under their published names, which its resume then passes over.
-    type(model).save_pretrained(model, folder, **{"save_original_format": False, **options})
-    # PEFT's files let `from_pretrained` apply them. But Trainer would push those beside the merged
-    # model, and cannot load shards that have them.
-    whole = Path(folder, "model.safetensors").exists()
-    if adapted_layers(model) and whole and not trainer.args.push_to_hub:
-        write_adapter(model, Path(folder), base=None)
+def _state_folder(model: Any, checkpoint: str) -> str:
+    """Where a checkpoint has the model's own state. `Trainer` would only log what it lacks."""
+    folder = Path(checkpoint, _RESUME) if Path(checkpoint, _RESUME).is_dir() else Path(checkpoint)
+    if not any(folder.glob("model*.safetensors")):
+        return checkpoint
+    missing, stock = _missing(model, folder), stock_parameters(model).keys()
+    adapters = dict(model.named_parameters()).keys() - stock
+    if missing & stock or (adapters and adapters <= missing):
+        raise InputError(
+            f"{checkpoint} lacks {min(missing)}, so this model cannot go on from it. Rotate with "
+            "the settings that it was saved with, or give the folder to qr.load_rotary() to start "
+            "anew from its weights."
+        )
+    return str(folder)
+
+
+def _missing(model: Any, folder: Path) -> set[str]:
+    """The Parameters that the folder has under none of their names."""
+    keys = {*WeightFiles(folder).shapes, *(getattr(model, "_keys_to_ignore_on_save", None) or ())}
+    found = {p for name, p in model.named_parameters(remove_duplicate=False) if name in keys}
+    return {name for name, parameter in model.named_parameters() if parameter not in found}
+
+
+def _keep_to_resume(checkpoint: Path) -> None:
+    """Its weights are about to be replaced, and its optimizer's state goes with the old ones."""
+    partial = checkpoint / f".{_RESUME}"
+    partial.mkdir(exist_ok=True)
+    for file in checkpoint.glob("model*.safetensors*"):
+        shutil.copy(file, partial)
+    partial.rename(checkpoint / _RESUME)
 
 
 def _widen_embedding_state(model: Any, optimizer: Any) -> None:

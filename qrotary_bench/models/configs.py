@@ -99,13 +99,13 @@ def _built(file: Path, fields: dict[str, Any], trust_remote_code: bool) -> Any:
     if trust_remote_code and "AutoConfig" in fields.get("auto_map", ()):
         return AutoConfig.from_pretrained(file, trust_remote_code=True)
     if __version__.startswith("4."):
-        fields = _for_transformers_4(fields)
+        fields = for_transformers_4(fields)
     with tempfile.TemporaryDirectory() as folder:  # The user's file may be in any encoding.
         Path(folder, "config.json").write_text(json.dumps(fields))
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def _for_transformers_4(fields: dict[str, Any]) -> dict[str, Any]:
+def for_transformers_4(fields: dict[str, Any]) -> dict[str, Any]:
     """It runs beside MS-AMP, and would pass over these fields of a newer file."""
     rope = dict(fields.get("rope_parameters") or {})
     older = {

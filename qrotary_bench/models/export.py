@@ -16,6 +16,7 @@ from torch import Tensor
 from qrotary_bench.models.files.tensor_tree import save_tensors
 from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.skeleton import build_skeleton, stored_dtype
+from qrotary_bench.models.stored_config import StoredConfig, config_json
 from qrotary_bench.rotary.adapters import stock_parameters
 from qrotary_bench.rotary.layers.module import exact_shape
 
@@ -29,10 +30,11 @@ def write_model(
     dtype: torch.dtype,
     origin: Origin | None = None,
 ) -> None:
-    """Save `model`'s config, and its Parameters as `read` gives them, in `dtype`.
+    """Save `model`'s Parameters as `read` gives them, in `dtype`, and then its config.
 
     With `origin`, the files have that folder's keys, and also its tensors that the model lacks.
     """
+    config = exported_config(model, dtype, origin)
     folder.mkdir(parents=True, exist_ok=True)
     shards, homes, total = _shards(model, read, dtype, origin), {}, 0
     for number, shard in enumerate(shards, 1):
@@ -45,13 +47,24 @@ def write_model(
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": homes}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    config = origin.config(model) if origin else copy.deepcopy(model.config)
-    if origin is None:
-        config.architectures = [type(model).__name__]
-    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
-        if part is not None:
-            part.dtype = dtype
-    config.save_pretrained(folder)
+    (folder / "config.json").write_bytes(config)
+
+
+def exported_config(model: Any, dtype: torch.dtype, origin: Origin | None) -> bytes:
+    """The config.json that `write_model` writes."""
+    if origin:
+        return config_json(origin.config(model), origin.stored_config, dtype, None)
+    return own_config(model, dtype, stored_config_of(model))
+
+
+def own_config(model: Any, dtype: torch.dtype, stored: StoredConfig | None) -> bytes:
+    """For a folder that has the model's own tensors alone."""
+    return config_json(model.config, stored, dtype, type(model).__name__)
+
+
+def stored_config_of(model: Any) -> StoredConfig | None:
+    origin = Origin.of(model)
+    return origin.stored_config if origin else StoredConfig.behind(model)
 
 
 def _shards(

@@ -1,5 +1,6 @@
 """From what the user calls a model to a local folder."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.models.configs import read_config
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_LICENCES = ["*LICEN[CS]E*", "*[Ll]icen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"]
 _OFFLINE = "To try the command without a download, use --model tiny."
 
 
@@ -32,6 +34,8 @@ def model_folder(
     folder = _download(name, [*patterns, "model*.safetensors", "adapter_model.*"], pinned)
     if not any(folder.glob("model*.safetensors")):
         folder = _download(name, [*patterns, "pytorch_model*.bin"], pinned)
+    with contextlib.suppress(InputError):  # For the export. Offline, the cache may lack them.
+        _download(name, _LICENCES, pinned)
     return folder
 
 

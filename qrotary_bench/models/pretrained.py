@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +17,22 @@ from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.devices import local_device, require_kernels
 from qrotary_bench.machine.processes.joining import join
 from qrotary_bench.machine.processes.ranks import Ranks
-from qrotary_bench.models.export import write_model
+from qrotary_bench.models.export import exported_config, own_config, stored_config_of, write_model
 from qrotary_bench.models.files.weight_files import SourceChangedError
 from qrotary_bench.models.hub import model_folder
 from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
+from qrotary_bench.models.stored_config import INCIDENTAL, fields_of, generation_json
 from qrotary_bench.models.text_path import unreached_by_text
 from qrotary_bench.rotary.driver import RotationDriver
 from qrotary_bench.rotary.equal_start import check_equal_start
 from qrotary_bench.rotary.layers.module import exact_values
 from qrotary_bench.rotary.plan.parameters import selected
 from qrotary_bench.rotary.rotation import Rotation
+from qrotary_bench.rotary.saving import ADAPTER_FILES, guard_saving
 from qrotary_bench.rotary.settings import RotationSettings
 from qrotary_bench.rotary.sharding.model import rotary_model
 from qrotary_bench.rotary.sharding.serving import at_first_rank
-
-# Fields of a config that say how it was saved or run, and not what the model is.
-_INCIDENTAL = ["dtype", "torch_dtype", "architectures", "use_cache", "transformers_version"]
-_INCIDENTAL += ["_name_or_path", "_from_model_config"]
 
 
 def load_rotary(
@@ -76,7 +74,7 @@ def load_rotary(
         named = selected(model, option, getattr(settings, option))
         for parameter in named & unreached_by_text(model):
             parameter.requires_grad_(True)
-    Origin(weights, trust_remote_code, with_tokenizer=True).attach(model)
+    Origin(weights, model).attach(model)
     ranks = join(model.device) if shard else Ranks(model.device, alone=True)
     if shard and ranks.count == 1:
         warnings.warn("shard=True does nothing in one process. Use torchrun.", stacklevel=2)
@@ -84,6 +82,7 @@ def load_rotary(
     driver = RotationDriver(rotary, calibration, weights)
     if rotary.shard:
         check_equal_start(rotary, ranks)
+    guard_saving(rotary, functools.partial(saving_as_original, scratch=settings.master_dir))
     return model.train(), Rotation(driver)
 
 
@@ -98,9 +97,34 @@ def save_rotary(
     at_first_rank(model, functools.partial(_save, model, Path(folder), dtype))
 
 
+@contextlib.contextmanager
+def saving_as_original(
+    model: Any, folder: Path, scratch: str | os.PathLike[str] | None = None
+) -> Iterator[None]:
+    """Around transformers' own `save_pretrained`, whose configs give way to the original's.
+
+    The tokenizer is left to the caller, whose own may differ: the files of two must not mix.
+    """
+    origin, stored = Origin.of(model), stored_config_of(model)
+    if origin and origin.weights.home == folder.resolve():
+        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+            raise InputError(f"The other ranks read weights from {folder}. Save to another folder.")
+        origin.weights.leave_home(scratch)
+    yield
+    if (folder / "config.json").exists():
+        (folder / "config.json").write_bytes(own_config(model, model.dtype, stored))
+    if origin and (file := folder / "generation_config.json").exists():
+        file.write_bytes(generation_json(model.generation_config, origin.stored_generation))
+    if origin:
+        origin.carry_files(folder, with_tokenizer=False)
+
+
 def _save(model: Any, folder: Path, dtype: torch.dtype) -> None:
     origin = Origin.of(model)
-    _check_free(folder, [model.config, *([origin.config(model)] if origin else [])])
+    configs = [model.config, *([origin.config(model)] if origin else [])]
+    _check_free(
+        folder, [*map(fields_of, configs), json.loads(exported_config(model, dtype, origin))]
+    )
     export_model(model, folder, dtype, origin if origin and _still_serves(origin) else None)
     if origin:
         origin.carry_files(folder)
@@ -115,9 +139,13 @@ def export_model(model: Any, folder: Path, dtype: torch.dtype, origin: Origin | 
             shard.unlink()
         raise
     file, settings = folder / "generation_config.json", getattr(model, "generation_config", None)
-    if settings is not None and not file.exists():
-        settings.to_json_file(file)
-    elif settings is not None and not _says_the_same(file, settings):
+    if settings is None:
+        return
+    origin = origin or Origin.of(model)
+    content = generation_json(settings, origin.stored_generation if origin else None)
+    if not file.exists():
+        file.write_bytes(content)
+    elif not _says_the_same(file, [fields_of(settings), json.loads(content)]):
         warnings.warn(f"{file} is kept, though the model's own settings differ.", stacklevel=5)
 
 
@@ -132,22 +160,29 @@ def _still_serves(origin: Origin) -> bool:
     return True
 
 
-def _check_free(folder: Path, configs: list[Any]) -> None:
+def _check_free(folder: Path, configs: list[dict[str, Any]]) -> None:
     """The caller may have saved one of `configs` there first."""
     if any(folder.glob("model*.safetensors*")) or any(folder.glob("pytorch_model*.bin")):
         raise InputError(f"{folder} holds a model already. Save to another folder.")
+    if any((folder / name).exists() for name in ADAPTER_FILES):
+        raise InputError(
+            f"{folder} holds an adapter, which loaders would add to this model. Save to another "
+            "folder."
+        )
     file = folder / "config.json"
-    if file.exists() and not any(_says_the_same(file, config) for config in configs):
+    if file.exists() and not _says_the_same(file, configs):
         raise InputError(f"{folder} holds a config.json of something else. Save to another folder.")
 
 
-def _says_the_same(file: Path, config: Any) -> bool:
+def _says_the_same(file: Path, configs: list[dict[str, Any]]) -> bool:
+    free = (*INCIDENTAL, "_from_model_config")
+
     def within(stored: Any, own: Any) -> bool:
         if not isinstance(stored, dict) or not isinstance(own, dict):
             return stored == own
-        return all(within(v, own.get(k)) for k, v in stored.items() if k not in _INCIDENTAL)
+        return all(within(v, own.get(k)) for k, v in stored.items() if k not in free)
 
     with contextlib.suppress(OSError, ValueError, RecursionError):
         stored = json.loads(file.read_bytes())
-        return bool(stored) and within(stored, json.loads(config.to_json_string(False)))
+        return bool(stored) and any(within(stored, fields) for fields in configs)
     return False

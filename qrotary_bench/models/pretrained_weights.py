@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from qrotary_bench.errors import InputError, one_line
+from qrotary_bench.machine.disk import OwnFolder, scratch_root
 from qrotary_bench.models.configs import read_config
 from qrotary_bench.models.files.stored_adapter import StoredAdapter
 from qrotary_bench.models.files.unmerged_adapters import UnmergedAdapters
@@ -35,6 +37,8 @@ class PretrainedWeights:
         self.folder, self.dtype, self.trust_remote_code = folder, dtype, trust_remote_code
         self.config = read_config(folder, trust_remote_code)
         self.files = WeightFiles(folder)
+        self.home: Path | None = folder.resolve()  # Until `leave_home`.
+        self._kept: list[OwnFolder] = []
         self._model = build_skeleton(self.config, "cpu", dtype, trust_remote_code)
         self._shapes = {name: values.shape for name, values in self._model.state_dict().items()}
         self._keys: dict[str, list[tuple[str, Any, str | None]]] = collections.defaultdict(list)
@@ -47,7 +51,8 @@ class PretrainedWeights:
         self._unmerged = UnmergedAdapters(self.files, self._model)
         self.unused_keys = [key for key in self.unused_keys if key not in self._unmerged.keys]
         self.has_adapter = bool(self._adapter.files or self._unmerged.keys)
-        if not self._match_ties():
+        self.untied = not self._match_ties()
+        if self.untied:
             self.config.tie_word_embeddings = False
             self.config.get_text_config().tie_word_embeddings = False
             self._model = build_skeleton(self.config, "cpu", dtype, trust_remote_code)
@@ -59,6 +64,21 @@ class PretrainedWeights:
     def paths(self) -> list[Path]:
         """Of every file that the values come from."""
         return self.files.paths + (self._adapter.files.paths if self._adapter.files else [])
+
+    def leave_home(self, scratch: str | os.PathLike[str] | None) -> None:
+        """Go on reading the same values, whatever is then written to the folder."""
+        parent = Path(scratch or scratch_root())
+        try:
+            kept = OwnFolder(parent, "qrotary-source-")
+            self._kept.append(kept)  # Some files may be there even if this fails.
+            for files in filter(None, (self.files, self._adapter.files)):
+                files.keep_in(kept.path)
+        except OSError as error:
+            raise InputError(
+                f"The model reads weights from {self.folder}, and cannot keep a copy of them in "
+                f"{parent}: {error.strerror}. Save to another folder."
+            ) from error
+        self.home = None
 
     def skeleton(self, device: torch.device | str) -> Any:
         """A model with this checkpoint's buffers, and Parameters still to be filled."""

@@ -29,6 +29,15 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
         ) from error
 
 
+def tokenizer_state(tokenizer: Any) -> list[Any]:
+    """Equal for two tokenizers whose files would say the same."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = json.loads(backend.to_str()) if backend else {"vocabulary": tokenizer.get_vocab()}
+    rules.update(padding=None, truncation=None)  # Those of its last call.
+    names = "chat_template special_tokens_map padding_side truncation_side model_max_length"
+    return [rules, *(getattr(tokenizer, name) for name in names.split())]
+
+
 def byte_tokenizer() -> Any:
     """256 bytes and an end token."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -39,3 +48,11 @@ def byte_tokenizer() -> Any:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>")
+
+
+def save_byte_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Under the name of its class that transformers 4 knows too."""
+    tokenizer.save_pretrained(folder)
+    file = folder / "tokenizer_config.json"
+    fields = {**json.loads(file.read_bytes()), "tokenizer_class": "PreTrainedTokenizerFast"}
+    file.write_text(json.dumps(fields, indent=2))

@@ -11,6 +11,7 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.rotary.driver import RotationDriver
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.plan.parameters import DenseTensor
+from qrotary_bench.rotary.saving import guard_saving
 from qrotary_bench.rotary.settings import Globs, RotationSettings
 
 
@@ -136,4 +137,6 @@ def rotate(
     options = {name: value for name, value in locals().items() if hasattr(RotationSettings, name)}
     settings = RotationSettings(**options)
     rotary = RotaryModel(model, as_backend_map(backend), settings)
-    return Rotation(RotationDriver(rotary, calibration))
+    driver = RotationDriver(rotary, calibration)
+    guard_saving(rotary)
+    return Rotation(driver)

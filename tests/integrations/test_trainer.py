@@ -6,7 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import Net, changed, hf_model, loss_of, snapshot, train, uncalibrated
-from transformers import AutoConfig, AutoModelForCausalLM, TrainerCallback, TrainingArguments
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 from user_loops import make_trainer
 
 import qrotary_bench as qr
@@ -64,13 +70,57 @@ def test_adapters_resume_exactly_and_are_in_whatever_is_saved(blocks):
     _, resumed = trained("resumed", "whole/checkpoint-4", **details, **{CHECKPOINTING: True})
     assert not changed(snapshot(whole), resumed)
     whole.save_pretrained("merged")
-    shutil.copytree("whole/checkpoint-12", "bare", ignore=shutil.ignore_patterns("adapter_*"))
-    for folder, again in (("whole/checkpoint-12", "again"), ("bare", "bare-again")):
-        qr.save_rotary(qr.load_rotary(folder, "dense", device="cpu")[0], again)
-    pytest.importorskip("peft")
-    for folder in ("merged", "again", "bare-again", "whole/checkpoint-12"):
+    assert not list(Path("whole").rglob("adapter_*"))
+    with pytest.raises(ValueError, match="model_type"):
+        AutoModelForCausalLM.from_pretrained("whole/checkpoint-12/resume")
+    qr.save_rotary(qr.load_rotary("whole/checkpoint-12", "dense", device="cpu")[0], "again")
+    for folder in ("merged", "again", "whole/checkpoint-12"):
         loaded = AutoModelForCausalLM.from_pretrained(folder)
         assert loss_of(loaded).item() == pytest.approx(loss_of(whole.eval()).item(), rel=1e-6)
+
+
+def test_the_best_checkpoint_comes_back_and_the_source_may_be_deleted_or_overwritten():
+    hf_model().save_pretrained("out/checkpoint-0")
+    model, rotation = qr.load_rotary("out/checkpoint-0", "fp16", interval=1, adapter_rank=2)
+    options = {"save_steps": 1, "eval_steps": 1, "eval_strategy": "steps", "save_total_limit": 1}
+    options.update(load_best_model_at_end=True, greater_is_better=True)  # So the first is best.
+    arguments = TrainingArguments("out", max_steps=3, learning_rate=1e-2, use_cpu=True, **options)
+    rows, seen = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 2, []
+    trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+
+    class Saved(TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            seen.append(snapshot(model))
+
+    trainer.add_callback(Saved())
+    qr.attach_trainer(trainer, rotation)
+    trainer.train()
+    assert [path.name for path in Path("out").iterdir()] == ["checkpoint-1"]
+    assert changed(seen[-1], model) and not changed(seen[0], model)
+
+
+def test_saving_into_a_checkpoint_of_release_bbff008_applies_the_adapters_once():
+    shutil.copytree(Path(__file__).with_name("format-1-bbff008") / "checkpoint-4", "old")
+    first, runs = qr.load_rotary("old", "dense", device="cpu")[0].eval(), []
+    before = loss_of(first).item()
+    for _ in range(2):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained("old"))
+        trainer, rotation = make_trainer("out", "dense", model, {"adapter_rank": 2}, max_steps=6)
+        qr.attach_trainer(trainer, rotation)
+        trainer.train(resume_from_checkpoint="old")
+        runs.append(snapshot(model))
+        if len(runs) == 1:
+            pytest.importorskip("peft")
+            applied = loss_of(AutoModelForCausalLM.from_pretrained("old")).item()
+            assert applied == pytest.approx(before, rel=1e-6)
+            with pytest.warns(UserWarning, match="adapter_"):
+                trainer.save_model("old")
+    assert not changed(runs[0], model)
+    loaded = AutoModelForCausalLM.from_pretrained("old")
+    assert loss_of(loaded).item() == pytest.approx(loss_of(model.eval()).item(), rel=1e-6)
+    shutil.rmtree("old/resume")
+    with pytest.raises(qr.InputError, match=r"lacks .*adapter"):
+        trainer.train(resume_from_checkpoint="old")
 
 
 def test_a_checkpoint_of_release_bbff008_opens_whole_and_resumes():
@@ -97,20 +147,10 @@ def test_a_checkpoint_of_release_bbff008_opens_whole_and_resumes():
     assert {name for name in weights if ".adapter." in name} < changed(weights, model)
 
 
-def test_adapters_alone_need_the_trainer_attached_and_are_pushed_once(monkeypatch):
-    trainer, rotation = make_trainer(
-        "out", options={"adapter_rank": 2, "active_blocks": 0}, max_steps=1
-    )
+def test_adapters_alone_need_the_trainer_attached():
+    trainer, _ = make_trainer("out", options={"adapter_rank": 2, "active_blocks": 0}, max_steps=1)
     with pytest.raises(qr.InputError, match="cannot load again"):
         trainer.train()
-    trainer, rotation = make_trainer(
-        "out", options={"adapter_rank": 2, "active_blocks": 0}, max_steps=1
-    )
-    qr.attach_trainer(trainer, rotation)
-    trainer.args.push_to_hub = True
-    monkeypatch.setattr(trainer, "_push_from_checkpoint", lambda folder: None)
-    trainer.train()
-    assert Path("out/checkpoint-1").exists() and not list(Path("out").rglob("adapter_*"))
 
 
 def test_with_every_block_active_it_is_the_stock_trainer():

@@ -199,7 +199,7 @@ def test_a_config_is_read_as_stock_reads_it(tmp_path):
 
 def test_transformers_4_is_given_the_rope_of_a_newer_file():
     rope = {"rope_type": "linear", "factor": 2.0}
-    fields = configs._for_transformers_4({"rope_parameters": {**rope, "rope_theta": 5.0}})
+    fields = configs.for_transformers_4({"rope_parameters": {**rope, "rope_theta": 5.0}})
     assert (fields["rope_theta"], fields["rope_scaling"]) == (5.0, rope)
 
 

@@ -1,8 +1,9 @@
-"""The tensors in a checkpoint's files, read one at a time. Nothing here writes or runs code."""
+"""The tensors in a checkpoint's files, read one at a time. Nothing here runs their code."""
 
 import contextlib
 import json
 import os
+import shutil
 import zlib
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,21 @@ class WeightFiles:
 
     def close(self) -> None:
         self._open = None
+
+    def keep_in(self, folder: Path) -> None:
+        """Read from links or copies there from now on, so that the files may be replaced or go.
+
+        A link is enough, as safetensors replaces a file and does not write into it.
+        """
+        for path in [path for path in self.paths if path.parent != folder and path.exists()]:
+            kept = folder / path.name
+            try:
+                kept.hardlink_to(path.resolve())
+            except OSError:
+                shutil.copy2(path, kept)
+            self._stamps[kept] = self._stamps[path]
+            self._homes = {key: kept if at == path else at for key, at in self._homes.items()}
+            self.paths = [kept if at == path else at for at in self.paths]
 
     def _mapped(self, key: str) -> Tensor:
         handle = self._handle(self._homes[key])
