@@ -35,7 +35,7 @@ def model_folder(
     if not any(folder.glob("model*.safetensors")):
         folder = _download(name, [*patterns, "pytorch_model*.bin"], pinned)
     with contextlib.suppress(InputError):  # For the export. Offline, the cache may lack them.
-        _download(name, _LICENCES, pinned)
+        _download(name, [*patterns, *_LICENCES], pinned)
     return folder
 
 
