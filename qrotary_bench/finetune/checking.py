@@ -81,7 +81,9 @@ class Checking:
     def _outputs(self, plan: CheckPlan, model: Path) -> list[Outputs]:
         settings, placement, found = self._settings, self._inputs.placement, []
         exported = task_spec(model, self._scratch, settings.seq_len, settings.trust_remote_code)
-        for name, spec in (("original", self._inputs.task), ("exported", exported)):
+        original = self._inputs.task
+        original = original._replace(arguments={**original.arguments, "renewed": []})
+        for name, spec in (("original", original), ("exported", exported)):
             progress = functools.partial(
                 self._listener.progress, 1, 1, f"checking the {name} model"
             )

@@ -14,7 +14,7 @@ from qrotary_bench.backends.maps.spec import MapSpec, is_map
 from qrotary_bench.finetune.settings import DEFAULT_SAMPLES, TrainSettings
 from qrotary_bench.options import flags
 from qrotary_bench.reports import checks
-from qrotary_bench.reports.records import ran_uncompiled_on_gpu
+from qrotary_bench.reports.records import repeating_options
 from qrotary_bench.reports.sharing import shareable
 from qrotary_bench.units import as_markdown, printable
 
@@ -92,9 +92,9 @@ def _map_section(backend: str | None) -> list[str]:
 
 def _command(record: Mapping[str, Any]) -> str:
     """Every recorded option that is not at its default, so a new option needs no line here."""
-    values = {**record["settings"], **checks.check_options(record)}
+    values = {**repeating_options(record), **checks.check_options(record)}
     values.update(revision=record["model"].get("commit"), export_dtype=record.get("export_dtype"))
-    values.update(shard=record.get("shard"), no_compile=ran_uncompiled_on_gpu(record))
+    values.update(shard=record.get("shard"))
     count = record.get("checks", {}).get("samples", {}).get("asked")
     values["samples"] = None if count == DEFAULT_SAMPLES else count
     if record.get("epochs"):  # They read all the data, and the same number of steps may not.

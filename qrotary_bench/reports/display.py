@@ -9,7 +9,7 @@ import pandas as pd
 
 from qrotary_bench.options import flags
 from qrotary_bench.reports.checks import asked_checks, check_options
-from qrotary_bench.reports.records import TOLERANCE, Record, ran_uncompiled_on_gpu, says_emulated
+from qrotary_bench.reports.records import TOLERANCE, Record, repeating_options, says_emulated
 from qrotary_bench.reports.tasks.figures import metric_titles
 from qrotary_bench.units import printable, size
 
@@ -17,7 +17,7 @@ from qrotary_bench.units import printable, size
 _DEFAULTS = [
     *[("loss_on", "answers"), ("engine", "auto"), ("grad_accum", 1), ("optimizer", "adamw")],
     *[("order", "shuffled"), ("churn", 1.0), ("master", "auto"), ("embeddings", "dense")],
-    *[("active_precision", "full"), ("seq_len", 128), ("batch_size", 2), ("eval_sequences", 12)],
+    *[("active_precision", "full"), ("batch_size", 2), ("eval_sequences", 12)],
 ]
 _IF_ASKED = {
     "Match before": ("initial_exact_match", ".0%", ".0%"),
@@ -72,12 +72,12 @@ def command(
         ]
         for name, kind in (("backends", False), ("baselines", True))
     }
-    values = {**records[0]["settings"], **lists, "no_reference": "dense" not in lists["backends"]}
+    values = {**repeating_options(records[0]), **lists}
+    values["no_reference"] = "dense" not in lists["backends"]
     values["seeds"] = list(dict.fromkeys(record["seed"] for record in records))
     values["backends"] = values["backends"] or ""
     values["revision"] = records[0]["model"].get("commit")
     values.update(check_options(records[0]), forgetting="forgetting" in asked_checks(records[:1]))
-    values["no_compile"] = ran_uncompiled_on_gpu(records[0])
     values["tolerance"] = None if tolerance == TOLERANCE else tolerance
     values = {k: v for k, v in {**values, **(changes or {})}.items() if (k, v) not in _DEFAULTS}
     task = str(values.get("task"))

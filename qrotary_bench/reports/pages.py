@@ -70,9 +70,8 @@ def _setting(records: Sequence[Record]) -> dict[str, str]:
         batch = f"{count} batch{'es' * (count > 1)}"
     else:
         name, weights = settings["model"], "pretrained " if model["pretrained"] else "random "
-        batch = (
-            f"{settings['batch_size'] * settings['grad_accum']} x {settings['seq_len']:,} tokens"
-        )
+        rows, most = settings["batch_size"] * settings["grad_accum"], "up to " * ("longest" in data)
+        batch = f"{rows} x {most}{settings['seq_len']:,} tokens"
     outside = {"Always trained": model.get("heads"), "Trained only by full": model.get("fixed")}
     own_options = any(part in r["spec"] for r in records for part in (":adapter", ":active"))
     return {

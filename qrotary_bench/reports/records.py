@@ -106,9 +106,15 @@ def padded(record: Record) -> bool:
     return (share or 0) > 0.02
 
 
-def ran_uncompiled_on_gpu(record: Mapping[str, Any]) -> bool:
-    """If so, a command that is to repeat the run needs `--no-compile`."""
-    return bool(record.get("hardware", {}).get("gpu")) and not record["settings"].get("compile")
+def repeating_options(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that make a run again, under today's defaults."""
+    settings = _settings(record)
+    if "longest" in record["data"]:  # Its rows were whole. A length would cut any longer ones.
+        settings["seq_len"] = None
+    for name in ("warmup_steps", "schedule"):
+        settings[name] = None if settings[name] == _LATER_SETTINGS[name] else settings[name]
+    on_gpu = bool(record.get("hardware", {}).get("gpu"))
+    return {**settings, "no_compile": on_gpu and not settings["compile"]}
 
 
 def masters_place(record: Record) -> str | None:
@@ -133,9 +139,7 @@ def differences(a: Mapping[str, Any], b: Mapping[str, Any], strict: bool = False
 def setting_differences(a: Mapping[str, Any], b: Mapping[str, Any], strict: bool) -> list[str]:
     found = []
     free = _FREE - {"engine", "device", "seeds"} if strict else _FREE
-    ours, theirs = ({**_LATER_SETTINGS, **run["settings"]} for run in (a, b))
-    for settings in (ours, theirs):
-        settings["adapter_rank"] = settings["adapter_rank"] or 0
+    ours, theirs = _settings(a), _settings(b)
     for key in [key for key in ours if key in theirs and key not in free]:
         if ours[key] != theirs[key]:
             found.append(f"{key} ({ours[key]} and {theirs[key]})")
@@ -149,6 +153,11 @@ def with_adapter_rate(record: Record) -> Record:
     if "adapter_lr" in record or settings.get("adapter_lr") or not (beside and settings.get("lr")):
         return record
     return {**record, "settings": {**settings, "adapter_lr": _EARLY_ADAPTER_LR}}
+
+
+def _settings(record: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {**_LATER_SETTINGS, **record["settings"]}
+    return {**settings, "adapter_rank": settings["adapter_rank"] or 0}
 
 
 def _read(path: Path) -> Record:

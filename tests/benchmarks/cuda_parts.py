@@ -13,8 +13,10 @@ ROOT = Path(__file__).resolve().parents[2]
 PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 RUN = "--model tests/benchmarks/llama_1b.json --device cuda --batch-size 8 --seq-len 1024"
 RUN += " --checkpointing --active-blocks 2 --interval 4 --eval-sequences 8 --timing-runs 1"
+RUN += " --adapter-rank 0"  # Unless a part names another, after this.
 TOY_RUN = "--model tests/benchmarks/llama_toy.json --device cpu --seq-len 16 --checkpointing"
 TOY_RUN += " --steps 2 --eval-sequences 2 --timing-runs 1 --engine triton --no-reference"
+TOY_RUN += " --adapter-rank 0"
 # The rows of each comparison, and those of the toy.
 ROWS = {
     "comparison": (

@@ -42,7 +42,7 @@ def rows(baselines):
     asked = {"backends": [], "baselines": True} if baselines else {"backends": BACKENDS}
     for model, (size, length), checkpointing in itertools.product(MODELS, SHAPES, (False, True)):
         case = {"model": model, "batch_size": size, "seq_len": length}
-        case["checkpointing"] = checkpointing
+        case.update(checkpointing=checkpointing, adapter_rank=0)
         for row in qr.estimate(**asked, **case).itertuples():
             real, guess = measured(row.backend, baselines, **case), row.peak_device_bytes
             figures = {"measured MiB": real / 2**20, "estimated MiB": guess / 2**20}

@@ -30,7 +30,8 @@ def outcome(backend, seed, lr, options):
 
 
 def main(count=48, *pairs):
-    options = {"model": "tiny", "lr": RATES, **dict(pair.split("=", 1) for pair in pairs)}
+    options = {"model": "tiny", "lr": RATES, "adapter_rank": 0, "clip": 0}
+    options.update(pair.split("=", 1) for pair in pairs)
     cases = itertools.cycle(itertools.product(FORMATS, options.pop("lr").split(",")))
     seen = collections.defaultdict(collections.Counter)
     for seed, (backend, lr) in zip(range(int(count)), cases, strict=False):

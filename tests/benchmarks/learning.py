@@ -4,7 +4,8 @@
 
 Each argument is one run of SmolLM2-135M, which prints how far the validation loss fell. `ramp`
 raises the rate over a visit's first steps, `keep` gives a block its Adam moments back, `method`
-names a baseline, and the rest are options of `compare`, with no adapters unless they are named.
+names a baseline, and the rest are options of `compare`, with no adapters or clipping unless
+they are named.
 """
 
 import ast
@@ -26,6 +27,7 @@ from qrotary_bench.training.settings import RunSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULTS = {"model": MODEL, "device": "cpu", "steps": 40, "active_blocks": 3, "interval": 4}
+DEFAULTS |= {"seq_len": 128, "clip": 0}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

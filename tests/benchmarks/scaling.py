@@ -30,6 +30,7 @@ def measure(folder, blocks=4, steps=40, words=100_000):
     (folder / "data.txt").write_text(" ".join(map(str, numbers)))
     options = {"model": folder / "config.json", "data": folder / "data.txt", "steps": steps}
     options.update(backends=["bnb-blockwise"], no_reference=True, active_blocks=1, interval=1)
+    options.update(adapter_rank=0, clip=0)
     began = time.perf_counter()
     report = qr.compare(**options, timing_runs=1, out=folder / "out")
     middle = time.perf_counter()

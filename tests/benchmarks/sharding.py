@@ -32,7 +32,7 @@ def rows(model):
     )
     for name, case in CASES.items():
         alike = (lora if "adapter_rank" in case else rotating)[0]
-        options = {**case, **shape, "model": model}
+        options = {"adapter_rank": 0, **case, **shape, "model": model}
         each = pd.DataFrame(measured(RANKS, _whole_pass, options))
         backend = options.pop("backend")
         (guess,) = qr.estimate(**options, backends=backend, ranks=RANKS, device="cpu").itertuples()

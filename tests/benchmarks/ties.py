@@ -58,7 +58,7 @@ def trial(out, options):
 
 
 def main(trials=10, *pairs):
-    options = {"model": "tiny", **dict(pair.split("=", 1) for pair in pairs)}
+    options = {"model": "tiny", "adapter_rank": 0, **dict(pair.split("=", 1) for pair in pairs)}
     with tempfile.TemporaryDirectory() as folder:
         install(Path(folder))
         results = [trial(Path(folder) / str(number), options) for number in range(int(trials))]
