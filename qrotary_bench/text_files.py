@@ -3,29 +3,25 @@
 import codecs
 import contextlib
 import dataclasses
+import functools
 import io
-import math
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from charset_normalizer import from_bytes
 from xopen import xopen
 
+from qrotary_bench import charsets
 from qrotary_bench.errors import InputError, one_line
 
 MAX_ROW_CHARACTERS = 64 * 2**20
+MAX_BLANK = 2**24
+# What a file may unpack to without being of use: this, and so many times its size.
+MAX_UNPACKED, MAX_RATIO = 2**27, 100
 _BLOCK = 2**18
-# Those that the manual names. Given every code page, the library mistakes short Western files.
-_GUESSED = ["utf_8", "utf_16", "utf_32", "cp1252"]
-# The library's score of garbled text, at which it refuses. Its default of 0.2 lets Hebrew pass.
-_MOST_MESS = 0.1
-# A sample of UTF-16 must not end inside a surrogate pair.
-_HALF_A_PAIR = re.compile(rb"(?s)(.[\xd8-\xdb]|[\xd8-\xdb].)+\Z")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,27 +32,50 @@ class TextFile:
     encoding: str | None = None
     on_guess: Callable[[str], None] = lambda encoding: None
     copy: Path | None = None  # Read in place of `path`, which messages name.
+    # False for a run that began under earlier rules, and must get its own tokens again. Those had
+    # no code page but Windows-1252, no limit on a whole file, and fewer refusals.
+    strict: bool = True
 
     @property
     def stored(self) -> Path:
         return self.copy or self.path
 
+    @property
+    def size(self) -> int:
+        return self.stored.stat().st_size
+
     def pieces(self) -> Iterator[str]:
         """The text with `\\n` line ends and no byte-order marks."""
+        blank = others = 0
+        held: list[str] = []  # Endless white space is refused before anything works on it.
+        for text, size in self._decoded():
+            held.append(text)
+            has_more = bool(text) and not text.isspace()
+            found = len(text) - sum(map(text.count, " \n\t")) if has_more else 0
+            blank, others = blank + max(len(text), size // 4) - found, others + found
+            if blank > MAX_BLANK + MAX_RATIO * others and self.strict:
+                raise InputError(
+                    f"{self.path} is over the limit of {MAX_BLANK:,} characters of white space, "
+                    "with next to no text among them. Check the file, or remove its blank lines."
+                )
+            if has_more:
+                yield from filter(None, held)
+                held = []
+        yield from filter(None, held)
+
+    def _decoded(self) -> Iterator[tuple[str, int]]:
+        """Each block's text, with its size in bytes."""
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         decoder, undecided, line = _decoder(self.encoding or "utf-8"), self.encoding is None, 1
         for number, block in enumerate(_blocks(self)):
             final, held = not block, decoder.getstate()[0]
-            if undecided and (guess := _other_than_utf8(held + block, number == 0, final)):
+            if undecided and (guess := self._guess(held + block, number == 0, final, line)):
                 decoder, block, undecided = _decoder(guess), held + block, False
                 self.on_guess(guess)
             try:
                 text = decoder.decode(block, final)
             except UnicodeDecodeError as error:
-                line += error.object[: error.start].count(b"\n")
-                cause = f"the byte 0x{error.object[error.start]:02x} is not valid {error.encoding}."
-                remedy = "Save the file as UTF-8, or name its encoding with --encoding."
-                raise problem(self.path, line, f"{cause} {remedy}") from error
+                raise self._undecodable(error, line) from error
             except UnicodeError as error:
                 remedy = "Leave --encoding out, or add the byte order, as in utf-16-le."
                 raise problem(self.path, line, f"{one_line(error)}. {remedy}") from error
@@ -69,8 +88,32 @@ class TextFile:
                     self.path, line, "this is binary data. Give text, JSON, CSV or Parquet."
                 )
             line += text.count("\n")
-            if text:
-                yield text
+            yield text, len(block)
+
+    def _guess(self, block: bytes, first: bool, final: bool, line: int) -> str | None:
+        """The file's encoding, if this block shows that it is not UTF-8."""
+        if first and (b"\0" in block or block[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return charsets.wide_encoding(block)
+        try:
+            codecs.getincrementaldecoder("utf-8")().decode(block, final)
+        except UnicodeDecodeError as error:
+            try:
+                return self._code_page if self.strict else charsets.WESTERN
+            except charsets.Unclear as unclear:
+                raise self._undecodable(error, line, f", and {unclear}") from None
+        # Japanese mail is in 7 bits, and switches to kanji by this escape.
+        return "iso2022-jp" if self.strict and b"\x1b$B" in block and block.isascii() else None
+
+    @functools.cached_property
+    def _code_page(self) -> str:
+        """It takes the whole file to tell: the first accents may be in any number of them."""
+        return charsets.code_page(charsets.between_words(unpacked(self), MAX_ROW_CHARACTERS))
+
+    def _undecodable(self, error: UnicodeDecodeError, line: int, more: str = "") -> InputError:
+        line += error.object[: error.start].count(b"\n")
+        cause = f"the byte 0x{error.object[error.start]:02x} is not valid {error.encoding}{more}."
+        remedy = "Save the file as UTF-8, or name its encoding with --encoding."
+        return problem(self.path, line, f"{cause} {remedy}")
 
     def lines(self) -> Iterator[str]:
         """Lines with their ends. Only `\\n` ends one: a row may hold Unicode's other separators."""
@@ -106,6 +149,18 @@ def rereadable(file: TextFile) -> Iterator[TextFile]:
 
 def first_bytes(file: TextFile) -> bytes:
     return next(_blocks(file))[:4096]
+
+
+def unpacked(file: TextFile) -> Iterator[bytes]:
+    """All of its bytes, for a reader that cannot stop where the run has enough."""
+    left = MAX_UNPACKED + MAX_RATIO * file.size
+    for block in _blocks(file):
+        if (left := left - len(block)) < 0 and file.strict:
+            raise InputError(
+                f"{file.path} unpacks to over the limit of {MAX_UNPACKED:,} bytes plus "
+                f"{MAX_RATIO} times its size. Check the file, or unpack it first."
+            )
+        yield block
 
 
 def read_text(path: Path) -> str:
@@ -159,29 +214,3 @@ def _decoder(encoding: str) -> codecs.IncrementalDecoder:
         return codecs.getincrementaldecoder(encoding)()
     except LookupError as error:
         raise InputError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from error
-
-
-def _other_than_utf8(block: bytes, first: bool, final: bool) -> str | None:
-    """The library's guess, for a block that is not UTF-8 text."""
-    sample, offered, threshold = block, _GUESSED, math.inf
-    if first and (b"\0" in block or block[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        if len(block) == _BLOCK:
-            sample = block[:-64] + _HALF_A_PAIR.sub(b"", block[-64:])
-        # Nearly any bytes pass for UTF-16 without a mark, in both orders. The zeros say which.
-        halves = {"utf_16_be": block[::2], "utf_16_le": block[1::2]}
-        offered = offered + [name for name, half in halves.items() if half.count(0) > len(half) / 4]
-    else:
-        # The library would also take UTF-8 that has one stray byte for cp1252, and garble it.
-        text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(block, final)
-        stray = len(re.findall("[\udc80-\udcff]", text))
-        if not stray or stray <= 10 * len(re.findall("[^\0-\x7f\udc80-\udcff]", text)):
-            return None
-        # Another script shows as runs of such bytes, which ASCII around them would hide. Without
-        # those the score means little: a lone bullet gets the worst.
-        runs = re.findall(rb"[\x80-\xff]{4,}", block)
-        if 3 * sum(map(len, runs)) >= stray:
-            sample, threshold = b" ".join(runs), _MOST_MESS
-    best = from_bytes(
-        sample, cp_isolation=offered, threshold=threshold, preemptive_behaviour=False
-    ).best()
-    return best.encoding.replace("_", "-") if best and best.encoding != "utf_8" else None

@@ -18,6 +18,8 @@ WESTERN = [
     "id,price\n" + "".join(f"{n},{n} €\n" for n in range(400)),
     "T=5°\nT=6°\n",
     "•\n",
+    "It’s £5, or ½ of that, at 25°C.\n",  # noqa: RUF001
+    "La modalità è cambiata, e la qualità non può che migliorare.\n",
     "täsmäämään\n",
     "No line end after café",
     "CAFÉ… " + "un été à Paris, " * 20,  # Its first two such bytes are valid UTF-8.
@@ -75,20 +77,48 @@ def test_utf_8_is_never_taken_for_anything_else(tmp_path_factory, text):
         assert read(tmp_path_factory.mktemp("text") / "a", each.encode()) == (each, [])
 
 
+FOREIGN = [
+    ("cp1254", "Öğrenciler sınavdan önce kütüphanede çalışıyor, çünkü dışarısı soğuk.\n"),  # noqa: RUF001
+    ("cp1250", "Děti si hrály na dvoře, protože už přestalo pršet a svítilo slunce.\n"),
+    ("cp1250", "Książka leży na stole, a dzieci bawią się piłką w ogrodzie, choć już późno.\n"),
+    ("cp1257", "Vaikai žaidė kieme, nes lietus jau baigėsi ir švietė saulė virš mūsų namų.\n"),
+    ("cp1251", OTHERS[0]),
+    ("koi8-r", OTHERS[0]),
+    ("cp1253", "Τα παιδιά έπαιζαν στην αυλή, γιατί σταμάτησε η βροχή.\n"),  # noqa: RUF001
+    ("cp932", OTHERS[1]),
+    ("iso2022-jp", OTHERS[1]),
+    ("gb18030", "孩子们在院子里玩耍。因为雨已经停了。\n"),
+    ("cp949", "비가 그쳐서 아이들이 마당에서 놀고 있습니다.\n"),
+]
+PLAIN = "What is the answer to this question?,It is "
+
+
+@pytest.mark.parametrize(("encoding", "text"), FOREIGN, ids=lambda value: ascii(value[:10]))
+@pytest.mark.parametrize("start", ["", "Un café\n"], ids=["ascii", "accent"])
+def test_a_code_page_is_told_from_the_whole_file(encoding, text, start, tmp_path):
+    start = start if encoding in ("cp1250", "cp1254") else ""
+    text = start + f"{PLAIN}\n" * 7000 + f"{PLAIN}{text}" * 50
+    assert read(tmp_path / "a", text.encode(encoding)) == (text, [encoding])
+
+
 @pytest.mark.parametrize(
     "content",
     [
-        OTHERS[0].encode("cp1251"),
-        OTHERS[0].encode("koi8-r"),
-        OTHERS[1].encode("shift-jis"),
-        b"A plain line of text.\n" * 999 + OTHERS[0].encode("cp1251") * 3,
-        ('{"system": "You are a helpful assistant.", "user": "Как дела?"}\n' * 9).encode("cp1251"),
+        "Нет\n".encode("cp1251"),
+        f"{PLAIN}はい\n".encode("cp932") * 99,
+        f"{PLAIN}Hayır\n".encode("cp1254") * 99,  # noqa: RUF001
+        f"{PLAIN}był\n".encode("cp1250"),
         b"caf\xe9\n" + WESTERN[0].encode(),
         WESTERN[0].encode() + b"caf\xe9\n",
+        b"caf\xe9\n" + b"plain\n" * 50_000 + WESTERN[0].encode(),
+        b"caf\xe9\n" + OTHERS[0].encode(),
+        "".join(f"été{n} déjà{n}\n" for n in range(64)).encode("cp1252")
+        + OTHERS[0].encode("cp1251") * 9
+        + "Сегодня хорошая погода, дети играют во дворе школы".encode("cp1251"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
-def test_another_script_or_damaged_utf_8_is_refused(content, tmp_path):
+def test_too_little_to_go_by_or_two_encodings_are_refused(content, tmp_path):
     with pytest.raises(qr.InputError, match=r"line \d+: the byte 0x.*--encoding"):
         read(tmp_path / "a", content)
 

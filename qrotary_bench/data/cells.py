@@ -1,16 +1,20 @@
 """The values of a row, as every kind of file may hold them."""
 
 import ast
-import contextlib
 import json
 import re
 from typing import Any, NamedTuple
 
+from qrotary_bench.data.limits import check_json, check_nesting, may_be_crowded
 from qrotary_bench.errors import InputError
 
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # NumPy prints no comma between the objects of an array.
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
+_STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?"""
+_STRING_OR_GAP = re.compile(rf"({_STRING})|(?<=\}})\s+(?=\{{)")
+# Characters outside of strings, and escapes, in a cell as pandas prints it. Python's parser takes
+# up to a kilobyte for each.
+_MAX_SYNTAX = 2**18
 
 
 class DataRow(NamedTuple):
@@ -21,6 +25,8 @@ class DataRow(NamedTuple):
 
 class Number(str):
     """A number as it was typed: 1.50 stays 1.50."""
+
+    __slots__ = ()
 
 
 def plain_name(name: Any) -> str:
@@ -56,15 +62,29 @@ def as_json(where: str, name: str, value: Any) -> Any:
     """A list or an object, with real numbers. A cell holds one as JSON, or as pandas prints it."""
     if not isinstance(value, str):
         return with_numbers(value)
+    if may_be_crowded(value):
+        check_json(where, value.lstrip())
     try:
-        return json.loads(value, strict=False)
+        found = json.loads(value, strict=False)
     except (ValueError, RecursionError) as error:
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            literal = _STRING_OR_GAP.sub(lambda found: found[1] or ", ", value.strip())
-            return json.loads(json.dumps(ast.literal_eval(literal)))
-        raise InputError(
-            f"{where}: {name} is not valid JSON ({error}). Write it as JSON, with double quotes."
-        ) from error
+        try:
+            found = _python_literal(value.strip())
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            remedy = "Write it as JSON, with double quotes."
+            raise InputError(f"{where}: {name} is not valid JSON ({error}). {remedy}") from error
+    check_nesting(where, found)
+    return found
+
+
+def _python_literal(text: str) -> Any:
+    if len(text) > _MAX_SYNTAX:
+        if (
+            text.count("\\") > _MAX_SYNTAX
+            or len(re.sub(_STRING, "'", text, count=_MAX_SYNTAX)) > _MAX_SYNTAX
+        ):
+            raise ValueError
+    literal = _STRING_OR_GAP.sub(lambda found: found[1] or ", ", text)
+    return json.loads(json.dumps(ast.literal_eval(literal)))
 
 
 def with_numbers(value: Any) -> Any:

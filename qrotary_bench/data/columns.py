@@ -33,6 +33,7 @@ _PROMPTS = (
 )
 PREFERRED = ("chosen", "preferred_output")
 _REJECTED = ("rejected", "non_preferred_output")
+_KNOWN = {*_CHATS, *PREFERRED, *_REJECTED, "text", *(name for pair in _PAIRS for name in pair)}
 
 
 class Columns(NamedTuple):
@@ -42,6 +43,12 @@ class Columns(NamedTuple):
 
 def is_row(names: Iterable[Any], options: ReadOptions) -> bool:
     return bool(_candidates({plain_name(name) for name in names}, options))
+
+
+def is_known(name: Any, options: ReadOptions) -> bool:
+    """Whether a column of that name has a say in what is trained on."""
+    asked = _asked(options)
+    return plain_name(name) in (asked.names if asked else _KNOWN)
 
 
 def find_columns(where: str, names: Iterable[Any], options: ReadOptions) -> Columns:

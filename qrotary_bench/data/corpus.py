@@ -59,7 +59,7 @@ class Reader:
         self._digest = hashlib.sha256()
 
     def __iter__(self) -> Iterator[bytes]:
-        for item in examples(self._data, self._options, self.tally, self._held_out):
+        for item in examples(self._data, self._options, self.tally, self._held_out, self._rules):
             for tokens in self._tokenizing.sequences(item):
                 row = self._stored(tokens)
                 self.tokens += len(tokens)

@@ -174,7 +174,7 @@ def test_long_text_is_cut_into_windows_that_lose_nothing(tmp_path):
         ("a.csv", "x,y\n1,2\n", "line 1: cannot tell.*--text-column"),
         ("a.csv", "text,Text\n1,2\n", "two columns are called 'text'"),
         ("a.txt", "é\n".encode() * 3 + b"caf\xe9 ", "line 4: the byte 0xe9.*--encoding"),
-        ("a.txt", "Привет, мир".encode("cp1251"), "line 1.*--encoding"),
+        ("a.txt", "Нет".encode("cp1251"), "line 1.*--encoding"),
         ("a.txt", b"PK\x03\x04\x00\x00 some archive", "binary data"),
         ("a.txt", " \n", "too little data"),
         ("a.txt.gz", gzip.compress(b"text " * 999, mtime=0)[:-9], "Cannot read"),

@@ -15,7 +15,7 @@ import pyarrow
 import pytest
 
 import qrotary_bench as qr
-from qrotary_bench.data.options import ReadOptions
+from qrotary_bench.data.options import ReadOptions, Rules
 from qrotary_bench.data.tally import describe
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.training.tasks.causal_lm import open_reader
@@ -61,10 +61,13 @@ def test_one_rule_parts_a_folder_for_both_flags(training, held, tmp_path):
         assert all(name in summary for name in ("README.md", ".cache", "a.xlsx (a workbook)"))
 
 
-def test_a_folder_of_one_kind_is_read_whole(tmp_path):
+def test_a_folder_of_one_kind_is_read_whole_unless_it_is_held_out(tmp_path):
     fill(tmp_path, "a/a.json", "a/A.json", "a/notice-2021.json", "b/test.json")
     assert len(texts(tmp_path / "a")[0]) == len(texts(tmp_path / "a", held_out=True)[0]) == 3
-    assert "named as held out, and is trained on: test.json" in texts(tmp_path / "b")[1]
+    with pytest.raises(qr.InputError, match=r"test\.json"):
+        texts(tmp_path / "b")
+    assert texts(tmp_path / "b/test.json")[0] == texts(tmp_path / "b", True)[0] == ["b/test.json"]
+    assert len([*open_reader(TINY, 128, ReadOptions(), str(tmp_path / "b"), Rules(2))]) == 1
 
 
 def test_links_are_followed_once(tmp_path):

@@ -28,7 +28,7 @@ _OF_A_MODEL = re.compile(
 _UNNAMED = "not named for training"
 
 
-def chosen_files(folder: Path, tally: Tally, held_out: bool) -> list[Path]:
+def chosen_files(folder: Path, tally: Tally, held_out: bool, strict: bool) -> list[Path]:
     """Those to read. The tally gets all of them, by what they are."""
     try:
         found = dict(sorted(_walk(folder, [folder.resolve()])))
@@ -48,14 +48,14 @@ def chosen_files(folder: Path, tally: Tally, held_out: bool) -> list[Path]:
         rest = f" Left out: {listed(left)}." if left else ""
         raise InputError(f"The folder {folder} holds no data file ({', '.join(FORMATS)}).{rest}")
     data = [names[path].as_posix() for path, why in found.items() if not why]
-    return [folder / name for name in _chosen(data, left, tally, held_out)]
+    return [folder / name for name in _chosen(data, left, tally, held_out, strict)]
 
 
-def chosen_splits(splits: Iterable[str], tally: Tally, held_out: bool) -> list[str]:
+def chosen_splits(splits: Iterable[str], tally: Tally, held_out: bool, strict: bool) -> list[str]:
     names = [str(name) for name in splits]
     unnamed = _unnamed_splits(names)
     left = [f"{name} ({_UNNAMED})" for name in unnamed]
-    return _chosen([name for name in names if name not in unnamed], left, tally, held_out)
+    return _chosen([name for name in names if name not in unnamed], left, tally, held_out, strict)
 
 
 def _unnamed_splits(names: list[str]) -> list[str]:
@@ -64,7 +64,10 @@ def _unnamed_splits(names: list[str]) -> list[str]:
     return [name for name in names if not kinds[name] and TRAINING in kinds.values()]
 
 
-def _chosen(names: list[str], left: list[str], tally: Tally, held_out: bool) -> list[str]:
+def _chosen(
+    names: list[str], left: list[str], tally: Tally, held_out: bool, strict: bool
+) -> list[str]:
+    """Without `strict`, a run that began on held-out data goes on with it."""
     training, held = (
         [name for name in names if (_kind(PurePath(name)) or TRAINING) == kind]
         for kind in (TRAINING, HELD_OUT)
@@ -72,6 +75,11 @@ def _chosen(names: list[str], left: list[str], tally: Tally, held_out: bool) -> 
     if held_out and not held:
         training, held = [], training
     elif not held_out and not training:
+        if strict:
+            raise InputError(
+                f"All of the data is named as held out: {listed(held)}. Add training data. To use "
+                "this all the same, rename it, or give the file itself or owner/name::split."
+            )
         training, held = held, []
         tally.warn(f"The only data is named as held out, and is trained on: {listed(training)}.")
     tally.parts = {TRAINING: training, HELD_OUT: held, LEFT_OUT: left}

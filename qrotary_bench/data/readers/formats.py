@@ -53,7 +53,7 @@ def file_format(file: TextFile, options: ReadOptions) -> str:
     if kind != "text":
         return kind
     # Spreadsheets save tables as .txt, JSON Lines come under any name, and a pipe has none.
-    text = next(file.pieces(), "").lstrip()
+    text = next(filter(str.strip, file.pieces()), "").lstrip()
     if re.match(r'(\[\s*)?\{\s*"[^"\n]+"\s*:', text):
         return "json"
     line = text.partition("\n")[0].replace('"', "")

@@ -3,16 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from qrotary_bench.data.cells import DataRow, Number, is_empty
 from qrotary_bench.data.chats.turns import is_turns
 from qrotary_bench.data.columns import is_row
+from qrotary_bench.data.limits import Budget, check_json, check_nesting, may_be_crowded, too_deep
 from qrotary_bench.data.options import ReadOptions
 from qrotary_bench.text_files import MAX_ROW_CHARACTERS, TextFile, problem, too_long
-
-MAX_NESTING = 100
 
 # Between rows: commas, comment lines, and the fence of a block pasted from a chat.
 _GAP = re.compile(r"(?:[\s,]+|(?:```|//|#)[^\n]*\n|```\Z)*")
@@ -22,11 +20,11 @@ _CONVERSATION = re.compile(
 )
 
 
-def json_rows(file: TextFile, options: ReadOptions) -> Iterator[DataRow]:
+def json_rows(file: TextFile, options: ReadOptions, budget: Budget) -> Iterator[DataRow]:
     path = file.path
-    for index, (line, value) in enumerate(_values(file)):
-        if _depth_exceeds(value, MAX_NESTING):
-            raise _too_deep(path, line)
+    for index, (line, value) in enumerate(_values(file, budget)):
+        where = f"{path}, line {line}"
+        check_nesting(where, value)
         rows = _unwrapped(value, options) if index == 0 else None
         if rows is not None:
             beside = () if is_row(value, options) else value.items()
@@ -36,7 +34,7 @@ def json_rows(file: TextFile, options: ReadOptions) -> Iterator[DataRow]:
             for number, row in enumerate(rows, 1):
                 yield DataRow(f"{path}, row {number}", _as_row(row), ignored)
         else:
-            yield DataRow(f"{path}, line {line}", _as_row(value))
+            yield DataRow(where, _as_row(value))
 
 
 def _as_row(value: Any) -> Any:
@@ -70,7 +68,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
+def _values(file: TextFile, budget: Budget) -> Iterator[tuple[int, Any]]:
     """Top-level values with their lines. A list that opens the file gives its items instead."""
     decoder = json.JSONDecoder(
         object_pairs_hook=_unique,
@@ -79,22 +77,30 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
         parse_constant=lambda _: None,
     )
     path, source, text, at, line = file.path, file.pieces(), "", 0, 1
-    first, in_list, ended = True, False, False
+    first, in_list, ended, crowded = True, False, False, False
 
     def read_more() -> None:
-        nonlocal text, at, ended
+        nonlocal text, at, ended, crowded
         text, at = text[at:], 0
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_long(path, line)
         goal = min(2 * len(text), MAX_ROW_CHARACTERS)  # Doubling keeps a long row linear.
-        while not ended and len(text) <= goal:
-            piece = next(source, "")
-            text, ended = text + piece, not piece
+        pieces, size = [text], len(text)
+        while not ended and size <= goal:
+            pieces.append(piece := next(source, ""))
+            size, ended = size + len(piece), not piece
+            budget.read(len(piece))
+        text = "".join(pieces)
+        crowded = file.strict and may_be_crowded(text)
 
     while True:
         gap = _GAP.match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, gap), gap
-        if len(text) - at < 256 and not ended:
+        lines = text.count("\n", at, gap)
+        line, at = line + lines, gap
+        if lines > 1:
+            budget.skip(lines - 1)
+        # A comment's end may be yet to come.
+        if not ended and (len(text) - at < 256 or text.startswith(("```", "//", "#"), at)):
             read_more()
             continue
         if at == len(text):
@@ -104,7 +110,10 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
             continue
         if in_list and text[at] == "]":
             first, in_list, at = True, False, at + 1
+            budget.skip()  # Or endless empty lists would never count.
             continue
+        if crowded:
+            check_json(f"{path}, line {line}", text, at)
         try:
             value, end = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
@@ -117,24 +126,12 @@ def _values(file: TextFile) -> Iterator[tuple[int, Any]]:
             cause += f" of line {line + later}" if later else ""
             raise problem(path, line, f"not valid JSON ({cause}). Repair this row.") from error
         except RecursionError as error:
-            raise _too_deep(path, line) from error
+            raise too_deep(f"{path}, line {line}") from error
         except ValueError as error:
             raise problem(path, line, f"{error}. Keep one of the two.") from error
+        if end - at > MAX_ROW_CHARACTERS and file.strict:
+            raise too_long(path, line)
         yield line, value
         first, line, at = False, line + text.count("\n", at, end), end
     if in_list:
         raise problem(path, line, "the list never ends, so the file is cut short. Copy it again.")
-
-
-def _depth_exceeds(value: Any, limit: int) -> bool:
-    level = [value]
-    for _ in range(limit + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
-        if not level:
-            return False
-        level = [c for item in level for c in (item.values() if isinstance(item, dict) else item)]
-    return True
-
-
-def _too_deep(path: Path, line: int) -> Exception:
-    return problem(path, line, f"values nest over the limit of {MAX_NESTING} levels. Flatten them.")

@@ -1,42 +1,89 @@
 """Rows from Parquet and Arrow files, and from data sets on the Hub."""
 
-import json
-from collections.abc import Iterable, Iterator
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from qrotary_bench.data.cells import DataRow
+from qrotary_bench.data.cells import DataRow, as_json
+from qrotary_bench.data.limits import (
+    MAX_COLUMNS,
+    MAX_VALUES,
+    Budget,
+    check_nesting,
+    too_many_columns,
+    too_many_values,
+)
 from qrotary_bench.data.readers.folders import chosen_splits
 from qrotary_bench.data.tally import Tally
 from qrotary_bench.errors import InputError, one_line
-from qrotary_bench.text_files import TextFile, open_bytes
+from qrotary_bench.text_files import MAX_ROW_CHARACTERS, TextFile, first_bytes, unpacked
 
 
-def table_rows(source: TextFile, kind: str) -> Iterator[DataRow]:
+def table_rows(source: TextFile, kind: str, budget: Budget) -> Iterator[DataRow]:
     """`kind` is Parquet or Arrow."""
-    import pyarrow.ipc
-    import pyarrow.parquet
+    from qrotary_bench.data.readers import arrow_batches
 
+    read = arrow_batches.parquet_batches if kind == "Parquet" else arrow_batches.ipc_batches
+    number = 1
     try:
-        with open_bytes(source.stored) as file:
-            is_whole_file = file.read(6) == b"ARROW1"
-        with open_bytes(source.stored) as file:
-            if kind == "Parquet":
-                batches = pyarrow.parquet.ParquetFile(file, buffer_size=2**20).iter_batches(256)
-            elif is_whole_file:
-                table = pyarrow.ipc.open_file(file)
-                batches = map(table.get_batch, range(table.num_record_batches))
-            else:
-                batches = pyarrow.ipc.open_stream(file)
-            parts = (b.slice(at, 256) for b in batches for at in range(0, len(b), 256))
-            rows = (_decoded(_unfilled_row(r), p.schema) for p in parts for r in p.to_pylist())
-            yield from _numbered(str(source.path), rows)
-    except Exception as error:  # Arrow and each compression library raise their own kinds.
+        with _uncompressed(source) as path:
+            for part, weight in itertools.chain.from_iterable(
+                map(arrow_batches.parts, read(path, budget))
+            ):
+                if part.num_columns > MAX_COLUMNS:
+                    raise too_many_columns(str(source.path))
+                _check_size(f"{source.path}, row {number}", *weight, budget)
+                schema = part.schema
+                for row in part.to_pylist():
+                    where, number = f"{source.path}, row {number}", number + 1
+                    check_nesting(where, row)
+                    yield DataRow(where, _decoded(where, _unfilled_row(row), schema))
+    except InputError:
+        raise
+    except MemoryError as error:
+        raise InputError(
+            f"{source.path}, row {number}: there is too little memory to unpack it. Save the file "
+            "in smaller row groups or batches."
+        ) from error
+    except Exception as error:  # Arrow raises many kinds.
         raise InputError(
             f"{source.path} is not whole {kind} ({one_line(error)}). Copy it again."
         ) from error
 
 
-def hub_rows(name: str, tally: Tally, held_out: bool) -> Iterator[DataRow]:
+@contextlib.contextmanager
+def _uncompressed(source: TextFile) -> Iterator[Path]:
+    """Both formats are read from their end, which a compressed stream cannot seek."""
+    with source.stored.open("rb") as file:
+        is_plain = file.read(8) == first_bytes(source)[:8]
+    if is_plain:
+        yield source.stored
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        try:
+            copy.writelines(unpacked(source))
+            copy.flush()
+        except OSError as error:
+            raise InputError(
+                f"Cannot unpack {source.path} to {copy.name}: {error.strerror}. Unpack it first."
+            ) from error
+        yield Path(copy.name)
+
+
+def _check_size(where: str, characters: int, values: int, budget: Budget) -> None:
+    if characters > MAX_ROW_CHARACTERS and budget.enforced:
+        raise InputError(
+            f"{where}: one row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it."
+        )
+    if values > MAX_VALUES and budget.enforced:
+        raise too_many_values(where)
+    budget.read(characters + values)
+
+
+def hub_rows(name: str, tally: Tally, held_out: bool, strict: bool) -> Iterator[DataRow]:
     """`owner/name[:config[:split]]`, streamed."""
     try:
         import datasets
@@ -49,8 +96,16 @@ def hub_rows(name: str, tally: Tally, held_out: bool) -> Iterator[DataRow]:
         found: Any = datasets.load_dataset(
             repository, config or None, split=split or None, streaming=True
         )
-        splits = [found] if split else [found[n] for n in chosen_splits(found, tally, held_out)]
-        yield from _numbered(name, (_unfilled_row(row) for rows in splits for row in rows))
+        splits = (
+            [found] if split else [found[n] for n in chosen_splits(found, tally, held_out, strict)]
+        )
+        for number, row in enumerate(itertools.chain.from_iterable(splits), 1):
+            where = f"{name}, row {number}"
+            check_nesting(where, row)
+            _check_size(where, *_size(row), Budget(name, enforced=strict))
+            yield DataRow(where, _unfilled_row(row))
+    except InputError:
+        raise
     except Exception as error:  # The library raises many kinds, the network's among them.
         raise InputError(
             f"{name} is not a data file, and did not load as a data set ({one_line(error)[:160]}). "
@@ -58,19 +113,22 @@ def hub_rows(name: str, tally: Tally, held_out: bool) -> Iterator[DataRow]:
         ) from error
 
 
-def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[DataRow]:
-    for number, row in enumerate(rows, 1):
-        yield DataRow(f"{name}, row {number}", row)
+def _size(value: Any) -> tuple[int, int]:
+    """Its characters and its values."""
+    if not isinstance(value, dict | list):
+        return len(value) if isinstance(value, str) else 0, 1
+    sizes = [*map(_size, value.values() if isinstance(value, dict) else value)]
+    return sum(size[0] for size in sizes), 1 + sum(size[1] for size in sizes)
 
 
-def _decoded(value: Any, kind: Any) -> Any:
+def _decoded(where: str, value: Any, kind: Any) -> Any:
     """With the values of Arrow's JSON type read, in which `datasets` keeps chats with tools."""
     if getattr(kind, "extension_name", None) == "arrow.json" and value is not None:
-        return json.loads(value)
+        return as_json(where, "a cell", value)
     if isinstance(value, dict) and hasattr(kind, "field"):
-        return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
+        return {key: _decoded(where, item, kind.field(key).type) for key, item in value.items()}
     if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_decoded(item, kind.value_type) for item in value]
+        return [_decoded(where, item, kind.value_type) for item in value]
     return value
 
 
