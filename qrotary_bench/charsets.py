@@ -24,6 +24,7 @@ _LEAST_BYTES, _LEAST_SCORE, _CLOSE = 8, 0.05, 0.8
 # With less than this share of the best score, a reading is out of the question.
 _FAR = 0.3
 _WORDS, _GROUP = 4096, 32
+_SAMPLE_BYTES = 2**14  # chardet scores no more.
 
 _ASCII = bytes(range(128))
 # No code page has these inside a character.
@@ -117,8 +118,12 @@ def _evidence(blocks: Iterable[bytes]) -> tuple[list[bytes], list[bytes]]:
 
 def _is_telling(word: bytes) -> bool:
     """A word of one letter, such as à, is a word in Cyrillic and Greek too."""
-    bare = _SIGNS.sub("", word.decode(WESTERN, "replace"))
+    bare = _bare(word)
     return bool(_as_utf8(word)) or (not bare.isascii() and (len(bare) > 1 or not bare.isalpha()))
+
+
+def _bare(word: bytes) -> str:
+    return _SIGNS.sub("", word[:_SAMPLE_BYTES].decode(WESTERN, "replace"))
 
 
 def _as_utf8(word: bytes) -> str:
@@ -133,8 +138,7 @@ def _choice(words: list[bytes], lines: list[bytes]) -> str:
     if not readings:
         raise Unclear("no other common encoding fits")
     (best, *others), western = readings, _share(readings, words, WESTERN)
-    bare = "".join(_SIGNS.sub("", word.decode(WESTERN, "replace")) for word in words)
-    letters = {letter for letter in bare.lower() if not letter.isascii()}
+    letters = {letter for word in words for letter in _bare(word).lower() if not letter.isascii()}
     # Without the other letters of Icelandic, these are sooner Turkish, Baltic or Croatian ones.
     is_odd = not letters.isdisjoint("ðýþ") and letters.isdisjoint("áéíóúæ")
     if western == 1 and not (is_odd and others and others[0].share >= _FAR):
@@ -153,7 +157,7 @@ def _choice(words: list[bytes], lines: list[bytes]) -> str:
 
 def _readings(words: Sequence[bytes]) -> list[_Reading]:
     """Those that differ, the best first."""
-    sample = b" %b " % b" ".join(words)
+    sample = _sample(words)
     accents = len(re.findall(rb"(?i)(?<=[a-z])[\x80-\xff]|[\x80-\xff](?=[a-z])", sample))
     is_latin = 2 * accents >= len(sample.translate(None, _ASCII))
     ranked = chardet.detect_all(
@@ -166,7 +170,7 @@ def _readings(words: Sequence[bytes]) -> list[_Reading]:
     scores: dict[str, tuple[str, float]] = {}
     for found in ranked:
         if encoding := found["encoding"]:
-            text = sample.decode(encoding, "replace")
+            text = _decoded(sample, encoding)
             # DOS has box drawing where other code pages have letters.
             boxes = "" if encoding in _EAST_ASIAN else "\u2550-\u259f"
             if not re.search(f"[\x80-\x9f\ufffd{boxes}]", text):
@@ -177,7 +181,16 @@ def _readings(words: Sequence[bytes]) -> list[_Reading]:
     ]
 
 
+def _sample(words: Sequence[bytes]) -> bytes:
+    return b" ".join([b"", *(word[:_SAMPLE_BYTES] for word in words), b""])[:_SAMPLE_BYTES]
+
+
+def _decoded(sample: bytes, encoding: str) -> str:
+    """It may end inside a character."""
+    return codecs.getincrementaldecoder(encoding)("replace").decode(sample)
+
+
 def _share(readings: list[_Reading], words: Sequence[bytes], encoding: str) -> float:
     """That of the text which `encoding` gives, under whichever name it was ranked."""
-    text = (b" %b " % b" ".join(words)).decode(encoding, "replace")
+    text = _decoded(_sample(words), encoding)
     return next((reading.share for reading in readings if reading.text == text), 0.0)

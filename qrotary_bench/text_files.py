@@ -106,7 +106,7 @@ class TextFile:
 
     @functools.cached_property
     def _code_page(self) -> str:
-        """It takes the whole file to tell: the first accents may be in any number of them."""
+        """It takes the whole file to tell: its first accents may fit several code pages."""
         return charsets.code_page(charsets.between_words(unpacked(self), MAX_ROW_CHARACTERS))
 
     def _undecodable(self, error: UnicodeDecodeError, line: int, more: str = "") -> InputError:

@@ -89,7 +89,7 @@ def _from_rows(
             raise InputError(f"{row.where}: a row must be an object or a string. Repair this one.")
         names = tuple(row.fields or ())
         columns = known.get(names)
-        if not columns and names and any(v not in (None, "") for v in row.fields.values()):
+        if not columns and row.fields and any(v not in (None, "") for v in row.fields.values()):
             seen.update(names)
             if len(seen) > MAX_COLUMNS and budget.enforced:
                 raise too_many_columns(row.where)
