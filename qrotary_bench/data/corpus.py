@@ -56,7 +56,7 @@ class Reader:
         self._digest, self._targets = hashlib.sha256(), set[int]()
 
     def __iter__(self) -> Iterator[bytes]:
-        for item in examples(self._data, self._options, self.tally, self._held_out, self._rules):
+        for item in examples(self._data, self._options, self.tally, self._held_out, self.rules):
             for tokens in self._tokenizing.sequences(item):
                 row = self._stored(tokens)
                 self.sequences, self.tokens = self.sequences + 1, self.tokens + len(tokens)
