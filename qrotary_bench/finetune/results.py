@@ -43,11 +43,10 @@ def export_adapter(
     """Returns a note if PEFT cannot load the weights that it was trained on."""
     if base.pretrained and not weights.has_adapter:
         name = base.name if base.commit else str(weights.folder.resolve())
-        write_adapter(model, folder, name, base.commit)
-        return []
-    write_adapter(model, folder, base=None)
+        return write_adapter(model, folder, name, base.commit, weights.config)
+    notes = write_adapter(model, folder, None, None, weights.config)
     cause = "has an adapter of its own, to be merged first" if base.pretrained else "is random"
-    return [f"The adapter folder names no base model, because that {cause}."]
+    return [*notes, f"The adapter folder names no base model, because that {cause}."]
 
 
 def model_damage(folder: Path, record: dict[str, Any]) -> str | None:

@@ -43,7 +43,7 @@ class PretrainedWeights:
         self._conversions, self._rename = _renamer(self._model)
         self._match_keys()
         self._own_keys = dict(self._keys)  # Without those that a tie lends.
-        self._adapter = StoredAdapter(folder, lambda key: self._matched(key)[0])
+        self._adapter = StoredAdapter(folder, self._model, lambda key: self._matched(key)[0])
         self._unmerged = UnmergedAdapters(self.files, self._model)
         self.unused_keys = [key for key in self.unused_keys if key not in self._unmerged.keys]
         self.has_adapter = bool(self._adapter.files or self._unmerged.keys)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,8 +10,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.rotary.layers.adapter import AdaptedLinear, Adapter, expected_siblings, merged
-from qrotary_bench.rotary.settings import ADAPTER_LR, RotationSettings
+from qrotary_bench.rotary.layers.adapter import (
+    AdaptedLinear,
+    Adapter,
+    adapter_path,
+    expected_siblings,
+    merged,
+)
+from qrotary_bench.rotary.layers.experts import RotaryExperts
+from qrotary_bench.rotary.layers.module import RotaryModule
+from qrotary_bench.rotary.settings import ADAPTER_LR, RotationSettings, adapter_rate
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
 
@@ -19,24 +28,57 @@ class Adapters:
 
     def __init__(self, weights: Collection[RotaryWeight], settings: RotationSettings) -> None:
         self._settings, rank = settings, settings.adapter_rank or 0
-        self.of = {
-            w.parameter: Adapter(w.name, w.shapes[0], rank, settings.seed, w.parameter)
-            for w in weights
-        }
+        self.of = {weight.parameter: Adapter(weight, rank, settings.seed) for weight in weights}
+        self._removed: set[nn.Parameter] = set()
+
+    @property
+    def experts(self) -> list[nn.Parameter]:
+        """The tensors of experts that have adapters."""
+        return [parameter for parameter, adapter in self.of.items() if adapter.up.dim() == 3]
 
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for adapter in self.of.values() for parameter in adapter.parameters()]
 
     def mount(self, model: Any, undo: contextlib.ExitStack) -> None:
-        for layer in dict.fromkeys(adapted_layers(model).values()):
-            layer.adapter = self.of[layer.weight]
-            undo.callback(delattr, layer, "adapter")
+        if not self.of:
+            return
+        for layer in list(model.modules()):
+            if isinstance(layer, AdaptedLinear):
+                layer.adapter = self.of[layer.weight]
+                undo.callback(delattr, layer, "adapter")
+            elif isinstance(layer, RotaryExperts):
+                self._mount_on_experts(layer)
+                undo.callback(layer._modules.pop, "adapted", None)
         for group in (group for parent in model.modules() for group in expected_siblings(parent)):
             for place, layer in enumerate(group):
                 layer.siblings = tuple(each.adapter for each in group), place
-        if self.of and hasattr(model, "save_pretrained"):
-            model.save_pretrained = functools.partial(_save_merged, model)
-            undo.callback(delattr, model, "save_pretrained")
+        for saver in (module for module in model.modules() if hasattr(module, "save_pretrained")):
+            own = vars(saver).get("save_pretrained")
+            saver.save_pretrained = functools.partial(_save_merged, saver, own)
+            undo.callback(_restore_saver, saver, own)
+        undo.callback(model._register_state_dict_hook(_merge_for_outer_model).remove)
+
+    def remove_from_experts(self, model: nn.Module) -> set[nn.Parameter]:
+        """Returns their Parameters, which an optimizer must then `forget`."""
+        for parameter in self.experts:
+            self._removed.update(self.of.pop(parameter).requires_grad_(False).parameters())
+        for layer in [module for module in model.modules() if isinstance(module, RotaryExperts)]:
+            layer._modules.pop("adapted", None)
+        return self._removed
+
+    def forget(self, optimizer: Optimizer) -> None:
+        """Take out of its groups the adapters that were removed."""
+        for group in optimizer.param_groups if self._removed else ():
+            group.update(_members(group, [p not in self._removed for p in group["params"]]))
+        for parameter in self._removed:
+            optimizer.state.pop(parameter, None)
+
+    def _mount_on_experts(self, layer: RotaryExperts) -> None:
+        own = {n: self.of[w.parameter] for n, w in layer._weights.items() if w.parameter in self.of}
+        if own:
+            holders = {name: nn.ModuleDict({"adapter": adapter}) for name, adapter in own.items()}
+            layer.adapted = nn.ModuleDict(holders)
+            layer.adapted.register_load_state_dict_post_hook(_excuse_missing_keys)
 
     def set_rate(self, optimizer: Optimizer) -> None:
         """Those that share a group with other parameters move to one of their own."""
@@ -44,7 +86,10 @@ class Adapters:
         for group in list(optimizer.param_groups):
             places = [parameter in own for parameter in group["params"]]
             shared = not all(places)
-            rate = given or (ADAPTER_LR if shared and self._settings.rotates else None)
+            rate = given
+            if not given and shared and self._settings.rotates:
+                # An optimizer that sets its own rate, as Adafactor can, has None.
+                rate = ADAPTER_LR if group["lr"] is None else adapter_rate(float(group["lr"]))
             if not any(places) or rate is None:
                 continue
             if not shared and rate == group.get("initial_lr", group["lr"]):
@@ -61,10 +106,13 @@ class Adapters:
                 group["lr"] = rate
 
 
-def adapted_layers(model: nn.Module) -> dict[str, AdaptedLinear]:
-    """By path. A layer that is mounted twice is here twice."""
-    modules = model.named_modules(remove_duplicate=False)
-    return {path: module for path, module in modules if isinstance(module, AdaptedLinear)}
+def adapted_layers(model: nn.Module) -> dict[str, RotaryModule]:
+    """By path, experts too. A layer that is mounted twice is here twice."""
+    return {
+        path: layer
+        for path, layer in model.named_modules(remove_duplicate=False)
+        if isinstance(layer, RotaryModule) and layer.adapters()
+    }
 
 
 def stock_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -78,13 +126,43 @@ def _members(group: Mapping[str, Any], wanted: list[bool]) -> dict[str, list[Any
     return {k: [item for item, keep in zip(group[k], wanted, strict=True) if keep] for k in keys}
 
 
-def _save_merged(
-    model: Any, *args: Any, state_dict: Mapping[str, Tensor] | None = None, **kwargs: Any
-) -> Any:
-    """Stands in for `save_pretrained`, because `from_pretrained` would drop the adapters' keys."""
-    state = dict(model.state_dict() if state_dict is None else state_dict)
+def _save_merged(model: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `save_pretrained`, because `from_pretrained` would drop the adapters' keys.
+
+    `own` is what stood in for it before. Not every such method takes a `state_dict`.
+    """
+    if kwargs.get("state_dict") is not None:
+        _merge(model, state := dict(kwargs["state_dict"]), "")
+        kwargs["state_dict"] = state
+    with model._register_state_dict_hook(_merge):
+        return own(*args, **kwargs) if own else type(model).save_pretrained(model, *args, **kwargs)
+
+
+def _restore_saver(model: Any, own: Any) -> None:
+    vars(model).pop("save_pretrained", None)
+    if own:
+        model.save_pretrained = own
+
+
+def _merge_for_outer_model(model: nn.Module, state: Any, prefix: str, metadata: Any) -> None:
+    """If a part of a model was rotated, we were never shown the whole, whose method it calls."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    if prefix and "save_pretrained" in callers:
+        _merge(model, state, prefix)
+
+
+def _merge(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any = None) -> None:
     for path, layer in adapted_layers(model).items():
-        if f"{path}.adapter.up" in state:
-            factors = (state.pop(f"{path}.adapter.{name}") for name in ("down", "up"))
-            state[f"{path}.weight"] = merged(layer, state[f"{path}.weight"], *factors)
-    return type(model).save_pretrained(model, *args, state_dict=state, **kwargs)
+        for name, adapter in layer.adapters().items():
+            key = f"{prefix}{path}.{name}"
+            keys = [f"{adapter_path(key, adapter.up.dim())}.{side}" for side in ("down", "up")]
+            if keys[0] in state:
+                state[key] = merged(state[key], adapter.layout, *map(state.pop, keys))
+
+
+def _excuse_missing_keys(adapted: nn.Module, incompatible: Any) -> None:
+    """A state dict from before experts had adapters is whole, while ours still add nothing."""
+    own, missing = dict(adapted.named_parameters()), incompatible.missing_keys
+    lacks_all = [key.rpartition(".adapted.")[2] for key in missing[-len(own) :]] == list(own)
+    if lacks_all and not any(p.any() for name, p in own.items() if name.endswith(".up")):
+        del missing[-len(own) :]

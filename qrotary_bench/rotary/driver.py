@@ -50,6 +50,7 @@ class RotationDriver:
             self._hooks.remove()
         self._hooks = hooks
         for optimizer in hooks.optimizers:
+            self.rotary.adapters.forget(optimizer)
             self.rotary.adapters.set_rate(optimizer)
         unattached.allow(self.rotary.model, hooks.optimizers)
 
@@ -80,6 +81,8 @@ class RotationDriver:
 
     def load(self, state: dict[str, Any]) -> None:
         self.position, self.steps = load_state(self.rotary, state)
+        for optimizer in self._hooks.optimizers if self._hooks else ():
+            self.rotary.adapters.forget(optimizer)
         self._moved()
 
     def end(self) -> None:

@@ -13,7 +13,6 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import require_kernels
 from qrotary_bench.machine.host import MemoryKeeper, release_freed_memory
 from qrotary_bench.rotary.adapters import Adapters, adapted_layers
-from qrotary_bench.rotary.layers.adapter import AdaptedLinear
 from qrotary_bench.rotary.layers.embedding import VOCABULARY_LAYOUT
 from qrotary_bench.rotary.layers.linear import RotaryLinear
 from qrotary_bench.rotary.layers.module import RotaryModule
@@ -58,8 +57,8 @@ class RotaryModel:
         self._trained: dict[str, nn.Parameter] = {}
         self.weights: dict[nn.Parameter, RotaryWeight] = {}
         self._wrappers = self._wrap()
-        adapted = [layer for layer in self._wrappers.values() if isinstance(layer, AdaptedLinear)]
-        self.adapters = Adapters([self.weights[layer.weight] for layer in adapted], settings)
+        adapted = [w for w in self.weights.values() if w.name not in self.plan.unadapted]
+        self.adapters = Adapters(adapted if settings.adapter_rank else [], settings)
         self._trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
         self._undo, self._memory = contextlib.ExitStack(), MemoryKeeper()
         for parameter, weight in self.weights.items():
@@ -150,6 +149,15 @@ class RotaryModel:
                 self.weights[parameter].activate()
             parameter.requires_grad_(True)
 
+    def remove_expert_adapters(self) -> None:
+        """To go on with a run in which experts had none."""
+        names = [self.plan.packed[parameter] for parameter in self.adapters.experts]
+        self.plan.unadapted.update(
+            dict.fromkeys(names, "the run began without adapters on experts")
+        )
+        removed = self.adapters.remove_from_experts(self.model)
+        self._trained = {name: p for name, p in self._trained.items() if p not in removed}
+
     def prefetch(self, active: Sequence[int]) -> None:
         for parameter in self._parameters(active) & self.weights.keys():
             weight = self.weights[parameter]
@@ -161,8 +169,10 @@ class RotaryModel:
         for weight in self.weights.values():
             weight.activate()
             weight.master, weight.packed = None, []
-        for layer in {w.weight: w for w in adapted_layers(self.model).values()}.values():
-            layer.weight.data = layer.shipped("weight")
+        layers = adapted_layers(self.model).values()
+        mounted = {getattr(w, name): each for w in layers for name, each in w.adapters().items()}
+        for parameter, adapter in mounted.items():
+            parameter.data = adapter.added_to(parameter.detach())
         for parameter, trainable in self._trainable.items():
             parameter.requires_grad_(trainable)
         for module, wrapper in self._wrappers.items():

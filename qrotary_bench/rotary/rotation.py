@@ -128,10 +128,11 @@ def rotate(
         skip: Globs of modules or parameters to leave unpacked. They still train with their block.
         train: Globs of modules or parameters to train throughout, as a task head is.
         calibration: A few inputs of the model, for a backend that calibrates.
-        adapter_rank: Put a low-rank adapter on each packed linear of the blocks, with alpha twice
-            the rank. They train throughout.
-        adapter_lr: Their rate, which `attach` sets. The default is 5e-4; with no active block, or
-            if they are in a parameter group of their own, it is the optimizer's.
+        adapter_rank: Put a low-rank adapter on each packed linear and each expert of the blocks,
+            with alpha twice the rank. They train throughout.
+        adapter_lr: Their rate, which `attach` sets. The default is ten times the optimizer's, up to
+            5e-4 and never below the optimizer's. With no active block, or if they are in a
+            parameter group of their own, it is the optimizer's.
     """
     options = {name: value for name, value in locals().items() if hasattr(RotationSettings, name)}
     settings = RotationSettings(**options)

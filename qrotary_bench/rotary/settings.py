@@ -18,6 +18,15 @@ ADAPTER_LR = 5e-4
 Globs = str | Sequence[str]
 
 
+def adapter_rate(block_rate: float) -> float:
+    """The adapters' learning rate beside blocks that train at `block_rate`, unless one is given.
+
+    It is ten times that, as between the two defaults, up to LoRA's usual rate. It is never lower
+    than the blocks'.
+    """
+    return min(10 * block_rate, max(ADAPTER_LR, block_rate))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RotationOptions:
     """Those that the commands have too. They choose a missing budget or interval for the run."""
@@ -43,7 +52,9 @@ class RotationOptions:
         None, "Put adapters of this rank on the packed linears.", minimum=0, maximum=2**14
     )
     adapter_lr: float | None = option(
-        None, f"The adapters' rate. Default: {ADAPTER_LR:g}, or with no active block --lr."
+        None,
+        f"The adapters' rate. Default: ten times --lr, up to {ADAPTER_LR:g}; or with no active "
+        "block, --lr.",
     )
 
     @property

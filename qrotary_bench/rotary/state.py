@@ -15,7 +15,7 @@ from qrotary_bench.rotary.settings import RotationSettings
 from qrotary_bench.rotary.sharding.states import regrouped
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SCHEDULE = ("active_blocks", "active_params", "interval", "order", "churn", "seed")
 
@@ -31,6 +31,7 @@ def save_state(rotary: RotaryModel, position: Position, steps: int) -> dict[str,
         "format_version": FORMAT_VERSION,
         "schedule": schedule_settings(rotary),
         "packing": packing,
+        "expert_adapters": bool(rotary.adapters.experts),
         "active": list(position.active),
         "waiting": [list(group) for group in position.waiting],
         "laps": position.laps,
@@ -55,6 +56,13 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
                 f"The state was saved with {key}={then!r}, but this rotation "
                 f"has {key}={now!r}. Rotate with the saved settings."
             )
+    if not state.get("expert_adapters"):  # Version 1 had none, and its run goes on as it was.
+        rotary.remove_expert_adapters()
+    elif not rotary.adapters.experts:
+        raise InputError(
+            "The state was saved with adapters on the experts, but this rotation has none there. "
+            "Rotate a fresh model with the saved settings."
+        )
     waiting = tuple(map(tuple, state["waiting"]))
     position = Position(tuple(state["active"]), waiting, state["laps"], state["visits"])
     # Under another format the masters still hold everything; only scale histories start anew.

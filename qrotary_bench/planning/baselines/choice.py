@@ -17,7 +17,10 @@ from qrotary_bench.training.settings import StepSettings
 
 # The backend that stores and multiplies as bitsandbytes' `Linear4bit` does under QLoRA.
 QLORA_FORMAT = "bnb-nf4:double_quant=true:engine=vendor"
-DENSE_EXPERTS = "Its experts stay in float32, as in compare: PEFT and bitsandbytes pass them over."
+DENSE_EXPERTS = (
+    "Its experts stay in float32, as in compare: bitsandbytes passes them over, and PEFT adds "
+    "their adapters to a copy."
+)
 _LOST = {"embeddings": ("dense", None), "active_precision": ("full",), "skip": ((),)}
 
 

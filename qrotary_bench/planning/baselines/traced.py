@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import Packed
+from qrotary_bench.machine import compat
+from qrotary_bench.rotary.layers.experts import expert_tensors
 from qrotary_bench.rotary.layers.linear import linear_layout
 from qrotary_bench.rotary.plan.discovery import find_blocks
 from qrotary_bench.training.methods.base import Method
@@ -34,6 +36,8 @@ class TracedLora(Method):
                 if linear_layout(module):
                     self._layers.append(_LoraLayer(module, rank, dtype, backend, widens))
                     model.set_submodule(path, self._layers[-1])
+                elif expert_tensors(module):
+                    model.set_submodule(path, _LoraExperts(module, rank))
         for parameter in model.parameters():
             if parameter.untyped_storage().nbytes() < parameter.nbytes:  # It has no values yet.
                 parameter.data = torch.zeros(parameter.shape)
@@ -66,6 +70,25 @@ class _LoraLayer(nn.Module):
         x = x.float() if self._widens else x
         update = F.linear(F.linear(x, self.down), self.up) * 2
         return result + (update.to(result.dtype) if self._widens else update)
+
+
+class _LoraExperts(nn.Module):
+    """PEFT merges the adapters into a copy of each tensor, which the stock module then saves."""
+
+    def __init__(self, experts: nn.Module, rank: int) -> None:
+        super().__init__()
+        self.experts, self._names = experts, expert_tensors(experts)
+        shapes = [experts.get_parameter(name).shape for name in self._names]
+        self.lefts = nn.ParameterList(torch.zeros(count, rows, rank) for count, rows, _ in shapes)
+        self.rights = nn.ParameterList(torch.zeros(count, rank, last) for count, _, last in shapes)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        with compat.without_autocast():
+            merged = {
+                name: torch.baddbmm(self.experts.get_parameter(name), left, right)
+                for name, left, right in zip(self._names, self.lefts, self.rights, strict=True)
+            }
+        return torch.func.functional_call(self.experts, merged, args, kwargs)
 
 
 class _Product(torch.autograd.Function):

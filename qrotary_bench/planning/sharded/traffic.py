@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from qrotary_bench.rotary.layers.adapter import AdaptedLinear
 from qrotary_bench.rotary.layers.linear import RotaryLinear
 from qrotary_bench.rotary.plan.parameters import Plan
 from qrotary_bench.rotary.schedule import Group, Schedule
@@ -27,8 +26,9 @@ def sent_per_step(
     rotating = [block.parameters for block in plan.blocks if block.parameters]
     narrows = settings.compute_dtype != "fp32" and settings.active_precision == "full"
     linears = {m.module.weight for m in plan.mounts if issubclass(m.wrapper, RotaryLinear)}
-    adapted = {m.module.weight for m in plan.mounts if issubclass(m.wrapper, AdaptedLinear)}
-    adapters = sum(sum(p.shape) for p in plan.packed if p in adapted) * (settings.adapter_rank or 0)
+    rank = settings.adapter_rank or 0
+    adapted = {p for p, name in plan.packed.items() if rank and name not in plan.unadapted}
+    adapters = rank * sum(p.shape[:-2].numel() * sum(p.shape[-2:]) for p in adapted)
 
     def sent(indices: Group) -> int:
         active = {*plan.throughout, *(p for index in indices for p in rotating[index])}

@@ -1,39 +1,51 @@
 """A low-rank adapter, and the linear layer that has one."""
 
+import math
 import zlib
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qrotary_bench.backends.packed import Shape
 from qrotary_bench.machine import compat
 from qrotary_bench.rotary.layers.compiled_adapters import (
     multiply_on_codes,
     reads_codes,
     shared_inner,
 )
-from qrotary_bench.rotary.layers.linear import RotaryLinear, linear_layout
+from qrotary_bench.rotary.layers.linear import RotaryLinear
 from qrotary_bench.rotary.layers.low_rank_op import SCALE, multiply_adapted
-from qrotary_bench.rotary.layers.module import stock_module
 from qrotary_bench.rotary.weights.dispatch import frozen_matrix
 from qrotary_bench.rotary.weights.frozen_op import compute_dtype
+from qrotary_bench.rotary.weights.layout import Layout
+from qrotary_bench.rotary.weights.weight import RotaryWeight
 
 
 class Adapter(nn.Module):
     """Adds `SCALE * up @ down` to an (out, in) matrix. It starts as PEFT's LoRA does.
 
-    The start depends on the seed and the matrix's name alone, so every rank draws the same.
+    For a tensor of experts, each factor has a first axis with a matrix for each. The start depends
+    on the seed and the weight's name alone, so every rank draws the same.
     """
 
-    def __init__(self, name: str, shape: Shape, rank: int, seed: int, like: Tensor) -> None:
+    def __init__(self, weight: RotaryWeight, rank: int, seed: int) -> None:
         super().__init__()
+        like, experts, (outputs, inputs) = weight.parameter, weight.shape[:-2], weight.shapes[0]
         dtype = torch.promote_types(like.dtype, torch.float32)  # 16 bits would lose the updates.
-        self.down = nn.Parameter(starting_down(name, rank, shape[1], seed).to(like.device, dtype))
-        self.up = nn.Parameter(self.down.new_zeros(shape[0], rank))
+        start = starting_down(weight.name, math.prod(experts) * rank, inputs, seed)
+        self.down = nn.Parameter(start.view(*experts, rank, inputs).to(like.device, dtype))
+        self.up = nn.Parameter(self.down.new_zeros(*experts, outputs, rank))
+        self.layout = weight.layout
+
+    @property
+    def rank(self) -> int:
+        return self.up.shape[-1]
+
+    def added_to(self, values: Tensor) -> Tensor:
+        return merged(values, self.layout, self.down, self.up)
 
     def extra_repr(self) -> str:
-        return f"rank={len(self.down)}"
+        return f"rank={self.rank}"
 
 
 def starting_down(name: str, rank: int, inputs: int, seed: int) -> Tensor:
@@ -72,11 +84,8 @@ class AdaptedLinear(RotaryLinear):
         out = super().forward(x).addmm_(inner, adapter.up.to(dtype).t())
         return out.view(*input.shape[:-1], self.out_features)
 
-    def shipped(self, attribute: str) -> Tensor:
-        values = super().shipped(attribute)
-        if attribute != "weight" or "adapter" not in self._modules:
-            return values
-        return merged(self, values, self.adapter.down, self.adapter.up)
+    def adapters(self) -> dict[str, Any]:
+        return {"weight": self.adapter} if "adapter" in self._modules else {}
 
     def _saves_input(self) -> bool:
         return "adapter" in self._modules
@@ -95,14 +104,25 @@ def expected_siblings(parent: nn.Module) -> list[list[AdaptedLinear]]:
     return list(groups.values())
 
 
-def is_transposed(layer: nn.Module) -> bool:
-    layout = linear_layout(stock_module(layer))
-    return bool(layout and layout.transposed)
-
-
-def merged(layer: nn.Module, values: Tensor, down: Tensor, up: Tensor) -> Tensor:
-    """A new tensor, laid out as `values` and the layer's weight are."""
-    factors = (down.t(), up.t()) if is_transposed(layer) else (up, down)
+def merged(values: Tensor, layout: Layout, down: Tensor, up: Tensor) -> Tensor:
+    """A new tensor, laid out as `values` is."""
+    factors = (down.mT, up.mT) if layout.transposed else (up, down)
     left, right = (factor.detach().to(values.device) for factor in factors)
+    add = torch.baddbmm if values.dim() == 3 else torch.addmm
     with compat.without_autocast():
-        return torch.addmm(values.to(left.dtype), left, right, alpha=SCALE).to(values.dtype)
+        return add(values.to(left.dtype), left, right, alpha=SCALE).to(values.dtype)
+
+
+def peft_factors(layer: Any, layout: Layout, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """As PEFT's `lora_A` and `lora_B`, which for experts hold all of them side by side."""
+    if down.dim() == 2:
+        return down, up
+    if layout.transposed != getattr(layer, "is_transposed", False):  # PEFT goes by that alone.
+        down, up = up.mT, down.mT
+    return down.flatten(0, 1), up.permute(1, 2, 0).flatten(1)
+
+
+def adapter_path(name: str, dims: int) -> str:
+    """Where the adapter of the Parameter with that name, and so many axes, is mounted."""
+    path, _, attribute = name.rpartition(".")
+    return f"{path}.adapted.{attribute}.adapter" if dims == 3 else f"{path}.adapter"

@@ -29,8 +29,13 @@ class RotaryModule(nn.Module):
 
     def shipped(self, attribute: str) -> Tensor:
         """The values of one of its Parameters, as an exported model has them."""
-        weight = self._weights.get(attribute)
-        return weight.exact() if weight else self.get_parameter(attribute).detach()
+        weight, adapter = self._weights.get(attribute), self.adapters().get(attribute)
+        values = weight.exact() if weight else self.get_parameter(attribute).detach()
+        return values if adapter is None else adapter.added_to(values)
+
+    def adapters(self) -> dict[str, Any]:
+        """Those that are mounted, by the name of the Parameter that each is added to."""
+        return {}
 
     def extra_repr(self) -> str:
         backend = next(iter(self._weights.values())).backend

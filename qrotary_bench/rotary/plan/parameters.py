@@ -90,7 +90,9 @@ def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
                 f"{MAX_MATRIX_WEIGHTS:,} weights in a packed matrix. Check the config, or skip it."
             )
     packed = {p: name for p, name in names.items() if p not in reasons}
-    mounts, unadapted = with_adapters(mounts, packed) if settings.adapter_rank else (mounts, {})
+    unadapted: dict[str, str] = {}
+    if settings.adapter_rank:
+        mounts, unadapted = with_adapters(mounts, packed, settings.rotates)
     return Plan(
         blocks=blocks,
         mounts=mounts,

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from qrotary_bench.errors import UnavailableError
 from qrotary_bench.machine.host import release_freed_memory
-from qrotary_bench.rotary.layers.adapter import starting_down
+from qrotary_bench.rotary.layers.adapter import peft_factors, starting_down
+from qrotary_bench.rotary.layers.experts import expert_tensors, stock_layout
 from qrotary_bench.rotary.layers.linear import linear_layout
 from qrotary_bench.rotary.plan.discovery import find_blocks
 from qrotary_bench.rotary.plan.parameters import marked_heads
@@ -18,7 +19,7 @@ from qrotary_bench.training.tasks.base import Weights
 
 
 class Lora(Baseline):
-    """PEFT's LoRA on all linear layers, with alpha twice the rank.
+    """PEFT's LoRA on all linear layers and experts, with alpha twice the rank.
 
     It starts from the adapters that ours start from, so that the two pair by seed.
     """
@@ -42,12 +43,14 @@ class Lora(Baseline):
         self.model = model = weights.skeleton(device)
         # Its parent reads that weight and never calls the layer, so an adapter would do nothing.
         unused = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
-        layouts = {
-            name: layout
+        modules = {
+            name: module
             for prefix, block in find_blocks(model).items()
             for name, module in block.named_modules(prefix=prefix)
-            if (layout := linear_layout(module)) and module not in unused
+            if module not in unused
         }
+        layouts = {name: layout for name, m in modules.items() if (layout := linear_layout(m))}
+        experts = {f"{path}.{name}": m for path, m in modules.items() for name in expert_tensors(m)}
         self._transposed = {name for name, layout in layouts.items() if layout.transposed}
         for name in [name for name, _ in model.named_parameters()]:
             parameter, path = model.get_parameter(name), name.removesuffix(".weight")
@@ -59,6 +62,7 @@ class Lora(Baseline):
             r=rank,
             lora_alpha=2 * rank,
             target_modules=list(layouts),
+            target_parameters=list(experts) or None,
             fan_in_fan_out=bool(self._transposed) and type(self) is Lora,
         )
         get_peft_model(model, config)  # In place.
@@ -68,6 +72,9 @@ class Lora(Baseline):
         for name, layer in self._layers.items():
             start = starting_down(name, rank, layer.in_features, seed)
             layer.lora_A["default"].weight.detach().copy_(start)
+        self._experts = {name: _wrapper_of(model, name) for name in experts}
+        for name, module in experts.items():
+            _start_experts(self._experts[name], module, name, rank, seed)
         self._own = dict(model.named_parameters())  # PEFT renames those of the adapted layers.
 
     def shipped(self, name: str) -> Tensor:
@@ -76,6 +83,8 @@ class Lora(Baseline):
         if name in self._own:
             return self._own[name].detach()
         values = self._weights.read(name).to(self._device)
+        if name in self._experts:
+            return values + self._experts[name].get_delta_weight("default").detach()
         if layer is None:
             return values
         down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
@@ -115,6 +124,25 @@ class Lora(Baseline):
 
     def _matrix(self, path: str) -> Tensor:
         return self._stock(path, self.model.get_submodule(path).weight.data).contiguous()
+
+
+def _wrapper_of(model: nn.Module, name: str) -> Any:
+    """PEFT wraps a module of experts once for each of its tensors."""
+    path, _, attribute = name.rpartition(".")
+    wrapper: Any = model.get_submodule(path)
+    while wrapper.parameter_name != attribute:
+        wrapper = wrapper.base_layer
+    return wrapper
+
+
+def _start_experts(wrapper: Any, module: nn.Module, name: str, rank: int, seed: int) -> None:
+    layout = stock_layout(module)
+    matrices = layout.split(wrapper.get_param())
+    count, (outputs, inputs) = len(matrices), matrices[0].shape
+    down = starting_down(name, count * rank, inputs, seed).view(count, rank, inputs)
+    factors = peft_factors(module, layout, down, down.new_zeros(count, outputs, rank))
+    for side, start in zip((wrapper.lora_A, wrapper.lora_B), factors, strict=True):
+        side["default"].weight.detach().copy_(start)
 
 
 class QLora(Lora):
