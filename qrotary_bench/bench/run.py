@@ -98,7 +98,9 @@ class MeasuredRun:
         if self.result.get("compile_failure"):  # A twin runs as the first run ended.
             settings = dataclasses.replace(settings, compile=False)
         arguments = task, job.method, settings, self._placement, update, job.seed
-        return TrainingRun(*arguments, compiles_unasked=job.compiles_unasked)
+        return TrainingRun(
+            *arguments, compiles_unasked=job.compiles_unasked, adapts_experts=job.adapts_experts
+        )
 
     def _before_training(self) -> dict[str, Figures]:
         """Returns what packing does to each matrix."""

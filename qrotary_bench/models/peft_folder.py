@@ -63,8 +63,18 @@ def write_adapter(
             f"a {model.config.model_type} model. Use the merged model, or train with --skip "
             "'*.out_proj', which leaves those layers as they are."
         )
-    keyed = {**layers, **{paths[path]: layer for path, layer in layers.items()}}
-    tensors = dict(pair for path, layer in keyed.items() for pair in _tensors(path, layer))
+    tensors, lost = dict[str, Tensor](), []
+    for owner, owned in {model: list(layers), named: list(paths.values())}.items():
+        spelled = _spellings(owner, owned)
+        lost += [path for path in owned if path not in spelled]
+        for path, layer in zip(owned, layers.values(), strict=True):
+            tensors.update(_tensors(spelled.get(path, path), layer))
+    if lost:
+        notes.append(
+            f"PEFT cannot load this adapter whole: it renames the keys of {len(lost)} layers such "
+            f"as {lost[0]}, and then passes over them. Use the merged model, or train with --skip "
+            f"'*.{lost[0].rpartition('.')[2]}', which leaves those layers as they are."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     save_tensors(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
@@ -80,6 +90,31 @@ def _tensors(path: str, layer: Any) -> list[tuple[str, Tensor]]:
         for side, factor in zip("AB", factors, strict=True):
             key = f"base_model.model.{wrapper}.lora_{side}.weight"
             found.append((key, factor.to("cpu", copy=True).contiguous()))
+    return found
+
+
+def _spellings(model: Any, paths: list[str]) -> dict[str, str]:
+    """For each path, what PEFT turns into it, if anything. It renames an adapter's keys by the
+    tables for a checkpoint's, some of which also match the model's own names."""
+    try:
+        from transformers import conversion_mapping, core_model_loading
+    except ImportError:  # transformers 4 has no such tables.
+        return {path: path for path in paths}
+    table = []
+    if conversion_mapping.get_checkpoint_conversion_mapping(model.config.model_type):
+        table = conversion_mapping.get_model_conversion_mapping(model)
+    table = [entry for entry in table if isinstance(entry, core_model_loading.WeightRenaming)]
+    backwards, ending, found = [e.reverse_transform() for e in table[::-1]], ".lora_A.weight", {}
+
+    def renamed(path: str, renamings: list[Any]) -> str:
+        key = core_model_loading.rename_source_key(path + ending, renamings, [])[0]
+        return key.removesuffix(ending)
+
+    for path in paths:
+        if f"base_model.model.{path}".endswith(renamed(path, table)):  # It undoes a new prefix.
+            found[path] = path
+        elif renamed(stored := renamed(path, backwards), table) == path:
+            found[path] = stored
     return found
 
 

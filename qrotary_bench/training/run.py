@@ -44,8 +44,10 @@ class TrainingRun:
         ranks: Ranks | None = None,
         shard: bool = False,
         compiles_unasked: bool = False,
+        adapts_experts: bool = True,
     ) -> None:
         self.task, self.device, self._settings, self._seed = task, placement.device, settings, seed
+        self._adapts_experts = adapts_experts
         torch.manual_seed(seed)
         if method.baseline:
             self.method: Method = self._baseline(method.spec, placement.precision.dtype)
@@ -152,6 +154,7 @@ class TrainingRun:
             interval=self._settings.interval,
             checkpointing=self._settings.checkpointing,
             seed=self._seed,
+            adapts_experts=self._adapts_experts,
             **{"rank": self._settings.adapter_rank or None, **options},
         )
 
@@ -163,4 +166,6 @@ class TrainingRun:
             calibration = self.task.calibration(self._seed, settings.batch_size, rank, count)
         skeleton, rotation = weights.skeleton(self.device), settings.rotation(seed=self._seed)
         rotary = rotary_model(skeleton, backends, rotation, over)
+        if not self._adapts_experts:
+            rotary.remove_expert_adapters()
         return (ShardedMethod if rotary.shard else RotaryMethod)(rotary, weights, calibration)

@@ -139,6 +139,8 @@ def test_a_16_bit_export_keeps_in_fp32_what_stock_keeps(kind, dtype, tmp_path):
         ),
         ("llama", {"modules_to_save": ["lm_head"]}),
         ("gpt2", {"fan_in_fan_out": True}),
+        ("mixtral", {}),
+        ("mixtral", {"target_modules": [], "target_parameters": ["1.mlp.experts.gate_up_proj"]}),
         ("tied", {"target_modules": ["q_proj", "lm_head"]}),
         ("tied", {"modules_to_save": ["embed_tokens"]}),
         ("tied", {"modules_to_save": ["embed_tokens", "lm_head"]}),

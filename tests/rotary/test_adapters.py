@@ -103,11 +103,11 @@ def test_the_input_is_saved_once(options, autocast):
 
 
 def test_they_train_throughout_at_their_own_rate():
-    model, _, optimizer = rotating(lr=1e-2, adapter_rank=2, order="ascending")
+    model, _, optimizer = rotating(lr=1e-4, adapter_rank=2, order="ascending")
     before = snapshot(model)
     train(model, optimizer, 1)
     moved = {name: (model.state_dict()[name] - before[name]).abs().max() for name in before}
-    assert moved["blocks.0.up.weight"] == pytest.approx(1e-2, rel=0.02)
+    assert moved["blocks.0.up.weight"] == pytest.approx(1e-4, rel=0.02)
     assert moved["blocks.3.fc.adapter.up"] == pytest.approx(5e-4, rel=0.02)
     train(model, optimizer, 4, start=1)
     assert {int(optimizer.state[p]["step"]) for p in adapters(model).values()} == {5}
@@ -115,14 +115,21 @@ def test_they_train_throughout_at_their_own_rate():
 
 @pytest.mark.parametrize(
     ("options", "rates"),
-    [({}, [1e-2, 5e-4]), (ALONE, [1e-2]), ({**ALONE, "adapter_lr": 3e-3}, [3e-3])],
+    [
+        ({"lr": 1e-6}, [1e-6, 1e-5]),
+        ({"lr": 2e-4}, [2e-4, 5e-4]),
+        ({"lr": 1e-2}, [1e-2, 1e-2]),
+        ({"lr": 1e-6, "adapter_lr": 3e-3}, [1e-6, 3e-3]),
+        (ALONE, [1e-2]),
+        ({**ALONE, "adapter_lr": 3e-3}, [3e-3]),
+    ],
     ids=str,
 )
 def test_the_groups(options, rates):
     _, rotation, optimizer = rotating(**{"adapter_rank": 2, **options})
     torch.optim.lr_scheduler.LinearLR(optimizer)
     rotation.attach(optimizer)
-    assert [group["initial_lr"] for group in optimizer.param_groups] == rates
+    assert [group["initial_lr"] for group in optimizer.param_groups] == pytest.approx(rates)
 
 
 def test_a_scheduler_that_would_not_know_their_group_is_refused():
@@ -172,6 +179,48 @@ def test_every_way_out_has_them_merged(kind, tmp_path):
     assert max(error(each(tokens()).logits, logits) for each in shipped) < 1e-5
 
 
+class Wrapper(nn.Module):
+    """With a `save_pretrained` that takes no state dict."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def save_pretrained(self, folder):
+        self.model.save_pretrained(folder)
+
+
+@needs_new_torch
+def test_they_are_merged_by_whichever_model_around_them_is_saved(tmp_path):
+    inner, outer = hf_model(), hf_model()
+    rotation = qr.rotate(wrapper := Wrapper(inner), "dense", **ALONE)
+    qr.rotate(outer.model, "dense", **ALONE)
+    for parameter in (*adapters(inner).values(), *adapters(outer).values()):
+        nn.init.normal_(parameter, std=0.1)
+    savers = [
+        (inner, wrapper.save_pretrained),
+        (inner, copy.deepcopy(inner).save_pretrained),
+        (inner, lambda folder: inner.save_pretrained(folder, state_dict=inner.state_dict())),
+        (inner.model, inner.model.save_pretrained),
+        (inner.model, lambda folder: qr.save_rotary(inner.model, folder)),
+        (outer, outer.save_pretrained),
+    ]
+    for number, (model, save) in enumerate(savers):
+        save(folder := tmp_path / str(number))
+        loaded, info = type(model).from_pretrained(folder, output_loading_info=True)
+        assert not any(info.values()) and error(loaded(tokens())[0], model(tokens())[0]) < 1e-5
+        assert adapters(model).keys() <= model.state_dict().keys()
+    assert not any("save_pretrained" in vars(module) for module in rotation.unwrap().modules())
+
+
+def test_a_rotation_with_no_place_for_them_goes_on_without():
+    with pytest.warns(UserWarning, match="No packed linear"):
+        model, _, optimizer = rotating(adapter_rank=2, skip=["*.up", "*.fc"])
+    before = snapshot(model)
+    train(model, optimizer, 4)
+    assert changed(before, model) == {name for name in before if name.startswith("blocks.")}
+
+
 def test_a_loaded_model_needs_no_room_for_masters(tmp_path, monkeypatch):
     hf_model().save_pretrained(tmp_path)
     monkeypatch.setattr("qrotary_bench.rotary.weights.masters.lack_of_room", lambda *_: "room")
@@ -205,11 +254,13 @@ def test_an_optimizer_that_is_not_attached_is_told_so():
 def test_what_has_none_is_listed():
     model = hf_model("mixtral")
     model.model.layers[0].self_attn.k_proj.requires_grad_(False)
-    with pytest.warns(UserWarning, match="Experts get no adapters, so 6 tensors"):
-        rotation = qr.rotate(model, "fp16", embeddings="packed", **ALONE)
-    assert len(adapters(model)) == 2 * (3 * 4 - 1)
+    model.model.layers[1].mlp.experts.down_proj.requires_grad_(False)
+    expected = loss_of(model).item()
+    rotation = qr.rotate(model, "dense", embeddings="packed", adapter_rank=2, active_blocks=3)
+    assert len(adapters(model)) == 2 * (3 * 6 - 2)
+    assert loss_of(model).item() == pytest.approx(expected)
     listed = driver_of(rotation).rotary.plan.unadapted
-    assert listed["model.layers.1.mlp.experts.down_proj"] == "experts in one tensor"
+    assert listed["model.layers.1.mlp.experts.down_proj"] == "not to be trained"
     assert listed["model.layers.0.self_attn.k_proj.weight"] == "not to be trained"
     assert listed["lm_head.weight"] == "the embedding or the head"
 

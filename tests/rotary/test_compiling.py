@@ -55,7 +55,7 @@ def test_other_models_train_as_they_do_uncompiled(kind, graphs):
         model = copy.deepcopy(start)
         if compiled:
             qr.compile_blocks(model)  # Before the rotation, which the other tests do not try.
-        runs.append(train(model, rotating(model)[2], 2))
+        runs.append(train(model, rotating(model, adapter_rank=2 * (kind == "mixtral"))[2], 2))
     assert runs[1] == pytest.approx(runs[0], rel=1e-4) and graphs.calls >= 4
 
 

@@ -194,7 +194,7 @@ def test_a_state_of_other_settings_or_a_later_format_is_refused():
     with pytest.raises(qr.InputError, match="interval=5"):
         qr.rotate(Net(), "fp16", interval=6).load_state_dict(state)
     with pytest.raises(qr.InputError, match="upgrade"):
-        qr.rotate(Net(), "fp16", interval=5).load_state_dict({**state, "format_version": 2})
+        qr.rotate(Net(), "fp16", interval=5).load_state_dict({**state, "format_version": 3})
     with pytest.raises(qr.InputError, match="not a rotation's state"):
         qr.rotate(Net(), "fp16", interval=5).load_state_dict(Net().state_dict())
 

@@ -10,7 +10,7 @@ from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import Packed
 from qrotary_bench.machine import compat
 from qrotary_bench.rotary.layers.experts import expert_tensors
-from qrotary_bench.rotary.layers.linear import linear_layout
+from qrotary_bench.rotary.layers.linear import plain_layout
 from qrotary_bench.rotary.plan.discovery import find_blocks
 from qrotary_bench.training.methods.base import Method
 
@@ -33,7 +33,7 @@ class TracedLora(Method):
         widens = backend is None or not on_gpu or dtype == torch.float32
         for prefix, block in find_blocks(model).items():
             for path, module in list(block.named_modules(prefix=prefix)):
-                if linear_layout(module):
+                if plain_layout(module):
                     self._layers.append(_LoraLayer(module, rank, dtype, backend, widens))
                     model.set_submodule(path, self._layers[-1])
                 elif expert_tensors(module):

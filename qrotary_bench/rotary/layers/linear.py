@@ -49,8 +49,8 @@ class RotaryLinear(RotaryModule):
         `backend` is a name or an instance. The other options are those of `rotate`.
         """
         RotationSettings(master=master, active_precision=active_precision)
-        layout = linear_layout(linear)
-        if layout is None or not computes_linear(linear, layout):
+        layout = plain_layout(linear)
+        if layout is None:
             raise InputError(
                 f"{type(linear).__name__} is not a plain linear layer. Give an nn.Linear, or a "
                 "subclass or Conv1D that computes the same."
@@ -114,6 +114,12 @@ def linear_layout(module: nn.Module) -> Layout | None:
     if isinstance(module, nn.Linear):
         return Layout()
     return Layout(transposed=True) if type(module).__name__ == "Conv1D" else None
+
+
+def plain_layout(module: nn.Module) -> Layout | None:
+    """That of a linear layer which computes nothing else. Some routers do."""
+    layout = linear_layout(module)
+    return layout if layout and computes_linear(module, layout) else None
 
 
 def computes_linear(module: nn.Module, layout: Layout) -> bool:

@@ -10,7 +10,7 @@ from qrotary_bench.errors import UnavailableError
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.rotary.layers.adapter import peft_factors, starting_down
 from qrotary_bench.rotary.layers.experts import expert_tensors, stock_layout
-from qrotary_bench.rotary.layers.linear import linear_layout
+from qrotary_bench.rotary.layers.linear import plain_layout
 from qrotary_bench.rotary.plan.discovery import find_blocks
 from qrotary_bench.rotary.plan.parameters import marked_heads
 from qrotary_bench.rotary.settings import ADAPTER_LR
@@ -36,6 +36,7 @@ class Lora(Baseline):
         dtype: torch.dtype,
         rank: int | None = None,
         seed: int = 0,
+        adapts_experts: bool = True,
     ) -> None:
         from peft import LoraConfig, get_peft_model
 
@@ -49,8 +50,9 @@ class Lora(Baseline):
             for name, module in block.named_modules(prefix=prefix)
             if module not in unused
         }
-        layouts = {name: layout for name, m in modules.items() if (layout := linear_layout(m))}
+        layouts = {name: layout for name, m in modules.items() if (layout := plain_layout(m))}
         experts = {f"{path}.{name}": m for path, m in modules.items() for name in expert_tensors(m)}
+        experts = experts if adapts_experts else {}
         self._transposed = {name for name, layout in layouts.items() if layout.transposed}
         for name in [name for name, _ in model.named_parameters()]:
             parameter, path = model.get_parameter(name), name.removesuffix(".weight")

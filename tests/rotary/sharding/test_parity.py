@@ -13,6 +13,7 @@ CASES = [
     {"base": "bands", "backend": "gptq-int8", "master": "none", "embeddings": "packed"},
     {"base": "gpt2", "embeddings": "rotate"},
     {"base": "experts"},
+    {"base": "experts", "adapter_rank": 3, "checkpointing": True},
     {"skip": "model.layers.3"},  # Its backward reaches no sharded block.
 ]
 

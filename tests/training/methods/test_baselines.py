@@ -85,3 +85,20 @@ def test_under_bf16_a_baseline_holds_its_frozen_weights_in_bf16(start, name):
 def test_a_baseline_learns_under_every_optimizer(start, name, optimizer):
     metrics = measured(start(name, True, lr=3e-3, optimizer=optimizer))["metrics"]
     assert metrics["export_loss"] < metrics["initial_loss"] - 0.1
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "llama4_text"])
+def test_lora_trains_the_experts_as_our_adapters_do(start, kind, tmp_path):
+    pytest.importorskip("peft")
+    sizes = {"num_hidden_layers": 2, "num_local_experts": 3, "intermediate_size_mlp": 48}
+    stock = hf_model(kind, vocab_size=257, head_dim=8, **sizes)
+    stock.save_pretrained(tmp_path)
+    options = {"model": tmp_path, "steps": 3, "adapter_rank": 2}
+    runs = start("lora", True, **options), start("dense", active_blocks=0, **options)
+    for run in runs:
+        for step in range(3):
+            run.training.step.take(run.training.batches(step))
+    for name, original in stock.named_parameters():
+        if ".experts." in name:
+            theirs, ours = (run.training.method.shipped(name) - original for run in runs)
+            assert (ours - theirs).norm() < 0.01 * theirs.norm()
