@@ -28,10 +28,11 @@ def save_state(rotary: RotaryModel, position: Position, steps: int) -> dict[str,
         if (own := _packing(weight.backend, rotary.settings)) != packing:
             weights[weight.name]["packing"] = own
     return {
-        "format_version": FORMAT_VERSION,
+        # Version 2 adds one key. A state without it stays one that earlier releases can read.
+        "format_version": FORMAT_VERSION if rotary.adapters.experts else 1,
+        **({"expert_adapters": True} if rotary.adapters.experts else {}),
         "schedule": schedule_settings(rotary),
         "packing": packing,
-        "expert_adapters": bool(rotary.adapters.experts),
         "active": list(position.active),
         "waiting": [list(group) for group in position.waiting],
         "laps": position.laps,
@@ -56,7 +57,7 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
                 f"The state was saved with {key}={then!r}, but this rotation "
                 f"has {key}={now!r}. Rotate with the saved settings."
             )
-    if not state.get("expert_adapters"):  # Version 1 had none, and its run goes on as it was.
+    if not state.get("expert_adapters"):  # A run that had none goes on as it was.
         rotary.remove_expert_adapters()
     elif not rotary.adapters.experts:
         raise InputError(

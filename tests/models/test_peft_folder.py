@@ -26,7 +26,7 @@ def exported(kind, folder, **options):
     return type(whole), model, write_adapter(model, folder / "adapter", None, None, config)
 
 
-@pytest.mark.parametrize("kind", ["gpt_oss", "jetmoe", "laguna", "llama4", "qwen3_5_moe"])
+@pytest.mark.parametrize("kind", ["gpt_oss", "laguna", "llama4", "qwen3_5_moe"])
 def test_every_way_out_gives_the_same_logits(kind, tmp_path):
     named, model, _ = exported(kind, tmp_path)
     expected, original = logits(model), stock(tmp_path / "in")

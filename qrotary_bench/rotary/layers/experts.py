@@ -38,7 +38,8 @@ class RotaryExperts(RotaryModule):
             # A row for each choice, summed afterwards: adding at repeated indices has no set order.
             spread = hidden_states[:, None].expand(-1, top_k, -1)
             rows = activation(self._products(spread[order // top_k, order % top_k], first, counts))
-            rows = self._products(rows, "down_proj", counts) * shares[order, None]
+            rows = self._normed(self._products(rows, "down_proj", counts), choices, order)
+            rows = rows * shares[order, None]
             rows = rows.new_zeros(len(choices), rows.shape[1]).index_put_((order,), rows)
             return rows.view(spread.shape).sum(1).to(hidden_states.dtype)
         out = torch.zeros_like(hidden_states)
@@ -46,7 +47,8 @@ class RotaryExperts(RotaryModule):
             if len(slots):
                 tokens = slots // top_k
                 inner = activation(self._product(hidden_states[tokens], first, expert))
-                share = self._product(inner, "down_proj", expert) * shares[slots, None]
+                share = self._normed(self._product(inner, "down_proj", expert), choices, slots)
+                share = share * shares[slots, None]
                 out.index_add_(0, tokens, share.to(out.dtype))
         return out
 
@@ -68,6 +70,13 @@ class RotaryExperts(RotaryModule):
     @property
     def _is_stock(self) -> bool:
         return not self.frozen and "adapted" not in self._modules
+
+    def _normed(self, rows: Tensor, choices: Tensor, slots: Tensor) -> Tensor:
+        """A few families have a norm after each expert."""
+        stock: Any = self._original
+        if not getattr(stock, "has_post_expert_norm", False):
+            return rows
+        return stock._apply_post_expert_norm(rows, choices[slots])
 
     def _products(self, x: Tensor, name: str, counts: Sequence[int]) -> Tensor:
         """Of rows that are sorted by expert."""
@@ -130,12 +139,11 @@ def experts_kind(module: nn.Module) -> tuple[type[RotaryExperts], Layout] | None
     if not hasattr(module, "_apply_gate"):
         stock = type(module).__module__.startswith("transformers.")
         return _OF_THEIR_OWN.get(type(module).__name__) if stock else None
-    matrices = {name: p for name, p in module.named_parameters() if not is_bias(name)}
+    own = module.named_parameters(recurse=not getattr(module, "has_post_expert_norm", False))
+    matrices = {name: p for name, p in own if not is_bias(name)}
     if set(matrices) != (_GATED if getattr(module, "has_gate", True) else _PLAIN):
         return None
     if any(p.dim() != 3 for p in matrices.values()):
-        return None
-    if getattr(module, "has_post_expert_norm", False):
         return None
     return RotaryExperts, Layout(transposed=bool(getattr(module, "is_transposed", False)))
 

@@ -147,12 +147,20 @@ class RotaryMethod(Method):
             notes.append("Experts and embeddings are rounded without calibration.")
         for reason, count in collections.Counter(self.rotary.plan.unadapted.values()).items():
             notes.append(f"No adapter is on {count} of the packed tensors: {reason}.")
+        if not self.rotary.settings.rotates and (idle := self._share_unpacked()) >= 0.05:
+            notes.append(f"{idle:.0%} of the blocks' weights are not packed, so did not train.")
         settings, lossy = self.rotary.settings, not all(b.lossless for b in self.rotary.backends)
         if self.merges and lossy and settings.master == "none" and settings.rotates:
             notes.append("With no master, adapters are merged into rounded weights.")
         if (survival := self.driver.update_survival()) is not None:
             notes.append(f"With no master, {survival:.0%} of the update survived packing.")
         return [note for note in dict.fromkeys(notes) if note]
+
+    def _share_unpacked(self) -> float:
+        own = {p for block in self.rotary.blocks for p in block.parameters}
+        sizes = self.rotary.plan.sizes
+        unpacked = sum(p.numel() for p in own if p not in sizes)
+        return unpacked / (unpacked + sum(sizes.get(p, 0) for p in own))
 
     def details(self) -> dict[str, Any]:
         dense = [tensor._asdict() for tensor in self.rotary.plan.dense]

@@ -27,21 +27,26 @@ pytestmark = [
     pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 5"),
 ]
 SMALL = {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}
+OWN = {
+    "jetmoe": {"kv_channels": 8},
+    "ergo": {"num_experts": 4, "moe_intermediate_size": 24, "first_dense_intermediate_size": 48},
+}
 # No token reaches expert 2.
 CHOICES = torch.tensor([[0, 3], [1, 0], [3, 1], [0, 1], [3, 0], [0, 1]])
 # For each family: its experts' path, whether they are stored as (in, out), and their other inputs.
 FAMILIES = {
     "mixtral": ("mlp.experts", False, lambda: (CHOICES, torch.rand(6, 2).requires_grad_())),
     "gpt_oss": ("mlp.experts", True, lambda: (CHOICES, torch.rand(6, 2).requires_grad_())),
+    "ergo": ("mlp.experts", True, lambda: (CHOICES, torch.rand(6, 2).requires_grad_())),
     "llama4_text": ("feed_forward.experts", True, tuple),
     "jetmoe": ("mlp.input_linear", False, lambda: ([1, 3, 0, 2],)),
 }
 
 
 def adapted(kind, backend="dense", active=False):
-    """The first block's experts, stock and with adapters that are not zero."""
-    model = hf_model(kind, **{**SMALL, **({"kv_channels": 8} if kind == "jetmoe" else {})})
-    path = f"model.layers.0.{FAMILIES[kind][0]}"
+    """The last block's experts, stock and with adapters that are not zero."""
+    model = hf_model(kind, **{**SMALL, **(OWN.get(kind, {}))})
+    path = f"model.layers.1.{FAMILIES[kind][0]}"
     for parameter in model.get_submodule(path).parameters():
         nn.init.normal_(parameter, std=0.2)
     stock = copy.deepcopy(model.get_submodule(path))
