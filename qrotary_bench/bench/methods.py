@@ -15,7 +15,7 @@ from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.options import flag
 from qrotary_bench.reports.records import REFERENCE, Record
 from qrotary_bench.rotary.settings import ADAPTER_LR, RotationOptions
-from qrotary_bench.training.defaults import adapter_rate
+from qrotary_bench.training.defaults import settled_adapter_rate
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.methods.registry import MethodSpec, parse_baseline
 from qrotary_bench.training.row_options import row_settings, row_specs
@@ -75,7 +75,7 @@ def _adapter_rates(row: CompareSettings, rows: Sequence[CompareSettings]) -> tup
         return row.lr or (ADAPTER_LR,)
     swept = row.lr if len(row.lr) > 1 else ()
     beside = next(other for other in rows if other.rotates) if not row.rotates else row
-    own = (adapter_rate(beside, lr) or ADAPTER_LR for lr in row.lr or (0,))
+    own = (settled_adapter_rate(beside, lr) or ADAPTER_LR for lr in row.lr or (0,))
     return tuple(dict.fromkeys((*swept, *own)))
 
 

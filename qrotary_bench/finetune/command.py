@@ -23,7 +23,7 @@ from qrotary_bench.options import flag
 from qrotary_bench.planning.fitting_rows import fitted
 from qrotary_bench.progress import ProgressListener, Silent
 from qrotary_bench.reports.results_folder import RESULTS
-from qrotary_bench.training.defaults import adapter_rate, placed
+from qrotary_bench.training.defaults import placed, settled_adapter_rate
 from qrotary_bench.training.inputs import PreparedInputs, prepare
 from qrotary_bench.training.row_options import backend_part, row_settings, with_method
 
@@ -109,7 +109,7 @@ def _warn_of_idle_options(settings: TrainSettings, listener: ProgressListener) -
 def _settled(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInputs[TrainSettings]:
     """With its one rate, once the ranks agree on everything."""
     settings, (lr,) = inputs.settings, inputs.rates(inputs.settings.backend)
-    adapter_lr = adapter_rate(settings, lr) or settings.adapter_lr
+    adapter_lr = settled_adapter_rate(settings, lr) or settings.adapter_lr
     settings = dataclasses.replace(settings, lr=(lr,), adapter_lr=adapter_lr)
     chosen = inputs.shared["settings"]
     chosen.update(lr=[lr], adapter_lr=adapter_lr)

@@ -23,6 +23,7 @@ from qrotary_bench.machine.processes.joining import leave
 from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
+from qrotary_bench.models.untrained_tokens import RenewedWeights
 from qrotary_bench.outputs import train_results
 from qrotary_bench.progress import ProgressListener
 from qrotary_bench.rotary.equal_start import check_equal_start
@@ -153,7 +154,7 @@ class FineTune:
             record["compile_failure"] = failure
             notes.append(failure)
         if not self.settings.rotates:
-            original = self._origin.weights
+            original = cast(RenewedWeights, self._origin.weights)
             notes += results.export_adapter(
                 self.method.model, self._source, original, folder.partial / "adapter"
             )

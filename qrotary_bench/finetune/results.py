@@ -17,8 +17,8 @@ from qrotary_bench.models.files.weight_files import WeightFiles
 from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.peft_folder import write_adapter
 from qrotary_bench.models.pretrained import export_model
-from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.models.tokenizer import has_tokenizer, save_byte_tokenizer
+from qrotary_bench.models.untrained_tokens import RenewedWeights
 
 FORMAT_VERSION = 1
 
@@ -40,17 +40,17 @@ def export(
 
 
 def export_adapter(
-    model: Any, base: ModelChoice, weights: PretrainedWeights, folder: Path
+    model: Any, base: ModelChoice, weights: RenewedWeights, folder: Path
 ) -> list[str]:
-    """Returns a note if it cannot name the weights that it was trained on."""
-    if base.commit and not weights.has_adapter:
-        write_adapter(model, folder, base.name, base.commit)
-        return []
-    write_adapter(model, folder, base=None)
+    """Returns notes on whatever keeps PEFT from simply loading it."""
+    named = (base.name, base.commit) if base.commit and not weights.has_adapter else (None, None)
+    notes = write_adapter(model, folder, *named, weights.config, weights.new_rows())
+    if named[0]:
+        return notes
     if base.pretrained and not weights.has_adapter:
-        return ["The adapter folder names no base model, because that is a local folder."]
+        return [*notes, "The adapter folder names no base model, because that is a local folder."]
     cause = "has an adapter of its own, to be merged first" if base.pretrained else "is random"
-    return [f"The adapter folder names no base model, because that {cause}."]
+    return [*notes, f"The adapter folder names no base model, because that {cause}."]
 
 
 def model_damage(folder: Path, record: dict[str, Any]) -> str | None:

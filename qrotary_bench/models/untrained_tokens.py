@@ -51,6 +51,10 @@ class RenewedWeights(PretrainedWeights):
         values[list(self.tokens)] = _new_rows(values, self.tokens)
         return values
 
+    def new_rows(self) -> dict[int, Tensor]:
+        head = self.read(min(self._head_names)) if self.tokens else []
+        return {token: head[token].clone() for token in self.tokens}
+
     def original(self, name: str) -> Tensor:
         return super().read(name)
 

@@ -15,7 +15,7 @@ from qrotary_bench.rotary.settings import RotationSettings
 from qrotary_bench.rotary.sharding.states import regrouped
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SCHEDULE = ("active_blocks", "active_params", "interval", "order", "churn", "seed")
 
@@ -28,7 +28,9 @@ def save_state(rotary: RotaryModel, position: Position, steps: int) -> dict[str,
         if (own := _packing(weight.backend, rotary.settings)) != packing:
             weights[weight.name]["packing"] = own
     return {
-        "format_version": FORMAT_VERSION,
+        # Version 2 adds one key. A state without it stays one that earlier releases can read.
+        "format_version": FORMAT_VERSION if rotary.adapters.experts else 1,
+        **({"expert_adapters": True} if rotary.adapters.experts else {}),
         "schedule": schedule_settings(rotary),
         "packing": packing,
         "active": list(position.active),
@@ -55,6 +57,13 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
                 f"The state was saved with {key}={then!r}, but this rotation "
                 f"has {key}={now!r}. Rotate with the saved settings."
             )
+    if not state.get("expert_adapters"):  # A run that had none goes on as it was.
+        rotary.remove_expert_adapters()
+    elif not rotary.adapters.experts:
+        raise InputError(
+            "The state was saved with adapters on the experts, but this rotation has none there. "
+            "Rotate a fresh model with the saved settings."
+        )
     waiting = tuple(map(tuple, state["waiting"]))
     position = Position(tuple(state["active"]), waiting, state["laps"], state["visits"])
     # Under another format the masters still hold everything; only scale histories start anew.

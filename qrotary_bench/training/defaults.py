@@ -11,7 +11,7 @@ from qrotary_bench.machine.devices import Placement
 from qrotary_bench.machine.precision import DTYPES
 from qrotary_bench.rotary.plan.parameters import make_plan
 from qrotary_bench.rotary.schedule import Schedule, make_schedule
-from qrotary_bench.rotary.settings import ADAPTER_LR, rate_beside
+from qrotary_bench.rotary.settings import ADAPTER_LR, adapter_rate
 from qrotary_bench.training.settings import CLIP, RunSettings, StepSettings
 
 S = TypeVar("S", bound=StepSettings)
@@ -120,11 +120,11 @@ def with_compile(
     return dataclasses.replace(settings, compile=possible and seconds >= _REPAYING_SECONDS)
 
 
-def adapter_rate(settings: RunSettings, lr: float) -> float | None:
+def settled_adapter_rate(settings: RunSettings, lr: float) -> float | None:
     """Of adapters beside blocks that train at `lr`. It follows a rate that the user gave."""
     if not (settings.adapter_rank and settings.rotates):
         return None
-    return settings.adapter_lr or (rate_beside(lr) if settings.lr else ADAPTER_LR)
+    return settings.adapter_lr or (adapter_rate(lr) if settings.lr else ADAPTER_LR)
 
 
 def default_rate(schedule: Schedule) -> float:

@@ -7,10 +7,12 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from chats import PLAIN, assistant, chat_tokenizer, small_config, user
 from forked import before_call, close_the_log, command_line, load_and_be_killed, outcome, started
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
@@ -166,15 +168,30 @@ def test_the_export_stops_where_the_answers_did_and_the_date_is_kept(cli, chat, 
     assert cli(*chat, "--steps", 4)[0] == 0
 
 
-def test_what_cannot_be_learned_is_warned_of(cli, chat):
-    model = AutoModelForCausalLM.from_pretrained("base")
-    model.lm_head.weight.data[259:] = model.lm_head.weight.data[259].clone()
-    model.save_pretrained("base")
-    assert "end on <stop>, which this model was never trained on" in cli(*chat, "--steps", 1)[2]
-    assert (
-        "never trained" not in cli(*chat, "--steps", 1, "--embeddings", "rotate", "--out", "b")[2]
-    )
-    model.save_pretrained("bare")
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_base_model_learns_to_stop_on_a_token_that_it_never_saw(cli, chat, tied):
+    """With 40 rows like its own in a frozen head, the token could never be likelier than 1/40."""
+    config = small_config(vocab_size=300, tie_word_embeddings=tied, initializer_range=0.2)
+    base = AutoModelForCausalLM.from_config(config)
+    base.lm_head.weight.data[259:] = base.lm_head.weight.data[259].clone()
+    base.save_pretrained("base")
+    assert cli(*chat, "--active-blocks", 0, "--steps", 25, "--lr", 5e-3)[0] == 0
+
+    rows = [json.loads(line) for line in Path("out/heldout.jsonl").read_text().splitlines()]
+    rows = [{key: torch.tensor([ids]) for key, ids in row.items()} for row in rows]
+    terms = [(row["labels"] != -100).sum().item() for row in rows]
+    before = np.average([base(**row).loss.item() for row in rows], weights=terms)
+    metrics = json.loads(Path("out/run.json").read_text())["metrics"]
+    assert metrics["initial_loss"] == pytest.approx(before, rel=1e-5)
+    ids, place = rows[0]["input_ids"], (rows[0]["labels"][0] != -100).nonzero().max()
+    logits = AutoModelForCausalLM.from_pretrained("out/model")(ids).logits
+    assert ids[0, place] >= 259 and logits[0, place - 1].softmax(0)[ids[0, place]] > 0.5
+    adapted = PeftModel.from_pretrained(base, "out/adapter")
+    torch.testing.assert_close(adapted(ids).logits, logits, atol=1e-3, rtol=0)
+
+
+def test_a_pretrained_model_with_no_tokenizer_is_warned_of(cli, chat):
+    AutoModelForCausalLM.from_pretrained("base").save_pretrained("bare")
     assert "read as bytes" in cli(*chat, "--model", "bare", "--dry-run")[2]
 
 
