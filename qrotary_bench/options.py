@@ -18,6 +18,18 @@ from qrotary_bench.text_files import read_text
 T = TypeVar("T")
 
 _EXPONENTS = {"": 0, "k": 3, "m": 6, "b": 9}
+# Alternatives that exclude each other. `name=value` is that option at that value alone.
+_RIVALS = (
+    (["epochs"], ["steps"], ["time_budget"]),
+    (["active_blocks"], ["active_params"]),
+    (["text_column"], ["prompt_column", "answer_column"], ["messages_column"]),
+    (["device"], ["devices"]),
+    (["device=cpu"], ["gpu"]),
+    (["model"], ["task"]),
+    (["adapter_rank=0"], ["adapter_lr"]),
+    (["adapter_rank=0"], ["active_blocks=0"]),
+    (["active_blocks=0"], ["embeddings=rotate", "active_precision=fp8"]),
+)
 
 
 def option(
@@ -106,8 +118,10 @@ def build(cls: type[T], given: Mapping[str, Any], known: Iterable[str] = ()) -> 
     for name in given:
         check_choice("option", name, fields)
     stored = _read_config(Path(config), list({**fields, **dict.fromkeys(known)})) if config else {}
-    for name in given:  # As --no-compile overrides the file's `compile`, and the other way round.
-        stored.pop(name.removeprefix("no_") if name.startswith("no_") else f"no_{name}", None)
+    if "seed" in stored:  # As --seed stands for --seeds.
+        stored.setdefault("seeds", stored["seed"])
+    for name in _overridden(stored, given, fields):
+        stored.pop(name, None)
     values = {name: value for name, value in {**stored, **given}.items() if name in fields}
     if "task" in stored and "task" not in fields:  # It would go on with another model.
         raise InputError(f"{config} names a task, which only compare takes. Give another file.")
@@ -119,6 +133,28 @@ def build(cls: type[T], given: Mapping[str, Any], known: Iterable[str] = ()) -> 
                 f"batches and the loss itself. Drop {'them' if idle[1:] else 'it'}."
             )
     return cls(**{name: _coerce(fields[name], value) for name, value in values.items()})
+
+
+def _overridden(
+    stored: Mapping[str, Any], given: Mapping[str, Any], fields: Mapping[str, Any]
+) -> list[str]:
+    """The file's keys that cannot stand beside the arguments, or would leave one idle."""
+    names = [n.removeprefix("no_") if n.startswith("no_") else f"no_{n}" for n in given]
+    names += [other for n in given for other in fields[n].metadata.get("replaces", ())]
+    for sides in _RIVALS:
+        taken = [side for side in sides if any(_holds(given, term) for term in side)]
+        lost = (term for side in sides if taken and side not in taken for term in side)
+        names += [term.partition("=")[0] for term in lost if _holds(stored, term)]
+    if "model" in given and str(given["model"]) != stored.get("model", str(given["model"])):
+        names.append("revision")  # It pins the file's model.
+    if "lr" in given and _holds({**stored, **given}, "active_blocks=0"):
+        names += ["adapter_lr"] * ("active_blocks" not in names)  # Both are then the adapters'.
+    return names
+
+
+def _holds(values: Mapping[str, Any], term: str) -> bool:
+    name, _, value = term.partition("=")
+    return name in values and value in ("", str(values[name]).strip().lower())
 
 
 def _read_config(path: Path, names: list[str]) -> dict[str, Any]:

@@ -24,7 +24,8 @@ class ToStandardError(Silent):
     """Notes, and no progress."""
 
     def say(self, message: str) -> None:
-        print(message, file=sys.stderr)
+        with contextlib.suppress(OSError):  # A full disk or a closed pipe ends no run.
+            print(message, file=sys.stderr)
 
 
 class Tally:

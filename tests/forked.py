@@ -99,6 +99,13 @@ def signal_at(target, calls, number):
     before_call(target, calls, lambda: os.kill(os.getpid(), number))
 
 
+def out_of_memory_at(target, calls):
+    def fail():
+        raise MemoryError
+
+    before_call(target, calls, fail)
+
+
 def killed_after_a_step(target, calls):
     before_call("torch:Tensor.backward", 2, lambda: signal_at(target, calls, signal.SIGKILL))
 

@@ -56,6 +56,7 @@ def checked(weight: Tensor) -> Tensor:
         )
     if not math.isfinite(magnitude(weight)):
         raise NonFiniteError(
-            "The weight holds NaN or infinity. Check the checkpoint, or lower the learning rate."
+            "The weight holds NaN or infinity. Check the checkpoint, or if the weight has trained, "
+            "lower the learning rate."
         )
     return weight.detach()

@@ -30,6 +30,7 @@ from qrotary_bench.memory.peak import (
     measure_memory,
 )
 from qrotary_bench.rotary.sensitivity.gauge import Figures
+from qrotary_bench.training.bad_start import StartCheck
 from qrotary_bench.training.checks.outputs import Examiner, Work
 from qrotary_bench.training.evaluation import buffers_kept
 from qrotary_bench.training.loop import History, step_text
@@ -65,9 +66,12 @@ class MeasuredRun:
         result["engine"] = self.training.method.engine
 
     def measure(self) -> None:
-        with buffers_kept(self.training.method.model):
+        start = StartCheck(self.training, self.job.task, self._placement.precision)
+        size = self.job.settings.batch_size
+        with start.evaluating(size), buffers_kept(self.training.method.model):
             errors = self._before_training()
-        self._train()
+        with start.training():
+            self._train()
         self._wait(MEASURING, 0)
         self._after_training(errors)
         if self.job.checks:

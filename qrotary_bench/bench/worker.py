@@ -3,6 +3,7 @@
 In turns it sends the stage and the round that it waits for, and sleeps until y or n comes.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -78,7 +79,8 @@ def _work(job: Job, report: Any, wait: Any) -> dict[str, Any]:
             run = MeasuredRun(job, result, report, wait)
             run.probe_speed() if job.only_timing else run.measure()
     except Exception as error:
-        traceback.print_exc()
+        with contextlib.suppress(OSError):  # The log's disk may be full.
+            traceback.print_exc()
         result["status"], result["detail"] = _failure(error, started="steps" in result)
         if isinstance(error, TaskError):
             result.update(status="crashed", traceback=error.trace)

@@ -1,5 +1,6 @@
 """Finding, checking, publishing and pruning checkpoints. `snapshot` knows what is in one."""
 
+import functools
 import json
 import re
 import shutil
@@ -9,6 +10,7 @@ from typing import Any
 
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.files import digest_of, publish
+from qrotary_bench.finetune.meeting import Meeting
 from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.format_versions import readable_version
 from qrotary_bench.machine.processes.ranks import Ranks
@@ -23,8 +25,8 @@ class _DamagedError(Exception):
 
 
 class Checkpoints:
-    def __init__(self, folder: RunFolder, keep: int) -> None:
-        self._folder, self._keep = folder, keep
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
         self._damaged: set[Path] = set()
 
     def paths(self) -> list[Path]:
@@ -49,31 +51,57 @@ class Checkpoints:
         return None
 
     def save(self, step: int, facts: dict[str, Any], write: Callable[[Path], None]) -> Path:
-        """Every rank calls it, and `write`s its own files. Old ones go only once it is whole."""
+        """Every rank calls it, and `write`s its own files. Old ones go only once it is whole.
+
+        `facts` go into its manifest, and say how many to `keep`.
+        """
         folder, ranks = self._folder, self._folder.ranks
         partial = folder.partial / f"step-{step:06d}"
-        target = folder.checkpoints / partial.name
+        target = self._path(step)
         try:
             partial.mkdir(exist_ok=True)
             ranks.together(lambda: write(partial))
             mine = sorted(partial.iterdir())[ranks.rank :: ranks.count]
             digests = ranks.gathered({path.name: digest_of([path]) for path in mine})
             if ranks.rank == 0:
-                files = dict(sorted(pair for each in digests for pair in each.items()))
-                manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
-                (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
-                if target in self._damaged:
-                    folder.discard(target)
-                    self._damaged.remove(target)
-                publish(partial, target)
-                ours = [p for p in self.paths() if (p / _MANIFEST).exists()]
-                for old in [p for p in ours if p not in self._damaged][self._keep :]:
-                    folder.discard(old)
+                self._seal(facts, step, partial, {k: v for d in digests for k, v in d.items()})
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise OSError(f"Cannot write {target}: {error.strerror or error}.") from error
         ranks.wait()
         return target
+
+    def salvage(
+        self,
+        step: int | None,
+        facts: dict[str, Any],
+        write: Callable[[Path, int], None],
+        sharded: bool,
+        patience: float,
+    ) -> Path | None:
+        """`save` after an error, as a `Meeting` of the ranks that come within `patience`."""
+        meeting = Meeting(self._folder, sharded, patience)
+        saved = meeting.save(step, write, functools.partial(self._seal, facts))
+        return self._path(saved) if saved else None
+
+    def prune(self, keep: int) -> None:
+        """On one rank."""
+        ours = [p for p in self.paths() if (p / _MANIFEST).exists()]
+        for old in [p for p in ours if p not in self._damaged][keep:]:
+            self._folder.discard(old)
+
+    def _path(self, step: int) -> Path:
+        return self._folder.checkpoints / f"step-{step:06d}"
+
+    def _seal(self, facts: dict[str, Any], step: int, partial: Path, files: dict[str, str]) -> None:
+        target, files = self._path(step), dict(sorted(files.items()))
+        manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
+        (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+        if target in self._damaged:
+            self._folder.discard(target)
+            self._damaged.remove(target)
+        publish(partial, target)
+        self.prune(facts["keep"])
 
 
 def step_of(checkpoint: Path) -> int:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # Settings that are not recorded, but decide when the ranks wait for each other.
-_TAKEN_TOGETHER = ("resume", "save_every", "shard", "eval_every")
+_TAKEN_TOGETHER = ("resume", "save_every", "shard", "eval_every", "keep", "export_dtype")
 
 
 def run_training(
@@ -52,6 +52,7 @@ def run_training(
             listener = Silent() if ranks.rank else listener
             _warn_of_idle_options(settings, listener)
             stored = StoredRun.find(folder, settings, listener.say)
+            settings = stored.with_lasting_options(settings)
             settings, placement = placed(with_stored_defaults(settings, stored.facts), device)
             inputs = prepare(
                 settings, placement, scratch, epochs, ranks.count, stored.facts, [settings.backend]
@@ -128,6 +129,8 @@ def _run(
     folder, checkpoints = stored.folder, stored.checkpoints
     if record := stored.finished(inputs, scratch):
         listener.say(f"The run in {folder.path} has finished already.")
+        if idle := stored.idle_options(inputs.settings):
+            listener.say(f"Warning: with no step left, this ignores {', '.join(map(flag, idle))}.")
         leave()
         return record
     start = stored.start(inputs, scratch)
@@ -170,7 +173,8 @@ def _announce(
     if settings.resume:
         listener.say("There is no checkpoint yet, so this starts from the beginning.")
     # A new checkpoint, or the export, is written beside those that are kept.
-    needed = 4 * inputs.shared["model"]["parameters"] * (settings.keep * settings.rotates + 1)
+    kept = (settings.keep or 0) * settings.rotates
+    needed = 4 * inputs.shared["model"]["parameters"] * (kept + 1)
     if lack := lack_of_room(folder.path, needed):
         listener.say(
             f"Warning: checkpoints and the export may need {lack}. Lower --keep, or give an --out "

@@ -1,5 +1,6 @@
 """Whether a command goes on with a stored run, and how it may differ from that."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -8,14 +9,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from qrotary_bench.backends.maps.rows import label_of
+from qrotary_bench.backends.maps.former import as_stored, with_former_defaults
+from qrotary_bench.backends.maps.rows import content_of, label_of
 from qrotary_bench.backends.maps.spec import MapSpec, is_map
 from qrotary_bench.data.corpus import splits_digest
 from qrotary_bench.errors import InputError
 from qrotary_bench.finetune.checkpoints import Checkpoints, step_of
 from qrotary_bench.finetune.results import model_damage, read_record
 from qrotary_bench.finetune.run_folder import RunFolder
-from qrotary_bench.finetune.settings import TrainSettings
+from qrotary_bench.finetune.settings import DEFAULT_KEEP, TrainSettings
 from qrotary_bench.outputs import refuse_foreign, train_results
 from qrotary_bench.reports.records import differences
 from qrotary_bench.training.defaults import with_stored_dtype
@@ -38,7 +40,7 @@ class StoredRun:
     def find(
         cls, folder: RunFolder, settings: TrainSettings, say: Callable[[str], None]
     ) -> "StoredRun":
-        stored = cls(folder, Checkpoints(folder, settings.keep), say)
+        stored = cls(folder, Checkpoints(folder), say)
         refuse_foreign(folder.path, train_results(settings.rotates))
         if not settings.resume and (stored.checkpoints.paths() or folder.model.exists()):
             raise InputError(
@@ -51,7 +53,7 @@ class StoredRun:
                 stored.record = None
                 if not stored.checkpoints.paths():
                     raise InputError(f"{folder.path} has no checkpoint left. Give another --out.")
-        newest = max(map(step_of, stored.checkpoints.paths()), default=0)
+        newest = stored._newest_step()
         if stored.record and newest > stored.record["metrics"].get("steps", newest):
             stored.record = None  # It has been made longer since.
         return stored
@@ -68,7 +70,34 @@ class StoredRun:
         if self.record is None:
             return None
         longer, other_data = _changes(self.record, inputs, scratch, self.folder.path)
-        return None if longer or other_data else self.record
+        settings, exported = inputs.settings, self.record.get("export_dtype", "fp32")
+        if longer or other_data or settings.export_dtype != exported:
+            return None
+        # Finding the newest marks the damaged ones, which must not be all that is kept.
+        keep, ranks = settings.keep or DEFAULT_KEEP, self.folder.ranks
+        if len(self.checkpoints.paths()) > keep and self._newest and ranks.rank == 0:
+            self.checkpoints.prune(keep)
+        return self.record
+
+    def with_lasting_options(self, settings: TrainSettings) -> TrainSettings:
+        """What a run was last told about its files holds until it is told otherwise."""
+        last = self.record or (self._newest[1] if self._newest else {})
+        with contextlib.suppress(InputError):  # It outlives a model that is damaged or removed.
+            record = read_record(self.folder.path)
+            if self._newest_step() <= record["metrics"].get("steps", 0):
+                last = record
+        keep = settings.keep or last.get("keep") or max(DEFAULT_KEEP, len(self.checkpoints.paths()))
+        dtype = settings.export_dtype or last.get("export_dtype") or "fp32"
+        return dataclasses.replace(settings, keep=keep, export_dtype=dtype)
+
+    def idle_options(self, settings: TrainSettings) -> list[str]:
+        """Those that were given to a finished run, and would have changed how it went."""
+        record = self.record or {}
+        idle = {name: getattr(settings, name) for name in ("eval_every", "save_every")}
+        other = "no_compile" if record["settings"].get("compile") else "compile"
+        idle[other] = getattr(settings, other)
+        idle["samples"] = settings.samples == 0 and "samples" in record.get("checks", {})
+        return [name for name, given in idle.items() if given]
 
     def start(
         self, inputs: PreparedInputs[TrainSettings], scratch: Path
@@ -91,6 +120,9 @@ class StoredRun:
             )
         return path, other_data
 
+    def _newest_step(self) -> int:
+        return max(map(step_of, self.checkpoints.paths()), default=0)
+
     @functools.cached_property
     def _newest(self) -> tuple[Path, dict[str, Any]] | None:
         """Finding it reads every file."""
@@ -107,6 +139,9 @@ def with_stored_defaults(
     if settings.active_params is None and settings.active_blocks is None:
         # 0 is never a default, so a command that lacks it differs from the stored run.
         defaults["active_blocks"] = then.get("active_blocks") or None
+    former = with_former_defaults(settings.backend)
+    if stored and content_of(former) == as_stored(then.get("backend", ""), stored):
+        defaults["backend"] = former
     return with_stored_dtype(dataclasses.replace(settings, **defaults), stored)
 
 
@@ -114,6 +149,9 @@ def _changes(
     stored: Mapping[str, Any], inputs: PreparedInputs[TrainSettings], scratch: Path, out: Path
 ) -> tuple[bool, bool]:
     """Whether `inputs` run for longer, and on other tokens. Raises if they cannot go on."""
+    if backend := stored["settings"].get("backend"):
+        meant = {**stored["settings"], "backend": as_stored(backend, stored)}
+        stored = {**stored, "settings": meant}
     settings, then, now = inputs.settings, stored["settings"], inputs.shared["settings"]
     if (begun := then.get("backend", now["backend"])) != now["backend"]:
         _refuse_other_map(begun, settings.backend, out)

@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch.utils.tensorboard import SummaryWriter
 
+from qrotary_bench.backends.maps.former import TODAYS_DEFAULTS
 from qrotary_bench.backends.maps.rows import label_of
-from qrotary_bench.errors import InputError
+from qrotary_bench.errors import InputError, NonFiniteError
 from qrotary_bench.files import publish
 from qrotary_bench.finetune import results
 from qrotary_bench.finetune.checkpoints import Checkpoints
+from qrotary_bench.finetune.event_log import EventLog
+from qrotary_bench.finetune.meeting import DIVERGED
 from qrotary_bench.finetune.rescue import Rescue
 from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import TrainSettings
@@ -20,7 +22,7 @@ from qrotary_bench.finetune.stops import DeferredStop, StoppedError
 from qrotary_bench.machine import environment
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.machine.processes.joining import leave
-from qrotary_bench.machine.processes.ranks import Ranks
+from qrotary_bench.machine.processes.ranks import LostRankError, Ranks
 from qrotary_bench.models.origin import Origin
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.options import shared_fields
@@ -28,6 +30,7 @@ from qrotary_bench.outputs import train_results
 from qrotary_bench.progress import ProgressListener
 from qrotary_bench.rotary.equal_start import check_equal_start
 from qrotary_bench.rotary.sharding.serving import at_first_rank
+from qrotary_bench.training.bad_start import StartCheck
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.loop import History, step_text
 from qrotary_bench.training.methods.registry import MethodSpec
@@ -37,6 +40,8 @@ from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.tasks.causal_lm import CausalLm, CausalLmInputs
 
 _SAVE_SECONDS = 600
+# After an error: how long to wait for ranks that have met it too, and for those still in a step.
+_FAILED_SECONDS, _WORKING_SECONDS = 2, 20
 
 
 class FineTune:
@@ -50,7 +55,9 @@ class FineTune:
         listener: ProgressListener,
     ) -> None:
         self.settings = settings = inputs.settings
-        self._shared, self._checkpoints, self._listener = inputs.shared, checkpoints, listener
+        self._checkpoints, self._listener = checkpoints, listener
+        lasting = {"export_dtype": settings.export_dtype, "keep": settings.keep}
+        self._shared = {**inputs.shared, **lasting, **TODAYS_DEFAULTS}
         self._source = cast(CausalLmInputs, inputs.source).model
         (seed,), (lr,) = settings.seeds, settings.lr
         update = UpdateSettings(**{**shared_fields(settings, UpdateSettings), "lr": lr})
@@ -72,6 +79,7 @@ class FineTune:
         weights = cast(CausalLm, task).weights
         self._origin = Origin(weights, settings.trust_remote_code, with_tokenizer=False)
         self._inherited: list[str] = []
+        self._start = StartCheck(self.run, inputs.task, inputs.placement.precision)
         self._rescue = Rescue(self.run.step, self.method.driver)
         if ranks.count > 1:
             check_equal_start(self.method.rotary, ranks)
@@ -90,23 +98,24 @@ class FineTune:
                 "Warning: the data gives other tokens than it did. The first loss is measured "
                 "again, and some of what is now held out may have been trained on."
             )
-            self.history.initial_loss = self.run.evaluate(self.run.task.weights.read).loss
+        if other_data or self.settings.master == "none":  # Older checkpoints have the packed one's.
+            self.history.initial_loss = self._original_loss()
 
     def train(self, logs: Path) -> None:
         """To the end, which is always a checkpoint: a failed export then loses nothing."""
         first, writer = len(self.history.steps), None
         if self.ranks.rank == 0:  # Steps that a killed run logged after its checkpoint are hidden.
-            writer = SummaryWriter(str(logs), purge_step=first + 1 if first else 0, flush_secs=10)
+            writer = EventLog(logs, first + 1 if first else 0, self._listener.say)
         try:
             if not first:
-                self.history.initial_loss = self._shipped_loss()
-            if writer and not first:
-                writer.add_scalar("eval/export_loss", self.history.initial_loss, 0)
-            with DeferredStop() as stop, self._rescue.saving(self._save_if_behind):
+                self.history.initial_loss = loss = self._original_loss()
+                if writer:
+                    writer.add_scalar("eval/export_loss", loss, 0)
+            with self._start.training(), DeferredStop() as stop, self._rescue.saving(self._salvage):
                 self._steps(writer, stop)
         finally:
             if writer:
-                writer.close()
+                writer.flush()
 
     def finish(self, folder: RunFolder) -> dict[str, Any] | None:
         """The record, on rank 0. The model comes last, so a folder with one lacks only checks."""
@@ -124,7 +133,7 @@ class FineTune:
         self.method.freeze_all()
         self.run.tidy()
         partial, history = folder.partial / "model", self.history
-        stops, dtype = self._shared["data"].get("stop_tokens", ()), self.settings.export_dtype
+        stops, dtype = self._shared["data"].get("stop_tokens", ()), self._shared["export_dtype"]
         model, tokenizer = self.method.model, self._source.tokenizer()
         at_first_rank(
             model, lambda: results.export(model, self._origin, tokenizer, stops, partial, dtype)
@@ -148,6 +157,7 @@ class FineTune:
         label = label_of(self.settings.backend)
         record = {"backend": label, "engine": self.method.engine, **self._shared}
         notes = self.method.notes() + self.run.step.loss.notes() + history.scaling_notes()
+        notes += self._source.notes()
         if any_failed:
             failure = failure or "Compiling failed on another rank, which went on uncompiled."
             record["compile_failure"] = failure
@@ -170,7 +180,7 @@ class FineTune:
         publish(partial, folder.model)
         return record
 
-    def _steps(self, writer: SummaryWriter | None, stop: DeferredStop) -> None:
+    def _steps(self, writer: EventLog | None, stop: DeferredStop) -> None:
         settings, saved_at, failure = self.settings, time.monotonic(), None
         for record in self.run.train(self.history):
             if failure != self.run.compile_failure:
@@ -183,16 +193,16 @@ class FineTune:
                 self._log(writer, record)
             if last or _due(step, settings.eval_every):
                 self._evaluate(writer, record)
+            if writer:
+                writer.flush()
             late = not settings.save_every and time.monotonic() - saved_at > _SAVE_SECONDS
             stopping, overdue = self.ranks.highest(stop.asked, late)
             if stopping or overdue or last or _due(step, settings.save_every):
-                if writer:
-                    writer.flush()
                 path, saved_at = self._save(), time.monotonic()
                 if self.ranks.highest(stop.asked)[0]:
                     raise StoppedError(f"Stopped, and saved {path}.")
 
-    def _log(self, writer: SummaryWriter, record: dict[str, Any]) -> None:
+    def _log(self, writer: EventLog, record: dict[str, Any]) -> None:
         step = record["step"]
         for name in ("loss", "lr", "loss_scale"):
             if record.get(name) is not None:
@@ -201,12 +211,21 @@ class FineTune:
             writer.add_scalar("train/tokens_per_s", record["tokens"] / record["seconds"], step)
         self._listener.progress(self.history.done, 1, step_text(record))
 
-    def _evaluate(self, writer: SummaryWriter | None, record: dict[str, Any]) -> None:
+    def _evaluate(self, writer: EventLog | None, record: dict[str, Any]) -> None:
         loss = self._shipped_loss()
-        if writer:
+        if writer and loss is not None:
             record["export_loss"] = loss
             writer.add_scalar("eval/export_loss", loss, record["step"])
             self._listener.say(f"Step {record['step']}: held-out loss {loss:.4f}")
+
+    def _original_loss(self) -> float:
+        """From the model's own files, since without masters the run holds only rounded weights."""
+
+        def measure() -> float:
+            with self._start.evaluating(self.settings.batch_size):
+                return 0 if self.ranks.rank else self.run.evaluate(self.run.task.weights.read).loss
+
+        return self.ranks.sum(self.ranks.together(measure))[0]
 
     def _shipped_loss(self) -> float | None:
         """On rank 0."""
@@ -219,14 +238,20 @@ class FineTune:
         self._saved = len(self.history.steps)  # One that fails is not tried again.
         return self._checkpoints.save(self._saved, self._shared, self._write)
 
-    def _save_if_behind(self) -> None:
-        if len(self.history.steps) > self._saved:
-            self._listener.say(
-                f"The run fails, and is saved in {self._save()}. Add --resume to go on."
-            )
+    def _salvage(self, error: Exception, is_sound: bool) -> None:
+        steps, sharded = self.history.steps, bool(self.method.rotary.shard)
+        if not steps:
+            return
+        step = len(steps) if is_sound and len(steps) > self._saved else None
+        step = DIVERGED if isinstance(error, NonFiniteError) else step
+        patience = _FAILED_SECONDS if isinstance(error, LostRankError) else _WORKING_SECONDS
+        patience += 2 * steps[-1]["seconds"]
+        if path := self._checkpoints.salvage(step, self._shared, self._write, sharded, patience):
+            self._listener.say(f"The run fails, and is saved in {path}. Add --resume to go on.")
 
-    def _write(self, folder: Path) -> None:
-        write_snapshot(folder, self.run.step, self.method.driver, self.history, self._inherited)
+    def _write(self, folder: Path, rank: int | None = None) -> None:
+        state = self.run.step, self.method.driver, self.history, self._inherited
+        write_snapshot(folder, *state, self.ranks.rank if rank is None else rank)
 
 
 def _due(step: int, every: int | None) -> bool:

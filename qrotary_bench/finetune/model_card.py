@@ -65,6 +65,7 @@ def _command(record: Mapping[str, Any]) -> str:
     """Every recorded option that is not at its default, so a new option needs no line here."""
     values = {**record["settings"], **checks.check_options(record)}
     values.update(revision=record["model"].get("commit"), export_dtype=record.get("export_dtype"))
+    values["export_dtype"] = None if values["export_dtype"] == "fp32" else values["export_dtype"]
     values.update(shard=record.get("shard"), no_compile=ran_uncompiled_on_gpu(record))
     count = record.get("checks", {}).get("samples", {}).get("asked")
     values["samples"] = None if count == DEFAULT_SAMPLES else count

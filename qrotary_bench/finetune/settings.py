@@ -8,6 +8,7 @@ from qrotary_bench.options import option
 from qrotary_bench.training.settings import SCHEDULES, RunSettings
 
 DEFAULT_SAMPLES = 3
+DEFAULT_KEEP = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,15 +38,20 @@ class TrainSettings(RunSettings):
     save_every: int | None = option(
         None, "Steps between checkpoints. Default: ten minutes' worth.", recorded=False
     )
-    keep: int = option(2, "Checkpoints to keep.", recorded=False)
+    keep: int | None = option(
+        None, f"Checkpoints to keep. Default: {DEFAULT_KEEP}, or a resumed run's.", recorded=False
+    )
     resume: bool = option(
         False, "Go on from the newest whole checkpoint in --out, if any.", recorded=False
     )
     accept_changed_data: bool = option(
         False, "With --resume, go on though the data gives other tokens now.", recorded=False
     )
-    export_dtype: str = option(
-        "fp32", "Of OUT/model.", choices=("fp32", "bf16", "fp16"), recorded=False
+    export_dtype: str | None = option(
+        None,
+        "Of OUT/model. Default: fp32, or a resumed run's.",
+        choices=("fp32", "bf16", "fp16"),
+        recorded=False,
     )
     shard: bool = option(
         False, "Under torchrun, give each rank only a share of the matrices.", recorded=False

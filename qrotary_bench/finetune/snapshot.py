@@ -27,13 +27,18 @@ _SHARD_BYTES = 64 * 2**20
 
 
 def write_snapshot(
-    folder: Path, step: TrainingStep, driver: RotationDriver, history: History, inherited: list[str]
+    folder: Path,
+    step: TrainingStep,
+    driver: RotationDriver,
+    history: History,
+    inherited: list[str],
+    rank: int,
 ) -> None:
     """Copies, never links: a checkpoint shares no file with the disk masters.
 
-    `inherited` is as `read_snapshot` gives it.
+    `inherited` is as `read_snapshot` gives it. A rank that saves alone does so as `rank` 0.
     """
-    rotary, rank = driver.rotary, step.ranks.rank
+    rotary = driver.rotary
     own = {"rotation": driver.state(), "generators": generator_states(step.device)}
     if step.scale:
         own["loss_scale"] = dataclasses.asdict(step.scale)

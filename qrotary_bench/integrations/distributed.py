@@ -38,6 +38,7 @@ def reduce_gradients(rotation: Rotation, tokens: float | Tensor = 1) -> None:
             "The ranks are at different points of the rotation. Make the same steps, advance() and "
             "load_state_dict() calls on every rank."
         )
+    driver.reach.share(ranks)
     if not driver.rotary.shard:
         (total,) = ranks.sum(float(tokens))
         add_across_ranks(parameters, ranks, float(tokens) / total if total else 0.0)

@@ -16,6 +16,8 @@ from qrotary_bench.models.hub import commit_of, model_folder, refuse_revision
 from qrotary_bench.models.tokenizer import byte_tokenizer, has_tokenizer, load_tokenizer
 from qrotary_bench.text_files import read_text
 
+_WEIGHTS = ("*.safetensors", "*.index.json", "*model*.bin", "*.pt", "*.pth", "*.gguf", "*.h5")
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelChoice:
@@ -32,17 +34,30 @@ class ModelChoice:
         trust_remote_code: bool = False,
         weights: bool = True,
         revision: str | None = None,
+        began_random: bool = False,
     ) -> "ModelChoice":
+        """Weights that lie there are used, unless a stored run that goes on `began_random`."""
         path = Path(name).expanduser()
         if name == TINY or path.exists():
             refuse_revision(name, revision)
-        if name == TINY:
+        if name == TINY and (began_random or not _weights_in(path)):
             return cls(name, tiny_config(), None, False, False)
         if path.is_file() and path.suffix.lower() == ".json":
             config = read_config(path, trust_remote_code)
-            return cls(name, config, path.parent, False, trust_remote_code)
+            beside = None if began_random else _weights_in(path.parent)
+            own = path.name == "config.json"
+            if beside and weights and not own and (path.parent / "config.json").exists():
+                raise InputError(
+                    f"{name} would give random weights, though {beside.name} lies beside it. Give "
+                    "the folder to use those, or move the file to a folder of its own."
+                )
+            return cls(name, config, path.parent, bool(beside and own), trust_remote_code)
         folder = model_folder(name, weights, trust_remote_code, revision)
         return cls(name, read_config(folder, trust_remote_code), folder, True, trust_remote_code)
+
+    def notes(self) -> list[str]:
+        """What whoever trains it must be told."""
+        return [] if self.pretrained else ["The model starts from random weights."]
 
     def config_digest(self) -> str | None:
         """Of the file's fields: the same weights are another model under another config."""
@@ -105,3 +120,8 @@ class ModelChoice:
                 f"--seq-len {seq_len} is more than the {limit} positions that {self.name} allows. "
                 f"Use {limit} or less."
             )
+
+
+def _weights_in(folder: Path) -> Path | None:
+    """Also of kinds that we cannot read, which loading then refuses."""
+    return next((path for pattern in _WEIGHTS for path in sorted(folder.glob(pattern))), None)

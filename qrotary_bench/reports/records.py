@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from qrotary_bench.backends.maps.former import TODAYS_DEFAULTS, as_stored
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.format_versions import readable_version
 from qrotary_bench.reports.tasks.identity import is_own_task, task_differences
@@ -15,6 +16,7 @@ from qrotary_bench.reports.tasks.identity import is_own_task, task_differences
 FORMAT_VERSION = 1
 REFERENCE = "dense"
 TOLERANCE = 0.05
+_FORMER_DEFAULT = "Its mxfp8 has scale_rule=floor, the default of the release that made it."
 
 Record = dict[str, Any]
 
@@ -48,7 +50,7 @@ def new_record(
 ) -> Record:
     blank = {key: kind() if kind in (dict, list) else None for key, kind in _SHAPE.items()}
     head = {"format_version": FORMAT_VERSION, **blank, **method, "seed": seed, "lr": lr}
-    return {**head, **shared, **result}
+    return {**head, **TODAYS_DEFAULTS, **shared, **result}
 
 
 def record_paths(folder: Path) -> list[Path]:
@@ -149,6 +151,8 @@ def _read(path: Path) -> Record:
     for key, kind in _SHAPE.items():
         if key not in record or not isinstance(record[key], kind):
             raise InputError(f"{path} is damaged: its {key} is missing or misshapen. {remedy}")
+    if (spec := as_stored(record["spec"], record)) != record["spec"]:
+        record.update(spec=spec, notes=[*record["notes"], _FORMER_DEFAULT])
     return record
 
 

@@ -8,6 +8,8 @@ from qrotary_bench.backends.fp8.window import advance_together
 from qrotary_bench.rotary import unattached
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.optimizer_hooks import OptimizerHooks
+from qrotary_bench.rotary.reach import Reach
+from qrotary_bench.rotary.schedule import Position
 from qrotary_bench.rotary.state import load_state, save_state
 from qrotary_bench.rotary.weights.masters import Source
 
@@ -16,12 +18,14 @@ class RotationDriver:
     def __init__(
         self, rotary: RotaryModel, calibration: Iterable[Any] | None, source: Source | None = None
     ) -> None:
-        self.rotary, self.position = rotary, rotary.schedule.first()
+        self.reach = Reach(rotary.blocks * rotary.settings.rotates, not rotary.settings.blocks)
+        self.rotary, self.position = rotary, rotary.schedule.first(self.reach.idle(0))
         self.steps = 0  # Taken at this position.
         self._hooks: OptimizerHooks | None = None
         # What ends a visit. A caller may wrap it, to finish its step before a failure is raised.
         self.end_visit: Callable[[RotationDriver], None] = RotationDriver.advance
         rotary.install(self.position.active, calibration, source)
+        self._watching = self.reach.watch(rotary.blocks)
         blocks, rotates = [block.parameters for block in rotary.blocks], rotary.settings.rotates
         watched = blocks if rotates else [rotary.adapters.parameters()]
         unattached.guard(rotary.model, watched, rotary.settings.interval, rotates)
@@ -54,7 +58,7 @@ class RotationDriver:
         unattached.allow(self.rotary.model, hooks.optimizers)
 
     def advance(self) -> None:
-        position = self.rotary.schedule.after(self.position)
+        position = self._next()
         self.rotary.move(position.active)
         self.position, self.steps = position, 0
         unattached.note_move(self.rotary.model)
@@ -76,15 +80,19 @@ class RotationDriver:
         self.rotary.move(self.position.active)
 
     def state(self) -> dict[str, Any]:
-        return save_state(self.rotary, self.position, self.steps)
+        state = save_state(self.rotary, self.position, self.steps)
+        reached = self.reach.state(self.position.laps)
+        return {**state, "reached": reached} if reached else state
 
     def load(self, state: dict[str, Any]) -> None:
         self.position, self.steps = load_state(self.rotary, state)
+        self.reach.load(state.get("reached", {}))
         self._moved()
 
     def end(self) -> None:
         """Put the stock modules back, and let go of the optimizers."""
         self.rotary.restore()
+        self._watching.close()
         unattached.release(self.rotary.model)
         if self._hooks is not None:
             self._hooks.remove()
@@ -97,10 +105,21 @@ class RotationDriver:
         advance_together(window for weight in weights for window in weight.windows())
         self.steps += 1
         interval = self.rotary.settings.interval
-        if self.steps >= interval and self.rotary.settings.rotates:
+        if (self.steps >= interval or self._is_in_vain()) and self.rotary.settings.rotates:
             self.end_visit(self)
         if self.steps == interval - 1:
-            self.rotary.prefetch(self.rotary.schedule.after(self.position).active)
+            self.rotary.prefetch(self._next().active)
+
+    def _is_in_vain(self) -> bool:
+        """Whether the inputs reach no active block."""
+        return self.reach.idle(self.position.laps).issuperset(self.position.active)
+
+    def _next(self) -> Position:
+        """Blocks that were active in vain keep their turn, in case the inputs come to them."""
+        position = self.position
+        if position.active and self._is_in_vain():
+            position = position._replace(active=(), waiting=(position.active, *position.waiting))
+        return self.rotary.schedule.after(position, self.reach.idle(position.laps))
 
     def _moved(self) -> None:
         if self._hooks is not None:

@@ -145,10 +145,7 @@ class RotaryModel:
             if parameter not in wanted:
                 parameter.requires_grad_(False).grad = None
         self._memory.tidy()
-        for parameter in wanted:
-            if parameter in self.weights:
-                self.weights[parameter].activate()
-            parameter.requires_grad_(True)
+        self._attempt(lambda: self._activate(wanted))
 
     def prefetch(self, active: Sequence[int]) -> None:
         for parameter in self._parameters(active) & self.weights.keys():
@@ -172,6 +169,12 @@ class RotaryModel:
     def _parameters(self, active: Sequence[int]) -> set[nn.Parameter]:
         throughout = [*self.plan.throughout, *self.adapters.parameters()]
         return {*throughout, *(p for i in active for p in self.blocks[i].parameters)}
+
+    def _activate(self, parameters: Iterable[nn.Parameter]) -> None:
+        for parameter in parameters:
+            if parameter in self.weights:
+                self.weights[parameter].activate()
+            parameter.requires_grad_(True)
 
     def _attempt(self, work: Callable[[], T]) -> T:
         """Work that may fail on one rank and not on another."""
@@ -212,7 +215,7 @@ class RotaryModel:
             parent, _, name = path.rpartition(".")
             self._set(self.model.get_submodule(parent), name, self._wrappers[module], module)
         owners = {".".join(b.name.split(".")[:-2]) for b in self.plan.blocks if b.module}
-        for owner in map(self.model.get_submodule, owners):
+        for owner in map(self.model.get_submodule, owners | {""}):
             self._undo.callback(owner.register_forward_pre_hook(guards.before_stack).remove)
         for module in self.model.modules():
             if getattr(module, "use_nested_tensor", False):  # That path reads weights directly.

@@ -8,6 +8,7 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.rotary.settings import RotationSettings
 
 Group = tuple[int, ...]
+Idle = frozenset[int]  # Blocks that the inputs do not reach. Never all of them.
 
 
 class Position(NamedTuple):
@@ -37,21 +38,22 @@ class Schedule:
                 f"active_blocks={self._budget} is more than the model's {len(sizes)} blocks. "
                 f"Use {len(sizes)} or fewer."
             )
-        groups = self._groups(range(len(sizes)))
-        widest = max(map(len, groups))
-        self._slides = len(groups) > 1 and self._leaving(widest) < widest
+        self._sliding: dict[Idle, bool] = {}
 
-    def first(self) -> Position:
-        return self.after(Position((), (), 0, 0))
+    def first(self, idle: Idle = frozenset()) -> Position:
+        return self.after(Position((), (), 0, 0), idle)
 
-    def after(self, position: Position) -> Position:
+    def after(self, position: Position, idle: Idle = frozenset()) -> Position:
+        """`idle` blocks wait at the end of the lap, and are passed over if they still are then."""
         before, waiting, laps, visits = position
-        active = before[self._leaving(len(before)) :] if self._slides else ()
-        entered = 0
-        while not entered or self._slides:
-            if not waiting:
-                waiting, laps = self._lap(laps, active or before), laps + 1
-            if not self._fits(active + waiting[0]):
+        slides, waiting = self._slides(idle), self._idle_last(waiting, idle)
+        active = before[self._leaving(len(before)) :] if slides else ()
+        active, entered = tuple(block for block in active if block not in idle), 0
+        while not entered or slides:
+            if not waiting or waiting[0][0] in idle:
+                visits += sum(map(len, waiting))
+                waiting, laps = self._lap(laps, active or before, idle), laps + 1
+            if not self._fits(active + waiting[0]) or not set(active).isdisjoint(waiting[0]):
                 if entered:
                     break
                 active = active[1:]
@@ -93,8 +95,22 @@ class Schedule:
         largest = min(sets, key=lambda group: (-size[group], group))
         return sorted({deepest, largest})
 
-    def _lap(self, lap: int, recent: Group) -> tuple[Group, ...]:
-        order, blocks = self.settings.order, list(range(len(self.sizes)))
+    def _slides(self, idle: Idle) -> bool:
+        if idle not in self._sliding:
+            groups = self._groups([block for block in range(len(self.sizes)) if block not in idle])
+            widest = max(map(len, groups))
+            self._sliding[idle] = len(groups) > 1 and self._leaving(widest) < widest
+        return self._sliding[idle]
+
+    def _idle_last(self, waiting: tuple[Group, ...], idle: Idle) -> tuple[Group, ...]:
+        live = (tuple(block for block in group if block not in idle) for group in waiting)
+        rest = (tuple(block for block in group if block in idle) for group in waiting)
+        return tuple(filter(None, (*live, *rest))) if idle else waiting
+
+    def _lap(self, lap: int, recent: Group, idle: Idle) -> tuple[Group, ...]:
+        order, slides = self.settings.order, self._slides(idle)
+        blocks, rest = [b for b in range(len(self.sizes)) if b not in idle], sorted(idle)
+        recent = tuple(block for block in recent if block not in idle)
         generator = random.Random(f"{self.settings.seed}:{lap}")
         if order == "descending":
             blocks.reverse()
@@ -102,18 +118,18 @@ class Schedule:
             generator.shuffle(blocks)
             # What is active now goes last, oldest first, so that a rotation always moves on.
             blocks = [block for block in blocks if block not in recent] + list(recent)
-        elif order == "shuffled" and self._slides:
+        elif order == "shuffled" and slides:
             generator = random.Random(self.settings.seed)
             start, direction = generator.randrange(len(blocks)), generator.choice((1, -1))
-            blocks = [(start + direction * block) % len(blocks) for block in blocks]
-        if self._slides:
-            return tuple((block,) for block in blocks)
+            blocks = [blocks[(start + direction * i) % len(blocks)] for i in range(len(blocks))]
+        if slides:
+            return tuple((block,) for block in blocks + rest)
         groups = self._groups(blocks)
         if order == "shuffled":
             generator.shuffle(groups)
             if groups[0] == recent:
                 groups.reverse()
-        return tuple(groups)
+        return (*groups, *filter(None, self._groups(rest)))
 
     def _groups(self, blocks: Sequence[int]) -> list[Group]:
         groups: list[Group] = [()]
@@ -136,7 +152,7 @@ class _NoRotation(Schedule):
     def __init__(self, sizes: Sequence[int], settings: RotationSettings) -> None:
         self.sizes, self.settings = list(sizes), settings
 
-    def after(self, position: Position) -> Position:
+    def after(self, position: Position, idle: Idle = frozenset()) -> Position:
         return position
 
     def positions(self, at_least: int = 0) -> Iterator[Position]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.options import default_options, plain_options
+from qrotary_bench.backends.options import as_saved, default_options, plain_options
 from qrotary_bench.errors import InputError
 from qrotary_bench.format_versions import readable_version
 from qrotary_bench.rotary.model import RotaryModel
@@ -59,6 +59,11 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
     position = Position(tuple(state["active"]), waiting, state["laps"], state["visits"])
     # Under another format the masters still hold everything; only scale histories start anew.
     saved = {weight: state["weights"].get(weight.name, {}) for weight in rotary.weights.values()}
+    backends: dict[Backend, Backend] = {}  # Layers share an input's cast if they share a backend.
+    for weight, own in saved.items():
+        backend = as_saved(weight.backend, own.get("packing", state["packing"]))
+        if backend is not weight.backend:
+            weight.switch_to(backends.setdefault(backend, backend))
     kept = {
         weight: own
         for weight, own in saved.items()

@@ -74,7 +74,9 @@ def prepare(
     """
     if not settings.seeds or len(set(settings.seeds)) < len(settings.seeds):
         raise InputError("--seeds needs one or more different seeds, such as 0,1,2.")
-    settings, source = make_source(settings) if make_source else (settings, task_inputs(settings))
+    settings, source = (
+        make_source(settings) if make_source else (settings, task_inputs(settings, earlier))
+    )
     settings, schedule = with_rotation(settings, source.skeleton)
     for spec in specs:
         check_map(spec, settings, source.skeleton)

@@ -1,15 +1,18 @@
 """One optimizer step, the same for every method and task."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.machine.generators import generator_states, restore_generators
 from qrotary_bench.machine.loss_scale import LossScale
 from qrotary_bench.machine.precision import FP32, Precision
 from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.rotary.weights import gradients
+from qrotary_bench.training.evaluation import copied_buffers, set_buffers
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.optimizers import UpdateSettings, make_optimizer, note_rate_factors
 from qrotary_bench.training.tasks.base import Task, TaskBatch
@@ -18,6 +21,14 @@ from qrotary_bench.training.tasks.base import Task, TaskBatch
 class Outcome(NamedTuple):
     loss: torch.Tensor
     scaling: dict[str, Any]  # For the step's record: `loss_scale` and `skipped`, under fp16 alone.
+
+
+class BadStartError(NonFiniteError):
+    """Before any update, so the rate is not the cause. `batches` are this rank's of that step."""
+
+    def __init__(self, what: str, batches: Sequence[TaskBatch]) -> None:
+        super().__init__(f"The {what} is not finite before the first update.")
+        self.batches = batches
 
 
 class TrainingStep:
@@ -56,13 +67,14 @@ class TrainingStep:
         terms = self.ranks.sum(sum(batch.terms for batch in batches))[0]
         self._factor = self.scale.factor(terms) if self.scale else 1.0
         if self.before_retry:
-            generators = generator_states(self.device)
+            generators, buffers = generator_states(self.device), copied_buffers(self.method.model)
             try:
                 return self._backward(batches, terms)
             except Exception as error:
                 self.before_retry(error)
             self.discard_gradients()
             restore_generators(generators, self.device)
+            set_buffers(self.method.model, buffers)
         return self._backward(batches, terms)
 
     def _backward(self, batches: Sequence[TaskBatch], terms: float) -> torch.Tensor:
@@ -74,10 +86,17 @@ class TrainingStep:
             losses.append(loss.detach())
         return torch.stack(losses).sum()
 
-    def take(self, batches: Sequence[TaskBatch]) -> Outcome:
-        """Under fp16 a step that overflows makes no update, so the rotation does not count it."""
+    def take(self, batches: Sequence[TaskBatch], untrained: bool = False) -> Outcome:
+        """Under fp16 a step that overflows makes no update, so the rotation does not count it.
+
+        While the model is `untrained`, whatever no loss scale can cure is a `BadStartError`.
+        """
         loss = self.accumulate(batches)
         self.method.add_gradients(self._parameters, self.ranks)
+        if untrained and not math.isfinite(self.ranks.sum(loss.item())[0]):
+            raise BadStartError("loss", batches)
+        if untrained and self._factor <= 1 and not gradients.are_finite(self._parameters):
+            raise BadStartError("gradient", batches)
         if self.scale is None:
             self._apply()
             return Outcome(loss, {})

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from forked import command_line, ranks, signal_at
+from forked import command_line, out_of_memory_at, ranks, signal_at
 from safetensors.torch import load_file
 from support import hf_config
 
@@ -51,21 +51,50 @@ def test_under_torchrun_two_ranks_match_one_process_with_the_doubled_batch(cli, 
     torch.testing.assert_close(pair, alone, atol=2e-5, rtol=0)
 
 
-def test_a_dead_rank_ends_the_job_and_it_resumes_exactly(cli, command):
+def test_an_error_on_one_rank_is_saved_and_it_resumes_exactly(cli, command):
     command = [*command, "--steps", 14, "--save-every", 4, "--resume", "--clip", 0.5]
     command += ["--backend", "msamp-fp8:scaling=delayed"]
     command += ["--active-precision", "fp8", "--optimizer", "adamw-fp8"]
     whole, cut = ((command_line, *command, "--out", out) for out in ("whole", "cut"))
     assert [status for status, _ in ranks([whole], [whole])] == [0, 0]
 
-    (status, log), (dead, _) = ranks([cut], [(signal_at, BACKWARD, 6, signal.SIGKILL), cut])
-    assert (status, dead) == (1, -signal.SIGKILL) and "Traceback" not in log
-    assert "Another rank has ended" in log and "goes on from cut/checkpoints/step-000004" in log
+    (status, log), (failed, _) = ranks([cut], [(out_of_memory_at, BACKWARD, 6), cut])
+    assert (status, failed) == (1, 1) and "Traceback" not in log
+    assert "Another rank has ended" in log and "goes on from cut/checkpoints/step-000005" in log
     assert "ranks (2 and 1)" in cli(*cut[1:])[2]
 
-    for status, log in ranks([cut], [(signal_at, BACKWARD, 3, signal.SIGTERM), cut]):
+    for status, log in ranks([cut], [(signal_at, BACKWARD, 2, signal.SIGTERM), cut]):
         assert status == 130 and "saved cut/checkpoints/step-000007" in log
     assert [status for status, _ in ranks([cut], [cut])] == [0, 0]
+    assert len({Path(o, "model/model.safetensors").read_bytes() for o in ("whole", "cut")}) == 1
+
+
+def test_the_rank_that_outlives_another_saves_alone(cli, command):
+    hf_config(vocab_size=257).save_pretrained("base")  # Without dropout.
+    command = [*command, "--steps", 4, "--backend", "dense", "--resume", "--out"]
+    run = (command_line, *command, "cut")
+    outcomes = ranks([(signal_at, BACKWARD, 3, signal.SIGKILL), run], [run])
+    assert [status for status, _ in outcomes] == [-signal.SIGKILL, 1]
+    assert [path.name for path in Path("cut/checkpoints").iterdir()] == ["step-000002"]
+    for out in ("cut", "whole"):
+        assert cli(*command, out, "--batch-size", 4)[0] == 0
+    cut, whole = (pd.read_csv(f"{out}/summary.csv").iloc[0] for out in ("cut", "whole"))
+    for name in ("initial_loss", "export_loss"):
+        assert cut[name] == pytest.approx(whole[name], rel=1e-5)
+
+
+def test_sharded_ranks_save_after_an_error_in_a_step_or_in_a_rotation(command):
+    command = [*command, "--steps", 5, "--backend", "fp16", "--shard", "--resume", "--out"]
+    whole, cut = ((command_line, *command, out) for out in ("whole", "cut"))
+    moving = "qrotary_bench.rotary.driver:RotationDriver.advance"
+    for faults, step in (
+        ([[], [(out_of_memory_at, BACKWARD, 2)]], 1),
+        ([[(out_of_memory_at, moving, 1)]] * 2, 3),
+    ):
+        assert [status for status, _ in ranks(*([*each, cut] for each in faults))] == [1, 1]
+        assert max(Path("cut/checkpoints").iterdir()).name == f"step-{step:06d}"
+    for run in (whole, cut):
+        assert [status for status, _ in ranks([run], [run])] == [0, 0]
     assert len({Path(o, "model/model.safetensors").read_bytes() for o in ("whole", "cut")}) == 1
 
 

@@ -61,9 +61,9 @@ def test_a_tower_rotates_only_when_named_and_a_state_that_had_it_loads(tmp_path)
     assert text.active == whole.active == ["model.language_model.layers.1"]
 
 
-def test_rotate_leaves_out_a_frozen_tower():
-    model = tiny_model("gemma3")
-    model.model.vision_tower.requires_grad_(False)
+@pytest.mark.parametrize("kind", ["gemma3", "mllama"])
+def test_rotate_leaves_out_what_text_does_not_reach(kind):
+    model = tiny_model(kind)
     rotation = qr.rotate(model, "fp16")
     for _ in range(6):
         assert "language" in rotation.active[0]

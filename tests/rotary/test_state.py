@@ -87,3 +87,17 @@ def test_each_matrix_has_its_own_backend_and_resumes_with_it():
     assert torch.equal(histories(resumed[1].state_dict()), histories(states[1]))
     train(resumed[0], resumed[2], 5, start=5)
     assert not changed(snapshot(model), resumed[0])
+
+
+@pytest.mark.parametrize("master", ["host", "none"])
+def test_a_scale_rule_that_is_left_to_the_default_follows_the_state(master):
+    model, rotation, optimizer = rotating(backend="mxfp8:scale_rule=floor", master=master)
+    train(model, optimizer, 2)
+    losses = []
+    for backend in ("mxfp8", "mxfp8:scale_rule=rceil"):
+        torch.manual_seed(1)
+        other, resumed, its_optimizer = rotating(backend=backend, master=master)
+        other.load_state_dict(model.state_dict())
+        resumed.load_state_dict(rotation.state_dict())
+        losses.append(train(other, its_optimizer, 3, 2))
+    assert losses[0] == train(model, optimizer, 3, 2) != losses[1]

@@ -32,7 +32,10 @@ def _inverse_factor(hessian: Tensor) -> Tensor:
     """The upper Cholesky factor of the damped inverse, each row divided by its diagonal."""
     mean = hessian.diagonal().mean()
     if not mean.isfinite():
-        raise NonFiniteError("The layer's inputs held NaN or infinity. Lower the learning rate.")
+        raise NonFiniteError(
+            "The layer's inputs held NaN or infinity. Check the checkpoint and the calibration "
+            "data, or if the model has trained, lower the learning rate."
+        )
     hessian = hessian / mean if mean > 0 else hessian
     hessian.diagonal().add_(_DAMPING)
     # Factoring the matrix with its axes reversed, and inverting that, gives the same factor with

@@ -106,8 +106,8 @@ def _find(folder: Path) -> list[Path]:
         if paths := sorted(set(folder.glob(pattern)) - set(folder.glob("adapter_model.*"))):
             return paths
     raise InputError(
-        f"{folder} holds no weights (safetensors, .bin or .pth). For random weights, give the "
-        "config.json itself as the model."
+        f"{folder} holds no weights (safetensors, .bin or .pth). For random weights, give a "
+        "config.json that has none beside it as the model."
     )
 
 

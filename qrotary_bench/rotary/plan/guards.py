@@ -51,19 +51,31 @@ def check_in_place(model: nn.Module, trained: Mapping[str, nn.Parameter]) -> Non
 
 
 def before_stack(owner: nn.Module, args: Any) -> None:
-    """Forward pre-hook of the module that runs a stack of blocks."""
+    """Forward pre-hook of the model, and of each module that runs a stack of blocks."""
     if compat.is_compiling() or not torch.is_grad_enabled():
         return
     if DistributedDataParallel._get_active_ddp_module() is not None:
         raise parallel_error("DistributedDataParallel")
-    checkpoint = getattr(owner, "_gradient_checkpointing_func", None)
-    if not isinstance(checkpoint, functools.partial):
-        return
-    # transformers makes the embedding's output require a gradient, so backward would run through
-    # every block. Only reentrant checkpointing needs that, and the other kind computes the same.
-    if "use_reentrant" in checkpoint.keywords or checkpoint.func.__name__.startswith("checkpoint"):
+    holders = owner.modules() if vars(owner).get("_require_grads_hooks") else [owner]
+    found = [getattr(module, "_gradient_checkpointing_func", None) for module in holders]
+    checkpoints = [
+        each
+        for each in found
+        if isinstance(each, functools.partial)
+        and ("use_reentrant" in each.keywords or each.func.__name__.startswith("checkpoint"))
+    ]
+    for checkpoint in checkpoints:  # It computes the same.
         checkpoint.keywords["use_reentrant"] = False
-        for module in owner.modules():
-            for key, hook in list(module._forward_hooks.items()):
-                if getattr(hook, "__name__", "") == "make_inputs_require_grads":
-                    del module._forward_hooks[key]
+    if checkpoints:
+        drop_input_gradients(owner)
+
+
+def drop_input_gradients(model: nn.Module) -> None:
+    """transformers makes the embedding's output require a gradient, for reentrant checkpointing.
+
+    Backward would then run through every block, and a model that adds to it in place would raise.
+    """
+    for module in model.modules():
+        for key, hook in list(module._forward_hooks.items()):
+            if getattr(hook, "__name__", "") == "make_inputs_require_grads":
+                del module._forward_hooks[key]

@@ -158,6 +158,13 @@ class RotaryWeight:
             self.commit(Frozen(self.pack(values, quiet=True), self._save(values)))
             join_downloads(values.device)  # The caller may write to its tensor next.
 
+    def switch_to(self, backend: Backend) -> None:
+        """The same format under another rule of rounding."""
+        self.backend, self.key = backend, key_for(backend)
+        if self.frozen and self.is_here:
+            values = self.exact().to(self.parameter.device)
+            self.commit(Frozen(self.pack(values, quiet=True), self.master))
+
     def exact(self) -> Tensor:
         """The weights to ship. Tied modules get one tensor, which is how savers see the tie."""
         if not self.frozen:

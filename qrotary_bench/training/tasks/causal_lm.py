@@ -21,6 +21,7 @@ from qrotary_bench.models.export import write_random_model
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.models.skeleton import build_skeleton
 from qrotary_bench.models.untrained_tokens import untrained
+from qrotary_bench.training.checkpointing import checkpoint_layers
 from qrotary_bench.training.loss import NextTokenLoss
 from qrotary_bench.training.padding_free.trial import keeps_rows_apart
 from qrotary_bench.training.settings import RunSettings
@@ -30,10 +31,11 @@ _CALIBRATION_TOKENS = 4096
 
 
 class CausalLmInputs:
-    def __init__(self, settings: RunSettings) -> None:
+    def __init__(self, settings: RunSettings, began_random: bool = False) -> None:
         self._settings = settings
+        trust, weights = settings.trust_remote_code, not settings.dry_run
         self.model = ModelChoice.find(
-            settings.model, settings.trust_remote_code, not settings.dry_run, settings.revision
+            settings.model, trust, weights, settings.revision, began_random
         )
         self.model.check_length(settings.seq_len)
         self._stops: list[int] = []  # That the rows end on.
@@ -84,7 +86,8 @@ class CausalLmInputs:
         }
 
     def describe(self, data: dict[str, Any]) -> str:
-        return describe({**data, "warnings": [*data.get("warnings", ()), *self._warnings]})
+        text = describe({**data, "warnings": [*data.get("warnings", ()), *self._warnings]})
+        return "\n".join([*self.model.notes(), text])
 
     def spec(self, folder: Path, seed: int = 0) -> TaskSpec:
         settings = self._settings
@@ -130,7 +133,7 @@ class CausalLm:
         return loss
 
     def enable_checkpointing(self, model: Any) -> None:
-        getattr(model, checkpointing_switch(model))({"use_reentrant": False})
+        checkpoint_layers(model, checkpointing_switch(model))
 
     def training_batch(self, seed: int, start: int, size: int) -> Batch:
         return self._laid_out(self.split("train").shuffled(seed, start, size))

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from qrotary_bench.errors import UnavailableError
@@ -19,6 +18,7 @@ from qrotary_bench.machine import compat
 from qrotary_bench.machine.precision import Precision
 from qrotary_bench.rotary.plan.discovery import find_blocks
 from qrotary_bench.rotary.plan.parameters import mark_heads
+from qrotary_bench.training.checkpointing import checkpoint_block, checkpoint_layers
 from qrotary_bench.training.tasks.causal_lm import checkpointing_switch
 from qrotary_bench.training.tasks.own.batches import Entry, OwnBatch
 from qrotary_bench.training.tasks.own.loss import OwnLoss
@@ -80,16 +80,13 @@ class OwnTask:
         return OwnLoss(model, self._precision)
 
     def enable_checkpointing(self, model: Any) -> None:
-        """transformers' own switch where there is one, since it also turns caches off."""
         covered: set[nn.Module] = set()
         for module in _of_transformers(model):
             if module.supports_gradient_checkpointing and module not in covered:
-                getattr(module, checkpointing_switch(module))({"use_reentrant": False})
-                module.disable_input_require_grads()
+                checkpoint_layers(module, checkpointing_switch(module))
                 covered.update(module.modules())
         for block in set(find_blocks(model).values()) - covered:
-            # Round the call and not `forward`, which --compile replaces.
-            vars(block)["_call_impl"] = functools.partial(_checkpointed, block._call_impl)
+            checkpoint_block(block)
 
     def training_batch(self, seed: int, start: int, size: int) -> OwnBatch:
         entries = self._splits["train"]
@@ -115,12 +112,6 @@ class OwnTask:
 
 def _feed(batch: OwnBatch, model: Any) -> None:
     model.task_functions[0](model, batch.to(next(model.parameters()).device).value)
-
-
-def _checkpointed(call: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return call(*args, **kwargs)
-    return checkpoint(functools.partial(call, **kwargs), *args, use_reentrant=False)
 
 
 def _of_transformers(model: nn.Module) -> list[Any]:
