@@ -9,7 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-FORMATS = ["mxfp8:scale_rule=floor", "mxfp8", "mxfp4", "mxfp4:scale_rule=rceil", "nvfp4"]
+FORMATS = [
+    "mxfp8:scale_rule=floor",
+    "mxfp8:scale_rule=rceil",
+    "mxfp4",
+    "mxfp4:scale_rule=rceil",
+    "nvfp4",
+]
 ALL_OPERANDS = [f"{name}:operands=all" for name in FORMATS]
 
 # Magnitudes in the order of their codes, so an even place is an even mantissa.

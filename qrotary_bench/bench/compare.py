@@ -11,7 +11,14 @@ import pandas as pd
 
 from qrotary_bench.bench.comparison import Comparison
 from qrotary_bench.bench.devices import with_devices
-from qrotary_bench.bench.methods import interpreters, labelled, left_out, method_specs, rates
+from qrotary_bench.bench.methods import (
+    as_begun,
+    interpreters,
+    labelled,
+    left_out,
+    method_specs,
+    rates,
+)
 from qrotary_bench.bench.room import rough_need
 from qrotary_bench.bench.settings import LANGUAGE_OPTIONS, CompareSettings
 from qrotary_bench.errors import InputError
@@ -74,7 +81,8 @@ def run_comparison(
         out = Path(given.out).expanduser() if given.out else default_folder(inputs.shared)
         with held(out):
             folder = ResultsFolder(out, inputs.shared)
-            notes = {m: left_out(m, given) for m in labelled(methods, folder.records)}
+            rows = (as_begun(m, folder.records) for m in labelled(methods, folder.records))
+            notes = {m: left_out(m, given) for m in rows}
             try:
                 finished = Comparison(inputs, scratch, folder, notes, listener, checks).run()
             finally:

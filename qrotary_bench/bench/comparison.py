@@ -79,8 +79,8 @@ class Comparison:
         if runs:
             labels = ", ".join(dict.fromkeys(record["label"] for record in runs))
             self.listener.say(
-                f"The map in {labels} has changed, or a format's default, so it runs again. Old "
-                f"runs are in {self.folder.set_aside(runs)}."
+                f"The map in {labels} has changed, so it runs again. Old runs are in "
+                f"{self.folder.set_aside(runs)}."
             )
 
     def _set_unchecked_runs_aside(self) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from qrotary_bench.backends.maps.former import with_former_defaults
 from qrotary_bench.backends.maps.rows import distinct_labels, names_in
 from qrotary_bench.backends.maps.spec import is_map
 from qrotary_bench.bench.settings import CompareSettings
@@ -46,6 +47,13 @@ def labelled(methods: Sequence[MethodSpec], earlier: Sequence[Record] = ()) -> l
     held = {record["label"]: record["spec"] for record in earlier}
     labels = distinct_labels([method.spec for method in methods], held)
     return [method._replace(label=label) for method, label in zip(methods, labels, strict=True)]
+
+
+def as_begun(method: MethodSpec, earlier: Sequence[Record]) -> MethodSpec:
+    """A row that the folder holds keeps the format's defaults that it was begun with."""
+    former = with_former_defaults(method.spec)
+    begun = any((r["label"], r["spec"]) == (method.label, former) for r in earlier)
+    return method._replace(spec=former) if begun else method
 
 
 def rates(method: MethodSpec, inputs: PreparedInputs[CompareSettings]) -> tuple[float, ...]:

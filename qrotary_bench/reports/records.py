@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qrotary_bench.backends.maps.former import TODAYS_DEFAULTS, as_stored
+from qrotary_bench.backends.maps.former import TODAYS_DEFAULTS, as_stored, with_former_defaults
+from qrotary_bench.backends.maps.spec import is_map
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.format_versions import readable_version
 from qrotary_bench.reports.tasks.identity import is_own_task, task_differences
@@ -16,7 +17,6 @@ from qrotary_bench.reports.tasks.identity import is_own_task, task_differences
 FORMAT_VERSION = 1
 REFERENCE = "dense"
 TOLERANCE = 0.05
-_FORMER_DEFAULT = "Its mxfp8 has scale_rule=floor, the default of the release that made it."
 
 Record = dict[str, Any]
 
@@ -151,9 +151,17 @@ def _read(path: Path) -> Record:
     for key, kind in _SHAPE.items():
         if key not in record or not isinstance(record[key], kind):
             raise InputError(f"{path} is damaged: its {key} is missing or misshapen. {remedy}")
-    if (spec := as_stored(record["spec"], record)) != record["spec"]:
-        record.update(spec=spec, notes=[*record["notes"], _FORMER_DEFAULT])
+    record["spec"] = as_stored(record["spec"], record)
+    if _has_former_default(record):
+        note = f"It ran as {record['spec']}, the default of the release that began it."
+        record["notes"] += [note] * (note not in record["notes"])
     return record
+
+
+def _has_former_default(record: Record) -> bool:
+    """One that its label does not show."""
+    typed, spec = record["label"].partition("#")[0], record["spec"]
+    return not is_map(spec) and typed != spec and with_former_defaults(typed) == spec
 
 
 def _refuse(constant: str) -> None:

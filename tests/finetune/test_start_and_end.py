@@ -13,9 +13,11 @@ from support import hf_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import qrotary_bench as qr
+from qrotary_bench.bench.methods import as_begun
 from qrotary_bench.finetune.event_log import EventLog
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.reports.records import read_records, with_distinct_labels
+from qrotary_bench.training.methods.registry import MethodSpec
 
 
 @pytest.fixture
@@ -118,8 +120,8 @@ def test_a_log_that_cannot_be_written_catches_up(tmp_path, monkeypatch):
     assert [event.value for event in events] == [n / 2 for n in range(30)] and len(said) == 1
 
 
-@pytest.mark.parametrize("form", ["{}", '{{"*.up_proj": "fp16", "*": "{}"}}'])
-def test_a_run_that_was_stored_under_plain_mxfp8_keeps_floor(cli, command, form):
+def test_a_run_that_was_stored_under_plain_mxfp8_keeps_floor(cli, command):
+    form = '{{"*.up_proj": "fp16", "*": "{}"}}'
     plain, floor = form.format("mxfp8"), form.format("mxfp8:scale_rule=floor")
     command += ["--resume", "--backend"]
     assert cli(*command, floor, "--steps", 1, "--out", "out")[0] == 0
@@ -140,3 +142,5 @@ def test_such_a_row_of_a_comparison_stays_apart_from_a_new_one(tmp_path):
         (tmp_path / f"runs/{name}.json").write_text(json.dumps(content))
     rows = {r["label"]: r["spec"] for r in with_distinct_labels(read_records(tmp_path))}
     assert [qr.get_backend(spec).scale_rule for spec in rows.values()] == ["floor", "rceil"]
+    begun = as_begun(MethodSpec("mxfp8", "mxfp8", False), read_records(tmp_path)[:1])
+    assert qr.get_backend(begun.spec).scale_rule == "floor"

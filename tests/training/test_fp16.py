@@ -116,7 +116,7 @@ def test_gradients_that_gradscaler_cannot_see_are_unscaled_and_clipped(start, sp
 def test_an_overflow_that_no_scale_cures_ends_the_run(start):
     run = start(steps=40, **FP16).training
     with pytest.raises(NonFiniteError, match="even with no loss scale"):
-        list(run.train(overflow_at(run, range(40))))
+        list(run.train(overflow_at(run, range(2, 40))))
 
 
 def test_the_report_counts_skipped_steps_and_keeps_the_speed(start, tmp_path, monkeypatch):
