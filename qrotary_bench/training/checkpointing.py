@@ -18,7 +18,7 @@ def checkpoint_layers(model: Any, switch: str) -> None:
     getattr(model, switch)({"use_reentrant": False})
     drop_input_gradients(model)
     for module in model.modules():
-        if hasattr(module, "_gradient_checkpointing_func") and _buffers(module):
+        if hasattr(module, "_gradient_checkpointing_func") and _buffers_of(module):
             own = functools.partial(_checkpoint, module, use_reentrant=False)
             module._gradient_checkpointing_func = own
 
@@ -39,14 +39,14 @@ def _checkpoint(module: nn.Module, function: Callable[..., Any], *args: Any, **o
 
     Restoring them afterwards would not do: an output may depend on them, as under spectral norm.
     """
-    found, has_run = _copies(_buffers(module)), False
+    found, has_run = _copies(_buffers_of(module)), False
 
     def run(*inputs: Any, **keywords: Any) -> Any:
         nonlocal has_run
         if not has_run:
             has_run = True
             return function(*inputs, **keywords)
-        current = _buffers(module)
+        current = _buffers_of(module)
         _put(_copies(found))
         try:
             return function(*inputs, **keywords)
@@ -56,7 +56,7 @@ def _checkpoint(module: nn.Module, function: Callable[..., Any], *args: Any, **o
     return checkpoint(run, *args, **options)
 
 
-def _buffers(module: nn.Module) -> _Buffers:
+def _buffers_of(module: nn.Module) -> _Buffers:
     return {(each, n): buffer for each in module.modules() for n, buffer in each._buffers.items()}
 
 

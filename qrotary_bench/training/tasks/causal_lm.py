@@ -87,7 +87,7 @@ class CausalLmInputs:
 
     def describe(self, data: dict[str, Any]) -> str:
         text = describe({**data, "warnings": [*data.get("warnings", ()), *self._warnings]})
-        return "\n".join([*self.model.notes(), text])
+        return " ".join([*self.model.notes(), text])
 
     def spec(self, folder: Path, seed: int = 0) -> TaskSpec:
         settings = self._settings
