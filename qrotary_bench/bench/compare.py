@@ -11,7 +11,14 @@ import pandas as pd
 
 from qrotary_bench.bench.comparison import Comparison
 from qrotary_bench.bench.devices import with_devices
-from qrotary_bench.bench.methods import interpreters, labelled, left_out, method_specs, rates
+from qrotary_bench.bench.methods import (
+    as_begun,
+    interpreters,
+    labelled,
+    left_out,
+    method_specs,
+    rates,
+)
 from qrotary_bench.bench.settings import LANGUAGE_OPTIONS, CompareSettings
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import held
@@ -36,10 +43,10 @@ from qrotary_bench.training.inputs import PreparedInputs, prepare
 from qrotary_bench.training.methods.registry import MethodSpec
 from qrotary_bench.training.row_options import with_method
 from qrotary_bench.training.tasks.base import TaskInputs
-from qrotary_bench.training.tasks.causal_lm import CausalLmInputs
 from qrotary_bench.training.tasks.own.definition import Task
 from qrotary_bench.training.tasks.own.finding import TaskFunction, found, name_of
 from qrotary_bench.training.tasks.own.inputs import OwnInputs
+from qrotary_bench.training.tasks.registry import task_inputs
 
 _ROUGH = "Its peak is a rough figure from the shapes, as if nothing were packed."
 _NOT_PREDICTED = "No memory: it is predicted only for language models. A run measures it."
@@ -78,8 +85,8 @@ def run_comparison(
         out = Path(given.out).expanduser() if given.out else default_folder(inputs.shared)
         with held(out):
             folder = ResultsFolder(out, inputs.shared)
-            rank = inputs.settings.adapter_rank
-            notes = {m: left_out(m, given, rank) for m in labelled(methods, folder.records)}
+            rows = (as_begun(m, folder.records) for m in labelled(methods, folder.records))
+            notes = {m: left_out(m, given, inputs.settings.adapter_rank) for m in rows}
             try:
                 finished = Comparison(inputs, scratch, folder, notes, listener, checks).run()
             finally:
@@ -141,7 +148,9 @@ def _prepared(
     named = found(given.task) if given.task and not function else contextlib.nullcontext(function)
     with named as function, scratch_folder(root) as scratch:
         specs = [m.spec for m in methods if not m.baseline]
-        own = functools.partial(_own_task, function, earlier) if function else _language_model
+        own = functools.partial(_language_model, first)
+        if function:
+            own = functools.partial(_own_task, function, earlier)
         inputs = prepare(settings, placement, scratch, earlier=first, specs=specs, make_source=own)
         if function:
             _finish_own_task(inputs, methods)
@@ -153,9 +162,11 @@ def _prepared(
         yield inputs, labelled(methods, earlier), scratch, checks
 
 
-def _language_model(settings: CompareSettings) -> tuple[CompareSettings, TaskInputs]:
+def _language_model(
+    earlier: Record | None, settings: CompareSettings
+) -> tuple[CompareSettings, TaskInputs]:
     date = None if settings.out else default_date(settings.model)
-    return settings, CausalLmInputs(settings, date)
+    return settings, task_inputs(settings, earlier, date)
 
 
 def _own_task(

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # Settings that are not recorded, but decide when the ranks wait for each other.
-_TAKEN_TOGETHER = ("resume", "save_every", "shard", "eval_every")
+_TAKEN_TOGETHER = ("resume", "save_every", "shard", "eval_every", "keep", "export_dtype")
 
 
 def run_training(
@@ -52,6 +52,7 @@ def run_training(
             listener = Silent() if ranks.rank else listener
             _warn_of_idle_options(settings, listener)
             stored = StoredRun.find(folder, settings, listener.say)
+            settings = stored.with_lasting_options(settings)
             settings = with_method(with_stored_defaults(settings, stored.facts))
             settings, placement = placed(settings, device)
             specs = [settings.backend]
@@ -133,6 +134,8 @@ def _run(
     folder, checkpoints = stored.folder, stored.checkpoints
     if record := stored.finished(inputs, scratch):
         listener.say(f"The run in {folder.path} has finished already.")
+        if idle := stored.idle_options(inputs.settings):
+            listener.say(f"Warning: with no step left, this ignores {', '.join(map(flag, idle))}.")
         leave()
         return record
     start = stored.start(inputs, scratch)
@@ -181,7 +184,9 @@ def _announce(
         raise InputError(
             f"A checkpoint and the export need {lack}. Give an --out on a larger disk."
         )
-    if lack := lack_of_room(folder.path, settings.keep * checkpoint + max(checkpoint, export)):
+    if lack := lack_of_room(
+        folder.path, (settings.keep or 0) * checkpoint + max(checkpoint, export)
+    ):
         listener.say(
             f"Warning: checkpoints and the export may need {lack}. Lower --keep, or give an --out "
             "on a larger disk."

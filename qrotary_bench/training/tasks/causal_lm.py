@@ -25,6 +25,7 @@ from qrotary_bench.models.export import write_random_model
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.models.skeleton import build_skeleton
 from qrotary_bench.models.untrained_tokens import RenewedWeights, untrained
+from qrotary_bench.training.checkpointing import checkpoint_layers
 from qrotary_bench.training.loss import NextTokenLoss
 from qrotary_bench.training.padding_free.trial import keeps_rows_apart
 from qrotary_bench.training.settings import DataSettings, RunSettings
@@ -38,10 +39,13 @@ _EARLY_TOKENS_PER_SECOND = {"cpu": 5_000, "cuda": 200_000}  # Before version 3 o
 class CausalLmInputs:
     """`date` is the day that a chat template takes for today, if no earlier run decides that."""
 
-    def __init__(self, settings: RunSettings, date: str | None = None) -> None:
+    def __init__(
+        self, settings: RunSettings, began_random: bool = False, date: str | None = None
+    ) -> None:
         self._settings, self._rules = settings, Rules(date=date) if date else Rules()
+        trust, weights = settings.trust_remote_code, not settings.dry_run
         self.model = ModelChoice.find(
-            settings.model, settings.trust_remote_code, not settings.dry_run, settings.revision
+            settings.model, trust, weights, settings.revision, began_random
         )
         self.model.check_length(settings.seq_len)
         self._seq_len = settings.seq_len  # Or the longest row's, once the data is read.
@@ -94,11 +98,12 @@ class CausalLmInputs:
         }
 
     def describe(self, data: dict[str, Any]) -> str:
+        text = " ".join([*self.model.notes(), describe(data)])
         if not self._renewed:
-            return describe(data)
+            return text
         tokens = ", ".join(self.model.tokenizer().decode([token]) for token in self._renewed)
         return (
-            f"{describe(data)}\nThis model was never trained on {tokens}. So that it can learn to "
+            f"{text}\nThis model was never trained on {tokens}. So that it can learn to "
             "write them, each gets a new row in the head, which is saved with the model."
         )
 
@@ -158,7 +163,7 @@ class CausalLm:
         return loss
 
     def enable_checkpointing(self, model: Any) -> None:
-        getattr(model, checkpointing_switch(model))({"use_reentrant": False})
+        checkpoint_layers(model, checkpointing_switch(model))
 
     def training_batch(self, seed: int, start: int, size: int) -> Batch:
         return self._laid_out(self.split("train").shuffled(seed, start, size))
