@@ -76,8 +76,8 @@ class FineTune:
         )
         self.method = cast(RotaryMethod, self.run.method)
         self.ranks, self.history, self._saved = ranks, History(), 0
-        weights = cast(CausalLm, task).weights
-        self._origin = Origin(weights, self.method.model, self._source)
+        self._weights = cast(RenewedWeights, task.weights)
+        self._origin = Origin(self._weights, self.method.model, self._source)
         self._inherited: list[str] = []
         self._start = StartCheck(self.run, inputs.task, inputs.placement.precision)
         self._rescue = Rescue(self.run.step, self.method.driver)
@@ -163,9 +163,8 @@ class FineTune:
             record["compile_failure"] = failure
             notes.append(failure)
         if not self.settings.rotates:
-            original = cast(RenewedWeights, self._origin.weights)
             notes += results.export_adapter(
-                self.method.model, self._source, original, folder.partial / "adapter"
+                self.method.model, self._source, self._weights, folder.partial / "adapter"
             )
         record.update(metrics=metrics, notes=notes, versions=environment.versions())
         record.update(export_dtype=dtype, shard=sharded)
@@ -223,7 +222,7 @@ class FineTune:
 
         def measure() -> float:
             with self._start.evaluating(self.settings.batch_size):
-                return 0 if self.ranks.rank else self.run.evaluate(self.run.task.weights.read).loss
+                return 0 if self.ranks.rank else self.run.evaluate(self._weights.original).loss
 
         return self.ranks.sum(self.ranks.together(measure))[0]
 

@@ -43,9 +43,10 @@ def export_adapter(
     model: Any, base: ModelChoice, weights: RenewedWeights, folder: Path
 ) -> list[str]:
     """Returns notes on whatever keeps PEFT from simply loading it."""
-    named = (base.name, base.commit) if base.commit and not weights.has_adapter else (None, None)
-    notes = write_adapter(model, folder, *named, weights.config, weights.new_rows())
-    if named[0]:
+    commit = None if weights.has_adapter else base.commit
+    name = base.name if commit else None
+    notes = write_adapter(model, folder, name, commit, weights.config, weights.new_rows())
+    if name:
         return notes
     if base.pretrained and not weights.has_adapter:
         return [*notes, "The adapter folder names no base model, because that is a local folder."]

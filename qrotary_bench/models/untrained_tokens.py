@@ -52,7 +52,9 @@ class RenewedWeights(PretrainedWeights):
         return values
 
     def new_rows(self) -> dict[int, Tensor]:
-        head = self.read(min(self._head_names)) if self.tokens else []
+        if not self.tokens:
+            return {}
+        head = self.read(min(self._head_names))
         return {token: head[token].clone() for token in self.tokens}
 
     def original(self, name: str) -> Tensor:

@@ -38,7 +38,7 @@ _FREE = {"model", "data", "eval_data", "engine", "device", "seeds", "encoding", 
 _FREE |= {"revision", "task"}
 _FREE |= {f"{kind}_column" for kind in ("text", "prompt", "answer", "messages")}
 # What a record ran with if it is older than the option.
-_LATER_SETTINGS = {"compile": False, "adapter_rank": None, "adapter_lr": None}
+_LATER_SETTINGS: dict[str, Any] = {"compile": False, "adapter_rank": None, "adapter_lr": None}
 _LATER_SETTINGS |= {"clip": 0.0, "warmup_steps": 0, "schedule": "constant"}
 _EARLY_ADAPTER_LR = 5e-4
 
