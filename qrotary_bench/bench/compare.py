@@ -86,7 +86,7 @@ def run_comparison(
         with held(out):
             folder = ResultsFolder(out, inputs.shared)
             rows = (as_begun(m, folder.records) for m in labelled(methods, folder.records))
-            notes = {m: left_out(m, given, inputs.settings.adapter_rank) for m in rows}
+            notes = {m: left_out(m, given, inputs) for m in rows}
             try:
                 finished = Comparison(inputs, scratch, folder, notes, listener, checks).run()
             finally:
@@ -110,7 +110,7 @@ def list_runs(
         specs = [m.spec for m in methods if not m.baseline]
         predicted = {} if settings.task else predictions(settings, specs, settings.baselines)
         for method in methods:
-            notes = left_out(method, given, settings.adapter_rank)
+            notes = left_out(method, given, inputs)
             if settings.task:
                 figures: dict[str, Any] = {"status": "ok", "detail": _NOT_PREDICTED}
             elif method.spec not in predicted:
@@ -154,7 +154,7 @@ def _prepared(
         inputs = prepare(settings, placement, scratch, earlier=first, specs=specs, make_source=own)
         if function:
             _finish_own_task(inputs, methods)
-        inputs = fitted(inputs, specs, scratch, first)
+        inputs = fitted(inputs, methods, scratch, first)
         inputs.announce(listener.say)
         forgetting, checks = given.forgetting or bool(given.general_data), None
         if forgetting or given.exact_match:

@@ -219,7 +219,7 @@ class Comparison:
                 scratch=str(self.scratch),
                 checks=self.checks.work if self.checks else (),
                 compiles_unasked=self.inputs.compiles_unasked,
-                adapts_experts=self.inputs.shared["data"].get("rules", 3) >= 3,
+                begun_early=self.inputs.begun_early,
                 validate=len(rates(method, self.inputs)) > 1,
                 twin=self._has_twin(run),
                 **fields,

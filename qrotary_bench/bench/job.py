@@ -21,7 +21,7 @@ class Job:
     scratch: str
     checks: Sequence[Any] = ()  # The fields of their `Work`, if any are asked for.
     compiles_unasked: bool = False
-    adapts_experts: bool = True  # Not in a comparison that began before they could be adapted.
+    begun_early: bool = False  # As `PreparedInputs` has it.
     validate: bool = False
     probe: bool = False  # Also time one fixed step, to show how the machine drifts.
     only_timing: bool = False  # Do nothing but that.

@@ -59,23 +59,28 @@ def as_begun(method: MethodSpec, earlier: Sequence[Record]) -> MethodSpec:
 
 def rates(method: MethodSpec, inputs: PreparedInputs[CompareSettings]) -> tuple[float, ...]:
     usual = inputs.settings.lr or (parse_baseline(method.spec)[0].lr,) if method.baseline else ()
-    return _own_rates(method, inputs.settings) or usual or inputs.rates(method.spec)
+    own = _own_rates(method, inputs.settings, inputs.begun_early)
+    return own or usual or inputs.rates(method.spec)
 
 
-def _own_rates(method: MethodSpec, settings: CompareSettings) -> tuple[float, ...]:
+def _own_rates(method: MethodSpec, settings: CompareSettings, early: bool) -> tuple[float, ...]:
     """Those that come before `--lr`. LoRA is tried at every rate that our adapters are."""
     rows = _adapted_rows(settings)
     if not method.baseline:
         own = row_settings(method.spec, settings)
-        return () if own.rotates else _adapter_rates(own, rows)
+        return () if own.rotates else _adapter_rates(own, rows, early)
     cls, options = parse_baseline(method.spec)
     if "lr" in options:
         return (float(options["lr"]),)
-    found = (rate for row in rows for rate in _adapter_rates(row, rows))
+    found = [rate for row in rows for rate in _adapter_rates(row, rows, early)]
+    if len(settings.lr) > 1 and any(row.rotates and not row.adapter_lr for row in rows):
+        found.append(ADAPTER_LR)  # A sweep that suits the blocks may lie far below its own rate.
     return tuple(dict.fromkeys(found)) if "adapter_lr" in cls.follows else ()
 
 
-def _adapter_rates(row: CompareSettings, rows: Sequence[CompareSettings]) -> tuple[float, ...]:
+def _adapter_rates(
+    row: CompareSettings, rows: Sequence[CompareSettings], early: bool
+) -> tuple[float, ...]:
     """Beside adapters a single `--lr` is the blocks', and far too low for any adapter."""
     if row.adapter_lr and not row.rotates:
         return (row.adapter_lr,)
@@ -83,13 +88,13 @@ def _adapter_rates(row: CompareSettings, rows: Sequence[CompareSettings]) -> tup
         return row.lr or (ADAPTER_LR,)
     swept = row.lr if len(row.lr) > 1 else ()
     beside = next(other for other in rows if other.rotates) if not row.rotates else row
-    own = (settled_adapter_rate(beside, lr) or ADAPTER_LR for lr in row.lr or (0,))
+    own = (settled_adapter_rate(beside, lr, early) or ADAPTER_LR for lr in row.lr or (0,))
     return tuple(dict.fromkeys((*swept, *own)))
 
 
 def _adapted_rows(settings: CompareSettings) -> list[CompareSettings]:
     specs = [*settings.backends, *[REFERENCE] * (not settings.no_reference)]
-    rows = [row_settings(spec, settings) for spec in specs] or [settings]
+    rows = [row_settings(spec, settings) for spec in specs] or [settings] * (not settings.rotates)
     return [row for row in rows if row.adapter_rank]
 
 
@@ -105,11 +110,11 @@ def sweep(
     return sorted(runs, key=lambda run: run.place)
 
 
-def left_out(method: MethodSpec, given: CompareSettings, rank: int | None) -> list[str]:
-    """Notes on the options that the user gave and this row does not take.
-
-    `rank` is `--adapter-rank` as it was settled.
-    """
+def left_out(
+    method: MethodSpec, given: CompareSettings, inputs: PreparedInputs[CompareSettings]
+) -> list[str]:
+    """Notes on the options that the user gave and this row does not take."""
+    rank = inputs.settings.adapter_rank
     notes, settings = [], dataclasses.replace(given, adapter_rank=rank)
     if method.baseline:
         (cls, options), usual = parse_baseline(method.spec), CompareSettings()
@@ -123,7 +128,7 @@ def left_out(method: MethodSpec, given: CompareSettings, rank: int | None) -> li
                 notes.append(f"Its rank is {rank}, unlike some rows': write {method.spec}:rank=N.")
     else:
         options, lost = {}, row_settings(method.spec, settings).idle_options()
-    own = _own_rates(method, settings)
+    own = _own_rates(method, settings, inputs.begun_early)
     if own and "lr" not in (*options, *lost) and not set(given.lr) <= set(own):
         lost.append("lr")
     return [f"It cannot take {', '.join(map(flag, lost))}."] * bool(lost) + notes

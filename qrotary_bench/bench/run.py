@@ -103,7 +103,7 @@ class MeasuredRun:
             settings = dataclasses.replace(settings, compile=False)
         arguments = task, job.method, settings, self._placement, update, job.seed
         return TrainingRun(
-            *arguments, compiles_unasked=job.compiles_unasked, adapts_experts=job.adapts_experts
+            *arguments, compiles_unasked=job.compiles_unasked, begun_early=job.begun_early
         )
 
     def _before_training(self) -> dict[str, Figures]:

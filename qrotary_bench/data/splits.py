@@ -89,7 +89,7 @@ def write_splits(
     # A sequence that was taken from this data is not a copy of itself.
     if (dropped := copies.total() - len(validation) - len(heldout) * (held_out is None)) > 0:
         account["heldout_copies"] = dropped
-    if not early and not training.whole:
+    if not early and (pooled or not training.whole):
         account["pool"] = pool.size
     if not training.width:
         account["longest"] = max(int(row_lengths(folder / n).max(initial=2)) for n in splits)

@@ -25,6 +25,7 @@ from qrotary_bench.progress import ProgressListener, Silent
 from qrotary_bench.reports.results_folder import RESULTS
 from qrotary_bench.training.defaults import placed, settled_adapter_rate
 from qrotary_bench.training.inputs import PreparedInputs, prepare
+from qrotary_bench.training.methods.registry import MethodSpec
 from qrotary_bench.training.row_options import backend_part, row_settings, with_method
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def run_training(
             specs = [settings.backend]
             inputs = prepare(settings, placement, scratch, epochs, ranks.count, stored.facts, specs)
             inputs = _settled(inputs, ranks)
-            to_train = [] if stored.finished(inputs, scratch) else specs
+            to_train = [] if stored.finished(inputs, scratch) else [_method(settings)]
             inputs = fitted(inputs, to_train, scratch, stored.facts, ranks, settings.shard)
             checking = Checking(inputs, scratch, listener)
             record = _run(inputs, stored, scratch, listener, checking)
@@ -79,7 +80,7 @@ def list_run(settings: TrainSettings, listener: ProgressListener) -> "pd.DataFra
     with scratch_folder(root) as scratch:
         own = placed(with_method(_unfolded(settings)))
         inputs = prepare(*own, scratch, epochs, ranks, specs=specs)
-        inputs = fitted(inputs, [inputs.settings.backend] * (ranks == 1), scratch)
+        inputs = fitted(inputs, [_method(inputs.settings)] * (ranks == 1), scratch)
         checking = Checking(inputs, scratch, listener)
     inputs.announce(listener.say)
     checking.announce()
@@ -89,6 +90,10 @@ def list_run(settings: TrainSettings, listener: ProgressListener) -> "pd.DataFra
     (row,) = predictions(settings, specs, ranks=ranks).values()
     (seed,), (lr,) = settings.seeds, inputs.rates(settings.backend)
     return listed_runs([{**row, "seed": seed, "lr": lr, "steps": settings.steps}])
+
+
+def _method(settings: TrainSettings) -> MethodSpec:
+    return MethodSpec(settings.backend, settings.backend, baseline=False)
 
 
 def _unfolded(settings: TrainSettings) -> TrainSettings:
@@ -110,10 +115,11 @@ def _warn_of_idle_options(settings: TrainSettings, listener: ProgressListener) -
 def _settled(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInputs[TrainSettings]:
     """With its one rate, once the ranks agree on everything."""
     settings, (lr,) = inputs.settings, inputs.rates(inputs.settings.backend)
-    adapter_lr = settled_adapter_rate(settings, lr) or settings.adapter_lr
+    adapter_lr = settled_adapter_rate(settings, lr, inputs.begun_early) or settings.adapter_lr
     settings = dataclasses.replace(settings, lr=(lr,), adapter_lr=adapter_lr)
     chosen = inputs.shared["settings"]
-    chosen.update(lr=[lr], adapter_lr=adapter_lr)
+    # An earlier release recorded the adapters' rate only if it was given.
+    chosen.update(lr=[lr], adapter_lr=chosen["adapter_lr"] if inputs.begun_early else adapter_lr)
     chosen.update(ranks=ranks.count, backend=content_of(settings.backend))
     del chosen["device"], chosen["epochs"]  # A run may move, and the steps say how long it is.
     facts = {k: v for k, v in chosen.items() if k not in ("model", "data", "eval_data")}

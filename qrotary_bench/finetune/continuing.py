@@ -19,7 +19,7 @@ from qrotary_bench.finetune.results import model_damage, read_record
 from qrotary_bench.finetune.run_folder import RunFolder
 from qrotary_bench.finetune.settings import DEFAULT_KEEP, TrainSettings
 from qrotary_bench.outputs import refuse_foreign, train_results
-from qrotary_bench.reports.records import differences, with_adapter_rate
+from qrotary_bench.reports.records import differences
 from qrotary_bench.training.defaults import with_stored
 from qrotary_bench.training.inputs import PreparedInputs
 
@@ -61,8 +61,7 @@ class StoredRun:
     @property
     def facts(self) -> dict[str, Any] | None:
         """The settings, the model and the data that it was begun with."""
-        stored = self.record or (self._newest[1] if self._newest else None)
-        return stored and with_adapter_rate(stored)
+        return self.record or (self._newest[1] if self._newest else None)
 
     def finished(
         self, inputs: PreparedInputs[TrainSettings], scratch: Path
@@ -150,7 +149,6 @@ def _changes(
     stored: Mapping[str, Any], inputs: PreparedInputs[TrainSettings], scratch: Path, out: Path
 ) -> tuple[bool, bool]:
     """Whether `inputs` run for longer, and on other tokens. Raises if they cannot go on."""
-    stored = with_adapter_rate(dict(stored))
     if backend := stored["settings"].get("backend"):
         meant = {**stored["settings"], "backend": as_stored(backend, stored)}
         stored = {**stored, "settings": meant}

@@ -68,16 +68,16 @@ class RenewedWeights(PretrainedWeights):
 
 
 def _new_rows(rows: Tensor, tokens: Sequence[int]) -> Tensor:
-    """Each is as far from the mean row as a usual one, in a random direction.
+    """Each moves in a random direction, by half of a usual row's distance from the mean one.
 
+    So a trained row that another token's was copied from keeps what it had learned.
     NumPy's sums and this generator's stream are the same whatever the threads and the release.
     """
     sample = rows[:: max(1, len(rows) // 4096)].double().numpy()
-    mean = sample.mean(axis=0)
-    distance = np.median(np.sqrt(np.square(sample - mean).sum(axis=1)))
-    ways = np.stack([np.random.RandomState(token).standard_normal(len(mean)) for token in tokens])
+    distance = np.median(np.sqrt(np.square(sample - sample.mean(axis=0)).sum(axis=1))) / 2
+    ways = np.stack([np.random.RandomState(t).standard_normal(rows.shape[1]) for t in tokens])
     ways /= np.sqrt(np.square(ways).sum(axis=1, keepdims=True))
-    return torch.from_numpy(mean + distance * ways).to(rows.dtype)
+    return rows[list(tokens)] + torch.from_numpy(distance * ways).to(rows.dtype)
 
 
 def _head_name(model: Any) -> str | None:

@@ -36,7 +36,7 @@ _ROUGH_MARGIN = 1.5
 
 def fitted(
     inputs: PreparedInputs[S],
-    specs: Sequence[str],
+    methods: Sequence[MethodSpec],
     scratch: Path,
     earlier: Mapping[str, Any] | None = None,
     ranks: Ranks | None = None,
@@ -44,7 +44,7 @@ def fitted(
 ) -> PreparedInputs[S]:
     """With the first set-up in which the longest batch fits. A step's rows stay the same.
 
-    A given `--seq-len` leaves all as it is. Of the backends `specs`, one that no set-up helps is
+    A given `--seq-len` leaves all as it is. Of the `methods`, one that no set-up helps is
     passed over, unless none fits. `ranks` is for a run in this process, which may depart from the
     set-up of an `earlier` one. Runs that are compared with earlier ones may not.
     """
@@ -52,18 +52,20 @@ def fitted(
         return inputs
     if earlier:
         inputs = _changed(inputs, _as_before(inputs.settings, earlier["settings"]))
-    if not specs or (earlier and ranks is None):
+    if not methods or (earlier and ranks is None):
         return inputs
     room = free_bytes(inputs.placement.device, asks_driver=ranks is not None)
     if ranks:
         room = -int(ranks.highest(-room)[0])
-    if max(_upper_bound(inputs, spec) for spec in specs) <= room:
+    if max(_upper_bound(inputs, method) for method in methods) <= room:
         return inputs
-    planner = planner_of(inputs.settings, specs, ranks=ranks.count if ranks and shard else 1)
+    specs, baselines = ([m.spec for m in methods if m.baseline == kind] for kind in (False, True))
+    planner = planner_of(inputs.settings, specs, baselines, ranks.count if ranks and shard else 1)
 
     @functools.cache
     def needs(setup: S) -> list[int]:
-        rows = (planner.row(spec, setup) for spec in planner.specs)
+        rows = [planner.row(spec, setup) for spec in planner.specs]
+        rows += [planner.baseline_row(spec, setup) for spec in planner.baselines]
         found = [Need.of(row, planner.target).device for row in rows if row["status"] == "ok"]
         return found or [0]  # A backend that cannot run says so itself.
 
@@ -96,9 +98,9 @@ def free_bytes(device: torch.device, asks_driver: bool) -> int:
     return min(total, torch.cuda.mem_get_info(device)[0] + cuda_need(0)) if asks_driver else total
 
 
-def _upper_bound(inputs: PreparedInputs[S], spec: str) -> float:
+def _upper_bound(inputs: PreparedInputs[S], method: MethodSpec) -> float:
     """With every matrix of attention scores kept. It spares most runs a trace of some seconds."""
-    settings, need = inputs.settings, rough_need(MethodSpec(spec, spec, baseline=False), inputs)
+    settings, need = inputs.settings, rough_need(method, inputs)
     config = inputs.source.skeleton.config.get_text_config()
     heads = len(inputs.schedule.sizes) * (getattr(config, "num_attention_heads", None) or 1)
     scores = 16 * heads * settings.batch_size * settings.seq_len**2

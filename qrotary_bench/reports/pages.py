@@ -72,11 +72,12 @@ def _setting(records: Sequence[Record]) -> dict[str, str]:
         name, weights = settings["model"], "pretrained " if model["pretrained"] else "random "
         rows, most = settings["batch_size"] * settings["grad_accum"], "up to " * ("longest" in data)
         batch = f"{rows} x {most}{settings['seq_len']:,} tokens"
+    renewed = ", and new rows in its head for untrained tokens" * ("renewed_tokens" in model)
     outside = {"Always trained": model.get("heads"), "Trained only by full": model.get("fixed")}
     own_options = any(part in r["spec"] for r in records for part in (":adapter", ":active"))
     return {
         "Hardware": "; ".join({hardware_name(r["hardware"]): 0 for r in records if r["hardware"]}),
-        "Model": f"{name}, with {model['parameters']:,} {weights}parameters",
+        "Model": f"{name}, with {model['parameters']:,} {weights}parameters{renewed}",
         "Data": data["source"],
         "Training": (
             f"{length} of {batch}, in "

@@ -113,6 +113,9 @@ def repeating_options(record: Mapping[str, Any]) -> dict[str, Any]:
     settings = _settings(record)
     if "longest" in record["data"]:  # Its rows were whole. A length would cut any longer ones.
         settings["seq_len"] = None
+    beside = settings["adapter_rank"] and settings.get("active_blocks") != 0
+    if beside and settings["lr"] and record["data"].get("rules", 1) < 3:  # It did not follow `lr`.
+        settings["adapter_lr"] = settings["adapter_lr"] or _EARLY_ADAPTER_LR
     for name in ("warmup_steps", "schedule"):
         settings[name] = None if settings[name] == _LATER_SETTINGS[name] else settings[name]
     on_gpu = bool(record.get("hardware", {}).get("gpu"))
@@ -148,15 +151,6 @@ def setting_differences(a: Mapping[str, Any], b: Mapping[str, Any], strict: bool
     return found
 
 
-def with_adapter_rate(record: Record) -> Record:
-    """Where a record has no `adapter_lr`, adapters beside a rotation did not follow `--lr`."""
-    settings = record["settings"]
-    beside = settings.get("adapter_rank") and settings.get("active_blocks") != 0
-    if "adapter_lr" in record or settings.get("adapter_lr") or not (beside and settings.get("lr")):
-        return record
-    return {**record, "settings": {**settings, "adapter_lr": _EARLY_ADAPTER_LR}}
-
-
 def _settings(record: Mapping[str, Any]) -> dict[str, Any]:
     settings = {**_LATER_SETTINGS, **record["settings"]}
     return {**settings, "adapter_rank": settings["adapter_rank"] or 0}
@@ -177,7 +171,7 @@ def _read(path: Path) -> Record:
     if _has_former_default(record):
         note = f"It ran as {record['spec']}, the default of the release that began it."
         record["notes"] += [note] * (note not in record["notes"])
-    return with_adapter_rate(record)
+    return record
 
 
 def _has_former_default(record: Record) -> bool:

@@ -120,11 +120,12 @@ def with_compile(
     return dataclasses.replace(settings, compile=possible and seconds >= _REPAYING_SECONDS)
 
 
-def settled_adapter_rate(settings: RunSettings, lr: float) -> float | None:
+def settled_adapter_rate(settings: RunSettings, lr: float, begun_early: bool) -> float | None:
     """Of adapters beside blocks that train at `lr`. It follows a rate that the user gave."""
     if not (settings.adapter_rank and settings.rotates):
         return None
-    return settings.adapter_lr or (adapter_rate(lr) if settings.lr else ADAPTER_LR)
+    follows = settings.lr and not begun_early
+    return settings.adapter_lr or (adapter_rate(lr) if follows else ADAPTER_LR)
 
 
 def default_rate(schedule: Schedule) -> float:

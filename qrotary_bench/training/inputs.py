@@ -37,6 +37,11 @@ class PreparedInputs(Generic[S]):
     compiles_unasked: bool = False  # The run then goes on uncompiled if compiling fails.
     notes: tuple[str, ...] = ()  # On settings that were changed to fit the memory.
 
+    @property
+    def begun_early(self) -> bool:
+        """By a release whose adapters left experts out, and did not follow `--lr`."""
+        return self.shared["data"].get("rules", 3) < 3
+
     def schedule_of(self, spec: str) -> Schedule:
         """Under the row's own options."""
         own = row_settings(spec, self.settings).rotation(seed=self.settings.seeds[0])
@@ -90,6 +95,8 @@ def prepare(
         wanted = (settings.steps or 0) * per_step
     data = source.write_data(scratch, wanted, earlier["data"] if earlier else None)
     settings = dataclasses.replace(settings, seq_len=settings.seq_len or data["longest"])
+    if data.get("unread") and not settings.steps:  # Or it would repeat batches before the rest.
+        settings = dataclasses.replace(settings, steps=data["sequences"]["train"] // per_step)
     if epochs is not None:
         steps = math.ceil(epochs * data["sequences"]["train"] / per_step)
         settings = with_length(dataclasses.replace(settings, steps=steps), schedule)

@@ -46,11 +46,11 @@ class TrainingRun:
         ranks: Ranks | None = None,
         shard: bool = False,
         compiles_unasked: bool = False,
-        adapts_experts: bool = True,
+        begun_early: bool = False,
     ) -> None:
         self.task, self.device, self._settings, self._seed = task, placement.device, settings, seed
         self.adapter_lr: float | None = None  # Beside a rotation.
-        self._adapts_experts = adapts_experts
+        self._begun_early = begun_early
         torch.manual_seed(seed)
         if method.baseline:
             self.method: Method = self._baseline(method.spec, placement.precision.dtype)
@@ -157,13 +157,13 @@ class TrainingRun:
             interval=self._settings.interval,
             checkpointing=self._settings.checkpointing,
             seed=self._seed,
-            adapts_experts=self._adapts_experts,
+            adapts_experts=not self._begun_early,
             **{"rank": self._settings.adapter_rank or None, **options},
         )
 
     def _rotation(self, spec: str, lr: float, over: Ranks | None) -> Method:
         settings, weights, calibration = row_settings(spec, self._settings), self.task.weights, None
-        self.adapter_lr = settled_adapter_rate(settings, lr)
+        self.adapter_lr = settled_adapter_rate(settings, lr, self._begun_early)
         settings = dataclasses.replace(settings, adapter_lr=self.adapter_lr or settings.adapter_lr)
         backends = build_backend_map(backend_part(spec), settings.engine)
         rank, count = (over.rank, over.count) if over else (0, 1)
@@ -171,6 +171,6 @@ class TrainingRun:
             calibration = self.task.calibration(self._seed, settings.batch_size, rank, count)
         skeleton, rotation = weights.skeleton(self.device), settings.rotation(seed=self._seed)
         rotary = rotary_model(skeleton, backends, rotation, over)
-        if not self._adapts_experts:
+        if self._begun_early:
             rotary.remove_expert_adapters()
         return (ShardedMethod if rotary.shard else RotaryMethod)(rotary, weights, calibration)

@@ -56,11 +56,7 @@ def test_lora_gets_our_adapters_rate(tmp_path, options, ours, loras, idle):
     inputs = prepared(tmp_path, **options)
     methods = method_specs(inputs.settings, torch.device("cpu"), print)
     assert [rates(method, inputs) for method in methods] == [ours, loras]
-    notes = [
-        note
-        for m in methods
-        for note in left_out(m, build(CompareSettings, options), inputs.settings.adapter_rank)
-    ]
+    notes = [note for m in methods for note in left_out(m, build(CompareSettings, options), inputs)]
     assert notes == ["It cannot take --lr."] * idle
 
 
@@ -77,7 +73,7 @@ def test_beside_a_rotation_with_adapters_the_rate_is_the_blocks_alone(tmp_path):
     inputs = prepared(tmp_path, model="tiny", backends=backends, baselines="lora", lr=1e-5)
     methods = method_specs(inputs.settings, torch.device("cpu"), print)
     assert [rates(method, inputs)[0] for method in methods] == [1e-5, 1e-5, 5e-4, 5e-4]
-    assert "Its rank is 16, unlike" in left_out(methods[-1], inputs.settings, None)[-1]
+    assert "Its rank is 16, unlike" in left_out(methods[-1], inputs.settings, inputs)[-1]
 
 
 def test_in_bf16_the_reference_too_is_scored_merged(start):

@@ -77,6 +77,16 @@ def test_a_longer_run_reads_on_keeps_its_split_and_repeats_no_row(tmp_path, monk
     assert splits_digest(tmp_path, width, first) == first["digest"] != second["digest"]
 
 
+def test_a_run_that_has_come_to_read_everything_still_keeps_its_split(tmp_path, monkeypatch):
+    monkeypatch.setattr(splits, "LEAST", Amount(50, 10**6))
+    account, found = {}, []
+    for wanted in (Amount(10), None, None):
+        source = reader(tmp_path, range(200))
+        account = write_splits(tmp_path, source, None, wanted, 4, False, account.get("pool"))
+        found.append((account["whole"], prompts_in(tmp_path, "heldout")))
+    assert found[1] == found[2] == (True, found[0][1]) and not found[0][0]
+
+
 def test_an_epoch_draws_every_sequence_once(tmp_path):
     rows = [np.full(2 + n % 3, n, "<i4") for n in range(10)]
     write_rows(tmp_path / "train", (row.tobytes() for row in rows))

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from qrotary_bench.data.options import Rules
 from qrotary_bench.errors import InputError
 from qrotary_bench.rotary.plan.parameters import make_plan
 from qrotary_bench.training.settings import RunSettings
@@ -60,8 +61,10 @@ class OwnInputs:
                 accounts.append(splits)
             else:
                 shutil.rmtree(folder / f"task-{seed}")
-        names = accounts[0].entries
+        names, rules = accounts[0].entries, earlier.get("rules", 1) if earlier else Rules.version
         return {
+            "rules": rules,
+            "unread": rules >= 3 and any(each.unread for each in accounts),
             "source": f"the batches of {self._name}",
             "digest": fingerprint(digests[str(settings.seeds[0])]),
             "by_seed": digests,
@@ -89,6 +92,7 @@ class OwnInputs:
             if count and (name != "validation" or len(self._settings.lr) > 1)
         ]
         lines = [f"{self._name} gives {', '.join(counts)}."]
+        lines += ["No more are read, so a run ends when it has had them all."] * data["unread"]
         outside = self._outside_blocks()
         for key, how in (("heads", "Trained at every step"), ("fixed", "Trained only by full")):
             lines += [f"{how}: {', '.join(outside[key])}."] * bool(outside[key])

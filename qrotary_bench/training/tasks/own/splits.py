@@ -11,13 +11,14 @@ from qrotary_bench.training.tasks.own.objects.fingerprint import fingerprint
 from qrotary_bench.training.tasks.own.user_code import user_code
 
 _MOST_HELD_OUT = 10_000
-# Under a time budget nobody knows how many are needed. Beyond these the batches repeat.
+# Under a time budget nobody knows how many are needed. A run ends when it has had these.
 _MOST_TIMED, _MOST_TIMED_BYTES = 20_000, 2**32
 
 
 class Splits(NamedTuple):
     entries: dict[str, list[Entry]]
     digests: dict[str, list[str]]
+    unread: bool  # Whether a time budget's limits left batches of `train` out.
 
 
 def write_splits(
@@ -46,6 +47,7 @@ def write_splits(
     return Splits(
         {name: [entry for entry, _ in pairs] for name, pairs in splits.items()},
         {name: [digest for _, digest in pairs] for name, pairs in splits.items()},
+        not wanted and (len(read) > count or sum(e.nbytes for e, _ in read) > _MOST_TIMED_BYTES),
     )
 
 
