@@ -25,7 +25,7 @@ class Amount(NamedTuple):
 
 # However short a run is, it reads until it has one of these, and draws its sequences from all that
 # it read. So a sorted file does not give it one topic, and an endless stream does not hold it up.
-LEAST = Amount(2**19, 2**25)
+LEAST = Amount(100_000, 10_000_000)
 _EARLY_POOL = 4096  # Before version 3 of the rules, held-out sequences came from so many.
 
 

@@ -95,7 +95,9 @@ def with_safeguards(settings: R) -> R:
     if settings.steps and warmup >= settings.steps:
         raise InputError(f"--warmup-steps must be fewer than the run's {settings.steps} steps.")
     if schedule != "constant" and not settings.steps:
-        raise InputError(f"A {schedule} schedule needs a number of steps to end at. Give --steps.")
+        raise InputError(
+            f"A {schedule} schedule needs --steps to end at, and no --time-budget alone."
+        )
     return dataclasses.replace(settings, clip=clip, warmup_steps=warmup, schedule=schedule)
 
 

@@ -35,7 +35,8 @@ def test_one_comparison_holds_rows_with_and_without(tmp_path, forked_workers):
 @pytest.mark.parametrize(
     ("options", "ours", "loras", "idle"),
     [
-        ({"lr": 1e-5}, (1e-5,), (5e-4,), 1),
+        ({"lr": 1e-5}, (1e-5,), (1e-4,), 1),
+        ({"lr": "1e-6,2e-6"}, (1e-6, 2e-6), (1e-6, 2e-6, 1e-5, 2e-5, 5e-4), 0),
         ({"lr": "1e-5,1e-4"}, (1e-5, 1e-4), (1e-5, 1e-4, 5e-4), 0),
         ({"active_blocks": 0}, (5e-4,), (5e-4,), 0),
         ({"active_blocks": 0, "lr": "1e-3,2e-3"}, (1e-3, 2e-3), (1e-3, 2e-3), 0),
@@ -44,7 +45,7 @@ def test_one_comparison_holds_rows_with_and_without(tmp_path, forked_workers):
         (
             {"lr": 1e-5, "adapter_rank": None, "backends": "dense:adapter_rank=16"},
             (1e-5,),
-            (5e-4,),
+            (1e-4,),
             1,
         ),
     ],
@@ -60,6 +61,16 @@ def test_lora_gets_our_adapters_rate(tmp_path, options, ours, loras, idle):
     assert notes == ["It cannot take --lr."] * idle
 
 
+def test_baselines_alone_take_the_rate_and_an_earlier_comparison_keeps_its_own(tmp_path):
+    def tried(rules, **options):
+        inputs = prepared(tmp_path, model="tiny", baselines="lora", no_reference=True, **options)
+        inputs.shared["data"]["rules"] = rules
+        return [rates(m, inputs) for m in method_specs(inputs.settings, torch.device("cpu"), print)]
+
+    assert tried(3, backends="", adapter_rank=16, lr=2e-6) == [(2e-6,)]
+    assert tried(2, backends="int8:adapter_rank=4", lr=2e-6) == [(2e-6,), (5e-4,)]
+
+
 def test_a_comparison_of_adapters_alone_has_its_page(cli, forked_workers):
     words = "compare --model tiny --seq-len 16 --adapter-rank 2 --active-blocks 0 --steps 2"
     words += " --backends fp16 --eval-sequences 2 --timing-runs 1 --out out"
@@ -72,7 +83,7 @@ def test_beside_a_rotation_with_adapters_the_rate_is_the_blocks_alone(tmp_path):
     backends = ["int8:adapter_rank=4", "int8:adapter_rank=4:active_blocks=0"]
     inputs = prepared(tmp_path, model="tiny", backends=backends, baselines="lora", lr=1e-5)
     methods = method_specs(inputs.settings, torch.device("cpu"), print)
-    assert [rates(method, inputs)[0] for method in methods] == [1e-5, 1e-5, 5e-4, 5e-4]
+    assert [rates(method, inputs)[0] for method in methods] == [1e-5, 1e-5, 1e-4, 1e-4]
     assert "Its rank is 16, unlike" in left_out(methods[-1], inputs.settings, inputs)[-1]
 
 
@@ -90,7 +101,7 @@ def test_with_no_active_block_badam_still_makes_a_pass(tmp_path):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("int8:active_blocks=0", "Give an adapter_rank"),
+        ("int8:active_blocks=0:adapter_rank=0", "Give an adapter_rank"),
         ("int8:adapter_rank=2:active_blocks=2", "can only be 0"),
         ("int8:embeddings=rotate", "in all of them or in none"),
         ("int8:adapter_rank=many", "whole number"),

@@ -169,7 +169,7 @@ def test_each_gpu_takes_one_run_at_a_time(cli, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr("torch.cuda.get_device_name", lambda device: names[device.index])
-    assert cli("compare", "--model", "tiny", "--devices", "cuda:0,cuda:1")[0] == 1
+    assert cli("compare", "--model", "tiny", "--seq-len", 128, "--devices", "cuda:0,cuda:1")[0] == 1
     assert sorted(seen) == ["cuda:0", "cuda:0", "cuda:1", "cuda:1"]
     status, _, err = cli("compare", "--model", "tiny", "--devices", "cuda:0,cuda:2")
     assert status == 2 and "mixes A100 and T4" in err

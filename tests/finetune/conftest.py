@@ -13,4 +13,5 @@ def command(cli):
     Path("general.txt").write_text("One sequence.")
     words = "train --samples 0 --general-data general.txt"  # So that the checks take no time.
     words += " --model base/config.json --data rows.csv --seq-len 24 --device cpu --lr 3e-3"
+    words += " --adapter-rank 0"  # It is quicker. Tests of adapters give another.
     return [*words.split(), "--interval", "3"]

@@ -127,8 +127,12 @@ def test_a_time_budget_reads_more_than_it_can_train_on(cli, bare, monkeypatch):
 
 
 def test_a_batch_that_would_not_fit_is_checkpointed_then_split_then_refused(cli, bare, monkeypatch):
-    def need(seq_len=LONGEST, **options):
-        settings = StepSettings(model="base", adapter_rank=16, seq_len=seq_len, **options)
+    hf_model(vocab_size=257, max_position_embeddings=2048, num_hidden_layers=2).save_pretrained(
+        "base"
+    )
+
+    def need(**options):
+        settings = StepSettings(model="base", adapter_rank=16, seq_len=LONGEST, **options)
         return predictions(settings, ["dense"])["dense"]["peak_rss_bytes"]
 
     def train(free, *flags):
@@ -149,6 +153,7 @@ def test_a_batch_that_would_not_fit_is_checkpointed_then_split_then_refused(cli,
     assert train(2**40, "--out", "least", "--steps", 3)[0] == 0 and setup("least") == [True, 1, 2]
 
     monkeypatch.setattr(fitting_rows, "_LENGTH_RATIO", 2)
+    monkeypatch.setattr(fitting_rows, "_SHORTEST", 200)
     status, _, err = train(leanest - 1)
     assert status == 2 and not Path("out/checkpoints").exists()
     assert "--seq-len 200 --checkpointing --batch-size 1" in err

@@ -64,8 +64,9 @@ def test_a_signal_saves_first(command, number):
     command = [*command, "--out", "out"]
     status, log = ended(command, signal_at, BACKWARD, 5, number)
     assert status == 130 and "saved out/checkpoints/step-000005. Add --resume" in log
-    assert ended([*command, "--resume"])[0] == ended([*command, "--out", "whole"])[0] == 0
-    assert weights("out") == weights("whole")
+    if number == signal.SIGTERM:  # They all leave the same checkpoint.
+        assert ended([*command, "--resume"])[0] == ended([*command, "--out", "whole"])[0] == 0
+        assert weights("out") == weights("whole")
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(command):

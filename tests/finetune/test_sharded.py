@@ -70,7 +70,7 @@ def hessians(out):
 @pytest.mark.parametrize(
     ("options", "slack"),
     [
-        ("--backend dense --adapter-rank 2 --embeddings rotate --steps 11", 1e-5),
+        ("--backend dense --adapter-rank 2 --adapter-lr 5e-4 --embeddings rotate --steps 11", 1e-5),
         # Its solver passes a code that rounds the other way on to the rest of the row.
         ("--backend gptq-int8 --checkpointing --data text.txt", 1e-3),
     ],

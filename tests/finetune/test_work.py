@@ -171,7 +171,7 @@ def test_the_export_stops_where_the_answers_did_and_the_date_is_kept(cli, chat, 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_base_model_learns_to_stop_on_a_token_that_it_never_saw(cli, chat, tied):
     """With 40 rows like its own in a frozen head, the token could never be likelier than 1/40."""
-    config = small_config(vocab_size=300, tie_word_embeddings=tied, initializer_range=0.2)
+    config = small_config(tie_word_embeddings=tied, initializer_range=0.2)
     base = AutoModelForCausalLM.from_config(config)
     base.lm_head.weight.data[259:] = base.lm_head.weight.data[259].clone()
     base.save_pretrained("base")

@@ -46,6 +46,7 @@ def test_a_workers_own_memory_is_measured_in_a_process_like_it(monkeypatch):
     ("kind", "spec", "options"),
     [
         ("llama", "dense", {}),
+        ("llama", "bnb-blockwise", {"adapter_rank": 16}),
         ("llama", "bnb-blockwise", {"checkpointing": True, "embeddings": "packed"}),
         ("llama", "bnb-nf4", {"embeddings": "rotate", "active_blocks": 2}),
         ("llama", "gptq-int4", {"grad_accum": 3}),
@@ -53,12 +54,12 @@ def test_a_workers_own_memory_is_measured_in_a_process_like_it(monkeypatch):
         ("llama", "msamp-fp8", {"active_precision": "fp8", "optimizer": "adamw-fp8"}),
         ("gpt2", "int8", {"master": "host"}),
         ("gemma2", "fp16", {}),
-        ("mixtral", "te-fp8", {}),
+        ("mixtral", "te-fp8", {"adapter_rank": 16}),
     ],
 )
 def test_the_estimate_is_within_five_percent_of_a_real_step(kind, spec, options, tmp_path, plugins):
     hf_model(kind, **WIDE).save_pretrained(tmp_path)
-    options = {"device": "cpu", "seq_len": 96, "interval": 2, **options}
+    options = {"device": "cpu", "seq_len": 96, "interval": 2, "adapter_rank": 0, **options}
     (row,) = qr.estimate(tmp_path / "config.json", backends=[spec], **options).to_dict("records")
     assert row["peak_device_bytes"] == pytest.approx(real_peak(tmp_path, spec, options), rel=0.05)
 
@@ -69,6 +70,7 @@ def test_the_estimate_follows_a_head_that_is_multiplied_as_on_a_gpu(spec, tmp_pa
     monkeypatch.setattr(Backend, "joins_bands_on", lambda backend, device: backend.joins_bands)
     hf_model(hidden_size=128, vocab_size=8 * 2048, num_hidden_layers=2).save_pretrained(tmp_path)
     options = {"device": "cpu", "seq_len": 8, "interval": 2, "embeddings": "packed"}
+    options["adapter_rank"] = 0
     (row,) = qr.estimate(tmp_path / "config.json", backends=[spec], **options).to_dict("records")
     real = real_peak(tmp_path, spec, options, with_loading=False)
     assert row["peak_device_bytes"] == pytest.approx(real, rel=0.02)
@@ -178,7 +180,7 @@ def test_pick_turns_to_adapters_where_no_rotation_fits():
     options = {"backends": "int8", "device": "cuda:7", "checkpointing": False}
     options.update(embeddings="dense", seq_len=8)
     roomy = qr.pick_backend(config, "7GiB", **options)
-    assert roomy.active_blocks == 1 and "adapter_rank" not in roomy.options
+    assert roomy.active_blocks == 1 and roomy.options["adapter_rank"] == 16
     tight = qr.pick_backend(config, "4GiB", **options)
     assert tight.options["adapter_rank"] == 16 and "--active-blocks 0" in tight.command
     with pytest.raises(qr.UnavailableError, match="Nothing fits"):

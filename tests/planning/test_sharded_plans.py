@@ -11,7 +11,7 @@ from support import hf_config
 import qrotary_bench as qr
 from qrotary_bench.units import size
 
-SHAPE = {"model": "base/config.json", "batch_size": 1, "seq_len": 8}
+SHAPE = {"model": "base/config.json", "batch_size": 1, "seq_len": 8, "adapter_rank": 0}
 CASES = [
     {"backend": "bnb-blockwise"},
     {"backend": "bnb-nf4", "active_blocks": 6, "adapter_rank": 4, "embeddings": "rotate"},
@@ -27,10 +27,10 @@ def _base(tmp_path, monkeypatch):
 
 
 def test_shares_peaks_and_traffic():
-    by_case = zip(*measured(4, whole_passes, [{**c, **SHAPE} for c in CASES]), strict=True)
+    by_case = zip(*measured(4, whole_passes, [{**SHAPE, **c} for c in CASES]), strict=True)
     tables = [pd.DataFrame(figures) for figures in by_case]
     for case, table in zip(CASES, tables, strict=True):
-        options = {**case, **SHAPE, "ranks": 4, "device": "cpu"}
+        options = {**SHAPE, **case, "ranks": 4, "device": "cpu"}
         (row,) = qr.estimate(backends=options.pop("backend"), **options).itertuples()
         assert row.peak_device_bytes == pytest.approx(table["peak"].max(), rel=0.05), case
         assert row.sent_bytes_per_step == pytest.approx(table["sent"].mean(), rel=0.03), case

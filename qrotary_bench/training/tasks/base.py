@@ -113,7 +113,8 @@ class TaskInputs(Protocol):
         With 0, the time budget says how many.
 
         Returns facts for the records: at least its `source`, a `digest`, and `sequences`, which
-        counts `train`, `heldout` and `validation`. `earlier` is those of a run that this continues.
+        counts `train`, `heldout` and `validation`. With no `--seq-len`, `longest` stands for it.
+        `earlier` is those of a run that this continues.
         """
 
     def write_model(self, folder: Path) -> dict[str, Any]:

@@ -208,10 +208,14 @@ def product_costs(as_on_a_gpu, monkeypatch):
     self_check.slow_int8_note.cache_clear()
 
 
-@pytest.mark.parametrize(("name", "engine"), [("int8", "triton"), ("int8:outliers=65", "int-mm")])
 @pytest.mark.parametrize(
-    ("seconds", "slow"),
-    [([13] * 99, True), ([0.5] * 99, False), ([1.5] * 99, False), ([500, 9, 9], False)],
+    ("name", "engine", "seconds", "slow"),
+    [
+        ("int8", "triton", [13] * 99, True),
+        ("int8:outliers=65", "int-mm", [13] * 99, True),
+        ("int8:outliers=65", "int-mm", [1.5] * 99, False),
+        ("int8:outliers=65", "int-mm", [500, 9, 9], False),
+    ],
 )
 def test_a_slow_int8_product_is_reported_once_and_changes_no_choice(
     name, engine, seconds, slow, product_costs

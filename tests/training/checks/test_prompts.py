@@ -3,15 +3,15 @@
 import numpy as np
 from support import hf_config
 
-from qrotary_bench.data.sequences import PAD
+from qrotary_bench.data.sequences import write_rows
 from qrotary_bench.training.checks.generation import Request, batches
 from qrotary_bench.training.checks.prompts import held_out_prompts
 from qrotary_bench.training.settings import RunSettings
 
 
 def test_a_chat_is_asked_for_its_last_answer(tmp_path):
-    rows = [[~1, 2, 9, ~3, 4, 9, ~5, PAD], [~1, 2, 9, ~3, 4, 5, 6, 7], [1, 2, 3, 9, *[PAD] * 4]]
-    np.array(rows, "<i4").tofile(tmp_path / "heldout")
+    rows = [[~1, 2, 9, ~3, 4, 9, ~5], [~1, 2, 9, ~3, 4, 5, 6, 7], [1, 2, 3, 9]]
+    write_rows(tmp_path / "heldout", (np.array(row, "<i4").tobytes() for row in rows))
     assert held_out_prompts(tmp_path / "heldout", 8, [9]) == [
         ((1, 2, 9, 3), (4,), True, True),
         ((1, 2, 9, 3), (4, 5, 6, 7), True, False),

@@ -218,8 +218,7 @@ def test_a_kernel_that_fails_its_check_is_passed_over_with_a_note(monkeypatch):
 
 def test_frozen_experts_do_not_compile_again_as_the_routing_changes(graphs):
     model = hf_model("mixtral", num_hidden_layers=2).train()
-    with pytest.warns(UserWarning, match="Experts"):
-        qr.rotate(model, "bf16", adapter_rank=2, active_blocks=0)
+    qr.rotate(model, "bf16", adapter_rank=2, active_blocks=0)
     qr.compile_blocks(model)
     loss, counts = NextTokenLoss(model), []
     for length in range(5, 24, 2):

@@ -79,7 +79,7 @@ class Regression:
 
 
 class RegressionInputs:
-    def __init__(self, settings):
+    def __init__(self, settings, *earlier):
         self.skeleton = Regression(None, 3).skeleton("cpu")
 
     def write_data(self, folder, wanted, earlier):
@@ -103,9 +103,10 @@ def in_this_process(launcher, job, python, on_progress):
 
 
 def test_a_regression_is_compared_from_the_options_to_the_page(tmp_path, monkeypatch):
-    monkeypatch.setattr("qrotary_bench.training.inputs.task_inputs", RegressionInputs)
+    monkeypatch.setattr("qrotary_bench.bench.compare.task_inputs", RegressionInputs)
     monkeypatch.setattr("qrotary_bench.bench.launcher.Launcher.run", in_this_process)
     options = {"device": "cpu", "batch_size": 64, "steps": 30, "lr": 1e-2, "timing_runs": 1}
+    options.update(seq_len=2, adapter_rank=0)
     rows = {"backends": ["fp16"], "baselines": ["full"], "no_turns": True}
     summary = (report := qr.compare(out=tmp_path, **rows, **options)).summary
     assert report.layers.query("backend == 'fp16'")["sensitivity"].gt(0).all()
