@@ -25,7 +25,7 @@ def adapter_rate(block_rate: float) -> float:
     It is ten times that, as between the two defaults, up to LoRA's usual rate. It is never lower
     than the blocks'.
     """
-    return min(10 * block_rate, max(ADAPTER_LR, block_rate))
+    return min(float(f"{10 * block_rate:.12g}"), max(ADAPTER_LR, block_rate))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -95,6 +95,10 @@ def test_a_template_is_right_or_cannot_hold_the_row(path, tmp_path):
             continue
         render = functools.partial(tokenizer.apply_chat_template, tools=tools, tokenize=False)
         (sequence,), summary = read(tmp_path, tokenizer, row)
+        if "Rule0" in str(form) and "Rule0" not in render(form):  # Mistral's need a last question.
+            served = render(form[:-1], add_generation_prompt=True)
+            assert "Rule0" in served and "".join(text for text, _ in sequence).startswith(served)
+            messages = form = [*form[1:-2], user("Rule0\n\nGiven2"), form[-1]]
         whole, answers = render(form), [text for text, loss in sequence if loss]
         if "reasoning" in kind:
             check_reasoning(source, render, form, sequence)

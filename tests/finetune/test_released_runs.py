@@ -103,6 +103,27 @@ def test_one_process_opens_a_checkpoint_whole_and_goes_on(cli, reopened, name, s
     assert_went_on(name, stored, 8)
 
 
+def test_a_run_keeps_its_length_method_and_clipping_where_the_defaults_have_changed(cli):
+    lines = Path("fp8.toml").read_text().splitlines()
+    Path("fp8.toml").write_text("\n".join(line for line in lines if "seq-len" not in line))
+    assert cli("train", "--config", "fp8.toml", "--resume")[0] == 0
+    now = json.loads(Path("fp8/run.json").read_text())
+    then = json.loads((RELEASED / "fp8/checkpoints/step-000004/checkpoint.json").read_text())
+    assert [now["settings"][name] for name in ("seq_len", "adapter_rank", "clip")] == [16, 0, 0]
+    assert now["data"]["digest"] == then["data"]["digest"]
+
+
+def test_and_so_does_a_comparison(cli, forked_workers):
+    shutil.copytree(OLDER.parents[1] / "reports/format-1-bbff008/runs", "out/runs")
+    (then,) = (json.loads(path.read_text()) for path in Path("out/runs").glob("*-dense-*"))
+    words = "compare --model base --data rows.csv --device cpu --steps 4 --lr 1e-2 --out out"
+    status, _, err = cli(*words.split(), "--backends", "dense", "--timing-runs", 1)
+    assert status == 0, err
+    (now,) = (json.loads(path.read_text()) for path in Path("out/runs").glob("*-dense-*"))
+    assert now["code"] != then["code"] and now["data"]["digest"] == then["data"]["digest"]
+    assert now["metrics"]["export_loss"] == pytest.approx(then["metrics"]["export_loss"], rel=1e-4)
+
+
 def test_a_run_goes_on_in_its_own_dtype_where_the_default_is_now_fp16(cli, monkeypatch):
     monkeypatch.setattr("qrotary_bench.machine.devices._default_dtype", lambda device: "fp16")
     command = ["train", "--config", "fp8.toml", "--resume"]

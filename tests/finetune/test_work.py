@@ -171,11 +171,11 @@ def test_the_export_stops_where_the_answers_did_and_the_date_is_kept(cli, chat, 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_base_model_learns_to_stop_on_a_token_that_it_never_saw(cli, chat, tied):
     """With 40 rows like its own in a frozen head, the token could never be likelier than 1/40."""
-    config = small_config(tie_word_embeddings=tied, initializer_range=0.2)
+    config = small_config(tie_word_embeddings=tied, initializer_range=0.5)
     base = AutoModelForCausalLM.from_config(config)
     base.lm_head.weight.data[259:] = base.lm_head.weight.data[259].clone()
     base.save_pretrained("base")
-    assert cli(*chat, "--active-blocks", 0, "--steps", 25, "--lr", 5e-3)[0] == 0
+    assert cli(*chat, "--active-blocks", 0, "--steps", 40, "--lr", 1e-2)[0] == 0
 
     rows = [json.loads(line) for line in Path("out/heldout.jsonl").read_text().splitlines()]
     rows = [{key: torch.tensor([ids]) for key, ids in row.items()} for row in rows]
@@ -188,6 +188,17 @@ def test_a_base_model_learns_to_stop_on_a_token_that_it_never_saw(cli, chat, tie
     assert ids[0, place] >= 259 and logits[0, place - 1].softmax(0)[ids[0, place]] > 0.5
     adapted = PeftModel.from_pretrained(base, "out/adapter")
     torch.testing.assert_close(adapted(ids).logits, logits, atol=1e-3, rtol=0)
+
+
+def test_a_stop_token_whose_row_was_copied_keeps_what_it_had_learned(cli, chat):
+    base = AutoModelForCausalLM.from_pretrained("base")
+    base.lm_head.weight.data[259] *= 4
+    base.lm_head.weight.data[299] = row = base.lm_head.weight.data[259].clone()
+    base.save_pretrained("base")
+    assert cli(*chat, "--steps", 1)[0] == 0
+    head = load_file("out/model/model.safetensors")["lm_head.weight"]
+    assert (head != base.lm_head.weight).any(dim=1).nonzero().tolist() == [[259]]
+    assert torch.cosine_similarity(head[259], row, dim=0) > 0.95
 
 
 def test_a_pretrained_model_with_no_tokenizer_is_warned_of(cli, chat):

@@ -57,7 +57,12 @@ class ChatRenderer:
         """Before version 3, answers are looked for in only `reach` characters."""
         if self._repairs:
             example = example._replace(turns=tuple(self._suited(t, example) for t in example.turns))
-            chat = self._frames.filled(example) or self._found(example)
+            try:
+                chat = self._frames.filled(example) or self._found(example)
+            except InputError:
+                if not (served := self._as_served(example)):
+                    raise
+                example, chat = served, self._found(served)
             if _LAST_REASONING in chat.ignored:
                 example, chat = self._with_reasoning(example)
             chat = self._with_stops(example, chat)
@@ -86,6 +91,28 @@ class ChatRenderer:
                 "--no-chat-template. If not, take that token out of the row."
             )
         return turn if message is turn.message else Turn(message, turn.learned)
+
+    def _as_served(self, example: Example) -> Example | None:
+        """With the system's text in the last user's turn, if that gives the very same prompt.
+
+        Mistral's templates put it there, but only while that turn is the chat's last.
+        """
+        (system, *turns), last = example.turns, _last_answer(example) - 1
+        users = [n for n, turn in enumerate(turns[:last]) if turn.message["role"] == "user"]
+        if system.message["role"] not in SYSTEM_ROLES or last < 0 or not users:
+            return None
+        user = turns[users[-1]].message
+        text = f"{system.message['content']}\n\n{user['content']}"
+        turns[users[-1]] = Turn({**user, "content": text}, False)
+        chats = example.turns[: users[-1] + 2], turns[: users[-1] + 1]
+        try:
+            own, moved = (
+                self._template.render([t.message for t in chat], example.variables or {}, True)
+                for chat in chats
+            )
+        except Exception:  # A template raises what it likes.
+            return None
+        return example._replace(turns=tuple(turns)) if own == moved else None
 
     def _with_reasoning(self, example: Example) -> tuple[Example, MarkedChat]:
         """The chat up to its last answer, with that as the model generates it when it thinks."""

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import runpy
 import weakref
 from pathlib import Path
@@ -178,3 +179,13 @@ def test_the_examples_learn_from_pretrained_weights(name, lr, tmp_path, quick_ru
     options = {"backends": ["fp16"], "no_reference": True, "steps": 24, "lr": lr, "timing_runs": 1}
     (row,) = qr.compare(task=shorter, device="cpu", out=tmp_path, **options).summary.itertuples()
     assert row.export_loss < row.initial_loss and row.task_accuracy_after > row.task_accuracy_before
+
+
+def test_a_time_budget_repeats_no_batch_while_others_are_unread(tmp_path, quick_runs, monkeypatch):
+    monkeypatch.setattr("qrotary_bench.training.tasks.own.splits._MOST_TIMED", 3)
+    options = {**QUICK, "steps": None, "time_budget": 60, "backends": ["dense"], "interval": 1}
+
+    def endless(seed):
+        return task(seed, train=itertools.cycle(task(seed).train))
+
+    assert len(qr.compare(task=endless, out=tmp_path, **options).steps) == 3
