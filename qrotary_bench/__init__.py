@@ -14,16 +14,15 @@ if TYPE_CHECKING:
     from qrotary_bench.integrations.distributed import reduce_gradients
     from qrotary_bench.integrations.trainer import attach_trainer
     from qrotary_bench.models.pretrained import load_rotary, save_rotary
-    from qrotary_bench.planning.choice import Choice
     from qrotary_bench.planning.estimate import estimate
-    from qrotary_bench.planning.mixing.mix import mix_backends
-    from qrotary_bench.planning.pick import pick_backend
+    from qrotary_bench.planning.mix import mix_backends
+    from qrotary_bench.planning.pick import Choice, pick_backend
     from qrotary_bench.reports.report import Report, load_report
     from qrotary_bench.rotary.compiling import compile_blocks
-    from qrotary_bench.rotary.layers.linear import RotaryLinear
+    from qrotary_bench.rotary.linear import RotaryLinear
     from qrotary_bench.rotary.rotation import Rotation, rotate
     from qrotary_bench.training.loss import next_token_loss
-    from qrotary_bench.training.tasks.own.definition import Task
+    from qrotary_bench.training.tasks.custom.task import Task
 
 __version__ = "0.1.0"
 
@@ -51,12 +50,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Choice": "planning.choice",
+    "Choice": "planning.pick",
     "InputError": "errors",
     "Report": "reports.report",
-    "RotaryLinear": "rotary.layers.linear",
+    "RotaryLinear": "rotary.linear",
     "Rotation": "rotary.rotation",
-    "Task": "training.tasks.own.definition",
+    "Task": "training.tasks.custom.task",
     "UnavailableError": "errors",
     "attach_trainer": "integrations.trainer",
     "compare": "bench.compare",
@@ -65,7 +64,7 @@ _HOMES = {
     "get_backend": "backends.registry",
     "load_report": "reports.report",
     "load_rotary": "models.pretrained",
-    "mix_backends": "planning.mixing.mix",
+    "mix_backends": "planning.mix",
     "next_token_loss": "training.loss",
     "pick_backend": "planning.pick",
     "reduce_gradients": "integrations.distributed",

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.registry import as_backend
-from qrotary_bench.rotary.layers.linear import RotaryLinear
+from qrotary_bench.rotary.linear import RotaryLinear
 
 __all__ = ["check_backend"]
 

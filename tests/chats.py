@@ -6,9 +6,8 @@ import re
 from transformers import LlamaConfig
 
 from qrotary_bench.data.corpus import Reader, Vocabulary
-from qrotary_bench.data.options import ReadOptions, Rules
-from qrotary_bench.data.tally import describe
-from qrotary_bench.models.tokenizer import byte_tokenizer
+from qrotary_bench.data.reading import ReadOptions, Rules, describe
+from qrotary_bench.models.choice import byte_tokenizer
 
 PROMPT = "{% if add_generation_prompt %}[assistant]{% endif %}"
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<end>{% endfor %}" + PROMPT

@@ -68,7 +68,7 @@ def _no_optimizer_overrides():
 @pytest.fixture(autouse=True)
 def _known_runtime(monkeypatch):
     """Measuring a worker's own memory starts torch in another process. One test does that."""
-    monkeypatch.setattr("qrotary_bench.planning.runtime._measure", lambda: 600 * 2**20)
+    monkeypatch.setattr("qrotary_bench.planning.target._measure", lambda: 600 * 2**20)
 
 
 @pytest.fixture(scope="session")

@@ -5,20 +5,18 @@ import dataclasses
 import torch
 
 from qrotary_bench.backends.registry import as_backend_map
-from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
-from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.memory.peak import full_batches
+from qrotary_bench.bench.settings import CompareSettings, Job
+from qrotary_bench.memory import full_batches
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.options import build
 from qrotary_bench.rotary.model import RotaryModel
-from qrotary_bench.training.defaults import placed, with_rotation
-from qrotary_bench.training.inputs import prepare
-from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.inputs import placed, prepare, with_rotation
+from qrotary_bench.training.loop import TrainingStep
 from qrotary_bench.training.methods.rotary import RotaryMethod
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.settings import StepSettings
-from qrotary_bench.training.step import TrainingStep
+from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import CausalLm, task_spec
 
 
@@ -58,7 +56,7 @@ def stock_loss(model, run):
     total = count = 0
     for batch in run.training.task.held_out("heldout", 1):
         labels = torch.full_like(batch.ids, -100)
-        labels[0, batch.places + 1] = batch.targets
+        labels[0, batch.label_positions + 1] = batch.targets
         total += model(batch.ids, labels=labels).loss.item() * len(batch.targets)
         count += len(batch.targets)
     return total / count

@@ -11,18 +11,16 @@ import torch.distributed as dist
 from forked import ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qrotary_bench.machine.processes.joining import join
-from qrotary_bench.memory.allocations import AllocationLog, leaves, storage_bytes
-from qrotary_bench.memory.peak import full_batches
+from qrotary_bench.machine.distributed import join
+from qrotary_bench.memory import AllocationLog, full_batches, leaves, storage_bytes
 from qrotary_bench.models.choice import ModelChoice
-from qrotary_bench.models.skeleton import build_skeleton
-from qrotary_bench.rotary.plan.discovery import find_blocks
-from qrotary_bench.training.defaults import placed, with_rotation
-from qrotary_bench.training.inputs import prepare
-from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.models.empty import build_skeleton
+from qrotary_bench.rotary.discovery import find_blocks
+from qrotary_bench.training.inputs import placed, prepare, with_rotation
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.settings import RunSettings
+from qrotary_bench.training.spec import MethodSpec
 
 # For each collective: which argument is the whole tensor, and how often that goes to each other
 # rank. It is the least that any algorithm sends. gloo's own reduce-scatter sends twice that.

@@ -10,7 +10,7 @@ from torch import nn
 
 import qrotary_bench as qr
 from qrotary_bench.backends.formats import BUILT_IN
-from qrotary_bench.memory.allocations import storage_bytes
+from qrotary_bench.memory import storage_bytes
 
 needs_new_torch = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs a current torch")
 uncalibrated = pytest.mark.filterwarnings("ignore:.*no calibration data")

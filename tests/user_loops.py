@@ -59,7 +59,7 @@ def make_trainer(out, backend="bnb-blockwise", model=None, options=(), trl=False
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    from qrotary_bench.models.tokenizer import byte_tokenizer
+    from qrotary_bench.models.choice import byte_tokenizer
 
     data = Dataset.from_list([{"text": f"{n} and {n} make {2 * n}"} for n in range(16)])
     settings, tokenizer = SFTConfig(out, **arguments), byte_tokenizer()

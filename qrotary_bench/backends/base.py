@@ -7,15 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.bands import decoded_rows
-from qrotary_bench.backends.engines.base import Cast, Engine, Matrix
-from qrotary_bench.backends.engines.order import ENGINE_NAMES, engines_for
-from qrotary_bench.backends.fp8.window import Scaling
-from qrotary_bench.backends.packed import Packed, Shape
+from qrotary_bench.backends.engines import ENGINE_NAMES, engines_for
+from qrotary_bench.backends.engines.base import Cast, Engine, QuantizedWeight
+from qrotary_bench.backends.fp8 import Scaling
+from qrotary_bench.backends.packed import Packed, Shape, decoded_rows
 from qrotary_bench.backends.rounding import Rounding
 from qrotary_bench.errors import UnavailableError, check_choice
 from qrotary_bench.kernels.coded import Coded
-from qrotary_bench.machine.requirements import import_problem
+from qrotary_bench.machine.devices import import_problem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,7 +58,7 @@ class Backend:
         return None
 
     def unpack(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Tensor:
-        weight = Matrix(self, packed, (shape[0], shape[1]))
+        weight = QuantizedWeight(self, packed, (shape[0], shape[1]))
         return self.runner(packed[0].device).unpack(weight, dtype)
 
     def rows(self, bands: Packed, band: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
@@ -91,13 +90,17 @@ class Backend:
         scaling: Scaling | None = None,
     ) -> Tensor:
         """`x @ weight.T + bias` for a 2-D `x` or its `cast`, in its dtype and outside autograd."""
-        return self.runner(packed[0].device).linear(x, Matrix(self, packed, shape, scaling), bias)
+        return self.runner(packed[0].device).linear(
+            x, QuantizedWeight(self, packed, shape, scaling), bias
+        )
 
     def input_grad(
         self, grad: Tensor, packed: Packed, shape: Shape, scaling: Scaling | None = None
     ) -> Tensor:
         """`grad @ weight` for a 2-D `grad`."""
-        return self.runner(packed[0].device).input_grad(grad, Matrix(self, packed, shape, scaling))
+        return self.runner(packed[0].device).input_grad(
+            grad, QuantizedWeight(self, packed, shape, scaling)
+        )
 
     @property
     def engines(self) -> tuple[str, ...]:
@@ -133,13 +136,13 @@ class Backend:
         so under `auto` a process that only asks compiles nothing and takes no memory on a GPU."""
         self._first_working(self._allowed()[::-1], device)
 
-    def problem(self, engine: str, device: torch.device) -> str | None:
+    def unavailable_reason(self, engine: str, device: torch.device) -> str | None:
         """Why `engine` cannot run on `device`, with the remedy; None if it can."""
         if engine not in self.candidates:
             return f"it has no such engine. Use auto, {', '.join(self.engines)}."
         if self.library and (problem := import_problem(self.library)):
             return problem
-        return self.candidates[engine].problem(self, device)
+        return self.candidates[engine].unavailable_reason(self, device)
 
     def caveat(self, device: torch.device) -> str | None:
         """What a reader of this backend's timings on `device` must know."""
@@ -153,12 +156,11 @@ class Backend:
 
     def _first_working(self, engines: tuple[str, ...], device: torch.device) -> Engine:
         for engine in engines:
-            if self.problem(engine, device) is None:
+            if self.unavailable_reason(engine, device) is None:
                 return self.candidates[engine]
         plainest = self._allowed()[-1]
-        raise UnavailableError(
-            f"{self.name} cannot run on the {plainest} engine: {self.problem(plainest, device)}"
-        )
+        reason = self.unavailable_reason(plainest, device)
+        raise UnavailableError(f"{self.name} cannot run on the {plainest} engine: {reason}")
 
     @functools.cached_property
     def _settled(self) -> dict[torch.device, Engine]:

@@ -1,26 +1,133 @@
-"""Backends by name. A format's module, or a plug-in, is imported only when it is asked for."""
+"""Backends by name, built in or plugged in. Each is imported only when it is asked for."""
 
 import dataclasses
 import functools
+import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
-from importlib.metadata import entry_points
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from qrotary_bench.backends import formats
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.engines.order import ENGINE_NAMES
+from qrotary_bench.backends.engines import ENGINE_NAMES
+from qrotary_bench.backends.engines.base import PLAIN_TORCH, Engine
 from qrotary_bench.backends.formats import BUILT_IN
 from qrotary_bench.backends.mapping import BackendMap
-from qrotary_bench.backends.maps.entries import UNNAMED, check_shape
-from qrotary_bench.backends.maps.rows import members_of
-from qrotary_bench.backends.maps.spec import MapSpec, check_member, is_map, read_spec
-from qrotary_bench.backends.plugin import Plugin, load_plugin
-from qrotary_bench.backends.spec import parse_spec
-from qrotary_bench.errors import InputError, UnavailableError, check_choice
+from qrotary_bench.backends.packed import Packed, Shape, checked
+from qrotary_bench.backends.spec import (
+    UNNAMED,
+    MapSpec,
+    check_member,
+    check_shape,
+    is_map,
+    members_of,
+    parse_spec,
+    read_spec,
+)
+from qrotary_bench.errors import InputError, UnavailableError, check_choice, one_line
 from qrotary_bench.machine.devices import default_device
+
+# A third party's class, seen through the interface.
+
+
+class _Label(Engine):
+    """A plug-in does its own work. Its `engine` is a name for reports, and selects none of ours."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def caveat(self, backend: Any, device: torch.device) -> str | None:
+        return PLAIN_TORCH if self.name == "emulated" else None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plugin(Backend):
+    """Wraps any object with `pack` and `unpack`; `docs/writing-a-backend.md` has the rest."""
+
+    opaque = True
+
+    inner: Any
+    label: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for method in ("pack", "unpack"):
+            if not callable(getattr(self.inner, method, None)):
+                raise InputError(
+                    f"A backend is a name or an object with pack and unpack, and "
+                    f"{type(self.inner).__name__} has no {method}."
+                )
+        vars(self).update(name=self.label, calibrates=hasattr(self.inner, "pack_calibrated"))
+
+    @functools.cached_property
+    def candidates(self) -> dict[str, Engine]:
+        label = getattr(self.inner, "engine", "emulated")
+        return {label: _Label(label)}
+
+    def pack(self, weight: Tensor) -> Packed:
+        return self._plain(self.inner.pack(checked(weight)))
+
+    def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:
+        if hessian is None or not self.calibrates:
+            return self.pack(weight)
+        return self._plain(self.inner.pack_calibrated(checked(weight), hessian))
+
+    def unpack(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Tensor:
+        return self.inner.unpack(packed, torch.Size(shape), dtype)
+
+    def linear(
+        self, x: Any, packed: Packed, shape: Shape, bias: Tensor | None, scaling: Any = None
+    ) -> Tensor:
+        if hasattr(self.inner, "linear"):
+            return self.inner.linear(x, packed, torch.Size(shape), bias)
+        return torch.nn.functional.linear(x, self.unpack(packed, shape, x.dtype), bias)
+
+    def input_grad(self, grad: Tensor, packed: Packed, shape: Shape, scaling: Any = None) -> Tensor:
+        if hasattr(self.inner, "input_grad"):
+            return self.inner.input_grad(grad, packed, torch.Size(shape))
+        return grad @ self.unpack(packed, shape, grad.dtype)
+
+    def _plain(self, packed: Any) -> Packed:
+        if not isinstance(packed, tuple | list) or {type(t) for t in packed} != {Tensor}:
+            raise InputError(
+                f"{self.name}'s pack must return a tuple of plain tensors, so that their bytes can "
+                f"be counted and moved. It returned {type(packed).__name__}."
+            )
+        return tuple(packed)
+
+
+def load_plugin(entry: EntryPoint, options: dict[str, Any]) -> Plugin:
+    options = dict(options)
+    engine = options.pop("engine")
+    check_choice("engine", engine, ENGINE_NAMES)
+    try:
+        cls = entry.load()
+        accepted = inspect.signature(cls).parameters
+    except (Exception, SystemExit) as error:
+        raise _broken(entry, error) from error
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in accepted.values()):
+        for key in options:
+            check_choice(f"{entry.name} option", key, list(accepted))
+    try:
+        return Plugin(inner=cls(**options), label=entry.name, engine=engine)
+    except Exception as error:
+        if options and isinstance(error, ValueError):
+            raise InputError(f"{entry.name} refused its options: {error}") from error
+        raise _broken(entry, error) from error
+
+
+def _broken(entry: EntryPoint, error: BaseException) -> UnavailableError:
+    return UnavailableError(
+        f"The plug-in {entry.name} ({entry.value}) failed to load: {one_line(error)}. "
+        "Repair or uninstall its package."
+    )
+
+
+# Backends by name. A format's module, or a plug-in, is imported only when it is asked for.
 
 # Plug-ins register under this name, so it stays whatever the package's layout.
 GROUP = "qrotary_bench.backends"
@@ -36,7 +143,7 @@ def get_backend(name: str, engine: str = "auto", **options: Any) -> Backend:
     try:
         backend.require(default_device())
     except UnavailableError:
-        if backend.problem(backend.engine, torch.device("cpu")):
+        if backend.unavailable_reason(backend.engine, torch.device("cpu")):
             raise
     return backend
 
@@ -121,3 +228,70 @@ def _refuse_map(backend: Any) -> None:
             "This takes one backend, such as 'int8', and not a map of them. A map is for a whole "
             "model: give it to rotate or load_rotary."
         )
+
+
+# A backend's options as plain values, for built-in formats and plug-ins alike.
+
+
+def plain_options(backend: Backend) -> dict[str, Any]:
+    """All that may change what it packs. The engine never does."""
+    values = vars(_configured(backend)).items()
+    return {k: v for k, v in values if k != "engine" and isinstance(v, int | float | str)}
+
+
+def default_options(backend: Backend) -> dict[str, Any]:
+    """What each of those is when it is not given."""
+    parameters = inspect.signature(type(_configured(backend)).__init__).parameters
+    return {name: parameters[name].default for name in plain_options(backend) if name in parameters}
+
+
+def as_saved(backend: Backend, saved: Mapping[str, Any]) -> Backend:
+    """With the saved value of each option that the user left to a default which has changed."""
+    names = vars(backend).get("unchosen", ()) if saved["backend"] == backend.name else ()
+    changes = {name: saved[name] for name in names if saved[name] != getattr(backend, name)}
+    return dataclasses.replace(backend, **changes) if changes else backend
+
+
+def _configured(backend: Backend) -> Any:
+    return backend.inner if isinstance(backend, Plugin) else backend
+
+
+# What every backend can do on this machine.
+
+
+def survey() -> list[dict[str, Any]]:
+    return [_row(name) for name in backend_names()]
+
+
+def runnable(
+    names: Sequence[str], engine: str, device: torch.device, say: Callable[[str], None]
+) -> list[str]:
+    found = []
+    for name in names:
+        try:
+            build_backend(name, engine).require(device)
+            found.append(name)
+        except UnavailableError as error:
+            say(f"Leaving out {name}. {error}")
+    return found
+
+
+def _row(name: str) -> dict[str, Any]:
+    device = default_device()
+    row = {"backend": name, "engine": None, "status": "unavailable", "detail": ""}
+    extras: dict[str, Any] = {"engines": [], "unavailable": {}, "options": {}}
+    try:
+        backend = build_backend(name)
+        problems = {
+            engine: backend.unavailable_reason(engine, device) for engine in backend.engines
+        }
+        extras["engines"] = [engine for engine, problem in problems.items() if not problem]
+        extras["unavailable"] = {engine: problem for engine, problem in problems.items() if problem}
+        if not isinstance(backend, Plugin):
+            extras["options"] = plain_options(backend)
+        row.update(
+            engine=backend.engine_on(device), status="ok", detail=backend.caveat(device) or ""
+        )
+    except UnavailableError as error:
+        row["detail"] = str(error)
+    return {**row, **extras}

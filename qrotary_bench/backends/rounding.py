@@ -1,4 +1,5 @@
-"""How a format rounds inputs and gradients. The plain torch here is every engine's reference."""
+"""How a format quantizes activations and gradients. This plain torch is every engine's
+reference."""
 
 import dataclasses
 from typing import Literal
@@ -6,11 +7,41 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.fp8 import cast
-from qrotary_bench.backends.fp8.cast import E5M2, ScaleRule
-from qrotary_bench.backends.fp8.window import AmaxWindow, current_scale, tainted
-from qrotary_bench.backends.micro_rounding import MicroRounding
+from qrotary_bench.backends import fp8
+from qrotary_bench.backends.fp8 import E5M2, AmaxWindow, ScaleRule, current_scale, tainted
+from qrotary_bench.backends.packed import amax
 from qrotary_bench.kernels.coded import spread, tile_amax
+from qrotary_bench.kernels.micro import Micro, rounded, scaled, tensor_scale
+
+# How the microscaling formats round inputs and gradients.
+
+
+@dataclasses.dataclass(frozen=True)
+class MicroRounding:
+    """Inputs and gradients to nearest, in blocks along each row, which is the summed axis.
+
+    The weight's blocks run along `in` and backward sums over `out`, so backward rounds the stored
+    weight again, as a `Recast`.
+    """
+
+    micro: Micro
+
+    def rounded(self, x: Tensor) -> Tensor:
+        """`x` as it reads after the cast, in fp32. A block that is not finite reads as NaN."""
+        return rounded(self.micro, x.detach(), overall_scale(self.micro, x))
+
+    def scaled_sizes(self, x: Tensor) -> Tensor:
+        """Each magnitude over its scale, before it is rounded or clamped to an element."""
+        values = scaled(self.micro, x.detach(), overall_scale(self.micro, x))[0]
+        return values.flatten(1)[:, : x.shape[1]].abs_()
+
+
+def overall_scale(micro: Micro, x: Tensor) -> Tensor | None:
+    """The scale of the whole tensor, in a format that has one."""
+    return tensor_scale(micro, amax(x)) if micro.has_tensor_scale else None
+
+
+# How a format rounds inputs and gradients. The plain torch here is every engine's reference.
 
 FP8_BLOCK = 128
 
@@ -44,11 +75,11 @@ class Fp8Rounding:
         largest = x.abs().amax(1, keepdim=True).float()
         largest = largest if self.span == "row" else largest.amax(0, keepdim=True)
         scale = tainted(self.rule(largest, torch.finfo(dtype).max, 1.0), largest)
-        return cast.encode(x, scale, dtype), scale.reciprocal().view(-1)
+        return fp8.encode(x, scale, dtype), scale.reciprocal().view(-1)
 
     def rounded(self, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None = None) -> Tensor:
         """`x` as it reads after the cast, in fp32."""
-        return cast.rounded(x, self.scale(x, dtype, window), dtype)
+        return fp8.rounded(x, self.scale(x, dtype, window), dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Any, Literal, overload
 import pandas as pd
 
 from qrotary_bench.bench.comparison import Comparison
-from qrotary_bench.bench.devices import with_devices
-from qrotary_bench.bench.methods import (
+from qrotary_bench.bench.launcher import with_devices
+from qrotary_bench.bench.scheduling import (
     as_begun,
     interpreters,
     labelled,
@@ -21,32 +21,31 @@ from qrotary_bench.bench.methods import (
 )
 from qrotary_bench.bench.settings import LANGUAGE_OPTIONS, CompareSettings
 from qrotary_bench.errors import InputError
-from qrotary_bench.files import held
-from qrotary_bench.machine.disk import scratch_folder, scratch_root
+from qrotary_bench.files import lock_directory
+from qrotary_bench.machine.host import scratch_folder, scratch_root
 from qrotary_bench.options import build
+from qrotary_bench.planning.costs import rough_need
+from qrotary_bench.planning.estimate import listed_runs, predictions
 from qrotary_bench.planning.fitting_rows import fitted
-from qrotary_bench.planning.listing import listed_runs, predictions
-from qrotary_bench.planning.rough import rough_need
 from qrotary_bench.progress import ProgressListener, Silent, ToStandardError
-from qrotary_bench.reports.records import Record, read_records, record_paths
-from qrotary_bench.reports.report import Report, load_report
-from qrotary_bench.reports.results_folder import (
+from qrotary_bench.reports.records import (
+    Record,
     ResultsFolder,
     checked_tolerance,
     default_date,
     default_folder,
+    read_records,
+    record_paths,
     store_tolerance,
 )
-from qrotary_bench.training.checks.plan import CheckPlan, plan_checks
-from qrotary_bench.training.defaults import with_stored
-from qrotary_bench.training.inputs import PreparedInputs, prepare
-from qrotary_bench.training.methods.registry import MethodSpec
-from qrotary_bench.training.row_options import with_method
+from qrotary_bench.reports.report import Report, load_report
+from qrotary_bench.training.checks import CheckPlan, plan_checks
+from qrotary_bench.training.inputs import PreparedInputs, prepare, with_method, with_stored
+from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.base import TaskInputs
-from qrotary_bench.training.tasks.own.definition import Task
-from qrotary_bench.training.tasks.own.finding import TaskFunction, found, name_of
-from qrotary_bench.training.tasks.own.inputs import OwnInputs
-from qrotary_bench.training.tasks.registry import task_inputs
+from qrotary_bench.training.tasks.causal_lm import task_inputs
+from qrotary_bench.training.tasks.custom.inputs import OwnInputs, TaskFunction, found, name_of
+from qrotary_bench.training.tasks.custom.task import Task
 
 _ROUGH = "Its peak is a rough figure from the shapes, as if nothing were packed."
 _NOT_PREDICTED = "No memory: it is predicted only for language models. A run measures it."
@@ -83,7 +82,7 @@ def run_comparison(
     """The report, and whether every run that was asked for finished."""
     with _prepared(given, listener, function) as (inputs, methods, scratch, checks):
         out = Path(given.out).expanduser() if given.out else default_folder(inputs.shared)
-        with held(out):
+        with lock_directory(out):
             folder = ResultsFolder(out, inputs.shared)
             rows = (as_begun(m, folder.records) for m in labelled(methods, folder.records))
             notes = {m: left_out(m, given, inputs) for m in rows}

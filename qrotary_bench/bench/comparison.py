@@ -2,28 +2,61 @@
 
 import dataclasses
 import functools
+import hashlib
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
-from qrotary_bench.bench.code_digest import code_digests
-from qrotary_bench.bench.devices import are_shared, spread
-from qrotary_bench.bench.job import Job
-from qrotary_bench.bench.launcher import Launcher
-from qrotary_bench.bench.methods import PlannedRun, interpreters, rates, sweep
-from qrotary_bench.bench.room import together
-from qrotary_bench.bench.same_model import SameModelCheck
-from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.bench.turns import Turns
+import qrotary_bench
+from qrotary_bench.backends.formats import BUILT_IN
+from qrotary_bench.backends.registry import GROUP
+from qrotary_bench.backends.spec import is_map, names_in
+from qrotary_bench.bench.launcher import Launcher, SameModelCheck, are_shared, spread
+from qrotary_bench.bench.scheduling import PlannedRun, Turns, interpreters, rates, sweep, together
+from qrotary_bench.bench.settings import CompareSettings, Job
+from qrotary_bench.files import digest_of
+from qrotary_bench.machine.environment import CODE, files_of, with_imports
 from qrotary_bench.progress import ProgressListener, Tally
-from qrotary_bench.reports.records import REFERENCE, Record, best_rate, new_record
-from qrotary_bench.reports.results_folder import ResultsFolder
-from qrotary_bench.training.checks.plan import CheckPlan
-from qrotary_bench.training.checks.scoring import scored
+from qrotary_bench.reports.records import REFERENCE, Record, ResultsFolder, best_rate, new_record
+from qrotary_bench.training.checks import CheckPlan, scored
 from qrotary_bench.training.inputs import PreparedInputs
-from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.spec import MethodSpec
+
+# Digests of the code that makes a run, so that a run of other code is not taken for today's.
+
+_NO_PART_OF_A_RUN = {"cli", "reports", "planning", "finetune", "integrations"}
+
+
+def code_digests(spec: str, baseline: bool) -> dict[str, str]:
+    """Of our own code, and of each plug-in that `spec` names."""
+    digests, plugins = {"ours": _our_digest()}, entry_points(group=GROUP)
+    for name in [] if baseline else names_in(spec):
+        if name not in BUILT_IN and name in plugins.names:
+            digests[f"plugin {name}" if is_map(spec) else "plugin"] = _plugin_digest(plugins[name])
+    return digests
+
+
+@functools.cache
+def _our_digest() -> str:
+    root = Path(qrotary_bench.__file__).parent
+    files = sorted(root.rglob("*.py"))
+    return digest_of([f for f in files if f.relative_to(root).parts[0] not in _NO_PART_OF_A_RUN])
+
+
+def _plugin_digest(entry: EntryPoint) -> str:
+    """Its version, its package, and the modules beside it that it imports."""
+    version = entry.dist.version if entry.dist else ""
+    own = [Path(str(file.locate())) for file in (entry.dist and entry.dist.files) or ()]
+    files = {file for file in own if file.suffix in CODE and file.is_file()}
+    files |= with_imports(files_of(entry.module, installed=True))
+    contents = sorted(digest_of([file]) for file in files)
+    return hashlib.sha256(repr([entry.value, version, contents]).encode()).hexdigest()
+
+
+# Making the runs of a comparison that its folder lacks.
 
 _TWIN_WORK, _PROBE_WORK = 0.5, 0.15  # In runs, for the progress.
 

@@ -1,6 +1,8 @@
-"""Starting a worker, sleeping while it runs, and telling how it ended."""
+"""Starting workers on the devices, waiting for them, and telling how they ended."""
 
+import concurrent.futures
 import contextlib
+import dataclasses
 import json
 import os
 import queue
@@ -10,11 +12,20 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
-from qrotary_bench.bench.job import Job
+import torch
+
+from qrotary_bench.bench.settings import CompareSettings, Job
+from qrotary_bench.errors import InputError
+from qrotary_bench.machine.devices import Placement
+from qrotary_bench.models.empty import streamed_model
+from qrotary_bench.training.inputs import placed
+from qrotary_bench.training.loop import evaluate
+
+# Starting a worker, sleeping while it runs, and telling how it ended.
 
 _LOG_CHARACTERS = 8000
 _SECRETS = re.compile(r"hf_[A-Za-z0-9]{16,}|(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+")
@@ -186,3 +197,122 @@ def _scrubbed(text: str) -> str:
         if len(value) >= 8 and re.search("TOKEN$|SECRET|PASSWORD|_KEY$", name):
             text = text.replace(value, "***")
     return _SECRETS.sub("***", text)
+
+
+# The devices that a comparison's runs are spread over.
+
+T = TypeVar("T")
+
+
+def with_devices(settings: CompareSettings) -> tuple[CompareSettings, Placement]:
+    """`devices` is never empty afterwards. With several, `device` is their kind.
+
+    The placement is the first one's, and the others are like it.
+    """
+    if settings.devices and settings.device:
+        raise InputError("Give --device or --devices, not both.")
+    each = [placed(settings, name) for name in settings.devices or (settings.device,)]
+    devices = [placement.device for _, placement in each]
+    if len(devices) > 1 and len(kinds := set(map(_kind, devices))) > 1:
+        raise InputError(
+            f"--devices mixes {' and '.join(sorted(kinds))}, whose times cannot be compared. Give "
+            "devices of one kind, or make a comparison on each and merge them with report."
+        )
+    if settings.time_budget and are_shared(list(map(str, devices))):
+        raise InputError("Runs that share a device have no fair --time-budget. Name each once.")
+    device = str(devices[0]) if len(devices) == 1 else devices[0].type
+    settings, placement = each[0]
+    return dataclasses.replace(settings, device=device, devices=tuple(map(str, devices))), placement
+
+
+def are_shared(names: Sequence[str]) -> bool:
+    return len({(d.type, d.index or 0) for d in map(torch.device, names)}) < len(names)
+
+
+def spread(
+    tasks: Sequence[Callable[[str], T]], devices: Sequence[str], launcher: Launcher
+) -> list[T]:
+    """Run the tasks in order, each on the next device that is free."""
+    free: queue.SimpleQueue[str] = queue.SimpleQueue()
+    for name in devices:
+        free.put(name)
+
+    def run(task: Callable[[str], T]) -> T:
+        device = free.get()
+        try:
+            return task(device)
+        finally:
+            free.put(device)
+
+    with concurrent.futures.ThreadPoolExecutor(len(devices)) as pool:
+        try:
+            futures = [pool.submit(run, task) for task in tasks]
+            for future in concurrent.futures.as_completed(futures):
+                future.result()
+        except BaseException:
+            pool.shutdown(wait=False, cancel_futures=True)
+            launcher.stop()
+            raise
+    return [future.result() for future in futures]
+
+
+def _kind(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+# Whether another interpreter, with its own transformers, builds the model that this one does.
+
+_SEQUENCES = 4
+# Two releases of torch sum in other orders, and NVIDIA's containers multiply fp32 in TF32.
+_ROUNDING = {"cpu": 1e-4, "cuda": 2e-3}
+
+
+class SameModelCheck:
+    """Asks each interpreter once, and this one in a worker too, so that it holds no GPU."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher, self._lock = launcher, threading.Lock()
+        self._results: dict[tuple[str | None, str], dict[str, Any]] = {}
+
+    def refusal(self, job: Job, python: str) -> dict[str, Any] | None:
+        """The result that stands for `job`, if that interpreter may not run it."""
+        theirs = self._result(job, python)
+        if theirs["status"] != "ok":
+            return theirs
+        return _difference(self._result(job, None), theirs, str(job.settings.device))
+
+    def _result(self, job: Job, python: str | None) -> dict[str, Any]:
+        key = python, repr(job.task)  # The user's own model may differ by seed.
+        with self._lock:
+            if key not in self._results:
+                job = dataclasses.replace(job, only_original=True)
+                self._results[key] = self._launcher.run(job, python, lambda *news: None)
+            return dict(self._results[key])
+
+
+def original_losses(job: Job, progress: Callable[[], None]) -> list[float]:
+    """Of a few held-out sequences: in fp32, with nothing packed, and a block at a time."""
+    placement = Placement.named(str(job.settings.device), "fp32")
+    placement.make_current()
+    task, device = job.task.open(placement.precision), placement.device
+    model = streamed_model(task.weights.skeleton(device), task.weights.read, device)
+    scores = evaluate(task.loss(model), task.held_out("heldout", 1)[:_SEQUENCES], progress)
+    return [total / terms for total, terms in zip(scores.sums, scores.num_loss_terms, strict=True)]
+
+
+def _difference(
+    ours: Mapping[str, Any], theirs: dict[str, Any], device: str
+) -> dict[str, Any] | None:
+    if ours["status"] != "ok":
+        return {**ours, "detail": f"The model could not be checked here. {ours['detail']}"}
+    pairs = zip(ours["original_losses"], theirs["original_losses"], strict=True)
+    gap = max(abs(own - other) for own, other in pairs)
+    if gap <= _ROUNDING[device.partition(":")[0]]:
+        return None
+    there, here = (result["versions"].get("transformers") for result in (theirs, ours))
+    detail = (
+        f"Its interpreter builds another model: before packing, a held-out loss differs by "
+        f"{gap:.2g}. It has transformers {there}, and this one {here}. Install a release there "
+        "that knows this model's config."
+    )
+    return {"status": "unavailable", "detail": detail, "versions": theirs["versions"]}

@@ -9,33 +9,34 @@ from typing import Any
 
 import torch
 
-from qrotary_bench.bench.job import Job
-from qrotary_bench.bench.measures.fidelity import movement, packing_errors, rounding_figures
-from qrotary_bench.bench.measures.gradients import gradient_errors
-from qrotary_bench.bench.measures.pacing import Pacing
-from qrotary_bench.bench.measures.references import References
-from qrotary_bench.bench.measures.timing import probe_seconds
-from qrotary_bench.bench.measures.twin import train_twin
-from qrotary_bench.bench.turns import LOADING, MEASURING, REPEATS, TRAINING
+from qrotary_bench.bench.measures import (
+    Pacing,
+    References,
+    gradient_errors,
+    movement,
+    packing_errors,
+    probe_seconds,
+    rounding_figures,
+    train_twin,
+)
+from qrotary_bench.bench.scheduling import LOADING, MEASURING, REPEATS, TRAINING
+from qrotary_bench.bench.settings import Job
 from qrotary_bench.errors import NonFiniteError
-from qrotary_bench.machine import compilations
-from qrotary_bench.machine.clock import timed
-from qrotary_bench.machine.devices import Placement
+from qrotary_bench.machine import compat
+from qrotary_bench.machine.devices import Placement, timed
 from qrotary_bench.machine.environment import hardware
 from qrotary_bench.machine.host import peak_rss_bytes
-from qrotary_bench.memory.peak import (
+from qrotary_bench.memory import (
     compiled_memory_note,
     frozen_bytes_per_param,
     full_batches,
     measure_memory,
 )
-from qrotary_bench.rotary.sensitivity.gauge import Figures
-from qrotary_bench.training.bad_start import StartCheck
-from qrotary_bench.training.checks.outputs import Examiner, Work
-from qrotary_bench.training.evaluation import buffers_kept
-from qrotary_bench.training.loop import History, step_text
+from qrotary_bench.training.generation import Examiner, Work
+from qrotary_bench.training.loop import History, buffers_kept, step_text
 from qrotary_bench.training.optimizers import UpdateSettings
-from qrotary_bench.training.run import TrainingRun
+from qrotary_bench.training.run import StartCheck, TrainingRun
+from qrotary_bench.training.sensitivity import Figures
 from qrotary_bench.training.settings import RunSettings
 
 
@@ -120,7 +121,7 @@ class MeasuredRun:
         self.metrics.update(initial_loss=before.loss, kl=kl)
         if before.metrics:
             self.result["task_metrics"] = {"before": before.metrics}
-        self.result["heldout"] = {"tokens": before.terms, "initial_loss_sums": before.sums}
+        self.result["heldout"] = {"tokens": before.num_loss_terms, "initial_loss_sums": before.sums}
         progress = self._progress("measuring each matrix", 0.1)
         figures = rounding_figures(run, self._original, self.job.seed, progress)
         progress = self._progress("comparing gradients", 0.15)
@@ -145,13 +146,13 @@ class MeasuredRun:
 
     def _warm_up(self, history: History) -> None:
         """On a CPU, the passes that compared gradients have done that, unless adapters train."""
-        run, compiled_before = self.training, compilations.count()
+        run, compiled_before = self.training, compat.num_compilations()
         plain = run.device.type == "cpu" and not self.job.settings.compile
         if plain and run.method.depths() and not run.method.merges:
             return run.reseed()
         with buffers_kept(run.method.model):
             seconds = timed(run.device, run.warm_up)[1]
-        history.compile_seconds = seconds if compilations.count() != compiled_before else 0.0
+        history.compile_seconds = seconds if compat.num_compilations() != compiled_before else 0.0
 
     def _after_training(self, errors: dict[str, Figures]) -> None:
         run, method, metrics = self.training, self.training.method, self.metrics

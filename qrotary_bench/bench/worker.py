@@ -16,7 +16,7 @@ import time
 import traceback
 from typing import Any
 
-from qrotary_bench.bench.job import Job
+from qrotary_bench.bench.settings import Job
 from qrotary_bench.errors import (
     InputError,
     NonFiniteError,
@@ -67,8 +67,8 @@ def _import_libraries() -> None:
 
 
 def _work(job: Job, report: Any, wait: Any) -> dict[str, Any]:
+    from qrotary_bench.bench.launcher import original_losses
     from qrotary_bench.bench.run import MeasuredRun
-    from qrotary_bench.bench.same_model import original_losses
     from qrotary_bench.machine import environment
 
     result: dict[str, Any] = {"status": "ok", "detail": ""}

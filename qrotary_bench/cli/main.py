@@ -11,21 +11,21 @@ from typing import Any
 import click
 
 import qrotary_bench
-from qrotary_bench.cli import comparing, inspecting, mixing, planning, training
+from qrotary_bench.cli import commands
 from qrotary_bench.errors import FailedError, InputError, TaskError, UnavailableError
 from qrotary_bench.units import printable
 
 
 @click.group(
     commands=[
-        comparing.compare,
-        comparing.report,
-        inspecting.backends,
-        inspecting.data,
-        mixing.mix,
-        planning.estimate,
-        planning.pick,
-        training.train,
+        commands.compare,
+        commands.report,
+        commands.backends,
+        commands.data,
+        commands.mix,
+        commands.estimate,
+        commands.pick,
+        commands.train,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

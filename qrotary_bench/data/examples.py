@@ -6,7 +6,9 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from qrotary_bench.data.cells import (
+from qrotary_bench.data.columns import (
+    PREFERRED,
+    Columns,
     DataRow,
     as_json,
     as_text,
@@ -15,9 +17,8 @@ from qrotary_bench.data.cells import (
     plain_name,
     with_numbers,
 )
-from qrotary_bench.data.chats.turns import SYSTEM_ROLES, Turn, is_answer, is_turns, read_turns
-from qrotary_bench.data.columns import PREFERRED, Columns
-from qrotary_bench.data.tally import Tally
+from qrotary_bench.data.messages import SYSTEM_ROLES, Turn, is_answer, is_turns, read_turns
+from qrotary_bench.data.reading import Tally
 from qrotary_bench.errors import InputError
 
 _LABELS = ("label", "kto_tag")

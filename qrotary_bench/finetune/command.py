@@ -1,35 +1,147 @@
-"""`train` from its settings to its record: the checks, then a new or a resumed fine-tune."""
+"""`train` from its settings to its record: a new or a resumed fine-tune, and then its checks."""
 
 import dataclasses
+import functools
 import gc
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qrotary_bench.backends.maps.rows import content_of, label_of
 from qrotary_bench.backends.registry import build_backend_map
+from qrotary_bench.backends.spec import content_of, label_of
 from qrotary_bench.errors import FailedError, InputError, NonFiniteError
-from qrotary_bench.files import slug
-from qrotary_bench.finetune.checking import Checking
-from qrotary_bench.finetune.continuing import StoredRun, with_stored_defaults
+from qrotary_bench.files import atomic_write, publish, slug
+from qrotary_bench.finetune.checkpoints import RunFolder
 from qrotary_bench.finetune.fine_tune import FineTune
-from qrotary_bench.finetune.run_folder import RunFolder
-from qrotary_bench.finetune.settings import TrainSettings
-from qrotary_bench.machine.disk import lack_of_room, scratch_folder, scratch_root
-from qrotary_bench.machine.host import release_freed_memory
-from qrotary_bench.machine.processes.joining import joined, leave, own_device, started_count
-from qrotary_bench.machine.processes.ranks import LostRankError, Ranks
-from qrotary_bench.models.files.weight_files import SourceChangedError
+from qrotary_bench.finetune.results import (
+    is_old_card,
+    model_card,
+    record_bytes,
+    samples_page,
+    summary_bytes,
+)
+from qrotary_bench.finetune.resume import StoredRun, with_stored_defaults
+from qrotary_bench.finetune.settings import DEFAULT_SAMPLES, TrainSettings
+from qrotary_bench.machine.distributed import (
+    LostRankError,
+    Ranks,
+    joined,
+    leave,
+    own_device,
+    started_count,
+)
+from qrotary_bench.machine.host import (
+    lack_of_room,
+    peak_rss_bytes,
+    release_freed_memory,
+    scratch_folder,
+    scratch_root,
+)
+from qrotary_bench.models.files import SourceChangedError
 from qrotary_bench.options import flag
 from qrotary_bench.planning.fitting_rows import fitted
 from qrotary_bench.progress import ProgressListener, Silent
-from qrotary_bench.reports.results_folder import RESULTS
-from qrotary_bench.training.defaults import placed, settled_adapter_rate
-from qrotary_bench.training.inputs import PreparedInputs, prepare
-from qrotary_bench.training.methods.registry import MethodSpec
-from qrotary_bench.training.row_options import backend_part, row_settings, with_method
+from qrotary_bench.reports.columns import CHECK_FIGURES
+from qrotary_bench.reports.records import RESULTS
+from qrotary_bench.training.checks import CheckPlan, plan_checks, scored
+from qrotary_bench.training.generation import Examiner, Outputs
+from qrotary_bench.training.inputs import (
+    PreparedInputs,
+    backend_part,
+    placed,
+    prepare,
+    row_settings,
+    settled_adapter_rate,
+    with_method,
+)
+from qrotary_bench.training.spec import MethodSpec
+from qrotary_bench.training.tasks.causal_lm import task_spec
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+# The checks of an exported model, which complete its record and its card.
+#
+# They follow the export, so nothing that happens in them can lose it, and the trained model has
+# left memory. A finished run gets those that it lacks in the same way.
+
+Record = dict[str, Any]
+
+
+class Checking:
+    """Made before training, which a check that cannot be done then never starts."""
+
+    def __init__(
+        self, inputs: PreparedInputs[TrainSettings], scratch: Path, listener: ProgressListener
+    ) -> None:
+        self._inputs, self._scratch, self._listener = inputs, scratch, listener
+        self._settings, self._said = inputs.settings, list[str]()
+        samples = DEFAULT_SAMPLES if self._settings.samples is None else self._settings.samples
+        self._plan = plan_checks(inputs, scratch, self._said.append, samples=samples)
+
+    def announce(self) -> None:
+        while self._said:
+            self._listener.say(self._said.pop(0))
+
+    def completed(self, record: Record, folder: RunFolder) -> Record:
+        """With the checks that it lacks, which are also written to the folder."""
+        plan = self._missing(record)
+        if not plan.entries:
+            return record
+        self.announce()
+        metrics, checks = scored(plan, *self._outputs(plan, folder.model))
+        outdated = [figure for name in checks for figure in CHECK_FIGURES.get(name, ())]
+        metrics = {k: v for k, v in record["metrics"].items() if k not in outdated} | metrics
+        if peak := peak_rss_bytes():
+            metrics["peak_rss_bytes"] = max(peak, metrics.get("peak_rss_bytes") or 0)
+        new = {**record, "metrics": metrics, "checks": {**record.get("checks", {}), **checks}}
+        new.setdefault("epochs", self._settings.epochs)
+        try:
+            card = folder.model / "README.md"
+            if card.exists() and is_old_card(card.read_bytes()):
+                publish(card, kept := folder.path / "earlier" / "model-card.md")
+                self._listener.say(f"The earlier card quotes the data, and is now {kept}.")
+            self._renew(card, model_card, record, new)
+            self._renew(folder.path / "samples.md", samples_page, record, new)
+            self._renew(folder.path / "summary.csv", summary_bytes, record, new)
+            atomic_write(folder.path / "run.json", record_bytes(new))
+        except OSError as error:
+            raise FailedError(
+                f"The model is in {folder.model}, but its checks cannot be written: "
+                f"{error.strerror}. Once that is mended, --resume adds them."
+            ) from error
+        return new
+
+    def _missing(self, record: Record) -> CheckPlan:
+        """A default does not replace what the record holds. A check that failed is tried again."""
+        held = {k: v for k, v in record.get("checks", {}).items() if not v.get("failed")}
+        given = {"samples": self._settings.samples, "forgetting": self._settings.general_data}
+        kept = [name for name, value in given.items() if value is None and name in held]
+        return self._plan.only([n for n in self._plan.lacking({"checks": held}) if n not in kept])
+
+    def _outputs(self, plan: CheckPlan, model: Path) -> list[Outputs]:
+        settings, placement, found = self._settings, self._inputs.placement, []
+        exported = task_spec(model, self._scratch, settings.seq_len, settings.trust_remote_code)
+        original = self._inputs.task
+        original = original._replace(arguments={**original.arguments, "renewed": []})
+        for name, spec in (("original", original), ("exported", exported)):
+            progress = functools.partial(
+                self._listener.progress, 1, 1, f"checking the {name} model"
+            )
+            found.append(Examiner(plan.work, settings, placement, progress).outputs_of(spec))
+        return found
+
+    def _renew(self, path: Path, make: Callable[[Record], bytes], old: Record, new: Record) -> None:
+        if path.exists() and path.read_bytes() != make(old):
+            self._listener.say(f"{path} has been edited, so it is left without the new results.")
+        elif content := make(new):
+            atomic_write(path, content)
+        else:
+            path.unlink(missing_ok=True)
+
+
+# `train` from its settings to its record: the checks, then a new or a resumed fine-tune.
 
 # Settings that are not recorded, but decide when the ranks wait for each other.
 _TAKEN_TOGETHER = ("resume", "save_every", "shard", "eval_every", "keep", "export_dtype")
@@ -57,7 +169,9 @@ def run_training(
             settings = with_method(with_stored_defaults(settings, stored.facts))
             settings, placement = placed(settings, device)
             specs = [settings.backend]
-            inputs = prepare(settings, placement, scratch, epochs, ranks.count, stored.facts, specs)
+            inputs = prepare(
+                settings, placement, scratch, epochs, ranks.world_size, stored.facts, specs
+            )
             inputs = _settled(inputs, ranks)
             to_train = [] if stored.finished(inputs, scratch) else [_method(settings)]
             inputs = fitted(inputs, to_train, scratch, stored.facts, ranks, settings.shard)
@@ -72,7 +186,7 @@ def run_training(
 
 def list_run(settings: TrainSettings, listener: ProgressListener) -> "pd.DataFrame":
     """The one run, as a single process would make it unless it is sharded. Nothing is written."""
-    from qrotary_bench.planning.listing import listed_runs, predictions
+    from qrotary_bench.planning.estimate import listed_runs, predictions
 
     epochs = settings.checked_epochs()
     ranks, specs = started_count() if settings.shard else 1, [settings.backend]
@@ -120,7 +234,7 @@ def _settled(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInp
     chosen = inputs.shared["settings"]
     # An earlier release recorded the adapters' rate only if it was given.
     chosen.update(lr=[lr], adapter_lr=chosen["adapter_lr"] if inputs.begun_early else adapter_lr)
-    chosen.update(ranks=ranks.count, backend=content_of(settings.backend))
+    chosen.update(ranks=ranks.world_size, backend=content_of(settings.backend))
     del chosen["device"], chosen["epochs"]  # A run may move, and the steps say how long it is.
     facts = {k: v for k, v in chosen.items() if k not in ("model", "data", "eval_data")}
     facts.update({part: inputs.shared[part]["digest"] for part in ("model", "data")})

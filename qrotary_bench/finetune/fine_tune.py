@@ -1,43 +1,184 @@
-"""The steps of `train`, with evaluations and checkpoints between them."""
+"""The steps of `train`, with evaluations and checkpoints between them, and after an error or a
+signal."""
 
+import contextlib
+import io
+import os
+import signal
 import time
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from qrotary_bench.backends.maps.former import TODAYS_DEFAULTS
-from qrotary_bench.backends.maps.rows import label_of
+from qrotary_bench.backends.spec import TODAYS_DEFAULTS, label_of
 from qrotary_bench.errors import InputError, NonFiniteError
-from qrotary_bench.files import publish
+from qrotary_bench.files import publish, train_results
 from qrotary_bench.finetune import results
-from qrotary_bench.finetune.checkpoints import Checkpoints
-from qrotary_bench.finetune.event_log import EventLog
-from qrotary_bench.finetune.meeting import DIVERGED
-from qrotary_bench.finetune.rescue import Rescue
-from qrotary_bench.finetune.run_folder import RunFolder
+from qrotary_bench.finetune.checkpoints import (
+    DIVERGED,
+    Checkpoints,
+    RunFolder,
+    read_snapshot,
+    write_snapshot,
+)
 from qrotary_bench.finetune.settings import TrainSettings
-from qrotary_bench.finetune.snapshot import read_snapshot, write_snapshot
-from qrotary_bench.finetune.stops import DeferredStop, StoppedError
 from qrotary_bench.machine import environment
+from qrotary_bench.machine.devices import generator_states, restore_generators
+from qrotary_bench.machine.distributed import LostRankError, Ranks, leave
 from qrotary_bench.machine.host import peak_rss_bytes
-from qrotary_bench.machine.processes.joining import leave
-from qrotary_bench.machine.processes.ranks import LostRankError, Ranks
-from qrotary_bench.models.origin import Origin
-from qrotary_bench.models.pretrained_weights import PretrainedWeights
-from qrotary_bench.models.untrained_tokens import RenewedWeights
-from qrotary_bench.outputs import train_results
+from qrotary_bench.models.export import Origin
+from qrotary_bench.models.pretrained_weights import PretrainedWeights, RenewedWeights
 from qrotary_bench.progress import ProgressListener
-from qrotary_bench.rotary.equal_start import check_equal_start
+from qrotary_bench.rotary.rotation import RotationDriver
 from qrotary_bench.rotary.sharding.serving import at_first_rank
-from qrotary_bench.training.bad_start import StartCheck
+from qrotary_bench.rotary.state import check_equal_start
 from qrotary_bench.training.inputs import PreparedInputs
-from qrotary_bench.training.loop import History, step_text
-from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.loop import History, TrainingStep, step_text
 from qrotary_bench.training.methods.rotary import RotaryMethod
 from qrotary_bench.training.optimizers import UpdateSettings
-from qrotary_bench.training.run import TrainingRun
+from qrotary_bench.training.run import StartCheck, TrainingRun
+from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import CausalLm, CausalLmInputs
+
+# Signals that would end the process, put off until the step has ended and is saved.
+
+# A closed terminal sends SIGHUP, and schedulers warn with the last four.
+_NAMES = ("INT", "TERM", "HUP", "QUIT", "BREAK", "USR1", "USR2", "ALRM", "XCPU")
+_SIGNALS = [getattr(signal, f"SIG{name}") for name in _NAMES if hasattr(signal, f"SIG{name}")]
+
+
+class StoppedError(Exception):
+    """The run was asked to stop, and has saved."""
+
+
+class DeferredStop:
+    """A second Ctrl-C stops at once. SIGTERM does not: a scheduler may send it more than once."""
+
+    def __init__(self) -> None:
+        self.asked = False
+
+    def __enter__(self) -> "DeferredStop":
+        # One that is ignored, as under nohup, or that someone else handles, would not end it.
+        caught = (n for n in _SIGNALS[2:] if signal.getsignal(n) == signal.SIG_DFL)
+        self._before = {n: signal.signal(n, self._note) for n in (*_SIGNALS[:2], *caught)}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, frame: Any) -> None:
+        if self.asked and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.asked = True
+
+
+# Saving the steps so far when an error ends the run.
+
+
+class Rescue:
+    def __init__(self, step: TrainingStep, driver: RotationDriver) -> None:
+        self._step = step
+        self._mark()
+        self._failed_rotation: Exception | None = None
+        driver.end_visit = self._end_visit
+        step.inner_optimizer.register_step_post_hook(self._after_update)
+
+    def after_step(self) -> None:
+        self._mark()
+        if self._failed_rotation:
+            raise self._failed_rotation
+
+    @contextlib.contextmanager
+    def saving(self, save: Callable[[Exception, bool], None]) -> Iterator[None]:
+        """A step that fails is taken back, so that a resumed run takes it again.
+
+        `save` is told whether this rank holds what its recorded steps led to. It does not if it
+        has made an update that another rank's error kept off the record.
+        """
+        self._mark()
+        try:
+            yield
+        except StoppedError:
+            raise
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the step's memory.
+            with contextlib.suppress(Exception):  # The first error is the one to show.
+                self._take_back()
+                save(error, not self._updated)
+            raise
+
+    def _take_back(self) -> None:
+        self._step.discard_gradients()
+        state = self._step.inner_optimizer.state
+        for parameter in state.keys() - self._with_state:  # It may be half made.
+            del state[parameter]
+        restore_generators(self._generators, self._step.device)
+
+    def _after_update(self, *arguments: object) -> None:
+        self._updated = True
+
+    def _mark(self) -> None:
+        """The point to go back to."""
+        self._generators = generator_states(self._step.device)
+        self._with_state, self._updated = set(self._step.inner_optimizer.state), False
+
+    def _end_visit(self, driver: RotationDriver) -> None:
+        """The update is made by then, so the step counts, and the error waits for its record."""
+        try:
+            driver.advance()
+        except Exception as error:
+            self._failed_rotation = error
+
+
+# A run's scalars for TensorBoard, written so that a full disk costs only the scalars.
+
+
+class EventLog:
+    """`SummaryWriter` cannot serve: once a write has ended its thread, it raises or blocks.
+
+    Whatever an earlier process logged from `first_step` on is hidden.
+    """
+
+    def __init__(self, folder: Path, first_step: int, say: Callable[[str], None]) -> None:
+        self._path = folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
+        self._say, self._has_failed = say, False
+        self._waiting, self._written = io.BytesIO(), 0
+        self._add(Event(file_version="brain.Event:2"))
+        self._add(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
+
+    def add_scalar(self, tag: str, value: float, step: int) -> None:
+        summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
+        self._add(Event(step=step, summary=summary))
+
+    def flush(self) -> None:
+        """What cannot be written waits for the next call, which writes over any part of it."""
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            with self._path.open("r+b" if self._written else "wb") as file:
+                file.seek(self._written)
+                file.write(self._waiting.getvalue())
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.truncate(self._path, self._written)
+            if not self._has_failed:
+                self._say(f"Warning: cannot log to {self._path.parent}: {error.strerror}.")
+            self._has_failed = True
+        else:
+            self._waiting, self._written = io.BytesIO(), self._written + self._waiting.tell()
+
+    def _add(self, event: Event) -> None:
+        event.wall_time = time.time()
+        RecordWriter(self._waiting).write(event.SerializeToString())
+
+
+# The steps of `train`, with evaluations and checkpoints between them.
 
 _SAVE_SECONDS = 600
 # After an error: how long to wait for ranks that have met it too, and for those still in a step.
@@ -81,7 +222,7 @@ class FineTune:
         self._inherited: list[str] = []
         self._start = StartCheck(self.run, inputs.task, inputs.placement.precision)
         self._rescue = Rescue(self.run.step, self.method.driver)
-        if ranks.count > 1:
+        if ranks.world_size > 1:
             check_equal_start(self.method.rotary, ranks)
         torch.manual_seed(seed + ranks.rank * 2**20)
 
@@ -123,7 +264,7 @@ class FineTune:
             step["compile_failure"] for step in self.history.steps if "compile_failure" in step
         )
         failure = next(failures, self.run.compile_failure)
-        peak, any_failed = map(int, self.ranks.highest(peak_rss_bytes() or 0, bool(failure)))
+        peak, any_failed = map(int, self.ranks.all_reduce_max(peak_rss_bytes() or 0, bool(failure)))
         sharded = bool(self.method.rotary.shard)
         if not sharded:
             leave()
@@ -195,10 +336,10 @@ class FineTune:
             if writer:
                 writer.flush()
             late = not settings.save_every and time.monotonic() - saved_at > _SAVE_SECONDS
-            stopping, overdue = self.ranks.highest(stop.asked, late)
+            stopping, overdue = self.ranks.all_reduce_max(stop.asked, late)
             if stopping or overdue or last or _due(step, settings.save_every):
                 path, saved_at = self._save(), time.monotonic()
-                if self.ranks.highest(stop.asked)[0]:
+                if self.ranks.all_reduce_max(stop.asked)[0]:
                     raise StoppedError(f"Stopped, and saved {path}.")
 
     def _log(self, writer: EventLog, record: dict[str, Any]) -> None:
@@ -224,7 +365,7 @@ class FineTune:
             with self._start.evaluating(self.settings.batch_size):
                 return 0 if self.ranks.rank else self.run.evaluate(self._weights.original).loss
 
-        return self.ranks.sum(self.ranks.together(measure))[0]
+        return self.ranks.all_reduce_sum(self.ranks.together(measure))[0]
 
     def _shipped_loss(self) -> float | None:
         """On rank 0."""

@@ -1,24 +1,34 @@
-"""What a finished fine-tune leaves: the model, the held-out tokens and its figures."""
+"""What a finished fine-tune leaves: the model, its card, the held-out tokens and the figures."""
 
+import dataclasses
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from qrotary_bench.data.sequences import Batch
+from qrotary_bench.backends.spec import MapSpec, is_map
+from qrotary_bench.data.corpus import Batch
 from qrotary_bench.errors import InputError, one_line
-from qrotary_bench.files import write_whole
-from qrotary_bench.format_versions import readable_version
-from qrotary_bench.machine.precision import Precision
-from qrotary_bench.models.choice import ModelChoice
-from qrotary_bench.models.files.weight_files import WeightFiles
-from qrotary_bench.models.origin import Origin
-from qrotary_bench.models.peft_folder import write_adapter
+from qrotary_bench.files import atomic_write
+from qrotary_bench.finetune.settings import DEFAULT_SAMPLES, TrainSettings
+from qrotary_bench.machine.devices import Precision
+from qrotary_bench.migrations import readable_version
+from qrotary_bench.models.choice import ModelChoice, has_tokenizer, save_byte_tokenizer
+from qrotary_bench.models.export import Origin
+from qrotary_bench.models.files import WeightFiles
+from qrotary_bench.models.peft import write_adapter
 from qrotary_bench.models.pretrained import export_model
-from qrotary_bench.models.tokenizer import has_tokenizer, save_byte_tokenizer
-from qrotary_bench.models.untrained_tokens import RenewedWeights
+from qrotary_bench.models.pretrained_weights import RenewedWeights
+from qrotary_bench.options import flags
+from qrotary_bench.reports import columns
+from qrotary_bench.reports.records import repeating_options
+from qrotary_bench.reports.sharing import shareable
+from qrotary_bench.units import as_markdown, printable
+
+# What a finished fine-tune leaves: the model, the held-out tokens and its figures.
 
 FORMAT_VERSION = 1
 
@@ -76,11 +86,13 @@ def write_results(
     """`heldout` has a batch for each sequence."""
     import pandas as pd
 
-    from qrotary_bench.reports.sheets import csv_bytes
+    from qrotary_bench.reports.tables import csv_bytes
 
     lines = []
     for batch in heldout:
-        labels = torch.full_like(batch.ids[0], -100).index_put_((batch.places + 1,), batch.targets)
+        labels = torch.full_like(batch.ids[0], -100).index_put_(
+            (batch.label_positions + 1,), batch.targets
+        )
         lines.append(json.dumps({"input_ids": batch.ids[0].tolist(), "labels": labels.tolist()}))
     files = {  # The record is first, as it marks the others as ours.
         "run.json": record_bytes(record),
@@ -89,7 +101,7 @@ def write_results(
         "summary.csv": summary_bytes(record),
     }
     for name, content in files.items():
-        write_whole(folder / name, content)
+        atomic_write(folder / name, content)
 
 
 def record_bytes(record: dict[str, Any]) -> bytes:
@@ -99,7 +111,7 @@ def record_bytes(record: dict[str, Any]) -> bytes:
 def summary_bytes(record: dict[str, Any]) -> bytes:
     import pandas as pd
 
-    from qrotary_bench.reports.sheets import csv_bytes
+    from qrotary_bench.reports.tables import csv_bytes
 
     summary = {key: record[key] for key in ("backend", "engine")} | record["metrics"]
     return csv_bytes(pd.DataFrame([summary]))
@@ -126,3 +138,110 @@ def read_record(folder: Path) -> dict[str, Any]:
             f"({one_line(error)[:80]}). Give another --out."
         ) from error
     return record
+
+
+# `OUT/model/README.md` and `OUT/samples.md`, from the run's record alone.
+#
+# The card is made to be uploaded. The samples quote the data, so they stay outside `model/`.
+
+# Each line of a card that quoted the data, as bbff008 wrote it, outside its code blocks.
+_OLD_LINE = re.compile(
+    r"|---|(library_name|pipeline_tag|base_model\w*): .*|# A fine-tune of .*|- .*"
+    r"|## (The backend of each matrix|Command|Results)|The first glob that matches decides\."
+    r"|Before is the base .* greedily\.|### Held-out sample \d+|(Prompt|Reference|Before|After):"
+)
+
+
+def model_card(record: Mapping[str, Any]) -> bytes:
+    record = shareable(record)
+    settings, model, data, metrics = (record[k] for k in ("settings", "model", "data", "metrics"))
+    base, commit = settings["model"], model.get("commit")  # Only a Hub model has a commit.
+    front = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    front |= {"base_model": base, "base_model_relation": "finetune"} if commit else {}
+    facts = {
+        "Base model": base + " (random weights)" * (not model["pretrained"]),
+        "Base model's commit": commit,
+        "Base weights' SHA-256": model["digest"],
+        "Data": data["source"],
+        "Held-out data": data.get("heldout_source"),
+        "Data's digest (SHA-256 of its tokens)": data["digest"],
+        "Training": f"{metrics['steps']:,} steps on {metrics['tokens']:,} tokens",
+        "Frozen blocks were held as": record["backend"],
+        "Versions": ", ".join(f"{name} {version}" for name, version in record["versions"].items()),
+    }
+    loss = f"Held-out loss went from {metrics['initial_loss']:.4f} to {metrics['export_loss']:.4f}."
+    results = [loss, *columns.findings(record), *columns.check_notes(record)]
+    parts = [
+        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "---"]),
+        f"# A fine-tune of {as_markdown(Path(base).name or base)}",
+        "\n".join(f"- {name}: {as_markdown(fact)}" for name, fact in facts.items() if fact),
+        *_map_section(settings.get("backend")),
+        "## Command",
+        _fenced(_command(record), "sh"),
+        "## Results",
+        "Before is the base model, and after is this one.",
+        "\n".join(f"- {as_markdown(sentence)}" for sentence in results),
+    ]
+    return ("\n\n".join(parts) + "\n").encode()
+
+
+def is_old_card(card: bytes) -> bool:
+    """Whether it has the samples and the paths that cards once had, and no text of its owner's."""
+    text = re.sub(r"(?ms)^(`{3,})\w+$.*?^\1$", "", card.decode(errors="replace"))
+    return "decoded greedily" in text and all(map(_OLD_LINE.fullmatch, text.split("\n")))
+
+
+def samples_page(record: Mapping[str, Any]) -> bytes:
+    """Empty if the run has none."""
+    if not columns.samples(record):
+        return b""
+    parts = [
+        "# Held-out samples",
+        "Before is the base model, and after is the fine-tune. Answers are decoded greedily.",
+    ]
+    for number, sample in enumerate(columns.samples(record), 1):
+        parts.append(f"## Sample {number}")
+        for title, text in columns.sample_texts(sample).items():
+            parts += [f"{title}:", _fenced(text, "text")]
+    return ("\n\n".join(parts) + "\n").encode()
+
+
+def _map_section(backend: str | None) -> list[str]:
+    if not is_map(backend):
+        return []
+    return [
+        "## The backend of each matrix",
+        "The first glob that matches decides.",
+        _fenced(json.dumps(MapSpec.of(backend).entries, indent=1), "json"),
+    ]
+
+
+def _command(record: Mapping[str, Any]) -> str:
+    """Every recorded option that is not at its default, so a new option needs no line here."""
+    values = {**repeating_options(record), **columns.check_options(record)}
+    values.update(revision=record["model"].get("commit"), export_dtype=record.get("export_dtype"))
+    values["export_dtype"] = None if values["export_dtype"] == "fp32" else values["export_dtype"]
+    values.update(shard=record.get("shard"))
+    count = record.get("checks", {}).get("samples", {}).get("asked")
+    values["samples"] = None if count == DEFAULT_SAMPLES else count
+    if record.get("epochs"):  # They read all the data, and the same number of steps may not.
+        values.update(epochs=record["epochs"], steps=None)
+    if values.get("active_blocks") == 0:  # Nothing rotates, so `train` would warn of it.
+        values["interval"] = None
+    chosen = {"model": values["model"]}
+    for field in dataclasses.fields(TrainSettings):
+        value = values.get(field.name)
+        if (tuple(value) if isinstance(value, list) else value) != field.default:
+            chosen[field.name] = value
+    ranks = values.get("ranks", 1)
+    program = (
+        f"torchrun --nproc-per-node {ranks} -m qrotary_bench" if ranks > 1 else "qrotary-bench"
+    )
+    return " \\\n  ".join([f"{program} train", *flags(chosen)])
+
+
+def _fenced(text: str, language: str) -> str:
+    """The fence is longer than any run of backticks in the text, which so cannot close it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    lines = ("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+    return "\n".join([fence + language, *lines, fence])

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from qrotary_bench.backends.maps.spec import read_spec
+from qrotary_bench.backends.spec import read_spec
 from qrotary_bench.errors import InputError
 from qrotary_bench.options import option
 from qrotary_bench.training.settings import TEXT_LEN, RunSettings

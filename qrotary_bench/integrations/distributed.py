@@ -8,10 +8,9 @@ import weakref
 from torch import Tensor
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.processes.ranks import Ranks
-from qrotary_bench.rotary.driver import RotationDriver
-from qrotary_bench.rotary.equal_start import check_equal_start
-from qrotary_bench.rotary.rotation import Rotation, driver_of
+from qrotary_bench.machine.distributed import Ranks
+from qrotary_bench.rotary.rotation import Rotation, RotationDriver, driver_of
+from qrotary_bench.rotary.state import check_equal_start
 from qrotary_bench.rotary.weights.gradients import add_across_ranks
 
 _CHECKED: "weakref.WeakSet[RotationDriver]" = weakref.WeakSet()
@@ -28,7 +27,7 @@ def reduce_gradients(rotation: Rotation, tokens: float | Tensor = 1) -> None:
     driver = driver_of(rotation)
     parameters = list(driver.rotary.trained().values())
     ranks = Ranks(parameters[0].device)
-    if ranks.count == 1:
+    if ranks.world_size == 1:
         return
     if driver not in _CHECKED:
         check_equal_start(driver.rotary, ranks)
@@ -40,7 +39,7 @@ def reduce_gradients(rotation: Rotation, tokens: float | Tensor = 1) -> None:
         )
     driver.reach.share(ranks)
     if not driver.rotary.shard:
-        (total,) = ranks.sum(float(tokens))
+        (total,) = ranks.all_reduce_sum(float(tokens))
         add_across_ranks(parameters, ranks, float(tokens) / total if total else 0.0)
     elif ranks.differing({"tokens": float(tokens)}):
         raise InputError(

@@ -19,12 +19,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.integrations.distributed import reduce_gradients
-from qrotary_bench.models.files.tensor_tree import load_tree, save_tree
-from qrotary_bench.models.files.weight_files import WeightFiles
-from qrotary_bench.models.origin import Origin
+from qrotary_bench.models.export import Origin
+from qrotary_bench.models.files import WeightFiles, load_tree, save_tree
 from qrotary_bench.models.pretrained import saving_as_original
-from qrotary_bench.rotary.adapters import stock_parameters
-from qrotary_bench.rotary.layers.embedding import RotaryEmbedding
+from qrotary_bench.rotary.layers import RotaryEmbedding
+from qrotary_bench.rotary.lora import stock_parameters
 from qrotary_bench.rotary.rotation import Rotation, driver_of
 
 _RESUME = "resume"

@@ -10,7 +10,7 @@ from torch import Tensor
 class Coded(NamedTuple):
     """A matrix whose value at each position is `table[code] * scale * factor`, in fp32.
 
-    One scale covers `run` neighbouring columns of `band` neighbouring rows. With `wraps`, runs
+    One scale covers `run` adjacent columns of `group_rows` adjacent rows. With `wraps`, runs
     follow the flattened matrix instead, across the ends of rows. With a `scale_table`,
     `scales` holds bytes, and a scale is `scale_table[byte]`, times any `tensor_scale`.
     """
@@ -20,7 +20,7 @@ class Coded(NamedTuple):
     scales: Tensor
     shape: tuple[int, int]
     run: int
-    band: int = 1
+    group_rows: int = 1
     wraps: bool = False
     factor: float = 1.0
     scale_table: Tensor | None = None
@@ -49,8 +49,10 @@ class Coded(NamedTuple):
             scales = scales.flatten().repeat_interleave(self.run)[: rows * columns]
             values = values.mul_(scales).view(rows, columns)
         else:
-            grid = scales.view(-(-rows // self.band), -(-columns // self.run))
-            values = values.view(rows, columns).mul_(spread(grid, self.shape, self.band, self.run))
+            grid = scales.view(-(-rows // self.group_rows), -(-columns // self.run))
+            values = values.view(rows, columns).mul_(
+                spread(grid, self.shape, self.group_rows, self.run)
+            )
         return values if self.factor == 1.0 else values.mul_(self.factor)
 
 

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from qrotary_bench.errors import one_line, out_of_memory
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.requirements import gpu_problem, import_problem
+from qrotary_bench.machine.devices import gpu_problem, import_problem
 
 _INTERPRETER = "To check it on a CPU, start with TRITON_INTERPRET=1 and name the engine."
 _UPGRADE = "Try a newer torch with its own Triton, or use engine auto."
@@ -23,7 +23,7 @@ def triton_problem(device: torch.device, capability: tuple[int, int], named: boo
         return problem
     if not compat.HAS_TRITON_KERNELS:
         return "it needs torch 2.11 or newer. Upgrade torch, or use engine auto."
-    missing = import_problem("triton") or import_problem("qrotary_bench.kernels.gpu.values")
+    missing = import_problem("triton") or import_problem("qrotary_bench.kernels.gpu.launch")
     if missing:
         return f"{problem} {missing}" if problem else missing
     from qrotary_bench.kernels.gpu.launch import INTERPRETED

@@ -1,10 +1,14 @@
-"""Every feature that torch 2.1, the only release MS-AMP runs on, lacks or spells otherwise."""
+"""What torch releases lack or spell differently, back to 2.1, the only one that MS-AMP runs on."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+# Every feature that torch 2.1, the only release MS-AMP runs on, lacks or spells otherwise.
 
 _VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
@@ -112,3 +116,42 @@ def has_native_cpu(dtype: str) -> bool:
     """`bf16` or `fp16`."""
     supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{dtype}_supported", bool)
     return torch.backends.mkldnn.is_available() and supported()
+
+
+# How often this process has compiled something, so that a timer can tell when that happened.
+
+KERNELS: set[object] = set()  # Every compiled Triton kernel that we have launched.
+FAILURES: list[str] = []  # An attempt that failed has taken its time too.
+
+
+def num_compilations() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return (
+        len(KERNELS) + len(FAILURES) + (dynamo.counters["stats"]["unique_graphs"] if dynamo else 0)
+    )
+
+
+# Keeping cuDNN's attention away from inputs whose length changes.
+#
+# On Hopper and Blackwell torch tries it first, and it builds a plan for each new shape, which can
+# take longer than a training step. torch's other attention kernels have no plans.
+
+
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Unlike `sdpa_kernel`, it leaves the other kernels as the user set them."""
+    enabled = HAS_CUDNN_ATTENTION and torch.backends.cuda.cudnn_sdp_enabled()
+    if enabled:
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if enabled:
+            torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def without_cudnn_attention_in_backward() -> None:
+    """From now until the backward that is running ends."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(without_cudnn_attention())
+    after_backward(stack.close)

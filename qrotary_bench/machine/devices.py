@@ -1,14 +1,93 @@
-"""Where a run computes, and in which precision."""
+"""The device that a run computes on: its precision, its streams and its clock."""
 
+import contextlib
+import dataclasses
+import functools
+import importlib
+import logging
 import os
 import re
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-from qrotary_bench.errors import InputError, UnavailableError
+from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.precision import Precision
+
+# The dtypes that options name, and computing in one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    name: str
+    dtype: torch.dtype
+
+    @classmethod
+    def named(cls, name: str) -> "Precision":
+        return cls(name, DTYPES[name])
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.dtype == torch.float16
+
+    def autocast(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+        """Weights are fp32, so fp32 needs none, and leaves a caller's own autocast as it is."""
+        if self.dtype == torch.float32:
+            return contextlib.nullcontext()
+        return torch.autocast(device.type, self.dtype)
+
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+FP32 = Precision.named("fp32")
+
+
+# Whether a library or a GPU is there to be used. Each answer is a reason with its remedy.
+
+_REMEDIES = {
+    "triton": "It comes with CUDA builds of torch. Otherwise run: pip install triton",
+    "qrotary_bench": "Use the Triton that comes with your torch.",
+    "msamp": "Run it in MS-AMP's container, or give --python msamp-fp8=PATH.",
+    "transformer_engine": 'Run: pip install --no-build-isolation "transformer_engine[pytorch]"',
+}
+
+
+@functools.cache
+def import_problem(module: str) -> str | None:
+    package = module.partition(".")[0]
+    remedy = _REMEDIES.get(package, f"Run: pip install {package}")
+    logger = logging.getLogger(package)
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # bitsandbytes and torchao warn of extras that we do not use.
+    try:
+        importlib.import_module(module)
+    except Exception as error:  # A Transformer Engine without its binaries raises RuntimeError.
+        if isinstance(error, ModuleNotFoundError) and error.name == package:
+            return f"{package} is not installed. {remedy}"
+        return f"{package} failed to import ({one_line(error)}). {remedy}"
+    finally:
+        logger.setLevel(level)
+    return None
+
+
+@functools.cache
+def gpu_problem(device: torch.device, capability: tuple[int, int] = (0, 0)) -> str | None:
+    remedy = "Use such a GPU, or engine auto for the same format here."
+    need = "an NVIDIA GPU"
+    if any(capability):
+        need += " of compute capability {}.{} or more".format(*capability)
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return f"it needs {need}. {remedy}"
+    # ROCm reports a gfx number as the capability, and that says nothing about FP8.
+    lacks_fp8 = bool(torch.version.hip) and capability >= (8, 9)
+    if lacks_fp8 or torch.cuda.get_device_capability(device) < capability:
+        return f"it needs {need}, not {torch.cuda.get_device_name(device)}. {remedy}"
+    return None
+
+
+# Where a run computes, and in which precision.
 
 # From torch 2.11 on, only the build for CUDA 12.6 has kernels for older GPUs, and it is not PyPI's.
 OLDEST_IN_PYPI_TORCH = (7, 5)
@@ -118,3 +197,81 @@ def _runs_on(code: str, capability: tuple[int, int]) -> bool:
     if suffix == "a":
         return capability == built
     return capability >= built and (capability[0] == built[0] or (kind, suffix) == ("compute", ""))
+
+
+# Masters go to the host on a stream of their own, while the GPU packs and trains on.
+
+_SIDE: dict[int, "torch.cuda.Stream"] = {}
+
+
+def download(values: Tensor, pinned: Tensor) -> "torch.cuda.Event":
+    """Start the copy, and return the event of its end. Until then `values` must not be written."""
+    main = torch.cuda.current_stream(values.device)
+    if main.device_index not in _SIDE:
+        _SIDE[main.device_index] = torch.cuda.Stream(values.device)
+    side = _SIDE[main.device_index]
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        pinned.copy_(values, non_blocking=True)
+    values.record_stream(side)  # Once freed, its memory is not handed out before the copy ends.
+    return side.record_event()
+
+
+def join_downloads(device: torch.device) -> None:
+    """Make the current stream wait for them. The host does not wait."""
+    if _SIDE and device.type == "cuda":
+        main = torch.cuda.current_stream(device)
+        if main.device_index in _SIDE:
+            main.wait_stream(_SIDE[main.device_index])
+
+
+# Timing on the device's own clock.
+
+T = TypeVar("T")
+
+_stopped_seconds = 0.0
+
+
+def timed(device: torch.device, work: Callable[[], T]) -> tuple[T, float]:
+    """The result, and the seconds until the device finished it."""
+    if device.type != "cuda":
+        began = _now()
+        return work(), _now() - began
+    with torch.cuda.device(device):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        start.record()
+        result = work()
+        join_downloads(device)
+        end.record()
+        end.synchronize()
+    return result, start.elapsed_time(end) / 1000
+
+
+@contextlib.contextmanager
+def clock_stopped() -> Iterator[None]:
+    """On a CPU, `timed` leaves this stretch out."""
+    global _stopped_seconds
+    began = time.perf_counter()
+    try:
+        yield
+    finally:
+        _stopped_seconds += time.perf_counter() - began
+
+
+def _now() -> float:
+    return time.perf_counter() - _stopped_seconds
+
+
+# The random generators that a step draws from, so that it can be taken again.
+
+
+def generator_states(device: torch.device) -> dict[str, torch.Tensor]:
+    on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    return {"cpu": torch.get_rng_state(), **on_gpu}
+
+
+def restore_generators(states: dict[str, torch.Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states["cpu"])
+    if device.type == "cuda" and "cuda" in states:
+        torch.cuda.set_rng_state(states["cuda"], device)

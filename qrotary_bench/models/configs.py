@@ -1,13 +1,20 @@
-"""A model's config, checked before anything is built or downloaded for it."""
+"""A model's config: finding it, checking it before anything is built, and writing it back."""
 
+import contextlib
+import dataclasses
 import json
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qrotary_bench.errors import InputError
+import torch
+
+from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.text_files import read_text
+
+# A model's config, checked before anything is built or downloaded for it.
 
 TINY = "tiny"
 
@@ -119,3 +126,203 @@ def for_transformers_4(fields: dict[str, Any]) -> dict[str, Any]:
 def _special_float(node: dict[str, Any]) -> Any:
     """transformers 5 writes infinity as an object."""
     return float(node["__float__"]) if list(node) == ["__float__"] else node
+
+
+# From what the user calls a model to a local folder.
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_LICENCES = ["*LICEN[CS]E*", "*[Ll]icen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"]
+_OFFLINE = "To try the command without a download, use --model tiny."
+
+
+def model_folder(
+    name: str, weights: bool = True, trust_remote_code: bool = False, revision: str | None = None
+) -> Path:
+    """A folder as it is, or a Hub model's snapshot with only the files that we read."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        refuse_revision(name, revision)
+        return path
+    if path.exists():
+        raise InputError(f"{name} is a file. Give the model's folder, or its config.json.")
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith(".json"):
+        raise InputError(f"There is no model at {name}. Check the path. {_OFFLINE}")
+    patterns = _SMALL_FILES + (["*.py"] if trust_remote_code else [])
+    folder = _download(name, patterns, revision)
+    if not weights:
+        return folder
+    read_config(folder, trust_remote_code)  # A model that is refused costs no download.
+    pinned = commit_of(folder) or revision
+    folder = _download(name, [*patterns, "model*.safetensors", "adapter_model.*"], pinned)
+    if not any(folder.glob("model*.safetensors")):
+        folder = _download(name, [*patterns, "pytorch_model*.bin"], pinned)
+    with contextlib.suppress(InputError):  # For the export. Offline, the cache may lack them.
+        _download(name, [*patterns, *_LICENCES], pinned)
+    return folder
+
+
+def refuse_revision(name: str, revision: str | None) -> None:
+    if revision:
+        raise InputError(f"A revision pins a Hub model, and {name} is not one. Leave it out.")
+
+
+def commit_of(snapshot: Path) -> str | None:
+    """The Hub's cache names each snapshot after its commit."""
+    return snapshot.name if snapshot.parent.name == "snapshots" else None
+
+
+def _download(name: str, patterns: list[str], revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        files: Any = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
+        return Path(snapshot_download(name, revision=revision, **files))
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"The model {name} has no revision {revision}. Give a branch, a tag or a commit."
+        ) from error
+    except errors.GatedRepoError as error:
+        cause = "is gated. Accept its terms on huggingface.co and run `hf auth login`."
+        raise InputError(f"The model {name} {cause} {_OFFLINE}") from error
+    except errors.RepositoryNotFoundError as error:
+        cause = "is neither a folder nor a Hub model that you can read. Check the name."
+        raise InputError(f"The model {name} {cause} {_OFFLINE}") from error
+    except Exception as error:  # The client raises many kinds for a network that is down.
+        cause = f"is not a folder, and could not be downloaded ({one_line(error)[:120]})."
+        name += f" at revision {revision}" if revision else ""
+        raise InputError(
+            f"The model {name} {cause} Check the name and the network. {_OFFLINE}"
+        ) from error
+
+
+# A model's JSON configs as its original has them, changed only where the model has changed.
+#
+# transformers writes a config in its own release's spelling. Older releases and other programs then
+# miss keys such as `rope_theta`, and take their defaults without a word.
+
+Fields = dict[str, Any]
+
+_DTYPES = ("dtype", "torch_dtype")
+# Fields that say how a model was saved or run, and not what it is.
+INCIDENTAL = (*_DTYPES, "architectures", "use_cache", "transformers_version", "_name_or_path")
+_PATH_KEY = re.compile(r"\w*_(path|file|dir)")
+_LOCAL_PATH = re.compile(r"[/\\~]|\.\.?[/\\]|[A-Za-z]:[/\\]")
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredConfig:
+    content: bytes  # Of the file.
+    loaded: Fields  # What transformers made of it.
+
+    @classmethod
+    def read(cls, file: Path, loaded: Fields) -> "StoredConfig":
+        return cls(without_paths(read_text(file).encode()), loaded)
+
+    @classmethod
+    def behind(cls, model: Any) -> "StoredConfig | None":
+        """For a model that `from_pretrained` loaded, while its folder or the Hub's cache has it."""
+        from huggingface_hub import try_to_load_from_cache
+
+        name = model.config.name_or_path
+        with contextlib.suppress(Exception):  # Each config class validates in its own way.
+            file = Path(name, "config.json")
+            if not name or not file.is_file():
+                file = Path(str(try_to_load_from_cache(name, "config.json")))
+            if json.loads(read_text(file))["model_type"] == model.config.model_type:
+                return cls.read(file, fields_of(type(model.config).from_json_file(file)))
+        return None
+
+    @property
+    def fields(self) -> Fields:
+        return json.loads(self.content)
+
+    def holding(self, fields: Fields) -> bytes:
+        """The file's own bytes, if they say that."""
+        same = json.dumps(fields) == json.dumps(self.fields)
+        return self.content if same else _as_json(fields)
+
+
+def fields_of(config: Any) -> Fields:
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def config_json(
+    config: Any, stored: StoredConfig | None, dtype: torch.dtype, architecture: str | None
+) -> bytes:
+    """`architecture` is the class that the weights are for, if that may not be the original's."""
+    if stored is None or stored.loaded["model_type"] != config.model_type:
+        own = json.loads(config.to_json_string())
+        stored = StoredConfig(_as_json(for_transformers_4(own)), fields_of(config))
+    fields = _updated(stored.fields, stored.loaded, config)
+    if architecture:
+        fields["architectures"] = [architecture]
+    if not fields.keys() & _DTYPES:  # Every release reads this spelling.
+        fields["torch_dtype"] = None
+    _set_dtype(fields, config, str(dtype).removeprefix("torch."))
+    return without_paths(stored.holding(fields))
+
+
+def generation_json(settings: Any, stored: StoredConfig | None) -> bytes:
+    if stored is None:
+        return settings.to_json_string().encode()
+    fields, now = stored.fields, fields_of(settings)
+    for key in _changed(stored.loaded, now):
+        fields[key] = now.get(key)
+    return stored.holding(fields)
+
+
+def without_paths(content: bytes) -> bytes:
+    """A JSON config, without the local paths that a library noted when it saved the file."""
+
+    def cleared(node: Fields) -> Fields:
+        for key, value in node.items():
+            if _PATH_KEY.fullmatch(key) and isinstance(value, str) and _is_local(value):
+                node[key] = "" if key.endswith("name_or_path") else None
+                found.append(key)
+        return node
+
+    found: list[str] = []
+    with contextlib.suppress(ValueError, RecursionError):
+        fields = json.loads(content, object_hook=cleared)
+        return _as_json(fields) if found else content
+    return content
+
+
+def _is_local(value: str) -> bool:
+    """A relative path with one slash cannot be told from a Hub name, unless it is there."""
+    if _LOCAL_PATH.match(value) or value.count("/") > 1:
+        return "://" not in value
+    with contextlib.suppress(OSError, ValueError):
+        return "/" in value and Path(value).exists()
+    return False
+
+
+def _updated(fields: Fields, loaded: Fields, config: Any) -> Fields:
+    now, aliases = fields_of(config), config.attribute_map
+    for key in _changed(loaded, now):
+        part = getattr(config, key, None) if key in config.sub_configs else None
+        if part is not None and isinstance(fields.get(key), dict) and loaded.get(key):
+            fields[key] = _updated(fields[key], loaded[key], part)
+        elif part is None or _changed(loaded.get(key) or {}, now[key]):
+            spellings = [name for name in fields if aliases.get(name) == key]
+            fields.update(dict.fromkeys([key, *spellings], now.get(key)))
+            if key == "rope_parameters":  # The older keys would override it.
+                fields.update({"rope_scaling": None} if "rope_scaling" in fields else {})
+                fields = for_transformers_4(fields)
+    return fields
+
+
+def _changed(loaded: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    keys = dict.fromkeys([*now, *loaded])
+    return [key for key in keys if key not in INCIDENTAL and loaded.get(key) != now.get(key)]
+
+
+def _set_dtype(fields: Fields, config: Any, name: str) -> None:
+    fields.update({key: name for key in _DTYPES if key in fields})
+    for key, part in vars(config).items():
+        if hasattr(part, "sub_configs") and isinstance(fields.get(key), dict):
+            _set_dtype(fields[key], part, name)
+
+
+def _as_json(fields: Fields) -> bytes:
+    return f"{json.dumps(fields, indent=2)}\n".encode()

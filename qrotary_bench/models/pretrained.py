@@ -15,24 +15,25 @@ import torch
 from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.devices import local_device, require_kernels
-from qrotary_bench.machine.processes.joining import join
-from qrotary_bench.machine.processes.ranks import Ranks
-from qrotary_bench.models.export import exported_config, own_config, stored_config_of, write_model
-from qrotary_bench.models.files.weight_files import SourceChangedError
-from qrotary_bench.models.hub import model_folder
-from qrotary_bench.models.origin import Origin
+from qrotary_bench.machine.distributed import Ranks, join
+from qrotary_bench.models.configs import INCIDENTAL, fields_of, generation_json, model_folder
+from qrotary_bench.models.empty import unreached_by_text
+from qrotary_bench.models.export import (
+    Origin,
+    exported_config,
+    own_config,
+    stored_config_of,
+    write_model,
+)
+from qrotary_bench.models.files import SourceChangedError
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
-from qrotary_bench.models.stored_config import INCIDENTAL, fields_of, generation_json
-from qrotary_bench.models.text_path import unreached_by_text
-from qrotary_bench.rotary.driver import RotationDriver
-from qrotary_bench.rotary.equal_start import check_equal_start
-from qrotary_bench.rotary.layers.module import exact_values
-from qrotary_bench.rotary.plan.parameters import selected
-from qrotary_bench.rotary.rotation import Rotation
-from qrotary_bench.rotary.saving import ADAPTER_FILES, guard_saving
-from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.linear import exact_values
+from qrotary_bench.rotary.plan import selected
+from qrotary_bench.rotary.rotation import Rotation, RotationDriver
+from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.sharding.model import rotary_model
 from qrotary_bench.rotary.sharding.serving import at_first_rank
+from qrotary_bench.rotary.state import ADAPTER_FILES, check_equal_start, guard_saving
 
 
 def load_rotary(
@@ -76,7 +77,7 @@ def load_rotary(
             parameter.requires_grad_(True)
     Origin(weights, model).attach(model)
     ranks = join(model.device) if shard else Ranks(model.device, alone=True)
-    if shard and ranks.count == 1:
+    if shard and ranks.world_size == 1:
         warnings.warn("shard=True does nothing in one process. Use torchrun.", stacklevel=2)
     rotary = rotary_model(model, backends, settings, ranks)
     driver = RotationDriver(rotary, calibration, weights)

@@ -1,8 +1,4 @@
-"""A checkpoint seen through a model's own names, one Parameter at a time.
-
-Files often name tensors otherwise than the model does, and store experts one by one where the
-model fuses them. transformers 5 has tables for both, which we apply lazily.
-"""
+"""A checkpoint's weights under the model's own names, read one Parameter at a time."""
 
 import collections
 import contextlib
@@ -11,19 +7,25 @@ import functools
 import math
 import os
 import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from qrotary_bench.errors import InputError, one_line
-from qrotary_bench.machine.disk import OwnFolder, scratch_root
+from qrotary_bench.machine.host import OwnFolder, scratch_root
 from qrotary_bench.models.configs import read_config
-from qrotary_bench.models.files.stored_adapter import StoredAdapter
-from qrotary_bench.models.files.unmerged_adapters import UnmergedAdapters
-from qrotary_bench.models.files.weight_files import WeightFiles
-from qrotary_bench.models.skeleton import build_skeleton, stored_dtype
+from qrotary_bench.models.empty import build_skeleton, stored_dtype
+from qrotary_bench.models.files import WeightFiles
+from qrotary_bench.models.peft import StoredAdapter, UnmergedAdapters
+
+# A checkpoint seen through a model's own names, one Parameter at a time.
+#
+# Files often name tensors otherwise than the model does, and store experts one by one where the
+# model fuses them. transformers 5 has tables for both, which we apply lazily.
 
 _FP8, _INTEGERS = re.compile(r"F8_|torch\.float8"), re.compile(r"[IU]\d|torch\.u?int")
 
@@ -244,3 +246,78 @@ def _renamer(model: Any) -> tuple[list[Any], Any]:
 def _natural(key: str) -> list[str]:
     """Expert 2 before expert 10."""
     return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", key)]
+
+
+# Special tokens that pretraining never saw, such as a base model's end of turn.
+#
+# Their rows of the head are alike, so no hidden state makes one of them likelier than the others,
+# and a model with a frozen head can never learn to write them. So each gets a row of its own before
+# training, and the blocks learn to point at that.
+
+# Of the median row's norm. Trained rows of close tokens lie several times further apart.
+_ALIKE = 0.05
+
+
+def untrained(
+    weights: PretrainedWeights, tokens: Sequence[int], stops: Collection[int]
+) -> list[int]:
+    """Those of `tokens` whose row is like another's. It does no harm if two `stops` share one."""
+    name = _head_name(weights.skeleton("cpu")) if tokens else None
+    if name is None:
+        return []
+    rows = weights.read(name)
+    tokens = [token for token in tokens if token < len(rows)]
+    distances = torch.cdist(rows[tokens], rows, compute_mode="donot_use_mm_for_euclid_dist")
+    near = distances <= _ALIKE * rows.norm(dim=1).median()
+    alike = ({*row.nonzero().flatten().tolist()} for row in near)
+    return [t for t, a in zip(tokens, alike, strict=True) if len(a) > 1 and not a <= {*stops}]
+
+
+class RenewedWeights(PretrainedWeights):
+    """With new rows of the head for `tokens`. The same weights always get the same rows."""
+
+    def __init__(self, folder: Path, tokens: Sequence[int], trust_remote_code: bool) -> None:
+        self.tokens: Sequence[int] = ()  # Opening the files reads tied weights as they are.
+        super().__init__(folder, trust_remote_code=trust_remote_code)
+        self.tokens = tokens
+
+    def read(self, name: str) -> Tensor:
+        values = self.original(name)
+        if not self.tokens or name not in self._head_names:
+            return values
+        values = values.clone()  # It may be mapped from the file.
+        values[list(self.tokens)] = _new_rows(values, self.tokens)
+        return values
+
+    def new_rows(self) -> dict[int, Tensor]:
+        if not self.tokens:
+            return {}
+        head = self.read(min(self._head_names))
+        return {token: head[token].clone() for token in self.tokens}
+
+    def original(self, name: str) -> Tensor:
+        return super().read(name)
+
+    @functools.cached_property
+    def _head_names(self) -> set[str]:
+        model = self.skeleton("cpu")
+        head = model.get_output_embeddings().weight
+        return {name for name, p in model.named_parameters(remove_duplicate=False) if p is head}
+
+
+def _new_rows(rows: Tensor, tokens: Sequence[int]) -> Tensor:
+    """Each moves in a random direction, by half of a usual row's distance from the mean one.
+
+    So a trained row that another token's was copied from keeps what it had learned.
+    NumPy's sums and this generator's stream are the same whatever the threads and the release.
+    """
+    sample = rows[:: max(1, len(rows) // 4096)].double().numpy()
+    distance = np.median(np.sqrt(np.square(sample - sample.mean(axis=0)).sum(axis=1))) / 2
+    ways = np.stack([np.random.RandomState(t).standard_normal(rows.shape[1]) for t in tokens])
+    ways /= np.sqrt(np.square(ways).sum(axis=1, keepdims=True))
+    return rows[list(tokens)] + torch.from_numpy(distance * ways).to(rows.dtype)
+
+
+def _head_name(model: Any) -> str | None:
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    return next((name for name, p in model.named_parameters() if p is head), None)

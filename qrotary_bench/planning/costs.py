@@ -1,17 +1,27 @@
-"""What a backend takes in bytes, found by running it on small matrices. It needs no formula."""
+"""What a model's weights take in bytes under a backend."""
 
+import collections
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.packed import Packed
-from qrotary_bench.memory.allocations import AllocationLog, storage_bytes
+from qrotary_bench.backends.mapping import ModelNames
+from qrotary_bench.backends.packed import Packed, Shape
+from qrotary_bench.memory import AllocationLog, storage_bytes
+from qrotary_bench.rotary.plan import make_plan, model_names
+from qrotary_bench.rotary.schedule import RotationSettings
+from qrotary_bench.rotary.weights.masters import MasterStore, pinned_bytes
+from qrotary_bench.training.inputs import PreparedInputs
+from qrotary_bench.training.spec import MethodSpec, parse_baseline
+
+# What a backend takes in bytes, found by running it on small matrices. It needs no formula.
 
 # Sizes to sample at, per axis. They are past the size of a tile and of every format's blocks.
 _ROWS, _COLUMNS, _TOKENS = (1280, 2560), (512, 1024), (256, 512)
@@ -102,3 +112,108 @@ def _weights(size: int, nodes: Sequence[int]) -> list[tuple[int, float]]:
     if size <= nodes[-1]:
         return [(size, 1.0)]
     return [(n, math.prod((size - m) / (n - m) for m in nodes if m != n)) for n in nodes]
+
+
+# A model's weights, counted by what a rotation does with them.
+
+
+class _Packed(NamedTuple):
+    shapes: list[Shape]  # Of the matrices that its backend is given.
+    pinned_master_bytes: int
+    in_block: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inventory:
+    packed: dict[str, _Packed]
+    names: ModelNames
+    block_sizes: list[int]
+    dense_bytes: int
+    evaluation_bytes: int  # Beside the packed weights, while the masters are evaluated.
+    loading_bytes: int
+
+    def narrowed_to(self, names: Iterable[str]) -> "Inventory":
+        """With only these of the packed Parameters."""
+        return dataclasses.replace(self, packed={name: self.packed[name] for name in names})
+
+    @property
+    def shapes(self) -> collections.Counter[Shape]:
+        return collections.Counter(shape for each in self.packed.values() for shape in each.shapes)
+
+    @property
+    def block_matrices(self) -> list[list[Shape]]:
+        return [each.shapes for each in self.packed.values() if each.in_block]
+
+    @property
+    def pinned_master_bytes(self) -> int:
+        return sum(each.pinned_master_bytes for each in self.packed.values())
+
+    @property
+    def packed_weights(self) -> int:
+        return sum(rows * columns * count for (rows, columns), count in self.shapes.items())
+
+    def packed_bytes(self, costs: Costs) -> int:
+        return sum(costs.bytes("packed", *shape, 0) * count for shape, count in self.shapes.items())
+
+
+def take_inventory(skeleton: Any, settings: RotationSettings) -> Inventory:
+    plan = make_plan(skeleton, settings)
+    layouts = {p: m.layout for m in plan.mounts for p in m.module.parameters() if p in plan.packed}
+    modules = [block.module for block in plan.blocks if block.module]
+    inside = {parameter for module in modules for parameter in module.parameters()}
+    packed = {
+        plan.packed[parameter]: _Packed(
+            [(part.shape[0], part.shape[1]) for part in layout.split(parameter.data)],
+            pinned_bytes(parameter.nbytes),
+            parameter in inside,
+        )
+        for parameter, layout in layouts.items()
+    }
+    dense = sum(tensor.nbytes for tensor in plan.dense)
+    unpacked = sum(parameter.nbytes for parameter in layouts if parameter not in inside)
+    largest = max(parameter.nbytes for parameter in skeleton.parameters())
+    block = max(sum(parameter.nbytes for parameter in module.parameters()) for module in modules)
+    return Inventory(
+        packed=packed,
+        names=model_names(skeleton, plan),
+        block_sizes=[sum(p.numel() for p in b.parameters) for b in plan.blocks if b.parameters],
+        dense_bytes=dense,
+        evaluation_bytes=dense + max(unpacked + block + largest, 2 * largest),
+        loading_bytes=2 * largest,
+    )
+
+
+# A run's memory from its shapes alone. It errs high.
+
+_PROCESS_BYTES = {"cpu": 768 * 2**20, "cuda": 2**31}
+
+
+class Bytes(NamedTuple):
+    device: float  # On a CPU, all of it is in `host` too.
+    host: float
+    disk: float
+
+
+def rough_need(method: MethodSpec, inputs: PreparedInputs[Any]) -> Bytes:
+    """From the shapes alone, as if nothing were packed. `estimate` is closer, but takes seconds."""
+    settings, schedule, device = inputs.settings, inputs.schedule, inputs.placement.device
+    shapes = [parameter.shape for parameter in inputs.source.skeleton.parameters()]
+    weights = sum(shape.numel() for shape in shapes)
+    trained = max(sum(schedule.sizes[i] for i in p.active) for p in schedule.positions())
+    rank = (
+        inputs.schedule if method.baseline else inputs.schedule_of(method.spec)
+    ).settings.adapter_rank
+    trained += (rank or 0) * sum(sum(shape) for shape in shapes if len(shape) == 2)
+    if method.baseline and parse_baseline(method.spec)[0].trains_everything:
+        trained = weights
+    # A token leaves about each matrix's input and output behind for backward.
+    widths = sum(sum(shape[-2:]) for shape in shapes if len(shape) > 1)
+    if settings.checkpointing:
+        widths *= min(1, 0.1 + 2 / len(schedule.sizes))
+    tensors = 4 * weights + 12 * trained + 5 * widths * settings.batch_size * settings.seq_len
+    place = "none" if method.baseline else MasterStore(settings.master).kind_for(device)
+    # Pinned masters are rounded up to a power of two.
+    host = _PROCESS_BYTES[device.type] + (place == "host") * 4 * weights * (
+        1 + (device.type == "cuda")
+    )
+    return Bytes(tensors, host + tensors * (device.type == "cpu"), (place == "disk") * 4 * weights)

@@ -1,19 +1,22 @@
-"""`estimate`: the peak on the device, in host memory and on disk, from a config alone."""
+"""`estimate` and `--dry-run`: the peak on the device, in host memory and on disk, from a config
+alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
-from qrotary_bench.planning.baselines.choice import lost_options
-from qrotary_bench.planning.budgets.limits import Limits, Need, excess_text
-from qrotary_bench.planning.cards.speed import BOUND
-from qrotary_bench.planning.planner import Request, resolve
+from qrotary_bench.options import shared_fields
+from qrotary_bench.planning.budgets import Limits, Need, excess_text
+from qrotary_bench.planning.gpus import BOUND
+from qrotary_bench.planning.planner import Planner, Request, lost_options, resolve
 from qrotary_bench.planning.settings import EstimateSettings
-from qrotary_bench.planning.sharded.planner import planner_for
+from qrotary_bench.planning.sharded import planner_for
 from qrotary_bench.reports.columns import COMPONENTS
-from qrotary_bench.training.defaults import with_rotation
-from qrotary_bench.training.row_options import check_map
+from qrotary_bench.training.inputs import check_map, with_rotation
+from qrotary_bench.training.settings import StepSettings
+
+# `estimate`: the peak on the device, in host memory and on disk, from a config alone.
 
 _FIGURES = [
     *(
@@ -61,3 +64,32 @@ def estimates(request: Request, say: Callable[[str], None]) -> pd.DataFrame:
         row.update(need_bytes=need.device, fits=not excess, detail=" ".join(filter(None, notes)))
     columns = ["backend", "engine", "status", "detail", *figures, *["fits"] * any(limits)]
     return pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(figures, float))
+
+
+# `--dry-run`: the runs that a command would make, with their predicted memory.
+
+_DRY_RUN_FIGURES = ["lr", "steps", "peak_device_bytes", "peak_rss_bytes", "disk_bytes"]
+
+
+def planner_of(
+    settings: StepSettings, specs: Sequence[str], baselines: Sequence[str] = (), ranks: int = 1
+) -> Planner:
+    options = {**shared_fields(settings, StepSettings), "backends": specs, "baselines": baselines}
+    request = resolve(EstimateSettings, options.pop("model"), {**options, "ranks": ranks})
+    return planner_for(request, lambda text: None)
+
+
+def predictions(
+    settings: StepSettings, specs: Sequence[str], baselines: Sequence[str] = (), ranks: int = 1
+) -> dict[str, dict[str, Any]]:
+    """The row of `estimate` for each backend, and for each baseline that has one."""
+    planner = planner_of(settings, specs, baselines, ranks)
+    rows = {spec: planner.row(spec, planner.settings) for spec in planner.specs}
+    return rows | {spec: planner.baseline_row(spec, planner.settings) for spec in planner.baselines}
+
+
+def listed_runs(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    table = pd.DataFrame(
+        rows, columns=["backend", "engine", "status", "detail", "seed", *_DRY_RUN_FIGURES]
+    )
+    return table.astype(dict.fromkeys(_DRY_RUN_FIGURES, float))

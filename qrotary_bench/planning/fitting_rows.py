@@ -11,20 +11,18 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from qrotary_bench.data.sequences import row_lengths
-from qrotary_bench.data.splits import SPLITS
+from qrotary_bench.data.corpus import SPLITS, row_lengths
 from qrotary_bench.errors import InputError
+from qrotary_bench.machine.distributed import Ranks, local_world_size
 from qrotary_bench.machine.host import available_bytes
-from qrotary_bench.machine.processes.joining import local_count
-from qrotary_bench.machine.processes.ranks import Ranks
 from qrotary_bench.options import flags
-from qrotary_bench.planning.budgets.limits import Need
-from qrotary_bench.planning.listing import planner_of
-from qrotary_bench.planning.rough import rough_need
-from qrotary_bench.planning.runtime import cuda_need
+from qrotary_bench.planning.budgets import Need
+from qrotary_bench.planning.costs import rough_need
+from qrotary_bench.planning.estimate import planner_of
+from qrotary_bench.planning.target import cuda_need
 from qrotary_bench.training.inputs import PreparedInputs
-from qrotary_bench.training.methods.registry import MethodSpec
 from qrotary_bench.training.settings import RunSettings
+from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.units import size
 
 S = TypeVar("S", bound=RunSettings)
@@ -56,11 +54,13 @@ def fitted(
         return inputs
     room = free_bytes(inputs.placement.device, asks_driver=ranks is not None)
     if ranks:
-        room = -int(ranks.highest(-room)[0])
+        room = -int(ranks.all_reduce_max(-room)[0])
     if max(_upper_bound(inputs, method) for method in methods) <= room:
         return inputs
     specs, baselines = ([m.spec for m in methods if m.baseline == kind] for kind in (False, True))
-    planner = planner_of(inputs.settings, specs, baselines, ranks.count if ranks and shard else 1)
+    planner = planner_of(
+        inputs.settings, specs, baselines, ranks.world_size if ranks and shard else 1
+    )
 
     @functools.cache
     def needs(setup: S) -> list[int]:
@@ -71,7 +71,7 @@ def fitted(
 
     def fitting(setup: S) -> int:
         count = sum(need <= room for need in needs(setup))
-        return -int(ranks.highest(-count)[0]) if ranks else count
+        return -int(ranks.all_reduce_max(-count)[0]) if ranks else count
 
     setups = _setups(inputs.settings, inputs.source.skeleton.supports_gradient_checkpointing)
     if fitting(setups[0]) == len(needs(setups[0])):
@@ -93,7 +93,7 @@ def fitted(
 def free_bytes(device: torch.device, asks_driver: bool) -> int:
     """For a whole process. Only one that trains may ask the driver, which makes a CUDA context."""
     if device.type == "cpu":
-        return available_bytes() // local_count() + psutil.Process().memory_info().rss
+        return available_bytes() // local_world_size() + psutil.Process().memory_info().rss
     total = torch.cuda.get_device_properties(device).total_memory
     return min(total, torch.cuda.mem_get_info(device)[0] + cuda_need(0)) if asks_driver else total
 

@@ -1,4 +1,4 @@
-"""The memory of one backend or baseline under given settings, from traces that are kept."""
+"""The memory of one backend or baseline under given settings, from cached traces."""
 
 import collections
 import dataclasses
@@ -8,31 +8,92 @@ from typing import Any, NamedTuple
 
 import torch
 
-from qrotary_bench.backends.maps.rows import distinct_labels, members_of
 from qrotary_bench.backends.registry import build_backend_map
+from qrotary_bench.backends.spec import distinct_labels, members_of, parse_spec
 from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.models.choice import ModelChoice
-from qrotary_bench.models.skeleton import build_skeleton
-from qrotary_bench.options import build
-from qrotary_bench.planning import runtime
-from qrotary_bench.planning.baselines.choice import (
-    DENSE_EXPERTS,
-    QLORA_FORMAT,
-    Baseline,
-    predictable,
-    without_rotation,
+from qrotary_bench.models.empty import build_skeleton
+from qrotary_bench.options import build, flag, shared_fields
+from qrotary_bench.planning.costs import Costs, Inventory, take_inventory
+from qrotary_bench.planning.gpus import Matrices, Products, speed_bound, weights_met
+from qrotary_bench.planning.settings import PREDICTED_BASELINES
+from qrotary_bench.planning.target import (
+    CUDA_HOST_BYTES,
+    CUDA_WORKSPACE_BYTES,
+    Target,
+    resident,
+    runtime_bytes,
+    targeted,
 )
-from qrotary_bench.planning.cards.speed import Matrices, Products, speed_bound, weights_met
-from qrotary_bench.planning.costs import Costs
-from qrotary_bench.planning.inventory import Inventory, take_inventory
-from qrotary_bench.planning.target import Target, targeted
-from qrotary_bench.planning.trace import Habits, Shares, Trace, rotation_of
+from qrotary_bench.planning.trace import (
+    Habits,
+    Shares,
+    StandIns,
+    Trace,
+    TracedFull,
+    TracedLora,
+    rotation_of,
+)
 from qrotary_bench.reports.columns import COMPONENTS
-from qrotary_bench.rotary.schedule import make_schedule
-from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.schedule import RotationOptions, RotationSettings, make_schedule
 from qrotary_bench.rotary.weights.masters import MasterStore
-from qrotary_bench.training.row_options import backend_part, row_settings, with_method
+from qrotary_bench.training.inputs import backend_part, row_settings, with_method
+from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.settings import TEXT_LEN, StepSettings
+from qrotary_bench.training.spec import parse_baseline
+
+# Which baseline a spec asks for, and which of the settings it takes.
+
+# The backend that stores and multiplies as bitsandbytes' `Linear4bit` does under QLoRA.
+QLORA_FORMAT = "bnb-nf4:double_quant=true:engine=vendor"
+DENSE_EXPERTS = (
+    "Its experts stay in float32, as in compare: bitsandbytes passes them over, and PEFT adds "
+    "their adapters to a copy."
+)
+_LOST = {"embeddings": ("dense", None), "active_precision": ("full",), "skip": ((),)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Baseline:
+    name: str
+    rank: int | None
+
+    @classmethod
+    def of(cls, spec: str, settings: StepSettings) -> "Baseline":
+        kind, options = parse_baseline(spec)
+        rank = options.get("rank", settings.adapter_rank or getattr(kind, "rank", None))
+        return cls(parse_spec(spec)[0], rank if "rank" in kind.options else None)
+
+    def traced(self, target: Target, model: Any, stand_in: StandIns) -> Method:
+        if self.rank is None:
+            return TracedFull(model)
+        backend = stand_in(0, Habits()) if self.name == "qlora" else None
+        return TracedLora(model, self.rank, target.dtype, backend, not target.on_cpu)
+
+
+def predictable(specs: Sequence[str], say: Callable[[str], None]) -> list[str]:
+    """The others are no error, since one config file serves `compare` too."""
+    for spec in specs:
+        parse_baseline(spec)
+    known = [spec for spec in dict.fromkeys(specs) if parse_spec(spec)[0] in PREDICTED_BASELINES]
+    if others := [spec for spec in specs if spec not in known]:
+        say(f"Leaving out {', '.join(others)}: only full, lora and qlora can be predicted.")
+    return known
+
+
+def without_rotation(settings: StepSettings) -> StepSettings:
+    rotary = {field.name for field in dataclasses.fields(RotationOptions)}
+    values = shared_fields(settings, StepSettings)
+    return StepSettings(**{name: value for name, value in values.items() if name not in rotary})
+
+
+def lost_options(settings: StepSettings) -> list[str]:
+    """A note on those that save our rows memory."""
+    lost = [flag(name) for name, usual in _LOST.items() if getattr(settings, name) not in usual]
+    return [f"It cannot take {', '.join(lost)}."] * bool(lost)
+
+
+# The memory of one backend or baseline under given settings, from traces that are kept.
 
 Row = dict[str, Any]
 
@@ -70,7 +131,7 @@ class Planner:
         model, self.settings, self.target, _ = request
         model.check_length(self.settings.seq_len)
         self._config = model.config
-        self._runtime = runtime.runtime_bytes() if self.target.on_cpu else None
+        self._runtime = runtime_bytes() if self.target.on_cpu else None
         self.specs = self.target.specs(self.settings, say)
         self.labels = dict(zip(self.specs, distinct_labels(self.specs), strict=True))
         self.baselines = predictable(self.settings.baselines, say)
@@ -169,8 +230,8 @@ class Planner:
         return self._bound(settings, Products.rotating(schedule, settings.checkpointing), groups)
 
     def resident(self, tensors: int) -> int:
-        own = self._runtime.result() if self._runtime else runtime.CUDA_HOST_BYTES
-        return runtime.resident(own, tensors)
+        own = self._runtime.result() if self._runtime else CUDA_HOST_BYTES
+        return resident(own, tensors)
 
     def _peak(self, settings: StepSettings, shares: Shares, costs: Sequence[Costs]) -> Any:
         return self._trace(settings, shares).peak(costs)
@@ -197,7 +258,7 @@ class Planner:
             parts["other"] = parts.get("other", 0) + held
             tensors = max(sum(parts.values()), packed + inventory.evaluation_bytes + held)
         else:
-            parts["other"] = parts.get("other", 0) + runtime.CUDA_WORKSPACE_BYTES
+            parts["other"] = parts.get("other", 0) + CUDA_WORKSPACE_BYTES
             tensors = held + inventory.loading_bytes
         return {
             "status": "ok",

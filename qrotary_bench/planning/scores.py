@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import Shape
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.clock import timed
+from qrotary_bench.machine.devices import timed
 from qrotary_bench.reports.records import says_emulated
 from qrotary_bench.reports.report import load_report, rows_of
-from qrotary_bench.reports.verdict.choice import choose, loss_counts
+from qrotary_bench.reports.verdict import choose, loss_counts
 
 # An output error below this counts as none, so that fp16 ties with dense.
 _NEGLIGIBLE_ERROR = 1e-3

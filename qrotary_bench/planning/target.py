@@ -1,15 +1,19 @@
-"""The device that a plan is for, which need not be here, and what each backend does on it."""
+"""The device that a plan is for, which need not be here, and what a process takes on it."""
 
 import dataclasses
 import functools
+import os
+import subprocess
+import sys
 from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.engines import ENGINE_NAMES
 from qrotary_bench.backends.engines.base import Engine
-from qrotary_bench.backends.engines.order import ENGINE_NAMES
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.errors import InputError, UnavailableError
 from qrotary_bench.machine.devices import (
@@ -19,13 +23,13 @@ from qrotary_bench.machine.devices import (
     is_present,
     require_kernels,
 )
-from qrotary_bench.planning.cards.names import find_card
-from qrotary_bench.planning.cards.table import Card
 from qrotary_bench.planning.costs import Costs, DecoderCosts
+from qrotary_bench.planning.gpus import Card, find_card
 from qrotary_bench.planning.settings import EstimateSettings
-from qrotary_bench.training.defaults import placed
-from qrotary_bench.training.row_options import backend_part, row_specs
+from qrotary_bench.training.inputs import backend_part, placed, row_specs
 from qrotary_bench.training.settings import StepSettings
+
+# The device that a plan is for, which need not be here, and what each backend does on it.
 
 _UNNAMED = (9, 0)  # An absent GPU with no name is taken for the kind that we have measured.
 CUDA_NOTE = "Without the CUDA context. The method was checked on one kind of GPU, an H200."
@@ -74,7 +78,9 @@ class Target:
             engines = [backend.planned_runner(self.capability), *backend.candidates.values()]
             names = [e.name for e in engines if e.stands_in_for_gpu and e.name in ENGINE_NAMES]
             named = (dataclasses.replace(backend, engine=name) for name in names)
-            backend = next((b for b in named if not b.problem(b.engine, self.local)), backend)
+            backend = next(
+                (b for b in named if not b.unavailable_reason(b.engine, self.local)), backend
+            )
         backend.engine_on(self.local)
         return backend
 
@@ -148,3 +154,70 @@ def targeted(settings: EstimateSettings) -> tuple[Any, Target]:
     if settings.ranks > 1 and placement.device.index is not None:
         raise InputError("With --ranks each rank takes its own GPU. Use --device cuda.")
     return settings, Target(placement, settings.engine, card, settings.ranks)
+
+
+# The memory that a worker takes beside its tensors.
+
+# If the system does not report a peak: a little above what Linux showed with torch's CPU build.
+_FALLBACK_BYTES = 768 * 2**20
+
+# What glibc and oneDNN hold beside the live tensors: an allowance set above the runs in reports/.
+_HEAP_SLACK_BYTES = 448 * 2**20
+_GROWING_SLACK, _MOST_GROWING_SLACK_BYTES = 0.15, 512 * 2**20
+
+# The CUDA figures are set above what reports/h200 shows.
+# cuBLAS keeps a workspace for the forward thread and one for backward: 32 MiB each on Hopper.
+CUDA_WORKSPACE_BYTES = 72 * 2**20
+# Host memory with CUDA's libraries loaded, which a CPU build of torch cannot show.
+CUDA_HOST_BYTES = 1536 * 2**20
+_CUDA_CONTEXT_BYTES = 2**30
+# For the buffers of a communicator. This one is a guess: nothing has run over NCCL.
+NCCL_BYTES = 2**30
+
+_SCRIPT = """
+import torch, transformers.models.llama.modeling_llama
+import qrotary_bench as qr, qrotary_bench.memory, qrotary_bench.training.run
+from qrotary_bench.machine.devices import import_problem
+from qrotary_bench.machine.host import peak_rss_bytes
+import_problem("bitsandbytes")
+layer = qr.RotaryLinear.from_linear(torch.nn.Linear(64, 64), "msamp-fp8", master="none")
+layer.freeze()
+layer(torch.ones(64, 64, requires_grad=True)).sum().backward()
+print(peak_rss_bytes())
+"""
+
+
+def resident(runtime: int, tensors: int) -> int:
+    """What the system sees of a process that holds this much in tensors."""
+    slack = min(_GROWING_SLACK * tensors, _MOST_GROWING_SLACK_BYTES) + _HEAP_SLACK_BYTES
+    return round(runtime + tensors + slack)
+
+
+def cuda_need(tensors: int) -> int:
+    """What the driver sees of a process whose allocator peaks at that much."""
+    cached = max(0.1 * tensors, min(0.35 * tensors, 1536 * 2**20))
+    return round(_CUDA_CONTEXT_BYTES + tensors + cached)
+
+
+@functools.cache
+def runtime_bytes() -> "Future[int]":
+    """Measured in a process like a worker. It starts at once, and runs while the caller traces."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(_measure)
+    pool.shutdown(wait=False)
+    return future
+
+
+def _measure() -> int:
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", _SCRIPT],
+            capture_output=True,
+            env=environment,
+            timeout=600,
+            check=True,
+        )
+        return int(done.stdout.split()[-1])
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+        return _FALLBACK_BYTES

@@ -7,13 +7,12 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from qrotary_bench.reports import display
+from qrotary_bench.reports import tables
 from qrotary_bench.reports.plots import row_colour
-from qrotary_bench.reports.records import Record
+from qrotary_bench.reports.records import Record, is_own_task
 from qrotary_bench.reports.rows import SummaryRow
 from qrotary_bench.reports.tables import hardware_name
-from qrotary_bench.reports.tasks.identity import is_own_task
-from qrotary_bench.reports.verdict.wording import Verdict
+from qrotary_bench.reports.wording import Verdict
 from qrotary_bench.units import as_markdown, printable
 
 
@@ -32,7 +31,7 @@ def render(
         keep_trailing_newline=True,
     )
     environment.filters.update(base64=lambda data: base64.b64encode(data).decode(), code=_Code)
-    titles, cells = display.headline(summary)
+    titles, cells = tables.headline(summary)
     records = [record for row in rows for record in row.records]
     first = records[0]
     return environment.get_template(f"{template}.jinja").render(
@@ -46,12 +45,12 @@ def render(
             "To know more": verdict.next_step,
         },
         titles=titles,
-        legend=display.LEGEND,
+        legend=tables.LEGEND,
         rows=cells,
         colours=[row_colour(index) for index in range(len(rows))],
-        remarks=display.remarks(summary),
+        remarks=tables.remarks(summary),
         facts={name: printable(fact) for name, fact in _facts(records, summary).items()},
-        command=display.command(records, rows[0].tolerance),
+        command=tables.command(records, rows[0].tolerance),
         **parts,
     )
 

@@ -1,21 +1,161 @@
-"""The report's figures, as SVG."""
+"""The report's plots, as SVG."""
 
 import io
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+import pandas as pd
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-from qrotary_bench.reports.columns import COMPONENTS
-from qrotary_bench.reports.fidelity_plot import Look, draw_fidelity, fidelity_caption
-from qrotary_bench.reports.matrices.drawing import CAPTION, OWN_LOSS, draw_map
-from qrotary_bench.reports.matrices.figures import worst_matrices
+from qrotary_bench.reports.columns import COMPONENTS, speed_unit
+from qrotary_bench.reports.intervals import Interval
+from qrotary_bench.reports.records import is_own_task
 from qrotary_bench.reports.rows import SummaryRow
-from qrotary_bench.reports.tasks.figures import speed_unit
-from qrotary_bench.reports.tasks.identity import is_own_task
+from qrotary_bench.reports.tables import LOSSES, OPERANDS, by_matrix, worst_matrices
 from qrotary_bench.units import printable
+
+# The plot that the page opens with: how far each row is from dense, against its memory.
+
+_LINEAR_BELOW = 0.01  # The scale is logarithmic above this, and reaches dense's 0 below.
+
+
+class Look(NamedTuple):
+    """How a row appears in every plot."""
+
+    name: str
+    colour: str
+    marker: str
+    line: str
+
+
+def fidelity_caption(rows: Sequence[SummaryRow]) -> str:
+    if not _has_gradients(rows):
+        return (
+            "KL is how far packing moves the model's predictions. Lower and further left is better."
+        )
+    return (
+        "Gradient error is how far a format bends the gradient from the uncompressed model's, with "
+        "its 95% interval. Lower and further left is better."
+    ) + " A row that has none, such as a baseline, is a line at its memory." * any(
+        row.gradient_error is None for row in rows
+    )
+
+
+def draw_fidelity(figure: Any, looks: Mapping[SummaryRow, Look]) -> None:
+    """Many formats share a spot, so the names stand in a column, in the order of their points."""
+    figure.set_figheight(max(3.0, 0.9 + 0.22 * len(looks)))
+    axes, by_gradient = figure.subplots(), _has_gradients(list(looks))
+    errors = {
+        row: row.gradient_error if by_gradient else Interval(row.metric("kl") or 0) for row in looks
+    }
+    heights = {row: error.value if error else float("inf") for row, error in errors.items()}
+    for place, row in enumerate(sorted(looks, key=heights.__getitem__)):
+        look, error, x = looks[row], errors[row], (row.metric("peak_device_bytes") or 0) / 2**20
+        share = (place + 0.5) / len(looks)
+        if error is None:
+            axes.axvline(x, color=look.colour, linestyle="--", linewidth=1)
+            point = {"xy": (x, share), "xycoords": axes.get_xaxis_transform()}
+        else:
+            if error.low is not None:
+                axes.vlines(x, error.low, error.high, color=look.colour, linewidth=1.2)
+            axes.plot(x, error.value, look.marker, color=look.colour, clip_on=False, zorder=3)
+            point = {"xy": (x, error.value)}
+        leader = {"arrowstyle": "-", "color": look.colour, "alpha": 0.35, "relpos": (0, 0.5)}
+        text = {"xytext": (1.04, share), "textcoords": "axes fraction", "va": "center"}
+        axes.annotate(
+            look.name, color=look.colour, arrowprops=leader, annotation_clip=False, **point, **text
+        )
+    axes.set_yscale("symlog", linthresh=_LINEAR_BELOW, linscale=0.5)
+    axes.yaxis.set(major_formatter=lambda value, _: f"{value:g}", minor_formatter=lambda *_: "")
+    top = max((error.high or error.value for error in errors.values() if error), default=0)
+    axes.set(xlabel="Peak tensors, MiB", ylabel="Gradient error" if by_gradient else "KL")
+    axes.set_ylim(-_LINEAR_BELOW / 5, max(2 * top, _LINEAR_BELOW))
+    axes.locator_params(axis="x", nbins=int(figure.get_figwidth()))
+
+
+def _has_gradients(rows: Sequence[SummaryRow]) -> bool:
+    """Without KL either, the rows are lines at their memory, and not points at 0."""
+    return any(row.gradient_error or row.metric("kl") is None for row in rows)
+
+
+# The map of blocks by matrices: a line of panels for each row.
+
+CAPTION = (
+    "A matrix's sensitivity estimates the KL that its rounding alone causes, and is shown as a "
+    "share of its row's sum. Underflow and saturation are the shares of its input's or its "
+    "gradient's values that become zero or are clamped, whichever share is larger. Darker is worse."
+)
+OWN_LOSS = " Unless the task's loss is a cross-entropy, it is no KL, and only ranks the matrices."
+_LEAST = 1e-4
+_MAP_COLOURS = matplotlib.colormaps["YlOrRd"].with_extremes(bad="#d9dee5")
+_OUTSIDE = "-"  # The block of a matrix that lies in none.
+
+
+def draw_map(figure: Any, looks: Mapping[SummaryRow, Look]) -> None:
+    lines = {row: grids(table) for row in looks if len(table := by_matrix(row))}
+    titles = list(dict.fromkeys(title for line in lines.values() for title in line))
+    heights = [0.45 + 0.11 * len(line["sensitivity"]) for line in lines.values()]
+    figure.set_figheight(0.9 + sum(heights))
+    panels = figure.subplots(len(lines), len(titles), squeeze=False, height_ratios=heights)
+    for (row, line), own in zip(lines.items(), panels, strict=True):
+        for title, axes in zip(titles, own, strict=True):
+            if title in line:
+                image = _draw(axes, line[title], labelled=axes is own[0])
+                name = f"{looks[row].name}: " * (axes is own[0])
+                axes.set_title(name + title, color=looks[row].colour, fontsize=9, loc="left", pad=3)
+            else:
+                axes.set_axis_off()
+    bar = figure.colorbar(
+        image, ax=panels, location="top", fraction=0.3 / sum(heights), aspect=60, pad=0.01
+    )
+    bar.set_ticks([1e-4, 1e-3, 1e-2, 0.1, 1], labels=["0 to 0.01%", "0.1%", "1%", "10%", "100%"])
+    bar.ax.tick_params(labelsize=8)
+    figure.supxlabel("Block", fontsize=9)
+
+
+def grids(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """A line for each kind of matrix and a column for each block. Experts share a cell."""
+    places = pd.MultiIndex.from_tuples([_place(name) for name in table.index])
+    table = table.set_axis(places)
+    cells = {"sensitivity": table["sensitivity"] / table["sensitivity"].sum()}
+    for loss in LOSSES:
+        cells[loss] = table[[f"{operand}_{loss}" for operand in OPERANDS]].max(axis=1)
+    kinds, blocks = (places.unique(level) for level in (0, 1))
+    return {
+        title: values.groupby(level=[0, 1])
+        .agg("sum" if title == "sensitivity" else "max")
+        .unstack()
+        .reindex(index=kinds, columns=blocks)
+        for title, values in cells.items()
+        if values.notna().any()
+    }
+
+
+def _place(name: str) -> tuple[str, str]:
+    """Its kind and its block: `a.layers.3.mlp.up.weight` is `mlp.up` of `a.layers.3`."""
+    found = re.fullmatch(r"((?:.*?\.)??\d+)\.(.*)", name)
+    block, kind = found.groups() if found else (_OUTSIDE, name)
+    return printable(re.sub(r"\.\d+\.", ".*.", kind).removesuffix(".weight"))[-28:], block
+
+
+def _draw(axes: Any, grid: pd.DataFrame, labelled: bool) -> Any:
+    style = {"cmap": _MAP_COLOURS, "norm": LogNorm(_LEAST, 1), "interpolation": "none"}
+    image = axes.imshow(grid.clip(lower=_LEAST), aspect="auto", **style)
+    spread = MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]).tick_values(0, grid.shape[1] - 1)
+    ticks = sorted({round(tick) for tick in spread} & {*range(grid.shape[1])})
+    axes.set_xticks(ticks, [grid.columns[tick].rpartition(".")[2] for tick in ticks])
+    axes.set_yticks(range(len(grid) * labelled), list(grid.index) if labelled else [])
+    axes.tick_params(labelsize=7, length=0, pad=2)
+    axes.spines[:].set_visible(False)
+    return image
+
+
+# The report's figures, as SVG.
 
 _STYLE: Any = {
     "svg.hashsalt": "qrotary-bench",  # The same records give the same files.

@@ -9,16 +9,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qrotary_bench.reports.intervals.base import Interval, mean_distance
-from qrotary_bench.reports.intervals.drift import Drift, pooled_drift, speed
-from qrotary_bench.reports.intervals.loss import (
+from qrotary_bench.reports.intervals import (
+    Drift,
+    Interval,
     LossGap,
+    drift_in_turns,
     loss_gap,
+    mean_distance,
     outcome,
+    pooled_drift,
     side_by_side,
+    speed,
+    speed_ratio,
+    timed_together,
     twin_ratio,
 )
-from qrotary_bench.reports.intervals.turns import drift_in_turns, speed_ratio, timed_together
 from qrotary_bench.reports.records import (
     REFERENCE,
     TOLERANCE,

@@ -13,8 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qrotary_bench.reports.records import Record
-from qrotary_bench.reports.tasks.identity import is_own_task
+from qrotary_bench.reports.records import Record, is_own_task
 
 _PART = r"""[^\s/\\'"`,;:()<>\[\]{}=|]+"""
 _PATH = re.compile(

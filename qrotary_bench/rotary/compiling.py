@@ -8,8 +8,8 @@ from torch import nn
 
 from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.machine import compat
-from qrotary_bench.rotary.plan.discovery import find_blocks
-from qrotary_bench.rotary.settings import Globs, RotationSettings
+from qrotary_bench.rotary.discovery import find_blocks
+from qrotary_bench.rotary.schedule import Globs, RotationSettings
 
 # A block is frozen or active, its input needs a gradient or not, and its shape is fixed or not.
 # At torch's limit of 8 a second kind of block would silently run uncompiled, and under a

@@ -12,19 +12,15 @@ from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import require_kernels
 from qrotary_bench.machine.host import MemoryKeeper, release_freed_memory
-from qrotary_bench.rotary.adapters import Adapters, adapted_layers
-from qrotary_bench.rotary.layers.embedding import VOCABULARY_LAYOUT
-from qrotary_bench.rotary.layers.linear import RotaryLinear
-from qrotary_bench.rotary.layers.module import RotaryModule
-from qrotary_bench.rotary.plan import guards
-from qrotary_bench.rotary.plan.names import model_names
-from qrotary_bench.rotary.plan.parameters import make_plan
-from qrotary_bench.rotary.schedule import make_schedule
-from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary import discovery
+from qrotary_bench.rotary.layers import VOCABULARY_LAYOUT
+from qrotary_bench.rotary.linear import RotaryLinear, RotaryModule
+from qrotary_bench.rotary.lora import Adapters, adapted_layers
+from qrotary_bench.rotary.plan import make_plan, model_names
+from qrotary_bench.rotary.schedule import RotationSettings, make_schedule
 from qrotary_bench.rotary.weights.calibration import calibrate
 from qrotary_bench.rotary.weights.masters import MasterStore, Source, SourceMaster
-from qrotary_bench.rotary.weights.readback import read_back
-from qrotary_bench.rotary.weights.weight import Frozen, RotaryWeight
+from qrotary_bench.rotary.weights.weight import Frozen, RotaryWeight, read_back
 
 T = TypeVar("T")
 
@@ -43,7 +39,7 @@ class RotaryModel:
         settings: RotationSettings,
         store: MasterStore | None = None,
     ) -> None:
-        guards.check_model(model)
+        discovery.check_model(model)
         for device in {parameter.device for parameter in model.parameters()}:
             require_kernels(device)
         self.model, self.settings = model, settings
@@ -66,7 +62,7 @@ class RotaryModel:
 
     def trained(self) -> dict[str, nn.Parameter]:
         """All that will ever train. Optimizers, checkpoints and ranks go by this list alone."""
-        guards.check_in_place(self.model, self._trained)
+        discovery.check_in_place(self.model, self._trained)
         return dict(self._trained)
 
     def keeps(self, parameter: nn.Parameter) -> bool:
@@ -226,7 +222,7 @@ class RotaryModel:
             self._set(self.model.get_submodule(parent), name, self._wrappers[module], module)
         owners = {".".join(b.name.split(".")[:-2]) for b in self.plan.blocks if b.module}
         for owner in map(self.model.get_submodule, owners | {""}):
-            self._undo.callback(owner.register_forward_pre_hook(guards.before_stack).remove)
+            self._undo.callback(owner.register_forward_pre_hook(discovery.before_stack).remove)
         for module in self.model.modules():
             if getattr(module, "use_nested_tensor", False):  # That path reads weights directly.
                 self._set(module, "use_nested_tensor", False, True)

@@ -1,19 +1,55 @@
-"""What a rotation must save, beyond the model's `state_dict()`, to go on exactly."""
+"""Saving and restoring a rotary model and its rotation."""
 
+import contextlib
+import functools
+import os
 import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.options import as_saved, default_options, plain_options
+from qrotary_bench.backends.registry import Plugin, as_saved, default_options, plain_options
 from qrotary_bench.errors import InputError
-from qrotary_bench.format_versions import readable_version
+from qrotary_bench.machine.distributed import Ranks, fingerprint
+from qrotary_bench.migrations import readable_version
 from qrotary_bench.rotary.model import RotaryModel
-from qrotary_bench.rotary.schedule import Position
-from qrotary_bench.rotary.settings import RotationSettings
-from qrotary_bench.rotary.sharding.states import regrouped
+from qrotary_bench.rotary.schedule import Position, RotationSettings
 from qrotary_bench.rotary.weights.weight import RotaryWeight
+
+# A rotation's state for this rank, from the states of another number of ranks.
+
+_OF_THE_OWNER = ("packed", "survival", "values")
+
+
+def regrouped(
+    states: Sequence[Mapping[str, Any]], rotary: RotaryModel, rank: int, count: int
+) -> dict[str, Any]:
+    """Either side may be sharded or not. It refers to no tensor that this rank does not need.
+
+    Scale histories are each rank's own, so a new rank takes those of an old one.
+    """
+    own = states[rank % len(states)]
+    if len(states) == count and own.get("shard") == rotary.shard:
+        return dict(own)
+    weights = {}
+    for weight in rotary.weights.values():
+        saved = [state["weights"].get(weight.name, {}) for state in states]
+        mine = saved[rank % len(states)]
+        merged = {k: v for k, v in mine.items() if k not in (*_OF_THE_OWNER, "hessian")}
+        if weight.is_here:
+            whole = next((each for each in (mine, *saved) if "packed" in each), mine)
+            merged.update({key: whole[key] for key in _OF_THE_OWNER if key in whole})
+            if hessians := [each["hessian"] for each in saved if "hessian" in each]:
+                merged["hessian"] = sum(hessians)
+        weights[weight.name] = merged
+    return {**own, "weights": weights, "shard": rotary.shard}
+
+
+# What a rotation must save, beyond the model's `state_dict()`, to go on exactly.
 
 FORMAT_VERSION = 2
 
@@ -172,3 +208,120 @@ def _load_weight(weight: RotaryWeight, state: dict[str, Any]) -> None:
 
 def _windows(weight: RotaryWeight) -> list[Any]:
     return [window for scaling in weight.scaling if scaling for window in scaling]
+
+
+# Checking that the ranks begin alike. Nothing is broadcast, so those that differ would stay so.
+
+
+def check_equal_start(rotary: RotaryModel, ranks: Ranks) -> None:
+    """Of the settings, and of the weights that every rank has."""
+    calibrating = rotary.backends.calibrating()
+    if calibrating and rotary.settings.master == "none" and not rotary.shard:
+        raise InputError(
+            f"Each rank packs {calibrating.name} from its own batches, so with no master "
+            "their weights would drift apart. Choose another master."
+        )
+    check_equal_settings(rotary, ranks)
+    named = rotary.model.named_parameters()
+    shared = {name: p for name, p in named if not rotary.shard or p not in rotary.weights}
+    _refuse(ranks.differing({n: _fingerprint_of(rotary.exact(p)) for n, p in shared.items()}))
+
+
+def check_equal_settings(rotary: RotaryModel, ranks: Ranks) -> None:
+    facts = {
+        "adapter_rank": None,
+        **schedule_settings(rotary),
+        "the model": [name for name, _ in rotary.model.named_parameters()],
+        "what is packed": [
+            (w.name, w.shape, str(w.parameter.dtype)) for w in rotary.weights.values()
+        ],
+        "backend": [_format_of(weight.backend) for weight in rotary.weights.values()],
+        "active_precision": rotary.settings.active_precision,
+    }
+    _refuse(ranks.differing(facts))
+
+
+def _refuse(differing: list[str]) -> None:
+    if differing:
+        raise InputError(
+            f"The ranks differ in {differing[0]}. Give every rank the same settings and weights, "
+            "and the same seed for any that are initialized at random."
+        )
+
+
+def _format_of(backend: Backend) -> object:
+    """A plug-in's attributes may well differ by rank, as the number of its device does."""
+    return backend.name, {} if isinstance(backend, Plugin) else plain_options(backend)
+
+
+def _fingerprint_of(values: Tensor) -> int:
+    return fingerprint(values.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+
+
+# `save_pretrained` into a folder that held a model before.
+#
+# transformers leaves the earlier model's adapter, and its weights under any other name. Loaders
+# would apply that adapter to the new weights, or take the old weights in their place.
+
+# What is done before and after a module is saved to a folder.
+Around = Callable[[Any, Path], contextlib.AbstractContextManager[None]]
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_OLDER_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+def guard_saving(rotary: RotaryModel, around: Around | None = None) -> None:
+    """Until the rotation is unwrapped. A sharded model refuses `save_pretrained` altogether."""
+    for module in () if rotary.shard else rotary.model.modules():
+        if hasattr(type(module), "save_pretrained"):
+            own = vars(module).get("save_pretrained")
+            vars(module)["save_pretrained"] = functools.partial(_save, module, own, around)
+            rotary._undo.callback(_put_back, module, own)
+
+
+@contextlib.contextmanager
+def replacing_model(folder: Path) -> Iterator[None]:
+    """If weights are written meanwhile, nothing of an earlier model stays where loaders look."""
+    before = {name: _stamp(folder / name) for name in (*_WEIGHTS, *_OLDER_WEIGHTS, *ADAPTER_FILES)}
+    yield
+    same = [name for name, stamp in before.items() if stamp == _stamp(folder / name)]
+    if set(_WEIGHTS) <= set(same):
+        return
+    for name in filter(before.get, same):
+        if name in _WEIGHTS:
+            (folder / name).unlink()
+        else:
+            (folder / name).replace(folder / f"old-{name}.bak")
+            cause = f"{folder / name} belongs to the model that was there before"
+            warnings.warn(f"{cause}, and is now old-{name}.bak.", stacklevel=4)
+
+
+def _save(
+    module: Any,
+    own: Callable[..., Any] | None,
+    around: Around | None,
+    save_directory: str | os.PathLike[str],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    save, folder = (
+        own or functools.partial(type(module).save_pretrained, module),
+        Path(save_directory),
+    )
+    with contextlib.ExitStack() as stack:
+        if args[0] if args else kwargs.get("is_main_process", True):
+            stack.enter_context(around(module, folder) if around else contextlib.nullcontext())
+            stack.enter_context(replacing_model(folder))
+        return save(save_directory, *args, **kwargs)
+
+
+def _put_back(module: Any, own: Callable[..., Any] | None) -> None:
+    vars(module).pop("save_pretrained", None)
+    vars(module).update({"save_pretrained": own} if own else {})
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        return path.stat().st_ino, path.stat().st_mtime_ns
+    return None

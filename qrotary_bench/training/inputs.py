@@ -1,34 +1,250 @@
-"""The model, the data and the settings of a command, checked and prepared before any training."""
+"""The model, the data and the settings of a command, checked and completed before any training."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from qrotary_bench.errors import InputError
-from qrotary_bench.machine.devices import Placement
-from qrotary_bench.options import recorded_values
-from qrotary_bench.rotary.schedule import Schedule, make_schedule
-from qrotary_bench.training.defaults import (
-    default_rate,
-    with_compile,
-    with_length,
-    with_rotation,
-    with_safeguards,
-)
-from qrotary_bench.training.row_options import check_map, row_settings
-from qrotary_bench.training.settings import RunSettings
-from qrotary_bench.training.tasks.base import TaskInputs
-from qrotary_bench.training.tasks.registry import task_inputs
-from qrotary_bench.training.tasks.spec import TaskSpec
+import torch
 
-S = TypeVar("S", bound=RunSettings)
+from qrotary_bench.backends.engines import ENGINE_NAMES
+from qrotary_bench.backends.registry import backend_names, build_backend_map, runnable
+from qrotary_bench.backends.spec import ROW_OPTIONS, is_map, label_of, parse_spec, split_options
+from qrotary_bench.errors import InputError, UnavailableError, check_choice
+from qrotary_bench.machine.devices import DTYPES, Placement
+from qrotary_bench.options import build, recorded_values
+from qrotary_bench.rotary.plan import make_plan, model_names
+from qrotary_bench.rotary.schedule import ADAPTER_LR, Schedule, adapter_rate, make_schedule
+from qrotary_bench.training.settings import ADAPTER_RANK, CLIP, RunSettings, StepSettings
+from qrotary_bench.training.spec import TaskSpec
+from qrotary_bench.training.tasks.base import TaskInputs
+from qrotary_bench.training.tasks.causal_lm import task_inputs
+
+# The defaults that depend on the model or the machine, and the checks that go with them.
+
+StepSettingsT = TypeVar("StepSettingsT", bound=StepSettings)
+R = TypeVar("R", bound=RunSettings)
+
+# What a stored run had if its record lacks the option.
+_BEFORE_DEFAULTS = {"adapter_rank": 0, "clip": 0.0, "warmup_steps": 0, "schedule": "constant"}
+_PASS_STEPS = 20
+_TIMED_INTERVAL = 5
+_LEAST_SHARE, _RATE_AT_LEAST_SHARE = 0.1, 2e-4
+_BESIDE_ADAPTERS = 0.25
+# Compiling takes a minute or two, and should save about a third of each step. These are assumed,
+# for a fast GPU: its useful arithmetic, and the host's time to launch one uncompiled block.
+_REPAYING_SECONDS, _OPERATIONS_PER_SECOND, _BLOCK_SECONDS = 300, 2e14, 3e-3
+
+
+def placed(
+    settings: StepSettingsT, device: str | None = None, must_exist: bool = True
+) -> tuple[StepSettingsT, Placement]:
+    """Settle the device and the precision. Each command does it once, before anything else.
+
+    The settings come back with their names, for the records. `device` stands in for `--device`.
+    """
+    check_choice("--engine", settings.engine, ENGINE_NAMES)
+    placement = Placement.resolve(device or settings.device, settings.compute_dtype, must_exist)
+    names: dict[str, Any] = {
+        "device": str(placement.device),
+        "compute_dtype": placement.precision.name,
+    }
+    return dataclasses.replace(settings, **names), placement
+
+
+def with_stored(settings: R, stored: Mapping[str, Any] | None) -> R:
+    """Before `placed`. A stored run keeps its settings, whatever the defaults are here and now."""
+    if not stored:
+        return settings
+    then, dtype = stored["settings"], str(stored["settings"].get("compute_dtype"))
+    own: dict[str, Any] = {"compute_dtype": settings.compute_dtype}
+    if not settings.compute_dtype and dtype in DTYPES:
+        own["compute_dtype"] = dtype
+    for name, unset in _BEFORE_DEFAULTS.items():
+        if getattr(settings, name) is None:
+            own[name] = then.get(name) or unset
+    if own.get("adapter_rank", settings.adapter_rank) and settings.rotates:
+        own["adapter_lr"] = settings.adapter_lr or then.get("adapter_lr")
+    if "longest" not in stored["data"]:
+        own["seq_len"] = settings.seq_len or then.get("seq_len") or 0
+    elif settings.seq_len in (0, then["seq_len"]):  # Its rows were whole, and that is the longest.
+        own["seq_len"] = 0
+    return dataclasses.replace(settings, **own)
+
+
+def with_rotation(settings: StepSettingsT, skeleton: Any) -> tuple[StepSettingsT, Schedule]:
+    """Settle the budget, and refuse a rotation that this model cannot have."""
+    plan = make_plan(skeleton, settings.rotation())
+    sizes = [sum(p.numel() for p in block.parameters) for block in plan.blocks if block.parameters]
+    if settings.active_blocks is None and settings.active_params is None:
+        settings = dataclasses.replace(settings, active_blocks=max(1, round(len(sizes) / 10)))
+    if settings.checkpointing and not skeleton.supports_gradient_checkpointing:
+        raise InputError(f"{type(skeleton).__name__} has no checkpointing. Drop --checkpointing.")
+    return settings, make_schedule(sizes, settings.rotation())
+
+
+def with_length(settings: R, schedule: Schedule) -> R:
+    """Of the interval and the steps, whichever is missing is chosen to make whole passes."""
+    stops, interval, steps = len(list(schedule.positions())), settings.interval, settings.steps
+    if not settings.rotates:  # The interval is then only BAdam's, which takes a block at a time.
+        stops, steps = len(schedule.sizes), steps or (None if settings.time_budget else _PASS_STEPS)
+    if steps is not None:
+        interval = interval or max(1, min(50, steps // stops))
+    elif settings.time_budget is not None:
+        interval = interval or _TIMED_INTERVAL
+    else:
+        interval = interval or max(1, round(_PASS_STEPS / stops))
+        steps = interval * stops
+    return dataclasses.replace(settings, interval=interval, steps=steps)
+
+
+def with_safeguards(settings: R) -> R:
+    """Settle the clipping and the learning rate's schedule. A user's own task gets none unasked."""
+    clip = CLIP * settings.is_language_model if settings.clip is None else settings.clip
+    warmup, schedule = settings.warmup_steps or 0, settings.schedule or "constant"
+    if settings.steps and warmup >= settings.steps:
+        raise InputError(f"--warmup-steps must be fewer than the run's {settings.steps} steps.")
+    if schedule != "constant" and not settings.steps:
+        raise InputError(
+            f"A {schedule} schedule needs --steps to end at, and no --time-budget alone."
+        )
+    return dataclasses.replace(settings, clip=clip, warmup_steps=warmup, schedule=schedule)
+
+
+def with_compile(
+    settings: R, schedule: Schedule, data: Mapping[str, Any], earlier: Mapping[str, Any] | None
+) -> R:
+    """Unless it is asked for or refused, compile on CUDA if the run is long enough to repay it.
+
+    A run that continues or joins an `earlier` one does as that did.
+    """
+    if settings.compile and settings.no_compile:
+        raise InputError("--compile and --no-compile contradict each other. Drop one of them.")
+    if settings.compile is not None or settings.no_compile:
+        return dataclasses.replace(settings, compile=bool(settings.compile))
+    if earlier:
+        return dataclasses.replace(settings, compile=bool(earlier["settings"].get("compile")))
+    length = min(settings.seq_len, data.get("tokens", math.inf) / sum(data["sequences"].values()))
+    arithmetic = 4 * sum(schedule.sizes) * settings.batch_size * length / _OPERATIONS_PER_SECOND
+    step = settings.grad_accum * max(arithmetic, _BLOCK_SECONDS * len(schedule.sizes))
+    seconds = min(step * (settings.steps or math.inf), settings.time_budget or math.inf)
+    possible = str(settings.device).startswith("cuda") and settings.may_compile_unasked
+    return dataclasses.replace(settings, compile=possible and seconds >= _REPAYING_SECONDS)
+
+
+def settled_adapter_rate(settings: RunSettings, lr: float, begun_early: bool) -> float | None:
+    """Of adapters beside blocks that train at `lr`. It follows a rate that the user gave."""
+    if not (settings.adapter_rank and settings.rotates):
+        return None
+    follows = settings.lr and not begun_early
+    return settings.adapter_lr or (adapter_rate(lr) if follows else ADAPTER_LR)
+
+
+def default_rate(schedule: Schedule) -> float:
+    """A weight trains for only its share of the steps, so the rate is divided by its square root.
+
+    Nothing under a tenth was measured, so the rate rises no further. Beside adapters, which move
+    every block at every step, the blocks do better at a lower one.
+    """
+    if not schedule.settings.rotates:
+        return schedule.settings.adapter_lr or ADAPTER_LR
+    sets = [position.active for position in schedule.positions()]
+    share = max(_LEAST_SHARE, sum(map(len, sets)) / len(sets) / len(schedule.sizes))
+    rate = _RATE_AT_LEAST_SHARE * math.sqrt(_LEAST_SHARE / share)
+    return float(f"{rate * (_BESIDE_ADAPTERS if schedule.settings.adapter_rank else 1):.2g}")
+
+
+# Options that one row has for itself, after its backend's: `int8:adapter_rank=16`.
+
+
+def backend_part(spec: str) -> str:
+    name, pairs = split_options(spec)
+    return ":".join([name, *(pair for pair in pairs if not _own_options(spec, [pair]))])
+
+
+def row_settings(spec: str, settings: StepSettingsT) -> StepSettingsT:
+    """`settings`, with the row's own options over them."""
+    given = _own_options(spec, split_options(spec)[1])
+    try:
+        checked = build(StepSettings, given)
+        changes: dict[str, Any] = {name: getattr(checked, name) for name in given}
+        if changes.get("active_blocks"):
+            raise InputError(
+                "The rows share one schedule, so a row's own active_blocks can only be 0. Give "
+                "any other number as --active-blocks."
+            )
+        if "rotate" in {changes.get("embeddings", settings.embeddings)} ^ {settings.embeddings}:
+            raise InputError(
+                "The rows share one schedule, so the embeddings rotate in all of them or in none. "
+                "Give --embeddings rotate alone."
+            )
+        if "active_blocks" in changes:
+            changes["active_params"] = None
+        if changes.get("adapter_rank") == 0:
+            changes.setdefault("adapter_lr", None)
+        settings = dataclasses.replace(settings, **changes)
+        if given:
+            with_method(settings).rotation()
+    except InputError as error:
+        raise InputError(f"{label_of(spec)}: {error}") from error
+    return settings
+
+
+def with_method(settings: StepSettingsT, specs: Sequence[str] = ()) -> StepSettingsT:
+    """A language model trains adapters beside the rotation, unless `--adapter-rank` says otherwise.
+
+    Where some of the rows `specs` ask for adapters by name, the others are those without.
+    """
+    if settings.adapter_rank is not None:
+        return settings
+    named = any(row_settings(spec, settings).adapter_rank for spec in specs)
+    usual = settings.is_language_model and not named
+    return dataclasses.replace(settings, adapter_rank=ADAPTER_RANK if usual else 0)
+
+
+def row_specs(
+    asked: Sequence[str], settings: StepSettings, device: torch.device, say: Callable[[str], None]
+) -> list[str]:
+    """Checked, with `all` spelled out. One that cannot run here is for its worker to report."""
+    specs = []
+    for spec in asked:
+        row_settings(spec, settings)
+        if backend_part(spec) == "all":
+            own = spec.removeprefix("all")
+            names = [name for name in backend_names() if name + own not in asked]
+            specs += [name + own for name in runnable(names, settings.engine, device, say)]
+            continue
+        with contextlib.suppress(UnavailableError):
+            build_backend_map(backend_part(spec), settings.engine)
+        specs.append(spec)
+    return specs
+
+
+def check_map(spec: str, settings: StepSettings, skeleton: Any) -> None:
+    """Refuse a map that does not fit this model, under the row's own options."""
+    if is_map(spec):
+        plan = make_plan(skeleton, row_settings(spec, settings).rotation())
+        with contextlib.suppress(UnavailableError):
+            backends = build_backend_map(backend_part(spec), settings.engine)
+            backends.deciding_globs(model_names(skeleton, plan))
+
+
+def _own_options(spec: str, pairs: Sequence[str]) -> dict[str, Any]:
+    name = "MAP" if is_map(spec) else spec.partition(":")[0]
+    options = parse_spec(":".join([name, *pairs]))[1]
+    return {key: value for key, value in options.items() if key in ROW_OPTIONS}
+
+
+# The model, the data and the settings of a command, checked and prepared before any training.
+
+RunSettingsT = TypeVar("RunSettingsT", bound=RunSettings)
 
 
 @dataclasses.dataclass(frozen=True)
-class PreparedInputs(Generic[S]):
-    settings: S  # With every default settled.
+class PreparedInputs(Generic[RunSettingsT]):
+    settings: RunSettingsT  # With every default settled.
     placement: Placement
     source: TaskInputs
     task: TaskSpec  # Of the first seed.
@@ -67,15 +283,15 @@ class PreparedInputs(Generic[S]):
 
 
 def prepare(
-    settings: S,
+    settings: RunSettingsT,
     placement: Placement,
     scratch: Path,
     epochs: float | None = None,
     ranks: int = 1,
     earlier: Mapping[str, Any] | None = None,
     specs: Sequence[str] = (),
-    make_source: Callable[[S], tuple[S, TaskInputs]] | None = None,
-) -> PreparedInputs[S]:
+    make_source: Callable[[RunSettingsT], tuple[RunSettingsT, TaskInputs]] | None = None,
+) -> PreparedInputs[RunSettingsT]:
     """With `epochs`, all the data is read, and it sets the steps.
 
     `earlier` is the record of a run that this one continues or joins. `specs` are the backends

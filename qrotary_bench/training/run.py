@@ -9,26 +9,33 @@ from typing import Any
 import torch
 
 from qrotary_bench.backends.registry import build_backend_map
-from qrotary_bench.errors import InputError, UnavailableError, one_line
-from qrotary_bench.machine import compilations
-from qrotary_bench.machine.devices import Placement
+from qrotary_bench.errors import InputError, NonFiniteError, UnavailableError, one_line
+from qrotary_bench.machine import compat
+from qrotary_bench.machine.devices import FP32, Placement, Precision
+from qrotary_bench.machine.distributed import Ranks
 from qrotary_bench.machine.host import release_freed_memory
-from qrotary_bench.machine.processes.ranks import Ranks
-from qrotary_bench.models.streamed import streamed_model
+from qrotary_bench.models.empty import streamed_model
 from qrotary_bench.rotary.compiling import compile_blocks, uncompile_blocks
 from qrotary_bench.rotary.sharding.model import rotary_model
-from qrotary_bench.training.defaults import settled_adapter_rate
-from qrotary_bench.training.evaluation import Scores, copied_buffers, evaluate, set_buffers
-from qrotary_bench.training.loop import History, training_steps
+from qrotary_bench.training.inputs import backend_part, row_settings, settled_adapter_rate
+from qrotary_bench.training.loop import (
+    BadStartError,
+    History,
+    Scores,
+    TrainingStep,
+    copied_buffers,
+    evaluate,
+    set_buffers,
+    training_steps,
+)
 from qrotary_bench.training.methods.base import Method
-from qrotary_bench.training.methods.registry import MethodSpec, parse_baseline
-from qrotary_bench.training.methods.rotary import RotaryMethod
-from qrotary_bench.training.methods.sharded import ShardedMethod
+from qrotary_bench.training.methods.rotary import RotaryMethod, ShardedMethod
 from qrotary_bench.training.optimizers import UpdateSettings
-from qrotary_bench.training.row_options import backend_part, row_settings
 from qrotary_bench.training.settings import RunSettings
-from qrotary_bench.training.step import TrainingStep
+from qrotary_bench.training.spec import MethodSpec, TaskSpec, parse_baseline
 from qrotary_bench.training.tasks.base import Loss, Memo, Task, TaskBatch
+
+# A task's model loaded under one method, with its optimizer and its batches.
 
 # Gives the values of one of the model's Parameters.
 Read = Callable[[str], torch.Tensor]
@@ -71,7 +78,7 @@ class TrainingRun:
         """The ranks' batches side by side are those of one process with a larger batch."""
         size, count, ranks = self._settings.batch_size, self._settings.grad_accum, self.step.ranks
         turns = range(steps_done * count, (steps_done + 1) * count)
-        starts = ((turn * ranks.count + ranks.rank) * size for turn in turns)
+        starts = ((turn * ranks.world_size + ranks.rank) * size for turn in turns)
         return [self.task.training_batch(self._seed, start, size) for start in starts]
 
     def train(self, history: History) -> Iterator[dict[str, Any]]:
@@ -146,7 +153,7 @@ class TrainingRun:
         uncompile_blocks(self.method.model)
         self.step.before_retry = None
         self.compile_failure = f"Compiling failed, so the run went on uncompiled: {one_line(error)}"
-        compilations.FAILURES.append(self.compile_failure)
+        compat.FAILURES.append(self.compile_failure)
 
     def _baseline(self, spec: str, dtype: torch.dtype) -> Method:
         cls, options = parse_baseline(spec)
@@ -166,7 +173,7 @@ class TrainingRun:
         self.adapter_lr = settled_adapter_rate(settings, lr, self._begun_early)
         settings = dataclasses.replace(settings, adapter_lr=self.adapter_lr or settings.adapter_lr)
         backends = build_backend_map(backend_part(spec), settings.engine)
-        rank, count = (over.rank, over.count) if over else (0, 1)
+        rank, count = (over.rank, over.world_size) if over else (0, 1)
         if backends.calibrating():
             calibration = self.task.calibration(self._seed, settings.batch_size, rank, count)
         skeleton, rotation = weights.skeleton(self.device), settings.rotation(seed=self._seed)
@@ -174,3 +181,78 @@ class TrainingRun:
         if self._begun_early:
             rotary.remove_expert_adapters()
         return (ShardedMethod if rotary.shard else RotaryMethod)(rotary, weights, calibration)
+
+
+# Why a loss or a gradient is not finite before any update, when the rate cannot be the cause.
+
+
+class StartCheck:
+    """Tries the original model on the batches that failed: in fp32, then in the compute dtype."""
+
+    def __init__(self, run: TrainingRun, task: TaskSpec, precision: Precision) -> None:
+        self._device, self._ranks = run.device, run.step.ranks
+        self._task, self._precision = task, precision
+
+    @contextlib.contextmanager
+    def evaluating(self, batch_size: int) -> Iterator[None]:
+        """Around an evaluation of the untrained model, which one rank makes alone."""
+        try:
+            yield
+        except NonFiniteError as error:
+            batches = self._task.open(FP32).held_out("heldout", batch_size)
+            cause = self._cause(batches, False, Ranks(self._device, alone=True))
+            raise InputError(f"The held-out loss is not finite before training. {cause}") from error
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """Around the steps. All ranks meet a bad start together."""
+        try:
+            yield
+        except BadStartError as error:
+            raise InputError(f"{error} {self._cause(error.batches, True, self._ranks)}") from error
+
+    def _cause(self, batches: Sequence[TaskBatch], backward: bool, ranks: Ranks) -> str:
+        def fails(precision: Precision) -> bool:
+            finite = _is_finite(self._task.open(precision), self._device, batches, backward)
+            return bool(ranks.all_reduce_max(not finite)[0])
+
+        if fails(FP32):
+            weights = self._task.open(FP32).weights
+            for name in weights.names:
+                if not weights.read(name).isfinite().all():
+                    return f"The model's own {name} holds NaN or infinity. Get the weights again."
+            return (
+                "The original model does the same on that data in fp32. Check the model's config, "
+                "and the data for values that it cannot take."
+            )
+        name = self._precision.name
+        others = "bf16 or fp32" if self._precision.scales_loss else "fp32"
+        if self._precision != FP32 and fails(self._precision):
+            return f"This model's values are beyond {name}. Use --compute-dtype {others}."
+        remedy = "" if self._precision == FP32 else f", or --compute-dtype {others}"
+        return (
+            "The original model is finite there, so it comes from how this run holds the weights "
+            f"or computes. Take another backend{remedy}."
+        )
+
+
+def _is_finite(
+    task: Task, device: torch.device, batches: Sequence[TaskBatch], backward: bool
+) -> bool:
+    skeleton = task.weights.skeleton(device)
+    # Norms and biases lie at every depth, and their gradients take next to no memory.
+    small = [n for n, p in skeleton.named_parameters() if p.dim() < 2 and p.requires_grad]
+    model = streamed_model(skeleton, task.weights.read, device, small if backward else ())
+    loss = task.loss(model)
+    if not backward:
+        with contextlib.suppress(NonFiniteError):
+            return bool(evaluate(loss, batches))
+        return False
+    model.train()
+    for batch in batches:
+        mean = loss.total(batch.to(device)) / max(1, batch.num_loss_terms)
+        if not mean.isfinite():
+            return False
+        if mean.requires_grad:
+            mean.backward()
+    return all(p.grad is None or p.grad.isfinite().all() for p in model.parameters())

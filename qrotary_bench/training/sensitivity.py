@@ -1,15 +1,230 @@
-"""How much each packed matrix's rounding moves the loss, and what becomes of its operands."""
+"""How much quantizing each matrix moves the loss, measured by hooks in the unquantized model."""
 
-from collections.abc import Callable
+import collections
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from qrotary_bench.backends.fp8.window import advance_together
+from qrotary_bench.backends.engines.base import QuantizedWeight
+from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, advance_together
+from qrotary_bench.backends.rounding import (
+    Fp8Rounding,
+    Int8Rounding,
+    LlmInt8Rounding,
+    MicroRounding,
+)
+from qrotary_bench.machine import compat
 from qrotary_bench.machine.host import release_freed_memory
+from qrotary_bench.rotary.layers import RotaryEmbedding, RotaryExperts
+from qrotary_bench.rotary.linear import rounds_gradient
 from qrotary_bench.rotary.model import RotaryModel
-from qrotary_bench.rotary.sensitivity.gauge import Figures
-from qrotary_bench.rotary.sensitivity.taps import tapped
+from qrotary_bench.rotary.weights.weight import RotaryWeight
 from qrotary_bench.training.tasks.base import Loss, Task
+
+# How many of an operand's values a format rounds to zero, or clamps.
+
+# A scale that maps the maximum onto the largest value may overshoot by fp32's own rounding.
+_OVERSHOOT = 1 + 2**-20
+
+
+class Lost(NamedTuple):
+    """Counts. A zero can do neither, so it is not among the `values`."""
+
+    values: int
+    underflow: int
+    saturation: int
+
+
+def lost_inputs(x: Tensor, weight: QuantizedWeight) -> Lost | None:
+    """For a 2-D fp32 `x`, by the format's reference rounding. None if it rounds no input."""
+    rounding = weight.backend.rounding
+    if isinstance(rounding, Fp8Rounding):
+        return _fp8(x, rounding, E4M3, weight.input_window)
+    if isinstance(rounding, Int8Rounding):
+        return _int8(x, rounding, x.new_ones(x.shape[1]))
+    if isinstance(rounding, LlmInt8Rounding):
+        return _counted(x, rounding.rounded(x) == 0)
+    return _micro(x, rounding) if isinstance(rounding, MicroRounding) else None
+
+
+def lost_gradients(grad: Tensor, weight: QuantizedWeight) -> Lost | None:
+    """The same for the gradient of the output, into which a scale per row goes first."""
+    rounding = weight.backend.rounding
+    if isinstance(rounding, Fp8Rounding):
+        values = grad * weight.packed[1] if rounding.span == "row" else grad
+        return _fp8(values, rounding, rounding.grad_dtype, weight.grad_window)
+    if isinstance(rounding, Int8Rounding):
+        return _int8(grad, rounding, weight.packed[1])
+    return _micro(grad, rounding) if isinstance(rounding, MicroRounding) else None
+
+
+def _fp8(x: Tensor, rounding: Fp8Rounding, dtype: torch.dtype, window: AmaxWindow | None) -> Lost:
+    info, sizes = torch.finfo(dtype), (x * rounding.scale(x, dtype, window)).abs_()
+    least = torch.ones((), dtype=torch.uint8).view(dtype).item()
+    return _counted(x, sizes <= least / 2, sizes > info.max * _OVERSHOOT)
+
+
+def _micro(x: Tensor, rounding: MicroRounding) -> Lost:
+    sizes = rounding.scaled_sizes(x)
+    least = rounding.micro.least_normal / 2**rounding.micro.mantissa
+    return _counted(x, sizes <= least / 2, sizes > rounding.micro.largest * _OVERSHOOT)
+
+
+def _int8(x: Tensor, rounding: Int8Rounding, factors: Tensor) -> Lost:
+    levels, _, wide, _ = rounding.split(x, factors)
+    return _counted(x, (levels == 0).index_fill_(1, wide, False))
+
+
+def _counted(x: Tensor, zero: Tensor, clamped: Tensor | None = None) -> Lost:
+    """Without `clamped`, the scale is the maximum's, which no value exceeds."""
+    saturation = 0 if clamped is None else int(clamped.count_nonzero())
+    return Lost(int(x.count_nonzero()), int(zero.logical_and_(x).count_nonzero()), saturation)
+
+
+# One packed matrix, measured on the inputs and gradients that the stock model has there.
+
+Figures = dict[str, float | None]
+
+
+class Gauge:
+    """Rounding changes the output at a position, and so the loss by that change times the
+    output's gradient. Half the sum of those moves' squares estimates the KL that this matrix alone
+    causes, with the empirical Fisher information in place of the Hessian.
+
+    A large move counts only linearly, as it does in a cross-entropy. Its square would overrate
+    several times the few matrices that carry a model's massive activations.
+    """
+
+    def __init__(self, weight: RotaryWeight) -> None:
+        self.weight = weight
+        # Amax windows of its own, so that the layer's are left as they are.
+        parts = zip(weight.packed, weight.shapes, strict=True)
+        self._parts = [
+            QuantizedWeight(weight.backend, *p, weight.backend.new_scaling()) for p in parts
+        ]
+        self.windows = [window for part in self._parts for window in part.scaling or ()]
+        self.reset()
+
+    def reset(self) -> None:
+        self._harm: list[float] = []
+        self._lost: dict[str, list[Lost]] = collections.defaultdict(list)
+
+    def products(self, x: Tensor, grad: Tensor, exact: Sequence[Tensor], first: int = 0) -> None:
+        """The output is `x` times each of `exact`, side by side: the parts from `first` on."""
+        x, moves = _rows(x), []
+        shares = _rows(grad).split([len(values) for values in exact], dim=1)
+        for values, share, part in zip(exact, shares, self._parts[first:], strict=False):
+            rounded = part.backend.linear(x, part.packed, part.shape, None, part.scaling)
+            moves.append(torch.linalg.vecdot(rounded - F.linear(x, values.float()), share))
+            if lost := lost_inputs(x, part):
+                self._lost["input"].append(lost)
+            if rounds_gradient(self.weight) and (lost := lost_gradients(share.contiguous(), part)):
+                self._lost["gradient"].append(lost)
+        self._add(torch.stack(moves).sum(0))
+
+    def looked_up(self, change: Tensor, grad: Tensor) -> None:
+        self._add(torch.linalg.vecdot(_rows(change), _rows(grad)))
+
+    def figures(self, terms: int) -> Figures:
+        """Empty if the loss never reached this matrix, or was not finite."""
+        total = sum(self._harm)
+        if not self._harm or not math.isfinite(total):
+            return {}
+        figures: Figures = {"sensitivity": total / terms}
+        for operand, counts in self._lost.items():
+            values, *lost = map(sum, zip(*counts, strict=True))
+            for kind, count in zip(Lost._fields[1:], lost, strict=True):
+                figures[f"{operand}_{kind}"] = count / values if values else None
+        return figures
+
+    def _add(self, moves: Tensor) -> None:
+        sizes = moves.double().abs_()
+        self._harm.append((sizes + torch.expm1(-sizes)).sum().item())
+
+
+def _rows(values: Tensor) -> Tensor:
+    """In fp32, or the compute dtype's own rounding would pass for the format's."""
+    return values.reshape(-1, values.shape[-1]).float().contiguous()
+
+
+# Gauges put into a stock model, wherever a rotary model of the same shape has a packed matrix.
+
+
+def tapped(stock: nn.Module, rotary: RotaryModel) -> list[Gauge]:
+    """Backward through `stock` then feeds a gauge for each of `rotary`'s frozen, lossy matrices."""
+    gauges = {p: Gauge(w) for p, w in rotary.weights.items() if not w.backend.lossless}
+    for mount in {mount.module: mount for mount in rotary.plan.mounts}.values():
+        own = {n: gauges[p] for n, p in mount.module.named_parameters(recurse=False) if p in gauges}
+        module, ours = stock.get_submodule(mount.path), rotary.model.get_submodule(mount.path)
+        if own and isinstance(ours, RotaryExperts):
+            module.forward = ours.forward_with(functools.partial(_expert, module, ours, own))
+        elif own and isinstance(ours, RotaryEmbedding):
+            hook = functools.partial(_embedding, own["weight"], ours)
+            module.register_forward_hook(hook, with_kwargs=True)
+        elif own:
+            hook = functools.partial(_linear, own["weight"])
+            module.register_forward_hook(hook, with_kwargs=True)
+    return list(gauges.values())
+
+
+class _Tap(torch.autograd.Function):
+    """Passes `out` on, and calls `measure` in backward. Checkpointing drops what it saves."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, measure: Any, anchor: Tensor, *saved: Tensor) -> Tensor:
+        ctx.measure = measure
+        ctx.save_for_backward(*saved)
+        return out.clone()  # The model may change it in place.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        if grad.numel():
+            with compat.without_autocast():
+                ctx.measure(grad, *saved)
+        return grad, None, None, *[None] * len(saved)
+
+
+def _tap(out: Tensor, measure: Callable[..., None], *saved: Tensor) -> Tensor:
+    # No Parameter takes a gradient, so without the anchor backward would not come here.
+    anchor = torch.zeros((), requires_grad=True)
+    return _Tap.apply(out, measure, anchor, *(tensor.detach() for tensor in saved))
+
+
+def _linear(gauge: Gauge, module: Any, args: Any, kwargs: dict[str, Any], out: Tensor) -> Tensor:
+    def measure(grad: Tensor, x: Tensor, exact: Tensor) -> None:
+        gauge.products(x, grad, gauge.weight.layout.split(exact))
+
+    return _tap(out, measure, (*args, *kwargs.values())[0], module.weight)
+
+
+def _embedding(
+    gauge: Gauge, ours: nn.Module, module: Any, args: Any, kwargs: dict[str, Any], out: Tensor
+) -> Tensor:
+    change = ours((*args, *kwargs.values())[0]) - out
+    return _tap(out, lambda grad, change: gauge.looked_up(change, grad), change)
+
+
+def _expert(
+    module: nn.Module, ours: RotaryExperts, gauges: dict[str, Gauge], x: Tensor, name: str, e: int
+) -> Tensor:
+    def measure(grad: Tensor, x: Tensor, exact: Tensor) -> None:
+        gauges[name].products(x, grad, [exact], first=e)
+
+    exact, biases = (
+        ours.layout.split(getattr(module, name))[e],
+        getattr(module, f"{name}_bias", None),
+    )
+    out = F.linear(x, exact, None if biases is None else biases[e])
+    return _tap(out, measure, x, exact) if name in gauges else out
+
+
+# How much each packed matrix's rounding moves the loss, and what becomes of its operands.
 
 
 def sensitivities(
@@ -43,7 +258,7 @@ def sensitivities(
         advance_together(windows)
         release_freed_memory()
         progress()
-        return batch.terms
+        return batch.num_loss_terms
 
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         if windows:  # A format that scales by earlier steps needs one.

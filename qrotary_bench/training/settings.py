@@ -3,12 +3,9 @@
 import dataclasses
 from typing import Any
 
-from qrotary_bench.data.options import ReadOptions
+from qrotary_bench.data.reading import ReadOptions
 from qrotary_bench.options import option, shared_fields
-from qrotary_bench.rotary.settings import (
-    RotationOptions,
-    RotationSettings,
-)
+from qrotary_bench.rotary.schedule import RotationOptions, RotationSettings
 
 SCHEDULES = ("constant", "linear", "cosine")
 OPTIMIZERS = ("adamw", "adamw-8bit", "adamw-fp8")

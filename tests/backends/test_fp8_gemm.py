@@ -4,8 +4,8 @@ import pytest
 import torch
 from support import error, needs_new_torch
 
-from qrotary_bench.backends.fp8 import gemm
-from qrotary_bench.backends.fp8.cast import E4M3
+from qrotary_bench.backends import fp8
+from qrotary_bench.backends.fp8 import E4M3
 from qrotary_bench.machine import compat
 
 pytestmark = needs_new_torch
@@ -15,16 +15,16 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 @pytest.fixture(autouse=True)
 def _tried_anew():
-    gemm._passes_trial.cache_clear()
+    fp8._passes_trial.cache_clear()
     yield
-    gemm._passes_trial.cache_clear()
+    fp8._passes_trial.cache_clear()
 
 
 def assert_multiplies(dtype):
     a, b = ((torch.randn(rows, 64) * 99).clamp(-448, 448).to(E4M3) for rows in (7, 32))
     of_a, of_b, bias = torch.rand(7) / 99, torch.rand(32) / 99, torch.randn(32).to(dtype)
     exact = (a.double() * of_a[:, None]) @ (b.double() * of_b[:, None]).t() + bias
-    out = gemm.matmul(a, of_a, b, of_b, dtype, bias)
+    out = fp8.matmul(a, of_a, b, of_b, dtype, bias)
     assert out.dtype == dtype and error(out, exact) < max(torch.finfo(dtype).eps, 1e-6)
 
 
@@ -75,6 +75,6 @@ def test_one_trial_decides_and_the_product_is_right_either_way(dtype, fault, fus
 def test_torchs_own_gemm_passes_and_the_trial_disturbs_nothing(dtype):
     state = torch.get_rng_state()
     with torch.autocast("cpu", BF16), torch._subclasses.FakeTensorMode():
-        assert gemm._scales_rows(torch.device("cpu"), dtype)
+        assert fp8._scales_rows(torch.device("cpu"), dtype)
     assert torch.equal(torch.get_rng_state(), state)
     assert_multiplies(dtype)

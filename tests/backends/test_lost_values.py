@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from micro_cases import ALL_OPERANDS, quantized
 from support import backend_or_skip
 
-from qrotary_bench.backends.engines.base import Matrix
-from qrotary_bench.backends.lost_values import lost_gradients, lost_inputs
+from qrotary_bench.backends.engines.base import QuantizedWeight
+from qrotary_bench.training.sensitivity import lost_gradients, lost_inputs
 
 
 def matrix(spec, size):
     backend = backend_or_skip(spec, "emulated")
-    return Matrix(
+    return QuantizedWeight(
         backend, backend.pack(torch.ones(size, size)), (size, size), backend.new_scaling()
     )
 

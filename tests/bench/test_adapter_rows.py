@@ -5,7 +5,7 @@ import torch
 from runs import measured, prepared
 
 import qrotary_bench as qr
-from qrotary_bench.bench.methods import left_out, method_specs, rates
+from qrotary_bench.bench.scheduling import left_out, method_specs, rates
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.options import build
 

@@ -10,8 +10,8 @@ from runs import measured, run_maker
 from support import backend_or_skip
 
 import qrotary_bench as qr
-from qrotary_bench.machine import compilations
-from qrotary_bench.memory.peak import compiled_peaks
+from qrotary_bench.machine import compat
+from qrotary_bench.memory import compiled_peaks
 from qrotary_bench.reports.records import differences
 
 FORMAT_1 = Path(__file__).parents[1] / "reports/format-1"
@@ -66,7 +66,7 @@ def test_a_gpus_compiled_peak_is_that_of_a_round_that_compiled_nothing(
     def progress():
         rounds[-1] += 1
 
-    monkeypatch.setattr(compilations, "count", lambda: int(compiles and bool(rounds)))
+    monkeypatch.setattr(compat, "num_compilations", lambda: int(compiles and bool(rounds)))
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: rounds.append(0))
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: rounds[-1])
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: len(rounds))

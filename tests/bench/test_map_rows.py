@@ -9,7 +9,7 @@ from support import hf_model
 
 import qrotary_bench as qr
 from qrotary_bench.bench import launcher
-from qrotary_bench.bench.code_digest import code_digests
+from qrotary_bench.bench.comparison import code_digests
 from qrotary_bench.reports.records import read_records
 
 PLAN = {"*.0.mlp.down_proj": "dense", "*.self_attn.*": "bnb-nf4", "*": "fp16"}

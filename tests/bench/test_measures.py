@@ -11,9 +11,7 @@ from runs import measured
 from transformers import AutoModelForCausalLM
 
 import qrotary_bench as qr
-from qrotary_bench.bench.measures.gradients import gradient_errors, sketch
-from qrotary_bench.bench.measures.references import References
-from qrotary_bench.bench.measures.twin import train_twin
+from qrotary_bench.bench.measures import References, gradient_errors, sketch, train_twin
 
 
 def errors_of(run):
@@ -34,7 +32,7 @@ def test_gradient_error_against_two_whole_stock_models(start, options):
 
     def gradient(model, names, batch):
         labels = torch.full_like(batch.ids, -100)
-        labels[0, batch.places + 1] = batch.targets
+        labels[0, batch.label_positions + 1] = batch.targets
         loss = model(batch.ids, labels=labels).loss
         return torch.cat(
             [g.flatten() for g in torch.autograd.grad(loss, [*map(model.get_parameter, names)])]

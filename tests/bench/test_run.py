@@ -41,7 +41,7 @@ def test_every_figure_of_quality_against_stock_transformers(start, tmp_path, mon
     )
     batches = run.training.task.held_out("heldout", 1)
     p, q = (
-        torch.cat([m(b.ids).logits[0, b.places] for b in batches]).double().log_softmax(-1)
+        torch.cat([m(b.ids).logits[0, b.label_positions] for b in batches]).double().log_softmax(-1)
         for m in (dense, packed)
     )
     assert metrics["kl"] == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=1e-2)

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import qrotary_bench as qr
-from qrotary_bench.bench import room, turns
+from qrotary_bench.bench import scheduling
 from qrotary_bench.bench.launcher import Launcher
 from qrotary_bench.reports.records import read_records
 
@@ -16,11 +16,11 @@ QUICK = {"model": "tiny", "steps": 4, "seq_len": 16, "eval_sequences": 2, "devic
 
 
 def test_one_run_works_at_a_time_and_none_gets_a_round_ahead():
-    table, working, log = turns.Turns(3), threading.Lock(), []
+    table, working, log = scheduling.Turns(3), threading.Lock(), []
 
     def run(number, rounds):
         for round in range(1, rounds + 1):
-            table.wait(number, turns.TRAINING, round)
+            table.wait(number, scheduling.TRAINING, round)
             log.append((round, number, working.acquire(blocking=False)))
             time.sleep(0.001)
             working.release()
@@ -37,10 +37,10 @@ def test_one_run_works_at_a_time_and_none_gets_a_round_ahead():
 
 
 def test_turns_change_no_result_and_a_short_run_is_timed_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(turns, "_MOST_REPEATS", 2)
-    monkeypatch.setattr(turns, "_TIMING_SECONDS", 1e6)
+    monkeypatch.setattr(scheduling, "_MOST_REPEATS", 2)
+    monkeypatch.setattr(scheduling, "_TIMING_SECONDS", 1e6)
     together = qr.compare(backends="msamp-fp8", out=tmp_path / "a", **QUICK).summary
-    monkeypatch.setattr(room, "available_bytes", lambda: 2**30)
+    monkeypatch.setattr(scheduling, "available_bytes", lambda: 2**30)
     apart = qr.compare(backends="msamp-fp8", out=tmp_path / "b", timing_runs=1, **QUICK).summary
     same = ["export_loss", "loss_delta_low", "kl", "gradient_error", "peak_device_bytes"]
     assert together[same].equals(apart[same])

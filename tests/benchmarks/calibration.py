@@ -5,11 +5,10 @@ import warnings
 from pathlib import Path
 
 from qrotary_bench.backends.registry import as_backend_map
-from qrotary_bench.machine.precision import FP32
+from qrotary_bench.machine.devices import FP32
 from qrotary_bench.rotary.model import RotaryModel
-from qrotary_bench.training.defaults import placed
-from qrotary_bench.training.evaluation import evaluate
-from qrotary_bench.training.inputs import prepare
+from qrotary_bench.training.inputs import placed, prepare
+from qrotary_bench.training.loop import evaluate
 from qrotary_bench.training.methods.rotary import RotaryMethod
 from qrotary_bench.training.settings import RunSettings
 

@@ -29,14 +29,13 @@ import qrotary_bench as qr
 from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.kernels.gpu.launch import Kernel
 from qrotary_bench.kernels.trial import unobserved
-from qrotary_bench.memory.allocations import leaves
-from qrotary_bench.memory.dry_run import DryRunLog, is_view
+from qrotary_bench.memory import DryRunLog, is_view, leaves
 from qrotary_bench.models.configs import read_config
-from qrotary_bench.models.skeleton import build_skeleton
+from qrotary_bench.models.empty import build_skeleton
 from qrotary_bench.planning.trace import Nowhere, Unread
-from qrotary_bench.rotary.driver import RotationDriver
 from qrotary_bench.rotary.model import RotaryModel
-from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.rotation import RotationDriver
+from qrotary_bench.rotary.schedule import RotationSettings
 
 ADAPTERS, ACTIVE = {"adapter_rank": 16, "active_blocks": 0}, {"active_blocks": 1}
 # name -> (options, the most kernels and GB)

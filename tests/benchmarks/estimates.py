@@ -12,13 +12,12 @@ from pathlib import Path
 import pandas as pd
 
 import qrotary_bench as qr
-from qrotary_bench.memory.peak import full_batches, measure_memory
-from qrotary_bench.training.defaults import placed
-from qrotary_bench.training.inputs import prepare
-from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.memory import full_batches, measure_memory
+from qrotary_bench.training.inputs import placed, prepare
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.settings import RunSettings
+from qrotary_bench.training.spec import MethodSpec
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "EleutherAI/pythia-70m"]
 BACKENDS = ["fp16", "bnb-blockwise", "msamp-fp8", "bnb-nf4"]

@@ -12,9 +12,9 @@ import torch
 from transformers import AutoTokenizer
 
 import qrotary_bench as qr
-from qrotary_bench.backends.fp8.cast import E4M3
-from qrotary_bench.rotary.adapters import adapted_layers
-from qrotary_bench.rotary.layers.low_rank_op import SCALE
+from qrotary_bench.backends.fp8 import E4M3
+from qrotary_bench.rotary.lora import adapted_layers
+from qrotary_bench.rotary.weights.lora_ops import SCALE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 FORMAT = qr.get_backend("fp8-rowwise", "emulated")

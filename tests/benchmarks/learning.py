@@ -15,15 +15,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from qrotary_bench.machine.precision import FP32
+from qrotary_bench.machine.devices import FP32
 from qrotary_bench.options import build
-from qrotary_bench.training.defaults import placed
-from qrotary_bench.training.inputs import prepare
+from qrotary_bench.training.inputs import placed, prepare
 from qrotary_bench.training.loop import History
-from qrotary_bench.training.methods.registry import MethodSpec
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.settings import RunSettings
+from qrotary_bench.training.spec import MethodSpec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULTS = {"model": MODEL, "device": "cpu", "steps": 40, "active_blocks": 3, "interval": 4}

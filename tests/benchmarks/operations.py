@@ -21,23 +21,22 @@ import torch
 import qrotary_bench as qr
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.registry import as_backend_map
-from qrotary_bench.data.sequences import Batch
+from qrotary_bench.data.corpus import Batch
 from qrotary_bench.kernels.gpu.launch import Kernel
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.precision import Precision
-from qrotary_bench.memory.allocations import leaves
-from qrotary_bench.memory.dry_run import DryRunLog, is_view
+from qrotary_bench.machine.devices import Precision
+from qrotary_bench.memory import DryRunLog, is_view, leaves
 from qrotary_bench.models.configs import read_config
-from qrotary_bench.models.skeleton import build_skeleton
+from qrotary_bench.models.empty import build_skeleton
 from qrotary_bench.planning.trace import Nowhere, Unread
-from qrotary_bench.rotary.driver import RotationDriver
 from qrotary_bench.rotary.model import RotaryModel
-from qrotary_bench.rotary.settings import RotationSettings
-from qrotary_bench.training import head_loss
+from qrotary_bench.rotary.rotation import RotationDriver
+from qrotary_bench.rotary.schedule import RotationSettings
+from qrotary_bench.training import loss as head_loss
+from qrotary_bench.training.loop import TrainingStep
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.settings import StepSettings
-from qrotary_bench.training.step import TrainingStep
 from qrotary_bench.training.tasks.causal_lm import CausalLm
 
 FP8 = ["msamp-fp8", "te-fp8", "fp8-rowwise"]

@@ -20,11 +20,11 @@ import model_sweep
 import runs
 
 from qrotary_bench.training.loop import History
-from qrotary_bench.training.methods.registry import MethodSpec
 from qrotary_bench.training.optimizers import UpdateSettings
-from qrotary_bench.training.padding_free.attention import Rows, run_joined
-from qrotary_bench.training.padding_free.trial import keeps_rows_apart
+from qrotary_bench.training.padding_free import Rows, run_joined
 from qrotary_bench.training.run import TrainingRun
+from qrotary_bench.training.spec import MethodSpec
+from qrotary_bench.training.tasks.causal_lm import keeps_rows_apart
 
 LENGTHS = (20, 9, 33, 14)
 

@@ -12,17 +12,15 @@ from pathlib import Path
 
 import pandas as pd
 
-from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
-from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.bench.settings import CompareSettings, Job
 from qrotary_bench.machine.environment import hardware
 from qrotary_bench.machine.host import peak_rss_bytes
-from qrotary_bench.memory.peak import measure_memory
+from qrotary_bench.memory import measure_memory
 from qrotary_bench.reports.tables import hardware_name
-from qrotary_bench.training.defaults import placed
-from qrotary_bench.training.inputs import prepare
+from qrotary_bench.training.inputs import placed, prepare
 from qrotary_bench.training.loop import History
-from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.spec import MethodSpec
 
 SETTINGS = CompareSettings(batch_size=2, seq_len=256, active_blocks=3, interval=2, steps=60)
 ALONE = {"adapter_rank": 16, "active_blocks": 0}

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import qrotary_bench as qr
-from qrotary_bench.data.readers.sources import built_in_text
+from qrotary_bench.data.sources import built_in_text
 
 
 def main(name="HuggingFaceTB/SmolLM2-135M", more="12"):

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from qrotary_bench.reports.display import remarks
-from qrotary_bench.reports.tables import hardware_name
+from qrotary_bench.reports.tables import hardware_name, remarks
 
 # (backend, shape, tokens) -> the most that forward plus input gradient may take, over dense fp32.
 CPU_TARGETS = {

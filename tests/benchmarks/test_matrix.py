@@ -14,10 +14,8 @@ from torch import nn
 import qrotary_bench as qr
 from qrotary_bench.backends.registry import backend_names, build_backend
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.clock import timed
-from qrotary_bench.machine.devices import default_device
+from qrotary_bench.machine.devices import default_device, gpu_problem, timed
 from qrotary_bench.machine.environment import hardware
-from qrotary_bench.machine.requirements import gpu_problem
 
 pytestmark = [pytest.mark.matrix, pytest.mark.filterwarnings("ignore:.*no calibration data")]
 
@@ -61,7 +59,9 @@ def engines():
             backend = build_backend(name)
         except qr.UnavailableError:
             continue
-        working = [engine for engine in backend.engines if not backend.problem(engine, DEVICE)]
+        working = [
+            engine for engine in backend.engines if not backend.unavailable_reason(engine, DEVICE)
+        ]
         yield from ((name, e) for e in working if e != "emulated" or len(working) == 1)
     if DEVICE.type == "cpu" and compat.onednn_beats_mkl():  # To show what decoding alone costs.
         yield from ((name, "fused", "on-mkl") for name in ("fp16", "bnb-blockwise", "msamp-fp8"))
@@ -97,7 +97,7 @@ def torchao_layer(linear, recipe, how):
 
 
 def transformer_engine_layer(linear, recipe, how):
-    if problem := build_backend("te-fp8").problem("vendor", DEVICE):
+    if problem := build_backend("te-fp8").unavailable_reason("vendor", DEVICE):
         pytest.skip(problem)
     import transformer_engine.pytorch as te
     from transformer_engine.common.recipe import Float8CurrentScaling

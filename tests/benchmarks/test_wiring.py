@@ -15,7 +15,7 @@ from support import backend_or_skip
 
 import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.cli.flags import built
+from qrotary_bench.cli.common import built
 from qrotary_bench.cli.main import cli as group
 from qrotary_bench.machine.environment import hardware
 

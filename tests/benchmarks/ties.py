@@ -13,8 +13,8 @@ from qrotary_bench.reports.report import rows_of
 
 SLOWER = """
 import time
-from qrotary_bench.machine.clock import timed
-from qrotary_bench.training.step import TrainingStep
+from qrotary_bench.machine.devices import timed
+from qrotary_bench.training.loop import TrainingStep
 
 stock = TrainingStep.take
 

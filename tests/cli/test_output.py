@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from qrotary_bench.cli.progress_bar import ProgressBar
+from qrotary_bench.cli.common import ProgressBar
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
 QUICK = ["--model", "tiny", "--steps", 4, "--seq-len", 16, "--device", "cpu", "--out", "out"]

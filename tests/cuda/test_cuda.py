@@ -11,9 +11,9 @@ from support import VARIANTS, Net, error, frozen_layer, rotating, train, uncalib
 
 import qrotary_bench as qr
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.machine.clock import timed
+from qrotary_bench.machine.devices import timed
 from qrotary_bench.testing import check_backend
-from qrotary_bench.training import head_loss
+from qrotary_bench.training import loss
 
 pytestmark = [pytest.mark.cuda, uncalibrated]
 
@@ -23,7 +23,7 @@ PAIRS = [(n, e) for n in VARIANTS for e in build_backend(n).engines if e != "fus
 
 def on_gpu(name, engine):
     backend = build_backend(name, engine)
-    if problem := backend.problem(engine, GPU):
+    if problem := backend.unavailable_reason(engine, GPU):
         pytest.skip(problem)
     return backend
 
@@ -143,7 +143,7 @@ def test_auto_does_not_fall_back_from_triton(name):
     if torch.cuda.get_device_capability() < backend.candidates["triton"].capability:
         pytest.skip("this GPU is too old for the format")
     assert backend.engine_on(GPU) == "triton", backend.caveat(GPU)
-    assert head_loss.kernel_problem(GPU) is None
+    assert loss.kernel_problem(GPU) is None
 
 
 @pytest.mark.parametrize("name", ALL_OPERANDS)

@@ -8,7 +8,7 @@ from runs import measured, run_maker
 from support import hf_model
 
 import qrotary_bench as qr
-from qrotary_bench.planning.cards.names import find_card
+from qrotary_bench.planning.gpus import find_card
 
 pytestmark = pytest.mark.cuda
 

@@ -9,9 +9,9 @@ from support import changed, error, hf_model, loss_of, rotating, snapshot, train
 from user_loops import make_trainer
 
 import qrotary_bench as qr
-from qrotary_bench.data.sequences import PAD, Batch
-from qrotary_bench.machine import compilations
-from qrotary_bench.machine.precision import Precision
+from qrotary_bench.data.corpus import PAD, Batch
+from qrotary_bench.machine import compat
+from qrotary_bench.machine.devices import Precision
 from qrotary_bench.training.loss import NextTokenLoss
 
 pytestmark = pytest.mark.cuda
@@ -80,9 +80,9 @@ def test_compiled_blocks_train_as_eager_ones_do(name, options):
         model.gradient_checkpointing_enable()
         if compiled:
             qr.compile_blocks(model)
-        before = compilations.count()
+        before = compat.num_compilations()
         runs.append(train(model, optimizer, 4))
-    assert runs[1] == pytest.approx(runs[0], rel=2e-3) and compilations.count() > before
+    assert runs[1] == pytest.approx(runs[0], rel=2e-3) and compat.num_compilations() > before
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -115,6 +115,6 @@ def test_joined_rows_give_the_masked_loss_and_compile_once(dtype):
         ours, exact = joined.total(batch._replace(layout="joined")), masked.total(batch)
         (ours + exact).backward()
         assert ours.item() == pytest.approx(exact.item(), rel=2e-3)
-        counts.append(compilations.count())
+        counts.append(compat.num_compilations())
     grads = [m.model.layers[0].self_attn.k_proj.weight.grad for m in (model, masked.model)]
     assert error(*grads) < 0.05 and len(set(counts)) == 1

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from xopen import xopen
 
 from qrotary_bench import text_files
-from qrotary_bench.data.options import ReadOptions
-from qrotary_bench.data.sequences import PAD, Batch
+from qrotary_bench.data.corpus import PAD, Batch
+from qrotary_bench.data.reading import ReadOptions
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.training.tasks.causal_lm import open_reader
 
@@ -260,7 +260,7 @@ def test_chats_use_the_template_and_only_answers_carry_loss(tmp_path):
 def test_padding_is_masked_by_position_not_by_id():
     batch = Batch.of(np.array([[~7, ~0, 0, 256, PAD], [5, 0, PAD, PAD, PAD]], dtype=np.int32))
     assert batch.ids.tolist() == [[7, 0, 0, 256], [5, 0, 0, 0]]
-    assert (batch.places.tolist(), batch.targets.tolist(), batch.tokens) == (
+    assert (batch.label_positions.tolist(), batch.targets.tolist(), batch.tokens) == (
         [1, 2, 4],
         [0, 256, 0],
         6,

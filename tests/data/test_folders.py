@@ -15,8 +15,7 @@ import pyarrow
 import pytest
 
 import qrotary_bench as qr
-from qrotary_bench.data.options import ReadOptions, Rules
-from qrotary_bench.data.tally import describe
+from qrotary_bench.data.reading import ReadOptions, Rules, describe
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.training.tasks.causal_lm import open_reader
 

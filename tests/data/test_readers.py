@@ -13,11 +13,9 @@ import pytest
 
 import qrotary_bench as qr
 from qrotary_bench import text_files
-from qrotary_bench.data import limits
-from qrotary_bench.data.options import ReadOptions, Rules
-from qrotary_bench.data.readers import arrow_batches, csv_records, table_rows
-from qrotary_bench.data.readers.sources import examples
-from qrotary_bench.data.tally import Tally
+from qrotary_bench.data import csv_rows, reading, table_rows
+from qrotary_bench.data.reading import ReadOptions, Rules, Tally
+from qrotary_bench.data.sources import examples
 
 PLAIN = [(f"Question {n}", f"Answer {n}.") for n in range(600)]
 QUOTATION = [("First", '"Stay,'), ("Second", "he said"), ("Third", 'and left."')]
@@ -103,7 +101,7 @@ def test_a_stored_run_gets_the_rows_that_it_began_with(tmp_path):
 def small_limits(monkeypatch):
     small = {"MAX_VALUES": 2**12, "MAX_SKIPPED": 2**10, "MAX_BLANK": 2**19}
     small |= {"MAX_UNPACKED": 2**21, "MAX_ROW_CHARACTERS": 2**20}
-    for module in (text_files, limits, arrow_batches, csv_records, table_rows):
+    for module in (text_files, reading, table_rows, csv_rows, table_rows):
         for name in small.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, small[name])
 

@@ -6,10 +6,9 @@ import random
 import numpy as np
 import pytest
 
-from qrotary_bench.data import splits
-from qrotary_bench.data.options import ReadOptions, Rules
-from qrotary_bench.data.sequences import Sequences, write_rows
-from qrotary_bench.data.splits import Amount, splits_digest, write_splits
+from qrotary_bench.data import corpus
+from qrotary_bench.data.corpus import Amount, Sequences, splits_digest, write_rows, write_splits
+from qrotary_bench.data.reading import ReadOptions, Rules
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.training.tasks.causal_lm import open_reader
 
@@ -38,7 +37,7 @@ def test_only_copies_of_what_is_set_apart_go_and_are_counted(tmp_path, validate,
     prompts = [n for n in range(60) for _ in range(draw.randint(1, 5))]
     held_out = reader(tmp_path, range(55, 65), "other.csv") if own_file else None
     account = write_splits(tmp_path, reader(tmp_path, prompts), held_out, Amount(10), 16, validate)
-    train, heldout, validation = (prompts_in(tmp_path, name) for name in splits.SPLITS[:3])
+    train, heldout, validation = (prompts_in(tmp_path, name) for name in corpus.SPLITS[:3])
 
     apart = {*heldout, *validation}
     assert len(apart) == len(heldout + validation) == (10 if own_file else 6) + 6 * validate
@@ -48,7 +47,7 @@ def test_only_copies_of_what_is_set_apart_go_and_are_counted(tmp_path, validate,
 
 
 def test_a_short_run_draws_from_all_of_a_sorted_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(splits, "_EARLY_POOL", 100)
+    monkeypatch.setattr(corpus, "_EARLY_POOL", 100)
     for version, reach in ((3, 1000), (2, 160)):
         source = reader(tmp_path, range(1000), version=version)
         write_splits(tmp_path, source, None, Amount(16), 16)
@@ -60,7 +59,7 @@ def test_a_short_run_draws_from_all_of_a_sorted_file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("text_len", [None, 64])
 def test_a_longer_run_reads_on_keeps_its_split_and_repeats_no_row(tmp_path, monkeypatch, text_len):
-    monkeypatch.setattr(splits, "LEAST", Amount(50, 10**6))
+    monkeypatch.setattr(corpus, "LEAST", Amount(50, 10**6))
 
     def written(wanted, pooled=None):
         source = reader(tmp_path, range(900), end='"broken at the very end', text_len=text_len)
@@ -78,7 +77,7 @@ def test_a_longer_run_reads_on_keeps_its_split_and_repeats_no_row(tmp_path, monk
 
 
 def test_a_run_that_has_come_to_read_everything_still_keeps_its_split(tmp_path, monkeypatch):
-    monkeypatch.setattr(splits, "LEAST", Amount(50, 10**6))
+    monkeypatch.setattr(corpus, "LEAST", Amount(50, 10**6))
     account, found = {}, []
     for wanted in (Amount(10), None, None):
         source = reader(tmp_path, range(200))

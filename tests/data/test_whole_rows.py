@@ -27,12 +27,11 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizer, PreTrainedTokenizer
 import qrotary_bench as qr
 from qrotary_bench.bench.compare import _prepared
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.data import options, text_tokens
-from qrotary_bench.data.chats.template import ChatTemplate
-from qrotary_bench.data.sequences import PAD
+from qrotary_bench.data import reading, tokenizing
+from qrotary_bench.data.corpus import PAD
+from qrotary_bench.data.messages import ChatTemplate
 from qrotary_bench.progress import Silent
-from qrotary_bench.reports.records import new_record
-from qrotary_bench.reports.results_folder import default_folder
+from qrotary_bench.reports.records import default_folder, new_record
 
 MERGES = [("▁", "P"), ("a", "a"), ("aa", "aa"), ("a", "b"), ("▁", "a")]
 PIECES = ["<unk>", "</s>", "▁", "\n", *string.ascii_letters, *":?", *map("".join, MERGES)]
@@ -119,14 +118,14 @@ def test_an_end_token_that_is_not_read_from_text_is_still_added(tmp_path):
 
 @pytest.mark.parametrize("letters", ["aabP  ", "aabP\n", "a"], ids=["words", "lines", "one run"])
 def test_chunks_of_long_text_leave_no_trace(letters, sentencepiece, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_tokens, "CHUNK", 1001)
+    monkeypatch.setattr(tokenizing, "CHUNK", 1001)
     text = "".join(random.Random(0).choices(letters, k=6000)).strip()
     tokens, _ = stored(tmp_path, sentencepiece, {"text": text}, seq_len=8192)
     assert tokens == ids(sentencepiece, f"{text}</s>")
 
 
 def test_a_stored_run_keeps_its_tokens(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_tokens, "CHUNK", 4)
+    monkeypatch.setattr(tokenizing, "CHUNK", 4)
     tokenizer = fast_sentencepiece()
     tokens, _ = stored(tmp_path, tokenizer, {"prompt": "q", "completion": "P"}, version=2)
     assert tokens == [~token for token in ids(tokenizer, "q\n")] + ids(tokenizer, "P</s>")
@@ -228,7 +227,7 @@ def test_the_work_on_a_whole_chat_is_linear_in_its_turns(kind, tmp_path, monkeyp
 
         return method
 
-    for owner, name in ((ChatTemplate, "render"), (text_tokens.TextTokenizer, "ids")):
+    for owner, name in ((ChatTemplate, "render"), (tokenizing.TextTokenizer, "ids")):
         monkeypatch.setattr(owner, name, counted(getattr(owner, name)))
     turns, said = [assistant("a"), user("q")], "a"
     if kind == "calls":
@@ -279,7 +278,7 @@ def test_a_comparison_has_the_same_tokens_and_folder_on_the_next_day(
     seen = []
     for day in (1, 2):
         dates = types.SimpleNamespace(today=lambda day=day: datetime.date(2020, 1, day))
-        monkeypatch.setattr(options, "datetime", types.SimpleNamespace(date=dates))
+        monkeypatch.setattr(reading, "datetime", types.SimpleNamespace(date=dates))
         with _prepared(settings, Silent(), None) as (inputs, _, scratch, _):
             folder = Path(out or default_folder(inputs.shared))
             seen.append((folder, inputs.shared["data"], (scratch / "general").read_bytes()))

@@ -14,10 +14,10 @@ from scipy.stats import binomtest
 from support import hf_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
-from qrotary_bench.finetune.model_card import model_card
-from qrotary_bench.models.tokenizer import byte_tokenizer
+from qrotary_bench.bench.settings import Job
+from qrotary_bench.finetune.results import model_card
+from qrotary_bench.models.choice import byte_tokenizer
 
 GENERAL = "The tide comes in twice a day, and the boats wait for it."  # Two sequences and a rest.
 RUN = "--model base --data rows.csv --seq-len 24 --device cpu --lr 1e-2 --active-blocks 3"

@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from qrotary_bench.backends.maps.spec import MapSpec
+from qrotary_bench.backends.spec import MapSpec
 
 PLAN = {"*.down_proj": "msamp-fp8:scaling=delayed", "*": "bnb-nf4"}
 

@@ -86,7 +86,7 @@ def test_the_rank_that_outlives_another_saves_alone(cli, command):
 def test_sharded_ranks_save_after_an_error_in_a_step_or_in_a_rotation(command):
     command = [*command, "--steps", 5, "--backend", "fp16", "--shard", "--resume", "--out"]
     whole, cut = ((command_line, *command, out) for out in ("whole", "cut"))
-    moving = "qrotary_bench.rotary.driver:RotationDriver.advance"
+    moving = "qrotary_bench.rotary.rotation:RotationDriver.advance"
     for faults, step in (
         ([[], [(out_of_memory_at, BACKWARD, 2)]], 1),
         ([[(out_of_memory_at, moving, 1)]] * 2, 3),

@@ -14,8 +14,8 @@ from forked import command_line, ranks
 from safetensors.torch import load_file
 
 from qrotary_bench.finetune.fine_tune import FineTune
-from qrotary_bench.finetune.model_card import is_old_card
-from qrotary_bench.models.files.tensor_tree import load_tree
+from qrotary_bench.finetune.results import is_old_card
+from qrotary_bench.models.files import load_tree
 
 OLDER, RELEASED = (Path(__file__).with_name(name) for name in ("format-1", "format-1-bbff008"))
 

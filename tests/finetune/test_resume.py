@@ -22,9 +22,9 @@ BACKWARD = "torch:Tensor.backward"
 MOMENTS = [
     (BACKWARD, 8),
     ("qrotary_bench.rotary.weights.weight:RotaryWeight.prepare", 20),
-    ("qrotary_bench.finetune.snapshot.save_tensors", 3),
+    ("qrotary_bench.finetune.checkpoints.save_tensors", 3),
     ("qrotary_bench.finetune.checkpoints.publish", 3),
-    ("qrotary_bench.finetune.run_folder:RunFolder.discard", 3),
+    ("qrotary_bench.finetune.checkpoints:RunFolder.discard", 3),
 ]
 
 

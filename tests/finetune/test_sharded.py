@@ -21,11 +21,11 @@ from forked import (
 from safetensors.torch import load_file
 from support import hf_config
 
-from qrotary_bench.models.files.tensor_tree import load_tree
+from qrotary_bench.models.files import load_tree
 
 BACKWARD = "torch:Tensor.backward"
 # Where a rank may die, and in how many calls it gets there at least once before the run ends.
-IN_STEPS = {BACKWARD: 3, "qrotary_bench.machine.processes.ranks:Ranks.start_broadcasts": 50}
+IN_STEPS = {BACKWARD: 3, "qrotary_bench.machine.distributed:Ranks.start_broadcasts": 50}
 IN_SAVES = {
     "qrotary_bench.finetune:snapshot.save_tensors": 2,
     "qrotary_bench.finetune:snapshot.save_tree": 4,

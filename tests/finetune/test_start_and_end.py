@@ -13,11 +13,11 @@ from support import hf_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import qrotary_bench as qr
-from qrotary_bench.bench.methods import as_begun
-from qrotary_bench.finetune.event_log import EventLog
+from qrotary_bench.bench.scheduling import as_begun
+from qrotary_bench.finetune.fine_tune import EventLog
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.reports.records import read_records, with_distinct_labels
-from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.spec import MethodSpec
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from support import hf_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
-from qrotary_bench.data.sequences import Sequences
+from qrotary_bench.data.corpus import Sequences
 
 STOCK = """
 import json, sys
@@ -74,7 +74,7 @@ def test_it_is_adamw_with_a_schedule_clipping_and_decay(cli, command, tmp_path):
     )
     for step, rate in enumerate(pd.read_csv("out/steps.csv")["lr"]):
         batch = data.shuffled(0, 2 * step, 2)
-        logits = model(batch.ids).logits.flatten(0, 1)[batch.places]
+        logits = model(batch.ids).logits.flatten(0, 1)[batch.label_positions]
         torch.nn.functional.cross_entropy(logits, batch.targets).backward()
         assert torch.nn.utils.clip_grad_norm_(trained, 0.05) > 0.05
         for group in optimizer.param_groups:

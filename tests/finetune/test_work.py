@@ -17,8 +17,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import qrotary_bench as qr
-from qrotary_bench.data.sequences import Sequences
-from qrotary_bench.data.splits import Amount
+from qrotary_bench.data.corpus import Amount, Sequences
 from qrotary_bench.training.tasks import causal_lm
 
 
@@ -89,7 +88,7 @@ def test_a_finished_run_takes_more_epochs(cli, command):
 
 
 def test_and_more_steps_through_data_that_it_had_read_in_part(cli, command, monkeypatch):
-    monkeypatch.setattr("qrotary_bench.data.splits.LEAST", Amount(8, 1000))
+    monkeypatch.setattr("qrotary_bench.data.corpus.LEAST", Amount(8, 1000))
     command = [*command, "--resume", "--out", "out", "--eval-sequences", 1, "--backend", "dense"]
     assert "9 to train on" in cli(*command, "--steps", 2)[2]
     status, _, err = cli(*command, "--steps", 8)
@@ -164,7 +163,7 @@ def test_the_export_stops_where_the_answers_did_and_the_date_is_kept(cli, chat, 
     class Tomorrow(datetime.date):
         today = classmethod(lambda cls: datetime.datetime.now().date() + datetime.timedelta(1))
 
-    monkeypatch.setattr("qrotary_bench.data.options.datetime", SimpleNamespace(date=Tomorrow))
+    monkeypatch.setattr("qrotary_bench.data.reading.datetime", SimpleNamespace(date=Tomorrow))
     assert cli(*chat, "--steps", 4)[0] == 0
 
 
@@ -237,7 +236,7 @@ def test_a_released_run_keeps_its_split_or_is_offered_the_new_tokens(cli, chat, 
 def test_weights_that_only_an_earlier_release_trained_are_kept(cli, chat, monkeypatch):
     chat += ["--keep", 1]
     with monkeypatch.context() as patch:
-        head = "qrotary_bench.rotary.plan.discovery.find_task_heads"
+        head = "qrotary_bench.rotary.discovery.find_task_heads"
         patch.setattr(head, lambda model, *rest: {"model.norm": model.model.norm})
         assert cli(*chat, "--steps", 2)[0] == 0
     trained = load_file("out/model/model.safetensors")["model.norm.weight"].clone()

@@ -16,7 +16,7 @@ from transformers import (
 from user_loops import make_trainer
 
 import qrotary_bench as qr
-from qrotary_bench.models.files.tensor_tree import load_tree
+from qrotary_bench.models.files import load_tree
 
 _RENAMED = hasattr(TrainingArguments, "activation_checkpointing")
 CHECKPOINTING = "activation_checkpointing" if _RENAMED else "gradient_checkpointing"

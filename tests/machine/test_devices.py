@@ -9,11 +9,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import qrotary_bench as qr
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.devices import Placement, local_device
-from qrotary_bench.machine.precision import Precision
-from qrotary_bench.machine.processes import joining
-from qrotary_bench.machine.requirements import gpu_problem
-from qrotary_bench.planning.cards.table import CARDS
+from qrotary_bench.machine import distributed
+from qrotary_bench.machine.devices import Placement, Precision, gpu_problem, local_device
+from qrotary_bench.planning.gpus import CARDS
 from qrotary_bench.planning.settings import EstimateSettings
 from qrotary_bench.planning.target import targeted
 
@@ -56,12 +54,12 @@ def test_a_run_on_each_card_takes_the_dtype_that_was_planned_for_it(monkeypatch)
 
 def test_under_torchrun_each_rank_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert joining.own_device("cuda:3") == "cuda:3"
+    assert distributed.own_device("cuda:3") == "cuda:3"
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", "1")
-    assert (joining.own_device("cuda"), joining.own_device("cpu")) == ("cuda:1", "cpu")
+    assert (distributed.own_device("cuda"), distributed.own_device("cpu")) == ("cuda:1", "cpu")
     with pytest.raises(qr.InputError, match="its own GPU"):
-        joining.own_device("cuda:0")
+        distributed.own_device("cuda:0")
 
 
 @pytest.mark.parametrize(
@@ -108,7 +106,7 @@ def nccl(monkeypatch):
 
 @pytest.mark.parametrize(("error", "end"), [(None, "destroyed"), (KeyError, "aborted")])
 def test_a_rank_that_fails_does_not_wait_for_the_others(error, end, nccl):
-    with contextlib.suppress(KeyError), joining.joined(torch.device("cuda:1"), 1):
+    with contextlib.suppress(KeyError), distributed.joined(torch.device("cuda:1"), 1):
         if error:
             raise error
     assert nccl == [torch.device("cuda:1"), "nccl", end]
@@ -117,9 +115,9 @@ def test_a_rank_that_fails_does_not_wait_for_the_others(error, end, nccl):
 def test_an_abort_that_hangs_does_not_hide_the_error(nccl, monkeypatch):
     others = threading.Event()
     monkeypatch.setattr(torch.distributed.distributed_c10d, "_abort_process_group", others.wait)
-    monkeypatch.setattr(joining, "_ABORT_SECONDS", 0)
+    monkeypatch.setattr(distributed, "_ABORT_SECONDS", 0)
     monkeypatch.setattr(signal, "alarm", lambda seconds: nccl.append("alarm"))
-    with pytest.raises(KeyError), joining.joined(torch.device("cuda:1"), 1):
+    with pytest.raises(KeyError), distributed.joined(torch.device("cuda:1"), 1):
         raise KeyError
     others.set()
     assert nccl[-1] == "alarm"
@@ -128,7 +126,7 @@ def test_an_abort_that_hangs_does_not_hide_the_error(nccl, monkeypatch):
 def test_more_ranks_than_gpus_are_refused(nccl, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     with pytest.raises(InputError, match="3 ranks were started here, for 2 GPUs"):
-        joining.join(torch.device("cuda:0"))
+        distributed.join(torch.device("cuda:0"))
 
 
 def test_a_rank_that_is_shown_one_gpu_takes_it_unless_all_would_share_it(nccl, monkeypatch):
@@ -136,11 +134,11 @@ def test_a_rank_that_is_shown_one_gpu_takes_it_unless_all_would_share_it(nccl, m
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    device = torch.device(joining.own_device("cuda"))
+    device = torch.device(distributed.own_device("cuda"))
     with pytest.raises(InputError, match="2 ranks were started here, for 1 GPUs"):
-        joining.join(device)
+        distributed.join(device)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
-    assert joining.join(device).rank == 1 and nccl == [torch.device("cuda:0"), "nccl"]
+    assert distributed.join(device).rank == 1 and nccl == [torch.device("cuda:0"), "nccl"]
 
 
 PYPI = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"

@@ -1,6 +1,6 @@
 import os
 
-from qrotary_bench.machine.disk import clear_stale
+from qrotary_bench.machine.host import clear_stale
 
 
 def test_a_neighbours_folder_may_vanish_while_stale_ones_are_sought(tmp_path, monkeypatch):

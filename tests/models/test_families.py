@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from support import hf_model, train
 
 import qrotary_bench as qr
-from qrotary_bench.models import configs, export, hub
+from qrotary_bench.models import configs, export
 
 SAMPLE = "bart gemma3 gemma3n_text git gpt_oss jetmoe llama4 mamba2 nemotron_h qwen3_5_moe rwkv"
 
@@ -183,7 +183,7 @@ def test_a_quantized_model_is_refused_before_its_weights_are_downloaded(tmp_path
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
     asked = []
     monkeypatch.setattr(
-        hub, "_download", lambda name, patterns, _: asked.extend(patterns) or tmp_path
+        configs, "_download", lambda name, patterns, _: asked.extend(patterns) or tmp_path
     )
     with pytest.raises(qr.InputError, match="quantized already"):
         qr.load_rotary("owner/name")

@@ -8,8 +8,8 @@ import transformers
 from model_sweep import logits, same, stock, tiny_model
 
 import qrotary_bench as qr
-from qrotary_bench.models.origin import Origin
-from qrotary_bench.models.peft_folder import write_adapter
+from qrotary_bench.models.export import Origin
+from qrotary_bench.models.peft import write_adapter
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore:Found unexpected adapter keys", "ignore:.*exclude_")

@@ -9,7 +9,7 @@ from support import hf_model, rotating, tokens, train
 from transformers import AutoModelForCausalLM
 
 import qrotary_bench as qr
-from qrotary_bench.memory.allocations import AllocationLog
+from qrotary_bench.memory import AllocationLog
 from qrotary_bench.models import export
 
 exactly = {"rtol": 0, "atol": 0}

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qrotary_bench.planning.mixing.allocation import Offer, allocate
+from qrotary_bench.planning.mix import Offer, allocate
 
 pairs = st.lists(st.tuples(st.integers(1, 30), st.integers(0, 100)), min_size=1, max_size=3)
 

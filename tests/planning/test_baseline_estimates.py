@@ -8,15 +8,13 @@ import torch
 from support import hf_model
 
 import qrotary_bench as qr
-from qrotary_bench.memory.allocations import AllocationLog
-from qrotary_bench.memory.meter import StepMeter
-from qrotary_bench.memory.peak import full_batches
+from qrotary_bench.memory import AllocationLog, StepMeter, full_batches
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
-from qrotary_bench.training.defaults import placed
-from qrotary_bench.training.methods.registry import MethodSpec
+from qrotary_bench.training.inputs import placed
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.settings import RunSettings
+from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import CausalLm
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 3000, "num_hidden_layers": 3}

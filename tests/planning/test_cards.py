@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.planning.cards.names import find_card
-from qrotary_bench.planning.cards.table import CARDS
+from qrotary_bench.planning.gpus import CARDS, find_card
 
 every_card = pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
 
@@ -176,5 +175,5 @@ def test_a_recorded_run_is_within_the_limits_of_its_card():
 
 
 def test_finding_a_card_does_not_import_torch():
-    code = "import sys, qrotary_bench.planning.cards.names; sys.exit('torch' in sys.modules)"
+    code = "import sys, qrotary_bench.planning.gpus; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,10 +9,10 @@ import torch
 from support import hf_config
 
 import qrotary_bench as qr
-from qrotary_bench.backends.engines import int_mm, scaled_mm, triton
+from qrotary_bench.backends.engines import torch_mm, triton
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.planning.budgets.remedies import smaller_steps
-from qrotary_bench.planning.cards.names import find_card
+from qrotary_bench.planning.advice import smaller_steps
+from qrotary_bench.planning.gpus import find_card
 from qrotary_bench.planning.scores import Score
 from qrotary_bench.planning.settings import PickSettings
 
@@ -52,7 +52,7 @@ def test_a_planned_engine_has_the_limits_that_the_real_one_checks(capability, mo
     def gpu_problem(device, needed=(0, 0), *named):
         return "too old" if capability < needed else None
 
-    for module in (scaled_mm, int_mm):
+    for module in (torch_mm, torch_mm):
         monkeypatch.setattr(module, "gpu_problem", gpu_problem)
     monkeypatch.setattr(triton, "triton_problem", lambda d, needed, named: gpu_problem(d, needed))
     for spec in ("int8", "int8:outliers=65", "te-fp8", "te-fp8:scaling=block", "gptq-int4"):
@@ -98,7 +98,7 @@ def test_the_speed_is_a_labelled_bound_from_the_cards_rates(model):
 
 def test_pick_for_a_t4_states_every_place_and_shows_the_peers(cli, model, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", None)  # This machine's own room does not count.
-    monkeypatch.setattr("qrotary_bench.planning.budgets.limits.available_bytes", None)
+    monkeypatch.setattr("qrotary_bench.planning.budgets.available_bytes", None)
     command = ["pick", "--model", model, "--gpu", "tesla-t4", "--backends", "int8,bnb-nf4"]
     status, out, _ = cli(*command)
     assert status == 0 and "Use bnb-nf4" in out and "emulated on that card" in out

@@ -14,9 +14,8 @@ from support import hf_model
 from torch.overrides import TorchFunctionMode
 
 import qrotary_bench as qr
-from qrotary_bench.memory.allocations import AllocationLog
-from qrotary_bench.memory.meter import StepMeter
-from qrotary_bench.planning.mixing.trials import Trials
+from qrotary_bench.memory import AllocationLog, StepMeter
+from qrotary_bench.planning.mix import Trials
 from qrotary_bench.training.tasks.causal_lm import CausalLm
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no calibration data")
@@ -95,10 +94,10 @@ def test_each_sensitivity_matches_the_stock_models(kind, fields, options, seen):
     batches = [batch for batch in seen["training_batch"] if len(batch.ids) == 1][-2:]
     with Moves(model, "nvfp4") as moves:
         for batch in batches:
-            logits = model(batch.ids).logits[0, batch.places]
+            logits = model(batch.ids).logits[0, batch.label_positions]
             F.cross_entropy(logits, batch.targets, reduction="sum").backward()
     ours = mix.matrices.set_index(["backend", "layer"])["sensitivity"]
-    terms = sum(batch.terms for batch in batches)
+    terms = sum(batch.num_loss_terms for batch in batches)
     exact = {name: moves.harm[name] / terms for name in ours["nvfp4"].index}
     assert dict(ours["nvfp4"]) == pytest.approx(exact, rel=2e-3) and min(exact.values()) > 0
     assert (ours["dense"] == 0).all()
@@ -120,7 +119,10 @@ def test_the_file_packs_a_model_to_the_bytes_and_the_kl_that_were_printed(seen):
         state[name] = rounded(mix.get(name, mix["*"]), state[name])
     mixed.load_state_dict(state)
     (batch,) = seen["held_out"][-1]
-    logs = (m(batch.ids).logits.flatten(0, 1)[batch.places].log_softmax(1) for m in (mixed, exact))
+    logs = (
+        m(batch.ids).logits.flatten(0, 1)[batch.label_positions].log_softmax(1)
+        for m in (mixed, exact)
+    )
     kl = F.kl_div(*logs, reduction="batchmean", log_target=True)
     assert own["kl"] == pytest.approx(kl.item(), rel=1e-3)
     chosen_on = {tuple(batch.ids[0].tolist()) for batch in seen["training_batch"]}

@@ -11,9 +11,8 @@ from support import hf_config, hf_model
 import qrotary_bench as qr
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.memory.allocations import AllocationLog, highest
-from qrotary_bench.memory.meter import StepMeter
-from qrotary_bench.planning import runtime
+from qrotary_bench.memory import AllocationLog, StepMeter, highest
+from qrotary_bench.planning import target
 from qrotary_bench.planning.costs import Costs
 from qrotary_bench.planning.pick import Search
 from qrotary_bench.planning.scores import Score
@@ -24,7 +23,7 @@ SEVEN_B = {"hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 32000}
 SEVEN_B.update(num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=32)
 
 
-MEASURE_RUNTIME = runtime._measure  # Before the stand-in of `conftest.py` replaces it.
+MEASURE_RUNTIME = target._measure  # Before the stand-in of `conftest.py` replaces it.
 
 
 def real_peak(folder, spec, options, with_loading=True):
@@ -37,7 +36,7 @@ def real_peak(folder, spec, options, with_loading=True):
 
 
 def test_a_workers_own_memory_is_measured_in_a_process_like_it(monkeypatch):
-    monkeypatch.setattr(runtime, "_FALLBACK_BYTES", 0)
+    monkeypatch.setattr(target, "_FALLBACK_BYTES", 0)
     assert 200 * 2**20 < MEASURE_RUNTIME() < 4 * 2**30
 
 

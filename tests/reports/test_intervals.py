@@ -6,10 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from qrotary_bench.reports.intervals.base import Interval, mean_distance
-from qrotary_bench.reports.intervals.drift import pooled_drift, speed
-from qrotary_bench.reports.intervals.loss import loss_gap, outcome, twin_ratio
-from qrotary_bench.reports.intervals.turns import speed_ratio
+from qrotary_bench.reports.intervals import (
+    Interval,
+    loss_gap,
+    mean_distance,
+    outcome,
+    pooled_drift,
+    speed,
+    speed_ratio,
+    twin_ratio,
+)
 
 TRIALS = 1000
 

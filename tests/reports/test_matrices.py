@@ -7,8 +7,8 @@ import pytest
 from runs import measured
 
 import qrotary_bench as qr
-from qrotary_bench.reports.matrices.drawing import grids
-from qrotary_bench.reports.matrices.figures import LAYER_FIGURES
+from qrotary_bench.reports.plots import grids
+from qrotary_bench.reports.tables import LAYER_FIGURES
 
 
 def layer(name, *figures):

@@ -11,7 +11,7 @@ import pytest
 
 import qrotary_bench as qr
 from qrotary_bench.reports.plots import pareto_front
-from qrotary_bench.reports.regressions import changes
+from qrotary_bench.reports.report import changes
 
 RECORDED = Path(__file__).with_name("recorded")
 DENSE = {"label": "dense"}

@@ -10,8 +10,8 @@ import pytest
 import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.planning.scores import from_report
-from qrotary_bench.reports import display
-from qrotary_bench.reports.results_folder import ResultsFolder, default_folder
+from qrotary_bench.reports import tables
+from qrotary_bench.reports.records import ResultsFolder, default_folder
 
 RECORDED = Path(__file__).with_name("recorded")
 DENSE = {"label": "dense", "bend": 0}
@@ -87,7 +87,7 @@ def test_an_undecided_row_comes_with_the_command_that_would_decide_it(results):
 
 
 def test_a_printed_command_leaves_out_only_real_defaults():
-    assert all(getattr(CompareSettings, name) == value for name, value in display._DEFAULTS)
+    assert all(getattr(CompareSettings, name) == value for name, value in tables._DEFAULTS)
 
 
 def test_an_emulated_time_is_marked_and_decides_nothing(results):

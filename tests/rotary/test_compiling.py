@@ -6,7 +6,7 @@ import torch
 from support import Net, hf_model, loss_of, needs_new_torch, rotating, tokens, train, uncalibrated
 
 import qrotary_bench as qr
-from qrotary_bench.machine import compilations
+from qrotary_bench.machine import compat
 
 pytestmark = [needs_new_torch, uncalibrated]
 
@@ -101,10 +101,10 @@ def test_inductor_draws_the_dropout_of_a_reentrant_checkpoints_first_forward():
 
     model, x = torch.nn.Sequential(Dropping(), Dropping()), torch.ones(16, 8, requires_grad=True)
     qr.compile_blocks(model)
-    before = compilations.count()
+    before = compat.num_compilations()
     out = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=True)
     out.sum().backward()
-    assert out.any() and torch.equal(x.grad, out) and compilations.count() > before
+    assert out.any() and torch.equal(x.grad, out) and compat.num_compilations() > before
 
 
 def test_the_model_stays_an_ordinary_one(graphs, tmp_path):

@@ -22,7 +22,7 @@ from support import (
 from torch import nn
 
 import qrotary_bench as qr
-from qrotary_bench.memory.allocations import AllocationLog
+from qrotary_bench.memory import AllocationLog
 
 exactly = {"rtol": 0, "atol": 0}
 

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qrotary_bench as qr
-from qrotary_bench.rotary.schedule import Schedule
-from qrotary_bench.rotary.settings import ORDERS, RotationSettings
+from qrotary_bench.rotary.schedule import ORDERS, RotationSettings, Schedule
 
 
 def sets(count, blocks=6, **options):

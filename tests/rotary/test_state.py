@@ -10,11 +10,11 @@ from support import Net, backend_or_skip, changed, rotating, snapshot, train, un
 from torch import nn
 
 import qrotary_bench as qr
-from qrotary_bench.backends.formats.msamp_fp8 import MsampFp8
+from qrotary_bench.backends.formats.fp8 import MsampFp8
 from qrotary_bench.backends.mapping import BackendMap
-from qrotary_bench.rotary.driver import RotationDriver
 from qrotary_bench.rotary.model import RotaryModel
-from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.rotation import RotationDriver
+from qrotary_bench.rotary.schedule import RotationSettings
 
 DELAYED = "msamp-fp8:scaling=delayed"
 

@@ -10,7 +10,7 @@ from support import hf_model, tokens
 from torch import nn
 
 import qrotary_bench as qr
-from qrotary_bench.training.checkpointing import checkpoint_block, checkpoint_layers
+from qrotary_bench.training.tasks.base import checkpoint_block, checkpoint_layers
 from qrotary_bench.training.tasks.causal_lm import checkpointing_switch
 
 SWITCH = checkpointing_switch(transformers.PreTrainedModel)

@@ -16,7 +16,7 @@ from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.options import build
 from qrotary_bench.rotary.schedule import make_schedule
 from qrotary_bench.training import inputs
-from qrotary_bench.training.defaults import with_compile
+from qrotary_bench.training.inputs import with_compile
 from qrotary_bench.training.loop import History
 
 LONG = {"device": "cuda:0", "steps": 5000, "seq_len": 1024, "batch_size": 8}

@@ -11,10 +11,10 @@ from runs import measured
 
 import qrotary_bench as qr
 from qrotary_bench.errors import NonFiniteError
-from qrotary_bench.machine.loss_scale import GROWTH_STEPS, LossScale
-from qrotary_bench.reports import display
+from qrotary_bench.reports import tables
 from qrotary_bench.reports.records import new_record
 from qrotary_bench.training.loop import History
+from qrotary_bench.training.optimizers import GROWTH_STEPS, LossScale
 
 FP16 = {"compute_dtype": "fp16"}
 
@@ -56,7 +56,7 @@ def test_a_run_equals_plain_adamw_under_gradscaler(start):
     for record in records:
         (batch,) = run.batches(record["step"] - 1)
         labels = torch.full_like(batch.ids, -100)
-        labels.view(-1)[batch.places + 1] = batch.targets
+        labels.view(-1)[batch.label_positions + 1] = batch.targets
         with torch.autocast("cpu", torch.float16):
             loss = model(batch.ids, labels=labels).loss
         assert record["loss"] == pytest.approx(loss.item(), rel=1e-3)
@@ -137,7 +137,7 @@ def test_the_report_counts_skipped_steps_and_keeps_the_speed(start, tmp_path, mo
     report = qr.load_report(tmp_path)
     (row,) = report.summary.to_dict("records")
     assert row["skipped_steps"] == 1 and "Skipped 1 of 8 steps" in row["detail"]
-    assert "Skipped steps" in display.headline(report.summary)[0]
+    assert "Skipped steps" in tables.headline(report.summary)[0]
     assert list(report.steps["skipped"]) == list(report.steps["loss"].isna())
 
 

@@ -4,11 +4,11 @@ from support import backend_or_skip, error, hf_model, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qrotary_bench as qr
-from qrotary_bench.data.sequences import Batch
+from qrotary_bench.data.corpus import Batch
 from qrotary_bench.kernels.trial import trial_problem
-from qrotary_bench.machine.precision import Precision
-from qrotary_bench.memory.allocations import AllocationLog
-from qrotary_bench.training import head_loss
+from qrotary_bench.machine.devices import Precision
+from qrotary_bench.memory import AllocationLog
+from qrotary_bench.training import loss as head_loss
 from qrotary_bench.training.loss import NextTokenLoss, is_plain_cross_entropy
 
 MODELS = [

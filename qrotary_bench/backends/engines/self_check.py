@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.engines.base import Engine, Matrix
+from qrotary_bench.backends.engines.base import Engine, QuantizedWeight
 from qrotary_bench.backends.packed import Shape
 from qrotary_bench.backends.rounding import Int8Rounding
 from qrotary_bench.kernels.trial import trial_problem, unobserved
-from qrotary_bench.machine.clock import timed
-from qrotary_bench.machine.requirements import gpu_problem
+from qrotary_bench.machine.devices import gpu_problem, timed
 
 # In sixteens, as models are, but with a partial block each way.
 _TOKENS, _SHAPE = 37, (272, 528)
@@ -33,14 +32,14 @@ class SelfChecked(Engine):
     """Also for those that only call a GEMM of torch's: it may be what failed the engine before."""
 
     def obstacle(self, backend: Any, device: torch.device) -> str | None:
-        """A `problem` that is known without trying."""
+        """A `unavailable_reason` that is known without trying."""
         raise NotImplementedError
 
     def is_expected(self, backend: Any, device: torch.device) -> bool:
         """Whether a user would be surprised if `auto` passed it over."""
         return self.obstacle(backend, device) is None
 
-    def problem(self, backend: Any, device: torch.device) -> str | None:
+    def unavailable_reason(self, backend: Any, device: torch.device) -> str | None:
         problem = self.obstacle(backend, device) or disagreement(self, backend, device)
         if problem is None and "int8" in self.units(backend):
             slow_int8_note(device)  # It warns now, before any training.
@@ -50,7 +49,9 @@ class SelfChecked(Engine):
         if not self.is_expected(backend, device):
             return None
         # This reader is on `auto` already.
-        problem = re.sub(r", or (use )?engine auto[^.]*", "", backend.problem(self.name, device))
+        problem = re.sub(
+            r", or (use )?engine auto[^.]*", "", backend.unavailable_reason(self.name, device)
+        )
         return f"This fell back from the {self.name} engine: {problem}"
 
 
@@ -96,7 +97,7 @@ def _compare_wide_rows(
     engine: Engine, backend: Any, device: torch.device
 ) -> list[tuple[float, float]]:
     """A cast kernel takes further loops for the columns that its first block cannot hold."""
-    from qrotary_bench.kernels.gpu.rows import WIDEST_BLOCK
+    from qrotary_bench.kernels.gpu.launch import WIDEST_BLOCK
 
     if isinstance(backend.rounding, Int8Rounding):
         # The outliers would be taken from those columns, and so bypass the loops.
@@ -122,23 +123,29 @@ class _Trial:
         values = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
         return values.to(self.device)
 
-    def weight(self, shape: Shape) -> Matrix:
+    def weight(self, shape: Shape) -> QuantizedWeight:
         packed = self.reference.pack_calibrated(self.gaussian(*shape) * 0.02, None)
-        return Matrix(self.backend, packed, shape)
+        return QuantizedWeight(self.backend, packed, shape)
 
-    def forward(self, weight: Matrix, x: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+    def forward(
+        self, weight: QuantizedWeight, x: Tensor, dtype: torch.dtype
+    ) -> tuple[float, float]:
         bias = self.gaussian(weight.shape[0]).to(dtype) * 0.1
 
-        def product(runner: Engine, own: Matrix) -> Tensor:
+        def product(runner: Engine, own: QuantizedWeight) -> Tensor:
             return runner.linear(runner.cast(self.backend, x, dtype, own.input_window), own, bias)
 
         return self._error(product, weight), _TOLERANCE[dtype]
 
-    def backward(self, weight: Matrix, grad: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+    def backward(
+        self, weight: QuantizedWeight, grad: Tensor, dtype: torch.dtype
+    ) -> tuple[float, float]:
         error = self._error(lambda runner, own: runner.input_grad(grad.to(dtype), own), weight)
         return error, _TOLERANCE[dtype]
 
-    def _error(self, product: Callable[[Engine, Matrix], Tensor], weight: Matrix) -> float:
+    def _error(
+        self, product: Callable[[Engine, QuantizedWeight], Tensor], weight: QuantizedWeight
+    ) -> float:
         ours, exact = (
             product(runner, weight._replace(scaling=self.backend.new_scaling())).float()
             for runner in self.runners

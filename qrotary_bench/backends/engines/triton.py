@@ -1,22 +1,32 @@
-"""The `triton` engine, CUDA's default: our kernels cast and decode, and the vendors multiply.
-
-The kernels are imported at first use, as Triton may be missing.
-"""
+"""The `triton` engine, CUDA's default: our kernels cast and dequantize, and the vendors
+multiply."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.engines.base import Cast, Matrix, as_dtype
+from qrotary_bench.backends.engines.base import Cast, QuantizedWeight, as_dtype
 from qrotary_bench.backends.engines.self_check import SelfChecked, slow_int8_note
-from qrotary_bench.backends.fp8.cast import E4M3, msamp_scale, te_block_scale, te_scale
-from qrotary_bench.backends.fp8.gemm import ROW_SCALES, matmul, ones
-from qrotary_bench.backends.fp8.window import AmaxWindow
-from qrotary_bench.backends.padding import cropped, padded
-from qrotary_bench.backends.rounding import FP8_BLOCK, Fp8Rounding, Int8Rounding
+from qrotary_bench.backends.fp8 import (
+    E4M3,
+    ROW_SCALES,
+    AmaxWindow,
+    matmul,
+    msamp_scale,
+    ones,
+    te_block_scale,
+    te_scale,
+)
+from qrotary_bench.backends.packed import cropped, padded
+from qrotary_bench.backends.rounding import FP8_BLOCK, Fp8Rounding, Int8Rounding, MicroRounding
 from qrotary_bench.kernels.coded import Coded, byte_table
+from qrotary_bench.kernels.micro import Recast
 from qrotary_bench.kernels.trial import triton_problem
+
+# The `triton` engine, CUDA's default: our kernels cast and decode, and the vendors multiply.
+#
+# The kernels are imported at first use, as Triton may be missing.
 
 _RULES: dict[Any, str] = {msamp_scale: "log2", te_scale: "exact", te_block_scale: "power"}
 # A program of `int8_rescale` keeps the weights of all outlier channels in shared memory.
@@ -48,7 +58,7 @@ class TritonEngine(SelfChecked):
     def is_expected(self, backend: Any, device: torch.device) -> bool:
         return device.type != "cpu" or not triton_problem(device, self.capability, named=False)
 
-    def unpack(self, weight: Matrix, dtype: torch.dtype) -> Tensor:
+    def unpack(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         stored = weight.stored()
         return _decoded(stored, dtype) if isinstance(stored, Coded) else stored.to(dtype)
 
@@ -58,14 +68,14 @@ class TritonDecoder(TritonEngine):
 
     decodes_whole = True
 
-    def serves(self, backend: Any) -> bool:
+    def supports(self, backend: Any) -> bool:
         return backend.coded and backend.rounding is None
 
 
 class TritonFloats(TritonEngine):
     """16-bit formats need no kernel. They are served so that `--engine triton` can hold them."""
 
-    def serves(self, backend: Any) -> bool:
+    def supports(self, backend: Any) -> bool:
         return not backend.coded and not backend.lossless
 
     def caveat(self, backend: Any, device: torch.device) -> str | None:
@@ -78,7 +88,7 @@ class TritonFp8(TritonEngine):
     capability = (8, 9)
     makes_casts = traces_casts = True
 
-    def serves(self, backend: Any) -> bool:
+    def supports(self, backend: Any) -> bool:
         return _span(backend) in ("tensor", "row")
 
     def units(self, backend: Any) -> tuple[str, ...]:
@@ -94,13 +104,13 @@ class TritonFp8(TritonEngine):
         codes, scales = backend.rounding.cast(x, E4M3)
         return Cast(codes, scales, x.shape[0], x.dtype)
 
-    def traced_grad(self, grad: Tensor, weight: Matrix) -> Cast:
+    def traced_grad(self, grad: Tensor, weight: QuantizedWeight) -> Cast:
         inverse, rounding = weight.packed[1], weight.backend.rounding
         values = grad * inverse if inverse.dim() else grad
         codes, scales = rounding.cast(values, rounding.grad_dtype)
         return Cast(codes, scales, grad.shape[0], grad.dtype)
 
-    def linear(self, x: Tensor | Cast, weight: Matrix, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor | Cast, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         if isinstance(x, Tensor):
             x = self.cast(weight.backend, x, x.dtype, weight.input_window)
         codes, inverse = weight.packed
@@ -108,8 +118,8 @@ class TritonFp8(TritonEngine):
         left, right = x.codes.view(E4M3), codes.view(E4M3)
         return matmul(left, own, right, inverse, x.dtype, bias, fast_sums=True)
 
-    def input_grad(self, grad: Tensor | Cast, weight: Matrix) -> Tensor:
-        from qrotary_bench.kernels.gpu.transpose import transposed
+    def input_grad(self, grad: Tensor | Cast, weight: QuantizedWeight) -> Tensor:
+        from qrotary_bench.kernels.gpu.decode import transposed
 
         (codes, inverse), rounding = weight.packed, weight.backend.rounding
         fp8, factors = rounding.grad_dtype, inverse if inverse.dim() else None
@@ -127,17 +137,17 @@ class TritonFp8(TritonEngine):
 class TritonFp8Blocks(TritonEngine):
     """FP8 with scales by block. Both operands are rounded, and then decoded again."""
 
-    def serves(self, backend: Any) -> bool:
+    def supports(self, backend: Any) -> bool:
         return _span(backend) == "block"
 
     def caveat(self, backend: Any, device: torch.device) -> str | None:
         note = "It multiplies in the compute dtype: the rounding is FP8's, the time is not."
         return super().caveat(backend, device) or note
 
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         return super().linear(self._rounded(x, weight.backend.rounding), weight, bias)
 
-    def input_grad(self, grad: Tensor, weight: Matrix) -> Tensor:
+    def input_grad(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
         return super().input_grad(self._rounded(grad, weight.backend.rounding), weight)
 
     def _rounded(self, x: Tensor, rounding: Fp8Rounding) -> Tensor:
@@ -153,7 +163,7 @@ class TritonInt8(TritonEngine):
 
     makes_casts = True
 
-    def serves(self, backend: Any) -> bool:
+    def supports(self, backend: Any) -> bool:
         return isinstance(backend.rounding, Int8Rounding)
 
     def units(self, backend: Any) -> tuple[str, ...]:
@@ -172,19 +182,19 @@ class TritonInt8(TritonEngine):
         return self._cast(backend.rounding, x, dtype, ones((x.shape[1],), x.device))
 
     def empty_cast(self, backend: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        from qrotary_bench.kernels.gpu.int8_cast import empty_int8
+        from qrotary_bench.kernels.gpu.int8 import empty_int8
 
         return empty_int8(x, backend.rounding.count(x.shape[1]))
 
-    def linear(self, x: Tensor | Cast, weight: Matrix, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor | Cast, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
         if isinstance(x, Tensor):
             x = self.cast(weight.backend, x, x.dtype, None)
         (codes, scales), (outputs, inputs) = weight.packed, weight.shape
         count = weight.backend.rounding.count(inputs)
         return self._product(x, count, padded(codes, 16, 16), outputs, scales, bias)
 
-    def input_grad(self, grad: Tensor, weight: Matrix) -> Tensor:
-        from qrotary_bench.kernels.gpu.transpose import transposed
+    def input_grad(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+        from qrotary_bench.kernels.gpu.decode import transposed
 
         (codes, scales), (outputs, inputs) = weight.packed, weight.shape
         rounding = weight.backend.rounding
@@ -192,7 +202,7 @@ class TritonInt8(TritonEngine):
         return self._product(cast, rounding.count(outputs), transposed(codes), inputs, None, None)
 
     def _cast(self, rounding: Int8Rounding, x: Tensor, dtype: torch.dtype, before: Tensor) -> Cast:
-        from qrotary_bench.kernels.gpu.int8_cast import cast_int8
+        from qrotary_bench.kernels.gpu.int8 import cast_int8
 
         count = rounding.count(x.shape[1])
         return Cast(*cast_int8(readable(x), kernel_dtype(dtype), before, count), x.shape[0], dtype)
@@ -206,8 +216,7 @@ class TritonInt8(TritonEngine):
         after: Tensor | None,
         bias: Tensor | None,
     ) -> Tensor:
-        from qrotary_bench.kernels.gpu.int8_cast import Extras
-        from qrotary_bench.kernels.gpu.int8_rescale import rescaled
+        from qrotary_bench.kernels.gpu.int8 import Extras, rescaled
 
         sums, extras = torch._int_mm(x.codes, codes.t()), Extras.of(x.scales, x.codes, count)
         bias, shape = None if bias is None else readable(bias), (x.tokens, outputs)
@@ -234,7 +243,7 @@ def _cast_fp8(
     window: AmaxWindow | None,
     factors: Tensor | None,
 ) -> Cast:
-    from qrotary_bench.kernels.gpu.fp8_cast import Window, cast_fp8
+    from qrotary_bench.kernels.gpu.fp8 import Window, cast_fp8
 
     state = None
     if window is not None:
@@ -253,3 +262,28 @@ def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def readable(x: Tensor) -> Tensor:
     return (x.float() if x.dtype == torch.float64 else x).contiguous()
+
+
+# The `triton` engine for microscaled operands, on a GPU that has no product for them.
+
+
+class TritonMicro(TritonEngine):
+    """Kernels round both operands and widen them again, and cuBLAS multiplies them."""
+
+    def supports(self, backend: Any) -> bool:
+        return isinstance(backend.rounding, MicroRounding)
+
+    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+        return super().linear(self._rounded(x, weight), weight, bias)
+
+    def input_grad(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+        from qrotary_bench.kernels.gpu.micro import recast
+
+        matrix = Recast(weight.stored(), weight.backend.rounding.micro)
+        values = as_dtype(recast(matrix, kernel_dtype(grad.dtype)), grad.dtype)
+        return self._rounded(grad, weight) @ values
+
+    def _rounded(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
+        from qrotary_bench.kernels.gpu.micro import rounded
+
+        return as_dtype(rounded(weight.backend.rounding.micro, readable(x)), x.dtype)

@@ -4,8 +4,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from qrotary_bench.kernels.gpu.launch import Kernel, programs, row_block, tile_rows
-from qrotary_bench.kernels.gpu.values import load, span, store
+from qrotary_bench.kernels.gpu.launch import (
+    Kernel,
+    load,
+    programs,
+    row_block,
+    span,
+    store,
+    tile_rows,
+)
 
 
 def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:

@@ -13,8 +13,16 @@ import triton.language as tl
 from torch import Tensor
 
 from qrotary_bench.kernels.gpu import launch
-from qrotary_bench.kernels.gpu.launch import Kernel, power_of_two, programs
-from qrotary_bench.kernels.gpu.values import as_float, bf16_dot, load, span, store
+from qrotary_bench.kernels.gpu.launch import (
+    Kernel,
+    as_float,
+    bf16_dot,
+    load,
+    power_of_two,
+    programs,
+    span,
+    store,
+)
 
 
 def project(

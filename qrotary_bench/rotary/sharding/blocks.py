@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from qrotary_bench.backends.packed import Packed
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
-from qrotary_bench.rotary.layers.linear import RotaryLinear
-from qrotary_bench.rotary.layers.module import RotaryModule
-from qrotary_bench.rotary.plan.parameters import Plan
+from qrotary_bench.rotary.linear import RotaryLinear, RotaryModule
+from qrotary_bench.rotary.plan import Plan
 from qrotary_bench.rotary.sharding.bundle import Bundle, Entry, TensorSpec
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.packed import Packed
-from qrotary_bench.machine.processes.ranks import Ranks
+from qrotary_bench.machine.distributed import Ranks
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
 _ALIGNMENT = 256  # cuBLASLt chooses its kernels by alignment, up to this.

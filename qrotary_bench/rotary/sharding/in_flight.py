@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qrotary_bench.machine.processes.ranks import Ranks
+from qrotary_bench.machine.distributed import Ranks
 from qrotary_bench.rotary.sharding.bundle import Bundle
 
 

@@ -10,11 +10,9 @@ from torch import Tensor, nn
 
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.processes.joining import local_count
-from qrotary_bench.machine.processes.ranks import Ranks
-from qrotary_bench.rotary.equal_start import check_equal_settings
+from qrotary_bench.machine.distributed import Ranks, local_world_size
 from qrotary_bench.rotary.model import RotaryModel
-from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.sharding import guards
 from qrotary_bench.rotary.sharding.blocks import sharded_blocks
 from qrotary_bench.rotary.sharding.bundle import Bundle, Entry, TensorSpec
@@ -24,6 +22,7 @@ from qrotary_bench.rotary.sharding.owners import Ownership, share_out
 from qrotary_bench.rotary.sharding.reducing import Reducer, add_moments
 from qrotary_bench.rotary.sharding.remote import RemoteWeight
 from qrotary_bench.rotary.sharding.serving import Server
+from qrotary_bench.rotary.state import check_equal_settings
 from qrotary_bench.rotary.weights.masters import MasterStore, Source
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
@@ -45,7 +44,7 @@ class ShardedModel(RotaryModel):
         self.ranks, self.owners = ranks, dict[RotaryWeight, int]()
         self.server, self._specs = Server(ranks, self.owners), dict[RotaryWeight, Any]()
         super().__init__(model, backends, settings, store)
-        self.shard = [ranks.rank, ranks.count]
+        self.shard = [ranks.rank, ranks.world_size]
         mirrored = self._ownership.mirrored
         # Those that are gathered with their blocks, each with its owner.
         self.spread = {w: rank for w, rank in self.owners.items() if w.parameter not in mirrored}
@@ -99,7 +98,9 @@ class ShardedModel(RotaryModel):
             for weight in weights
             if weight.is_here
         }
-        return {name: told for each in self.ranks.gathered(own) for name, told in each.items()}
+        return {
+            name: told for each in self.ranks.all_gather_object(own) for name, told in each.items()
+        }
 
     def _on_every_rank(self, among: Iterable[nn.Parameter] | None = None) -> list[nn.Parameter]:
         """Of those, or else of all that train."""
@@ -133,7 +134,7 @@ class ShardedModel(RotaryModel):
         (weight.packed,) = bundle.views(buffer)
 
     def _wrap(self) -> Any:
-        self._ownership: Ownership = share_out(self.plan, self.ranks.count)
+        self._ownership: Ownership = share_out(self.plan, self.ranks.world_size)
         return super()._wrap()
 
     def _new_weight(self, name: str, parameter: nn.Parameter, *args: Any, **options: Any) -> Any:
@@ -147,8 +148,8 @@ class ShardedModel(RotaryModel):
 
     def _master_bytes(self, mastered: Sequence[nn.Parameter]) -> int:
         """The ranks of one machine share its disk."""
-        together = min(self.ranks.count, local_count())
-        return super()._master_bytes(mastered) * together // self.ranks.count
+        together = min(self.ranks.world_size, local_world_size())
+        return super()._master_bytes(mastered) * together // self.ranks.world_size
 
     def _mount(self) -> None:
         super()._mount()
@@ -181,6 +182,6 @@ def rotary_model(
     model: nn.Module, backends: BackendMap, settings: RotationSettings, over: Ranks | None
 ) -> RotaryModel:
     """Sharded `over` those ranks, if they are several."""
-    if over is None or over.count == 1:
+    if over is None or over.world_size == 1:
         return RotaryModel(model, backends, settings)
     return ShardedModel(model, backends, settings, over)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from qrotary_bench.rotary.plan.parameters import Plan
+from qrotary_bench.rotary.plan import Plan
 from qrotary_bench.rotary.schedule import Group, Schedule
 
 _ACTIVE_BYTES = 15  # A weight, its gradient and AdamW's moments, beyond about one byte frozen.

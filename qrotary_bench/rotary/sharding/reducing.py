@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from qrotary_bench.machine.processes.ranks import Ranks
+from qrotary_bench.machine.distributed import Ranks
 from qrotary_bench.rotary.weights import gradients
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
@@ -25,7 +25,7 @@ class Reducer:
         shared: Callable[[], Sequence[nn.Parameter]],
     ) -> None:
         self._ranks, self._owners, self._shared = ranks, owners, shared
-        self._share, self._waits, self._used = 1 / ranks.count, False, set[RotaryWeight]()
+        self._share, self._waits, self._used = 1 / ranks.world_size, False, set[RotaryWeight]()
 
     def sum_on_demand(self) -> None:
         """For a loop whose losses add up to the mean, and which calls `finish` once a step."""
@@ -42,7 +42,7 @@ class Reducer:
         else:
             self._used.add(weight)
             total.copy_(grad).mul_(self._share)
-        self._ranks.add_at(self._owners[weight], total)
+        self._ranks.reduce_to(self._owners[weight], total)
         return total if weight.is_here else None
 
     def after_backward(self) -> None:
@@ -56,7 +56,7 @@ class Reducer:
         if not active:
             return
         own = torch.stack([_own_norm(weight) for weight in active]).tolist()
-        sums = self._ranks.sum(*own, *(weight in self._used for weight in active))
+        sums = self._ranks.all_reduce_sum(*own, *(weight in self._used for weight in active))
         for weight, norm, used in zip(active, sums, sums[len(active) :], strict=False):
             if not used and not norm:  # So that the optimizer passes it over, as in one process.
                 gradients.drop_gradient(weight.parameter)
@@ -80,12 +80,12 @@ def add_moments(
     observed = [(weight, weight.input_moments) for weight in weights if weight.input_moments]
     if not observed:
         return
-    seen = ranks.sum(*(moments.hessian is not None for _, moments in observed))
+    seen = ranks.all_reduce_sum(*(moments.hessian is not None for _, moments in observed))
     for weight, moments in itertools.compress(observed, seen):
         inputs, device = weight.shapes[0][1], weight.parameter.device
         if moments.hessian is None:
             moments.hessian = torch.zeros(inputs, inputs, dtype=torch.float32, device=device)
         moments.hessian = moments.hessian.to(device)
-        ranks.add_at(owners[weight], moments.hessian)
+        ranks.reduce_to(owners[weight], moments.hessian)
         if not weight.is_here:
             moments.hessian = None

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qrotary_bench.rotary.weights.placeholder import unpark
-from qrotary_bench.rotary.weights.readback import Readback
-from qrotary_bench.rotary.weights.weight import Frozen, RotaryWeight
+from qrotary_bench.rotary.weights.masters import unpark
+from qrotary_bench.rotary.weights.weight import Frozen, Readback, RotaryWeight
 
 
 class RemoteWeight(RotaryWeight):

@@ -10,7 +10,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.processes.ranks import LostRankError, Ranks
+from qrotary_bench.machine.distributed import LostRankError, Ranks
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Server:
         return self._send(weight)
 
     def _request(self, number: int) -> int:
-        return int(self._ranks.sum(number)[0])
+        return int(self._ranks.all_reduce_sum(number)[0])
 
     def _send(self, weight: RotaryWeight) -> Tensor:
         like = weight.parameter

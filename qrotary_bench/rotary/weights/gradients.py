@@ -1,16 +1,75 @@
-"""Gradients wherever they are held: in `.grad`, or as E4M3 for the FP8 optimizer."""
+"""Gradients wherever they are held: in `.grad`, or in FP8 with a scale for the FP8 optimizer."""
 
 import collections
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from qrotary_bench.machine.processes.ranks import Ranks
-from qrotary_bench.rotary.weights.scaled import PackedGrad
+from qrotary_bench.backends import fp8
+from qrotary_bench.backends.fp8 import E4M3, current_scale, msamp_scale
+from qrotary_bench.kernels.coded import byte_table
+from qrotary_bench.machine.distributed import Ranks
+
+# Tensors held in FP8 or fp16 beside a scale: an active layer's gradient and optimizer state.
+
+
+class Scaled(NamedTuple):
+    """A narrow tensor and the factor that restores its values."""
+
+    codes: Tensor
+    inverse: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor, dtype: torch.dtype) -> "Scaled":
+        scale = current_scale(x, msamp_scale, dtype)
+        return cls(fp8.encode(x, scale, dtype), scale.reciprocal())
+
+    def values(self) -> Tensor:
+        if self.codes.element_size() > 1 or self.codes.is_cuda:
+            return self.codes.float().mul_(self.inverse)
+        # On a CPU a look-up is several times faster than torch's own cast from FP8.
+        table = byte_table(self.codes.dtype, self.codes.device) * self.inverse
+        return table[self.codes.view(torch.uint8).int()]
+
+
+class PackedGrad:
+    """A weight gradient held in E4M3, for an optimizer that sets one as `parameter.packed_grad`.
+
+    Every other optimizer, and clipping, read `.grad`, which must have the Parameter's dtype.
+    """
+
+    def __init__(self) -> None:
+        self.total: Scaled | None = None
+
+    def add(self, grad: Tensor) -> None:
+        self.total = Scaled.of(grad if self.total is None else self.total.values() + grad, E4M3)
+
+    def take(self, dense: Tensor | None) -> Tensor | None:
+        """The gradient so far, plus any that reached `.grad` by another path. It is then spent."""
+        total, self.total = self.total, None
+        if total is None:
+            return dense
+        return total.values() if dense is None else total.values().add_(dense)
+
+
+def pack_gradients_of(parameter: Tensor) -> None:
+    """If it has a `packed_grad`, each gradient moves there as soon as backward has made it."""
+    if _pack not in (parameter._post_accumulate_grad_hooks or {}).values():
+        parameter.register_post_accumulate_grad_hook(_pack)
+
+
+def _pack(parameter: Tensor) -> None:
+    packed = getattr(parameter, "packed_grad", None)
+    if packed and parameter.grad is not None:
+        packed.add(parameter.grad)
+        parameter.grad = None
+
+
+# Gradients wherever they are held: in `.grad`, or as E4M3 for the FP8 optimizer.
 
 T = TypeVar("T", bound=Tensor)
 
@@ -79,11 +138,11 @@ def scale_gradients(parameters: Iterable[nn.Parameter], factor: Tensor | float) 
 
 def add_across_ranks(parameters: Sequence[nn.Parameter], ranks: Ranks, weight: float = 1.0) -> None:
     """Each gradient becomes the sum over the ranks of `weight` times their own."""
-    if ranks.count == 1:
+    if ranks.world_size == 1:
         return
     active = [parameter for parameter in parameters if parameter.requires_grad]
     # A branch that only some ranks took has a gradient on only some.
-    used = itertools.compress(active, ranks.sum(*map(has_gradient, active)))
+    used = itertools.compress(active, ranks.all_reduce_sum(*map(has_gradient, active)))
     for alike in _by_dtype(used):
         for bucket in _buckets(alike):
             _add_bucket(bucket, ranks, weight)
@@ -136,7 +195,7 @@ def _add_bucket(bucket: Sequence[nn.Parameter], ranks: Ranks, weight: float) -> 
     parts = [grad.view(-1) for grad in grads]
     flat = torch.cat(parts) if len(parts) > 1 else parts[0]
     # A rank with no tokens has a mean loss of NaN, and no say.
-    ranks.add_(flat.mul_(weight) if weight else flat.zero_())
+    ranks.all_reduce_(flat.mul_(weight) if weight else flat.zero_())
     if len(parts) > 1:
         torch._foreach_copy_(parts, flat.split([part.numel() for part in parts]))
     for parameter, grad in zip(bucket, grads, strict=True):

@@ -1,24 +1,73 @@
-"""One Parameter's life between active (dense) and frozen (packed, with a master)."""
+"""One Parameter as it moves between active (dense) and frozen (quantized, with master weights)."""
 
+import dataclasses
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from qrotary_bench.backends import bands
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.fp8.window import AmaxWindow
-from qrotary_bench.backends.packed import Packed, Shape, measured
+from qrotary_bench.backends.fp8 import AmaxWindow
+from qrotary_bench.backends.packed import (
+    Packed,
+    Shape,
+    amax,
+    end_to_end,
+    is_end_to_end,
+    joined,
+    measured,
+)
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.transfers import join_downloads
-from qrotary_bench.rotary.weights.compiled_op import key_for
-from qrotary_bench.rotary.weights.hessian import InputMoments
-from qrotary_bench.rotary.weights.layout import Layout
-from qrotary_bench.rotary.weights.masters import HostMaster, Master, MasterStore
-from qrotary_bench.rotary.weights.placeholder import park, unpark
-from qrotary_bench.rotary.weights.readback import Readback, first_row
-from qrotary_bench.rotary.weights.scaled import pack_gradients_of
+from qrotary_bench.machine.devices import join_downloads
+from qrotary_bench.rotary.weights.calibration import InputMoments
+from qrotary_bench.rotary.weights.gradients import pack_gradients_of
+from qrotary_bench.rotary.weights.masters import HostMaster, Master, MasterStore, park, unpark
+from qrotary_bench.rotary.weights.ops import key_for
+
+# How a Parameter divides into the (out, in) matrices that a backend packs.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layout:
+    """A 3-D tensor has one part per expert. A 2-D one is whole, or cut every `rows` rows."""
+
+    transposed: bool = False  # Stored as (in, out), like GPT-2's Conv1D.
+    rows: int | None = None
+
+    def split(self, tensor: Tensor) -> tuple[Tensor, ...]:
+        """Views, so writing to the parts fills the tensor."""
+        if self.transposed:
+            tensor = tensor.transpose(-1, -2)
+        if tensor.dim() == 3:
+            return tensor.unbind()
+        return tensor.split(self.rows) if self.rows else (tensor,)
+
+
+# What freezing must know of some matrices, read from the device in one go.
+
+
+class Readback(NamedTuple):
+    largest: float  # NaN or infinity if the matrix holds one.
+    first_row: Tensor  # On the host. Trained weights nearly always differ there.
+
+
+def first_row(values: Tensor) -> Tensor:
+    return values[(0,) * (values.dim() - 1)]
+
+
+def read_back(matrices: Sequence[Tensor]) -> list[Readback]:
+    """The host waits here, once. Asking matrix by matrix would leave the GPU idle each time."""
+    if not matrices:
+        return []
+    pieces = [piece for m in matrices for piece in (amax(m).view(1), first_row(m))]
+    device = matrices[0].device
+    read = torch.cat([piece.to(device) for piece in pieces]).cpu().split(list(map(len, pieces)))
+    return [Readback(size.item(), row) for size, row in zip(read[::2], read[1::2], strict=True)]
+
+
+# One Parameter's life between active (dense) and frozen (packed, with a master).
 
 # A GPU multiplies a head in so many pieces. A single one would take room for all of it, decoded,
 # and one FP8 scale for a token's whole gradient would round more of its long tail to zero.
@@ -76,9 +125,9 @@ class RotaryWeight:
         self.joined: Packed = ()
         self.widened: RotaryWeight | None = None
         if parts and self._has_bands:
-            if not bands.is_end_to_end(parts):
-                parts = bands.end_to_end(parts.__getitem__, len(parts))
-            self.joined = bands.joined(parts)
+            if not is_end_to_end(parts):
+                parts = end_to_end(parts.__getitem__, len(parts))
+            self.joined = joined(parts)
             if len(parts) > _HEAD_PIECES and self.backend.joins_bands_on(parts[0][0].device):
                 self.widened = self._in_pieces(parts)
         self._packed = parts
@@ -92,7 +141,7 @@ class RotaryWeight:
         size, wide = -(-len(parts) // _HEAD_PIECES), object.__new__(type(self))
         pieces = [slice(first, first + size) for first in range(0, len(parts), size)]
         vars(wide).update(vars(self), frozen=True, master=None, scaling=[None] * len(pieces))
-        wide._packed = [bands.joined(parts[piece]) for piece in pieces]
+        wide._packed = [joined(parts[piece]) for piece in pieces]
         wide.shapes = [(sum(n for n, _ in self.shapes[p]), self.shapes[0][1]) for p in pieces]
         return wide
 
@@ -191,7 +240,7 @@ class RotaryWeight:
 
         try:
             if self._has_bands:
-                return bands.end_to_end(pack_part, len(parts))
+                return end_to_end(pack_part, len(parts))
             return [pack_part(index) for index in range(len(parts))]
         except InputError as error:
             raise type(error)(f"Cannot pack {self.name}: {error}") from error

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from qrotary_bench.errors import UnavailableError
-from qrotary_bench.machine.processes.ranks import Ranks
-from qrotary_bench.machine.requirements import import_problem
+from qrotary_bench.machine.devices import import_problem
+from qrotary_bench.machine.distributed import Ranks
 from qrotary_bench.rotary.weights.gradients import add_across_ranks
 
 

@@ -1,4 +1,4 @@
-"""Rotation, as a `Method`."""
+"""Rotation and our LoRA adapters as a `Method`, whole on each rank or sharded."""
 
 import collections
 import contextlib
@@ -8,13 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qrotary_bench.rotary.driver import RotationDriver
-from qrotary_bench.rotary.layers.active_fp8 import has_fp8_gemm
-from qrotary_bench.rotary.layers.module import exact_values
+from qrotary_bench.machine.distributed import Ranks
+from qrotary_bench.rotary.active_fp8 import has_fp8_gemm
+from qrotary_bench.rotary.linear import exact_values
 from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.rotation import RotationDriver
 from qrotary_bench.rotary.schedule import Group
+from qrotary_bench.rotary.sharding.model import ShardedModel
+from qrotary_bench.rotary.sharding.owners import heavy_places
 from qrotary_bench.rotary.weights.masters import Source
 from qrotary_bench.training.methods.base import Method
+
+# Rotation, as a `Method`.
 
 _LEAST_DEPTHS = 3
 
@@ -170,3 +175,22 @@ class RotaryMethod(Method):
         matrices = [tensor for tensor in dense if tensor["reason"] != "not a matrix"]
         details = {"update_survival": self.driver.update_survival(), "dense_matrices": matrices}
         return {**details, "unadapted_matrices": self.rotary.plan.unadapted}
+
+
+# A rotation that is sharded over the ranks, as a `Method`.
+
+
+class ShardedMethod(RotaryMethod):
+    rotary: ShardedModel
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.rotary.reducer.sum_on_demand()
+
+    def add_gradients(self, parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
+        self.rotary.reducer.finish()
+
+    def _heaviest(self, at_least: int) -> list[Group]:
+        rotary = self.rotary
+        places = heavy_places(rotary.plan, rotary.schedule, rotary.ranks.world_size, at_least)
+        return [active for active, _ in places]

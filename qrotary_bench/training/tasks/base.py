@@ -1,14 +1,19 @@
 """What a run needs of a task. Methods, the loop and the meters know a task only through this."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from qrotary_bench.rotary.discovery import drop_input_gradients
 from qrotary_bench.rotary.weights.masters import Source
-from qrotary_bench.training.tasks.spec import TaskSpec
+from qrotary_bench.training.spec import TaskSpec
+
+# What a run needs of a task. Methods, the loop and the meters know a task only through this.
 
 
 class Weights(Source, Protocol):
@@ -31,7 +36,7 @@ class TaskBatch(Protocol):
         """What speed is counted in."""
 
     @property
-    def terms(self) -> int:
+    def num_loss_terms(self) -> int:
         """How many terms its loss is the sum of."""
 
     @property
@@ -43,7 +48,7 @@ class TaskBatch(Protocol):
 
 class BatchScores(NamedTuple):
     sums: list[float]  # The summed loss of each example, so that runs can be paired.
-    terms: list[int]
+    num_loss_terms: list[int]
     divergences: list[float]  # Parts of the summed KL from a reference; empty without one.
     metrics: Mapping[str, float] = {}  # The task's own, each summed as the loss is.
 
@@ -125,3 +130,66 @@ class TaskInputs(Protocol):
 
     def spec(self, folder: Path, seed: int) -> TaskSpec:
         """How a run of that seed opens what was written."""
+
+
+# Checkpointing under which a forward updates its buffers once, as it does without.
+
+_Buffers = dict[tuple[nn.Module, str], Tensor | None]
+
+
+def checkpoint_layers(model: Any, switch: str) -> None:
+    """Through the method `switch` of a transformers model, since that also turns caches off."""
+    getattr(model, switch)({"use_reentrant": False})
+    drop_input_gradients(model)
+    for module in model.modules():
+        if hasattr(module, "_gradient_checkpointing_func") and _buffers_of(module):
+            own = functools.partial(_checkpoint, module, use_reentrant=False)
+            module._gradient_checkpointing_func = own
+
+
+def checkpoint_block(block: nn.Module) -> None:
+    # Round the call and not `forward`, which --compile replaces.
+    vars(block)["_call_impl"] = functools.partial(_called, block, block._call_impl)
+
+
+def _called(block: nn.Module, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return call(*args, **kwargs)
+    return _checkpoint(block, functools.partial(call, **kwargs), *args, use_reentrant=False)
+
+
+def _checkpoint(module: nn.Module, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Backward recomputes on copies of the buffers as the forward found them.
+
+    Restoring them afterwards would not do: an output may depend on them, as under spectral norm.
+    """
+    found, has_run = _copies(_buffers_of(module)), False
+
+    def run(*inputs: Any, **keywords: Any) -> Any:
+        nonlocal has_run
+        if not has_run:
+            has_run = True
+            return function(*inputs, **keywords)
+        current = _buffers_of(module)
+        _put(_copies(found))
+        try:
+            return function(*inputs, **keywords)
+        finally:
+            _put(current)
+
+    return checkpoint(run, *args, **options)
+
+
+def _buffers_of(module: nn.Module) -> _Buffers:
+    return {(each, n): buffer for each in module.modules() for n, buffer in each._buffers.items()}
+
+
+def _copies(buffers: _Buffers) -> _Buffers:
+    """Ties hold among them."""
+    made = {id(b): None if b is None else b.detach().clone() for b in buffers.values()}
+    return {place: made[id(buffer)] for place, buffer in buffers.items()}
+
+
+def _put(buffers: _Buffers) -> None:
+    for (module, name), buffer in buffers.items():
+        module._buffers[name] = buffer

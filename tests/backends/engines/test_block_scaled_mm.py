@@ -9,8 +9,8 @@ from micro_cases import ALL_OPERANDS, block_scaled_mm, products
 from support import Net, backend_or_skip, error, frozen_layer, loss_of
 
 import qrotary_bench as qr
-from qrotary_bench.backends.engines import block_scaled_mm as engine
 from qrotary_bench.backends.engines import self_check, triton
+from qrotary_bench.backends.engines import torch_mm as engine
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.reports.records import says_emulated
 from qrotary_bench.testing import check_backend
@@ -24,7 +24,7 @@ def blackwell():
     backend_or_skip("bnb-blockwise", "triton")
     stock = triton.triton_problem
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("qrotary_bench.rotary.weights.compiled_op._BACKENDS", {})
+        patch.setattr("qrotary_bench.rotary.weights.ops._BACKENDS", {})
         patch.setattr(triton, "triton_problem", lambda d, c, named: stock(d, c, True))
         patch.setattr(engine, "gpu_problem", lambda device, capability: None)
         patch.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
@@ -35,9 +35,9 @@ def blackwell():
 
 
 def test_without_such_a_gpu_it_says_what_it_needs():
-    problem = build_backend("mxfp8").problem("scaled-mm", CPU)
+    problem = build_backend("mxfp8").unavailable_reason("scaled-mm", CPU)
     assert "compute capability 10.0" in problem and "engine auto" in problem
-    assert "no such engine" in build_backend("nvfp4").problem("scaled-mm", CPU)
+    assert "no such engine" in build_backend("nvfp4").unavailable_reason("scaled-mm", CPU)
 
 
 @pytest.mark.usefixtures("blackwell")
@@ -71,7 +71,7 @@ def test_mxfp4_is_left_to_triton_at_capability_12(monkeypatch):
     mxfp8, mxfp4, nvfp4 = map(build_backend, NAMES)
     assert mxfp8.engine_on(CPU) == nvfp4.engine_on(CPU) == "scaled-mm"
     assert mxfp4.engine_on(CPU) == "triton" and "fell back" not in mxfp4.caveat(CPU)
-    assert "10.x" in mxfp4.problem("scaled-mm", CPU)
+    assert "10.x" in mxfp4.unavailable_reason("scaled-mm", CPU)
 
 
 @pytest.mark.usefixtures("blackwell")

@@ -11,7 +11,8 @@ import torch
 from support import VARIANTS, backend_or_skip, error, frozen_layer, rotating, train, uncalibrated
 
 import qrotary_bench as qr
-from qrotary_bench.backends.engines import int_mm, order, scaled_mm, self_check, triton
+from qrotary_bench.backends import engines
+from qrotary_bench.backends.engines import self_check, torch_mm, triton
 from qrotary_bench.backends.engines.base import Engine
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.kernels import trial
@@ -24,13 +25,15 @@ CPU = torch.device("cpu")
 @pytest.fixture(autouse=True)
 def _own_keys(monkeypatch):
     """A backend that settled on a faulty engine here must not stand for its equals afterwards."""
-    monkeypatch.setattr("qrotary_bench.rotary.weights.compiled_op._BACKENDS", {})
+    monkeypatch.setattr("qrotary_bench.rotary.weights.ops._BACKENDS", {})
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_no_format_has_two_engines_of_one_name(name):
     backend = build_backend(name)
-    assert [engine.name for engine in order.ENGINES if engine.serves(backend)] == [*backend.engines]
+    assert [engine.name for engine in engines.ENGINES if engine.supports(backend)] == [
+        *backend.engines
+    ]
 
 
 def test_triton_comes_first_wherever_it_has_a_kernel_and_a_real_gemm():
@@ -44,13 +47,13 @@ def test_a_new_engine_needs_no_change_to_a_format(monkeypatch):
     class Doubling(Engine):
         name = "doubling"
 
-        def serves(self, backend):
+        def supports(self, backend):
             return backend.coded and backend.rounding is None
 
         def unpack(self, weight, dtype):
             return 2 * super().unpack(weight, dtype)
 
-    monkeypatch.setattr(order, "ENGINES", (Doubling(), *order.ENGINES))
+    monkeypatch.setattr(engines, "ENGINES", (Doubling(), *engines.ENGINES))
     layer, stock = frozen_layer("gptq-int8")
     assert error(layer(torch.eye(40)) - stock.bias, 2 * stock.weight.t()) < 0.02
     assert build_backend("int8").engine_on(CPU) != "doubling"
@@ -102,8 +105,8 @@ def refuse(*args):
 @pytest.mark.parametrize(
     ("target", "fault", "cause"),
     [
-        ("transpose.transposed", lambda codes: codes.t().roll(1, 0).contiguous(), "self-check"),
-        ("transpose.transposed", lambda codes: (codes | 127).t().contiguous(), "self-check"),
+        ("decode.transposed", lambda codes: codes.t().roll(1, 0).contiguous(), "self-check"),
+        ("decode.transposed", lambda codes: (codes | 127).t().contiguous(), "self-check"),
         ("launch.Kernel.launch", refuse, "could not be compiled or run .*no such target"),
     ],
 )
@@ -119,10 +122,10 @@ def test_auto_falls_back_from_kernels_that_fail_and_says_why(target, fault, caus
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize(
     ("name", "gemm", "module"),
-    [("fp8-rowwise", "scaled-mm", scaled_mm), ("int8", "int-mm", int_mm)],
+    [("fp8-rowwise", "scaled-mm", torch_mm), ("int8", "int-mm", torch_mm)],
 )
 def test_auto_passes_every_engine_whose_gemm_fails(name, gemm, module, monkeypatch):
-    monkeypatch.setattr(order, "ENGINES", [e for e in order.ENGINES if e.name != "fused"])
+    monkeypatch.setattr(engines, "ENGINES", [e for e in engines.ENGINES if e.name != "fused"])
     monkeypatch.setattr(module, "gpu_problem", lambda device, capability: None)
     monkeypatch.setattr(torch, f"_{gemm.replace('-', '_')}", lambda *args, **options: refuse())
     backend = build_backend(name)
@@ -201,8 +204,8 @@ def product_costs(as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(self_check, "timed", timed)
     monkeypatch.setattr(self_check, "_TIMED_SIDE", 32)
     monkeypatch.setattr(self_check, "gpu_problem", lambda device: None)
-    monkeypatch.setattr(int_mm, "gpu_problem", lambda device, capability: None)
-    monkeypatch.setattr(order, "ENGINES", [e for e in order.ENGINES if e.name != "fused"])
+    monkeypatch.setattr(torch_mm, "gpu_problem", lambda device, capability: None)
+    monkeypatch.setattr(engines, "ENGINES", [e for e in engines.ENGINES if e.name != "fused"])
     self_check.slow_int8_note.cache_clear()
     yield costs
     self_check.slow_int8_note.cache_clear()

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from qrotary_bench.backends.engines.base import Matrix
-from qrotary_bench.backends.engines.vendors import msamp, te
+from qrotary_bench.backends.engines import vendors
+from qrotary_bench.backends.engines.base import QuantizedWeight
 from qrotary_bench.backends.registry import build_backend
 
 
@@ -65,12 +65,12 @@ def vendor(request, monkeypatch):
         Float8CurrentScalingQuantizer=lambda *args, **options: Scaled,
         Float8BlockQuantizer=lambda *args, **options: Scaled,
     )
-    monkeypatch.setattr(te, "_te", lambda: library)
-    for module in (msamp, te):
+    monkeypatch.setattr(vendors, "_te", lambda: library)
+    for module in (vendors, vendors):
         monkeypatch.setattr(module, "_gemm", gemm)
     monkeypatch.setattr(torch.cuda, "device_of", device_of)
     backend = build_backend(request.param, "emulated")
-    weight = Matrix(backend, backend.pack(torch.randn(128, 128)), (128, 128))
+    weight = QuantizedWeight(backend, backend.pack(torch.randn(128, 128)), (128, 128))
     return backend.candidates["vendor"], weight, seen
 
 

@@ -10,7 +10,7 @@ from support import VARIANTS, backend_or_skip, error, frozen_layer, uncalibrated
 
 import qrotary_bench as qr
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.memory.allocations import storage_bytes
+from qrotary_bench.memory import storage_bytes
 from qrotary_bench.testing import check_backend
 
 pytestmark = uncalibrated
@@ -80,7 +80,9 @@ def test_every_engine_decodes_the_same_values(name, rows, columns, exponent):
     packed = auto.pack(weight)
     values = auto.unpack(packed, weight.shape, torch.float32)
     assert error(values, weight) < 0.3
-    for engine in (e for n, e in ON_CPU if n == name and not auto.problem(e, weight.device)):
+    for engine in (
+        e for n, e in ON_CPU if n == name and not auto.unavailable_reason(e, weight.device)
+    ):
         other = qr.get_backend(name, engine).unpack(packed, weight.shape, torch.float32)
         assert torch.equal(other, values)
 

@@ -9,8 +9,15 @@ import torch
 from support import backend_or_skip, error, frozen_layer, needs_new_torch, rotating, train
 
 import qrotary_bench as qr
-from qrotary_bench.backends.fp8.cast import E4M3, E5M2, msamp_scale, te_block_scale, te_scale
-from qrotary_bench.backends.fp8.window import AmaxWindow, advance_together
+from qrotary_bench.backends.fp8 import (
+    E4M3,
+    E5M2,
+    AmaxWindow,
+    advance_together,
+    msamp_scale,
+    te_block_scale,
+    te_scale,
+)
 
 AMAX = [1e-8, 1e-3, 0.02, 0.1, 1, 3.5, 448, 449, 1e5]
 
@@ -187,7 +194,7 @@ def test_operands_are_what_cudas_gemm_takes(engine, name, shape, dtype, monkeypa
     layer, stock = frozen_layer(backend_or_skip(name, engine), inputs, outputs)
     monkeypatch.setattr(torch, "_scaled_mm", strict)
     monkeypatch.setattr("qrotary_bench.machine.compat.HAS_CPU_ROW_SCALES", True)
-    monkeypatch.setattr("qrotary_bench.backends.fp8.gemm._passes_trial", lambda *args: False)
+    monkeypatch.setattr("qrotary_bench.backends.fp8._passes_trial", lambda *args: False)
     x = torch.randn(count, inputs, dtype=dtype, requires_grad=True)
     out = layer(x)
     out.sum().backward()

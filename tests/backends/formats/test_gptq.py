@@ -6,7 +6,7 @@ import torch
 from support import Net, error, hf_model, rotating, tokens, train
 
 import qrotary_bench as qr
-from qrotary_bench.backends.formats import gptq_solver
+from qrotary_bench.backends.formats import integers
 
 
 def correlated(count, width):
@@ -16,13 +16,13 @@ def correlated(count, width):
 def test_the_solver_equals_the_papers_slow_algorithm():
     weight, x = torch.randn(6, 150), correlated(400, 150)
     steps, hessian = torch.full_like(weight, 0.4), x.t() @ x
-    damped = hessian.double() + gptq_solver._DAMPING * hessian.diagonal().mean() * torch.eye(150)
+    damped = hessian.double() + integers._DAMPING * hessian.diagonal().mean() * torch.eye(150)
     inverse, pending, expected = damped.inverse(), weight.double(), torch.empty(6, 150)
     for i in hessian.diagonal().argsort(descending=True):
         expected[:, i] = (pending[:, i] / 0.4).round().clamp(-8, 7)
         pending = pending - (pending[:, i] - expected[:, i] * 0.4).outer(inverse[i]) / inverse[i, i]
         inverse = inverse - inverse[:, i].outer(inverse[i]) / inverse[i, i]
-    assert torch.equal(gptq_solver.compensated_levels(weight, steps, hessian, 8), expected)
+    assert torch.equal(integers.compensated_levels(weight, steps, hessian, 8), expected)
 
 
 @pytest.mark.parametrize("name", ["gptq-int4", "gptq-int8"])

@@ -4,8 +4,8 @@ from support import backend_or_skip, error, frozen_layer
 
 import qrotary_bench as qr
 from qrotary_bench.backends.engines import fused
-from qrotary_bench.backends.engines.int_mm import IntMm
-from qrotary_bench.kernels.cpu import int8_gemm
+from qrotary_bench.backends.engines.torch_mm import IntMm
+from qrotary_bench.machine import compat
 
 
 def oracle(x, weight, outliers, levels):
@@ -46,8 +46,8 @@ def test_outlier_channels_do_not_drown_the_rest():
 
 
 def test_the_seven_bit_route(monkeypatch):
-    gemm = int8_gemm.IntegerGemm(int8_gemm._qlinear, 63)
-    if not int8_gemm.compat.onednn_op("qlinear_pointwise"):
+    gemm = fused.IntegerGemm(fused._qlinear, 63)
+    if not compat.onednn_op("qlinear_pointwise"):
         pytest.skip("this build of torch has no oneDNN")
     monkeypatch.setattr(fused, "integer_gemm", lambda: gemm)
     test_both_directions_match_float64("fused", (7, 133, 259))

@@ -9,9 +9,9 @@ from micro_cases import ALL_OPERANDS, FORMATS, hard_matrices, products, quantize
 from support import backend_or_skip, error, frozen_layer
 
 import qrotary_bench as qr
-from qrotary_bench.backends.engines.base import Matrix
+from qrotary_bench.backends.engines.base import QuantizedWeight
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.memory.allocations import AllocationLog
+from qrotary_bench.memory import AllocationLog
 from qrotary_bench.reports.records import says_emulated
 
 CPU = torch.device("cpu")
@@ -66,7 +66,7 @@ def test_kernels_decode_and_round_hard_values_bit_for_bit(name, engine):
         values = (each.unpack(packed, x.shape, torch.float32) for each in (ours, reference))
         assert torch.equal(*values)
         if engine == "fused":  # Triton's casts are among its own kernels' tests.
-            rounded = ours.runner(CPU).rounded_input(x, Matrix(ours, packed, x.shape))
+            rounded = ours.runner(CPU).rounded_input(x, QuantizedWeight(ours, packed, x.shape))
             assert torch.equal(rounded, reference.rounding.rounded(x).to(x.dtype))
 
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from support import error, needs_new_torch
 
 from qrotary_bench.kernels.coded import Coded
-from qrotary_bench.kernels.cpu import int8_avx2, tiled
-from qrotary_bench.kernels.cpu.fp8_round import round_to_fp8
-from qrotary_bench.kernels.cpu.vectors import has_avx2
-from qrotary_bench.memory.allocations import AllocationLog
+from qrotary_bench.kernels.cpu import float_matmul, int8_matmul
+from qrotary_bench.kernels.cpu.float_matmul import round_to_fp8
+from qrotary_bench.kernels.cpu.jit import has_avx2
+from qrotary_bench.memory import AllocationLog
 
 
 def random_coded(rows, columns, run=64, band=1, wraps=True, nibbles=False):
@@ -34,7 +34,7 @@ def test_both_decoders_follow_the_definition(rows, columns, run, band, wraps, ni
         code = divmod(int(matrix.codes[flat // 2]), 16)[flat % 2] if nibbles else matrix.codes[flat]
         scale = flat // run if wraps else row // band * -(-columns // run) + column // run
         expected[row, column] = matrix.table[int(code)] * matrix.scales[scale]
-    assert torch.equal(tiled.decode(matrix), expected)
+    assert torch.equal(float_matmul.decode(matrix), expected)
     assert torch.equal(matrix.decode(), expected)
 
 
@@ -44,8 +44,10 @@ def test_tiled_matmuls_match_float64_across_tiles(dtype, limit, tokens):
     matrix = random_coded(1101, 35, nibbles=True)
     x, grad, bias = (torch.randn(s).to(dtype) for s in ((tokens, 35), (tokens, 1101), (1101,)))
     exact = matrix.decode().double()
-    assert error(tiled.linear(x, matrix, bias), x.double() @ exact.t() + bias.double()) < limit
-    assert error(tiled.input_grad(grad, matrix), grad.double() @ exact) < limit
+    assert (
+        error(float_matmul.linear(x, matrix, bias), x.double() @ exact.t() + bias.double()) < limit
+    )
+    assert error(float_matmul.input_grad(grad, matrix), grad.double() @ exact) < limit
 
 
 @needs_new_torch
@@ -54,19 +56,21 @@ def test_tiled_matmuls_match_float64_across_tiles(dtype, limit, tokens):
 def test_either_matmul_library_matches_float64(rows, onednn, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(tiled.compat, "onednn_beats_mkl", lambda: onednn)
+    monkeypatch.setattr(float_matmul.compat, "onednn_beats_mkl", lambda: onednn)
     matrix, bias = random_coded(rows, 135), torch.randn(rows)
     x, grad = torch.randn(135, 301).t(), torch.randn(1, rows).expand(301, -1)
     exact = matrix.decode().double()
-    assert error(tiled.linear(x, matrix, bias), x.double() @ exact.t() + bias.double()) < 1e-6
-    assert error(tiled.input_grad(grad, matrix), grad.double() @ exact) < 1e-6
+    assert (
+        error(float_matmul.linear(x, matrix, bias), x.double() @ exact.t() + bias.double()) < 1e-6
+    )
+    assert error(float_matmul.input_grad(grad, matrix), grad.double() @ exact) < 1e-6
 
 
 @pytest.mark.parametrize("nibbles", [False, True])
 @pytest.mark.parametrize("columns", [64, 203])
 def test_long_runs_decode_bit_for_bit(nibbles, columns):
     matrix = random_coded(9, columns, nibbles=nibbles)._replace(factor=0.3)
-    assert torch.equal(tiled.decode(matrix), matrix.decode())
+    assert torch.equal(float_matmul.decode(matrix), matrix.decode())
 
 
 @pytest.mark.skipif(not has_avx2(), reason="needs AVX2")
@@ -83,16 +87,16 @@ def test_our_integer_product_is_exact(tokens, fours, panels, count, across, extr
     # With whole numbers and powers of two, fp32 rounds nothing.
     steps, after = (2.0 ** torch.randint(-1, 1, (size,)) for size in (tokens, outputs))
     wide, outliers = torch.randperm(inputs)[:count], torch.randint(-99, 99, (tokens, count))
-    assert int8_avx2.serves(tokens, stored)
-    found = int8_avx2.product(levels.to(torch.int8), steps, outliers.float(), wide, stored, after)
+    assert int8_matmul.supports(tokens, stored)
+    found = int8_matmul.product(levels.to(torch.int8), steps, outliers.float(), wide, stored, after)
     assert torch.equal(found, (levels @ codes * steps[:, None] + outliers @ codes[wide]) * after)
 
 
 def test_no_whole_dense_matrix_exists():
     matrix, x, grad = random_coded(4096, 256), torch.randn(4, 256), torch.randn(4, 4096)
     with AllocationLog(torch.device("cpu")) as log:
-        tiled.linear(x, matrix, None)
-        tiled.input_grad(grad, matrix)
+        float_matmul.linear(x, matrix, None)
+        float_matmul.input_grad(grad, matrix)
     assert 0 < sum(log.peak().values()) < 4096 * 256 * 4 / 6
 
 
@@ -111,7 +115,7 @@ def test_kernels_follow_torchs_thread_count():
     threads = torch.get_num_threads()
     try:
         torch.set_num_threads(1)
-        tiled.decode(random_coded(4, 4))
+        float_matmul.decode(random_coded(4, 4))
         assert (numba.get_num_threads(), torch.get_num_threads()) == (1, 1)
     finally:
         torch.set_num_threads(threads)
@@ -122,7 +126,7 @@ def test_kernels_follow_torchs_thread_count():
 def test_the_integer_gemm_stays_exact_where_avx2_saturates():
     script = """
 import torch
-from qrotary_bench.kernels.cpu.int8_gemm import integer_gemm
+from qrotary_bench.backends.engines.fused import integer_gemm
 gemm = integer_gemm()
 a = (torch.randint(2, (40, 333)) * 2 - 1).mul(gemm.levels).to(torch.int8)
 b = (torch.randint(2, (333, 50)) * 2 - 1).mul(127).to(torch.int8)

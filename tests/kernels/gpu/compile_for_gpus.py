@@ -19,19 +19,10 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from qrotary_bench.kernels.coded import Coded
-from qrotary_bench.kernels.gpu import (
-    cross_entropy,
-    decode,
-    fp8_cast,
-    int8_cast,
-    int8_rescale,
-    launch,
-    low_rank,
-    micro_cast,
-)
-from qrotary_bench.kernels.gpu.transpose import transposed
-from qrotary_bench.kernels.micro.layout import Micro, tables
-from qrotary_bench.kernels.micro.recast import Recast
+from qrotary_bench.kernels.gpu import cross_entropy, decode, fp8, int8, launch, low_rank
+from qrotary_bench.kernels.gpu import micro as micro_cast
+from qrotary_bench.kernels.gpu.decode import transposed
+from qrotary_bench.kernels.micro import Micro, Recast, tables
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -64,14 +55,14 @@ def launch_all():
         (37, 133, FP32, FP32, 0),
     ):
         x = empty(rows, columns, dtype=source)
-        codes, extras = int8_cast.cast_int8(x, dtype, empty(columns), count)
+        codes, extras = int8.cast_int8(x, dtype, empty(columns), count)
         sums, parts = (
             empty(*codes.shape, dtype=torch.int32),
-            int8_cast.Extras.of(extras, codes, count),
+            int8.Extras.of(extras, codes, count),
         )
         after, bias = (empty(columns), empty(columns, dtype=dtype)) if count != 64 else (None, None)
-        int8_rescale.rescaled(sums, parts, codes, after, bias, (rows, columns), dtype)
-    window = fp8_cast.Window(empty(16), empty(), empty(dtype=torch.int32), 16)
+        int8.rescaled(sums, parts, codes, after, bias, (rows, columns), dtype)
+    window = fp8.Window(empty(16), empty(), empty(dtype=torch.int32), 16)
     for rows, columns, source, arguments in (
         (8192, 4096, FP32, (BF16, E4M3, "log2", False)),
         (8192, 5632, BF16, (BF16, E5M2, "exact", False, None, window)),
@@ -81,9 +72,9 @@ def launch_all():
         (8192, 128, BF16, (BF16, E4M3, "power", True)),
         (37, 133, FP32, (FP32, E5M2, "log2", False)),
     ):
-        fp8_cast.cast_fp8(empty(rows, columns, dtype=source), *arguments)
-    fp8_cast.cast_transposed(empty(8192, 2048), BF16)
-    fp8_cast.cast_transposed(empty(2**17 + 1, 28672, dtype=FP16), FP16)
+        fp8.cast_fp8(empty(rows, columns, dtype=source), *arguments)
+    fp8.cast_transposed(empty(8192, 2048), BF16)
+    fp8.cast_transposed(empty(2**17 + 1, 28672, dtype=FP16), FP16)
     launch_adapters(8192, 2048, 16, BF16)
     launch_adapters(2**17, 28672, 192, FP16)
     mxfp8, mxfp4, nvfp4 = Micro(8, "floor"), Micro(4, "rceil"), Micro(4, "nearest")
@@ -107,9 +98,9 @@ def launch_fp8_casts():
     """At Llama's widths: `fp8-rowwise` forward and backward, and a gradient with one scale."""
     for columns in (2048, 4096, 5632, 14336):
         x, grad = empty(8192, columns), empty(8192, columns, dtype=BF16)
-        fp8_cast.cast_fp8(x, BF16, E4M3, "power", True)
-        fp8_cast.cast_fp8(grad, BF16, E4M3, "power", True, empty(columns))
-        fp8_cast.cast_fp8(grad, BF16, E5M2, "exact", False)
+        fp8.cast_fp8(x, BF16, E4M3, "power", True)
+        fp8.cast_fp8(grad, BF16, E4M3, "power", True, empty(columns))
+        fp8.cast_fp8(grad, BF16, E5M2, "exact", False)
 
 
 def recast(micro, overall):
@@ -172,7 +163,7 @@ def compile_launch(capability, function, args, constants, options, counting):
 
 def compile_for(capability, only_fp8_casts):
     def compile_instead(kernel, grid, *rest):
-        if only_fp8_casts and kernel.function.fn.__module__ != fp8_cast.__name__:
+        if only_fp8_casts and kernel.function.fn.__module__ != fp8.__name__:
             return
         build = compile_launch(capability, kernel.function, *rest, counting=only_fp8_casts)
         print(json.dumps({**build, "capability": capability, "grid": grid}))

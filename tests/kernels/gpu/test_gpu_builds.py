@@ -44,7 +44,7 @@ def test_every_kernel_compiles_with_no_spill_and_within_shared_memory():
         if build["columns"] % 16 == 0 and ".amax." not in build["kernel"]:
             assert build["vector_stores"], build
     wide = {build["kernel"] for build in builds if build["wide"]}
-    assert set(defined_kernels()) - wide == {"qrotary_bench.kernels.gpu.amax._rank"}
+    assert set(defined_kernels()) - wide == {"qrotary_bench.kernels.gpu.fp8._rank"}
     converting = {
         (b["kernel"].split(".")[-2], b["capability"]) for b in builds if b["fp8_conversions"]
     }

@@ -11,17 +11,16 @@ from support import VARIANTS, error, uncalibrated
 
 pytest.importorskip("triton", "3.6")
 
-from qrotary_bench.backends.fp8.cast import E4M3, E5M2, encode, msamp_scale
-from qrotary_bench.backends.fp8.window import AmaxWindow
+from qrotary_bench.backends.fp8 import E4M3, E5M2, AmaxWindow, encode, msamp_scale
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.backends.rounding import Int8Rounding
-from qrotary_bench.kernels.gpu import fp8_cast, int8_cast, launch, low_rank, micro_cast
+from qrotary_bench.kernels.gpu import fp8 as fp8_cast
+from qrotary_bench.kernels.gpu import int8, launch, low_rank
+from qrotary_bench.kernels.gpu import micro as micro_cast
 from qrotary_bench.kernels.gpu.cross_entropy import cross_entropy_
-from qrotary_bench.kernels.gpu.decode import decode
-from qrotary_bench.kernels.gpu.int8_rescale import rescaled
-from qrotary_bench.kernels.gpu.transpose import transposed
-from qrotary_bench.kernels.micro.gemm_operand import Operand, stored_operand
-from qrotary_bench.kernels.micro.recast import Recast
+from qrotary_bench.kernels.gpu.decode import decode, transposed
+from qrotary_bench.kernels.gpu.int8 import rescaled
+from qrotary_bench.kernels.micro import Operand, Recast, stored_operand
 from qrotary_bench.machine.devices import default_device
 
 DEVICE = default_device()
@@ -243,8 +242,8 @@ def test_the_int8_cast_gives_the_same_levels_and_outliers(
     x, rounding = gaussian(rows, columns, stored), Int8Rounding(outliers)
     x[0, ::7] = 64  # More equal channels than there are outliers.
     before, count = torch.randint(1, 3, (columns,), device=DEVICE) / 3, rounding.count(columns)
-    codes, extras = int8_cast.cast_int8(x, dtype, before, count)
-    parts = int8_cast.Extras.of(extras, codes, count)
+    codes, extras = int8.cast_int8(x, dtype, before, count)
+    parts = int8.Extras.of(extras, codes, count)
     # On a CPU, where torch divides by 127 and does not multiply by its reciprocal.
     levels, steps, wide, exact = rounding.split(x.to(dtype).float().cpu(), before.cpu())
     padded = torch.nn.functional.pad(levels, (0, -columns % 16, 0, -rows % 32))
@@ -260,8 +259,8 @@ def test_the_int8_cast_gives_the_same_levels_and_outliers(
     [(1, 1, 0, FP32), (530, 67, 5, BF16), (37, 133, 64, FP32)],
 )
 def test_rescaling_matches_float64(rows, columns, count, dtype):
-    codes, extras = int8_cast.empty_int8(gaussian(rows, 520), count)
-    parts = int8_cast.Extras.of(extras.normal_(), codes, count)
+    codes, extras = int8.empty_int8(gaussian(rows, 520), count)
+    parts = int8.Extras.of(extras.normal_(), codes, count)
     parts.wide.copy_(torch.randperm(520)[:count])
     weight = torch.randint(-127, 128, (columns + 3, 528), dtype=torch.int8, device=DEVICE)
     sums = torch.randint(-999, 999, (len(codes), columns + 3), dtype=torch.int32, device=DEVICE)

@@ -62,7 +62,7 @@ def each_matrix_is_on_one_rank():
         assert len({tensor.numel() > 1 for tensor in tensors}) <= 1
         own.append(bool(weight.packed or weight.master or (tensors and parameter.numel() > 1)))
         assert own[-1] == (weight.name in model.state_dict())
-    assert set(rotary.ranks.sum(*own)) == {1}
+    assert set(rotary.ranks.all_reduce_sum(*own)) == {1}
 
 
 def an_overflow_on_one_rank_skips_the_step_on_all():

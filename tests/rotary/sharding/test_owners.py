@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from qrotary_bench.rotary.plan.parameters import make_plan
-from qrotary_bench.rotary.settings import RotationSettings
+from qrotary_bench.rotary.plan import make_plan
+from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.sharding.bundle import Bundle, Entry, TensorSpec
 from qrotary_bench.rotary.sharding.owners import share_out
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qrotary_bench.memory.allocations import AllocationLog
+from qrotary_bench.memory import AllocationLog
 from qrotary_bench.rotary.weights import gradients
-from qrotary_bench.rotary.weights.scaled import PackedGrad
+from qrotary_bench.rotary.weights.gradients import PackedGrad
 
 each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -28,15 +28,15 @@ class Ops(TorchDispatchMode):
 class TwoRanks:
     """The other rank has a gradient of ones for every Parameter."""
 
-    count = 2
+    world_size = 2
 
     def __init__(self):
         self.reduced = []
 
-    def sum(self, *values):
+    def all_reduce_sum(self, *values):
         return [value + 1 for value in values]
 
-    def add_(self, values):
+    def all_reduce_(self, values):
         self.reduced.append(values.add_(1).nbytes)
 
 

@@ -9,7 +9,7 @@ from support import backend_or_skip, frozen_layer, hf_model, needs_new_torch, to
 
 import qrotary_bench as qr
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.rotary.weights import shared_cast
+from qrotary_bench.rotary.weights import ops
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_a_block_casts_four_inputs_for_its_seven_layers(name, casts, monkeypatch
         return len(casts), loss, torch.autograd.grad(loss, model.model.layers[0].mlp.up_proj.weight)
 
     shared = step()
-    monkeypatch.setattr(shared_cast, "_Entry", lambda *fields: None)
+    monkeypatch.setattr(ops, "_Entry", lambda *fields: None)
     apart = step()
     assert (shared[0], apart[0]) == (4, 7)
     torch.testing.assert_close(shared[1:], apart[1:], rtol=0, atol=0)

@@ -9,7 +9,7 @@ from runs import measured, stock_loss
 from support import hf_model
 
 import qrotary_bench as qr
-from qrotary_bench.bench.measures.fidelity import packing_errors
+from qrotary_bench.bench.measures import packing_errors
 from qrotary_bench.training.settings import OPTIMIZERS
 
 

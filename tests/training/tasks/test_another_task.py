@@ -9,16 +9,16 @@ from support import Block
 from torch import nn
 
 import qrotary_bench as qr
-from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
+from qrotary_bench.bench.settings import Job
+from qrotary_bench.training.spec import TaskSpec
 from qrotary_bench.training.tasks.base import BatchScores
-from qrotary_bench.training.tasks.spec import TaskSpec
 
 
 class Points(NamedTuple):
     x: torch.Tensor
     tokens: int
-    terms: int
+    num_loss_terms: int
     padding: None = None
 
     def to(self, device):
@@ -41,7 +41,7 @@ class SquaredError:
         return self.each(batch).sum()
 
     def scores(self, batch, reference=None):
-        return BatchScores(self.each(batch).tolist(), [1] * batch.terms, [])
+        return BatchScores(self.each(batch).tolist(), [1] * batch.num_loss_terms, [])
 
     def notes(self):
         return []

@@ -1,1 +1,0 @@
-"""The `vendor` engine: each format on its own library's kernels."""

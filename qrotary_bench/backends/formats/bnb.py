@@ -1,0 +1,196 @@
+"""The formats of bitsandbytes."""
+
+import dataclasses
+import functools
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.packed import (
+    BAND_ROWS,
+    FP16_OVERFLOW,
+    Packed,
+    Shape,
+    checked,
+    decoded_rows,
+    magnitude,
+    scale_places,
+)
+from qrotary_bench.backends.rounding import LlmInt8Rounding
+from qrotary_bench.errors import InputError, NonFiniteError
+from qrotary_bench.kernels.coded import Coded, byte_table
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BnbBlockwise(Backend):
+    """bitsandbytes' dynamic 8-bit code, with one fp32 absmax per `block_size` weights."""
+
+    name = "bnb-blockwise"
+    library = "bitsandbytes"
+
+    block_size: int = 128
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_block_size(self.block_size, smallest=64)
+
+    @property
+    def joins_bands(self) -> bool:
+        return self.block_size <= BAND_ROWS  # Or a band may end in the middle of a block.
+
+    def pack(self, weight: Tensor) -> Packed:
+        self.require(weight.device)
+        from bitsandbytes.functional import quantize_blockwise
+
+        values = checked(weight).float().contiguous()
+        codes, state = quantize_blockwise(values, blocksize=self.block_size)
+        return codes, state.absmax
+
+    def stored(self, packed: Packed, shape: Shape) -> Coded:
+        codes, absmax = packed
+        return Coded(codes, dynamic_table(codes.device), absmax, shape, self.block_size, wraps=True)
+
+
+def check_block_size(size: int, smallest: int) -> None:
+    """A CPU takes any size, but a result there should carry over to CUDA, which takes these."""
+    allowed = [2**power for power in range(5, 13) if 2**power >= smallest]
+    if not isinstance(size, int) or size not in allowed:
+        raise InputError(f"block_size must be one of {allowed}, not {size!r}.")
+
+
+@functools.cache
+def dynamic_table(device: torch.device) -> Tensor:
+    from bitsandbytes.functional import create_dynamic_map
+
+    with torch.inference_mode(False):
+        return create_dynamic_map().to(device, torch.float32)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BnbInt8(Backend):
+    """LLM.int8: int8 weights and inputs with an absmax per row, as bitsandbytes rounds them.
+
+    Input columns that reach `threshold` bypass the rounding; 0 turns that off. Gradients are not
+    rounded. The stock module in train mode on a CPU skips all of this, so it is not used.
+    """
+
+    name = "bnb-int8"
+    library = "bitsandbytes"
+
+    threshold: float = 6.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.threshold, int | float) or not self.threshold >= 0:
+            raise InputError(f"threshold must be a number of at least 0, not {self.threshold!r}.")
+
+    def pack(self, weight: Tensor) -> Packed:
+        self.require(weight.device)
+        from bitsandbytes.functional import int8_vectorwise_quant
+
+        half = checked(weight).half().contiguous()
+        if magnitude(weight) >= FP16_OVERFLOW:
+            raise NonFiniteError(
+                "LLM.int8 packs through fp16, which overflows. Use another format."
+            )
+        codes, absmax, _ = int8_vectorwise_quant(half)
+        return codes, absmax
+
+    @functools.cached_property
+    def rounding(self) -> LlmInt8Rounding:
+        return LlmInt8Rounding(float(self.threshold))
+
+    def stored(self, packed: Packed, shape: Shape) -> Coded:
+        codes, absmax = packed
+        table = byte_table(torch.int8, codes.device)
+        return Coded(codes, table, absmax, shape, shape[1], factor=1 / 127)
+
+
+_NESTED_BLOCK = 256  # Under `double_quant`, so many absmax values share a scale.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Bnb4bit(Backend):
+    """Two codes to a byte, with one absmax per `block_size` weights.
+
+    `double_quant` stores the absmax values themselves in 8 bits, as QLoRA does.
+    """
+
+    library = "bitsandbytes"
+    quant_type: ClassVar[str]
+
+    block_size: int = 64
+    double_quant: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_block_size(self.block_size, smallest=32)
+        if not isinstance(self.double_quant, bool):
+            raise InputError(f"double_quant must be true or false, not {self.double_quant!r}.")
+
+    @property
+    def joins_bands(self) -> bool:
+        return self.block_size <= BAND_ROWS and not self.double_quant
+
+    def pack(self, weight: Tensor) -> Packed:
+        self.require(weight.device)
+        from bitsandbytes.functional import quantize_4bit
+
+        codes, state = quantize_4bit(
+            checked(weight).float().contiguous(),
+            blocksize=self.block_size,
+            compress_statistics=self.double_quant,
+            quant_type=self.quant_type,
+        )
+        if self.double_quant:
+            return codes, state.absmax, state.state2.absmax, state.offset
+        return codes, state.absmax
+
+    def stored(self, packed: Packed, shape: Shape) -> Coded:
+        table = _table(self.quant_type, packed[0].device)
+        return Coded(packed[0], table, self._absmax(packed), shape, self.block_size, wraps=True)
+
+    def rows(self, bands: Packed, band: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        if not self.double_quant:
+            return super().rows(bands, band, ids, dtype)
+        codes, levels, absmax, offsets = bands
+        table = _table(self.quant_type, codes.device)
+        coded = Coded(codes, table, levels, band, self.block_size, wraps=True)
+        number, places, count = scale_places(coded, ids)
+        scales = dynamic_table(codes.device)[levels[number * count + places].long()]
+        scales.mul_(absmax[number * -(-count // _NESTED_BLOCK) + places // _NESTED_BLOCK])
+        return decoded_rows(coded, ids, scales.add_(offsets.flatten()[number])).to(dtype)
+
+    def _absmax(self, packed: Packed) -> Tensor:
+        if not self.double_quant:
+            return packed[1]
+        from bitsandbytes.functional import dequantize_blockwise
+
+        _, codes, absmax, offset = packed
+        table = dynamic_table(codes.device)
+        scales = dequantize_blockwise(codes, absmax=absmax, code=table, blocksize=_NESTED_BLOCK)
+        return scales.add_(offset)
+
+
+class BnbNf4(_Bnb4bit):
+    """bitsandbytes' 4-bit NormalFloat, QLoRA's format."""
+
+    name = "bnb-nf4"
+    quant_type = "nf4"
+
+
+class BnbFp4(_Bnb4bit):
+    """bitsandbytes' 4-bit float."""
+
+    name = "bnb-fp4"
+    quant_type = "fp4"
+
+
+@functools.cache
+def _table(quant_type: str, device: torch.device) -> Tensor:
+    from bitsandbytes.functional import get_4bit_type
+
+    with torch.inference_mode(False):
+        return get_4bit_type(quant_type, device=device).float()

@@ -1,0 +1,159 @@
+"""Our own integer formats: row-wise int8, and GPTQ in 4 and 8 bits."""
+
+import dataclasses
+import functools
+import warnings
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.packed import Packed, Shape, checked
+from qrotary_bench.backends.rounding import Int8Rounding
+from qrotary_bench.errors import NonFiniteError, check_count
+from qrotary_bench.kernels.coded import Coded, byte_table, spread, tile_amax
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Int8(Backend):
+    """int8 weights with a scale per row, multiplied by int8 inputs and int8 gradients.
+
+    Each token gets its own scale. A few channels of a real model are a hundred times larger than
+    the rest and would leave those no levels, so the `outliers` largest are multiplied in floating
+    point. A fixed count, unlike a threshold, keeps shapes static and the host from waiting.
+    """
+
+    name = "int8"
+
+    outliers: int = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("outliers", self.outliers, minimum=0)
+
+    def pack(self, weight: Tensor) -> Packed:
+        weight = checked(weight).float().contiguous()
+        scales = tile_amax(weight, 1, weight.shape[1]) / 127
+        return (weight / scales.clamp(min=1e-37)).round_().to(torch.int8), scales.view(-1)
+
+    @functools.cached_property
+    def rounding(self) -> Int8Rounding:
+        return Int8Rounding(self.outliers)
+
+    def stored(self, packed: Packed, shape: Shape) -> Coded:
+        codes, scales = packed
+        return Coded(codes, byte_table(torch.int8, codes.device), scales, shape, shape[1])
+
+
+# GPTQ's rounding, with fixed group scales and the most used columns first.
+
+# Share of the mean diagonal added to the Hessian. It is above the paper's 0.01 because a block's
+# visit may see fewer tokens than the matrix has columns.
+_DAMPING = 0.05
+_BATCH = 128
+
+
+def compensated_levels(weight: Tensor, steps: Tensor, hessian: Tensor, half: int) -> Tensor:
+    """Integer levels in [-half, half) such that `levels * steps` acts most like `weight`."""
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    upper = _inverse_factor(hessian.float()[order][:, order])
+    # Transposed, so that the column being rounded is contiguous.
+    pending, steps = weight.t()[order].contiguous(), steps.t()[order].contiguous()
+    levels = torch.empty_like(pending)
+    for start in range(0, len(pending), _BATCH):
+        end = min(start + _BATCH, len(pending))
+        for i in range(start, end):
+            level = torch.div(pending[i], steps[i], out=levels[i]).round_().clamp_(-half, half - 1)
+            error = pending[i].addcmul_(level, steps[i], value=-1)
+            pending[i + 1 : end].addr_(upper[i, i + 1 : end], error, alpha=-1)
+        pending[end:].addmm_(upper[start:end, end:].t(), pending[start:end], alpha=-1)
+    return levels[order.argsort()].t().contiguous()
+
+
+def _inverse_factor(hessian: Tensor) -> Tensor:
+    """The upper Cholesky factor of the damped inverse, each row divided by its diagonal."""
+    mean = hessian.diagonal().mean()
+    if not mean.isfinite():
+        raise NonFiniteError(
+            "The layer's inputs held NaN or infinity. Check the checkpoint and the calibration "
+            "data, or if the model has trained, lower the learning rate."
+        )
+    hessian = hessian / mean if mean > 0 else hessian
+    hessian.diagonal().add_(_DAMPING)
+    # Factoring the matrix with its axes reversed, and inverting that, gives the same factor with
+    # one decomposition instead of two.
+    lower = torch.linalg.cholesky(hessian.flip(0, 1))
+    identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
+    upper = torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True)
+    return (upper / upper.diagonal().unsqueeze(1)).contiguous()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Gptq(Backend):
+    """Symmetric integers with one fp32 scale per `group_size` weights of a row.
+
+    Given the inputs' second moments, each column's rounding error is made up for by the columns
+    still to be rounded (GPTQ; Frantar et al., 2022).
+    """
+
+    calibrates = True
+    bits: ClassVar[int]
+
+    group_size: int = 64
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("group_size", self.group_size)
+
+    def pack(self, weight: Tensor) -> Packed:
+        warnings.warn(
+            f"{self.name} has no calibration data, so it rounds to the nearest level and does not "
+            "compensate. Give rotate() a few training batches as calibration=.",
+            stacklevel=1,
+        )
+        return self.pack_calibrated(weight, None)
+
+    def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:
+        weight, half = checked(weight).float().contiguous(), 2 ** (self.bits - 1)
+        rows, columns = weight.shape
+        run = min(self.group_size, columns)
+        scales = tile_amax(weight, 1, run) / (half - 0.5)
+        steps = spread(scales, (rows, columns), 1, run).clamp(min=torch.finfo(torch.float32).tiny)
+        if hessian is None:
+            levels = (weight / steps).round_().clamp_(-half, half - 1)
+        else:
+            levels = compensated_levels(weight, steps.expand_as(weight), hessian, half)
+        codes = levels.add_(half).to(torch.uint8).flatten()
+        if self.bits == 4:
+            codes = torch.nn.functional.pad(codes, (0, len(codes) % 2))
+            codes = codes[0::2] << 4 | codes[1::2]
+        return codes, scales
+
+    def stored(self, packed: Packed, shape: Shape) -> Coded:
+        codes, scales = packed
+        table = _levels(self.bits, codes.device)
+        return Coded(codes, table, scales, shape, min(self.group_size, shape[1]))
+
+
+class GptqInt4(_Gptq):
+    """Error-compensated 4-bit integers with group scales."""
+
+    name = "gptq-int4"
+    bits = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GptqInt8(_Gptq):
+    """Error-compensated 8-bit integers with group scales."""
+
+    name = "gptq-int8"
+    bits = 8
+
+    group_size: int = 128
+
+
+@functools.cache
+def _levels(bits: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.arange(-(2 ** (bits - 1)), 2 ** (bits - 1), dtype=torch.float32, device=device)

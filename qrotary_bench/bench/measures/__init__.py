@@ -1,1 +1,0 @@
-"""What a worker measures beside its training, one file each."""

@@ -1,1 +1,0 @@
-"""Counting the bytes of a training step, in a real run or in a dry one."""

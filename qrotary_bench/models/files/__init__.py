@@ -1,1 +1,0 @@
-"""Files of tensors: checkpoints to read, adapters beside them, and trees to save."""

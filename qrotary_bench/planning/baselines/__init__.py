@@ -1,1 +1,0 @@
-"""Predicting full AdamW, LoRA and QLoRA, as the backends are predicted."""

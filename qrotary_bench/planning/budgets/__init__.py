@@ -1,1 +1,0 @@
-"""Budgets for the device, the host and the disk: what fits them, and what would."""

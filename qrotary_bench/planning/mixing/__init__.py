@@ -1,1 +1,0 @@
-"""`mix`: a format for each matrix, within a budget of bytes."""

@@ -1,1 +1,0 @@
-"""`--ranks`: what each rank of `train --shard` holds, and what it sends."""

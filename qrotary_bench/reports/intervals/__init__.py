@@ -1,1 +1,0 @@
-"""95% intervals, one file for each kind. `docs/verdicts.md` has the reasoning."""

@@ -1,1 +1,0 @@
-"""Why a format hurts: sensitivity and lost values, by matrix."""

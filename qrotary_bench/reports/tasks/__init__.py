@@ -1,1 +1,0 @@
-"""What a report does otherwise for the user's own task."""

@@ -1,1 +1,0 @@
-"""What the numbers support: the choice of a row, its wording, and the caveats."""

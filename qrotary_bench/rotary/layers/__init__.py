@@ -1,1 +1,0 @@
-"""The modules that stand in for stock ones while a model rotates."""

@@ -1,0 +1,302 @@
+"""The linear layer that can be frozen and activated, and what all rotary modules share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.engines.base import QuantizedWeight
+from qrotary_bench.backends.packed import Packed, Shape
+from qrotary_bench.backends.registry import as_backend
+from qrotary_bench.backends.rounding import Int8Rounding, MicroRounding
+from qrotary_bench.errors import InputError
+from qrotary_bench.machine import compat
+from qrotary_bench.rotary.active_fp8 import multiply_fp8
+from qrotary_bench.rotary.schedule import RotationSettings
+from qrotary_bench.rotary.weights import ops
+from qrotary_bench.rotary.weights.masters import MasterStore, park, unpark
+from qrotary_bench.rotary.weights.ops import compute_dtype
+from qrotary_bench.rotary.weights.weight import Layout, RotaryWeight
+
+# What rotary modules share: each stands in for a stock module and keeps that one's contract.
+
+
+class RotaryModule(nn.Module):
+    """Shares the original's Parameters, attributes and hooks; the original computes when active.
+
+    So whatever the stock model must not get, such as packed tensors, is held by a `RotaryWeight`.
+    """
+
+    _original: nn.Module
+
+    def __init__(self, original: nn.Module, weights: dict[str, RotaryWeight]) -> None:
+        super().__init__()
+        vars(self).update(vars(original), _original=original)
+        self._weights = weights
+
+    @property
+    def frozen(self) -> bool:
+        return all(weight.frozen for weight in self._weights.values())
+
+    def shipped(self, attribute: str) -> Tensor:
+        """The values of one of its Parameters, as an exported model has them."""
+        weight, adapter = self._weights.get(attribute), self.adapters().get(attribute)
+        values = weight.exact() if weight else self.get_parameter(attribute).detach()
+        return values if adapter is None else adapter.added_to(values)
+
+    def adapters(self) -> dict[str, Any]:
+        """Those that are mounted, by the name of the Parameter that each is added to."""
+        return {}
+
+    def extra_repr(self) -> str:
+        backend = next(iter(self._weights.values())).backend
+        details = [self._original.extra_repr(), f"backend={backend.name}", f"frozen={self.frozen}"]
+        return ", ".join(filter(None, details))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RotaryModule":
+        for name, weight in self._weights.items():
+            self._parameters[name] = weight.parameter
+            if weight.frozen:  # Converting the placeholder itself would fill a whole matrix.
+                unpark(weight.parameter, weight.parameter.new_zeros(()))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            for name, weight in self._weights.items():
+                weight.parameter = getattr(self, name)
+                if weight.frozen:
+                    park(weight.parameter, weight.shape, weight.name)
+        for weight in self._weights.values():
+            device = weight.parameter.device
+            weight.packed = [tuple(tensor.to(device) for tensor in part) for part in weight.packed]
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, weight in self._weights.items():
+            if not weight.is_here:
+                del destination[prefix + name]
+            elif weight.frozen and not weight.parameter.is_meta:
+                destination[prefix + name] = weight.exact()
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        # The stock code checks keys and shapes, and loads the bias. It is kept from copying into a
+        # placeholder, and from replacing a Parameter that the rotation and an optimizer hold.
+        state, taken = dict(state), {}
+        for name, weight in self._weights.items():
+            values = state.get(prefix + name)
+            if (isinstance(values, Tensor) and values.shape == weight.shape) or not weight.is_here:
+                weight.assign(state.pop(prefix + name, None))
+                taken[name], self._parameters[name] = weight.parameter, None
+        try:
+            metadata = {**metadata, "assign_to_params_buffers": False}
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+        finally:
+            self._parameters.update(taken)
+
+
+def exact_values(model: nn.Module, name: str) -> Tensor:
+    """One Parameter as it is exported, with any adapter merged, without loading the others."""
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    if isinstance(module, RotaryModule):
+        return module.shipped(attribute)
+    return model.get_parameter(name).detach()
+
+
+def exact_shape(model: nn.Module, name: str) -> torch.Size:
+    """Of a Parameter or a buffer, even if another rank has the values."""
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    weight = module._weights.get(attribute) if isinstance(module, RotaryModule) else None
+    return (weight or getattr(module, attribute)).shape
+
+
+def stock_module(module: nn.Module) -> nn.Module:
+    """The module that a rotary one stands in for. Any other stands for itself."""
+    return module._original if isinstance(module, RotaryModule) else module
+
+
+# Multiplying by one part of a frozen weight, eagerly or under the compiler.
+
+
+def frozen_linear(x: Tensor, weight: RotaryWeight, part: int, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` with that part as its weight."""
+    if not compat.is_compiling():
+        return _eager(x, weight, part, bias)
+    # An amax window is state, which a graph cannot hold, and the compiled op always rounds.
+    if weight.scaling[part] is not None or _is_coarse_head(weight):
+        return torch.compiler.disable(_eager)(x, weight, part, bias)
+    packed, shape = weight.packed[part], weight.shapes[part]
+    return ops.multiply_compiled(x, weight.key, packed, shape, bias, ops.compute_dtype(x))
+
+
+def frozen_matrix(weight: RotaryWeight, part: int) -> QuantizedWeight:
+    """That part, for one eager call."""
+    scaling = weight.scaling[part]
+    if scaling is not None:
+        scaling.input.recording = torch.is_grad_enabled()
+    backend = _UnroundedGradient(weight.backend) if _is_coarse_head(weight) else weight.backend
+    return QuantizedWeight(backend, weight.packed[part], weight.shapes[part], scaling)
+
+
+def rounds_gradient(weight: RotaryWeight) -> bool:
+    """False where a format's own rounding of the gradient is left out."""
+    return not _is_coarse_head(weight)
+
+
+def _is_coarse_head(weight: RotaryWeight) -> bool:
+    coarse = (Int8Rounding, MicroRounding)
+    return weight.layout.rows is not None and isinstance(weight.backend.rounding, coarse)
+
+
+class _UnroundedGradient(NamedTuple):
+    """Stands for a head's backend. The logits' gradient is a few large values and a long tail of
+    one sign. Evenly spaced or 4-bit levels would round that tail to zero, and MX's `floor` would
+    clip the large values, which lie just under a power of two. Training would drift."""
+
+    backend: Backend
+
+    def cast(self, *args: Any) -> Any:
+        return self.backend.cast(*args)
+
+    def linear(self, *args: Any) -> Tensor:
+        return self.backend.linear(*args)
+
+    def input_grad(self, grad: Tensor, packed: Packed, shape: Shape, scaling: None) -> Tensor:
+        return grad @ self.backend.unpack(packed, shape, grad.dtype)
+
+
+def _eager(x: Tensor, weight: RotaryWeight, part: int, bias: Tensor | None) -> Tensor:
+    return ops.multiply(x, frozen_matrix(weight, part), bias, ops.compute_dtype(x))
+
+
+# The linear layer that can be frozen and activated.
+
+
+class RotaryLinear(RotaryModule):
+    """A linear layer that is either active (dense, trainable) or frozen (packed).
+
+    Build one with `from_linear`. While it is frozen, `.weight` is a placeholder: read the values
+    from `state_dict()`.
+    """
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(self, original: nn.Module, weights: dict[str, RotaryWeight]) -> None:
+        super().__init__(original, weights)
+        shapes = weights["weight"].shapes
+        self.out_features, self.in_features = sum(rows for rows, _ in shapes), shapes[0][1]
+        self._trains_bias = self.bias is not None and self.bias.requires_grad
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Module,
+        backend: Any,
+        *,
+        master: str = "auto",
+        active_precision: str = "full",
+    ) -> "RotaryLinear":
+        """Adopt the Parameters of an `nn.Linear` or a GPT-2 `Conv1D`. The layer starts active.
+
+        `backend` is a name or an instance. The other options are those of `rotate`.
+        """
+        RotationSettings(master=master, active_precision=active_precision)
+        layout = plain_layout(linear)
+        if layout is None:
+            raise InputError(
+                f"{type(linear).__name__} is not a plain linear layer. Give an nn.Linear, or a "
+                "subclass or Conv1D that computes the same."
+            )
+        weight = RotaryWeight(
+            "weight",
+            linear.get_parameter("weight"),
+            layout,
+            as_backend(backend),
+            MasterStore(master),
+            active_fp8=active_precision == "fp8",
+        )
+        return cls(linear, {"weight": weight})
+
+    def freeze(self) -> None:
+        """Store the master, pack the weight and stop training. A failure changes nothing."""
+        weight = self._weights["weight"]
+        if not weight.frozen:
+            weight.commit(weight.prepare())
+        if self.bias is not None:
+            self.bias.requires_grad_(False).grad = None
+
+    def activate(self) -> None:
+        """Load the master and train again."""
+        self._weights["weight"].activate()
+        if self.bias is not None:
+            self.bias.requires_grad_(self._trains_bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self._weights["weight"]
+        if weight.frozen:
+            weight = weight.widened or weight
+            if len(weight.shapes) == 1:
+                return frozen_linear(input, weight, 0, self._parameters.get("bias"))
+            parts = [frozen_linear(input, weight, part) for part in range(len(weight.shapes))]
+            out = torch.cat(parts, dim=-1)
+            return out if self.bias is None else out + self.bias.to(out.dtype)
+        compiling = compat.is_compiling()
+        if weight.input_moments is not None:  # A Hessian is state, which a graph cannot hold.
+            observe = weight.input_moments.observe
+            (torch.compiler.disable(observe) if compiling else observe)(input)
+        if not weight.active_fp8 or not input.numel():
+            return self._original.forward(input)
+        x, matrix = input.reshape(-1, input.shape[-1]), self.weight
+        options = compute_dtype(input), weight.backend.engine, self._saves_input(), compiling
+        out = multiply_fp8(
+            x, matrix.t() if weight.layout.transposed else matrix, self.bias, *options
+        )
+        return out.view(*input.shape[:-1], self.out_features)
+
+    def _saves_input(self) -> bool:
+        """Whether something else in this layer keeps the input for backward."""
+        return False
+
+
+def linear_layout(module: nn.Module) -> Layout | None:
+    """How a module that looks like a linear layer stores its weight."""
+    weight = module._parameters.get("weight")
+    if weight is None or isinstance(weight, nn.UninitializedParameter) or weight.dim() != 2:
+        return None
+    if isinstance(module, nn.Linear):
+        return Layout()
+    return Layout(transposed=True) if type(module).__name__ == "Conv1D" else None
+
+
+def plain_layout(module: nn.Module) -> Layout | None:
+    """That of a linear layer which computes nothing else. Some routers do."""
+    layout = linear_layout(module)
+    return layout if layout and computes_linear(module, layout) else None
+
+
+def computes_linear(module: nn.Module, layout: Layout) -> bool:
+    """Subclasses (Falcon's, some routers) have their own forward, so try it on a small matrix."""
+    if "forward" in vars(module) or set(module._parameters) - {"weight", "bias"}:
+        return False
+    if type(module).forward is nn.Linear.forward:
+        return True
+    values = torch.arange(50.0, device="cpu").sin()
+    x, matrix, bias = values[:10].view(2, 5), values[10:45].view(7, 5), values[43:]
+    has_bias = module._parameters.get("bias") is not None
+    probe: Any = type(module).__new__(type(module))
+    parameters = {"weight": matrix.t() if layout.transposed else matrix}
+    vars(probe).update(
+        vars(module), nf=7, _parameters={**parameters, "bias": bias if has_bias else None}
+    )
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return torch.allclose(probe.forward(x), F.linear(x, matrix, probe.bias), atol=1e-5)
+    except Exception:
+        return False

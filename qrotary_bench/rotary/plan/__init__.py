@@ -1,1 +1,0 @@
-"""Finding the blocks, deciding what is packed, and refusing what cannot rotate."""

@@ -1,1 +1,0 @@
-"""What each matrix's rounding does, seen from inside the stock model."""

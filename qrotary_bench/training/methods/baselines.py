@@ -1,0 +1,345 @@
+"""The baselines: full AdamW, PEFT's LoRA and QLoRA, and BAdam, each through its own library."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qrotary_bench.errors import UnavailableError
+from qrotary_bench.machine.host import release_freed_memory
+from qrotary_bench.rotary.active_fp8 import has_fp8_gemm
+from qrotary_bench.rotary.discovery import find_blocks
+from qrotary_bench.rotary.layers import expert_tensors, stock_layout
+from qrotary_bench.rotary.linear import plain_layout
+from qrotary_bench.rotary.lora import peft_factors, starting_down
+from qrotary_bench.rotary.plan import marked_heads
+from qrotary_bench.rotary.schedule import ADAPTER_LR
+from qrotary_bench.training.methods.base import Baseline
+from qrotary_bench.training.tasks.base import Weights
+
+# AdamW on every parameter, the embedding too: as it is, or with torchao's float8 training.
+
+
+class Full(Baseline):
+    lr = 1e-4
+    trains_everything = True
+
+    def __init__(self, weights: Weights, device: torch.device) -> None:
+        self.model = weights.dense_model(device)
+
+
+class FullFloat8(Full):
+    """The blocks' linears use torchao's `rowwise` recipe, as `--active-precision fp8` does."""
+
+    libraries = ("torchao.float8",)
+
+    def __init__(self, weights: Weights, device: torch.device) -> None:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        super().__init__(weights, device)
+        self._emulated = not has_fp8_gemm(device)
+        layers = {
+            layer
+            for block in find_blocks(self.model).values()
+            for layer in block.modules()
+            if type(layer) is torch.nn.Linear and not any(side % 16 for side in layer.weight.shape)
+        }
+        if not layers:
+            raise UnavailableError(
+                "torchao's float8 takes only nn.Linear layers whose sizes are multiples of 16, and "
+                "this model's blocks have none. Use the baseline full."
+            )
+        # Without padding, its weight gradient takes only a multiple of 16 tokens.
+        config = dataclasses.replace(
+            Float8LinearConfig.from_recipe_name("rowwise"),
+            emulate=self._emulated,
+            pad_inner_dim=True,
+        )
+        convert_to_float8_training(
+            self.model, module_filter_fn=lambda layer, _: layer in layers, config=config
+        )
+
+    def notes(self) -> list[str]:
+        return ["Its FP8 arithmetic is emulated: this device has no FP8 GEMM."] * self._emulated
+
+
+# The LoRA baselines, through the real PEFT.
+
+
+class Lora(Baseline):
+    """PEFT's LoRA on all linear layers and experts, with alpha twice the rank.
+
+    It starts from the adapters that ours start from, so that the two pair by seed.
+    """
+
+    lr, rank = ADAPTER_LR, 16
+    libraries: tuple[str, ...] = ("peft",)
+    options = ("lr", "rank")
+    follows = ("adapter_rank", "adapter_lr")
+
+    def __init__(
+        self,
+        weights: Weights,
+        device: torch.device,
+        dtype: torch.dtype,
+        rank: int | None = None,
+        seed: int = 0,
+        adapts_experts: bool = True,
+    ) -> None:
+        from peft import LoraConfig, get_peft_model
+
+        self._weights, self._device, self._dtype, rank = weights, device, dtype, rank or self.rank
+        self.model = model = weights.skeleton(device)
+        # Its parent reads that weight and never calls the layer, so an adapter would do nothing.
+        unused = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+        modules = {
+            name: module
+            for prefix, block in find_blocks(model).items()
+            for name, module in block.named_modules(prefix=prefix)
+            if module not in unused
+        }
+        layouts = {name: layout for name, m in modules.items() if (layout := plain_layout(m))}
+        experts = {f"{path}.{name}": m for path, m in modules.items() for name in expert_tensors(m)}
+        experts = experts if adapts_experts else {}
+        self._transposed = {name for name, layout in layouts.items() if layout.transposed}
+        for name in [name for name, _ in model.named_parameters()]:
+            parameter, path = model.get_parameter(name), name.removesuffix(".weight")
+            parameter.data = weights.read(name).to(parameter.device)
+            if path in layouts:  # Compressed as it loads, as transformers would.
+                self._compress(path)
+                release_freed_memory()
+        config = LoraConfig(
+            r=rank,
+            lora_alpha=2 * rank,
+            target_modules=list(layouts),
+            target_parameters=list(experts) or None,
+            fan_in_fan_out=bool(self._transposed) and type(self) is Lora,
+        )
+        get_peft_model(model, config)  # In place.
+        for parameter in marked_heads(model).values():
+            parameter.requires_grad_(True)
+        self._layers = {f"{name}.weight": model.get_submodule(name) for name in layouts}
+        for name, layer in self._layers.items():
+            start = starting_down(name, rank, layer.in_features, seed)
+            layer.lora_A["default"].weight.detach().copy_(start)
+        self._experts = {name: _wrapper_of(model, name) for name in experts}
+        for name, module in experts.items():
+            _start_experts(self._experts[name], module, name, rank, seed)
+        self._own = dict(model.named_parameters())  # PEFT renames those of the adapted layers.
+
+    def shipped(self, name: str) -> Tensor:
+        """Merged into the original weights, as PEFT advises for a quantized base."""
+        layer = self._layers.get(name)
+        if name in self._own:
+            return self._own[name].detach()
+        values = self._weights.read(name).to(self._device)
+        if name in self._experts:
+            return values + self._experts[name].get_delta_weight("default").detach()
+        if layer is None:
+            return values
+        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        return values + self._stock(name, (up @ down).detach() * layer.scaling["default"])
+
+    def unchanged(self, name: str) -> Tensor | None:
+        return self.shipped(name) if name in self._own else None
+
+    def as_packed(self, name: str) -> Tensor | None:
+        if name not in self._layers:
+            return None
+        return self._dequantized(name, self._layers[name].get_base_layer().weight)
+
+    def frozen_tensors(self) -> tuple[list[Tensor], int]:
+        layers = self._layers.values()
+        tensors = [t for layer in layers for t in self._storage(layer.get_base_layer().weight)]
+        return tensors, sum(layer.in_features * layer.out_features for layer in layers)
+
+    def _compress(self, path: str) -> None:
+        # Autocast would save a bf16 copy beside each fp32 weight, and compute the same.
+        weight = self.model.get_submodule(path).weight
+        weight.data = weight.data.to(self._dtype)
+
+    def _dequantized(self, name: str, weight: Any) -> Tensor:
+        return weight.detach()
+
+    def _storage(self, weight: Any) -> list[Tensor]:
+        return [weight]
+
+    def _stock(self, name: str, matrix: Tensor) -> Tensor:
+        """Between (out, in) and the stock module's own layout."""
+        return matrix.t() if name.removesuffix(".weight") in self._transposed else matrix
+
+    def _replace(self, path: str, layer: nn.Module) -> None:
+        layer.bias = self.model.get_submodule(path).bias
+        self.model.set_submodule(path, layer)
+
+    def _matrix(self, path: str) -> Tensor:
+        return self._stock(path, self.model.get_submodule(path).weight.data).contiguous()
+
+
+def _wrapper_of(model: nn.Module, name: str) -> Any:
+    """PEFT wraps a module of experts once for each of its tensors."""
+    path, _, attribute = name.rpartition(".")
+    wrapper: Any = model.get_submodule(path)
+    while wrapper.parameter_name != attribute:
+        wrapper = wrapper.base_layer
+    return wrapper
+
+
+def _start_experts(wrapper: Any, module: nn.Module, name: str, rank: int, seed: int) -> None:
+    layout = stock_layout(module)
+    matrices = layout.split(wrapper.get_param())
+    count, (outputs, inputs) = len(matrices), matrices[0].shape
+    down = starting_down(name, count * rank, inputs, seed).view(count, rank, inputs)
+    factors = peft_factors(module, layout, down, down.new_zeros(count, outputs, rank))
+    for side, start in zip((wrapper.lora_A, wrapper.lora_B), factors, strict=True):
+        side["default"].weight.detach().copy_(start)
+
+
+class QLora(Lora):
+    """LoRA over bitsandbytes' NF4 with double quantization."""
+
+    libraries = ("bitsandbytes", "peft")
+
+    def _compress(self, path: str) -> None:
+        from bitsandbytes.nn import Linear4bit, Params4bit
+
+        matrix, dtype = self._matrix(path), self._dtype
+        layer = Linear4bit(*matrix.shape[::-1], False, dtype, quant_type="nf4", device="meta")
+        weight = Params4bit(
+            matrix.cpu(), False, compress_statistics=True, quant_type="nf4", module=layer
+        )
+        layer.weight = weight.to(matrix.device)
+        _check_unpacking(path, layer.weight)
+        # On some CPUs evaluation would repack the weight for good, in a layout without backward.
+        layer.support_avx512bf16_for_cpu = False
+        self._replace(path, layer)
+        self.model.is_loaded_in_4bit = True
+
+    def _dequantized(self, name: str, weight: Any) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return self._stock(name, dequantize_4bit(weight.data, weight.quant_state))
+
+    def _storage(self, weight: Any) -> list[Tensor]:
+        states = (weight.quant_state, weight.quant_state.state2)
+        return [weight.data, *(tensor for state in states for tensor in (state.absmax, state.code))]
+
+
+def _check_unpacking(path: str, weight: Any) -> None:
+    """The AVX-512 kernel misplaces scales unless rows hold whole blocks; one long row does."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    state, long_row = weight.quant_state, copy.copy(weight.quant_state)
+    if weight.device.type != "cpu" or state.shape[1] % state.blocksize == 0:
+        return
+    long_row.shape = torch.Size((1, state.shape.numel()))
+    stock, right = (dequantize_4bit(weight.data, s).flatten() for s in (state, long_row))
+    if not torch.allclose(stock, right, rtol=0.01):
+        raise UnavailableError(
+            f"On this CPU bitsandbytes unpacks {path} wrongly, because its {state.shape[1]} inputs "
+            f"are no multiple of {state.blocksize}. Run qlora on a GPU, or use lora-torchao."
+        )
+
+
+class LoraTorchao(Lora):
+    """LoRA over torchao's weight-only int8."""
+
+    libraries = ("torchao.quantization", "peft")
+
+    def _compress(self, path: str) -> None:
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+        from transformers import TorchAoConfig
+        from transformers.quantizers.quantizer_torchao import TorchAoHfQuantizer
+
+        matrix, config = self._matrix(path), Int8WeightOnlyConfig(set_inductor_config=False)
+        layer = nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta")
+        layer.weight = nn.Parameter(matrix, requires_grad=False)
+        quantize_(layer, config)
+        self._replace(path, layer)
+        self.model.hf_quantizer = TorchAoHfQuantizer(TorchAoConfig(config))  # PEFT looks for it.
+
+    def _dequantized(self, name: str, weight: Any) -> Tensor:
+        return self._stock(name, weight.dequantize())
+
+
+# BAdam, through its own library.
+
+
+class BAdam(Full):
+    """One dense block at a time, in its default descending order, at `--interval`."""
+
+    libraries = ("badam",)
+    trains_everything = False
+    follows = ("interval",)
+
+    def __init__(
+        self,
+        weights: Weights,
+        device: torch.device,
+        dtype: torch.dtype,
+        interval: int,
+        checkpointing: bool,
+    ) -> None:
+        super().__init__(weights, device)
+        self._interval, blocks = interval, find_blocks(self.model)
+        self._blocks = [
+            n for n, b in blocks.items() if any(p.requires_grad for p in b.parameters())
+        ]
+        self._checkpointing, self._weights = checkpointing, weights
+        # It is made for a 16-bit model, and keeps an fp32 copy of the block that trains.
+        for block in self._blocks:
+            for parameter in self.model.get_submodule(block).parameters():
+                if parameter.dim() > 1:
+                    parameter.data = parameter.data.to(dtype)
+
+    def attach(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        from badam import BlockOptimizer
+
+        if self._checkpointing and hasattr(self.model, "disable_input_require_grads"):
+            # Or its backward would run through every block.
+            self.model.disable_input_require_grads()
+        # It looks for a prefix anywhere in a name, and would find block 1. in 11. but for the ^.
+        self._optimizer = BlockOptimizer(
+            optimizer,
+            [(f"^{name}$", p) for name, p in self.model.named_parameters() if p.requires_grad],
+            [[f"^{name}."] for name in self._blocks],
+            switch_block_every=self._interval,
+            active_modules=[f"^{name}$" for name in marked_heads(self.model)],
+            verbose=0,
+        )
+        return self._optimizer
+
+    def blocks(self) -> list[str]:
+        return self._blocks
+
+    def active(self) -> list[str]:
+        return [prefix.strip("^.") for prefix in self._optimizer.active_param_prefixs[:1]]
+
+    def passes(self, steps: int, skipped: int = 0) -> int:
+        # Its first visit is one step short.
+        return (steps + (self._interval > 1)) // (self._interval * len(self._blocks))
+
+    def shipped(self, name: str) -> torch.Tensor:
+        return super().shipped(name).float()
+
+    def trained(self, name: str) -> bool:
+        values = self.model.get_parameter(name)
+        return not torch.equal(values, self._weights.read(name).to(values))
+
+    def unchanged(self, name: str) -> torch.Tensor | None:
+        values = self.model.get_parameter(name).detach()
+        return values if values.dtype == torch.float32 else None
+
+    def heavy_positions(self, steps: int) -> Iterator[int]:
+        self._go_to(0)
+        yield min(self._interval, 2)
+
+    def fixed_position(self) -> None:
+        self._go_to(max(0, len(self._blocks) - 2))
+
+    def _go_to(self, block: int) -> None:
+        self._optimizer.current_block_idx, self._optimizer.global_step = block, -1
+        self._optimizer.switch_trainable_params(verbose=0)

@@ -1,0 +1,263 @@
+"""Serializing a custom task's objects and code for the workers, and their digest."""
+
+import contextlib
+import copy
+import dis
+import functools
+import hashlib
+import io
+import marshal
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from qrotary_bench.errors import InputError, UnavailableError, one_line
+from qrotary_bench.files import digest_of
+from qrotary_bench.machine.environment import files_of, loose_modules, with_imports
+from qrotary_bench.models.empty import unfilled_values
+
+# Any object as bytes, with its tensors apart, so that it can be made anew on any device.
+#
+# Only this command's own workers read them, from its scratch folder.
+
+
+class Stored(NamedTuple):
+    """A tensor. As bytes it is in no peak of memory, and a view leaves its base behind."""
+
+    values: bytes | None  # None for one of the model's Parameters, which are filled later.
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    is_parameter: bool
+    requires_grad: bool
+
+    def on(self, device: torch.device) -> Tensor:
+        if self.values is None:
+            like = torch.empty(self.shape, dtype=self.dtype, device="meta")
+            return nn.Parameter(unfilled_values(like, device), self.requires_grad)
+        tensor = torch.empty(self.shape, dtype=self.dtype, device=device)
+        if self.values:
+            raw = torch.from_numpy(np.frombuffer(bytearray(self.values), np.uint8))
+            tensor.view(-1).view(torch.uint8).copy_(raw)
+        if self.is_parameter:  # Of another model, such as a teacher. No optimizer holds it.
+            return nn.Parameter(tensor, requires_grad=False)
+        return tensor.requires_grad_(self.requires_grad)
+
+
+class Parcel(NamedTuple):
+    structure: bytes
+    tensors: list[Stored]
+
+    def opened(self, device: torch.device) -> Any:
+        """Not in the process that packed it, where cloudpickle would rewrite the user's classes."""
+        try:
+            return _Unpickler(self.structure, [each.on(device) for each in self.tensors]).load()
+        except (ImportError, AttributeError) as error:
+            raise UnavailableError(
+                f"The worker cannot rebuild the task ({one_line(error)}). Put what it names in a "
+                "module that the worker's interpreter can import."
+            ) from error
+
+
+def packed(value: Any, what: str, weightless: Any = ()) -> tuple[Parcel, list[Tensor]]:
+    """The parcel, and the tensors found in `value`. The `weightless` ones leave their values."""
+    file, empty = io.BytesIO(), set(weightless)
+    pickler = _Pickler(file)
+    try:
+        pickler.dump(value)
+        tensors = [_stored(tensor, tensor in empty) for tensor in pickler.found]
+    except Exception as error:
+        raise InputError(
+            f"{what} cannot be sent to a worker ({one_line(error)}). Keep open files, locks, "
+            "generators and the like out of it, and out of the variables that its code uses."
+        ) from error
+    return Parcel(file.getvalue(), tensors), list(pickler.found)
+
+
+def raw_bytes(tensor: Tensor) -> Any:
+    flat = tensor.detach().cpu().resolve_conj().flatten()
+    if flat.stride() != (1,):  # Even with one element or none, which count as contiguous.
+        flat = flat.new_empty(flat.shape).copy_(flat)
+    return flat.view(torch.uint8).numpy()
+
+
+def copied(value: Any, tensors: list[Tensor], convert: Callable[[Tensor], Tensor]) -> Any:
+    """A deep copy, with each of its `tensors` converted."""
+    return copy.deepcopy(value, {id(tensor): convert(tensor) for tensor in tensors})
+
+
+@contextlib.contextmanager
+def users_code_by_value() -> Iterator[None]:
+    """As a notebook's code is. A worker that imported the user's module would make its globals
+    again, and a loss that uses a global model would then bypass the one that trains."""
+    known = cloudpickle.list_registry_pickle_by_value()
+    modules = [sys.modules[name] for name in loose_modules() if name not in known]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def is_sent_whole(module: str) -> bool:
+    """Whether its code is sent to a worker, rather than imported there."""
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    return module in by_value or module not in sys.modules
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.found: dict[Tensor, int] = {}
+
+    def persistent_id(self, part: Any) -> int | None:
+        is_dense = isinstance(part, Tensor) and part.layout == torch.strided
+        return self.found.setdefault(part, len(self.found)) if is_dense else None
+
+    def reducer_override(self, part: Any) -> Any:
+        if isinstance(part, types.CodeType):  # cloudpickle would drop the file's name.
+            return marshal.loads, (marshal.dumps(part),)
+        if hasattr(type(part), "cache_info") and is_sent_whole(part.__module__):
+            return _cached, (part.__wrapped__, part.cache_info().maxsize)  # Not by its name.
+        if isinstance(part, types.FunctionType):
+            # Its globals go without `__name__`, or torch.compile would look for them in the
+            # worker's module of that name.
+            scope = part.__globals__
+            self.globals_ref.setdefault(id(scope), {"__package__": scope.get("__package__")})
+        return super().reducer_override(part)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, structure: bytes, tensors: list[Tensor]) -> None:
+        super().__init__(io.BytesIO(structure))
+        self._tensors = tensors
+
+    def persistent_load(self, index: int) -> Tensor:
+        return self._tensors[index]
+
+
+def _cached(function: Any, size: int | None) -> Any:
+    return functools.lru_cache(size)(function)
+
+
+def _stored(tensor: Tensor, weightless: bool) -> Stored:
+    values = None if weightless else raw_bytes(tensor).tobytes()
+    kind = isinstance(tensor, nn.Parameter), tensor.requires_grad and tensor.is_leaf
+    return Stored(values, tensor.dtype, tuple(tensor.shape), *kind)
+
+
+# A digest of a task's objects and code, the same in every process.
+#
+# A pickle's bytes are not: they hold random ids of classes, the order of sets, and the names of a
+# notebook's cells. Comments, line numbers and code that the task does not reach do not count.
+
+_PLAIN = (type(None), bool, int, float, complex, str, type(...), type(NotImplemented))
+# What Python adds to a class or a module, at once or when it is first used.
+_INCIDENTAL = {"__module__", "__doc__", "__dict__", "__weakref__", "__slotnames__", "_abc_impl"}
+_INCIDENTAL |= {"__firstlineno__", "__annotations__", "__builtins__", "__warningregistry__"}
+_INCIDENTAL |= {"__file__", "__cached__", "__loader__", "__spec__", "__path__"}
+
+
+def fingerprint(value: Any) -> str:
+    """Of something that `packed` takes, and under `users_code_by_value` as that is."""
+    walk = _Walk()
+    walk.add(value)
+    files = with_imports({file for name in walk.imported for file in files_of(name, False)})
+    walk.add(sorted(digest_of([file]) for file in files))
+    return walk.digest.hexdigest()
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.digest = hashlib.sha256()
+        self.imported: set[str] = set()  # By a worker. Of these, the user's files count whole.
+        self._seen: dict[int, tuple[int, Any]] = {}  # Each is kept, or its id would be used again.
+
+    def add(self, value: Any) -> None:
+        if type(value) in _PLAIN:
+            self.digest.update(f"{value!a},".encode())
+        elif type(value) in (bytes, bytearray, memoryview):
+            self.digest.update(hashlib.sha256(value).digest())
+        elif id(value) in self._seen:
+            self.add(f"again {self._seen[id(value)][0]}")
+        else:
+            if type(value) not in (tuple, frozenset, types.CodeType):  # Python may share those.
+                self._seen[id(value)] = len(self._seen), value
+            self.digest.update(f"{type(value).__name__}(".encode())
+            for part in self._parts(value):
+                self.add(part)
+            self.digest.update(b")")
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        if isinstance(value, Tensor):
+            dense = value if value.layout == torch.strided else value.to_dense()
+            return str(value.dtype), *value.shape, value.requires_grad, raw_bytes(dense).data
+        if type(value) in (list, tuple):
+            return value
+        if type(value) is dict:
+            return value.items()
+        if type(value) in (set, frozenset):
+            return sorted(value, key=repr)
+        if isinstance(value, types.CodeType):
+            return value.co_code, value.co_consts, value.co_names, value.co_varnames
+        if isinstance(value, types.ModuleType):
+            return _members(value) if self._travels(value.__name__) else [value.__name__]
+        if isinstance(value, type):
+            if self._travels(value.__module__):
+                return value.__qualname__, value.__bases__, _members(value)
+            return value.__module__, value.__qualname__
+        if isinstance(value, types.FunctionType):
+            if self._travels(value.__module__) or "<" in value.__qualname__:
+                return self._function(value)
+            return value.__module__, value.__qualname__
+        return self._reduced(value)
+
+    def _function(self, function: types.FunctionType) -> Iterable[Any]:
+        steps = list(_instructions(function.__code__))
+        self.imported.update(s.argval for s in steps if s.opname == "IMPORT_NAME" and s.argval)
+        names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+        used = {
+            name: function.__globals__[name] for name in sorted(names & {*function.__globals__})
+        }
+        defaults = function.__defaults__, function.__kwdefaults__
+        return function.__code__, defaults, function.__closure__, used, vars(function)
+
+    def _reduced(self, value: Any) -> Iterable[Any]:
+        reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
+        parts = reduce(value) if reduce else value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        if isinstance(parts, str):  # By name, as a cached function goes.
+            return parts, getattr(value, "__wrapped__", None)
+        parts = [list(part) if isinstance(part, Iterator) else part for part in parts]
+        if isinstance(value, torch.nn.Module) and len(parts) > 2 and isinstance(parts[2], dict):
+            parts[2] = {name: _unnumbered(name, member) for name, member in parts[2].items()}
+        return parts
+
+    def _travels(self, module: str) -> bool:
+        if is_sent_whole(module):
+            return True
+        self.imported.add(module)
+        return False
+
+
+def _unnumbered(name: str, member: Any) -> Any:
+    """A module's hooks have keys from a count that runs through the whole process."""
+    return list(member.values()) if "_hooks" in name and isinstance(member, dict) else member
+
+
+def _members(owner: Any) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in vars(owner).items() if name not in _INCIDENTAL]
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)

@@ -1,0 +1,392 @@
+"""A custom task, as users define it and as a worker runs it: its model, its batches, and the
+user's loss and metrics."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import json
+import numbers
+import pickle
+import random
+import statistics
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.utils.data import Dataset, IterableDataset
+from transformers import PreTrainedModel
+
+from qrotary_bench.errors import InputError, TaskError, UnavailableError, one_line, out_of_memory
+from qrotary_bench.machine import compat
+from qrotary_bench.machine.devices import Precision
+from qrotary_bench.machine.environment import is_users
+from qrotary_bench.rotary import discovery
+from qrotary_bench.rotary.discovery import find_blocks
+from qrotary_bench.rotary.plan import mark_heads
+from qrotary_bench.training.tasks.base import BatchScores, Memo, checkpoint_block, checkpoint_layers
+from qrotary_bench.training.tasks.causal_lm import checkpointing_switch
+from qrotary_bench.training.tasks.custom.pickling import Parcel, packed
+
+# `Task`, which the user's function returns. This module does not import torch.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Task:
+    """What `compare(task=f)` trains. `f(seed)` returns one.
+
+    Attributes:
+        model: An `nn.Module` in float32, with a list of repeated blocks.
+        train: Batches, taken in their order and again from the start if they run out.
+        heldout: Batches that are only evaluated. Loss intervals are over these, so give several.
+        loss: `loss(model, batch)`, the mean over the batch's examples, as a scalar tensor.
+        metrics: `{name: f(model, batch)}`, more such means, reported before and after training.
+    """
+
+    model: Any
+    train: Iterable[Any]
+    heldout: Iterable[Any]
+    loss: Callable[[Any, Any], Any]
+    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None
+
+
+# Running the user's code: seeded, and with its own traceback if it fails.
+
+
+@contextlib.contextmanager
+def user_code(what: str) -> Iterator[None]:
+    """`what` begins the message. Our own errors, and a lack of memory, keep their meaning."""
+    try:
+        yield
+    except (InputError, UnavailableError):
+        raise
+    except Exception as error:
+        if out_of_memory(error):
+            raise
+        below = error.__traceback__
+        while below and Path(below.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
+            below = below.tb_next
+        own = [frame for frame in traceback.extract_tb(below) if is_users(Path(frame.filename))]
+        place = f" at {Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""
+        trace = "".join(traceback.format_exception(type(error), error, below))
+        raise TaskError(f"{what} failed{place}: {one_line(error)}", trace) from error
+
+
+def seed_host(seed: int) -> None:
+    """Python's and NumPy's. A run seeds torch's itself."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """All three, and afterwards as the caller had them. It starts no CUDA context."""
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(devices=gpus):
+        torch.manual_seed(seed)
+        seed_host(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+# What a task's function must return.
+
+
+def checked_task(task: Any, name: str) -> Task:
+    if not isinstance(task, Task):
+        raise InputError(
+            f"{name} returned {type(task).__name__}. Return qr.Task(model=, train=, heldout=, "
+            "loss=)."
+        )
+    _check_model(task.model)
+    for split in ("train", "heldout"):
+        batches = getattr(task, split)
+        examples = isinstance(batches, Dataset) and not isinstance(batches, IterableDataset)
+        single = isinstance(batches, Tensor | np.ndarray | Mapping | str)
+        if examples or single or not (isinstance(batches, Iterable) or hasattr(batches, "__len__")):
+            raise InputError(
+                f"The task's {split} is a {type(batches).__name__}, and not a sequence of batches. "
+                "Give a list of batches, a DataLoader or a generator."
+            )
+        parts = batches if isinstance(batches, tuple | list) else ()
+        if len({part.dim() for part in parts if isinstance(part, Tensor)}) > 1:
+            raise InputError(f"The task's {split} looks like one batch. Put it in a list.")
+    if not callable(task.loss):
+        raise InputError("The task's loss must be a function: loss(model, batch).")
+    metrics = {} if task.metrics is None else task.metrics
+    if not isinstance(metrics, Mapping) or not all(
+        isinstance(key, str) and key.strip() and key.isprintable() and callable(function)
+        for key, function in metrics.items()
+    ):
+        raise InputError("The task's metrics must be a dict of {name: function(model, batch)}.")
+    return task
+
+
+def checked_loss(value: Any) -> Tensor:
+    if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
+        raise InputError(
+            f"The task's loss returned {_kind(value)}. Return the batch's mean as a scalar "
+            "tensor, such as loss.mean() or output.loss, and without .item()."
+        )
+    return value.reshape(())
+
+
+def checked_metric(name: str, value: Any) -> float:
+    is_array = isinstance(value, Tensor | np.ndarray | np.generic)
+    if not (value.reshape(-1).shape == (1,) if is_array else isinstance(value, numbers.Real)):
+        raise InputError(
+            f"The task's metric {name!r} returned {_kind(value)}. Return one number, the batch's "
+            "mean."
+        )
+    return float(value.item() if is_array else value)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return type(value).__name__
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The task's model is a {type(model).__name__}. Give an nn.Module.")
+    discovery.check_model(model)
+    for name, parameter in model.named_parameters():
+        if parameter.dtype != torch.float32 or type(parameter) is not nn.Parameter:
+            raise InputError(
+                f"The task's model holds {name} as a {parameter.dtype} {type(parameter).__name__}, "
+                "and formats are compared from plain float32 weights. Give model.float(), not "
+                "quantized, and float32 batches. --compute-dtype sets the arithmetic."
+            )
+
+
+# The user's batches, a file each.
+
+
+class Entry(NamedTuple):
+    file: str
+    examples: int
+    nbytes: int
+
+
+class Loaded(NamedTuple):
+    value: Any  # As the user made it, on the device.
+    examples: int
+    seed: int
+
+
+@dataclasses.dataclass
+class OwnBatch:
+    """It holds no tensor. Each use gets a new copy, which a loss is free to change."""
+
+    path: Path
+    num_loss_terms: int
+    seed: int  # For whatever the loss draws at random.
+
+    padding = None
+
+    @property
+    def tokens(self) -> int:
+        return self.num_loss_terms
+
+    @functools.cached_property
+    def parcel(self) -> Parcel:
+        return pickle.loads(self.path.read_bytes())
+
+    def read(self) -> "OwnBatch":
+        """Now, so that a timed step does not wait for the disk."""
+        _ = self.parcel
+        return self
+
+    def to(self, device: torch.device) -> Loaded:
+        return Loaded(self.parcel.opened(device), self.num_loss_terms, self.seed)
+
+
+def write_batch(batch: Any, path: Path) -> Entry:
+    parcel, tensors = packed(batch, "A batch")
+    return Entry(path.name, examples_in(batch, tensors), path.write_bytes(pickle.dumps(parcel)))
+
+
+def commonest_sizes(tensors: list[Tensor]) -> list[int]:
+    """Of their first dimensions. A 1 counts only if there is no other."""
+    sizes = [len(tensor) for tensor in tensors if tensor.dim()]
+    found = statistics.multimode(sizes)
+    return [size for size in found if size != 1] or found
+
+
+def examples_in(batch: Any, tensors: list[Tensor]) -> int:
+    """The commonest first dimension of its tensors. With none, the length of its first list."""
+    if isinstance(batch, list) and batch and all(isinstance(item, Mapping) for item in batch):
+        return len(batch)  # Examples that were not collated.
+    if sizes := commonest_sizes(tensors):  # Where sequences come first, it is a second dimension.
+        return max(sizes, key=lambda size: sum(size in tensor.shape[:2] for tensor in tensors))
+    fields = vars(batch) if dataclasses.is_dataclass(batch) else batch
+    members = list(fields.values()) if isinstance(fields, Mapping) else fields
+    candidates = [*members, batch] if isinstance(members, list | tuple) else [batch]
+    lists = (each for each in candidates if isinstance(each, list | tuple | np.ndarray))
+    return next(map(len, lists), 1)
+
+
+# The user's loss and metrics, on one model.
+
+
+class OwnLoss:
+    """A batch's mean counts once for each of its examples."""
+
+    def __init__(self, model: Any, precision: Precision) -> None:
+        self.model, self._precision = model, precision
+        self._loss, self._metrics = model.task_functions
+        self._device = next(model.parameters()).device
+        self.mark: Callable[[str], None] = lambda phase: None
+        self.memo: Memo | None = None
+
+    def total(self, batch: Loaded) -> Tensor:
+        self.mark("forward")
+        return checked_loss(self._call("loss", self._loss, batch)).float() * batch.examples
+
+    def scores(self, batch: OwnBatch, reference: Any = None) -> BatchScores:
+        """Only a batch's mean is known, so runs are paired by batch."""
+
+        def value(what: str, function: Any) -> Any:
+            torch.manual_seed(batch.seed)  # A loss that masks or adds noise does so alike in all.
+            with torch.no_grad():
+                return self._call(what, function, batch.to(self._device))
+
+        with _using_blocks(self.model):
+            total = checked_loss(value("loss", self._loss)).item() * batch.num_loss_terms
+        sums = {
+            name: checked_metric(name, value(f"metric {name!r}", metric)) * batch.num_loss_terms
+            for name, metric in self._metrics.items()
+        }
+        del batch.parcel  # Or all the held-out data would gather in memory.
+        return BatchScores([total], [batch.num_loss_terms], [], sums)
+
+    def notes(self) -> list[str]:
+        return []
+
+    def _call(self, what: str, function: Any, batch: Loaded) -> Any:
+        seed_host(batch.seed)
+        with user_code(f"The task's {what}"), self._precision.autocast(self._device):
+            return function(self.model, batch.value)
+
+
+@contextlib.contextmanager
+def _using_blocks(model: Any) -> Iterator[None]:
+    """An installed package is imported by the worker, and so makes its global model again."""
+    calls: list[None] = []
+    with contextlib.ExitStack() as hooks:
+        for block in find_blocks(model).values():
+            hooks.enter_context(block.register_forward_pre_hook(lambda *_: calls.append(None)))
+        yield
+    if not calls:
+        raise InputError(
+            "The task's loss ran no block of the model that trains. Compute it with the model "
+            "that loss(model, batch) is given, and not with a global one."
+        )
+
+
+# One seed's task in a worker, from the folder that the parent wrote.
+
+_CALIBRATION_BATCHES = 8
+_SEEDS_APART = 1_000_003
+
+
+class OwnWeights:
+    def __init__(self, folder: Path, names: list[str], heads: list[str]) -> None:
+        self._folder, self.names, self._heads = folder, names, heads
+        self._files = {name: folder / f"{index}.safetensors" for index, name in enumerate(names)}
+
+    def skeleton(self, device: torch.device) -> Any:
+        """The loss is made anew with it, so a loss that closes over the model gets this one."""
+        model, *functions = pickle.loads((self._folder / "model").read_bytes()).opened(device)
+        vars(model)["task_functions"] = functions
+        mark_heads(model, self._heads)
+        for module in _of_transformers(model):
+            # Unpickling calls no constructor, and this one registers which hidden states and
+            # attentions a class can return.
+            PreTrainedModel.__init__(object.__new__(type(module)), copy.copy(module.config))
+        return model.eval()
+
+    def dense_model(self, device: torch.device) -> Any:
+        model = self.skeleton(device)
+        for name, parameter in model.named_parameters():
+            parameter.data = self.read(name).to(device)
+        return model
+
+    def read(self, name: str) -> Tensor:
+        return load_file(self._files[name])["values"].clone()
+
+    def prefetch(self, name: str) -> None:
+        """The files are as new as the command, so the system has them cached if it has room."""
+
+    def close(self) -> None:
+        """No file stays open."""
+
+
+class OwnTask:
+    """Sizes and places count whole batches, which are the user's to size."""
+
+    has_kl = False
+
+    def __init__(self, precision: Precision, folder: str, python: str) -> None:
+        if python != sys.implementation.cache_tag:
+            raise UnavailableError(
+                f"The task's code was compiled by {python}, which {sys.implementation.cache_tag} "
+                "cannot run. Give --python an interpreter of the same version."
+            )
+        compat.turn_off_encoder_fast_path()  # Or rows would evaluate different functions.
+        self._precision, self._folder = precision, Path(folder)
+        index = json.loads((self._folder / "index.json").read_bytes())
+        self.weights = OwnWeights(self._folder, index["names"], index["heads"])
+        self._splits = {name: [Entry(*e) for e in each] for name, each in index["splits"].items()}
+
+    def loss(self, model: Any) -> OwnLoss:
+        return OwnLoss(model, self._precision)
+
+    def enable_checkpointing(self, model: Any) -> None:
+        covered: set[nn.Module] = set()
+        for module in _of_transformers(model):
+            if module.supports_gradient_checkpointing and module not in covered:
+                checkpoint_layers(module, checkpointing_switch(module))
+                covered.update(module.modules())
+        for block in set(find_blocks(model).values()) - covered:
+            checkpoint_block(block)
+
+    def training_batch(self, seed: int, start: int, size: int) -> OwnBatch:
+        entries = self._splits["train"]
+        return self._batch(entries[start % len(entries)], (seed + 1) * _SEEDS_APART + start).read()
+
+    def held_out(self, split: str, size: int) -> list[OwnBatch]:
+        return [self._batch(entry, index) for index, entry in enumerate(self._splits[split])]
+
+    def largest_batch(self, size: int) -> OwnBatch:
+        return self._batch(max(self._splits["train"], key=lambda entry: entry.nbytes), 0).read()
+
+    def smallest_batch(self) -> OwnBatch:
+        return self.training_batch(0, 0, 1)
+
+    def calibration(self, seed: int, size: int, rank: int = 0, ranks: int = 1) -> list[Any]:
+        """Functions, because only the loss knows how a batch goes into the model."""
+        starts = range(min(_CALIBRATION_BATCHES, len(self._splits["train"])))
+        return [functools.partial(_feed, self.training_batch(seed, start, 1)) for start in starts]
+
+    def _batch(self, entry: Entry, seed: int) -> OwnBatch:
+        return OwnBatch(self._folder / entry.file, entry.examples, seed)
+
+
+def _feed(batch: OwnBatch, model: Any) -> None:
+    model.task_functions[0](model, batch.to(next(model.parameters()).device).value)
+
+
+def _of_transformers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]

@@ -1,1 +1,0 @@
-"""The user's own task. The parent calls `f(seed)` and writes what it gives; workers read that."""

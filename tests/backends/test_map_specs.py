@@ -1,0 +1,110 @@
+"""A map as users write it: a file, JSON on the command line, a dict or a TOML table."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import qrotary_bench as qr
+from qrotary_bench.backends.registry import build_backend_map
+from qrotary_bench.backends.spec import MapSpec, distinct_labels, is_map, label_of
+from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.finetune.settings import TrainSettings
+from qrotary_bench.options import build
+from qrotary_bench.training.inputs import backend_part, row_settings
+
+PLAN = {"*.down_proj": "bnb-nf4:double_quant=true", "*": "int8"}
+TEXT = json.dumps(PLAN)
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def specs(given):
+    return build(CompareSettings, {"backends": given}).backends
+
+
+@pytest.mark.parametrize(
+    "name", ["plan.json", "My Plan.JSON", r"C:\plans\a.json", "lr=1,b {2}.json", "été 5%41.json"]
+)
+def test_a_file_is_read_once_and_keeps_its_name_and_the_rows_options(name):
+    Path(name).write_text(TEXT, "utf-16")
+    (spec,), (from_path,) = specs(f"{name}:adapter_rank=4"), specs(Path(name))
+    Path(name).unlink()
+    assert specs([spec, from_path]) == (spec, from_path) and backend_part(spec) == from_path
+    assert MapSpec.of(spec).entries == PLAN and label_of(spec) == f"{name}:adapter_rank=4"
+    assert row_settings(spec, CompareSettings()).adapter_rank == 4
+
+
+def test_json_a_dict_and_a_toml_table_give_the_same_row():
+    table = "".join(f'"{glob}" = "{member}"\n' for glob, member in PLAN.items())
+    Path("both.toml").write_text(f"[backends]\n{table}[backend]\n{table}")
+    (spec,) = specs(PLAN)
+    assert specs(f"fp16,{TEXT}:adapter_rank=2, {TEXT}") == ("fp16", f"{spec}:adapter_rank=2", spec)
+    assert specs(["fp16", PLAN]) == ("fp16", spec)
+    assert build(CompareSettings, {"config": "both.toml"}, ["backend"]).backends == (spec,)
+    assert build(TrainSettings, {"config": "both.toml"}, ["backends"]).backend == spec
+
+
+def test_a_plug_ins_option_that_names_a_json_file_is_no_map():
+    assert not any(map(is_map, ["int8", "mine:table=codes.json", "mine:a=1:b=C:/x.json"]))
+
+
+def test_different_maps_never_share_a_label():
+    one, other, alone = specs([PLAN, {"*.up_proj": "bnb-nf4", "*": "int8"}, {"*": "dense"}])
+    labels = distinct_labels([one, other, alone, "dense"])
+    assert labels == ["bnb-nf4+int8", "bnb-nf4+int8#2", "dense (map)", "dense"]
+    assert distinct_labels([other, one], {"bnb-nf4+int8": one}) == labels[1::-1]
+
+
+def test_an_engine_goes_to_the_members_that_name_none():
+    text = '{"a": "int8:engine=fused", "*": "int8"}'
+    for made in (build_backend_map(text, "emulated"), build_backend_map(f"{text}:engine=emulated")):
+        assert [made.for_matrix(name).engine for name in "ab"] == ["fused", "emulated"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "There is no file plan.json"),
+        ("\n", "is empty"),
+        ("{\n'*': 'int8'}", "line 2 column 1"),
+        ("[" * 10**5, "is not valid JSON"),
+        ('{"*": "int8"}\n{"*": "fp16"}', "line 2: there is more after the map"),
+        ("{}", "is empty"),
+        ('["int8"]', "holds ['int8']"),
+        ('{"*": "int8", "*": "fp16"}', "has the glob '*' twice"),
+        ('{"": "int8"}', "has the key ''"),
+        ('{"*": 8}', "gives '*' 8. Write a backend's name"),
+        ('{"a": {"b": "int8"}}', "has another map under 'a'"),
+        ('{"*": "plan.json"}', "gives '*' another map"),
+        ('{"*": "int9"}', "at '*': Unknown backend 'int9'. Did you mean 'int8'?"),
+        ('{"*": "all"}', "Unknown backend 'all'"),
+        ('{"*": "int8:fast"}', "Write options as int8:option=value"),
+        ('{"*": "int8:adapter-rank=2"}', "adapter_rank, which holds for the whole model"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_is_named_with_the_cause(content, message):
+    if content is not None:
+        Path("plan.json").write_text(content)
+    with pytest.raises(qr.InputError, match=re.escape(message)) as raised:
+        build_backend_map(*specs("plan.json"))
+    assert "plan.json" in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("{*:int8}", "In a shell, put single quotes"),
+        (f"{TEXT} fp16", "a comma between backends"),
+        (f"{TEXT}:block_size=64", "cannot take the option block_size"),
+        ({"*": object()}, "Write a backend's name"),
+    ],
+)
+def test_a_bad_argument_says_how_to_write_it(given, message):
+    with pytest.raises(qr.InputError, match=message):
+        build_backend_map(*specs(given))
