@@ -7,7 +7,7 @@ from torch import nn
 
 import qrotary_bench as qr
 from qrotary_bench.bench import worker
-from qrotary_bench.bench.settings import Job
+from qrotary_bench.bench.job import Job
 
 QUICK = {"device": "cpu", "steps": 6, "lr": 1e-2, "timing_runs": 1, "no_turns": True}
 

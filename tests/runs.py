@@ -5,8 +5,9 @@ import dataclasses
 import torch
 
 from qrotary_bench.backends.registry import as_backend_map
+from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
-from qrotary_bench.bench.settings import CompareSettings, Job
+from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.memory import full_batches
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.options import build

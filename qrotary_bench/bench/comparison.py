@@ -14,9 +14,10 @@ import qrotary_bench
 from qrotary_bench.backends.formats import BUILT_IN
 from qrotary_bench.backends.registry import GROUP
 from qrotary_bench.backends.spec import is_map, names_in
+from qrotary_bench.bench.job import Job, JobKind
 from qrotary_bench.bench.launcher import Launcher, SameModelCheck, are_shared, spread
 from qrotary_bench.bench.scheduling import PlannedRun, Turns, interpreters, rates, sweep, together
-from qrotary_bench.bench.settings import CompareSettings, Job
+from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.files import digest_of
 from qrotary_bench.machine.environment import CODE, files_of, with_imports
 from qrotary_bench.progress import ProgressListener, Tally
@@ -187,7 +188,7 @@ class Comparison:
     def _take_turns(self, turns: Turns, place: int, run: PlannedRun, device: str) -> Record | None:
         """None if the others may be why it failed: out of memory, or a GPU that admits only one."""
         try:
-            result = self._work(run, device, functools.partial(turns.wait, place), in_turns=True)
+            result = self._work(run, device, functools.partial(turns.wait, place), interleaved=True)
         finally:
             turns.leave(place)
         if result["status"] == "oom" or (result["status"] == "crashed" and device != "cpu"):
@@ -197,7 +198,9 @@ class Comparison:
         return self._save(run, {**result, "turns": turns.name})
 
     def _train(self, run: PlannedRun, device: str) -> Record | None:
-        result = self._work(run, device, probe=self._timed and self._settings.timing_runs > 1)
+        result = self._work(
+            run, device, also_time_step=self._timed and self._settings.timing_runs > 1
+        )
         if not self._timed:
             result.update(shared_device=True)
             result.get("metrics", {}).pop("tokens_per_s", None)
@@ -234,14 +237,14 @@ class Comparison:
             record = good[0]
             self._tally.expect(_PROBE_WORK)
             run = PlannedRun(method, record["seed"], record["lr"])
-            result = self._work(run, device, only_timing=True)
+            result = self._work(run, device, kind=JobKind.TIME_STEP)
             if result["status"] == "ok" and result["hardware"] == record["hardware"]:
                 record["probe_seconds"] += result["probe_seconds"]
                 with self._lock:
                     self.folder.save(record)
 
-    def _work(self, run: PlannedRun, device: str, *wait: Any, **fields: bool) -> dict[str, Any]:
-        method, timing = run.method, fields.get("only_timing", False)
+    def _work(self, run: PlannedRun, device: str, *wait: Any, **fields: Any) -> dict[str, Any]:
+        method = run.method
         with tempfile.TemporaryDirectory(dir=self.scratch) as masters:
             job = Job(
                 settings=dataclasses.replace(self._settings, master_dir=masters, device=device),
@@ -254,13 +257,17 @@ class Comparison:
                 compiles_unasked=self.inputs.compiles_unasked,
                 begun_early=self.inputs.begun_early,
                 validate=len(rates(method, self.inputs)) > 1,
-                twin=self._has_twin(run),
+                also_noise_floor=self._has_twin(run),
                 **fields,
             )
             python = self._pythons.get(method.label)
             if python and (refusal := self._same_model.refusal(job, python)):
                 return refusal
-            work = _PROBE_WORK if timing else 1 + _TWIN_WORK * job.twin
+            work = (
+                _PROBE_WORK
+                if job.kind is JobKind.TIME_STEP
+                else 1 + _TWIN_WORK * job.also_noise_floor
+            )
             with self._tally.part(method.label, work) as progress:
                 return self._launcher.run(job, python, progress, *wait)
 

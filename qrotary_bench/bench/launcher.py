@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import json
 import os
 import queue
 import re
@@ -18,7 +17,17 @@ from typing import IO, Any, TypeVar
 
 import torch
 
-from qrotary_bench.bench.settings import CompareSettings, Job
+from qrotary_bench.bench.job import (
+    PROCEED,
+    SKIP,
+    Finished,
+    Job,
+    JobKind,
+    Progress,
+    Waiting,
+    decode_message,
+)
+from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import Placement
 from qrotary_bench.models.empty import streamed_model
@@ -113,15 +122,16 @@ def _converse(
 ) -> dict[str, Any] | None:
     lines: queue.Queue[bytes] = queue.Queue()
     threading.Thread(target=_pump, args=(process.stdout, lines), daemon=True).start()
-    _send(process, job.to_json().encode() + b"\n")
+    _send(process, dataclasses.replace(job, ends_with_launcher=True).to_json().encode() + b"\n")
     try:
         while line := lines.get(timeout=job.settings.timeout):
-            if line.startswith(b'{"result"'):
-                return json.loads(line)["result"]
-            if line.startswith(b'{"phase"'):
-                on_progress(*json.loads(line).values())
-            if line.startswith(b'{"stage"'):
-                _send(process, b"y" if wait(*json.loads(line).values()) else b"n")
+            match decode_message(line):
+                case Finished(result):
+                    return result
+                case Progress(phase, fraction):
+                    on_progress(phase, fraction)
+                case Waiting(stage, round):
+                    _send(process, PROCEED if wait(stage, round) else SKIP)
     except queue.Empty:
         detail = (
             f"No progress for {job.settings.timeout:g} s. If steps are that slow, raise --timeout."
@@ -285,7 +295,7 @@ class SameModelCheck:
         key = python, repr(job.task)  # The user's own model may differ by seed.
         with self._lock:
             if key not in self._results:
-                job = dataclasses.replace(job, only_original=True)
+                job = dataclasses.replace(job, kind=JobKind.CHECK_MODEL)
                 self._results[key] = self._launcher.run(job, python, lambda *news: None)
             return dict(self._results[key])
 

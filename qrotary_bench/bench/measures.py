@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qrotary_bench.bench.settings import Job
+from qrotary_bench.bench.job import Job
 from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.machine.devices import clock_stopped, timed
 from qrotary_bench.machine.host import lack_of_room
@@ -219,7 +219,7 @@ class Pacing:
     def steps(self, run: TrainingRun, history: History) -> Iterator[dict[str, Any]]:
         """Those of `run.train`, each with its round."""
         # Only a CPU pauses between blocks too: a GPU would lose its queue of work.
-        finely = self._job.in_turns and run.device.type == "cpu"
+        finely = self._job.interleaved and run.device.type == "cpu"
         blocks = find_blocks(run.method.model).values() if finely else ()
         hooks = [block.register_forward_hook(self._passed) for block in blocks]
         self._before_step(history)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.measures import (
     Pacing,
     References,
@@ -20,7 +21,6 @@ from qrotary_bench.bench.measures import (
     train_twin,
 )
 from qrotary_bench.bench.scheduling import LOADING, MEASURING, REPEATS, TRAINING
-from qrotary_bench.bench.settings import Job
 from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import Placement, timed
@@ -77,12 +77,12 @@ class MeasuredRun:
         self._after_training(errors)
         if self.job.checks:
             self._check()
-        if self.job.probe:
+        if self.job.also_time_step:
             self.probe_speed()
         self._measure_memory()
         self._note_compile_failure()
         self._repeat_timing()
-        if self.job.twin:
+        if self.job.also_noise_floor:
             self._train_twin()
             self._note_compile_failure()
 

@@ -1,17 +1,12 @@
-"""The options of `compare`, and the job that a worker gets. This module does not import torch."""
+"""The options of `compare`. This module does not import torch."""
 
 import dataclasses
-import json
-from collections.abc import Sequence
-from typing import Any
 
 from qrotary_bench.backends.spec import read_specs
-from qrotary_bench.options import build, option
+from qrotary_bench.options import option
 from qrotary_bench.reports.records import TOLERANCE
 from qrotary_bench.training.settings import DataSettings, RunSettings
-from qrotary_bench.training.spec import BASELINES, MethodSpec, TaskSpec
-
-# The options of `compare`. This module does not import torch.
+from qrotary_bench.training.spec import BASELINES
 
 DEFAULT_BACKENDS = ("fp16", "bnb-blockwise", "msamp-fp8")
 # The options of the language model's task, which mean nothing for the user's own.
@@ -71,36 +66,3 @@ class CompareSettings(RunSettings):
     @property
     def may_join_rows(self) -> bool:
         return not self.python  # Likewise, and only that row would then pay for padding.
-
-
-# What the parent asks of a worker. It travels as JSON.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
-    settings: CompareSettings  # With its own device, and every default settled.
-    method: MethodSpec
-    task: TaskSpec
-    seed: int
-    lr: float
-    scratch: str
-    checks: Sequence[Any] = ()  # The fields of their `Work`, if any are asked for.
-    compiles_unasked: bool = False
-    begun_early: bool = False  # As `PreparedInputs` has it.
-    validate: bool = False
-    probe: bool = False  # Also time one fixed step, to show how the machine drifts.
-    only_timing: bool = False  # Do nothing but that.
-    only_original: bool = False  # Only give the losses that show which model this is.
-    twin: bool = False  # Afterwards, train the twin that shows training noise.
-    in_turns: bool = False  # Work only when the parent says so.
-
-    def to_json(self) -> str:
-        settings = dataclasses.replace(self.settings, task=None)  # A worker goes by `self.task`.
-        return json.dumps(dataclasses.asdict(dataclasses.replace(self, settings=settings)))
-
-    @classmethod
-    def from_json(cls, text: str) -> "Job":
-        fields = json.loads(text)
-        fields["settings"] = build(CompareSettings, fields["settings"])
-        fields.update(method=MethodSpec(*fields["method"]), task=TaskSpec(*fields["task"]))
-        return cls(**fields)

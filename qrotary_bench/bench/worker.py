@@ -1,12 +1,8 @@
-"""The process of one run. A job comes on standard input, and JSON lines go to standard output.
-
-In turns it sends the stage and the round that it waits for, and sleeps until y or n comes.
-"""
+"""The process of one run. It reads a `Job` from standard input, and writes `Message`s."""
 
 import contextlib
 import gc
 import importlib
-import json
 import os
 import queue
 import shutil
@@ -14,9 +10,19 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any
 
-from qrotary_bench.bench.settings import Job
+from qrotary_bench.bench.job import (
+    PROCEED,
+    Finished,
+    Job,
+    JobKind,
+    Message,
+    Progress,
+    Waiting,
+    encode_message,
+)
 from qrotary_bench.errors import (
     InputError,
     NonFiniteError,
@@ -34,25 +40,25 @@ def main() -> None:
     channel = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     job = Job.from_json(sys.stdin.readline())
-    turns: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     # On Windows, loading NumPy's or SciPy's libraries hangs while a thread waits on standard input.
     # So the imports come first, and later ones find an empty stream there.
     parent = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _import_libraries()
-    threading.Thread(target=_follow_parent, args=(parent, job, turns), daemon=True).start()
+    threading.Thread(target=_follow_parent, args=(parent, job, answers), daemon=True).start()
 
-    def report(phase: str, fraction: float) -> None:
-        print(json.dumps({"phase": phase, "fraction": fraction}), file=channel)
+    def send(message: Message) -> None:
+        print(encode_message(message), file=channel)
 
     def wait(stage: int, round: float) -> bool:
-        if not job.in_turns:
+        if not job.interleaved:
             return False
         _fall_idle()
-        print(json.dumps({"stage": stage, "round": round}), file=channel)
-        return turns.get() == b"y"
+        send(Waiting(stage, round))
+        return answers.get() == PROCEED
 
-    print(json.dumps({"result": _work(job, report, wait)}), file=channel)
+    send(Finished(_work(job, lambda phase, fraction: send(Progress(phase, fraction)), wait)))
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # The parent clears the scratch files; tearing torch down only takes time.
@@ -66,18 +72,21 @@ def _import_libraries() -> None:
     gc.enable()
 
 
-def _work(job: Job, report: Any, wait: Any) -> dict[str, Any]:
+def _work(
+    job: Job, report: Callable[[str, float], None], wait: Callable[[int, float], bool]
+) -> dict[str, Any]:
     from qrotary_bench.bench.launcher import original_losses
     from qrotary_bench.bench.run import MeasuredRun
     from qrotary_bench.machine import environment
 
     result: dict[str, Any] = {"status": "ok", "detail": ""}
     try:
-        if job.only_original:
+        if job.kind is JobKind.CHECK_MODEL:
             result["original_losses"] = original_losses(job, lambda: report("checking", 0.5))
+        elif job.kind is JobKind.TIME_STEP:
+            MeasuredRun(job, result, report, wait).probe_speed()
         else:
-            run = MeasuredRun(job, result, report, wait)
-            run.probe_speed() if job.only_timing else run.measure()
+            MeasuredRun(job, result, report, wait).measure()
     except Exception as error:
         with contextlib.suppress(OSError):  # The log's disk may be full.
             traceback.print_exc()
@@ -106,12 +115,13 @@ def _fall_idle() -> None:
             return
 
 
-def _follow_parent(parent: int, job: Job, turns: queue.SimpleQueue[bytes]) -> None:
+def _follow_parent(parent: int, job: Job, answers: queue.SimpleQueue[bytes]) -> None:
     """Standard input closes when the parent dies, however it dies."""
     while answer := os.read(parent, 1):
-        turns.put(answer)
-    shutil.rmtree(job.scratch, ignore_errors=True)
-    os._exit(1)
+        answers.put(answer)
+    if job.ends_with_launcher:
+        shutil.rmtree(job.scratch, ignore_errors=True)
+        os._exit(1)
 
 
 if __name__ == "__main__":

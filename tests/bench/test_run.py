@@ -1,11 +1,18 @@
 """What a run measures, against independent oracles. These runs share the test's process."""
 
+import dataclasses
+import math
+import os
+import tempfile
+
 import pytest
 import torch
-from runs import measured, stock_loss
+from forked import ForkedWorker
+from runs import measured, run_maker, stock_loss
 from transformers import AutoModelForCausalLM
 
 import qrotary_bench as qr
+from qrotary_bench.bench.job import JobKind, decode_message
 
 
 def test_every_figure_of_quality_against_stock_transformers(start, tmp_path, monkeypatch):
@@ -54,3 +61,22 @@ def test_without_a_master_only_trained_blocks_count_as_trained(start):
     result = measured(start("msamp-fp8", master="none", steps=2, interval=1))
     assert 0.4 < result["metrics"]["trained_fraction"] < 0.5
     assert result["metrics"]["master_bytes"] == 0 < result["update_survival"]
+
+
+def test_a_piped_job_runs_to_its_end_and_keeps_the_scratch_folder(tmp_path):
+    job = dataclasses.replace(run_maker(tmp_path, "cpu")("fp16").job, kind=JobKind.CHECK_MODEL)
+    files = sorted(tmp_path.iterdir())
+    with tempfile.TemporaryFile() as log:
+        worker = ForkedWorker(str(tmp_path), dict(os.environ), log)
+        with worker.stdin:
+            worker.stdin.write(job.to_json().encode() + b"\n")
+        with worker.stdout:
+            *_, last = map(decode_message, worker.stdout)
+        worker.wait(60)
+    assert last.result["original_losses"] == pytest.approx([math.log(257)] * 4, rel=0.1)
+    assert worker.returncode == 0 and sorted(tmp_path.iterdir()) == files
+
+
+@pytest.mark.parametrize("line", [b"Welcome\n", b"{}\n", b"7\n", b'["Progress", 1]\n', b"\xff\n"])
+def test_other_output_of_an_interpreter_is_no_message(line):
+    assert decode_message(line) is None

@@ -3,8 +3,9 @@
 import numpy as np
 from support import hf_model
 
+from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.launcher import Launcher
-from qrotary_bench.bench.settings import CompareSettings, Job
+from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.data.corpus import write_rows
 from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import task_spec

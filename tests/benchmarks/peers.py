@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
-from qrotary_bench.bench.settings import CompareSettings, Job
+from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.machine.environment import hardware
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.memory import measure_memory

@@ -14,8 +14,8 @@ from scipy.stats import binomtest
 from support import hf_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
-from qrotary_bench.bench.settings import Job
 from qrotary_bench.finetune.results import model_card
 from qrotary_bench.models.choice import byte_tokenizer
 

@@ -9,8 +9,8 @@ from support import Block
 from torch import nn
 
 import qrotary_bench as qr
+from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
-from qrotary_bench.bench.settings import Job
 from qrotary_bench.training.spec import TaskSpec
 from qrotary_bench.training.tasks.base import BatchScores
 

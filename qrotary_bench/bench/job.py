@@ -1,0 +1,90 @@
+"""What a launcher and a worker send each other, as lines of JSON. It needs no torch."""
+
+import dataclasses
+import enum
+import json
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.options import build
+from qrotary_bench.training.spec import MethodSpec, TaskSpec
+
+
+class JobKind(str, enum.Enum):
+    TRAIN = "train"  # Train, and measure everything.
+    TIME_STEP = "time_step"  # Only time one fixed step, to show how the machine's speed drifts.
+    CHECK_MODEL = "check_model"  # Only return a few losses, which identify the original model.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """The work of one worker process."""
+
+    settings: CompareSettings  # With the worker's own device, and every default resolved.
+    method: MethodSpec
+    task: TaskSpec
+    seed: int
+    lr: float
+    scratch: str  # The folder that all the jobs of a comparison share.
+    kind: JobKind = JobKind.TRAIN
+    checks: Sequence[Any] = ()  # The fields of their `Work`, if any are asked for.
+    compiles_unasked: bool = False
+    begun_early: bool = False  # As `PreparedInputs` has it.
+    validate: bool = False
+    also_time_step: bool = False
+    also_noise_floor: bool = False  # Afterwards, make the run that shows training noise.
+    interleaved: bool = False  # Work only when the launcher allows it.
+    # When standard input closes, the launcher has died: delete `scratch` and exit.
+    ends_with_launcher: bool = False
+
+    def to_json(self) -> str:
+        settings = dataclasses.replace(self.settings, task=None)  # A worker goes by `self.task`.
+        return json.dumps(dataclasses.asdict(dataclasses.replace(self, settings=settings)))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Job":
+        fields = json.loads(text)
+        fields.update(
+            settings=build(CompareSettings, fields["settings"]),
+            method=MethodSpec(*fields["method"]),
+            task=TaskSpec(*fields["task"]),
+            kind=JobKind(fields["kind"]),
+        )
+        return cls(**fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    phase: str
+    fraction: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Waiting:
+    """An interleaved worker sleeps until the launcher answers with `PROCEED` or `SKIP`."""
+
+    stage: int
+    round: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Finished:
+    result: dict[str, Any]  # The worker's part of the run's record.
+
+
+Message = Progress | Waiting | Finished
+PROCEED, SKIP = b"y", b"n"
+
+
+def encode_message(message: Message) -> str:
+    return json.dumps([type(message).__name__, vars(message)])
+
+
+def decode_message(line: bytes) -> Message | None:
+    """Return None for any other line, such as the banner of a script that wraps an interpreter."""
+    try:
+        name, fields = json.loads(line)
+        return {kind.__name__: kind for kind in get_args(Message)}[name](**fields)
+    except (ValueError, TypeError, KeyError):
+        return None
