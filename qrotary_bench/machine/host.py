@@ -13,44 +13,50 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import psutil
 from filelock import BaseFileLock, FileLock
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import slug
 from qrotary_bench.units import size
 
-# What we ask of the operating system about its memory.
+# Named for the host, because on a shared disk one machine may not see another's locks.
+_LOCK_NAME = f"in-use-{slug(socket.gethostname())}.lock"
 
 
 def release_freed_memory() -> None:
-    """Hand freed pages back. glibc keeps them, and the process grows to many times its tensors."""
+    """Return freed pages to the OS. glibc keeps them, so RSS grows to many times the tensors."""
     if trim := _malloc_trim():
         trim(0)
 
 
 class MemoryKeeper:
-    """Releases freed pages at a rotation, but only once the process has outgrown its need.
+    """A policy that releases freed pages at a rotation, only if RSS has outgrown the working set.
 
     The next steps must fault released pages in again, which cost a seventh of the training time at
-    an interval of 2. The need is the most that a visit took right after a release.
+    an interval of 2. The working set is the highest RSS seen one active period after a release.
     """
 
     def __init__(self) -> None:
-        self._need, self._just_released = 0, False
+        self._working_set, self._just_released = 0, False
 
     def tidy(self) -> None:
-        resident = _status_bytes("VmRSS") or 0
+        rss = psutil.Process().memory_info().rss
         if self._just_released:
-            self._need = max(self._need, resident)
-        self._just_released = resident > self._need + min(self._need // 10, 2**28)
+            self._working_set = max(self._working_set, rss)
+        self._just_released = rss > self._working_set + min(self._working_set // 10, 2**28)
         if self._just_released:
             release_freed_memory()
 
 
 def peak_rss_bytes() -> int | None:
-    """This process's own peak. On Linux, `ru_maxrss` would include the parent's."""
-    if peak := _status_bytes("VmHWM"):
-        return peak
+    """Return this process's peak RSS, or None where it is unknown.
+
+    psutil reports no peak on Linux or macOS, and Linux's `ru_maxrss` includes the parent's peak.
+    """
+    with contextlib.suppress(OSError, IndexError):
+        if kib := int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]):
+            return kib * 1024
     if sys.platform == "darwin":
         import resource
 
@@ -59,9 +65,7 @@ def peak_rss_bytes() -> int | None:
 
 
 def available_bytes() -> int:
-    """What is free now, within a container's limit if there is one."""
-    import psutil
-
+    """Return the available host memory, within any cgroup limit, which psutil does not read."""
     available = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError, KeyError):  # No limit reads as "max".
         group = Path("/sys/fs/cgroup")
@@ -70,55 +74,43 @@ def available_bytes() -> int:
     return available
 
 
-def _status_bytes(field: str) -> int | None:
-    with contextlib.suppress(OSError, IndexError):
-        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
-    return None
-
-
 @functools.cache
 def _malloc_trim() -> Callable[[int], int] | None:
     return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-# Scratch folders, and whether a disk has room.
-
-# By machine, since a shared disk may not show one machine the locks of another.
-_LOCK = f"in-use-{slug(socket.gethostname())}.lock"
-
-
 class OwnFolder:
-    """A new folder, which goes with this object. Making one clears those of killed processes.
+    """A temporary folder that is removed with this object. Creating one also removes stale ones.
 
-    Each holds a lock, which the system lets go of however its process ends.
+    Each is marked as in use by a file lock, which the OS releases even if the process is killed.
     """
 
     def __init__(self, parent: Path, prefix: str) -> None:
         parent.mkdir(parents=True, exist_ok=True)
         clear_stale(parent)
         self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).resolve()
-        # Under its name only once it is held, or a neighbour could take the folder for stale.
-        lock = _lock(self.path / "starting.lock")
+        # Lock first and rename after, or another process could take the folder for stale.
+        lock = _file_lock(self.path / "starting.lock")
         with contextlib.suppress(OSError, NotImplementedError):  # Not every file system locks.
             lock.acquire()
-            Path(lock.lock_file).rename(self.path / _LOCK)
+            Path(lock.lock_file).rename(self.path / _LOCK_NAME)
         self.remove = weakref.finalize(self, _remove, os.getpid(), self.path, lock)
 
 
 def clear_stale(parent: Path) -> None:
-    """Remove each `OwnFolder` there whose process has ended. Those of `train` lie one deeper."""
-    for depth in (1, 2):
-        # Unlike `Path.glob`, this passes over a folder that a neighbour removes meanwhile.
-        for name in glob.glob("qrotary-*/" * depth + _LOCK, root_dir=parent):  # noqa: PTH207
-            with contextlib.suppress(OSError, NotImplementedError), _lock(parent / name):
+    """Remove each `OwnFolder` in `parent` whose process has ended, two levels deep."""
+    for depth in (1, 2):  # `train` nests its scratch folders.
+        # Unlike `Path.glob`, this skips a folder that another process removes meanwhile.
+        for name in glob.glob("qrotary-*/" * depth + _LOCK_NAME, root_dir=parent):  # noqa: PTH207
+            with contextlib.suppress(OSError, NotImplementedError), _file_lock(parent / name):
                 shutil.rmtree((parent / name).parent)
 
 
 def scratch_root() -> Path:
-    """The temporary folder, unless it lives in memory, where a file would save none."""
-    default, spare = Path(tempfile.gettempdir()).resolve(), Path("/var/tmp")
-    if "TMPDIR" not in os.environ and _in_memory(default) and os.access(spare, os.W_OK):
-        return spare
+    """Return the temp folder, or /var/tmp if the default is in RAM, where files save no memory."""
+    default, on_disk = Path(tempfile.gettempdir()).resolve(), Path("/var/tmp")
+    if "TMPDIR" not in os.environ and _is_ram_backed(default) and os.access(on_disk, os.W_OK):
+        return on_disk
     return default
 
 
@@ -137,25 +129,26 @@ def scratch_folder(root: Path) -> Iterator[Path]:
 
 
 def lack_of_room(folder: Path, nbytes: int) -> str | None:
-    """If that much cannot be written in `folder`, the end of a sentence that says so."""
+    """If `folder` lacks room for `nbytes`, return the end of a sentence that says so."""
     free = shutil.disk_usage(folder).free
     return f"{size(nbytes)}, but {folder} has {size(free)} free" if free < nbytes else None
 
 
-def _lock(file: Path) -> BaseFileLock:
+def _file_lock(file: Path) -> BaseFileLock:
     return FileLock(file, timeout=0, thread_local=False)
 
 
-def _remove(owner: int, folder: Path, lock: BaseFileLock) -> None:
-    if os.getpid() == owner:  # A forked data loader must not delete its parent's files.
+def _remove(owner_pid: int, folder: Path, lock: BaseFileLock) -> None:
+    if os.getpid() == owner_pid:  # A forked data loader must not delete its parent's files.
         lock.release()
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _in_memory(folder: Path) -> bool:
+def _is_ram_backed(folder: Path) -> bool:
     try:
-        mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
+        mounts = psutil.disk_partitions(all=True)
     except OSError:
         return False
-    above = [mount for mount in reversed(mounts) if folder.is_relative_to(mount[1])]
-    return bool(above) and max(above, key=lambda mount: len(mount[1]))[2] in ("tmpfs", "ramfs")
+    # Reversed, because the last of several mounts on one folder hides the others.
+    above = [mount for mount in reversed(mounts) if folder.is_relative_to(mount.mountpoint)]
+    return bool(above) and max(above, key=lambda m: len(m.mountpoint)).fstype in ("tmpfs", "ramfs")
