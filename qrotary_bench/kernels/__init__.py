@@ -1,1 +1,1 @@
-"""Tuned code: Numba for a CPU, and Triton under `gpu`. It knows nothing of models."""
+"""Kernels that know nothing of models: Numba under `cpu`, and Triton under `gpu`."""

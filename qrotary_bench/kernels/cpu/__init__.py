@@ -1,1 +1,1 @@
-"""Numba kernels, and the products that the `fused` engine builds from them."""
+"""Numba kernels, and the matmuls that the `fused` engine builds from them."""

@@ -1,4 +1,4 @@
-"""How Numba kernels are compiled and launched, and 256-bit vectors for their intrinsics."""
+"""Compiling and launching Numba kernels, and emitting 256-bit vector code for their intrinsics."""
 
 import contextlib
 import functools
@@ -13,11 +13,14 @@ from llvmlite import ir
 from numba import njit
 from numba.core import cgutils, registry
 
-# How every Numba kernel is compiled and launched.
-
 # Numba's fallback thread pool aborts the process when two Python threads enter it at once.
-_LAUNCH = threading.Lock()
+_LAUNCH_LOCK = threading.Lock()
 _LOCAL = threading.local()  # Numba keeps its thread count per Python thread.
+
+BYTES = ir.VectorType(ir.IntType(8), 32)
+SHORTS = ir.VectorType(ir.IntType(16), 16)
+INTS = ir.VectorType(ir.IntType(32), 8)
+FLOATS = ir.VectorType(ir.FloatType(), 8)
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
@@ -33,19 +36,19 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def launch(*args: Any) -> None:
-        arrays = [_array(a) if isinstance(a, torch.Tensor) else a for a in args]
-        _follow_torch()
-        with _LAUNCH:
+        arrays = [_as_numpy(a) if isinstance(a, torch.Tensor) else a for a in args]
+        _use_torch_thread_count()
+        with _LAUNCH_LOCK:
             compiled(*arrays)
 
     return launch
 
 
-def _array(tensor: torch.Tensor) -> Any:
+def _as_numpy(tensor: torch.Tensor) -> Any:
     return (tensor.detach() if tensor.requires_grad else tensor).numpy()
 
 
-def _follow_torch() -> None:
+def _use_torch_thread_count() -> None:
     threads = torch.get_num_threads()
     if getattr(_LOCAL, "threads", None) != threads:
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
@@ -54,62 +57,57 @@ def _follow_torch() -> None:
         _LOCAL.threads = threads
 
 
-# 256-bit vectors for Numba intrinsics, where LLVM does not find the instructions by itself.
-
-BYTES = ir.VectorType(ir.IntType(8), 32)
-SHORTS = ir.VectorType(ir.IntType(16), 16)
-INTS = ir.VectorType(ir.IntType(32), 8)
-FLOATS = ir.VectorType(ir.FloatType(), 8)
-
-
 @functools.cache
 def has_avx2() -> bool:
-    """Of the CPU that Numba compiles for."""
+    """Return whether the CPU that Numba compiles for has AVX2 and FMA."""
     features = registry.cpu_target.target_context.codegen().magic_tuple()[2].split(",")
     return {"+avx2", "+fma"} <= set(features)
 
 
 @njit(inline="always")
 def address(array: Any) -> Any:
-    """Of a kernel's argument, or a view of one. Numba could free any other array too early."""
+    """Return the address of a kernel argument or a view of one. Numba may free others too early."""
     return np.intp(array.ctypes.data)
 
 
 class Vectors:
-    """Emits instructions. Addresses are integers, and offsets are in bytes."""
+    """An emitter of the vector instructions that LLVM does not find by itself.
 
-    def __init__(self, builder: Any) -> None:
+    Addresses are integers, and offsets are in bytes.
+    """
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
 
-    def at(self, address: Any, offset: Any, times: int = 1) -> Any:
+    def at(self, address: ir.Value, offset: ir.Value, stride: int = 1) -> ir.Value:
         if isinstance(offset, int):
             offset = address.type(offset)
-        return self.builder.add(address, self.builder.mul(offset, address.type(times)))
+        return self.builder.add(address, self.builder.mul(offset, address.type(stride)))
 
-    def load(self, kind: Any, address: Any, offset: int = 0) -> Any:
-        return self.builder.load(self._pointer(kind, address, offset), align=1)
+    def load(self, ir_type: ir.Type, address: ir.Value, offset: int = 0) -> ir.Value:
+        return self.builder.load(self._pointer(ir_type, address, offset), align=1)
 
-    def store(self, value: Any, address: Any, offset: int = 0) -> None:
+    def store(self, value: ir.Value, address: ir.Value, offset: int = 0) -> None:
         self.builder.store(value, self._pointer(value.type, address, offset), align=1)
 
-    def splat(self, value: Any) -> Any:
+    def splat(self, value: ir.Value) -> ir.Value:
         empty = ir.VectorType(value.type, 8)(ir.Undefined)
         first = self.builder.insert_element(empty, value, INTS.element(0))
         return self.builder.shuffle_vector(first, empty, INTS(None))
 
-    def call(self, name: str, kind: Any, *operands: Any) -> Any:
-        signature = ir.FunctionType(kind, [operand.type for operand in operands])
+    def call(self, name: str, ir_type: ir.Type, *operands: ir.Value) -> ir.Value:
+        signature = ir.FunctionType(ir_type, [operand.type for operand in operands])
         function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}")
         return self.builder.call(function, operands)
 
-    def variables(self, values: Sequence[Any]) -> list[Any]:
-        """For what a loop changes. They end up in registers."""
+    def variables(self, values: Sequence[ir.Value]) -> list[ir.Value]:
+        """Allocate variables for values that a loop updates. LLVM keeps them in registers."""
         return [cgutils.alloca_once_value(self.builder, value) for value in values]
 
     @contextlib.contextmanager
-    def loop(self, count: Any) -> Iterator[Any]:
+    def loop(self, count: ir.Value) -> Iterator[ir.Value]:
         with cgutils.for_range(self.builder, count) as loop:
             yield loop.index
 
-    def _pointer(self, kind: Any, address: Any, offset: int) -> Any:
-        return self.builder.inttoptr(self.at(address, offset), kind.as_pointer())
+    def _pointer(self, ir_type: ir.Type, address: ir.Value, offset: int) -> ir.Value:
+        return self.builder.inttoptr(self.at(address, offset), ir_type.as_pointer())

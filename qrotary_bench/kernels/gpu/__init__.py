@@ -1,1 +1,1 @@
-"""Triton kernels. Their tensors are contiguous, and Triton is imported with them."""
+"""Triton kernels, which take contiguous tensors. Importing any of these modules imports Triton."""

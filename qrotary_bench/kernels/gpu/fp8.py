@@ -13,62 +13,50 @@ from qrotary_bench.kernels.gpu.launch import (
     DTYPES,
     WIDEST_BLOCK,
     Kernel,
+    abs_bits,
     as_float,
-    converts_fp8,
+    block_and_warps,
+    cdiv,
     float_codes,
     fp8_scale,
+    has_fp8_cast,
+    indices,
     load,
-    magnitude,
-    power_of_two,
+    load_block,
+    next_power_of_2,
     power_reciprocal,
-    programs,
-    read_block,
     reciprocal,
     row_amax,
-    row_block,
-    span,
     tile_rows,
 )
 
-# The largest magnitudes that no single row shows: a tensor's, and each channel's.
+_MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
 
-def raise_to_amax(largest: Tensor, x: Tensor, dtype: torch.dtype) -> None:
-    """Turn fp32 zeros into the amax of `x.to(dtype)`: by column, unless `largest` is a scalar."""
+def update_amax(out: Tensor, x: Tensor, dtype: torch.dtype) -> None:
+    """Fill the fp32 zeros in `out` with the amax of `x.to(dtype)`: by column, or as one scalar."""
     (rows, columns), steps = x.shape, 1 if launch.LARGE_TILES else 8
-    block = min(power_of_two(columns), 256)
-    each = tile_rows(rows, block)
+    block = min(next_power_of_2(columns), 256)
+    height = tile_rows(rows, block)
     _amax(
-        (programs(rows, each * steps), programs(columns, block)),
+        (cdiv(rows, height * steps), cdiv(columns, block)),
         x,
-        largest.view(torch.int32),
+        out.view(torch.int32),
         rows,
         COLUMNS=columns,
-        BY_COLUMN=largest.dim() > 0,
+        BY_COLUMN=out.dim() > 0,
         DTYPE=DTYPES[dtype],
-        ROWS=each,
+        ROWS=height,
         STEPS=steps,
         BLOCK=block,
         warps=8,
     )
 
 
-def choose_outliers(largest: Tensor, before: Tensor, wide: Tensor, factors: Tensor) -> None:
-    """Fill `wide` with the channels where `largest * before` is highest, the earlier on a tie.
-
-    `factors` becomes `before`, with zeros at those channels.
-    """
-    columns = len(largest)
-    block = min(power_of_two(columns), 256)
-    each = tile_rows(columns, block)
-    constants = {"COLUMNS": columns, "COUNT": len(wide), "ROWS": each, "BLOCK": block}
-    _rank((programs(columns, each),), largest, before, wide, factors, **constants)
-
-
 @Kernel
 def _amax(
     x: tl.tensor,
-    largest: tl.tensor,
+    out: tl.tensor,
     rows: tl.tensor,
     COLUMNS: tl.constexpr,
     BY_COLUMN: tl.constexpr,
@@ -76,63 +64,32 @@ def _amax(
     ROWS: tl.constexpr,
     STEPS: tl.constexpr,
     BLOCK: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX64: tl.constexpr,
 ) -> None:
-    column = span(tl.program_id(1), BLOCK, False)
-    highest = tl.zeros((ROWS, BLOCK), tl.int32)
+    column = indices(tl.program_id(1), BLOCK, False)
+    amax = tl.zeros((ROWS, BLOCK), tl.int32)
     for step in range(STEPS):
-        row = span(tl.program_id(0) * STEPS + step, ROWS, WIDE)[:, None]
+        row = indices(tl.program_id(0) * STEPS + step, ROWS, INDEX64)[:, None]
         inside = (row < rows) & (column < COLUMNS)[None, :]
         values = load(x + row * COLUMNS + column[None, :], inside, DTYPE)
-        highest = tl.maximum(highest, magnitude(values))
+        amax = tl.maximum(amax, abs_bits(values))
     if BY_COLUMN:
-        tl.atomic_max(largest + column, tl.max(highest, 0), column < COLUMNS, sem="relaxed")
+        tl.atomic_max(out + column, tl.max(amax, 0), column < COLUMNS, sem="relaxed")
     else:
-        tl.atomic_max(largest, tl.max(tl.max(highest, 1), 0), sem="relaxed")
-
-
-@Kernel
-def _rank(
-    largest: tl.tensor,
-    before: tl.tensor,
-    wide: tl.tensor,
-    factors: tl.tensor,
-    COLUMNS: tl.constexpr,
-    COUNT: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> None:
-    """Each channel counts those that beat it. That is more work than a sort, but all parallel."""
-    own = span(tl.program_id(0), ROWS, False)
-    factor = load(before + own, own < COLUMNS)
-    size = magnitude(load(largest + own, own < COLUMNS) * factor)[:, None]
-    ahead = tl.zeros((ROWS, BLOCK), tl.int32)
-    for first in range(0, COLUMNS, BLOCK):
-        other = first + tl.arange(0, BLOCK)[None, :]
-        rival = load(largest + other, other < COLUMNS) * load(before + other, other < COLUMNS)
-        ahead += (magnitude(rival) > size - (other < own[:, None]).to(tl.int32)).to(tl.int32)
-    rank = tl.sum(ahead, 1)
-    tl.store(wide + rank, own, (own < COLUMNS) & (rank < COUNT))
-    tl.store(factors + own, tl.where(rank < COUNT, 0.0, factor), own < COLUMNS)
-
-
-# Finding the scale and casting to FP8.
-
-_MANTISSA_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
+        tl.atomic_max(out, tl.max(tl.max(amax, 1), 0), sem="relaxed")
 
 
 class Window(NamedTuple):
-    """Delayed scaling. The cast raises the first value of `history`, unless that is None."""
+    """The state of delayed scaling. A cast records its amax in `history[0]`, if there is one."""
 
     history: Tensor | None
     scale: Tensor
     steps: Tensor
-    warm_up: int  # Until this many steps, the scale is taken just in time.
+    warm_up: int  # For this many steps, the scale comes from the tensor's current amax.
 
 
-def empty_fp8(x: Tensor, by_row: bool) -> tuple[Tensor, Tensor]:
-    """Room for the codes, in sixteens of columns, and for what the scales need."""
+def _empty_fp8(x: Tensor, by_row: bool) -> tuple[Tensor, Tensor]:
+    """Allocate the codes, with columns padded to a multiple of 16, and the scales."""
     rows, columns = x.shape
     codes = x.new_empty(rows, (columns + 15) // 16 * 16, dtype=torch.uint8)
     if by_row:
@@ -149,35 +106,36 @@ def cast_fp8(
     factors: Tensor | None = None,
     window: Window | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The codes of `x.to(dtype) * factors`, and each row's inverse scale or (the tensor's, amax).
+    """Quantize `x.to(dtype) * factors` to FP8, and return the codes and the scales.
 
-    By row it is one launch. A tensor's amax must be whole before any value is cast, so it is two.
+    `by_row` takes one launch, and gives each row's inverse scale. Otherwise the scales are (inverse
+    scale, amax), and it takes two launches, as the amax must be known before any value is cast.
     """
-    (rows, columns), (codes, scales) = x.shape, empty_fp8(x, by_row)
-    largest = None if by_row else scales[1]
-    if largest is not None:
-        raise_to_amax(largest, x, dtype)
-    block, warps = row_block(codes.shape[1], WIDEST_BLOCK)
-    each = tile_rows(rows, block)
+    (rows, columns), (codes, scales) = x.shape, _empty_fp8(x, by_row)
+    tensor_amax = None if by_row else scales[1]
+    if tensor_amax is not None:
+        update_amax(tensor_amax, x, dtype)
+    block, warps = block_and_warps(codes.shape[1], WIDEST_BLOCK)
+    height = tile_rows(rows, block)
     state: Sequence[Tensor | None] = window[:3] if window else (None, None, None)
     _cast(
-        (programs(rows, each),),
+        (cdiv(rows, height),),
         x,
         factors,
         codes,
         scales,
-        largest,
+        tensor_amax,
         *state,
         rows,
         WARM_UP=window.warm_up if window else 0,
         RULE=rule,
-        LARGEST=torch.finfo(fp8).max,
+        MAX_VALUE=torch.finfo(fp8).max,
         MANTISSA=_MANTISSA_BITS[fp8],
-        HARDWARE=converts_fp8(x.device),
+        HARDWARE=has_fp8_cast(x.device),
         DTYPE=DTYPES[dtype],
         COLUMNS=columns,
         WIDTH=codes.shape[1],
-        ROWS=each,
+        ROWS=height,
         BLOCK=block,
         warps=warps,
     )
@@ -185,41 +143,41 @@ def cast_fp8(
 
 
 def cast_transposed(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """As `cast_fp8` of `x.t()`, by row and to E4M3 with scales that are powers of two.
+    """Quantize `x.t()` as `cast_fp8` does by row, to E4M3 with scales that are powers of two.
 
-    One build of the kernel serves any number of rows of `x`.
+    One compiled kernel serves any number of rows of `x`.
     """
-    (rows, columns), (codes, scales) = x.shape, empty_fp8(x.t(), True)
-    largest, side = torch.zeros_like(scales), 256 if launch.LARGE_TILES else 64
-    raise_to_amax(largest, x, dtype)
-    constants = {"HARDWARE": converts_fp8(x.device), "DTYPE": DTYPES[dtype], "SIDE": side}
-    grid = programs(rows, side), programs(columns, side)
-    _cast_transposed(grid, x, largest, codes, scales, rows, COLUMNS=columns, **constants)
+    (rows, columns), (codes, scales) = x.shape, _empty_fp8(x.t(), True)
+    column_amax, side = torch.zeros_like(scales), 256 if launch.LARGE_TILES else 64
+    update_amax(column_amax, x, dtype)
+    constants = {"HARDWARE": has_fp8_cast(x.device), "DTYPE": DTYPES[dtype], "SIDE": side}
+    grid = cdiv(rows, side), cdiv(columns, side)
+    _cast_transposed(grid, x, column_amax, codes, scales, rows, COLUMNS=columns, **constants)
     return codes, scales
 
 
 @Kernel
 def _cast_transposed(
     x: tl.tensor,
-    largest: tl.tensor,
+    column_amax: tl.tensor,
     codes: tl.tensor,
-    inverses: tl.tensor,
+    inv_scales: tl.tensor,
     rows: tl.tensor,
     HARDWARE: tl.constexpr,
     DTYPE: tl.constexpr,
     COLUMNS: tl.constexpr,
     SIDE: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX64: tl.constexpr,
 ) -> None:
-    row = span(tl.program_id(0), SIDE, WIDE)[:, None]
-    column = span(tl.program_id(1), SIDE, WIDE)[None, :]
-    real, length = column < COLUMNS, (rows + 15) // 16 * 16
-    amax = load(largest + column, real)
+    row = indices(tl.program_id(0), SIDE, INDEX64)[:, None]
+    column = indices(tl.program_id(1), SIDE, INDEX64)[None, :]
+    valid, length = column < COLUMNS, (rows + 15) // 16 * 16
+    amax = load(column_amax + column, valid)
     scale = fp8_scale(amax, 1.0, 448.0, "power")
     if tl.program_id(0) == 0:
-        tl.store(inverses + column, power_reciprocal(scale) + (amax - amax), real)
-    values = load(x + row * COLUMNS + column, (row < rows) & real, DTYPE) * scale
-    _write(codes + column * length + row, values, (row < length) & real, 448.0, 3, HARDWARE)
+        tl.store(inv_scales + column, power_reciprocal(scale) + (amax - amax), valid)
+    values = load(x + row * COLUMNS + column, (row < rows) & valid, DTYPE) * scale
+    _write(codes + column * length + row, values, (row < length) & valid, 448.0, 3, HARDWARE)
 
 
 @Kernel
@@ -227,15 +185,15 @@ def _cast(
     x: tl.tensor,
     factors: tl.tensor,
     codes: tl.tensor,
-    inverses: tl.tensor,
-    largest: tl.tensor,
+    inv_scales: tl.tensor,
+    tensor_amax: tl.tensor,
     history: tl.tensor,
     delayed: tl.tensor,
     steps: tl.tensor,
     rows: tl.tensor,
     WARM_UP: tl.constexpr,
     RULE: tl.constexpr,
-    LARGEST: tl.constexpr,
+    MAX_VALUE: tl.constexpr,
     MANTISSA: tl.constexpr,
     HARDWARE: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -243,33 +201,33 @@ def _cast(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX64: tl.constexpr,
 ) -> None:
-    row = span(tl.program_id(0), ROWS, WIDE)[:, None]
-    starts, real = x + row * COLUMNS, row < rows
-    head = read_block(starts, real, factors, 0, COLUMNS, BLOCK, DTYPE)
-    if largest is None:
-        amax, writes = row_amax(head, starts, real, factors, COLUMNS, BLOCK, DTYPE), real
+    row = indices(tl.program_id(0), ROWS, INDEX64)[:, None]
+    row_ptrs, valid = x + row * COLUMNS, row < rows
+    block0 = load_block(row_ptrs, valid, factors, 0, COLUMNS, BLOCK, DTYPE)
+    if tensor_amax is None:
+        amax, mask = row_amax(block0, row_ptrs, valid, factors, COLUMNS, BLOCK, DTYPE), valid
     else:
-        amax, writes = tl.zeros((ROWS, 1), tl.float32) + tl.load(largest), row == 0
+        amax, mask = tl.zeros((ROWS, 1), tl.float32) + tl.load(tensor_amax), row == 0
     if delayed is None:
-        scale = fp8_scale(amax, 1.0, LARGEST, RULE)
+        scale = fp8_scale(amax, 1.0, MAX_VALUE, RULE)
     else:
         old = tl.load(delayed)
-        scale = tl.where(tl.load(steps) < WARM_UP, fp8_scale(amax, old, LARGEST, RULE), old)
+        scale = tl.where(tl.load(steps) < WARM_UP, fp8_scale(amax, old, MAX_VALUE, RULE), old)
     if history is not None and tl.program_id(0) == 0:
-        seen = tl.maximum(magnitude(tl.load(history)), magnitude(tl.load(largest)))
+        seen = tl.maximum(abs_bits(tl.load(history)), abs_bits(tl.load(tensor_amax)))
         tl.store(history, as_float(seen))
     inverse = power_reciprocal(scale) if RULE != "exact" and delayed is None else reciprocal(scale)
     # NaN where the values were not finite. Saturating would hide that from a GradScaler.
-    tl.store(inverses + row, inverse + (amax - amax), writes)
+    tl.store(inv_scales + row, inverse + (amax - amax), mask)
 
     column = tl.arange(0, BLOCK)[None, :]
     out = codes + row * WIDTH + column
-    _write(out, head * scale, real & (column < WIDTH), LARGEST, MANTISSA, HARDWARE)
+    _write(out, block0 * scale, valid & (column < WIDTH), MAX_VALUE, MANTISSA, HARDWARE)
     for first in range(BLOCK, WIDTH, BLOCK):
-        values = read_block(starts, real, factors, first, COLUMNS, BLOCK, DTYPE) * scale
-        _write(out + first, values, real & (first + column < WIDTH), LARGEST, MANTISSA, HARDWARE)
+        values = load_block(row_ptrs, valid, factors, first, COLUMNS, BLOCK, DTYPE) * scale
+        _write(out + first, values, valid & (first + column < WIDTH), MAX_VALUE, MANTISSA, HARDWARE)
 
 
 @triton.jit
@@ -277,8 +235,8 @@ def _write(
     pointers: tl.tensor,
     values: tl.tensor,
     mask: tl.tensor,
-    LARGEST: tl.constexpr,
+    MAX_VALUE: tl.constexpr,
     MANTISSA: tl.constexpr,
     HARDWARE: tl.constexpr,
 ) -> None:
-    tl.store(pointers, float_codes(values, LARGEST, MANTISSA, 8, HARDWARE).to(tl.uint8), mask)
+    tl.store(pointers, float_codes(values, MAX_VALUE, MANTISSA, 8, HARDWARE).to(tl.uint8), mask)

@@ -1,8 +1,9 @@
-"""An adapter's thin products, read straight from the E4M3 codes of a row-wise cast.
+"""The matmuls of a LoRA adapter, which read the E4M3 codes of a row-wise FP8 cast directly.
 
-The frozen product needs those codes anyway, so no 16-bit copy of an input or of a gradient has to
-be written. Operands are rounded to bf16 as they are read, and sums are in fp32. Below, `values` is
-`codes` times each row's `inverses`, and a `thin` matrix may be some columns of a wider one.
+The frozen matmul needs those codes anyway, so no 16-bit copy of an input or a gradient is written.
+Operands are rounded to bf16 as they are read, and sums are in fp32. Below, `values` is `codes`
+times each row's `inv_scales`, `factor` is one of the adapter's two matrices, and `thin` is a (rows,
+rank) matrix, which may be a slice of a wider one.
 """
 
 from typing import Any
@@ -17,127 +18,128 @@ from qrotary_bench.kernels.gpu.launch import (
     Kernel,
     as_float,
     bf16_dot,
+    cdiv,
+    indices,
     load,
-    power_of_two,
-    programs,
-    span,
+    next_power_of_2,
     store,
 )
 
 
 def project(
-    codes: Tensor, inverses: Tensor, factor: Tensor, alpha: int, dtype: torch.dtype
+    codes: Tensor, inv_scales: Tensor, factor: Tensor, alpha: int, dtype: torch.dtype
 ) -> Tensor:
-    """`alpha * values @ factor.T`."""
-    rows, constants = len(codes), _constants(factor, ALPHA=alpha, SIDE=_side())
+    """Return `alpha * values @ factor.T`."""
+    rows, constants = len(codes), _constants(factor, ALPHA=alpha, SIDE=_tile_side())
     out = codes.new_empty(rows, len(factor), dtype=dtype)
-    grid = programs(rows, _side()), programs(len(factor), constants["RANKS"])
+    grid = cdiv(rows, _tile_side()), cdiv(len(factor), constants["RANK_BLOCK"])
     _project(
         grid,
-        *_readable(codes, inverses),
+        *_kernel_inputs(codes, inv_scales),
         factor,
         out,
         rows,
-        HARDWARE=_decodes_fp8(codes),
+        HARDWARE=_has_fp8_upcast(codes),
         **constants,
     )
     return out
 
 
 def expand(base: Tensor | None, thin: Tensor, factor: Tensor, alpha: int) -> Tensor:
-    """`base + alpha * thin @ factor`, in the dtype of `thin`."""
-    rows, columns, thin = len(thin), factor.shape[1], _by_rows(thin)
+    """Return `base + alpha * thin @ factor`, in the dtype of `thin`."""
+    rows, columns, thin = len(thin), factor.shape[1], _row_major(thin)
     out, base = thin.new_empty(rows, columns), None if base is None else base.contiguous()
-    constants = _constants(factor, ALPHA=alpha, SIDE=_side(), THIN_STEP=thin.stride(0))
-    grid = (programs(rows, _side()) * programs(columns, _side()),)
+    constants = _constants(factor, ALPHA=alpha, SIDE=_tile_side(), THIN_STRIDE=thin.stride(0))
+    grid = (cdiv(rows, _tile_side()) * cdiv(columns, _tile_side()),)
     _expand(grid, out, base, thin, factor, rows, **constants)
     return out
 
 
-def down_gradient(codes: Tensor, inverses: Tensor, thin: Tensor, alpha: int) -> Tensor:
-    """`alpha * thin.T @ values`, in fp32."""
-    parts = inverses.new_empty(programs(len(codes), 1024), thin.shape[1], codes.shape[1])
-    _sum_tiles(codes, inverses, thin, parts, None, None, None, (1024, 128), alpha)
-    return parts.sum(0)
+def down_gradient(codes: Tensor, inv_scales: Tensor, thin: Tensor, alpha: int) -> Tensor:
+    """Return `alpha * thin.T @ values`, in fp32."""
+    partials = inv_scales.new_empty(cdiv(len(codes), 1024), thin.shape[1], codes.shape[1])
+    _sum_tiles(codes, inv_scales, thin, partials, None, None, None, (1024, 128), alpha)
+    return partials.sum(0)
 
 
 def up_gradients(
-    codes: Tensor, inverses: Tensor, undo: Tensor, thin: Tensor, up: Tensor
+    codes: Tensor, inv_scales: Tensor, divisors: Tensor, thin: Tensor, up: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """With `grad = values / undo`: `grad.T @ thin`, and a stack of matrices that add up to
-    `grad @ up`. Both come from one pass over the codes."""
+    """Return `grad.T @ thin`, and a stack of matrices whose sum is `grad @ up`.
+
+    Here `grad = values / divisors`. Both results come from one pass over the codes.
+    """
     (rows, columns), rank = codes.shape, thin.shape[1]
-    parts = inverses.new_empty(programs(rows, 512), columns, rank)
+    partials = inv_scales.new_empty(cdiv(rows, 512), columns, rank)
     terms = thin.new_empty(column_tiles(columns, rank), rows, rank)
     tile = 512, _tile_columns(rank)
-    _sum_tiles(codes, inverses, thin, parts.mT, undo, up.contiguous(), terms, tile, 1)
-    return parts.sum(0), terms
+    _sum_tiles(codes, inv_scales, thin, partials.mT, divisors, up.contiguous(), terms, tile, 1)
+    return partials.sum(0), terms
 
 
 def column_tiles(columns: int, rank: int) -> int:
-    return programs(columns, _tile_columns(rank))
+    return cdiv(columns, _tile_columns(rank))
 
 
 def _sum_tiles(
     codes: Tensor,
-    inverses: Tensor,
+    inv_scales: Tensor,
     thin: Tensor,
-    parts: Tensor,
-    undo: Tensor | None,
+    partials: Tensor,
+    divisors: Tensor | None,
     up: Tensor | None,
     terms: Tensor | None,
     tile: tuple[int, int],
     alpha: int,
 ) -> None:
-    """Each program writes the sums of one `tile`. Atomics would need no `parts`, but their order
-    would change the result from run to run."""
-    (rows, columns), thin = codes.shape, _by_rows(thin)
-    each = tile[0] if launch.LARGE_TILES else 32 if thin.shape[1] <= 32 else 16
+    """Write each tile's sums to `partials`. Atomics would make the result vary between runs."""
+    (rows, columns), thin = codes.shape, _row_major(thin)
+    height = tile[0] if launch.LARGE_TILES else 32 if thin.shape[1] <= 32 else 16
     constants = _constants(
-        parts[0], ALPHA=alpha, THIN_STEP=thin.stride(0), HARDWARE=_decodes_fp8(codes)
+        partials[0], ALPHA=alpha, THIN_STRIDE=thin.stride(0), HARDWARE=_has_fp8_upcast(codes)
     )
-    constants |= {"ROWS": each, "STEPS": tile[0] // each, "BLOCK": tile[1]}
-    grid = len(parts), programs(columns, tile[1]), programs(thin.shape[1], constants["RANKS"])
-    arguments = *_readable(codes, inverses), thin, parts, undo, up, terms, rows
+    constants |= {"ROWS": height, "STEPS": tile[0] // height, "BLOCK": tile[1]}
+    grid = len(partials), cdiv(columns, tile[1]), cdiv(thin.shape[1], constants["RANK_BLOCK"])
+    arguments = *_kernel_inputs(codes, inv_scales), thin, partials, divisors, up, terms, rows
     _gradients(grid, *arguments, warps=8, **constants)
 
 
-def _readable(codes: Tensor, inverses: Tensor) -> tuple[Tensor, Tensor]:
-    return codes.view(torch.uint8).contiguous(), inverses.contiguous()
+def _kernel_inputs(codes: Tensor, inv_scales: Tensor) -> tuple[Tensor, Tensor]:
+    return codes.view(torch.uint8).contiguous(), inv_scales.contiguous()
 
 
-def _by_rows(thin: Tensor) -> Tensor:
+def _row_major(thin: Tensor) -> Tensor:
     return thin if thin.stride(1) == 1 else thin.contiguous()
 
 
-def _side() -> int:
+def _tile_side() -> int:
     return 256 if launch.LARGE_TILES else 64
 
 
-def _ranks(rank: int) -> int:
-    """How many a program takes: a product needs at least 16, and shared memory holds 64."""
-    return min(max(16, power_of_two(rank)), 64)
+def _rank_block(rank: int) -> int:
+    """Return the ranks per program: `tl.dot` needs at least 16, and shared memory fits 64."""
+    return min(max(16, next_power_of_2(rank)), 64)
 
 
 def _tile_columns(rank: int) -> int:
-    """Wider tiles would write fewer partial sums, but spill registers."""
-    return 2**12 // min(_ranks(rank), 32)
+    """Return a tile's width. Wider tiles would write fewer partial sums, but spill registers."""
+    return 2**12 // min(_rank_block(rank), 32)
 
 
-def _constants(factor: Tensor, **more: Any) -> dict[str, Any]:
-    (rank, columns), (rank_step, column_step) = factor.shape, factor.stride()
-    sizes = {"COLUMNS": columns, "RANK": rank, "RANKS": _ranks(rank)}
-    return {**sizes, "RANK_STEP": rank_step, "COLUMN_STEP": column_step, **more}
+def _constants(factor: Tensor, **extra: Any) -> dict[str, Any]:
+    (rank, columns), (rank_stride, column_stride) = factor.shape, factor.stride()
+    sizes = {"COLUMNS": columns, "RANK": rank, "RANK_BLOCK": _rank_block(rank)}
+    return {**sizes, "RANK_STRIDE": rank_stride, "COLUMN_STRIDE": column_stride, **extra}
 
 
-def _decodes_fp8(codes: Tensor) -> bool:
+def _has_fp8_upcast(codes: Tensor) -> bool:
     return launch.capability(codes.device) >= (8, 9)
 
 
 @Kernel
 def _project(
     codes: tl.tensor,
-    inverses: tl.tensor,
+    inv_scales: tl.tensor,
     factor: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
@@ -145,26 +147,27 @@ def _project(
     ALPHA: tl.constexpr,
     COLUMNS: tl.constexpr,
     RANK: tl.constexpr,
-    RANKS: tl.constexpr,
-    RANK_STEP: tl.constexpr,
-    COLUMN_STEP: tl.constexpr,
+    RANK_BLOCK: tl.constexpr,
+    RANK_STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
     SIDE: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX64: tl.constexpr,
 ) -> None:
-    row = span(tl.program_id(0), SIDE, WIDE)[:, None]
-    rank = span(tl.program_id(1), RANKS, False)[None, :]
-    total = tl.zeros((SIDE, RANKS), tl.float32)
+    row = indices(tl.program_id(0), SIDE, INDEX64)[:, None]
+    rank = indices(tl.program_id(1), RANK_BLOCK, False)[None, :]
+    total = tl.zeros((SIDE, RANK_BLOCK), tl.float32)
     for first in range(0, COLUMNS, SIDE):
         column = first + tl.arange(0, SIDE)
-        across, down = column[None, :], column[:, None]
-        values = _decoded(
-            codes + row * COLUMNS + across, (row < rows) & (across < COLUMNS), HARDWARE
+        as_row, as_column = column[None, :], column[:, None]
+        values = _load_e4m3(
+            codes + row * COLUMNS + as_row, (row < rows) & (as_row < COLUMNS), HARDWARE
         )
         part = load(
-            factor + rank * RANK_STEP + down * COLUMN_STEP, (rank < RANK) & (down < COLUMNS)
+            factor + rank * RANK_STRIDE + as_column * COLUMN_STRIDE,
+            (rank < RANK) & (as_column < COLUMNS),
         )
         total = bf16_dot(values, part, total)
-    total *= load(inverses + row, row < rows) * ALPHA
+    total *= load(inv_scales + row, row < rows) * ALPHA
     store(out + row * RANK + rank, total, (row < rows) & (rank < RANK))
 
 
@@ -175,26 +178,27 @@ def _expand(
     thin: tl.tensor,
     factor: tl.tensor,
     rows: tl.tensor,
-    THIN_STEP: tl.constexpr,
+    THIN_STRIDE: tl.constexpr,
     ALPHA: tl.constexpr,
     COLUMNS: tl.constexpr,
     RANK: tl.constexpr,
-    RANKS: tl.constexpr,
-    RANK_STEP: tl.constexpr,
-    COLUMN_STEP: tl.constexpr,
+    RANK_BLOCK: tl.constexpr,
+    RANK_STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
     SIDE: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX64: tl.constexpr,
 ) -> None:
     tiles: tl.constexpr = (COLUMNS + SIDE - 1) // SIDE
-    row = span(tl.program_id(0) // tiles, SIDE, WIDE)[:, None]
-    column = span(tl.program_id(0) % tiles, SIDE, False)[None, :]
+    row = indices(tl.program_id(0) // tiles, SIDE, INDEX64)[:, None]
+    column = indices(tl.program_id(0) % tiles, SIDE, False)[None, :]
     total, inside = tl.zeros((SIDE, SIDE), tl.float32), (row < rows) & (column < COLUMNS)
-    for first in range(0, RANK, RANKS):
-        rank = first + tl.arange(0, RANKS)
-        across, down = rank[None, :], rank[:, None]
-        left = load(thin + row * THIN_STEP + across, (row < rows) & (across < RANK))
+    for first in range(0, RANK, RANK_BLOCK):
+        rank = first + tl.arange(0, RANK_BLOCK)
+        as_row, as_column = rank[None, :], rank[:, None]
+        left = load(thin + row * THIN_STRIDE + as_row, (row < rows) & (as_row < RANK))
         right = load(
-            factor + down * RANK_STEP + column * COLUMN_STEP, (down < RANK) & (column < COLUMNS)
+            factor + as_column * RANK_STRIDE + column * COLUMN_STRIDE,
+            (as_column < RANK) & (column < COLUMNS),
         )
         total = bf16_dot(left, right, total)
     total *= ALPHA
@@ -206,53 +210,53 @@ def _expand(
 @Kernel
 def _gradients(
     codes: tl.tensor,
-    inverses: tl.tensor,
+    inv_scales: tl.tensor,
     thin: tl.tensor,
-    parts: tl.tensor,
-    undo: tl.tensor,
+    partials: tl.tensor,
+    divisors: tl.tensor,
     up: tl.tensor,
     terms: tl.tensor,
     rows: tl.tensor,
     HARDWARE: tl.constexpr,
-    THIN_STEP: tl.constexpr,
+    THIN_STRIDE: tl.constexpr,
     ALPHA: tl.constexpr,
     COLUMNS: tl.constexpr,
     RANK: tl.constexpr,
-    RANKS: tl.constexpr,
-    RANK_STEP: tl.constexpr,
-    COLUMN_STEP: tl.constexpr,
+    RANK_BLOCK: tl.constexpr,
+    RANK_STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     STEPS: tl.constexpr,
     BLOCK: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX64: tl.constexpr,
 ) -> None:
-    column = span(tl.program_id(1), BLOCK, False)
-    across, down = column[None, :], column[:, None]
-    rank = span(tl.program_id(2), RANKS, False)[None, :]
-    total, own = tl.zeros((BLOCK, RANKS), tl.float32), (down < COLUMNS) & (rank < RANK)
+    column = indices(tl.program_id(1), BLOCK, False)
+    as_row, as_column = column[None, :], column[:, None]
+    rank = indices(tl.program_id(2), RANK_BLOCK, False)[None, :]
+    total, inside = tl.zeros((BLOCK, RANK_BLOCK), tl.float32), (as_column < COLUMNS) & (rank < RANK)
     if up is not None:
-        divisor = tl.load(undo + down, down < COLUMNS, other=1.0)
-        factor = load(up + down * RANK + rank, own) / divisor
+        divisor = tl.load(divisors + as_column, as_column < COLUMNS, other=1.0)
+        factor = load(up + as_column * RANK + rank, inside) / divisor
     for step in range(STEPS):
-        row = span(tl.program_id(0) * STEPS + step, ROWS, WIDE)[:, None]
-        values = _decoded(
-            codes + row * COLUMNS + across, (row < rows) & (across < COLUMNS), HARDWARE
+        row = indices(tl.program_id(0) * STEPS + step, ROWS, INDEX64)[:, None]
+        values = _load_e4m3(
+            codes + row * COLUMNS + as_row, (row < rows) & (as_row < COLUMNS), HARDWARE
         )
-        inverse, real = load(inverses + row, row < rows), (row < rows) & (rank < RANK)
+        inverse, valid = load(inv_scales + row, row < rows), (row < rows) & (rank < RANK)
         total = bf16_dot(
-            tl.trans(values), load(thin + row * THIN_STEP + rank, real) * inverse, total
+            tl.trans(values), load(thin + row * THIN_STRIDE + rank, valid) * inverse, total
         )
         if up is not None:
-            term = bf16_dot(values, factor, tl.zeros((ROWS, RANKS), tl.float32)) * inverse
-            store(terms + (tl.program_id(1).to(tl.int64) * rows + row) * RANK + rank, term, real)
+            term = bf16_dot(values, factor, tl.zeros((ROWS, RANK_BLOCK), tl.float32)) * inverse
+            store(terms + (tl.program_id(1).to(tl.int64) * rows + row) * RANK + rank, term, valid)
     total = total * ALPHA if up is None else total / divisor
-    start = parts + tl.program_id(0).to(tl.int64) * (RANK * COLUMNS)
-    tl.store(start + rank * RANK_STEP + down * COLUMN_STEP, total, own)
+    start = partials + tl.program_id(0).to(tl.int64) * (RANK * COLUMNS)
+    tl.store(start + rank * RANK_STRIDE + as_column * COLUMN_STRIDE, total, inside)
 
 
 @triton.jit
-def _decoded(pointers: tl.tensor, mask: tl.tensor, HARDWARE: tl.constexpr) -> tl.tensor:
-    """Without `HARDWARE` a NaN reads as a number, but then its row's scale is NaN."""
+def _load_e4m3(pointers: tl.tensor, mask: tl.tensor, HARDWARE: tl.constexpr) -> tl.tensor:
+    """Load E4M3 codes as fp32. Without `HARDWARE` a NaN reads as a number, but its scale is NaN."""
     codes = tl.load(pointers, mask, other=0)
     if HARDWARE:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)

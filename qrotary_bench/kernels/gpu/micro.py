@@ -1,4 +1,4 @@
-"""Triton kernels that cast to a microscaling format."""
+"""Triton kernels that cast to a microscaling format, step for step as `kernels/micro.py` does."""
 
 import torch
 import triton
@@ -7,87 +7,41 @@ from torch import Tensor
 
 from qrotary_bench.kernels import micro
 from qrotary_bench.kernels.gpu.decode import decode
-from qrotary_bench.kernels.gpu.fp8 import raise_to_amax
+from qrotary_bench.kernels.gpu.fp8 import update_amax
 from qrotary_bench.kernels.gpu.launch import (
     DTYPES,
     INFINITY,
     Kernel,
+    abs_bits,
     as_float,
-    converts_fp8,
+    cdiv,
     float_codes,
+    has_fp8_cast,
+    indices,
     load,
-    magnitude,
-    programs,
     reciprocal,
-    span,
     store,
     tile_rows,
 )
 from qrotary_bench.kernels.micro import Micro, Operand, Recast, empty_operand, tables
 
-# A microscaling block's scale inside a kernel. It repeats `micro/cast.py` step for step.
-
-_LARGEST_E4M3, _LEAST_E4M3 = tl.constexpr(micro.LARGEST_E4M3), tl.constexpr(micro.LEAST_E4M3)
-_LEAST_TENSOR_SCALE = tl.constexpr(micro.LEAST_TENSOR_SCALE)
+_MAX_E4M3, _MIN_E4M3 = tl.constexpr(micro.MAX_E4M3), tl.constexpr(micro.MIN_E4M3)
+_MIN_TENSOR_SCALE = tl.constexpr(micro.MIN_TENSOR_SCALE)
 _LOG2_PER_BIT = tl.constexpr(micro.LOG2_E / 2**23)
 
 
-@triton.jit
-def tensor_scale(amax: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    scale = _divided(amax, _LARGEST_E4M3 * LARGEST)
-    return tl.maximum(scale, _LEAST_TENSOR_SCALE) + (amax - amax)
-
-
-@triton.jit
-def block_scale(
-    amax: tl.tensor,
-    overall: tl.tensor,
-    RULE: tl.constexpr,
-    LARGEST: tl.constexpr,
-    TOP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """From the bits of a block's largest magnitude: its byte, and its factors before and after."""
-    if RULE == "nearest":
-        wanted = tl.maximum(tl.div_rn(_divided(as_float(amax), LARGEST), overall), _LEAST_E4M3)
-        code = float_codes(wanted, _LARGEST_E4M3, 3, 8)
-        scale = as_float((code + (120 << 3)) << 20)  # Always a normal number.
-        inverse = tl.div_rn(reciprocal(overall), scale)
-        scale *= overall
-    else:
-        if RULE == "floor":
-            code = tl.maximum((amax >> 23) - TOP, 0)
-            power = tl.maximum(code, 1)
-        else:
-            bits = magnitude(_divided(as_float(amax), LARGEST) * 4.0)
-            whole = ((bits >> 23) - 129).to(tl.float32)
-            above = whole + (bits & 0x7FFFFF).to(tl.float32) * _LOG2_PER_BIT > whole
-            code = tl.maximum((bits >> 23) - 2 + above.to(tl.int32), 0)
-            power = tl.where(code == 0, 127, code)
-        inverse, scale = as_float((254 - power) << 23), as_float(tl.maximum(code << 23, 1 << 22))
-    nan = 0x7F if RULE == "nearest" else 0xFF
-    return tl.where(amax < INFINITY, code, nan), inverse, scale + (as_float(amax) - as_float(amax))
-
-
-@triton.jit
-def _divided(values: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
-    return tl.div_rn(values, tl.full(values.shape, DIVISOR, tl.float32))
-
-
-# Casting to a microscaling format: to the values that it reads as, or to the bytes of a GEMM.
-
-
 def rounded(micro: Micro, x: Tensor) -> Tensor:
-    """`MicroRounding.rounded(x).to(x.dtype)`, bit for bit."""
-    out, largest = torch.empty_like(x), None
+    """Quantize `x` and dequantize it to its own dtype, bit for bit as the reference does."""
+    out, tensor_amax = torch.empty_like(x), None
     if micro.has_tensor_scale:
-        largest = x.new_zeros((), dtype=torch.float32)
-        raise_to_amax(largest, x, x.dtype)
-    _launch(micro, x, x.dtype, False, out, None, largest, None)
+        tensor_amax = x.new_zeros((), dtype=torch.float32)
+        update_amax(tensor_amax, x, x.dtype)
+    _launch(micro, x, x.dtype, False, out, None, tensor_amax, None)
     return out
 
 
 def recast(matrix: Recast, dtype: torch.dtype) -> Tensor:
-    """`matrix.decode().to(dtype)`."""
+    """Quantize a weight again down its columns, and dequantize it to `dtype`."""
     x = decode(matrix.unscaled, torch.bfloat16)
     out = torch.empty_like(x, dtype=dtype)
     _launch(matrix.micro, x, x.dtype, True, out, None, None, matrix.stored.tensor_scale)
@@ -95,18 +49,18 @@ def recast(matrix: Recast, dtype: torch.dtype) -> Tensor:
 
 
 def cast_operand(micro: Micro, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """`x.to(dtype)`, as the two tensors of an `empty_operand`."""
-    codes, room = empty_operand(micro, x, *x.shape)
-    operand, largest = Operand.of(micro, codes, room), None
+    """Quantize `x.to(dtype)` into the two tensors of an `empty_operand`, and return them."""
+    codes, scale_buffer = empty_operand(micro, x, *x.shape)
+    operand, tensor_amax = Operand.of(micro, codes, scale_buffer), None
     if micro.has_tensor_scale:
-        largest = room.view(torch.float32)[-1]
-        raise_to_amax(largest, x, dtype)
-    _launch(micro, x, dtype, False, codes, operand.scales, largest, operand.tensor_scale)
-    return codes, room
+        tensor_amax = scale_buffer.view(torch.float32)[-1]
+        update_amax(tensor_amax, x, dtype)
+    _launch(micro, x, dtype, False, codes, operand.scales, tensor_amax, operand.tensor_scale)
+    return codes, scale_buffer
 
 
 def recast_operand(matrix: Recast) -> Operand:
-    """The transpose of `matrix`."""
+    """Return the transpose of `matrix` as a GEMM operand."""
     x, micro = decode(matrix.unscaled, torch.bfloat16), matrix.micro
     operand = Operand.of(micro, *empty_operand(micro, x, x.shape[1], x.shape[0], row_multiple=32))
     _launch(micro, x, x.dtype, True, operand.codes, operand.scales, None, None)
@@ -114,13 +68,13 @@ def recast_operand(matrix: Recast) -> Operand:
 
 
 def _launch(
-    micro: Micro, x: Tensor, dtype: torch.dtype, down: bool, *tensors: Tensor | None
+    micro: Micro, x: Tensor, dtype: torch.dtype, transposed: bool, *tensors: Tensor | None
 ) -> None:
-    rows, columns = x.shape[::-1] if down else x.shape
-    blocks = programs(columns, 32) * 32 // micro.block
-    each = tile_rows(rows * blocks, micro.block)
+    rows, columns = x.shape[::-1] if transposed else x.shape
+    blocks = cdiv(columns, 32) * 32 // micro.block
+    height = tile_rows(rows * blocks, micro.block)
     _cast(
-        (programs(rows * blocks, each),),
+        (cdiv(rows * blocks, height),),
         x,
         tables(micro, x.device)[0],
         *tensors,
@@ -128,14 +82,14 @@ def _launch(
         RULE=micro.rule,
         BITS=micro.bits,
         MANTISSA=micro.mantissa,
-        LARGEST=micro.largest,
-        TOP=micro.top_exponent,
-        HARDWARE=micro.bits == 8 and converts_fp8(x.device),
+        MAX_VALUE=micro.largest,
+        MAX_EXPONENT=micro.max_exponent,
+        HARDWARE=micro.bits == 8 and has_fp8_cast(x.device),
         DTYPE=DTYPES[dtype],
-        STRIDE=rows if down else 0,
+        STRIDE=rows if transposed else 0,
         COLUMNS=columns,
         BLOCKS=blocks,
-        ROWS=each,
+        ROWS=height,
         SIZE=micro.block,
     )
 
@@ -146,14 +100,14 @@ def _cast(
     table: tl.tensor,
     out: tl.tensor,  # Codes if there are `scales`, and otherwise values, laid out as `x` is.
     scales: tl.tensor,
-    largest: tl.tensor,  # The tensor's amax. Without it, its scale counts as 1.
-    overall: tl.tensor,  # With `largest`, the tensor's scale goes here. Without, it scales `out`.
-    rows: tl.tensor,  # Each is a block.
+    tensor_amax: tl.tensor,  # Without it, the global scale is taken as 1.
+    global_scale: tl.tensor,  # An output if `tensor_amax` is given, and else a factor of `out`.
+    rows: tl.tensor,  # The number of blocks.
     RULE: tl.constexpr,
     BITS: tl.constexpr,
     MANTISSA: tl.constexpr,
-    LARGEST: tl.constexpr,
-    TOP: tl.constexpr,
+    MAX_VALUE: tl.constexpr,
+    MAX_EXPONENT: tl.constexpr,
     HARDWARE: tl.constexpr,
     DTYPE: tl.constexpr,
     STRIDE: tl.constexpr,  # Unless it is 0, `x` is read as its transpose, which has this many rows.
@@ -161,37 +115,78 @@ def _cast(
     BLOCKS: tl.constexpr,
     ROWS: tl.constexpr,
     SIZE: tl.constexpr,
-    WIDE: tl.constexpr,
+    INDEX64: tl.constexpr,
 ) -> None:
-    index = span(tl.program_id(0), ROWS, WIDE)[:, None]
+    index = indices(tl.program_id(0), ROWS, INDEX64)[:, None]
     if STRIDE:
-        row, block, real = index % STRIDE, index // STRIDE, index < STRIDE * BLOCKS
+        row, block, valid = index % STRIDE, index // STRIDE, index < STRIDE * BLOCKS
     else:
-        row, block, real = index // BLOCKS, index % BLOCKS, index < rows
+        row, block, valid = index // BLOCKS, index % BLOCKS, index < rows
     column = block * SIZE + tl.arange(0, SIZE)[None, :]
-    places = column * STRIDE + row if STRIDE else row * COLUMNS + column
-    values = load(x + places, real & (column < COLUMNS), DTYPE)
-    unit = tl.full((ROWS, 1), 1.0, tl.float32)
-    if largest is not None:
-        unit = tensor_scale(unit * tl.load(largest), LARGEST)
-        if overall is not None:
-            tl.store(overall + index, unit, index == 0)
-    amax = tl.max(magnitude(values), 1, keep_dims=True)
-    byte, inverse, scale = block_scale(amax, unit, RULE, LARGEST, TOP)
-    codes = float_codes(values * inverse, LARGEST, MANTISSA, BITS, HARDWARE)
+    offsets = column * STRIDE + row if STRIDE else row * COLUMNS + column
+    values = load(x + offsets, valid & (column < COLUMNS), DTYPE)
+    outer_scale = tl.full((ROWS, 1), 1.0, tl.float32)
+    if tensor_amax is not None:
+        outer_scale = _global_scale(outer_scale * tl.load(tensor_amax), MAX_VALUE)
+        if global_scale is not None:
+            tl.store(global_scale + index, outer_scale, index == 0)
+    amax = tl.max(abs_bits(values), 1, keep_dims=True)
+    byte, inverse, scale = _block_scale(amax, outer_scale, RULE, MAX_VALUE, MAX_EXPONENT)
+    codes = float_codes(values * inverse, MAX_VALUE, MANTISSA, BITS, HARDWARE)
     if scales is None:
         values = tl.load(table + codes) * scale
-        if overall is not None:
-            values *= tl.load(overall)
-        store(out + places, values, real & (column < COLUMNS))
+        if global_scale is not None:
+            values *= tl.load(global_scale)
+        store(out + offsets, values, valid & (column < COLUMNS))
     else:
         if BITS == 4:
             high, low = tl.split(tl.reshape(codes, (ROWS, SIZE // 2, 2)))
             codes = high << 4 | low
         width: tl.constexpr = SIZE * BITS // 8
         first = (row * BLOCKS + block) * width
-        tl.store(out + first + tl.arange(0, width)[None, :], codes.to(tl.uint8), real)
-        # The order of `gemm_operand.swizzled`.
+        tl.store(out + first + tl.arange(0, width)[None, :], codes.to(tl.uint8), valid)
+        # The order of `_swizzle` in `kernels/micro.py`.
         tile = row // 128 * ((BLOCKS + 3) // 4) + block // 4
         inner = row % 32 * 16 + row % 128 // 32 * 4 + block % 4
-        tl.store(scales + tile * 512 + inner, byte.to(tl.uint8), real)
+        tl.store(scales + tile * 512 + inner, byte.to(tl.uint8), valid)
+
+
+@triton.jit
+def _global_scale(amax: tl.tensor, MAX_VALUE: tl.constexpr) -> tl.tensor:
+    scale = _divide(amax, _MAX_E4M3 * MAX_VALUE)
+    return tl.maximum(scale, _MIN_TENSOR_SCALE) + (amax - amax)
+
+
+@triton.jit
+def _block_scale(
+    amax: tl.tensor,
+    global_scale: tl.tensor,
+    RULE: tl.constexpr,
+    MAX_VALUE: tl.constexpr,
+    MAX_EXPONENT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Given the bits of a block's amax, return its scale's code, its inverse and the scale."""
+    if RULE == "nearest":
+        ideal = tl.maximum(tl.div_rn(_divide(as_float(amax), MAX_VALUE), global_scale), _MIN_E4M3)
+        code = float_codes(ideal, _MAX_E4M3, 3, 8)
+        scale = as_float((code + (120 << 3)) << 20)  # Always a normal number.
+        inverse = tl.div_rn(reciprocal(global_scale), scale)
+        scale *= global_scale
+    else:
+        if RULE == "floor":
+            code = tl.maximum((amax >> 23) - MAX_EXPONENT, 0)
+            power = tl.maximum(code, 1)
+        else:
+            bits = abs_bits(_divide(as_float(amax), MAX_VALUE) * 4.0)
+            exponent = ((bits >> 23) - 129).to(tl.float32)
+            round_up = exponent + (bits & 0x7FFFFF).to(tl.float32) * _LOG2_PER_BIT > exponent
+            code = tl.maximum((bits >> 23) - 2 + round_up.to(tl.int32), 0)
+            power = tl.where(code == 0, 127, code)
+        inverse, scale = as_float((254 - power) << 23), as_float(tl.maximum(code << 23, 1 << 22))
+    nan = 0x7F if RULE == "nearest" else 0xFF
+    return tl.where(amax < INFINITY, code, nan), inverse, scale + (as_float(amax) - as_float(amax))
+
+
+@triton.jit
+def _divide(values: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
+    return tl.div_rn(values, tl.full(values.shape, DIVISOR, tl.float32))

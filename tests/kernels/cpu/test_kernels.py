@@ -17,22 +17,34 @@ from qrotary_bench.kernels.cpu.jit import has_avx2
 from qrotary_bench.memory import AllocationLog
 
 
-def random_coded(rows, columns, run=64, band=1, wraps=True, nibbles=False):
+def random_coded(rows, columns, group_size=64, group_rows=1, wraps=True, nibbles=False):
     size = rows * columns
     codes = torch.randint(256, ((size + 1) // 2 if nibbles else size,), dtype=torch.uint8)
-    count = -(-size // run) if wraps else -(-rows // band) * -(-columns // run)
+    count = -(-size // group_size) if wraps else -(-rows // group_rows) * -(-columns // group_size)
     table = torch.randn(16 if nibbles else 256)
-    return Coded(codes, table, torch.rand(count), (rows, columns), run, 1 if wraps else band, wraps)
+    return Coded(
+        codes,
+        table,
+        torch.rand(count),
+        (rows, columns),
+        group_size,
+        1 if wraps else group_rows,
+        wraps,
+    )
 
 
 @given(*[st.integers(1, 24)] * 4, st.booleans(), st.booleans())
-def test_both_decoders_follow_the_definition(rows, columns, run, band, wraps, nibbles):
-    matrix = random_coded(rows, columns, run, band, wraps, nibbles)
+def test_both_decoders_follow_the_definition(rows, columns, group_size, group_rows, wraps, nibbles):
+    matrix = random_coded(rows, columns, group_size, group_rows, wraps, nibbles)
     expected = torch.empty(rows, columns)
     for flat in range(rows * columns):
         row, column = divmod(flat, columns)
         code = divmod(int(matrix.codes[flat // 2]), 16)[flat % 2] if nibbles else matrix.codes[flat]
-        scale = flat // run if wraps else row // band * -(-columns // run) + column // run
+        scale = (
+            flat // group_size
+            if wraps
+            else row // group_rows * -(-columns // group_size) + column // group_size
+        )
         expected[row, column] = matrix.table[int(code)] * matrix.scales[scale]
     assert torch.equal(float_matmul.decode(matrix), expected)
     assert torch.equal(matrix.decode(), expected)
@@ -68,28 +80,32 @@ def test_either_matmul_library_matches_float64(rows, onednn, monkeypatch):
 
 @pytest.mark.parametrize("nibbles", [False, True])
 @pytest.mark.parametrize("columns", [64, 203])
-def test_long_runs_decode_bit_for_bit(nibbles, columns):
+def test_large_groups_decode_bit_for_bit(nibbles, columns):
     matrix = random_coded(9, columns, nibbles=nibbles)._replace(factor=0.3)
     assert torch.equal(float_matmul.decode(matrix), matrix.decode())
 
 
 @pytest.mark.skipif(not has_avx2(), reason="needs AVX2")
 @given(*[st.integers(1, 11)] * 3, st.integers(0, 4), st.booleans(), st.booleans())
-def test_our_integer_product_is_exact(tokens, fours, panels, count, across, extreme):
+def test_the_avx2_int8_matmul_is_exact(tokens, fours, panels, count, row_major, extreme):
     tokens, inputs, outputs = tokens + 3, 4 * fours, 16 * panels
-    levels, codes = (
+    x_codes, codes = (
         torch.randint(-63, 64, (tokens, inputs)),
         torch.randint(-127, 128, (inputs, outputs)),
     )
     if extreme:  # Where a sum of pairs would saturate first.
-        levels, codes = levels.sign() * 63, codes.sign() * 127
-    stored = (codes if across else codes.t().contiguous().t()).to(torch.int8)
-    # With whole numbers and powers of two, fp32 rounds nothing.
-    steps, after = (2.0 ** torch.randint(-1, 1, (size,)) for size in (tokens, outputs))
-    wide, outliers = torch.randperm(inputs)[:count], torch.randint(-99, 99, (tokens, count))
+        x_codes, codes = x_codes.sign() * 63, codes.sign() * 127
+    stored = (codes if row_major else codes.t().contiguous().t()).to(torch.int8)
+    # With integers and powers of two, fp32 rounds nothing.
+    scales, post_scale = (2.0 ** torch.randint(-1, 1, (size,)) for size in (tokens, outputs))
+    channels, outliers = torch.randperm(inputs)[:count], torch.randint(-99, 99, (tokens, count))
     assert int8_matmul.supports(tokens, stored)
-    found = int8_matmul.product(levels.to(torch.int8), steps, outliers.float(), wide, stored, after)
-    assert torch.equal(found, (levels @ codes * steps[:, None] + outliers @ codes[wide]) * after)
+    result = int8_matmul.product(
+        x_codes.to(torch.int8), scales, outliers.float(), channels, stored, post_scale
+    )
+    assert torch.equal(
+        result, (x_codes @ codes * scales[:, None] + outliers @ codes[channels]) * post_scale
+    )
 
 
 def test_no_whole_dense_matrix_exists():
@@ -135,5 +151,5 @@ for layout in (b, b.t().contiguous().t()):
 print(gemm.levels)
 """
     environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
-    levels = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert int(levels) in (63, 127)
+    max_code = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert int(max_code) in (63, 127)

@@ -33,15 +33,17 @@ def empty(*shape, dtype=FP32):
 
 
 def launch_all():
-    """Each branch of each kernel: at Llama's widths, at a ragged one, and past 2^31 values."""
-    for columns, levels, run, band, wraps, dtype in (
+    """Launch each branch of each kernel: at Llama's widths, an odd one, and past 2^31 values."""
+    for columns, table_size, group_size, group_rows, wraps, dtype in (
         (4096, 256, 128, 1, True, BF16),
         (11008, 16, 64, 1, False, FP16),
         (4096, 256, 128, 128, False, FP32),
         (2**19 + 1, 16, 64, 1, True, BF16),
     ):
         codes, shape = empty(4096, columns, dtype=torch.uint8), (4096, columns)
-        decode.decode(Coded(codes, empty(levels), empty(99), shape, run, band, wraps), dtype)
+        decode.decode(
+            Coded(codes, empty(table_size), empty(99), shape, group_size, group_rows, wraps), dtype
+        )
     for shape in ((11008, 4096), (2**16 + 1, 2**15 + 1)):
         transposed(empty(*shape, dtype=torch.uint8))
     for rows, columns, dtype in ((2048, 32000, BF16), (2**16, 50257, FP32), (256, 257, FP16)):
@@ -60,8 +62,10 @@ def launch_all():
             empty(*codes.shape, dtype=torch.int32),
             int8.Extras.of(extras, codes, count),
         )
-        after, bias = (empty(columns), empty(columns, dtype=dtype)) if count != 64 else (None, None)
-        int8.rescaled(sums, parts, codes, after, bias, (rows, columns), dtype)
+        post_scale, bias = (
+            (empty(columns), empty(columns, dtype=dtype)) if count != 64 else (None, None)
+        )
+        int8.rescaled(sums, parts, codes, post_scale, bias, (rows, columns), dtype)
     window = fp8.Window(empty(16), empty(), empty(dtype=torch.int32), 16)
     for rows, columns, source, arguments in (
         (8192, 4096, FP32, (BF16, E4M3, "log2", False)),
@@ -95,7 +99,7 @@ def launch_adapters(rows, columns, rank, dtype):
 
 
 def launch_fp8_casts():
-    """At Llama's widths: `fp8-rowwise` forward and backward, and a gradient with one scale."""
+    """Launch `fp8-rowwise`'s two casts, and a per-tensor gradient cast, at Llama's widths."""
     for columns in (2048, 4096, 5632, 14336):
         x, grad = empty(8192, columns), empty(8192, columns, dtype=BF16)
         fp8.cast_fp8(x, BF16, E4M3, "power", True)
@@ -103,14 +107,14 @@ def launch_fp8_casts():
         fp8.cast_fp8(grad, BF16, E5M2, "exact", False)
 
 
-def recast(micro, overall):
+def recast(micro, global_scale):
     codes, (table, scale_table) = empty(99, dtype=torch.uint8), tables(micro, torch.device("meta"))
     coded = Coded(codes, table, codes, (11008, 4096), micro.block)
-    return Recast(coded._replace(scale_table=scale_table, tensor_scale=overall), micro)
+    return Recast(coded._replace(scale_table=scale_table, tensor_scale=global_scale), micro)
 
 
 def instructions_per_value(cubin, constants, threads):
-    """Of the kernel's body, which at these widths has no loop.
+    """Count the instructions per value in the kernel's body, which at these widths has no loop.
 
     The subroutine after it is left out: a division enters it only for an extreme amax, such as 0.
     """
@@ -121,7 +125,7 @@ def instructions_per_value(cubin, constants, threads):
 
 
 def compile_launch(capability, function, args, constants, options, counting):
-    """Specialized as Triton does at a launch: on None, and on pointers aligned to 16 bytes."""
+    """Compile a kernel, specialized as at a launch: on None and on 16-byte-aligned pointers."""
     given = dict(zip(function.arg_names, args, strict=False))
     constants = {**constants, **{name: None for name, value in given.items() if value is None}}
     signature = {
@@ -146,14 +150,14 @@ def compile_launch(capability, function, args, constants, options, counting):
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
         per_value = instructions_per_value(file.name, constants, threads) if counting else None
-    found = {key: int(value) for key, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
+    resources = {key: int(value) for key, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", usage)}
     return {
         "kernel": f"{function.fn.__module__}.{function.fn.__name__}",
         "columns": constants["COLUMNS"],
-        "wide": constants["WIDE"],
-        "registers": found["REG"],
+        "index64": constants["INDEX64"],
+        "registers": resources["REG"],
         "threads": threads,
-        "spilled": found["STACK"] + found["LOCAL"],
+        "spilled": resources["STACK"] + resources["LOCAL"],
         "shared": kernel.metadata.shared,
         "vector_stores": bool(re.search(r"st\.global\S*\.v[248]\.", ptx)),
         "fp8_conversions": sorted(set(re.findall(r"cvt\S*\.e[45]m[23]x2\S*", ptx))),
@@ -163,7 +167,7 @@ def compile_launch(capability, function, args, constants, options, counting):
 
 def compile_for(capability, only_fp8_casts):
     def compile_instead(kernel, grid, *rest):
-        if only_fp8_casts and kernel.function.fn.__module__ != fp8.__name__:
+        if only_fp8_casts and kernel is not fp8._cast:
             return
         build = compile_launch(capability, kernel.function, *rest, counting=only_fp8_casts)
         print(json.dumps({**build, "capability": capability, "grid": grid}))
@@ -177,6 +181,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--fp8-casts", action="store_true")
     parser.add_argument("capabilities", nargs="+", type=int)
-    asked = parser.parse_args()
-    for each in asked.capabilities:
-        compile_for(each, asked.fp8_casts)
+    arguments = parser.parse_args()
+    for capability in arguments.capabilities:
+        compile_for(capability, arguments.fp8_casts)

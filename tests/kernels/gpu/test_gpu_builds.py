@@ -41,14 +41,14 @@ def test_every_kernel_compiles_with_no_spill_and_within_shared_memory():
         assert build["shared"] <= SHARED_KIB[build["capability"]] * 1024, build
         assert build["registers"] * build["threads"] <= 2**16, build
         assert build["grid"][0] < 2**31 and max(build["grid"][1:], default=0) < 2**16, build
-        if build["columns"] % 16 == 0 and ".amax." not in build["kernel"]:
+        if build["columns"] % 16 == 0 and not build["kernel"].endswith(("._amax", "._rank")):
             assert build["vector_stores"], build
-    wide = {build["kernel"] for build in builds if build["wide"]}
-    assert set(defined_kernels()) - wide == {"qrotary_bench.kernels.gpu.fp8._rank"}
+    index64 = {build["kernel"] for build in builds if build["index64"]}
+    assert set(defined_kernels()) - index64 == {"qrotary_bench.kernels.gpu.int8._rank"}
     converting = {
         (b["kernel"].split(".")[-2], b["capability"]) for b in builds if b["fp8_conversions"]
     }
-    encoding = itertools.product(("fp8_cast", "micro_cast"), (90, 100))
+    encoding = itertools.product(("fp8", "micro"), (90, 100))
     assert converting == {*encoding, *itertools.product(["low_rank"], (89, 90, 100))}
 
 

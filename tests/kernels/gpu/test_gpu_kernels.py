@@ -1,4 +1,4 @@
-"""Each Triton kernel against the plain torch that `emulated` runs: on a GPU, or interpreted."""
+"""Each Triton kernel against the plain-torch reference, on a GPU or in Triton's interpreter."""
 
 import math
 
@@ -41,25 +41,25 @@ RULES = {"msamp-fp8": "log2", "te-fp8": "exact", "fp8-rowwise": "power"}
 
 @pytest.fixture(autouse=True)
 def _guarded(monkeypatch):
-    """A GPU's tiles, and every tensor between guards that read as NaN and must stay as they are."""
-    stock = launch.Kernel.launch
+    """Use a GPU's tile sizes, and surround every tensor with NaN guards that must not change."""
+    original = launch.Kernel.launch
 
     def guarded_launch(kernel, grid, args, constants, options):
-        rooms = {}
+        buffers = {}
         for tensor in filter(torch.is_tensor, args):
-            # Only the adapters' kernels take strides. For those, all that the tensor spans.
+            # Only the LoRA kernels take strides. For those, copy all that the tensor spans.
             assert tensor.is_contiguous() or "RANK" in constants
             size = 1 + sum(
                 (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
             )
             flat = tensor.as_strided([size if tensor.numel() else 0], [1])
-            room = torch.full((flat.nbytes + 2 * GUARD,), 255, dtype=torch.uint8, device=DEVICE)
-            rooms[id(tensor)] = flat, room, room[GUARD:-GUARD].view(tensor.dtype)
-            rooms[id(tensor)][2].copy_(flat)
-        inner = [rooms[id(a)][2] if torch.is_tensor(a) else a for a in args]
-        stock(kernel, grid, inner, constants, options)
-        for tensor, room, values in rooms.values():
-            assert (room[:GUARD] == 255).all() and (room[-GUARD:] == 255).all()
+            buffer = torch.full((flat.nbytes + 2 * GUARD,), 255, dtype=torch.uint8, device=DEVICE)
+            buffers[id(tensor)] = flat, buffer, buffer[GUARD:-GUARD].view(tensor.dtype)
+            buffers[id(tensor)][2].copy_(flat)
+        inner = [buffers[id(a)][2] if torch.is_tensor(a) else a for a in args]
+        original(kernel, grid, inner, constants, options)
+        for tensor, buffer, values in buffers.values():
+            assert (buffer[:GUARD] == 255).all() and (buffer[-GUARD:] == 255).all()
             tensor.copy_(values.view(tensor.shape))
 
     monkeypatch.setattr(launch.Kernel, "launch", guarded_launch)
@@ -69,11 +69,11 @@ def _guarded(monkeypatch):
 @pytest.fixture(params=["32-bit", "64-bit"])
 def _offsets(request, monkeypatch):
     if request.param == "64-bit":
-        monkeypatch.setattr(launch, "WIDE_FROM", 0)
+        monkeypatch.setattr(launch, "INDEX64_FROM", 0)
 
 
 def gaussian(rows, columns, dtype=FP32):
-    """With rows of unlike sizes, and one of zeros."""
+    """Return a random matrix whose rows differ in magnitude, with one row of zeros."""
     values = torch.randn(rows, columns) * torch.logspace(1, -3, rows).unsqueeze(1)
     values[1:2] = 0
     return values.to(DEVICE, dtype)
@@ -136,14 +136,14 @@ def test_the_microscaling_cast_rounds_hard_values_bit_for_bit(name):
     ("rows", "columns", "stored", "dtype"), [*INPUTS[:2], (160, 48, BF16, BF16)]
 )
 @pytest.mark.parametrize("name", ALL_OPERANDS[::2])
-def test_the_microscaling_cast_gives_the_bytes_of_packing(name, rows, columns, stored, dtype):
+def test_the_microscaling_cast_gives_the_bytes_that_pack_stores(name, rows, columns, stored, dtype):
     backend, x = build_backend(name, "emulated"), gaussian(rows, columns, stored)
     matrix = backend.stored(backend.pack(x.to(dtype)), x.shape)
     expected, micro = stored_operand(matrix), backend.micro
     ours = Operand.of(micro, *micro_cast.cast_operand(micro, x, dtype))
     assert torch.equal(ours.codes, expected.codes[:rows])
-    real = stored_operand(matrix._replace(scales=torch.ones_like(matrix.scales))).scales > 0
-    assert torch.equal(ours.scales[real], expected.scales[real])
+    unpadded = stored_operand(matrix._replace(scales=torch.ones_like(matrix.scales))).scales > 0
+    assert torch.equal(ours.scales[unpadded], expected.scales[unpadded])
     assert ours.tensor_scale == expected.tensor_scale
     recast = Recast(matrix, micro)
     assert torch.equal(micro_cast.recast(recast, dtype), recast.decode().to(dtype))
@@ -159,7 +159,7 @@ def test_every_fp16_value_rounds_and_saturates_as_in_torch(fp8):
 
 
 def near_every_tie():
-    """Each finite bf16 value and its two neighbours in fp32. FP8's values and ties are in bf16."""
+    """Return each finite bf16 value and its fp32 neighbours. FP8's values and ties are in bf16."""
     bits = torch.arange(-(2**15), 2**15, dtype=torch.int32, device=DEVICE) << 16
     x = torch.stack([bits - 1, bits, bits + 1], dim=1).view(FP32)
     return x.nan_to_num(0.0, 0.0, 0.0).view(-1, 768)
@@ -181,7 +181,7 @@ def test_fp32_values_beside_a_tie_are_rounded_once(fp8):
 @pytest.mark.cuda
 @pytest.mark.parametrize("fp8", [E4M3, E5M2])
 def test_the_hardwares_conversion_agrees_with_the_integer_path(fp8, monkeypatch):
-    if not launch.converts_fp8(DEVICE):
+    if not launch.has_fp8_cast(DEVICE):
         pytest.skip("needs compute capability 9.0")
     ties, wide, faulty = near_every_tie(), gaussian(3, 2**14 + 77), gaussian(5, 133)
     faulty[2, 7], faulty[3, 7], faulty[4, 7] = math.inf, -math.inf, math.nan
@@ -235,21 +235,21 @@ def test_the_fp8_cast_keeps_an_amax_window_as_torch_does():
     ("rows", "columns", "stored", "dtype", "outliers"),
     [(*case, outliers) for case, outliers in zip(INPUTS, (32, 32, 5, 64, 0), strict=True)],
 )
-def test_the_int8_cast_gives_the_same_levels_and_outliers(
+def test_the_int8_cast_gives_the_same_codes_and_outliers(
     rows, columns, stored, dtype, outliers, monkeypatch
 ):
     monkeypatch.setattr(launch, "LARGE_TILES", columns > 1000 and launch.INTERPRETED)
     x, rounding = gaussian(rows, columns, stored), Int8Rounding(outliers)
     x[0, ::7] = 64  # More equal channels than there are outliers.
-    before, count = torch.randint(1, 3, (columns,), device=DEVICE) / 3, rounding.count(columns)
-    codes, extras = int8.cast_int8(x, dtype, before, count)
+    pre_scale, count = torch.randint(1, 3, (columns,), device=DEVICE) / 3, rounding.count(columns)
+    codes, extras = int8.cast_int8(x, dtype, pre_scale, count)
     parts = int8.Extras.of(extras, codes, count)
     # On a CPU, where torch divides by 127 and does not multiply by its reciprocal.
-    levels, steps, wide, exact = rounding.split(x.to(dtype).float().cpu(), before.cpu())
-    padded = torch.nn.functional.pad(levels, (0, -columns % 16, 0, -rows % 32))
+    x_codes, scales, channels, exact = rounding.split(x.to(dtype).float().cpu(), pre_scale.cpu())
+    padded = torch.nn.functional.pad(x_codes, (0, -columns % 16, 0, -rows % 32))
     assert torch.equal(codes.cpu().float(), padded)
-    assert torch.equal(parts.steps[:rows].cpu(), steps.flatten())
-    assert parts.wide.tolist() == wide.tolist()
+    assert torch.equal(parts.scales[:rows].cpu(), scales.flatten())
+    assert parts.channels.tolist() == channels.tolist()
     assert torch.equal(parts.outliers[: rows * count].cpu(), exact.flatten())
 
 
@@ -261,15 +261,15 @@ def test_the_int8_cast_gives_the_same_levels_and_outliers(
 def test_rescaling_matches_float64(rows, columns, count, dtype):
     codes, extras = int8.empty_int8(gaussian(rows, 520), count)
     parts = int8.Extras.of(extras.normal_(), codes, count)
-    parts.wide.copy_(torch.randperm(520)[:count])
+    parts.channels.copy_(torch.randperm(520)[:count])
     weight = torch.randint(-127, 128, (columns + 3, 528), dtype=torch.int8, device=DEVICE)
     sums = torch.randint(-999, 999, (len(codes), columns + 3), dtype=torch.int32, device=DEVICE)
-    after, bias = torch.rand(2, columns, device=DEVICE).unbind()
-    out = rescaled(sums, parts, weight, after, bias * 99, (rows, columns), dtype)
+    post_scale, bias = torch.rand(2, columns, device=DEVICE).unbind()
+    out = rescaled(sums, parts, weight, post_scale, bias * 99, (rows, columns), dtype)
     outliers = parts.outliers[: rows * count].view(rows, count).double()
-    exact = sums[:rows, :columns].double() * parts.steps[:rows, None]
-    exact += outliers @ weight[:columns, parts.wide.long()].double().t()
-    assert error(out, exact * after + bias * 99) < (3e-3 if dtype == BF16 else 2e-6)
+    exact = sums[:rows, :columns].double() * parts.scales[:rows, None]
+    exact += outliers @ weight[:columns, parts.channels.long()].double().t()
+    assert error(out, exact * post_scale + bias * 99) < (3e-3 if dtype == BF16 else 2e-6)
 
 
 @pytest.mark.usefixtures("_offsets")
@@ -331,20 +331,23 @@ def test_a_transposed_cast_is_the_row_cast_of_the_transpose(rows, columns, sourc
     ("rows", "columns", "rank", "dtype"),
     [(5, 7, 3, FP32), (515, 530, 16, BF16), (70, 133, 72, FP16)],
 )
-def test_adapters_products_on_codes_are_those_of_float64(rows, columns, rank, dtype):
+def test_lora_matmuls_on_fp8_codes_match_float64(rows, columns, rank, dtype):
     codes = torch.randint(0, 256, (rows, columns), dtype=torch.uint8)
     codes = codes.masked_fill(codes & 127 == 127, 3).view(E4M3)  # Subnormal ones too, but no NaN.
-    scales, undo = 2.0 ** torch.randint(-9, -5, (rows,)), 2.0 ** torch.randint(-2, 2, (columns,))
+    scales, divisors = (
+        2.0 ** torch.randint(-9, -5, (rows,)),
+        2.0 ** torch.randint(-2, 2, (columns,)),
+    )
     up, base = torch.randn(columns, rank), torch.randn(rows, columns).to(dtype)
     thin = torch.randn(rows, 2 * rank).to(DEVICE, dtype)[:, rank:]
-    codes, scales, undo, up, base = (t.to(DEVICE) for t in (codes, scales, undo, up, base))
-    values, wide = codes.double() * scales[:, None], thin.double()
-    up_grad, terms = low_rank.up_gradients(codes, scales, undo, thin, up)
+    codes, scales, divisors, up, base = (t.to(DEVICE) for t in (codes, scales, divisors, up, base))
+    values, thin64 = codes.double() * scales[:, None], thin.double()
+    up_grad, terms = low_rank.up_gradients(codes, scales, divisors, thin, up)
     for ours, exact in (
         (low_rank.project(codes, scales, up.t(), 2, dtype), 2 * values @ up.double()),
-        (low_rank.expand(base, thin, up.t(), 2), base + 2 * wide @ up.double().t()),
-        (low_rank.down_gradient(codes, scales, thin, 2), 2 * wide.t() @ values),
-        (up_grad, (values / undo).t() @ wide),
-        (terms.double().sum(0), (values / undo) @ up.double()),
+        (low_rank.expand(base, thin, up.t(), 2), base + 2 * thin64 @ up.double().t()),
+        (low_rank.down_gradient(codes, scales, thin, 2), 2 * thin64.t() @ values),
+        (up_grad, (values / divisors).t() @ thin64),
+        (terms.double().sum(0), (values / divisors) @ up.double()),
     ):
         assert ours.shape == exact.shape and ours.is_contiguous() and error(ours, exact) < 8e-3
