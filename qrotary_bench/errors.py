@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 class TaskError(InputError):
-    """The code of the user's task raised. `trace` is that exception's own traceback."""
+    """The code of a custom task raised an exception, whose formatted traceback is `trace`."""
 
     def __init__(self, message: str, trace: str = "") -> None:
         super().__init__(message)
@@ -21,15 +21,15 @@ class UnavailableError(RuntimeError):
 
 
 class FailedError(RuntimeError):
-    """Work began on good input, and could not go on."""
+    """The input was valid, but the work failed partway."""
 
 
 class NonFiniteError(InputError):
-    """A weight or a loss holds NaN or infinity, or would once packed."""
+    """A weight or a loss contains NaN or infinity, or would once quantized."""
 
 
 def check_choice(kind: str, value: object, choices: Collection[str]) -> None:
-    """Refuse a value that is not among `choices`, and suggest the nearest."""
+    """Raise `InputError` unless `value` is among `choices`, and suggest the closest one."""
     if isinstance(value, str) and value in choices:
         return
     nearest = difflib.get_close_matches(str(value), list(choices), n=1)
@@ -44,14 +44,14 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
 
 
 def one_line(error: BaseException) -> str:
-    """Someone else's exception, short enough for a table cell."""
+    """Return an exception's type and first line, short enough for a table cell."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
 def out_of_memory(error: BaseException) -> str | None:
-    """What to tell the user, if that is what this is. Each allocator words it in its own way."""
-    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
-    if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs):
+    """Return a message with a remedy if `error` is any allocator's out-of-memory error."""
+    phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
+    if isinstance(error, MemoryError) or any(phrase in str(error).lower() for phrase in phrases):
         return f"{one_line(error)} Try --checkpointing, or a smaller batch."
     return None

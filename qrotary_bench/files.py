@@ -1,4 +1,7 @@
-"""Writing and locking output files safely, and telling ours from the user's."""
+"""Writing and locking output files safely, and telling generated files from the user's.
+
+Generated files are never read as training data, and the user's files are never replaced.
+"""
 
 import contextlib
 import hashlib
@@ -12,17 +15,27 @@ from filelock import FileLock, Timeout
 
 from qrotary_bench.errors import InputError
 
-# Writing files so that a reader never finds a part, locking folders, and digests.
+# `run.json` marks the others as generated, so it is written first and moved last.
+_TRAIN_OUTPUTS = (
+    "model",
+    "adapter",
+    "samples.md",
+    "heldout.jsonl",
+    "steps.csv",
+    "summary.csv",
+    "run.json",
+)
+REPORT_FILES = ("summary.csv", "steps.csv", "layers.csv", "report.md", "report.html", "plots")
 
 
 @contextlib.contextmanager
 def lock_directory(path: Path) -> Iterator[None]:
-    """Make the folder and keep other processes out. If nothing is written, it goes again."""
+    """Create a folder and lock other processes out. Remove it again if nothing was written."""
     lock = FileLock(path / ".lock", timeout=0)
     if (path / ".lock").is_file() and (path / ".lock").stat().st_size:  # Ours is empty.
-        raise InputError(f"{path} holds a .lock that we did not write. Give another --out.")
+        raise InputError(f"{path} contains a .lock that we did not write. Give another --out.")
     try:
-        made = [folder for folder in (path, *path.parents) if not folder.exists()]
+        created = [folder for folder in (path, *path.parents) if not folder.exists()]
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout as error:
@@ -38,12 +51,12 @@ def lock_directory(path: Path) -> Iterator[None]:
             (path / ".lock").unlink()
         lock.release()
         with contextlib.suppress(OSError):
-            for folder in made:
+            for folder in created:
                 folder.rmdir()
 
 
 def atomic_write(path: Path, content: bytes) -> None:
-    """A reader finds the old file or the new one, never a part."""
+    """Write a file so that a reader sees the old content or the new, never a part."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.write_bytes(content)
@@ -53,7 +66,7 @@ def atomic_write(path: Path, content: bytes) -> None:
 
 
 def publish(partial: Path, target: Path) -> None:
-    """Rename a file or a folder into place, once everything in it would outlive a power cut."""
+    """Flush a file or folder to disk, so that it survives a power cut, and rename it into place."""
     for path in (*partial.rglob("*"), partial):
         _sync(path)
     target.parent.mkdir(exist_ok=True)
@@ -62,6 +75,7 @@ def publish(partial: Path, target: Path) -> None:
 
 
 def digest_of(paths: list[Path]) -> str:
+    """Return the SHA-256 of the files' concatenated contents."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:
@@ -71,7 +85,7 @@ def digest_of(paths: list[Path]) -> str:
 
 
 def slug(text: str) -> str:
-    """Any text as a part of a file's name."""
+    """Make any text safe to use as part of a file name."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", text)[:60]
 
 
@@ -79,43 +93,29 @@ def _sync(path: Path) -> None:
     if path.is_dir():
         # Windows cannot open a folder, and some network file systems cannot sync one.
         with contextlib.suppress(OSError):
-            _flush(os.open(path, os.O_RDONLY))
+            _fsync_and_close(os.open(path, os.O_RDONLY))
     else:
-        _flush(os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR))
+        _fsync_and_close(os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR))
 
 
-def _flush(descriptor: int) -> None:
+def _fsync_and_close(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
 
-# Which files in a folder are ours: those are never read as data, and no other is replaced.
-
-# `run.json` vouches for the others, so it is written first and moved last.
-TRAIN_RESULTS = (
-    "model",
-    "adapter",
-    "samples.md",
-    "heldout.jsonl",
-    "steps.csv",
-    "summary.csv",
-    "run.json",
-)
-REPORT_FILES = ("summary.csv", "steps.csv", "layers.csv", "report.md", "report.html", "plots")
-
-
 def train_results(rotates: bool) -> list[str]:
-    """Beside a run that rotates, an `adapter` is its owner's."""
-    return [name for name in TRAIN_RESULTS if name != "adapter" or not rotates]
+    """Return the names that `train` writes. If a run rotates, any `adapter` is the user's."""
+    return [name for name in _TRAIN_OUTPUTS if name != "adapter" or not rotates]
 
 
 def own_entries(folder: Path) -> set[str]:
+    """Return the names in `folder` that belong to our commands, judging by the records there."""
     names = {"qrotary-results"}
     finished = _is_record(folder / "run.json")
     if finished:
-        names.update(set(TRAIN_RESULTS) - {"adapter"})
+        names.update(set(_TRAIN_OUTPUTS) - {"adapter"})
         settings = json.loads((folder / "run.json").read_bytes())["settings"]
         if isinstance(settings, dict) and settings.get("active_blocks") == 0:
             names.add("adapter")
@@ -129,19 +129,19 @@ def own_entries(folder: Path) -> set[str]:
 
 
 def refuse_foreign(folder: Path, names: Iterable[str]) -> None:
-    """`names` are about to be written there."""
-    own = own_entries(folder)
-    there = [name for name in names if (folder / name).exists() or (folder / name).is_symlink()]
-    if foreign := [name for name in there if name not in own]:
+    """Raise `InputError` if writing `names` in `folder` would replace a file of the user's."""
+    generated = own_entries(folder)
+    existing = [name for name in names if (folder / name).exists() or (folder / name).is_symlink()]
+    if user_files := [name for name in existing if name not in generated]:
         raise InputError(
-            f"{folder} holds {', '.join(foreign)}, which we did not write and would replace. Move "
-            f"{'it' if len(foreign) == 1 else 'them'}, or give another --out."
+            f"{folder} contains {', '.join(user_files)}, which we did not write and would replace. "
+            f"Move {'it' if len(user_files) == 1 else 'them'}, or give another --out."
         )
 
 
 def check_free_for_report(folder: Path) -> None:
     if _is_record(folder / "run.json"):  # Two of its files have the names of a report's.
-        raise InputError(f"{folder} holds a run of train. Give another --out.")
+        raise InputError(f"{folder} contains a run of train. Give another --out.")
     refuse_foreign(folder, REPORT_FILES)
 
 

@@ -1,4 +1,7 @@
-"""Measuring the peak memory of a training step from a log of tensor allocations."""
+"""Measuring the peak memory of a training step from a log of tensor allocations.
+
+Logging is slow, so it is never on while steps are timed.
+"""
 
 import collections
 import contextlib
@@ -24,9 +27,17 @@ from qrotary_bench.rotary.weights.gradients import held_gradients
 from qrotary_bench.training.loop import TrainingStep
 from qrotary_bench.training.tasks.base import Task, TaskBatch
 
-# A log of every tensor allocation and release on one device. It is slow: never on while timing.
-
 _CONTAINERS = (list, tuple, dict)
+_COMPONENT_BY_PHASE = {
+    "forward": "activations",
+    "logits": "logits",
+    "backward": "activations",
+    "update": "optimizer_state",
+    "rotation": "other",
+}
+_MAP_NORESERVE = 0x4000
+# Token ids, positions and masks steer the model's Python code, so they are computed for real.
+_MAX_REAL_INTS = 2**22
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,16 +48,16 @@ class Allocation:
 
 class Event(NamedTuple):
     allocation: Allocation
-    sign: int
+    sign: int  # 1 for an allocation, and -1 for a release.
 
 
 def highest(
-    events: Sequence[Event], size: Callable[[Allocation], int], since: int = 0
+    events: Sequence[Event], size: Callable[[Allocation], int], start: int = 0
 ) -> dict[str, int]:
-    """The bytes by component where their total is highest, from event number `since` on."""
+    """Return the bytes by component at the peak of their total, from event `start` on."""
     changes = [sign * size(allocation) for allocation, sign in events]
     totals = list(itertools.accumulate(changes))
-    end = max(range(since, len(totals)), key=totals.__getitem__, default=-1) + 1
+    end = max(range(start, len(totals)), key=totals.__getitem__, default=-1) + 1
     parts: dict[str, int] = collections.defaultdict(int)
     for (allocation, _), change in zip(events[:end], changes, strict=False):
         parts[allocation.component] += change
@@ -54,7 +65,10 @@ def highest(
 
 
 class AllocationLog(TorchDispatchMode):
-    """Counts storages, so views are free. New ones belong to `component` until they are tagged."""
+    """A dispatch mode that logs every storage allocated or freed on one device. Views are free.
+
+    A new storage counts toward `component` until it is tagged as another.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -63,30 +77,30 @@ class AllocationLog(TorchDispatchMode):
         self._live: dict[int, tuple[Allocation, Any]] = {}
 
     def add_existing(self) -> None:
-        """Whatever any Python object holds, so that no cache goes uncounted."""
+        """Log every tensor that Python already references, so that no cache goes uncounted."""
         gc.collect()
         tensors = (item for item in gc.get_objects() if issubclass(type(item), Tensor))
         self.tag((t for t in tensors if not is_fake(t)), "other")  # The compiler keeps fake ones.
 
     def tag(self, tensors: Iterable[Tensor], component: str) -> None:
-        for storage in storages(tensors, self.device):
+        for storage in _storages(tensors, self.device):
             self._add(storage).component = component
 
     def allocation(self, tensor: Tensor) -> Allocation:
         return self._add(tensor.untyped_storage())
 
     def peak(self) -> dict[str, int]:
-        """The bytes by component at the highest point."""
+        """Return the bytes by component at the peak of their total."""
         return highest(self.events, lambda allocation: allocation.nbytes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.execute(func, args, kwargs or {})
         if args and isinstance(result, Tensor) and _shares_storage(result, args[0]):
             return result
-        if func is not torch.ops.aten.from_file.default:  # A mapped master is on the disk.
-            given = {s._cdata for s in storages(leaves(args, kwargs), self.device)}
-            for storage in storages(leaves(result), self.device):
-                if storage._cdata not in given:
+        if func is not torch.ops.aten.from_file.default:  # Mapped master weights are on disk.
+            inputs = {s._cdata for s in _storages(leaves(args, kwargs), self.device)}
+            for storage in _storages(leaves(result), self.device):
+                if storage._cdata not in inputs:
                     self._add(storage)
         return result
 
@@ -98,17 +112,17 @@ class AllocationLog(TorchDispatchMode):
                 torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs
             )
 
-    def _add(self, storage: Any) -> Allocation:
+    def _add(self, storage: torch.UntypedStorage) -> Allocation:
         key = storage._cdata
         if not compat.HAS_STORAGE_WEAKREFS:
-            for expired in [key for key, (_, watch) in self._live.items() if watch.expired()]:
+            for expired in [key for key, (_, ref) in self._live.items() if ref.expired()]:
                 self._release(expired)
         if key not in self._live:
             if compat.HAS_STORAGE_WEAKREFS:
-                watch: Any = weakref.ref(storage, lambda _: self._release(key))
+                ref: Any = weakref.ref(storage, lambda _: self._release(key))
             else:
-                watch = StorageWeakRef(storage)
-            self._live[key] = Allocation(storage.nbytes(), self.component), watch
+                ref = StorageWeakRef(storage)
+            self._live[key] = Allocation(storage.nbytes(), self.component), ref
             self.events.append(Event(self._live[key][0], 1))
         return self._live[key][0]
 
@@ -117,14 +131,14 @@ class AllocationLog(TorchDispatchMode):
 
 
 def leaves(*values: Any) -> list[Any]:
-    """An operator's arguments or results, flat. torch's pytree would take most of a trace."""
-    found = []
+    """Flatten an operator's arguments or results. torch's pytree would dominate a trace's time."""
+    flat = []
     for value in values:
         if isinstance(value, _CONTAINERS):
-            found += leaves(*(value.values() if isinstance(value, dict) else value))
+            flat += leaves(*(value.values() if isinstance(value, dict) else value))
         else:
-            found.append(value)
-    return found
+            flat.append(value)
+    return flat
 
 
 def _shares_storage(result: Tensor, first: Any) -> bool:
@@ -132,12 +146,12 @@ def _shares_storage(result: Tensor, first: Any) -> bool:
     return plain and result.untyped_storage()._cdata == first.untyped_storage()._cdata
 
 
-def storages(tensors: Iterable[Any], device: torch.device) -> Iterator[Any]:
+def _storages(tensors: Iterable[Any], device: torch.device) -> Iterator[torch.UntypedStorage]:
     for tensor in tensors:
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             continue
         if hasattr(tensor, "__tensor_flatten__"):  # A wrapper, such as torchao's.
-            yield from storages(
+            yield from _storages(
                 (getattr(tensor, n) for n in tensor.__tensor_flatten__()[0]), device
             )
         elif tensor.device.type == device.type:
@@ -145,37 +159,30 @@ def storages(tensors: Iterable[Any], device: torch.device) -> Iterator[Any]:
 
 
 def storage_bytes(tensors: Iterable[Any], device: torch.device) -> int:
-    return sum({storage._cdata: storage.nbytes() for storage in storages(tensors, device)}.values())
-
-
-# Taking training steps under an allocation log, and telling it what each tensor is.
-
-_BORN_IN = {
-    "forward": "activations",
-    "logits": "logits",
-    "backward": "activations",
-    "update": "optimizer_state",
-    "rotation": "other",
-}
+    return sum({s._cdata: s.nbytes() for s in _storages(tensors, device)}.values())
 
 
 class StepMeter:
+    """A runner of training steps that tags each tensor in an allocation log with its component."""
+
     def __init__(self, step: TrainingStep, log: AllocationLog) -> None:
         self.step, self.log = step, log
         self.optimizer_bytes_per_param: float | None = None
 
-    def steps(self, batches: Sequence[TaskBatch], count: int, progress: Callable[[], None]) -> None:
-        loss, idle = self.step.loss, self.step.loss.mark
-        loss.mark = self._mark
+    def steps(
+        self, batches: Sequence[TaskBatch], num_steps: int, progress: Callable[[], None]
+    ) -> None:
+        loss, original_mark = self.step.loss, self.step.loss.mark
+        loss.mark = self._enter_phase
         try:
-            for _ in range(count):
+            for _ in range(num_steps):
                 self.step.rehearse(batches)
                 self._tag_weights()
                 progress()
         finally:
-            loss.mark = idle
+            loss.mark = original_mark
 
-    def _mark(self, phase: str) -> None:
+    def _enter_phase(self, phase: str) -> None:
         if phase == "forward":
             self._tag_weights()
         elif phase == "update":
@@ -188,7 +195,7 @@ class StepMeter:
             self.log.tag(tensors, "optimizer_state")
             weights = sum(parameter.numel() for parameter in states)
             self.optimizer_bytes_per_param = storage_bytes(tensors, self.step.device) / weights
-        self.log.component = _BORN_IN[phase]
+        self.log.component = _COMPONENT_BY_PHASE[phase]
 
     def _tag_weights(self) -> None:
         parameters = list(self.step.method.model.parameters())
@@ -197,11 +204,8 @@ class StepMeter:
         self.log.tag((p for p in parameters if p.requires_grad), "active_weights")
 
 
-# The peak of a training step and a rotation, at the worst position, and what it is made of.
-
-
 def full_batches(task: Task, batch_size: int, grad_accum: int) -> list[TaskBatch]:
-    """The most that a step can ask for. After a second batch, more add nothing."""
+    """Return the batches of the most demanding step. More than two would not raise the peak."""
     return [task.largest_batch(batch_size)] * min(grad_accum, 2)
 
 
@@ -211,23 +215,23 @@ def measure_memory(
     steps: int,
     progress: Callable[[], None],
     compiled: bool = False,
-    opening: Sequence[TaskBatch] | None = None,
+    warmup_batches: Sequence[TaskBatch] | None = None,
 ) -> dict[str, Any]:
-    """Trains on, so call it after everything else.
+    """Return the peak memory of a step and a rotation, by component, at the worst active blocks.
 
-    Of two steps at a position, the first only makes the optimizer's state, so it may take the
-    smaller `opening` batches.
+    This trains the model further, so call it last. Of two steps with the same active blocks, the
+    first only creates the optimizer's state, so it can use the smaller `warmup_batches`.
     """
     meters, peaks = [], None
     if step.device.type == "cuda":  # Loading and evaluation are not part of this figure.
         torch.cuda.reset_peak_memory_stats(step.device)
         if compiled:  # First, before uncompiled steps make the allocator reserve more.
             peaks = compiled_peaks(step, batches, steps, progress)
-    for count in step.method.heavy_positions(steps):
+    for num_steps in step.method.heavy_positions(steps):
         meters.append(StepMeter(step, AllocationLog(step.device)))
         meters[-1].log.add_existing()
         with meters[-1].log, _uncompiled() if compiled else contextlib.nullcontext():
-            meters[-1].steps(opening or batches, count - 1, progress)
+            meters[-1].steps(warmup_batches or batches, num_steps - 1, progress)
             meters[-1].steps(batches, 1, progress)
     meter = max(meters, key=lambda meter: sum(meter.log.peak().values()))
     parts = meter.log.peak()
@@ -243,30 +247,30 @@ def measure_memory(
 
 
 def frozen_bytes_per_param(step: TrainingStep) -> float | None:
-    """Freeze everything first: under a backend map, blocks differ in their bytes."""
+    """Return the bytes per frozen weight. Freeze all blocks first: a backend map may mix sizes."""
     tensors, weights = step.method.frozen_tensors()
     return storage_bytes(tensors, step.device) / weights if weights else None
 
 
 def compiled_memory_note(device: torch.device) -> str:
-    figures = "The peak's components are" if device.type == "cuda" else "The peak of tensors is"
+    figures = "The peak's components are" if device.type == "cuda" else "Peak tensor memory is"
     return f"{figures} measured on uncompiled steps: compiled code hides its allocations."
 
 
-def _uncompiled() -> Any:
+def _uncompiled() -> contextlib.AbstractContextManager[None]:
     return torch.compiler.set_stance("force_eager")
 
 
 def compiled_peaks(
     step: TrainingStep, batches: Sequence[TaskBatch], steps: int, progress: Callable[[], None]
 ) -> tuple[int, int]:
-    """The allocator's. Tuning a kernel takes memory too, so a round that compiled is made again."""
-    for _ in range(2):
+    """Return the CUDA allocator's peak allocated and reserved bytes over compiled steps."""
+    for _ in range(2):  # Autotuning takes memory too, so repeat a round that compiled anything.
         compiled_before = compat.num_compilations()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(step.device)
-        for count in step.method.heavy_positions(steps):
-            for _ in range(count):
+        for num_steps in step.method.heavy_positions(steps):
+            for _ in range(num_steps):
                 step.rehearse(batches)
                 progress()
         if compat.num_compilations() == compiled_before:
@@ -278,53 +282,49 @@ def _allocator_peaks(device: torch.device) -> tuple[int, int]:
     return torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
 
 
-# Running real code on tensors whose memory is never touched.
-#
-# The tensors are ordinary CPU ones, so attention kernels, autocast and the optimizer all take the
-# paths of a real run. Each large operation is skipped, and its output is address space alone.
-
-_MAP_NORESERVE = 0x4000
-# Token ids, positions and masks steer the model's Python code, so they are computed for real.
-_REAL_INTEGERS = 2**22
-
-
 class DryRunLog(AllocationLog):
+    """An allocation log that runs real code on tensors whose memory is never touched.
+
+    They are ordinary CPU tensors, so attention kernels, autocast and the optimizer all take the
+    paths of a real run. Each large operation is skipped, and its output is only address space.
+    """
+
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
-        self.real_floats = 2**12
+        self.real_floats = 2**12  # Float tensors up to this size are really computed.
         self.shapes: dict[Any, Any] = {}
 
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_view(func):
             return func(*args, **kwargs)
-        given = leaves(args, kwargs)
-        small = all(map(self._is_small, given))
+        inputs = leaves(args, kwargs)
+        small = all(map(self._is_small, inputs))
         if func._schema.is_mutable:
             if small:
                 return func(*args, **kwargs)
             return kwargs.get("out", args[0]) if func._schema.returns else None
-        if func is torch.ops.aten.equal.default:  # Asked only to see whether a weight has trained.
+        if func is torch.ops.aten.equal.default:  # Used only to check if a weight has trained.
             return small and func(*args, **kwargs)
-        shapes = self._meta(func, args, kwargs, given)
+        shapes = self._meta_outputs(func, args, kwargs, inputs)
         if shapes is None or (small and all(map(self._is_small, leaves(shapes)))):
             return func(*args, **kwargs)
         return (
             self._allocate(shapes) if type(shapes) is Tensor else tree_map(self._allocate, shapes)
         )
 
-    def _meta(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Any]) -> Any:
-        """The outputs' shapes, or None if they depend on the values. Every block asks the same."""
+    def _meta_outputs(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any]) -> Any:
+        """Return meta outputs, or None if their shapes depend on values. Blocks share a cache."""
         key = (
             func,
-            *((t.shape, t.stride(), t.dtype) if isinstance(t, Tensor) else t for t in given),
+            *((t.shape, t.stride(), t.dtype) if isinstance(t, Tensor) else t for t in inputs),
         )
         if key not in self.shapes:
-            args, kwargs = tree_map(_on_meta, (args, kwargs))
+            args, kwargs = tree_map(_to_meta, (args, kwargs))
             if any(argument.name == "device" for argument in func._schema.arguments):
                 kwargs = {**kwargs, "device": "meta"}
             try:
-                grouped = func.__name__.startswith("_grouped_mm")
-                self.shapes[key] = (_grouped_product if grouped else func)(*args, **kwargs)
+                grouped = func.__name__.startswith("_grouped_mm")  # Experts: too large to run.
+                self.shapes[key] = (_grouped_mm_output if grouped else func)(*args, **kwargs)
             except (RuntimeError, NotImplementedError):
                 self.shapes[key] = None
         return self.shapes[key]
@@ -332,7 +332,7 @@ class DryRunLog(AllocationLog):
     def _is_small(self, value: Any) -> bool:
         if not isinstance(value, Tensor):
             return True
-        return value.numel() <= (self.real_floats if value.is_floating_point() else _REAL_INTEGERS)
+        return value.numel() <= (self.real_floats if value.is_floating_point() else _MAX_REAL_INTS)
 
     def _allocate(self, like: Any) -> Any:
         if not isinstance(like, Tensor):
@@ -352,13 +352,13 @@ def is_view(func: Any) -> bool:
     return func.is_view or unmarked
 
 
-def _grouped_product(left: Tensor, right: Tensor, offs: Any = None, *_: Any, **__: Any) -> Tensor:
-    """torch gives the shape of experts' products only in bf16, and they are too large to run."""
+def _grouped_mm_output(left: Tensor, right: Tensor, offs: Any = None, *_: Any, **__: Any) -> Tensor:
+    """Return an empty result of a grouped GEMM, for which torch infers shapes only in bf16."""
     groups = [len(left if offs is None else offs)] * (left.dim() == right.dim())
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
-def _on_meta(value: Any) -> Any:
+def _to_meta(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")

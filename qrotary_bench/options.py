@@ -17,9 +17,9 @@ from qrotary_bench.text_files import read_text
 
 T = TypeVar("T")
 
-_EXPONENTS = {"": 0, "k": 3, "m": 6, "b": 9}
-# Alternatives that exclude each other. `name=value` is that option at that value alone.
-_RIVALS = (
+_SUFFIX_EXPONENTS = {"": 0, "k": 3, "m": 6, "b": 9}
+# Each group lists alternatives. `name=value` matches the option only when it has that value.
+_MUTUALLY_EXCLUSIVE = (
     (["epochs"], ["steps"], ["time_budget"]),
     (["active_blocks"], ["active_params"]),
     (["text_column"], ["prompt_column", "answer_column"], ["messages_column"]),
@@ -44,12 +44,13 @@ def option(
     bare: bool = False,
     replaces: Iterable[str] = (),
 ) -> Any:
-    """A field. The bounds are for whole numbers; others must be above 0, unless `minimum` is 0.
+    """Declare an option as a dataclass field.
 
-    An option is not `recorded` if it only says which runs to make, or where and when to write.
-    `read` sees the value first, as it was given. For a list it takes over the splitting.
-    The flag of a list that may be `bare` gives `read` an empty text if it stands alone.
-    An option is refused beside any that it `replaces`.
+    The bounds apply to integers. A float must be above 0, or at least 0 if `minimum` is 0. Set
+    `recorded` to False for an option that only selects runs, or where and when to write. `read`
+    preprocesses the raw value, and for a list also does the splitting. The flag of a `bare` list
+    may be given without a value, and `read` then gets an empty string. It is an error to combine an
+    option with one that it `replaces`.
     """
     bounds = {"minimum": minimum, "maximum": maximum}
     metadata = {"help": help, "choices": tuple(choices), "recorded": recorded, **bounds}
@@ -58,7 +59,7 @@ def option(
 
 
 def option_of(cls: Any, name: str) -> Any:
-    """The same option, for a command that has only some of `cls`."""
+    """Redeclare an option of `cls`, for a command that takes only some of its options."""
     (field,) = (field for field in dataclasses.fields(cls) if field.name == name)
     return dataclasses.field(default=field.default, metadata=field.metadata)
 
@@ -68,7 +69,7 @@ def flag(name: str) -> str:
 
 
 def flags(values: dict[str, Any]) -> list[str]:
-    """The command line that gives these values, a flag with its value at a time."""
+    """Return the command line that sets `values`, as one string for each flag and its value."""
     words = []
     for name, value in values.items():
         if value is True:
@@ -80,20 +81,20 @@ def flags(values: dict[str, Any]) -> list[str]:
 
 
 def shared_fields(settings: Any, cls: Any) -> dict[str, Any]:
-    """The values of `settings` that `cls` has a field for."""
+    """Return the values of `settings` for which `cls` has a field."""
     names = [field.name for field in dataclasses.fields(cls)]
     return {name: getattr(settings, name) for name in names if hasattr(settings, name)}
 
 
 def recorded_values(settings: Any) -> dict[str, Any]:
-    """The options that can change a result, flat and as JSON holds them."""
+    """Return the options that can change a result, as a flat dict of JSON values."""
     names = [field.name for field in dataclasses.fields(settings) if field.metadata["recorded"]]
     values = {name: getattr(settings, name) for name in names}
     return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
 
 
 def item_type(field: dataclasses.Field[Any]) -> Any:
-    """int, float, bool or str, whether the field holds one, many or None."""
+    """Return int, float, bool or str, whether the field is a scalar, a tuple or optional."""
     wrapped = isinstance(field.type, types.UnionType | types.GenericAlias)
     return typing.get_args(field.type)[0] if wrapped else field.type
 
@@ -103,14 +104,14 @@ def is_list(field: dataclasses.Field[Any]) -> bool:
 
 
 def is_bare(field: dataclasses.Field[Any]) -> bool:
-    """Whether it is a switch that may also be given a text."""
+    """Return whether the option is an on/off switch that can also take a string."""
     return field.type == str | bool
 
 
 def build(cls: type[T], given: Mapping[str, Any], known: Iterable[str] = ()) -> T:
-    """`cls` from arguments, over those of the TOML file that a `config` argument names.
+    """Build the settings class `cls` from arguments, which override the TOML file in `config`.
 
-    The file may hold `known` keys too, so that one file serves several commands.
+    The file may also contain the `known` keys, so that one file can serve several commands.
     """
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     given = {name: value for name, value in given.items() if value is not None}
@@ -120,39 +121,39 @@ def build(cls: type[T], given: Mapping[str, Any], known: Iterable[str] = ()) -> 
     stored = _read_config(Path(config), list({**fields, **dict.fromkeys(known)})) if config else {}
     if "seed" in stored:  # As --seed stands for --seeds.
         stored.setdefault("seeds", stored["seed"])
-    for name in _overridden(stored, given, fields):
+    for name in _overridden_keys(stored, given, fields):
         stored.pop(name, None)
     values = {name: value for name, value in {**stored, **given}.items() if name in fields}
-    if "task" in stored and "task" not in fields:  # It would go on with another model.
+    if "task" in stored and "task" not in fields:  # Ignoring it would train another model.
         raise InputError(f"{config} names a task, which only compare takes. Give another file.")
     for name in values:
         others = fields[name].metadata.get("replaces", ())
-        if idle := [flag(other) for other in others if values.get(other, False) is not False]:
+        if unused := [flag(other) for other in others if values.get(other, False) is not False]:
             raise InputError(
-                f"{', '.join(idle)} cannot apply beside {flag(name)}, which gives the model, the "
-                f"batches and the loss itself. Drop {'them' if idle[1:] else 'it'}."
+                f"{', '.join(unused)} cannot apply with {flag(name)}, which supplies the model, "
+                f"the batches and the loss itself. Drop {'them' if unused[1:] else 'it'}."
             )
     return cls(**{name: _coerce(fields[name], value) for name, value in values.items()})
 
 
-def _overridden(
+def _overridden_keys(
     stored: Mapping[str, Any], given: Mapping[str, Any], fields: Mapping[str, Any]
 ) -> list[str]:
-    """The file's keys that cannot stand beside the arguments, or would leave one idle."""
+    """Return the config file's keys that conflict with the arguments, or would make one useless."""
     names = [n.removeprefix("no_") if n.startswith("no_") else f"no_{n}" for n in given]
     names += [other for n in given for other in fields[n].metadata.get("replaces", ())]
-    for sides in _RIVALS:
-        taken = [side for side in sides if any(_holds(given, term) for term in side)]
-        lost = (term for side in sides if taken and side not in taken for term in side)
-        names += [term.partition("=")[0] for term in lost if _holds(stored, term)]
+    for group in _MUTUALLY_EXCLUSIVE:
+        chosen = [choice for choice in group if any(_is_set(given, term) for term in choice)]
+        losing = (term for choice in group if chosen and choice not in chosen for term in choice)
+        names += [term.partition("=")[0] for term in losing if _is_set(stored, term)]
     if "model" in given and str(given["model"]) != stored.get("model", str(given["model"])):
-        names.append("revision")  # It pins the file's model.
-    if "lr" in given and _holds({**stored, **given}, "active_blocks=0"):
-        names += ["adapter_lr"] * ("active_blocks" not in names)  # Both are then the adapters'.
+        names.append("revision")  # The revision belongs to the file's model.
+    if "lr" in given and _is_set({**stored, **given}, "active_blocks=0"):
+        names += ["adapter_lr"] * ("active_blocks" not in names)  # Both then apply to LoRA.
     return names
 
 
-def _holds(values: Mapping[str, Any], term: str) -> bool:
+def _is_set(values: Mapping[str, Any], term: str) -> bool:
     name, _, value = term.partition("=")
     return name in values and value in ("", str(values[name]).strip().lower())
 
@@ -181,8 +182,8 @@ def _read_config(path: Path, names: list[str]) -> dict[str, Any]:
 def _coerce(field: dataclasses.Field[Any], value: Any) -> Any:
     read = field.metadata["read"]
     if not is_list(field):
-        return _item(field, read(value) if read else value)
-    return tuple(_item(field, item) for item in (read or split_list)(value) if str(item).strip())
+        return _parse(field, read(value) if read else value)
+    return tuple(_parse(field, item) for item in (read or split_list)(value) if str(item).strip())
 
 
 def split_list(value: Any) -> list[Any]:
@@ -192,7 +193,7 @@ def split_list(value: Any) -> list[Any]:
     return [i for part in parts for i in (part.split(",") if isinstance(part, str) else [part])]
 
 
-def _item(field: dataclasses.Field[Any], value: Any) -> Any:
+def _parse(field: dataclasses.Field[Any], value: Any) -> Any:
     kind, name, text = item_type(field), flag(field.name), str(value).strip()
     if kind is bool:
         if text.lower() not in ("true", "false"):
@@ -209,7 +210,7 @@ def _item(field: dataclasses.Field[Any], value: Any) -> Any:
             check_choice(name, text, choices)
         return text
     match = re.fullmatch(r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d+)?)([kmb]?)", text.lower())
-    number = _number(match[1].replace("_", ""), match[2]) if match else math.nan
+    number = _parse_number(match[1].replace("_", ""), match[2]) if match else math.nan
     if kind is float:
         zero = field.metadata["minimum"] == 0
         if not (0 < number < math.inf or (zero and number == 0)) or (match and match[2]):
@@ -217,15 +218,15 @@ def _item(field: dataclasses.Field[Any], value: Any) -> Any:
             raise InputError(f"{name} must be a number {bound} 0, not {value!r}.")
         return number
     if not number.is_integer() or number < field.metadata["minimum"]:
-        least = field.metadata["minimum"]
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        minimum = field.metadata["minimum"]
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
     if number > field.metadata["maximum"]:
-        most = field.metadata["maximum"]
-        raise InputError(f"{name} may be at most {most:,}, not {value!r}.")
+        maximum = field.metadata["maximum"]
+        raise InputError(f"{name} may be at most {maximum:,}, not {value!r}.")
     return int(number)
 
 
-def _number(digits: str, multiple: str) -> float:
-    """Shifted in decimal, because 4.1 times a million is no whole number in binary."""
+def _parse_number(digits: str, suffix: str) -> float:
+    """Apply the suffix k, m or b in decimal, as 4.1 * 1e6 is not an integer in floating point."""
     mantissa, _, exponent = digits.partition("e")
-    return float(f"{mantissa}e{int(exponent[:9] or 0) + _EXPONENTS[multiple]}")
+    return float(f"{mantissa}e{int(exponent[:9] or 0) + _SUFFIX_EXPONENTS[suffix]}")

@@ -1,4 +1,4 @@
-"""Whoever is told how a command is going."""
+"""Listeners that receive a command's messages and progress."""
 
 import contextlib
 import sys
@@ -21,15 +21,15 @@ class Silent:
 
 
 class ToStandardError(Silent):
-    """Notes, and no progress."""
+    """A listener that prints messages to stderr, and ignores progress."""
 
     def say(self, message: str) -> None:
-        with contextlib.suppress(OSError):  # A full disk or a closed pipe ends no run.
+        with contextlib.suppress(OSError):  # A full disk or a closed pipe must not end a run.
             print(message, file=sys.stderr)
 
 
 class Tally:
-    """Adds up the progress of parts that may run side by side."""
+    """The total progress of jobs that may run concurrently, reported to one listener."""
 
     def __init__(self, listener: ProgressListener) -> None:
         self._listener, self._lock = listener, threading.Lock()
@@ -42,7 +42,7 @@ class Tally:
 
     @contextlib.contextmanager
     def part(self, name: str, work: float) -> Iterator[Callable[[str, float], None]]:
-        """Yields a function that takes the part's phase, and how much of `work` is done."""
+        """Yield a callback that takes a job's current phase, and how much of its `work` is done."""
         with self._lock:
             index = len(self._done)
             self._done.append(0.0)

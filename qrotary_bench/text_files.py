@@ -1,4 +1,4 @@
-"""A user's file as text, a piece at a time, in whichever encoding it has."""
+"""Streaming a user's file as text, whatever its compression and encoding. All readers use this."""
 
 import codecs
 import contextlib
@@ -20,260 +20,70 @@ from xopen import xopen
 
 from qrotary_bench.errors import InputError, one_line
 
-# The encoding of text that is not UTF-8. chardet ranks the readings, and a close call is none.
-#
-# It is shown only the words that are not ASCII: among English text, every code page scores alike.
-
-WESTERN = "cp1252"
-_UNICODE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_LATIN = (WESTERN, "cp1250", "cp1254", "cp1257", "iso8859-2", "mac-roman", "cp850")
-_EAST_ASIAN = ("cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949")
-_OTHER_SCRIPTS = ("cp1251", "koi8-r", "cp866", "cp1253", "cp1255", "cp1256", "cp874")
-
-# To be taken, a reading other than the Western one rests on this many bytes that are not ASCII,
-# has this score, and leaves the next one at most this share of it.
-_LEAST_BYTES, _LEAST_SCORE, _CLOSE = 8, 0.05, 0.8
-# With less than this share of the best score, a reading is out of the question.
-_FAR = 0.3
-_WORDS, _GROUP = 4096, 32
-_SAMPLE_BYTES = 2**14  # chardet scores no more.
-
-_ASCII = bytes(range(128))
-# No code page has these inside a character.
-_BETWEEN_WORDS = bytes(range(0x30)) + b":;<=>?"
-_TO_SPACES = bytes.maketrans(_BETWEEN_WORDS, b" " * len(_BETWEEN_WORDS))
-# Punctuation and signs where Western text has them. They tell nothing of a language.
-_SIGNS = re.compile(
-    r"[‘’“–—…•«»°®©™·µ²€\xa0]|(?<![^\W\d])„|”(?!\w)|^[¡¿]|(?<=m)³"  # noqa: RUF001
-    r"|(?<![^\W\d])(?<![¡-¿])[¡-¿×÷‰†‡](?![^\W\d]|[¡-¿])"  # noqa: RUF001
-)
-# What Latin text in a code page does not spell in UTF-8 by chance.
-_SURELY_UTF8 = re.compile("[\xa0-\u017f\u2000-\u27ff\U0001f000-\U0001ffff]|[^\0-\x7f]{3}")
-
-
-class Unclear(Exception):
-    """The cause, as a clause."""
-
-
-class _Reading(NamedTuple):
-    encoding: str
-    score: float
-    share: float  # Of the best score.
-    text: str
-
-
-def wide_encoding(start: bytes) -> str | None:
-    """UTF-16 or UTF-32, if a file that begins so is in one."""
-    sample = start * 16 if len(start) < 256 else start  # chardet passes over a few characters.
-    found = chardet.detect(
-        sample, include_encodings=_UNICODE, no_match_encoding=None, compat_names=False
-    )["encoding"]
-    if found in ("utf-16-le", "utf-16-be"):  # It mistakes the order of signs. The zeros do not.
-        return "utf-16-be" if start[::2].count(0) > start[1::2].count(0) else "utf-16-le"
-    return found
-
-
-def code_page(blocks: Iterable[bytes]) -> str:
-    """Of a whole file, whose blocks end between words."""
-    words, lines = _evidence(blocks)
-    if not words:
-        return WESTERN
-    groups = [words[at : at + _GROUP] for at in range(0, len(words), _GROUP)]
-    if any(
-        2 * sum(bool(_as_utf8(word)) for word in group) > max(2, len(group)) for group in groups
-    ):
-        raise Unclear("other parts of the file are UTF-8")
-    encoding = _choice(random.Random(0).sample(words, min(len(words), _WORDS)), lines)
-    if encoding in _LATIN:
-        if any(_SURELY_UTF8.search(_as_utf8(word)) for word in words if not word.isupper()):
-            raise Unclear("other parts of the file are UTF-8")
-    for group in groups[: -1 if len(groups[-1]) < _LEAST_BYTES else None]:
-        readings = _readings(group)
-        if readings and _share(readings, group, encoding) < _FAR / 2:
-            raise Unclear(f"the file is partly in {encoding} and partly in {readings[0].encoding}")
-    return encoding
-
-
-def between_words(blocks: Iterable[bytes], most: int) -> Iterator[bytes]:
-    """The same bytes, cut only where a word ends or has `most` bytes."""
-    rest: list[bytes] = []
-    for block in blocks:
-        end = block.translate(_TO_SPACES).rfind(b" ") + 1
-        if end or sum(map(len, rest)) > most:
-            yield b"".join([*rest, block[:end]])
-            rest = []
-        rest.append(block[end:])
-    yield b"".join(rest)
-
-
-def _evidence(blocks: Iterable[bytes]) -> tuple[list[bytes], list[bytes]]:
-    """Distinct telling words from all over the file, in its order, and some of their lines."""
-    words: dict[bytes, None] = {}
-    lines: list[bytes] = []
-    seen = _ASCII
-    for block in itertools.filterfalse(bytes.isascii, blocks):
-        found = dict.fromkeys(block.translate(_TO_SPACES).split())
-        new = [word for word in found if not word.isascii() and word not in words]
-        if len(words) < _WORDS:
-            new = [*filter(_is_telling, new)]
-            if new and len(lines) < _WORDS:
-                lines += itertools.filterfalse(bytes.isascii, dict.fromkeys(block.splitlines()))
-        else:
-            unseen = (
-                [w for w in new if w.translate(None, seen)] if block.translate(None, seen) else []
-            )
-            new = [*filter(_is_telling, unseen[:_GROUP] + new[-_GROUP:])]
-        words.update(dict.fromkeys(new))
-        seen += bytes(set(b"".join(new).translate(None, seen)))
-    return [*words], lines
-
-
-def _is_telling(word: bytes) -> bool:
-    """A word of one letter, such as à, is a word in Cyrillic and Greek too."""
-    bare = _bare(word)
-    return bool(_as_utf8(word)) or (not bare.isascii() and (len(bare) > 1 or not bare.isalpha()))
-
-
-def _bare(word: bytes) -> str:
-    return _SIGNS.sub("", word[:_SAMPLE_BYTES].decode(WESTERN, "replace"))
-
-
-def _as_utf8(word: bytes) -> str:
-    try:
-        return word.decode()
-    except UnicodeDecodeError:
-        return ""
-
-
-def _choice(words: list[bytes], lines: list[bytes]) -> str:
-    readings = _readings(words)
-    if not readings:
-        raise Unclear("no other common encoding fits")
-    (best, *others), western = readings, _share(readings, words, WESTERN)
-    letters = {letter for word in words for letter in _bare(word).lower() if not letter.isascii()}
-    # Without the other letters of Icelandic, these are sooner Turkish, Baltic or Croatian ones.
-    is_odd = not letters.isdisjoint("ðýþ") and letters.isdisjoint("áéíóúæ")
-    if western == 1 and not (is_odd and others and others[0].share >= _FAR):
-        return WESTERN
-    # A few Italian or Catalan accents pass for Baltic or Czech ones, so the lines around decide.
-    is_plausible = western >= _FAR and letters <= set("àáâãäåæçèéêëìíîïñòóôöøùúüßœ")
-    if is_plausible and _share(_readings(lines), lines, WESTERN) == 1:
-        return WESTERN
-    is_close = is_plausible or western >= _CLOSE or (others and others[0].share > _CLOSE)
-    evidence = len(b"".join(words).translate(None, _ASCII))
-    if is_close or evidence < _LEAST_BYTES or best.score < _LEAST_SCORE:
-        names = " or ".join(reading.encoding for reading in readings[:3])
-        raise Unclear(f"the file's encoding is unclear: it could be {names}")
-    return best.encoding
-
-
-def _readings(words: Sequence[bytes]) -> list[_Reading]:
-    """Those that differ, the best first."""
-    sample = _sample(words)
-    accents = len(re.findall(rb"(?i)(?<=[a-z])[\x80-\xff]|[\x80-\xff](?=[a-z])", sample))
-    is_latin = 2 * accents >= len(sample.translate(None, _ASCII))
-    ranked = chardet.detect_all(
-        sample,
-        ignore_threshold=True,
-        include_encodings=_LATIN + _EAST_ASIAN + (() if is_latin else _OTHER_SCRIPTS),
-        no_match_encoding=None,
-        compat_names=False,
-    )
-    scores: dict[str, tuple[str, float]] = {}
-    for found in ranked:
-        if encoding := found["encoding"]:
-            text = _decoded(sample, encoding)
-            # DOS has box drawing where other code pages have letters.
-            boxes = "" if encoding in _EAST_ASIAN else "\u2550-\u259f"
-            if not re.search(f"[\x80-\x9f\ufffd{boxes}]", text):
-                scores.setdefault(text, (codecs.lookup(encoding).name, found["confidence"]))
-    top = max((score for _, score in scores.values()), default=0)
-    return [
-        _Reading(name, score, score / top, text) for text, (name, score) in scores.items() if top
-    ]
-
-
-def _sample(words: Sequence[bytes]) -> bytes:
-    return b" ".join([b"", *(word[:_SAMPLE_BYTES] for word in words), b""])[:_SAMPLE_BYTES]
-
-
-def _decoded(sample: bytes, encoding: str) -> str:
-    """It may end inside a character."""
-    return codecs.getincrementaldecoder(encoding)("replace").decode(sample)
-
-
-def _share(readings: list[_Reading], words: Sequence[bytes], encoding: str) -> float:
-    """That of the text which `encoding` gives, under whichever name it was ranked."""
-    text = _decoded(_sample(words), encoding)
-    return next((reading.share for reading in readings if reading.text == text), 0.0)
-
-
-# A user's file as text, a piece at a time. Every reader starts here.
-
 MAX_ROW_CHARACTERS = 64 * 2**20
 MAX_BLANK = 2**24
-# What a file may unpack to without being of use: this, and so many times its size.
+# A file may decompress to this much unused data, plus this many times its size.
 MAX_UNPACKED, MAX_RATIO = 2**27, 100
 _BLOCK = 2**18
 
 
 @dataclasses.dataclass(frozen=True)
 class TextFile:
-    """Compressed or not. `on_guess` is told the encoding if it was not given and is not UTF-8."""
+    """A text file, possibly compressed. `on_guess` receives any detected non-UTF-8 encoding."""
 
     path: Path
     encoding: str | None = None
     on_guess: Callable[[str], None] = lambda encoding: None
-    copy: Path | None = None  # Read in place of `path`, which messages name.
-    # False for a run that began under earlier rules, and must get its own tokens again. Those had
-    # no code page but Windows-1252, no limit on a whole file, and fewer refusals.
+    temp_copy: Path | None = None  # If set, this is read, and messages still name `path`.
+    # False for a run that began under older reading rules, and must get the same tokens again.
+    # Those rules had no code page but Windows-1252, no limit on a whole file, and fewer checks.
     strict: bool = True
 
     @property
     def stored(self) -> Path:
-        return self.copy or self.path
+        return self.temp_copy or self.path
 
     @property
     def size(self) -> int:
         return self.stored.stat().st_size
 
     def pieces(self) -> Iterator[str]:
-        """The text with `\\n` line ends and no byte-order marks."""
-        blank = others = 0
-        held: list[str] = []  # Endless white space is refused before anything works on it.
-        for text, size in self._decoded():
-            held.append(text)
-            has_more = bool(text) and not text.isspace()
-            found = len(text) - sum(map(text.count, " \n\t")) if has_more else 0
-            blank, others = blank + max(len(text), size // 4) - found, others + found
-            if blank > MAX_BLANK + MAX_RATIO * others and self.strict:
+        """Yield the text in chunks, with LF line endings and no byte-order marks."""
+        blank = nonblank = 0
+        pending: list[str] = []  # Held back, so that no reader works on endless white space.
+        for text, size in self._decode_blocks():
+            pending.append(text)
+            has_text = bool(text) and not text.isspace()
+            visible = len(text) - sum(map(text.count, " \n\t")) if has_text else 0
+            blank, nonblank = blank + max(len(text), size // 4) - visible, nonblank + visible
+            if blank > MAX_BLANK + MAX_RATIO * nonblank and self.strict:
                 raise InputError(
                     f"{self.path} is over the limit of {MAX_BLANK:,} characters of white space, "
                     "with next to no text among them. Check the file, or remove its blank lines."
                 )
-            if has_more:
-                yield from filter(None, held)
-                held = []
-        yield from filter(None, held)
+            if has_text:
+                yield from filter(None, pending)
+                pending = []
+        yield from filter(None, pending)
 
-    def _decoded(self) -> Iterator[tuple[str, int]]:
-        """Each block's text, with its size in bytes."""
+    def _decode_blocks(self) -> Iterator[tuple[str, int]]:
+        """Yield each block's text, and its size in bytes."""
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        decoder, undecided, line = _decoder(self.encoding or "utf-8"), self.encoding is None, 1
-        for number, block in enumerate(_blocks(self)):
-            final, held = not block, decoder.getstate()[0]
-            if undecided and (guess := self._guess(held + block, number == 0, final, line)):
-                decoder, block, undecided = _decoder(guess), held + block, False
+        decoder, undecided, line = _make_decoder(self.encoding or "utf-8"), self.encoding is None, 1
+        for number, block in enumerate(_read_blocks(self)):
+            final, buffered = not block, decoder.getstate()[0]
+            if undecided and (guess := self._guess(buffered + block, number == 0, final, line)):
+                decoder, block, undecided = _make_decoder(guess), buffered + block, False
                 self.on_guess(guess)
             try:
                 text = decoder.decode(block, final)
             except UnicodeDecodeError as error:
-                raise self._undecodable(error, line) from error
+                raise self._decode_error(error, line) from error
             except UnicodeError as error:
                 remedy = "Leave --encoding out, or add the byte order, as in utf-16-le."
                 raise problem(self.path, line, f"{one_line(error)}. {remedy}") from error
             undecided = undecided and text.isascii()  # The first accent may come late.
-            # Files joined with `cat` have a mark at each seam. Old Windows tools end with Ctrl-Z.
+            # Files joined with `cat` have a BOM at each join. Old Windows tools end with Ctrl-Z.
             text = newlines.decode(text, final).replace("\ufeff", "").removesuffix("\x1a")
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
@@ -284,36 +94,36 @@ class TextFile:
             yield text, len(block)
 
     def _guess(self, block: bytes, first: bool, final: bool, line: int) -> str | None:
-        """The file's encoding, if this block shows that it is not UTF-8."""
+        """Return the file's encoding if this block shows that it is not UTF-8."""
         if first and (b"\0" in block or block[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return wide_encoding(block)
+            return _detect_utf16_or_32(block)
         try:
             codecs.getincrementaldecoder("utf-8")().decode(block, final)
         except UnicodeDecodeError as error:
             try:
-                return self._code_page if self.strict else WESTERN
-            except Unclear as unclear:
-                raise self._undecodable(error, line, f", and {unclear}") from None
-        # Japanese mail is in 7 bits, and switches to kanji by this escape.
+                return self._code_page if self.strict else _WESTERN
+            except _Ambiguous as unclear:
+                raise self._decode_error(error, line, f", and {unclear}") from None
+        # ISO-2022-JP uses only 7 bits, and switches to kanji with this escape.
         return "iso2022-jp" if self.strict and b"\x1b$B" in block and block.isascii() else None
 
     @functools.cached_property
     def _code_page(self) -> str:
-        """It takes the whole file to tell: its first accents may fit several code pages."""
-        return code_page(between_words(unpacked(self), MAX_ROW_CHARACTERS))
+        """Detect the code page from the whole file, as its first accents may fit several."""
+        return _detect_code_page(_split_at_words(unpacked(self), MAX_ROW_CHARACTERS))
 
-    def _undecodable(self, error: UnicodeDecodeError, line: int, more: str = "") -> InputError:
+    def _decode_error(self, error: UnicodeDecodeError, line: int, detail: str = "") -> InputError:
         line += error.object[: error.start].count(b"\n")
-        cause = f"the byte 0x{error.object[error.start]:02x} is not valid {error.encoding}{more}."
+        cause = f"the byte 0x{error.object[error.start]:02x} is not valid {error.encoding}{detail}."
         remedy = "Save the file as UTF-8, or name its encoding with --encoding."
         return problem(self.path, line, f"{cause} {remedy}")
 
     def lines(self) -> Iterator[str]:
-        """Lines with their ends. Only `\\n` ends one: a row may hold Unicode's other separators."""
+        """Yield lines with their endings. Only LF ends one: a row may contain U+2028 and such."""
         rest, number = "", 1
         for piece in self.pieces():
-            *whole, tail = piece.split("\n")
-            for line in whole:
+            *complete, tail = piece.split("\n")
+            for line in complete:
                 yield f"{rest}{line}\n"
                 rest, number = "", number + 1
             rest += tail
@@ -325,7 +135,7 @@ class TextFile:
 
 @contextlib.contextmanager
 def rereadable(file: TextFile) -> Iterator[TextFile]:
-    """A pipe gives its bytes once, so they are kept in a temporary file."""
+    """Yield a file that can be read repeatedly. A pipe is copied to a temporary file for that."""
     if file.path.is_file():
         yield file
         return
@@ -337,27 +147,27 @@ def rereadable(file: TextFile) -> Iterator[TextFile]:
             raise InputError(
                 f"Cannot copy {file.path} to {copy.name}: {error.strerror}. Give a file instead."
             ) from error
-        yield dataclasses.replace(file, copy=Path(copy.name))
+        yield dataclasses.replace(file, temp_copy=Path(copy.name))
 
 
 def first_bytes(file: TextFile) -> bytes:
-    return next(_blocks(file))[:4096]
+    return next(_read_blocks(file))[:4096]
 
 
 def unpacked(file: TextFile) -> Iterator[bytes]:
-    """All of its bytes, for a reader that cannot stop where the run has enough."""
-    left = MAX_UNPACKED + MAX_RATIO * file.size
-    for block in _blocks(file):
-        if (left := left - len(block)) < 0 and file.strict:
+    """Yield the decompressed bytes, up to a limit, for a reader that cannot stop early."""
+    allowance = MAX_UNPACKED + MAX_RATIO * file.size
+    for block in _read_blocks(file):
+        if (allowance := allowance - len(block)) < 0 and file.strict:
             raise InputError(
-                f"{file.path} unpacks to over the limit of {MAX_UNPACKED:,} bytes plus "
-                f"{MAX_RATIO} times its size. Check the file, or unpack it first."
+                f"{file.path} decompresses to over the limit of {MAX_UNPACKED:,} bytes plus "
+                f"{MAX_RATIO} times its size. Check the file, or decompress it first."
             )
         yield block
 
 
 def read_text(path: Path) -> str:
-    """A small file, such as a config, whole."""
+    """Return the whole text of a small file, such as a config."""
     text = ""
     for piece in TextFile(path).pieces():
         text += piece
@@ -367,8 +177,8 @@ def read_text(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[BinaryIO]:
-    """Without its name, so that xopen goes by the content: browsers unpack a .gz and keep that."""
+def _open_decompressed(path: Path) -> Iterator[BinaryIO]:
+    """Hide the name, so that xopen goes by content: browsers decompress a .gz but keep its name."""
     with (
         path.open("rb") as named,
         os.fdopen(named.fileno(), "rb", closefd=False) as nameless,
@@ -388,10 +198,10 @@ def too_long(path: Path, line: int) -> InputError:
     )
 
 
-def _blocks(source: TextFile) -> Iterator[bytes]:
-    """Ends with an empty block."""
+def _read_blocks(source: TextFile) -> Iterator[bytes]:
+    """Yield the decompressed bytes in blocks, and then an empty block."""
     try:
-        with open_bytes(source.stored) as file:
+        with _open_decompressed(source.stored) as file:
             while block := file.read(_BLOCK):
                 yield block
     except Exception as error:  # Each compression library raises its own kind.
@@ -401,9 +211,197 @@ def _blocks(source: TextFile) -> Iterator[bytes]:
     yield b""
 
 
-def _decoder(encoding: str) -> codecs.IncrementalDecoder:
+def _make_decoder(encoding: str) -> codecs.IncrementalDecoder:
     try:
         "".encode(encoding).decode(encoding)
         return codecs.getincrementaldecoder(encoding)()
     except LookupError as error:
         raise InputError(f"Unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from error
+
+
+# Detecting encodings other than UTF-8. chardet ranks the candidates, and a close call is an error.
+# It sees only the words that are not ASCII, because on English text every code page scores alike.
+
+_WESTERN = "cp1252"
+_UNICODE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_LATIN = (_WESTERN, "cp1250", "cp1254", "cp1257", "iso8859-2", "mac-roman", "cp850")
+_EAST_ASIAN = ("cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949")
+_OTHER_SCRIPTS = ("cp1251", "koi8-r", "cp866", "cp1253", "cp1255", "cp1256", "cp874")
+
+# An encoding other than the Western one needs this many non-ASCII bytes and this score, and the
+# runner-up may have at most this fraction of that score.
+_MIN_BYTES, _MIN_SCORE, _NEAR_TIE = 8, 0.05, 0.8
+_RULED_OUT = 0.3  # A candidate below this fraction of the best score is ruled out.
+_MAX_WORDS, _GROUP_WORDS = 4096, 32
+_SAMPLE_BYTES = 2**14  # chardet scores no more.
+
+_ASCII = bytes(range(128))
+# No code page has these inside a character.
+_SEPARATORS = bytes(range(0x30)) + b":;<=>?"
+_TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
+# Punctuation and symbols, in the positions where Western text has them. They hint at no language.
+_SYMBOLS = re.compile(
+    r"[‘’“–—…•«»°®©™·µ²€\xa0]|(?<![^\W\d])„|”(?!\w)|^[¡¿]|(?<=m)³"  # noqa: RUF001
+    r"|(?<![^\W\d])(?<![¡-¿])[¡-¿×÷‰†‡](?![^\W\d]|[¡-¿])"  # noqa: RUF001
+)
+# Characters whose UTF-8 bytes do not occur by chance in text in a Latin code page.
+_CERTAIN_UTF8 = re.compile("[\xa0-\u017f\u2000-\u27ff\U0001f000-\U0001ffff]|[^\0-\x7f]{3}")
+
+
+class _Ambiguous(Exception):
+    """No single encoding clearly fits. The message is the cause, as a clause."""
+
+
+class _Candidate(NamedTuple):
+    encoding: str
+    score: float
+    relative: float  # The score as a fraction of the best one.
+    text: str
+
+
+def _detect_utf16_or_32(start: bytes) -> str | None:
+    """Return the variant of UTF-16 or UTF-32 that a file's first bytes are in, if any."""
+    sample = start * 16 if len(start) < 256 else start  # chardet ignores very short input.
+    encoding = chardet.detect(
+        sample, include_encodings=_UNICODE, no_match_encoding=None, compat_names=False
+    )["encoding"]
+    if encoding in ("utf-16-le", "utf-16-be"):  # Symbols fool chardet's byte order, so count zeros.
+        return "utf-16-be" if start[::2].count(0) > start[1::2].count(0) else "utf-16-le"
+    return encoding
+
+
+def _detect_code_page(blocks: Iterable[bytes]) -> str:
+    """Return the code page of a whole file, given as blocks that end between words."""
+    words, lines = _collect_words(blocks)
+    if not words:
+        return _WESTERN
+    groups = [words[at : at + _GROUP_WORDS] for at in range(0, len(words), _GROUP_WORDS)]
+    if any(
+        2 * sum(bool(_as_utf8(word)) for word in group) > max(2, len(group)) for group in groups
+    ):
+        raise _Ambiguous("other parts of the file are UTF-8")
+    encoding = _choose_encoding(random.Random(0).sample(words, min(len(words), _MAX_WORDS)), lines)
+    if encoding in _LATIN:
+        if any(_CERTAIN_UTF8.search(_as_utf8(word)) for word in words if not word.isupper()):
+            raise _Ambiguous("other parts of the file are UTF-8")
+    for group in groups[: -1 if len(groups[-1]) < _MIN_BYTES else None]:
+        ranked = _rank(group)
+        if ranked and _relative_score(ranked, group, encoding) < _RULED_OUT / 2:
+            raise _Ambiguous(f"the file is partly in {encoding} and partly in {ranked[0].encoding}")
+    return encoding
+
+
+def _split_at_words(blocks: Iterable[bytes], max_bytes: int) -> Iterator[bytes]:
+    """Yield the same bytes, split only where a word ends or exceeds `max_bytes`."""
+    rest: list[bytes] = []
+    for block in blocks:
+        end = block.translate(_TO_SPACES).rfind(b" ") + 1
+        if end or sum(map(len, rest)) > max_bytes:
+            yield b"".join([*rest, block[:end]])
+            rest = []
+        rest.append(block[end:])
+    yield b"".join(rest)
+
+
+def _collect_words(blocks: Iterable[bytes]) -> tuple[list[bytes], list[bytes]]:
+    """Return distinct informative words from the whole file, in order, and some of their lines."""
+    words: dict[bytes, None] = {}
+    lines: list[bytes] = []
+    seen = _ASCII
+    for block in itertools.filterfalse(bytes.isascii, blocks):
+        distinct = dict.fromkeys(block.translate(_TO_SPACES).split())
+        new = [word for word in distinct if not word.isascii() and word not in words]
+        if len(words) < _MAX_WORDS:
+            new = [*filter(_is_informative, new)]
+            if new and len(lines) < _MAX_WORDS:
+                lines += itertools.filterfalse(bytes.isascii, dict.fromkeys(block.splitlines()))
+        else:
+            unseen = (
+                [w for w in new if w.translate(None, seen)] if block.translate(None, seen) else []
+            )
+            new = [*filter(_is_informative, unseen[:_GROUP_WORDS] + new[-_GROUP_WORDS:])]
+        words.update(dict.fromkeys(new))
+        seen += bytes(set(b"".join(new).translate(None, seen)))
+    return [*words], lines
+
+
+def _is_informative(word: bytes) -> bool:
+    """Return whether a word hints at an encoding. A lone à is a word in Cyrillic and Greek too."""
+    core = _strip_symbols(word)
+    return bool(_as_utf8(word)) or (not core.isascii() and (len(core) > 1 or not core.isalpha()))
+
+
+def _strip_symbols(word: bytes) -> str:
+    return _SYMBOLS.sub("", word[:_SAMPLE_BYTES].decode(_WESTERN, "replace"))
+
+
+def _as_utf8(word: bytes) -> str:
+    try:
+        return word.decode()
+    except UnicodeDecodeError:
+        return ""
+
+
+def _choose_encoding(words: list[bytes], lines: list[bytes]) -> str:
+    candidates = _rank(words)
+    if not candidates:
+        raise _Ambiguous("no other common encoding fits")
+    (best, *others), western = candidates, _relative_score(candidates, words, _WESTERN)
+    letters = {
+        char for word in words for char in _strip_symbols(word).lower() if not char.isascii()
+    }
+    # Without the other letters of Icelandic, these are likelier Turkish, Baltic or Croatian ones.
+    is_odd = not letters.isdisjoint("ðýþ") and letters.isdisjoint("áéíóúæ")
+    if western == 1 and not (is_odd and others and others[0].relative >= _RULED_OUT):
+        return _WESTERN
+    # A few Italian or Catalan accents pass for Baltic or Czech ones, so their whole lines decide.
+    is_plausible = western >= _RULED_OUT and letters <= set("àáâãäåæçèéêëìíîïñòóôöøùúüßœ")
+    if is_plausible and _relative_score(_rank(lines), lines, _WESTERN) == 1:
+        return _WESTERN
+    is_close = is_plausible or western >= _NEAR_TIE or (others and others[0].relative > _NEAR_TIE)
+    evidence = len(b"".join(words).translate(None, _ASCII))
+    if is_close or evidence < _MIN_BYTES or best.score < _MIN_SCORE:
+        names = " or ".join(candidate.encoding for candidate in candidates[:3])
+        raise _Ambiguous(f"the file's encoding is unclear: it could be {names}")
+    return best.encoding
+
+
+def _rank(words: Sequence[bytes]) -> list[_Candidate]:
+    """Return the encodings that decode `words` to distinct texts, best first."""
+    sample = _sample(words)
+    accents = len(re.findall(rb"(?i)(?<=[a-z])[\x80-\xff]|[\x80-\xff](?=[a-z])", sample))
+    is_latin = 2 * accents >= len(sample.translate(None, _ASCII))
+    ranked = chardet.detect_all(
+        sample,
+        ignore_threshold=True,
+        include_encodings=_LATIN + _EAST_ASIAN + (() if is_latin else _OTHER_SCRIPTS),
+        no_match_encoding=None,
+        compat_names=False,
+    )
+    scores: dict[str, tuple[str, float]] = {}
+    for result in ranked:
+        if encoding := result["encoding"]:
+            text = _decode_sample(sample, encoding)
+            # DOS has box drawing where other code pages have letters.
+            boxes = "" if encoding in _EAST_ASIAN else "\u2550-\u259f"
+            if not re.search(f"[\x80-\x9f\ufffd{boxes}]", text):
+                scores.setdefault(text, (codecs.lookup(encoding).name, result["confidence"]))
+    top = max((score for _, score in scores.values()), default=0)
+    return [
+        _Candidate(name, score, score / top, text) for text, (name, score) in scores.items() if top
+    ]
+
+
+def _sample(words: Sequence[bytes]) -> bytes:
+    return b" ".join([b"", *(word[:_SAMPLE_BYTES] for word in words), b""])[:_SAMPLE_BYTES]
+
+
+def _decode_sample(sample: bytes, encoding: str) -> str:
+    """Decode bytes that may end in the middle of a character."""
+    return codecs.getincrementaldecoder(encoding)("replace").decode(sample)
+
+
+def _relative_score(candidates: list[_Candidate], words: Sequence[bytes], encoding: str) -> float:
+    """Return the relative score of the text that `encoding` gives, whichever name ranked it."""
+    text = _decode_sample(_sample(words), encoding)
+    return next((candidate.relative for candidate in candidates if candidate.text == text), 0.0)

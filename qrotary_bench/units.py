@@ -1,5 +1,6 @@
-"""Sizes as people read and type them, and users' text made fit to show."""
+"""Formatting and parsing byte sizes, and escaping user text for display."""
 
+import html
 import math
 import re
 
@@ -7,7 +8,7 @@ from qrotary_bench.errors import InputError
 
 
 def unit_for(nbytes: float) -> tuple[int, str]:
-    """The bytes in the unit to show that size in, and the unit's name."""
+    """Return the unit to display a size in, as (bytes per unit, name)."""
     return (2**30, "GiB") if nbytes >= 10 * 2**30 else (2**20, "MiB")
 
 
@@ -19,7 +20,7 @@ def size(nbytes: float) -> str:
 
 
 def parse_size(text: str) -> int:
-    """`GB` is a power of 1000. `GiB` and `g`, as in Docker, are powers of 1024."""
+    """Parse a size into bytes. `GB` is a power of 1000, and `GiB` and Docker's `g` of 1024."""
     match = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d+)?) *(?:([kmgt])(i?b?)|b)?", text.strip().lower())
     if match:
         base, power = 1000 if match[3] == "b" else 1024, " kmgt".index(match[2] or " ")
@@ -32,12 +33,12 @@ def parse_size(text: str) -> int:
 
 
 def as_markdown(text: object) -> str:
-    """One line, in which nothing is markup."""
+    """Escape text so that Markdown renders it literally, on one line."""
     # An underscore inside a word is not markup, and names are full of them.
     plain = re.sub(r"[\\`*\[\]|~$!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
-    return plain.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return html.escape(plain, quote=False)
 
 
 def printable(text: object) -> str:
-    """One line, with no control characters for a terminal to obey."""
+    """Replace line breaks, and control characters that a terminal would obey, with spaces."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", " ", str(text))

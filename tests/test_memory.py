@@ -1,4 +1,4 @@
-"""The allocation log and the meter."""
+"""The allocation log and `StepMeter`."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ def test_hessians_are_not_counted_as_activations(start):
 
 @pytest.mark.parametrize("name", ["bnb-blockwise", "bnb-nf4", "int8"])
 def test_the_log_agrees_with_the_allocator(start, name):
-    """torch's profiler hears from the allocator itself."""
+    """torch's profiler gets its events from the allocator itself."""
     peaks = []
     for watcher in (AllocationLog(torch.device("cpu")), profile(profile_memory=True)):
         run = start(name, order="ascending", batch_size=32, interval=2)

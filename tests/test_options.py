@@ -11,19 +11,19 @@ from qrotary_bench.units import size
 
 
 @given(st.integers(1, 99_999), st.sampled_from([("k", 1), ("M", 10**3), ("b", 10**6)]))
-def test_a_count_with_a_multiple_is_read_exactly(thousandths, multiple):
+def test_a_count_with_a_suffix_is_parsed_exactly(thousandths, suffix):
     for number in (thousandths, 4100):
-        typed = f"{number // 1000}.{number % 1000:03d}{multiple[0]}"
-        assert build(StepSettings, {"active_params": typed}).active_params == number * multiple[1]
+        typed = f"{number // 1000}.{number % 1000:03d}{suffix[0]}"
+        assert build(StepSettings, {"active_params": typed}).active_params == number * suffix[1]
 
 
 @pytest.mark.parametrize("name", ["batch_size", "grad_accum"])
 def test_a_step_of_a_million_sequences_is_refused_at_once(name):
-    with pytest.raises(qr.InputError, match="at most 65,536, not '1m'"):
+    with pytest.raises(qr.InputError, match=f"--{name.replace('_', '-')}.*65,536.*'1m'"):
         build(StepSettings, {name: "1m"})
 
 
-def test_a_small_size_is_not_shown_as_nothing():
+def test_a_small_size_is_not_shown_as_zero():
     assert [size(n) for n in (0, 1, 40_000, 2**19)] == ["0.0 MiB", "1 KiB", "40 KiB", "0.5 MiB"]
 
 
@@ -52,7 +52,7 @@ def test_a_small_size_is_not_shown_as_nothing():
         ("model = 'tiny'\ndata = 'rows'", {"task": "a:b"}, {"data": None}),
     ],
 )
-def test_an_argument_overrides_its_rivals_in_the_file(tmp_path, lines, given, expected):
+def test_an_argument_overrides_conflicting_keys_in_the_file(tmp_path, lines, given, expected):
     (config := tmp_path / "run.toml").write_text(lines)
     cls = CompareSettings if {"task", "device"} & set(given) else TrainSettings
     settings = build(cls, {"config": config, **given}, ["seed"])

@@ -1,4 +1,4 @@
-"""Bytes to text: what is guessed, what is refused, and where the first accent may stand."""
+"""Decoding files: which encodings are detected or refused, wherever the first accent is."""
 
 import gzip
 
@@ -28,7 +28,7 @@ OTHERS = ["Привет, мир. Это обычный русский текст
 
 
 def read(path, content):
-    """(text, guesses)"""
+    """Write `content`, and return its decoded text and the encodings that were detected."""
     path.write_bytes(content)
     guesses = []
     return "".join(TextFile(path, on_guess=guesses.append).pieces()), guesses
@@ -36,7 +36,7 @@ def read(path, content):
 
 @pytest.mark.parametrize("text", WESTERN, ids=lambda text: ascii(text[:12]))
 @pytest.mark.parametrize("ascii_lines", [0, 30_000])
-def test_windows_1252_is_read_and_named_however_late_it_shows(text, ascii_lines, tmp_path):
+def test_windows_1252_is_detected_however_late_its_first_accent_comes(text, ascii_lines, tmp_path):
     text = "A plain line of text.\n" * ascii_lines + text
     assert read(tmp_path / "a", text.encode("cp1252")) == (text, ["cp1252"])
 
@@ -95,7 +95,7 @@ PLAIN = "What is the answer to this question?,It is "
 
 @pytest.mark.parametrize(("encoding", "text"), FOREIGN, ids=lambda value: ascii(value[:10]))
 @pytest.mark.parametrize("start", ["", "Un café\n"], ids=["ascii", "accent"])
-def test_a_code_page_is_told_from_the_whole_file(encoding, text, start, tmp_path):
+def test_a_code_page_is_detected_from_the_whole_file(encoding, text, start, tmp_path):
     start = start if encoding in ("cp1250", "cp1254") else ""
     text = start + f"{PLAIN}\n" * 7000 + f"{PLAIN}{text}" * 50
     assert read(tmp_path / "a", text.encode(encoding)) == (text, [encoding])
@@ -118,13 +118,13 @@ def test_a_code_page_is_told_from_the_whole_file(encoding, text, start, tmp_path
     ],
     ids=range(9),
 )
-def test_too_little_to_go_by_or_two_encodings_are_refused(content, tmp_path):
-    with pytest.raises(qr.InputError, match=r"line \d+: the byte 0x.*--encoding"):
+def test_ambiguous_or_mixed_encodings_are_refused(content, tmp_path):
+    with pytest.raises(qr.InputError, match=r"line \d+.*0x[0-9a-f]{2}.*--encoding"):
         read(tmp_path / "a", content)
 
 
 def test_compression_goes_by_the_content_and_not_the_name(tmp_path):
-    assert read(tmp_path / "a.gz", b"unpacked\n")[0] == "unpacked\n"
+    assert read(tmp_path / "a.gz", b"plain\n")[0] == "plain\n"
     assert (
         read(tmp_path / "a.xz", gzip.compress(b"one\n") + gzip.compress(b"two\n"))[0]
         == "one\ntwo\n"

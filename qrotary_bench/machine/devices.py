@@ -1,4 +1,4 @@
-"""The device that a run computes on: its precision, its streams and its clock."""
+"""The device that a run computes on: its availability, precision, streams, timer and RNG state."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,11 +17,25 @@ from torch import Tensor
 from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.machine import compat
 
-# The dtypes that options name, and computing in one.
+T = TypeVar("T")
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_INSTALL_HINTS = {
+    "triton": "It comes with CUDA builds of torch. Otherwise run: pip install triton",
+    "qrotary_bench": "Use the Triton that comes with your torch.",
+    "msamp": "Run it in MS-AMP's container, or give --python msamp-fp8=PATH.",
+    "transformer_engine": 'Run: pip install --no-build-isolation "transformer_engine[pytorch]"',
+}
+# From torch 2.11 on, only the build for CUDA 12.6 has kernels for older GPUs, and it is not PyPI's.
+OLDEST_IN_PYPI_TORCH = (7, 5)
+# These have a T4's compute capability: GTX 16xx, MX450 and MX550, and T400 to T2000.
+_NO_TENSOR_CORES = re.compile(r"GTX 16|\bMX\d|\bT\d{3,4}\b")
 
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
+    """A compute dtype, with the name that options give it."""
+
     name: str
     dtype: torch.dtype
 
@@ -33,31 +47,21 @@ class Precision:
     def scales_loss(self) -> bool:
         return self.dtype == torch.float16
 
-    def autocast(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-        """Weights are fp32, so fp32 needs none, and leaves a caller's own autocast as it is."""
+    def autocast(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        """Return an autocast context. Weights are fp32, so fp32 leaves the caller's unchanged."""
         if self.dtype == torch.float32:
             return contextlib.nullcontext()
         return torch.autocast(device.type, self.dtype)
 
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FP32 = Precision.named("fp32")
-
-
-# Whether a library or a GPU is there to be used. Each answer is a reason with its remedy.
-
-_REMEDIES = {
-    "triton": "It comes with CUDA builds of torch. Otherwise run: pip install triton",
-    "qrotary_bench": "Use the Triton that comes with your torch.",
-    "msamp": "Run it in MS-AMP's container, or give --python msamp-fp8=PATH.",
-    "transformer_engine": 'Run: pip install --no-build-isolation "transformer_engine[pytorch]"',
-}
 
 
 @functools.cache
 def import_problem(module: str) -> str | None:
+    """Return why a module cannot be imported, with a remedy, or None if it can."""
     package = module.partition(".")[0]
-    remedy = _REMEDIES.get(package, f"Run: pip install {package}")
+    remedy = _INSTALL_HINTS.get(package, f"Run: pip install {package}")
     logger = logging.getLogger(package)
     level = logger.level
     logger.setLevel(logging.ERROR)  # bitsandbytes and torchao warn of extras that we do not use.
@@ -74,6 +78,7 @@ def import_problem(module: str) -> str | None:
 
 @functools.cache
 def gpu_problem(device: torch.device, capability: tuple[int, int] = (0, 0)) -> str | None:
+    """Return why `device` is not a GPU of at least that capability, with a remedy, or None."""
     remedy = "Use such a GPU, or engine auto for the same format here."
     need = "an NVIDIA GPU"
     if any(capability):
@@ -87,45 +92,38 @@ def gpu_problem(device: torch.device, capability: tuple[int, int] = (0, 0)) -> s
     return None
 
 
-# Where a run computes, and in which precision.
-
-# From torch 2.11 on, only the build for CUDA 12.6 has kernels for older GPUs, and it is not PyPI's.
-OLDEST_IN_PYPI_TORCH = (7, 5)
-# These have a T4's compute capability: GTX 16xx, MX450 and MX550, and T400 to T2000.
-_NO_TENSOR_CORES = re.compile(r"GTX 16|\bMX\d|\bT\d{3,4}\b")
-
-
 class Placement(NamedTuple):
     device: torch.device
     precision: Precision
 
     @classmethod
     def resolve(cls, device: str | None, dtype: str | None, must_exist: bool = True) -> "Placement":
-        """From `--device` and `--compute-dtype` as they were typed, or left out."""
+        """Validate `--device` and `--compute-dtype`, and fill in their defaults."""
         name = (device or str(default_device())).lower()
         if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
             raise InputError(f"There is no device {name!r}. Use cpu, cuda or cuda:N.")
-        found = torch.device(name)
-        if must_exist and not is_present(found):
+        resolved = torch.device(name)
+        if must_exist and not is_present(resolved):
             gpus = torch.cuda.device_count()
             raise InputError(
                 f"There is no device {name}: torch sees {gpus} GPUs. Use --device cpu."
             )
         if must_exist:
-            require_kernels(found)
-        return cls(found, Precision.named(dtype or _default_dtype(found)))
+            require_kernels(resolved)
+        return cls(resolved, Precision.named(dtype or _default_dtype(resolved)))
 
     @classmethod
     def named(cls, device: str, dtype: str) -> "Placement":
-        """One that another process has resolved."""
+        """Rebuild a placement that another process has already resolved."""
         return cls(torch.device(device), Precision.named(dtype))
 
     def make_current(self) -> None:
-        """For a process of our own: libraries put their tensors on the current GPU."""
+        """Set the GPU that libraries allocate on. Call this only in a process that we own."""
         if self.device.index is not None:
             torch.cuda.set_device(self.device)
 
     def warning(self) -> str | None:
+        """Return a warning if the device only emulates the compute dtype."""
         name = self.precision.name
         if self.device.type == "cpu" and name != "fp32" and not compat.has_native_cpu(name):
             return f"This CPU emulates {name}, many times slower. Use --compute-dtype fp32."
@@ -136,7 +134,7 @@ class Placement(NamedTuple):
 
 
 def gpu_dtype(capability: tuple[int, int], name: str) -> str:
-    """The default one: what its tensor cores compute in. Emulated bf16 is slower than fp32."""
+    """Return the dtype that a GPU's tensor cores compute in. Emulated bf16 is slower than fp32."""
     if capability >= (8, 0):
         return "bf16"
     return "fp16" if capability >= (7, 0) and not _NO_TENSOR_CORES.search(name) else "fp32"
@@ -155,7 +153,7 @@ def default_device() -> torch.device:
 
 
 def local_device() -> torch.device:
-    """The default one, which under torchrun is this rank's GPU, unless the user has chosen one."""
+    """Return the default device: under torchrun this rank's GPU, unless the user has set one."""
     device, rank = default_device(), int(os.environ.get("LOCAL_RANK", 0))
     if device.type == "cpu" or rank < 1 or torch.cuda.current_device():
         return device
@@ -167,11 +165,11 @@ def is_present(device: torch.device) -> bool:
 
 
 def require_kernels(device: torch.device) -> None:
-    """Refuse a GPU that this torch was not built for. torch only warns, and fails at a launch."""
+    """Raise if torch was not built for this GPU. torch itself only warns, and fails at a launch."""
     if device.type != "cuda" or not is_present(device):
         return
-    built, capability = torch.cuda.get_arch_list(), torch.cuda.get_device_capability(device)
-    if not built or any(_runs_on(code, capability) for code in built):
+    archs, capability = torch.cuda.get_arch_list(), torch.cuda.get_device_capability(device)
+    if not archs or any(_arch_supports(arch, capability) for arch in archs):
         return
     remedy = "Install a build for this GPU from https://pytorch.org/get-started/locally/"
     if (5, 0) <= capability < OLDEST_IN_PYPI_TORCH:
@@ -183,60 +181,60 @@ def require_kernels(device: torch.device) -> None:
     raise UnavailableError(
         f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, "
         f"of compute capability {capability[0]}.{capability[1]}: it was built for "
-        f"{', '.join(built)}. {remedy}"
+        f"{', '.join(archs)}. {remedy}"
     )
 
 
-def _runs_on(code: str, capability: tuple[int, int]) -> bool:
-    """Machine code (`sm`) runs on later GPUs of its major version, and PTX (`compute`) on all later
-    ones. The suffix `f` keeps either to its major version, and `a` to its very capability."""
-    found = re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", code)
-    if found is None:  # Another kind of name, such as ROCm's, is no reason to refuse.
+def _arch_supports(arch: str, capability: tuple[int, int]) -> bool:
+    """Return whether code that was built for `arch` runs on a GPU of that capability.
+
+    Machine code (`sm`) runs on later GPUs of its major version, and PTX (`compute`) on all later
+    ones. The suffix `f` limits either to its major version, and `a` to that exact capability.
+    """
+    match = re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", arch)
+    if match is None:  # Accept names that we cannot parse, such as ROCm's.
         return True
-    kind, built, suffix = found[1], (int(found[2]), int(found[3])), found[4]
+    kind, built, suffix = match[1], (int(match[2]), int(match[3])), match[4]
     if suffix == "a":
         return capability == built
     return capability >= built and (capability[0] == built[0] or (kind, suffix) == ("compute", ""))
 
 
-# Masters go to the host on a stream of their own, while the GPU packs and trains on.
-
-_SIDE: dict[int, "torch.cuda.Stream"] = {}
+_SIDE: dict[int, "torch.cuda.Stream"] = {}  # For copies to the host, by GPU index.
 
 
 def download(values: Tensor, pinned: Tensor) -> "torch.cuda.Event":
-    """Start the copy, and return the event of its end. Until then `values` must not be written."""
+    """Start copying `values` to the host on a side stream, while the GPU quantizes and trains on.
+
+    Return the event that marks the end of the copy. Until then `values` must not be written.
+    """
     main = torch.cuda.current_stream(values.device)
     if main.device_index not in _SIDE:
         _SIDE[main.device_index] = torch.cuda.Stream(values.device)
-    side = _SIDE[main.device_index]
-    side.wait_stream(main)
-    with torch.cuda.stream(side):
+    copy_stream = _SIDE[main.device_index]
+    copy_stream.wait_stream(main)
+    with torch.cuda.stream(copy_stream):
         pinned.copy_(values, non_blocking=True)
-    values.record_stream(side)  # Once freed, its memory is not handed out before the copy ends.
-    return side.record_event()
+    values.record_stream(copy_stream)  # Its memory must not be reused before the copy ends.
+    return copy_stream.record_event()
 
 
 def join_downloads(device: torch.device) -> None:
-    """Make the current stream wait for them. The host does not wait."""
+    """Make the current stream wait for all copies to the host. The CPU does not wait."""
     if _SIDE and device.type == "cuda":
         main = torch.cuda.current_stream(device)
         if main.device_index in _SIDE:
             main.wait_stream(_SIDE[main.device_index])
 
 
-# Timing on the device's own clock.
-
-T = TypeVar("T")
-
-_stopped_seconds = 0.0
+_paused_seconds = 0.0
 
 
 def timed(device: torch.device, work: Callable[[], T]) -> tuple[T, float]:
-    """The result, and the seconds until the device finished it."""
+    """Call `work`, and return its result and the seconds until the device had finished it."""
     if device.type != "cuda":
-        began = _now()
-        return work(), _now() - began
+        start_time = _now()
+        return work(), _now() - start_time
     with torch.cuda.device(device):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.synchronize()
@@ -250,23 +248,21 @@ def timed(device: torch.device, work: Callable[[], T]) -> tuple[T, float]:
 
 @contextlib.contextmanager
 def clock_stopped() -> Iterator[None]:
-    """On a CPU, `timed` leaves this stretch out."""
-    global _stopped_seconds
-    began = time.perf_counter()
+    """Exclude the enclosed code from what `timed` measures on a CPU."""
+    global _paused_seconds
+    start_time = time.perf_counter()
     try:
         yield
     finally:
-        _stopped_seconds += time.perf_counter() - began
+        _paused_seconds += time.perf_counter() - start_time
 
 
 def _now() -> float:
-    return time.perf_counter() - _stopped_seconds
-
-
-# The random generators that a step draws from, so that it can be taken again.
+    return time.perf_counter() - _paused_seconds
 
 
 def generator_states(device: torch.device) -> dict[str, torch.Tensor]:
+    """Return the states of the RNGs that a step draws from, so that it can be repeated."""
     on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
     return {"cpu": torch.get_rng_state(), **on_gpu}
 

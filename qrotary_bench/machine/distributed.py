@@ -17,17 +17,18 @@ from torch import Tensor
 from qrotary_bench.errors import FailedError, InputError, one_line
 from qrotary_bench.machine.devices import default_device
 
-# What the processes of a job tell each other.
-
 T = TypeVar("T")
+
+_TIMEOUT = 3600.0  # Loading times can differ between ranks by NCCL's default of ten minutes.
+_ABORT_SECONDS = 10
 
 
 class LostRankError(FailedError):
-    """Another process of the job has failed, has ended, or does not answer."""
+    """Another rank has failed, has exited, or does not respond."""
 
 
 class Ranks:
-    """The processes of a job, or this one alone. Every rank must make the same calls."""
+    """Collectives over a job's ranks, or over this one `alone`. All must make the same calls."""
 
     def __init__(self, device: torch.device, alone: bool = False) -> None:
         grouped = not alone and dist.is_available() and dist.is_initialized()
@@ -35,54 +36,54 @@ class Ranks:
         self.device = device
 
     def all_reduce_sum(self, *values: float) -> list[float]:
-        return self._combined(values, "SUM")
+        return self._all_reduce(values, "SUM")
 
     def all_reduce_max(self, *values: float) -> list[float]:
-        return self._combined(values, "MAX")
+        return self._all_reduce(values, "MAX")
 
     def barrier(self) -> None:
         self.all_reduce_sum(0)
 
-    def differing(self, facts: Mapping[str, Any]) -> list[str]:
-        """The keys whose values are not the same on every rank."""
-        marks = [fingerprint(json.dumps(v, sort_keys=True).encode()) for v in facts.values()]
-        ends = self.all_reduce_max(*marks, *(-mark for mark in marks))
-        return [key for i, key in enumerate(facts) if ends[i] != -ends[len(marks) + i]]
+    def differing(self, values: Mapping[str, Any]) -> list[str]:
+        """Return the keys whose values are not the same on every rank."""
+        hashes = [fingerprint(json.dumps(v, sort_keys=True).encode()) for v in values.values()]
+        maxima = self.all_reduce_max(*hashes, *(-value for value in hashes))
+        return [key for i, key in enumerate(values) if maxima[i] != -maxima[len(hashes) + i]]
 
     def all_reduce_(self, values: Tensor) -> None:
         """Replace `values` with their sum over the ranks."""
-        with reaching_others():
+        with _detect_lost_rank():
             dist.all_reduce(values)
 
     def reduce_to(self, rank: int, values: Tensor) -> None:
-        """The same on that rank alone. On the others, `values` are spoilt."""
-        with reaching_others():
+        """Sum `values` in place on `rank`. On the other ranks they are left undefined."""
+        with _detect_lost_rank():
             dist.reduce(values, rank)
 
     def start_broadcasts(self, by_source: Mapping[int, Tensor]) -> Callable[[], None]:
-        """Returns what waits for them. Under NCCL it is the current stream that waits."""
-        with reaching_others():
+        """Start broadcasts and return their wait function, which under NCCL blocks the stream."""
+        with _detect_lost_rank():
             works = [dist.broadcast(t, rank, async_op=True) for rank, t in by_source.items()]
 
         def wait() -> None:
-            with reaching_others():
-                while works:  # Each holds on to its tensor.
+            with _detect_lost_rank():
+                while works:  # Each keeps its tensor alive, so drop it once done.
                     works.pop(0).wait()
 
         return wait
 
-    def all_gather_object(self, own: Any) -> list[Any]:
-        """Each rank's small Python object."""
-        found = [own] * self.world_size
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Return every rank's `value`, which should be a small Python object."""
+        gathered = [value] * self.world_size
         if self.world_size > 1:
-            on_gpu = self.device.type == "cuda"  # NCCL sends it from the current one.
+            on_gpu = self.device.type == "cuda"  # NCCL sends from the current GPU.
             current = torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext()
-            with reaching_others(), current:
-                dist.all_gather_object(found, own)
-        return found
+            with _detect_lost_rank(), current:
+                dist.all_gather_object(gathered, value)
+        return gathered
 
     def together(self, work: Callable[[], T]) -> T:
-        """Each rank does its own `work`. If that fails on one, all raise."""
+        """Call `work` on every rank. If it raises on one rank, all of them raise."""
         try:
             result = work()
         except Exception as error:
@@ -94,22 +95,22 @@ class Ranks:
                 raise LostRankError(f"Rank {rank} has failed ({failure.rstrip('.')}).")
         return result
 
-    def _combined(self, values: Sequence[float], operation: str) -> list[float]:
+    def _all_reduce(self, values: Sequence[float], operation: str) -> list[float]:
         if self.world_size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
-        with reaching_others():
+        with _detect_lost_rank():
             dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
             return tensor.tolist()
 
 
 def fingerprint(content: bytes | memoryview) -> int:
-    """A hash that float64 holds exactly."""
+    """Return a 48-bit hash, which float64 represents exactly."""
     return int.from_bytes(hashlib.sha256(content).digest()[:6], "little")
 
 
 @contextlib.contextmanager
-def reaching_others() -> Iterator[None]:
+def _detect_lost_rank() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -118,60 +119,55 @@ def reaching_others() -> Iterator[None]:
         ) from error
 
 
-# Starting and ending the process group of a job that torchrun started.
-
-_TIMEOUT = 3600.0  # NCCL's own is ten minutes, which ranks may well differ by as they load.
-_ABORT_SECONDS = 10
-
-
 def started_count() -> int:
+    """Return the world size that torchrun set, whether or not the process group exists yet."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def local_world_size() -> int:
-    """Those on this machine."""
+    """Return the number of ranks on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def own_device(name: str | None) -> str | None:
-    """`--device`, or under torchrun this rank's own GPU."""
+    """Return the value of `--device`, or under torchrun this rank's GPU."""
     if started_count() == 1:
         return name
     if not (name := (name or default_device().type).lower()).startswith("cuda"):
         return name
     if name != "cuda":
         raise InputError("Under torchrun each rank takes its own GPU. Use --device cuda.")
-    # A launcher may show each process a GPU of its own, and no other. `join` checks the rest.
+    # A launcher may show each process only one GPU. `join` checks that there are enough.
     return f"cuda:{0 if torch.cuda.device_count() == 1 else os.environ.get('LOCAL_RANK', 0)}"
 
 
 def join(device: torch.device, timeout: float = _TIMEOUT) -> Ranks:
-    """Start the default group, if torchrun started others and nobody has yet."""
+    """Initialize the default process group, if torchrun started several ranks and none exists."""
     if started_count() == 1 or dist.is_initialized():
         return Ranks(device)
     if device.type == "cuda":
-        gpus, chosen = torch.cuda.device_count(), "CUDA_VISIBLE_DEVICES" in os.environ
-        if local_world_size() > gpus and not (chosen and gpus == 1):
+        gpus, restricted = torch.cuda.device_count(), "CUDA_VISIBLE_DEVICES" in os.environ
+        if local_world_size() > gpus and not (restricted and gpus == 1):
             raise InputError(
                 f"{local_world_size()} ranks were started here, for {gpus} GPUs. NCCL needs one "
                 "for each: lower --nproc-per-node."
             )
         torch.cuda.set_device(device)
-    with reaching_others():
+    with _detect_lost_rank():
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
     return Ranks(device)
 
 
 def leave() -> None:
-    """After the last collective, on every rank: under NCCL each waits here for the others."""
+    """Destroy the process group. Call it last on every rank, as NCCL waits for the others."""
     if started_count() > 1 and dist.is_initialized():
         dist.destroy_process_group()
 
 
 @contextlib.contextmanager
 def joined(device: torch.device, timeout: float) -> Iterator[Ranks]:
-    """For a process of our own, which ends after an error."""
+    """Run the body in a process group, and abort that on an error. The process must then exit."""
     ranks = join(device, timeout)
     try:
         yield ranks
@@ -182,11 +178,11 @@ def joined(device: torch.device, timeout: float) -> Iterator[Ranks]:
 
 
 def _abort() -> None:
-    """The other ranks may be waiting for this one, and even NCCL's abort may wait for them."""
+    """Abort the group with a timeout: other ranks may be blocked, and NCCL's abort may hang too."""
     if started_count() == 1 or not dist.is_initialized():
         return
     thread = threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True)
     thread.start()
     thread.join(_ABORT_SECONDS)
-    if thread.is_alive():  # Then so would the interpreter's exit. The error is printed first.
+    if thread.is_alive():  # Python's exit would hang too. The delay lets the error print first.
         signal.alarm(_ABORT_SECONDS)

@@ -1,4 +1,4 @@
-"""The hardware, libraries and user code that a run ran on."""
+"""Identifying the hardware, library versions and user code that a run used."""
 
 import ast
 import contextlib
@@ -16,8 +16,8 @@ import torch
 
 import qrotary_bench
 
-# What a run ran on.
-
+CODE = {".py", ".so", ".pyd", ".cu", ".cuh", ".cpp", ".c", ".h"}
+_PACKAGE_DIR = Path(__file__).parents[1]
 _LIBRARIES = [
     "torch",
     "transformers",
@@ -34,16 +34,16 @@ _LIBRARIES = [
 
 
 def versions() -> dict[str, str]:
-    """Of the libraries that this process used."""
-    found = {"python": platform.python_version(), "qrotary-bench": qrotary_bench.__version__}
+    """Return the versions of Python, this package, and the libraries that this process imported."""
+    result = {"python": platform.python_version(), "qrotary-bench": qrotary_bench.__version__}
     for name in filter(sys.modules.__contains__, _LIBRARIES):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
+            result[name] = importlib.metadata.version(name)
+    return result
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
-    """Times are compared only between runs for which all of this is equal."""
+    """Describe the hardware. Times are compared only between runs whose descriptions are equal."""
     return {
         "cpu": _cpu_name(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
@@ -54,62 +54,59 @@ def hardware(device: torch.device) -> dict[str, Any]:
 
 
 def _cpu_name() -> str:
+    """Return the CPU's model name, which neither psutil nor `platform` reports on Linux."""
     with contextlib.suppress(OSError, IndexError):
         line = Path("/proc/cpuinfo").read_text().split("model name")[1].partition("\n")[0]
         return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
 
 
-# Which of the code on this machine is the user's, and the files that it lies in.
-
-CODE = {".py", ".so", ".pyd", ".cu", ".cuh", ".cpp", ".c", ".h"}
-_OURS = Path(__file__).parents[1]
-
-
 def is_users(file: Path) -> bool:
+    """Return whether a file is the user's code, and not a library's, ours or generated."""
     generated = file.name.startswith(("<frozen", "<string"))
-    return not (_is_library(file) or file.is_relative_to(_OURS) or generated)
+    return not (_is_library(file) or file.is_relative_to(_PACKAGE_DIR) or generated)
 
 
 def loose_modules() -> list[str]:
-    """The imported Python modules of the user's that belong to no installed distribution."""
-    files = {name: getattr(m, "__dict__", {}) for name, m in list(sys.modules.items())}
+    """Return the names of the user's imported modules that no installed distribution provides."""
+    namespaces = {name: getattr(m, "__dict__", {}) for name, m in list(sys.modules.items())}
     return [
         name
-        for name, members in files.items()
-        if members.get("__name__") == name and _is_loose(name, str(members.get("__file__")))
+        for name, members in namespaces.items()
+        if members.get("__name__") == name and _is_user_module(name, str(members.get("__file__")))
     ]
 
 
 def with_imports(start: set[Path]) -> set[Path]:
-    """Those files, and those of the user's that they import, however indirectly."""
-    files, waiting = set(), start
-    while waiting:
-        files.update(waiting)
-        imported = {name for file in waiting for name in _imports(file)}
-        waiting = {file for name in imported for file in files_of(name, installed=False)} - files
+    """Return the files in `start`, and all the user's files that they import, transitively."""
+    files, pending = set(), start
+    while pending:
+        files.update(pending)
+        imported = {name for file in pending for name in _imported_modules(file)}
+        pending = {file for name in imported for file in files_of(name, installed=False)} - files
     return files
 
 
 def files_of(module: str, installed: bool) -> set[Path]:
-    """Of its top-level package, without importing it. A library counts only if `installed`."""
-    found = None
+    """Return the code files of a module's top-level package, without importing it."""
+    spec = None
     with contextlib.suppress(ImportError, ValueError):
-        found = importlib.util.find_spec(module.partition(".")[0])
-    if found is None or found.name == _OURS.name:
+        spec = importlib.util.find_spec(module.partition(".")[0])
+    if spec is None or spec.name == _PACKAGE_DIR.name:
         return set()
-    folders = found.submodule_search_locations
-    if not installed and _is_library(Path(str(found.origin or next(iter(folders or ()), "")))):
+    folders = spec.submodule_search_locations
+    # A library counts only if `installed` is set.
+    if not installed and _is_library(Path(str(spec.origin or next(iter(folders or ()), "")))):
         return set()
     files = (
-        [f for d in folders for f in Path(d).rglob("*")] if folders else [Path(str(found.origin))]
+        [f for d in folders for f in Path(d).rglob("*")] if folders else [Path(str(spec.origin))]
     )
     return {file for file in files if file.suffix in CODE and file.is_file()}
 
 
-def _imports(file: Path) -> set[str]:
+def _imported_modules(file: Path) -> set[str]:
     names: set[str] = set()
-    with contextlib.suppress(SyntaxError, ValueError):  # Not Python, or its worker will say so.
+    with contextlib.suppress(SyntaxError, ValueError):  # Not Python, or the worker reports it.
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 names.update(alias.name for alias in node.names)
@@ -124,11 +121,15 @@ def _is_library(file: Path) -> bool:
 
 
 @functools.cache
-def _is_loose(name: str, file: str) -> bool:
-    return file.endswith(".py") and is_users(Path(file)) and name.split(".")[0] not in _installed()
+def _is_user_module(name: str, file: str) -> bool:
+    return (
+        file.endswith(".py")
+        and is_users(Path(file))
+        and name.split(".")[0] not in _installed_packages()
+    )
 
 
 @functools.cache
-def _installed() -> set[str]:
-    """Editable installs too, which may be as large as torch."""
+def _installed_packages() -> set[str]:
+    """Return the installed packages, including editable ones, which may be as large as torch."""
     return set(importlib.metadata.packages_distributions())

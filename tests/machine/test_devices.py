@@ -44,12 +44,12 @@ def test_the_default_dtype_is_that_of_the_tensor_cores(gpu, capability, name, mo
     assert (Placement.named("cuda", "bf16").warning() is None) == (name == "bf16")
 
 
-def test_a_run_on_each_card_takes_the_dtype_that_was_planned_for_it(monkeypatch):
-    planned = [targeted(EstimateSettings(gpu=card.name))[1].dtype for card in CARDS]
-    for card, dtype in zip(CARDS, planned, strict=True):
-        simulate_gpu(monkeypatch, card.capability, card.name)
+def test_a_run_on_each_gpu_takes_the_dtype_that_was_planned_for_it(monkeypatch):
+    planned = [targeted(EstimateSettings(gpu=gpu.name))[1].dtype for gpu in CARDS]
+    for gpu, dtype in zip(CARDS, planned, strict=True):
+        simulate_gpu(monkeypatch, gpu.capability, gpu.name)
         assert Placement.resolve("cuda", None).precision.dtype == dtype
-        assert dtype == (torch.bfloat16 if "bf16" in card.rates else torch.float16)
+        assert dtype == (torch.bfloat16 if "bf16" in gpu.rates else torch.float16)
 
 
 def test_under_torchrun_each_rank_takes_its_own_gpu(monkeypatch):
@@ -58,7 +58,7 @@ def test_under_torchrun_each_rank_takes_its_own_gpu(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", "1")
     assert (distributed.own_device("cuda"), distributed.own_device("cpu")) == ("cuda:1", "cpu")
-    with pytest.raises(qr.InputError, match="its own GPU"):
+    with pytest.raises(qr.InputError, match=r"torchrun.*--device cuda"):
         distributed.own_device("cuda:0")
 
 
@@ -83,12 +83,12 @@ def test_an_amd_gpus_number_is_not_taken_for_fp8_hardware(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *device, answer=answer: answer)
     monkeypatch.setattr(torch.version, "hip", "6.4")
     problem, gpu = gpu_problem.__wrapped__, torch.device("cuda")
-    assert "not MI250" in problem(gpu, (8, 9)) and problem(gpu) is None
+    assert "MI250" in problem(gpu, (8, 9)) and problem(gpu) is None
 
 
 @pytest.fixture
 def nccl(monkeypatch):
-    """The calls that a rank of two makes, on a machine that seems to have two GPUs."""
+    """Mock NCCL for one of two ranks on a machine with two GPUs, and return the calls made."""
     calls, dist = [], torch.distributed
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
@@ -125,7 +125,7 @@ def test_an_abort_that_hangs_does_not_hide_the_error(nccl, monkeypatch):
 
 def test_more_ranks_than_gpus_are_refused(nccl, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
-    with pytest.raises(InputError, match="3 ranks were started here, for 2 GPUs"):
+    with pytest.raises(InputError, match=r"\b3\b.*\b2\b.*--nproc-per-node"):
         distributed.join(torch.device("cuda:0"))
 
 
@@ -135,7 +135,7 @@ def test_a_rank_that_is_shown_one_gpu_takes_it_unless_all_would_share_it(nccl, m
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     device = torch.device(distributed.own_device("cuda"))
-    with pytest.raises(InputError, match="2 ranks were started here, for 1 GPUs"):
+    with pytest.raises(InputError, match=r"\b2\b.*\b1\b.*--nproc-per-node"):
         distributed.join(device)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
     assert distributed.join(device).rank == 1 and nccl == [torch.device("cuda:0"), "nccl"]
@@ -162,17 +162,17 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_refused(built, runs, fails, monk
         assert Placement.resolve("cuda", None).device.type == "cuda"
     for capability in fails:
         simulate_gpu(monkeypatch, capability, built=built)
-        with pytest.raises(qr.UnavailableError, match="capability {}.{}".format(*capability)) as e:
+        with pytest.raises(qr.UnavailableError, match=r"\b{}\.{}\b".format(*capability)) as e:
             Placement.resolve("cuda", None)
         assert ("whl/cu126" in str(e.value)) == (capability in [(6, 1), (7, 0)])
 
 
-def test_every_way_in_refuses_it_and_a_plan_for_a_card_does_not(cli, monkeypatch):
+def test_every_entry_point_but_a_plan_refuses_an_unsupported_gpu(cli, monkeypatch):
     hf_model().save_pretrained("base")
     simulate_gpu(monkeypatch, (7, 0), "Tesla V100", PYPI)
     for command in ("train", "compare", "estimate"):
         status, _, err = cli(command, "--model", "tiny", "--device", "cuda")
-        assert status and "no kernels for the Tesla V100" in err and "Traceback" not in err
+        assert status and "Tesla V100" in err and "cu126" in err and "Traceback" not in err
     with pytest.raises(qr.UnavailableError, match="cu126"):
         qr.load_rotary("base", "bf16", device="cuda")
     with FakeTensorMode(), torch.device("cuda"):
@@ -180,4 +180,4 @@ def test_every_way_in_refuses_it_and_a_plan_for_a_card_does_not(cli, monkeypatch
     with pytest.raises(qr.UnavailableError, match="cu126"):
         qr.rotate(model, "bf16")
     old, new = (qr.estimate("tiny", backends="fp16", gpu=g, seq_len=8) for g in ("V100 16GB", "T4"))
-    assert "CUDA 12.6" in old["detail"][0] and "CUDA 12.6" not in new["detail"][0]
+    assert "12.6" in old["detail"][0] and "12.6" not in new["detail"][0]
