@@ -130,8 +130,8 @@ def build(cls: type[T], given: Mapping[str, Any], known: Iterable[str] = ()) -> 
         others = fields[name].metadata.get("replaces", ())
         if unused := [flag(other) for other in others if values.get(other, False) is not False]:
             raise InputError(
-                f"{', '.join(unused)} cannot apply with {flag(name)}, which supplies the model, "
-                f"the batches and the loss itself. Drop {'them' if unused[1:] else 'it'}."
+                f"{', '.join(unused)} cannot apply with {flag(name)}, which supplies the "
+                f"model, the batches and the loss itself. Drop {'them' if unused[1:] else 'it'}."
             )
     return cls(**{name: _coerce(fields[name], value) for name, value in values.items()})
 

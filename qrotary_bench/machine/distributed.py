@@ -137,7 +137,7 @@ def own_device(name: str | None) -> str | None:
         return name
     if name != "cuda":
         raise InputError("Under torchrun each rank takes its own GPU. Use --device cuda.")
-    # A launcher may show each process only one GPU. `join` checks that there are enough.
+    # A launcher may show each process only one GPU. `join` checks the GPU count.
     return f"cuda:{0 if torch.cuda.device_count() == 1 else os.environ.get('LOCAL_RANK', 0)}"
 
 
