@@ -1,1 +1,1 @@
-"""From the files that users have to sequences of tokens."""
+"""Reading a user's data files, and turning their rows into token sequences and batches."""

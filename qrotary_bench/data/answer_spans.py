@@ -1,4 +1,10 @@
-"""Finding the characters of a rendered chat that the model should produce."""
+"""Finding the spans of a rendered chat that the model should generate.
+
+An answer begins where the template's generation prompt ends, and ends with its stop token. Both are
+looked for in the whole rendered chat, since a template may rewrite earlier turns. To see where the
+template puts each part of a turn, or that it drops one, a marker is inserted into every part before
+rendering, and removed afterwards.
+"""
 
 import bisect
 import collections
@@ -6,231 +12,213 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from qrotary_bench.data.messages import (
-    END_OF_THOUGHT,
     REASONING,
     SYSTEM_ROLES,
     TAG,
+    THINK_END,
     ChatTemplate,
     Message,
 )
 
-# Finding where a template put each part of a chat, and which parts it left out.
-#
-# A mark is put into each part, the chat is rendered, and the marks are taken out again.
-
-_MARK = re.compile(r"qr7mark(\d+)x")
-# A mark goes after the last word outside any tag, since templates look for tags and trim ends.
+_MARKER = re.compile(r"qr7mark(\d+)x")
+# A marker goes after the last word outside any tag, since templates look for tags and trim ends.
 _TAG_OR_WORD = re.compile(r"<[^<>\s]*>|(\w+)")
+_PARTIAL_TAG_OR_WORD = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*|\w+)\Z")
+_MAX_UNABRIDGED_TURNS = 12
+
+PartKind = Literal["reasoning", "text", "call"]
 
 
 class Part(NamedTuple):
     turn: int
-    kind: str  # "reasoning", "text" or "call"
+    kind: PartKind
 
 
 class Rendering(NamedTuple):
     text: str
-    places: dict[int, int]  # Where each mark first stood, by its number, in the order of the text.
-
-
-def marked(messages: list[Message]) -> tuple[list[Message], list[Part]]:
-    """A mark's number is its index among the parts."""
-    parts: list[Part] = []
-
-    def mark(text: str, turn: int, kind: str) -> str:
-        if not re.sub("</?think>", "", text).strip():
-            return text
-        words = [found.end() for found in _TAG_OR_WORD.finditer(text) if found[1]]
-        at = words[-1] if words else len(text.rstrip())
-        parts.append(Part(turn, kind))
-        return f"{text[:at]}qr7mark{len(parts) - 1}x{text[at:]}"
-
-    result = []
-    for turn, message in enumerate(map(dict, messages)):
-        thought = next((message[n] for n in REASONING if isinstance(message.get(n), str)), None)
-        if thought:  # A row may hold the same under two names.
-            same = [name for name in REASONING if message.get(name) == thought]
-            message.update(dict.fromkeys(same, mark(thought, turn, "reasoning")))
-        if text := message.get("content"):
-            cut = text.rfind(END_OF_THOUGHT) if message["role"] == "assistant" else -1
-            inline, text = text[: max(cut, 0)], text[max(cut, 0) :]
-            message["content"] = mark(inline, turn, "reasoning") + mark(text, turn, "text")
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [
-                {
-                    **c,
-                    "function": {
-                        **c["function"],
-                        "name": mark(c["function"]["name"], turn, "call"),
-                    },
-                }
-                for c in calls
-            ]
-        result.append(message)
-    return result, parts
-
-
-def unmarked(rendered: str) -> Rendering:
-    pieces, places, at = _MARK.split(rendered), dict[int, int](), 0
-    for text, mark in zip(pieces[::2], pieces[1::2], strict=False):
-        at += len(text)
-        places.setdefault(int(mark), at)
-    return Rendering("".join(pieces[::2]), places)
-
-
-# A chat's first turns as the template writes them, in a time that does not grow with the chat.
-
-_SHORT = 12  # So many turns are rendered whole.
-
-
-class Prefixes:
-    """Only the end of a prefix is wanted: the text after its last mark.
-
-    So a long one is abridged to the system turn, the previous answer with the question before it,
-    and the turns since. `render` takes marked turns, and whether to add the prompt for one more.
-    """
-
-    def __init__(
-        self,
-        chat: list[Message],
-        placed: list[Part],
-        render: Callable[[list[Message], bool], Rendering],
-        may_abridge: bool,
-    ) -> None:
-        self._chat, self._render = chat, render
-        self._system = chat[:1] if chat[0]["role"] in SYSTEM_ROLES else []
-        self._previous: list[tuple[list[Message], int]] = []
-        if may_abridge and len(chat) > _SHORT:
-            self._find_previous({part.turn for part in placed})
-
-    def prompt(self, turn: int) -> Rendering:
-        """The turns before this answer, and the prompt for it."""
-        return self._rendered(turn, turn, True)
-
-    def through(self, turn: int) -> Rendering:
-        """The chat, had it ended with this answer."""
-        return self._rendered(turn, turn + 1, False)
-
-    def _rendered(self, turn: int, end: int, prompt: bool) -> Rendering:
-        if self._previous and turn > _SHORT:
-            opening, start = self._previous[turn]
-            with contextlib.suppress(Exception):  # A template raises what it likes.
-                return self._render(opening + self._chat[start:end], prompt)
-        return self._render(self._chat[:end], prompt)
-
-    def _find_previous(self, marked_turns: set[int]) -> None:
-        question: list[Message] = []
-        previous: tuple[list[Message], int] = [], 0
-        last = 0
-        for turn, message in enumerate(self._chat):
-            self._previous.append(previous)
-            if message["role"] == "user":
-                question = [message]
-            elif message["role"] == "assistant" and turn in marked_turns:
-                previous, last = (self._system + question, turn), turn
-        with contextlib.suppress(Exception):
-            if _end(self.prompt(last)) == _end(self._render(self._chat[:last], True)):
-                return
-        self._previous = []  # The prompt depends on earlier turns, as it does if it counts them.
-
-
-def _end(rendering: Rendering) -> str:
-    return rendering.text[max(rendering.places.values(), default=0) :]
-
-
-# Which characters of a rendered chat the model should produce.
-#
-# An answer begins where the template's prompt for it ends, and ends with the token that stops it.
-# Both are found in the whole chat as the template writes it, which may rewrite earlier turns.
-
-_UNFINISHED = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*|\w+)\Z")
+    offsets: dict[int, int]  # Each marker's first position by its number, in the text's order.
 
 
 class Answer(NamedTuple):
     start: int
     end: int
-    stop: str  # What it ends with. Empty if the template has nothing to end it with.
-    unmet: str = ""  # The end of its prompt that the chat lacks, such as DeepSeek-R1's <think>.
+    stop: str  # The text that ends the answer. Empty if the template writes none.
+    prompt_rest: str = ""  # The prompt's end that the chat lacks, such as DeepSeek-R1's <think>.
 
 
-class MarkedChat(NamedTuple):
+class AnnotatedChat(NamedTuple):
     text: str
     answers: list[Answer]
-    ignored: set[str]  # What the row has and the text lacks, as the summary calls it.
+    ignored: set[str]  # What the row has and the text lacks, in the summary's words.
+
+
+def insert_markers(messages: list[Message]) -> tuple[list[Message], list[Part]]:
+    """Return the marked messages, and their parts. A marker's number is its part's index."""
+    parts: list[Part] = []
+
+    def mark(text: str, turn: int, kind: PartKind) -> str:
+        if not re.sub("</?think>", "", text).strip():
+            return text
+        word_ends = [match.end() for match in _TAG_OR_WORD.finditer(text) if match[1]]
+        at = word_ends[-1] if word_ends else len(text.rstrip())
+        parts.append(Part(turn, kind))
+        return f"{text[:at]}qr7mark{len(parts) - 1}x{text[at:]}"
+
+    def mark_call(call: Message, turn: int) -> Message:
+        function = call["function"]
+        return {**call, "function": {**function, "name": mark(function["name"], turn, "call")}}
+
+    result = []
+    for turn, message in enumerate(map(dict, messages)):
+        thought = next((message[n] for n in REASONING if isinstance(message.get(n), str)), None)
+        if thought:  # A row may hold the same reasoning in two fields.
+            same = [name for name in REASONING if message.get(name) == thought]
+            message.update(dict.fromkeys(same, mark(thought, turn, "reasoning")))
+        if text := message.get("content"):
+            cut = text.rfind(THINK_END) if message["role"] == "assistant" else -1
+            inline, text = text[: max(cut, 0)], text[max(cut, 0) :]
+            message["content"] = mark(inline, turn, "reasoning") + mark(text, turn, "text")
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [mark_call(call, turn) for call in calls]
+        result.append(message)
+    return result, parts
+
+
+def remove_markers(rendered: str) -> Rendering:
+    pieces, offsets, at = _MARKER.split(rendered), dict[int, int](), 0
+    for text, marker in zip(pieces[::2], pieces[1::2], strict=False):
+        at += len(text)
+        offsets.setdefault(int(marker), at)
+    return Rendering("".join(pieces[::2]), offsets)
+
+
+class PrefixRenderer:
+    """Renders a chat's first turns, in a time that does not grow with the chat's length.
+
+    Only the text after a prefix's last marker is needed. So a long prefix is abridged to the system
+    turn, the previous answer with its question, and the turns since. `render` takes marked turns,
+    and whether to add the generation prompt.
+    """
+
+    def __init__(
+        self,
+        chat: list[Message],
+        rendered_parts: list[Part],
+        render: Callable[[list[Message], bool], Rendering],
+        may_abridge: bool,
+    ) -> None:
+        self._chat, self._render = chat, render
+        self._system = chat[:1] if chat[0]["role"] in SYSTEM_ROLES else []
+        self._abridged: list[tuple[list[Message], int]] = []  # By turn: the opening, and the start.
+        if may_abridge and len(chat) > _MAX_UNABRIDGED_TURNS:  # Legacy: never before version 3.
+            self._plan_abridging({part.turn for part in rendered_parts})
+
+    def prompt(self, turn: int) -> Rendering:
+        """Render the turns before an answer, with the generation prompt."""
+        return self._render_prefix(turn, turn, True)
+
+    def through(self, turn: int) -> Rendering:
+        """Render the chat as if it ended with this answer."""
+        return self._render_prefix(turn, turn + 1, False)
+
+    def _render_prefix(self, turn: int, end: int, prompt: bool) -> Rendering:
+        if self._abridged and turn > _MAX_UNABRIDGED_TURNS:
+            opening, start = self._abridged[turn]
+            with contextlib.suppress(Exception):  # A template may raise anything.
+                return self._render(opening + self._chat[start:end], prompt)
+        return self._render(self._chat[:end], prompt)
+
+    def _plan_abridging(self, marked_turns: set[int]) -> None:
+        question: list[Message] = []
+        previous: tuple[list[Message], int] = [], 0
+        last = 0
+        for turn, message in enumerate(self._chat):
+            self._abridged.append(previous)
+            if message["role"] == "user":
+                question = [message]
+            elif message["role"] == "assistant" and turn in marked_turns:
+                previous, last = (self._system + question, turn), turn
+        with contextlib.suppress(Exception):
+            if _tail(self.prompt(last)) == _tail(self._render(self._chat[:last], True)):
+                return
+        self._abridged = []  # The prompt depends on earlier turns, as when a template numbers them.
 
 
 class AnswerFinder:
     def __init__(self, template: ChatTemplate, stops: Iterable[str]) -> None:
-        """`stops` are the tokens at which the model's own settings end generation."""
+        """Add the template's end-of-answer tags to `stops`, at which the model stops generating."""
         roles = ("user", "assistant") * 2
-        chat: list[Message] = marked([{"role": role, "content": "qr"} for role in roles])[0]
-        whole, places = unmarked(template.trial(chat))
-        last = whole[places.get(3, len(whole)) :]
-        between = whole[places.get(1, 0) : places.get(2, 0)]
-        # GLM's answers end only with the next speaker's tag.
-        self.open_ended = not last.strip()
+        chat: list[Message] = insert_markers([{"role": r, "content": "qr"} for r in roles])[0]
+        whole, offsets = remove_markers(template.try_render(chat))
+        last = whole[offsets.get(3, len(whole)) :]
+        between = whole[offsets.get(1, 0) : offsets.get(2, 0)]
+        self.open_ended = not last.strip()  # GLM's answers end only with the next speaker's tag.
         first = TAG.findall(between)[:1]
-        if template.trial(chat) == template.trial(chat, prompt=True) and first:
-            last = first[0]  # It always adds the prompt for another answer.
-        closings = (last, _agreed(between, last))
-        found = [(TAG.findall(text) or [text.strip()])[-1] for text in closings]
-        self.stops = [stop for stop in (*stops, *found, *first * (not found[1])) if stop]
+        if template.try_render(chat) == template.try_render(chat, prompt=True) and first:
+            last = first[0]  # This template always adds the generation prompt.
+        closings = (last, _common_prefix(between, last))
+        tags = [(TAG.findall(text) or [text.strip()])[-1] for text in closings]
+        self.stops = [stop for stop in (*stops, *tags, *first * (not tags[1])) if stop]
 
     def find(
-        self, turns: Iterable[int], whole: Rendering, parts: list[Part], prefixes: Prefixes
+        self, turns: Iterable[int], whole: Rendering, parts: list[Part], prefixes: PrefixRenderer
     ) -> Iterator[Answer]:
-        """The answer of each of these turns."""
-        marks, places = [*whole.places], [*whole.places.values()]
+        """Yield the span in `whole` of each answer whose index is in `turns`."""
+        markers, offsets = [*whole.offsets], [*whole.offsets.values()]
         by_turn = collections.defaultdict(list)
-        for mark in marks:
-            by_turn[parts[mark].turn].append(mark)
+        for marker in markers:
+            by_turn[parts[marker].turn].append(marker)
         for turn in turns:
-            start, unmet = _start(whole, prefixes.prompt(turn))
-            following = range(bisect.bisect(places, start), len(places))
-            limit = next((places[i] for i in following if parts[marks[i]].turn > turn), None)
+            start, prompt_rest = _find_start(whole, prefixes.prompt(turn))
+            following = range(bisect.bisect(offsets, start), len(offsets))
+            limit = next((offsets[i] for i in following if parts[markers[i]].turn > turn), None)
             # Gemma 4 writes a call's text after the tool's reply.
-            own = [m for m in by_turn[turn] if limit is None or whole.places[m] <= limit]
-            last = own[-1] if own else None
-            body = start if last is None else whole.places[last]
-            length, stop = self._end(whole.text[body:limit], last, parts, prefixes)
-            yield Answer(start, body + length, stop, unmet)
+            inside = [m for m in by_turn[turn] if limit is None or whole.offsets[m] <= limit]
+            last = inside[-1] if inside else None
+            body_end = start if last is None else whole.offsets[last]
+            length, stop = self._find_end(whole.text[body_end:limit], last, parts, prefixes)
+            yield Answer(start, body_end + length, stop, prompt_rest)
 
-    def _end(
-        self, gap: str, mark: int | None, parts: list[Part], prefixes: Prefixes
+    def _find_end(
+        self, gap: str, marker: int | None, parts: list[Part], prefixes: PrefixRenderer
     ) -> tuple[int, str]:
-        """How much of the `gap` after an answer's last mark is the answer's, and its stop."""
+        """Return how much of the `gap` after an answer's last marker is its own, and its stop."""
         stops = [(gap.find(stop) + len(stop), stop) for stop in self.stops if stop in gap]
         end, stop = min(stops, default=(len(gap) + 1, ""))
-        if mark is None or (stop and parts[mark].kind != "call"):
+        if marker is None or (stop and parts[marker].kind != "call"):
             return end * bool(stop), stop
-        # Calls may end in a way of their own, as they do when nothing follows them.
-        alone = prefixes.through(parts[mark].turn)
-        tail = alone.text[alone.places.get(mark, len(alone.text)) :]
-        agreed = _agreed(gap, tail)
-        if self.open_ended and (tag := TAG.match(gap, len(agreed))):
-            agreed += tag[0]
-        elif self.open_ended or parts[mark].kind != "call":
-            return min(end, len(agreed)), stop * (end <= len(agreed))
-        elif stop and agreed != tail:
+        # A tool call may have its own ending, which shows when no turn follows it.
+        alone = prefixes.through(parts[marker].turn)
+        tail = alone.text[alone.offsets.get(marker, len(alone.text)) :]
+        common = _common_prefix(gap, tail)
+        if self.open_ended and (tag := TAG.match(gap, len(common))):
+            common += tag[0]
+        elif self.open_ended or parts[marker].kind != "call":
+            return min(end, len(common)), stop * (end <= len(common))
+        elif stop and common != tail:
             return end, stop
-        if len(agreed := agreed.rstrip()) < end:
-            end, stop = len(agreed), "".join(TAG.findall(agreed)[-1:])
+        if len(common := common.rstrip()) < end:
+            end, stop = len(common), "".join(TAG.findall(common)[-1:])
         return end, stop
 
 
-def _start(whole: Rendering, prompt: Rendering) -> tuple[int, str]:
-    """Where the chat parts from the prompt for an answer, and the rest of that prompt."""
-    mark = next((mark for mark in reversed(prompt.places) if mark in whole.places), None)
-    here, there = (0, 0) if mark is None else (whole.places[mark], prompt.places[mark])
-    header = prompt.text[there:]
-    agreed = len(_agreed(whole.text[here : here + len(header) + 1], header))
-    return here + agreed, header[agreed:]
+def _find_start(whole: Rendering, prompt: Rendering) -> tuple[int, str]:
+    """Return where the chat diverges from an answer's prompt, and the rest of that prompt."""
+    marker = next((m for m in reversed(prompt.offsets) if m in whole.offsets), None)
+    at, prompt_at = (0, 0) if marker is None else (whole.offsets[marker], prompt.offsets[marker])
+    header = prompt.text[prompt_at:]
+    common = len(_common_prefix(whole.text[at : at + len(header) + 1], header))
+    return at + common, header[common:]
 
 
-def _agreed(text: str, other: str) -> str:
-    """How both begin, without the start of a tag or a word in which they part."""
+def _common_prefix(text: str, other: str) -> str:
+    """Return the common prefix, without the start of a tag or word in which the texts diverge."""
     shared = os.path.commonprefix([text, other])
-    return shared if shared in (text, other) else _UNFINISHED.sub("", shared)
+    return shared if shared in (text, other) else _PARTIAL_TAG_OR_WORD.sub("", shared)
+
+
+def _tail(rendering: Rendering) -> str:
+    return rendering.text[max(rendering.offsets.values(), default=0) :]

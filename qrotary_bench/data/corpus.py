@@ -1,4 +1,9 @@
-"""Token sequences on disk: reading enough of them, splitting them, and drawing batches."""
+"""Token sequences on disk: reading enough of them, splitting them, and drawing batches.
+
+A sequence is a row of int32. A token that carries loss is stored as its id, and any other as `~id`.
+A split's file holds its rows end to end, and a second file says where each ends. Rows are padded
+with `PAD`, so padding is known by its position and never by a token's id.
+"""
 
 import array
 import codecs
@@ -17,50 +22,45 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qrotary_bench.data.reading import ReadOptions, Rules, Tally, listed
-from qrotary_bench.data.sources import examples
+from qrotary_bench.data.reading import ReadOptions, ReadStats, Rules, join_names
+from qrotary_bench.data.sources import read_examples
 from qrotary_bench.data.tokenizing import ExampleTokenizer
 from qrotary_bench.errors import InputError
 
-# Token sequences on disk, and the batches drawn from them.
-#
-# A sequence is a row of int32: a token that the loss falls on is stored as its id, and any other as
-# the id's complement. A split's file has its rows end to end, and a second file says where each
-# ends. In a batch, padding is `PAD`, so it is known by position and never by a token's id.
-
 PAD = np.iinfo(np.int32).min
-# A file of further training sequences. They come last in the first epoch, so that until then
-# `train` draws the batches of `compare`, which sets them apart for validation.
+# A file of extra training sequences, which `compare` would use for validation. They come last in
+# the first epoch, so that until then `train` draws the same batches as `compare`.
 SPARE = "spare"
+SPLITS = ("train", "heldout", "validation", SPARE)
+_LEGACY_POOL = 4096
 
-
-# How rows of unequal length go through the model: padded with a mask, or end to end. `gathered` is
-# end to end without the variable-length attention kernel, to plan for a GPU that lacks it.
+# How rows of unequal length go through the model: padded with a mask, or concatenated ("joined").
+# "gathered" is concatenated without the variable-length attention kernel, for a GPU that lacks it.
 Layout = Literal["masked", "joined", "gathered"]
 
 
 class Batch(NamedTuple):
     ids: Tensor  # (sequences, length), with padding on the right.
-    label_positions: Tensor  # Flat indices of the positions whose next token the loss falls on.
+    label_positions: Tensor  # Flat indices of the positions whose next token carries loss.
     targets: Tensor
     tokens: int  # Without padding.
     inputs: dict[str, Any] | None = None  # More arguments for the model, such as a mask.
-    lengths: tuple[int, ...] = ()  # Of the rows, unless all of them are `limit` long.
-    limit: int = 0
+    lengths: tuple[int, ...] = ()  # The rows' lengths. Empty if all of them are `limit` long.
+    limit: int = 0  # The length of the longest row that any batch of the run can have.
     layout: Layout = "masked"
 
     @classmethod
     def of(cls, rows: NDArray[np.int32]) -> "Batch":
         real = rows != PAD
-        lengths, limit = tuple(real.sum(axis=1).tolist()), rows.shape[1]
+        lengths, seq_len = tuple(real.sum(axis=1).tolist()), rows.shape[1]
         length = max(lengths)
         rows = rows[:, :length].astype(np.int64)
         ids = np.where(real[:, :length], np.where(rows < 0, ~rows, rows), 0)
         sequence, position = np.nonzero(rows[:, 1:] >= 0)
-        places, targets = sequence * length + position, ids[sequence, position + 1]
-        tensors = [torch.from_numpy(array) for array in (ids, places, targets)]
-        unequal = lengths if min(lengths) < limit else ()
-        return cls(tensors[0], tensors[1], tensors[2], sum(lengths), None, unequal, limit)
+        positions, targets = sequence * length + position, ids[sequence, position + 1]
+        tensors = [torch.from_numpy(array) for array in (ids, positions, targets)]
+        unequal = lengths if min(lengths) < seq_len else ()
+        return cls(tensors[0], tensors[1], tensors[2], sum(lengths), None, unequal, seq_len)
 
     @property
     def num_loss_terms(self) -> int:
@@ -72,12 +72,12 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> "Batch":
         tensors = self.ids, self.label_positions, self.targets
-        ids, places, targets = (tensor.to(device, non_blocking=True) for tensor in tensors)
+        ids, positions, targets = (tensor.to(device, non_blocking=True) for tensor in tensors)
         inputs = self.inputs and {
             name: value.to(device) if isinstance(value, Tensor) else value
             for name, value in self.inputs.items()
         }
-        return self._replace(ids=ids, label_positions=places, targets=targets, inputs=inputs)
+        return self._replace(ids=ids, label_positions=positions, targets=targets, inputs=inputs)
 
 
 def write_rows(path: Path, rows: Iterable[bytes]) -> int:
@@ -99,13 +99,13 @@ def stored_rows(path: Path) -> Iterator[bytes]:
 
 
 class Sequences:
-    """A stored split. Its batches are laid out for rows of `seq_len`, or of its longest."""
+    """A split on disk. Rows are padded to `seq_len`, or to the longest row if that is longer."""
 
     def __init__(self, path: Path, seq_len: int = 0) -> None:
         spare = path.with_name(SPARE)
         self._paths = [path, *[spare] * (path.name == "train" and spare.exists())]
         lengths = [*map(row_lengths, self._paths)]
-        self.lengths, self._own = np.concatenate(lengths), len(lengths[0])
+        self.lengths, self._first_spare = np.concatenate(lengths), len(lengths[0])
         self._starts = np.concatenate([np.cumsum(each) - each for each in lengths])
         self.seq_len = int(self.lengths.max(initial=seq_len))
 
@@ -113,57 +113,51 @@ class Sequences:
         return len(self.lengths)
 
     def row(self, index: int) -> NDArray[np.int32]:
-        # Read and not mapped, so that memory does not grow as the run goes through the data.
-        path, start = self._paths[index >= self._own], int(self._starts[index])
+        # Read and not memory-mapped, so that memory does not grow as the run goes through the data.
+        path, start = self._paths[index >= self._first_spare], int(self._starts[index])
         return np.fromfile(path, "<i4", self.lengths[index], offset=4 * start)
 
     def rows(self, indices: list[int]) -> NDArray[np.int32]:
         padded = np.full((len(indices), self.seq_len), PAD, np.int32)
-        for place, index in enumerate(indices):
-            padded[place, : self.lengths[index]] = self.row(index)
+        for position, index in enumerate(indices):
+            padded[position, : self.lengths[index]] = self.row(index)
         return padded
 
     def has_short_rows(self) -> bool:
         return bool((self.lengths < self.seq_len).any())
 
     def in_order(self, batch_size: int) -> list[Batch]:
-        starts = range(0, len(self), batch_size)
-        return [Batch.of(self.rows([*range(i, min(i + batch_size, len(self)))])) for i in starts]
+        chunks = (range(i, min(i + batch_size, len(self))) for i in range(0, len(self), batch_size))
+        return [Batch.of(self.rows([*chunk])) for chunk in chunks]
 
     def shuffled(self, seed: int, start: int, count: int) -> Batch:
-        """Sequences `start` onward of an endless stream, reshuffled for each epoch."""
-        places = (divmod(index, len(self)) for index in range(start, start + count))
-        return Batch.of(self.rows([self._drawn(seed, epoch, i) for epoch, i in places]))
+        """Return `count` sequences from `start` in an endless stream, reshuffled each epoch."""
+        positions = (divmod(index, len(self)) for index in range(start, start + count))
+        return Batch.of(self.rows([self._shuffled_index(seed, *each) for each in positions]))
 
-    def _drawn(self, seed: int, epoch: int, place: int) -> int:
-        count = len(self) if epoch else self._own
-        return int(_order(count, seed, epoch)[place]) if place < count else place
+    def _shuffled_index(self, seed: int, epoch: int, position: int) -> int:
+        count = len(self) if epoch else self._first_spare
+        return int(_permutation(count, seed, epoch)[position]) if position < count else position
 
 
 @functools.lru_cache(maxsize=2)
-def _order(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+def _permutation(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
     # NumPy keeps this generator's stream fixed, so another interpreter draws the same batches.
     return np.random.RandomState([seed % 2**32, epoch]).permutation(count)
 
 
-# A source of data as a stream of token sequences, with an account of what was read.
-
-
 class Vocabulary(NamedTuple):
-    """What the data must know of the model."""
+    """What tokenizing needs to know about the model."""
 
     tokenizer: Any
-    size: int  # Of the embedding.
-    is_bytes: bool  # The model has no tokenizer of its own.
-    model: str  # Its name, for messages.
-    stops: tuple[int, ...] = ()  # The ids at which it ends generation.
+    size: int  # The number of embeddings.
+    is_bytes: bool  # The model has no tokenizer, so its tokens are bytes.
+    model: str  # The model's name, for messages.
+    stops: tuple[int, ...] = ()  # The ids at which the model ends generation.
 
 
 class Reader:
-    """One source's sequences as stored rows, with a running account of what was read.
-
-    With `held_out`, a folder or a data set gives its held-out part.
-    """
+    """Streams one data source as rows in the stored format, and summarizes what it has read."""
 
     def __init__(
         self,
@@ -172,83 +166,81 @@ class Reader:
         seq_len: int,
         options: ReadOptions,
         rules: Rules | None = None,
-        held_out: bool = False,
+        held_out: bool = False,  # Read the held-out part of a folder or a data set.
     ) -> None:
         self.name = data or "the built-in text"
-        self.tokenizer, self.tally = vocabulary.tokenizer, Tally()
-        self.sequences, self.tokens, self.whole = 0, 0, False
+        self.tokenizer, self.tally = vocabulary.tokenizer, ReadStats()
+        self.num_sequences, self.num_tokens, self.exhausted = 0, 0, False
         self.rules = rules = rules or Rules()
-        # The length that a digest pads rows to. Whole rows are not padded.
-        self.width = None if rules.text_len else seq_len
+        self.digest_width = None if rules.text_len else seq_len  # Uncut rows are hashed unpadded.
         self._data, self._vocabulary = data, vocabulary
         self._options, self._held_out = options, held_out
-        self._tokenizing = ExampleTokenizer(
+        self._encoder = ExampleTokenizer(
             self.tokenizer, vocabulary.stops, seq_len, options, rules, self.tally
         )
         self._digest, self._targets = hashlib.sha256(), set[int]()
 
     def __iter__(self) -> Iterator[bytes]:
-        for item in examples(self._data, self._options, self.tally, self._held_out, self.rules):
-            for tokens in self._tokenizing.sequences(item):
-                row = self._stored(tokens)
-                self.sequences, self.tokens = self.sequences + 1, self.tokens + len(tokens)
+        stats = self.tally
+        for item in read_examples(self._data, self._options, stats, self._held_out, self.rules):
+            for tokens in self._encoder.tokenize(item):
+                row = self._to_bytes(tokens)
+                self.num_sequences += 1
+                self.num_tokens += len(tokens)
                 self._targets.update(tokens)
-                self._digest.update(digested(row, self.width))
+                self._digest.update(digested(row, self.digest_width))
                 yield row
-        self.whole = True
-        if not self.tokens:
-            skipped = f"all {self.tally.skipped} rows have {' or '.join(self.tally.skips)}"
-            cause = skipped if self.tally.skipped else "it is empty"
-            cause += f". Ignored: {listed([*self.tally.ignored])}" if self.tally.ignored else ""
+        self.exhausted = True
+        if not self.num_tokens:
+            skipped = f"all {stats.skipped} rows have {' or '.join(stats.skips)}"
+            cause = skipped if stats.skipped else "it is empty"
+            cause += f". Ignored: {join_names([*stats.ignored])}" if stats.ignored else ""
             raise InputError(f"There is too little data in {self.name}: {cause}.")
 
     def account(self) -> dict[str, Any]:
-        template = self._tokenizing.template
-        templated = bool(template) and self.tally.columns not in ((), ("text",))
-        read = {"tokens": self.tokens, "digest": self._digest.hexdigest(), "whole": self.whole}
-        read["rules"] = self.rules.version
+        """Return the summary of what was read so far, as records and checkpoints store it."""
+        template = self._encoder.template
+        summary = {"source": self.name, **self.tally.to_dict()}
+        summary["chat_template"] = bool(template) and self.tally.columns not in ((), ("text",))
+        summary.update(tokens=self.num_tokens, digest=self._digest.hexdigest())
+        summary.update(whole=self.exhausted, rules=self.rules.version)
         if self.rules.text_len:
-            read["text_len"] = self.rules.text_len
-        if template and template.has_date:  # Held-out or general data may go through it.
-            read["date"] = self.rules.date
+            summary["text_len"] = self.rules.text_len
+        if template and template.has_date:  # Held-out or general data may use the template.
+            summary["date"] = self.rules.date
         if (encoding := self._options.encoding) and self.tally.files:
-            with contextlib.suppress(LookupError):  # Parquet has no use for one.
+            with contextlib.suppress(LookupError):  # Parquet ignores it, so it may be unknown.
                 if not codecs.lookup(encoding).name.startswith("utf-8"):
-                    read["encoding"] = encoding
-        return {"source": self.name, **self.tally.facts(), "chat_template": templated, **read}
+                    summary["encoding"] = encoding
+        return summary
 
     def special_targets(self) -> list[int]:
-        """The special and added tokens that have carried loss so far."""
+        """Return the special and added tokens that have carried loss so far."""
         special = {*self.tokenizer.all_special_ids, *self.tokenizer.get_added_vocab().values()}
         return sorted(self._targets & {*special, *self.tally.stop_tokens})
 
     def decoded(self, row: bytes) -> list[tuple[str, bool]]:
-        """A stored row as stretches of text, each with whether the loss falls on it."""
+        """Decode a stored row into segments of text, each with whether it carries loss."""
         tokens = np.frombuffer(row, "<i4").tolist()
-        stretches = itertools.groupby(tokens, key=lambda token: token >= 0)
-        return [(self.tokenizer.decode([max(t, ~t) for t in ids]), loss) for loss, ids in stretches]
+        segments = itertools.groupby(tokens, key=lambda token: token >= 0)
+        return [(self.tokenizer.decode([max(t, ~t) for t in ids]), loss) for loss, ids in segments]
 
-    def _stored(self, tokens: list[int]) -> bytes:
-        marked, size = np.array(tokens, dtype=np.int64), self._vocabulary.size
-        ids = np.where(marked < 0, ~marked, marked)
-        if self._vocabulary.is_bytes:  # A toy config may have fewer entries than there are bytes.
+    def _to_bytes(self, tokens: list[int]) -> bytes:
+        masked, size = np.array(tokens, dtype=np.int64), self._vocabulary.size
+        ids = np.where(masked < 0, ~masked, masked)
+        if self._vocabulary.is_bytes:  # A toy config may have fewer embeddings than byte values.
             ids %= size
         elif ids.max() >= size:
             raise InputError(
                 f"The tokenizer gives id {ids.max()}, but {self._vocabulary.model} has only {size} "
                 "embeddings. Use the tokenizer that belongs to the model."
             )
-        return np.where(marked < 0, ~ids, ids).astype("<i4").tobytes()
+        return np.where(masked < 0, ~ids, ids).astype("<i4").tobytes()
 
 
 def digested(row: bytes, width: int | None) -> bytes:
-    """A row as a digest takes it in: padded to `width` tokens, or else ended by one `PAD`."""
+    """Return a row as it is hashed: padded to `width` tokens, or else ended by one `PAD`."""
     return row + PAD.to_bytes(4, "little", signed=True) * (width - len(row) // 4 if width else 1)
-
-
-# Reading as much data as a run needs, and setting held-out and validation sequences apart.
-
-SPLITS = ("train", "heldout", "validation", SPARE)
 
 
 class Amount(NamedTuple):
@@ -256,10 +248,9 @@ class Amount(NamedTuple):
     tokens: int = 0
 
 
-# However short a run is, it reads until it has one of these, and draws its sequences from all that
-# it read. So a sorted file does not give it one topic, and an endless stream does not hold it up.
+# Even a short run reads until it reaches one of these, and samples from all that it read. So a
+# sorted file does not give it a single topic, and an endless stream does not hold it up.
 LEAST = Amount(100_000, 10_000_000)
-_EARLY_POOL = 4096  # Before version 3 of the rules, held-out sequences came from so many.
 
 
 def write_splits(
@@ -267,49 +258,51 @@ def write_splits(
     training: Reader,
     held_out: Reader | None,
     wanted: Amount | None,
-    apart: int,
+    num_eval: int,
     validate: bool = True,
-    pooled: int | None = None,
+    pool_size: int | None = None,
 ) -> dict[str, Any]:
-    """Write `train`, `heldout` and `validation`, and return an account of them.
+    """Write the splits `train`, `heldout` and `validation`, and return their summary.
 
-    `wanted` is enough to train on (None: all), and up to `apart` sequences go to each other split.
-    Copies of those are not trained on. Unless `validate`, the validation sequences are spare ones
-    to train on. They are all drawn from what is read, or from its first `pooled` sequences: a run
-    that is made longer gives the `pool` of its account, and so keeps its held-out sequences.
+    `wanted` is enough to train on (None: all). Each other split gets up to `num_eval` sequences,
+    whose duplicates are not trained on. Without `validate`, the validation sequences are spare
+    training data. Both splits are drawn from all that is read, or from its first `pool_size`
+    sequences: an extended run passes its summary's `pool`, and so keeps its held-out sequences.
     """
-    early, copies = training.rules.version < 3, collections.Counter[bytes]()
-    stream = iter(training) if early else _as_needed(training, wanted, apart)
-    pool = _Pool(folder / "pool", stream, max(_EARLY_POOL, 10 * apart) if early else pooled)
-    count = min(apart, max(1, len(pool.order) // 10))
+    legacy, copies = training.rules.version < 3, collections.Counter[bytes]()
+    # Legacy: before version 3, the pools were the first 4,096 sequences, or more for a large split.
+    stream = iter(training) if legacy else _read_enough(training, wanted, num_eval)
+    pool = _Pool(folder / "pool", stream, max(_LEGACY_POOL, 10 * num_eval) if legacy else pool_size)
+    count = min(num_eval, max(1, len(pool.order) // 10))
     if held_out is None:
-        heldout = [*itertools.islice(pool.drawn(), count)]
+        heldout = [*itertools.islice(pool.distinct_rows(), count)]
     else:
-        rows = iter(held_out) if early else _as_needed(held_out, Amount(), apart)
-        others = _Pool(folder / "others", rows, max(_EARLY_POOL, apart) if early else None)
-        heldout = [*itertools.islice(others.drawn(), apart)]
-    unheld = itertools.filterfalse(set(heldout).__contains__, pool.drawn())
-    candidates = [*itertools.islice(unheld, count + 1)]
+        rows = iter(held_out) if legacy else _read_enough(held_out, Amount(), num_eval)
+        eval_pool = _Pool(folder / "others", rows, max(_LEGACY_POOL, num_eval) if legacy else None)
+        heldout = [*itertools.islice(eval_pool.distinct_rows(), num_eval)]
+    remaining = itertools.filterfalse(set(heldout).__contains__, pool.distinct_rows())
+    candidates = [*itertools.islice(remaining, count + 1)]
     if not candidates:
         raise InputError(
-            f"There is too little data in {training.name}: no sequence is left to train on beside "
+            f"There is too little data in {training.name}: no sequence is left to train on besides "
             "the held-out ones. Give more or other data, or a shorter --seq-len."
         )
     validation = candidates[:-1]
     reserved = {*heldout, *validation}
-    spare = set() if validate or early else set(validation)  # Of these, the copies are trained on.
+    # Duplicates of spare sequences are trained on. Legacy: before version 3, they were dropped.
+    spare = set() if validate or legacy else set(validation)
 
-    def kept(rows: Iterable[bytes]) -> Iterator[bytes]:
+    def drop_reserved(rows: Iterable[bytes]) -> Iterator[bytes]:
         for row in rows:
             if row not in reserved or (row in spare and copies[row]):
                 yield row
             else:
                 copies[row] += 1
 
-    train, later = kept(stored_rows(pool.path)), kept(stream)
-    if early:
-        first = sum(row not in reserved for row in stored_rows(pool.path))
-        limit = None if wanted is None else max(wanted.sequences, first)
+    train, later = drop_reserved(stored_rows(pool.path)), drop_reserved(stream)
+    if legacy:  # Legacy: rows beyond the pool went into `train`, up to the number that was wanted.
+        in_pool = sum(row not in reserved for row in stored_rows(pool.path))
+        limit = None if wanted is None else max(wanted.sequences, in_pool)
         train, later = itertools.islice(itertools.chain(train, later), limit), iter(())
     splits = {"train": train, "heldout": heldout, "validation": validation if validate else []}
     if not validate:
@@ -317,28 +310,28 @@ def write_splits(
     sizes = {name: write_rows(folder / name, rows) for name, rows in splits.items()}
     sizes["train"] += sizes.pop(SPARE, 0)
     pool.path.unlink()
-    account = {**training.account(), "sequences": sizes}
-    account["digest"] = splits_digest(folder, training.width)
-    # A sequence that was taken from this data is not a copy of itself.
+    summary = {**training.account(), "sequences": sizes}
+    summary["digest"] = splits_digest(folder, training.digest_width)
+    # A sequence that was taken from this data is not a duplicate of itself.
     if (dropped := copies.total() - len(validation) - len(heldout) * (held_out is None)) > 0:
-        account["heldout_copies"] = dropped
-    if not early and (pooled or not training.whole):
-        account["pool"] = pool.size
-    if not training.width:
-        account["longest"] = max(int(row_lengths(folder / n).max(initial=2)) for n in splits)
+        summary["heldout_copies"] = dropped
+    if not legacy and (pool_size or not training.exhausted):  # Legacy: the pool's size was fixed.
+        summary["pool"] = pool.size
+    if not training.digest_width:
+        summary["longest"] = max(int(row_lengths(folder / n).max(initial=2)) for n in splits)
     readers = filter(None, (training, held_out))
     if guessed := dict.fromkeys(name for r in readers for name in r.tally.guessed_encodings):
-        account["guessed_encodings"] = list(guessed)
+        summary["guessed_encodings"] = list(guessed)
     if held_out:
-        account["heldout"] = held_out.account()
-    return {**account, "heldout_source": held_out.name if held_out else None}
+        summary["heldout"] = held_out.account()
+    return {**summary, "heldout_source": held_out.name if held_out else None}
 
 
 def splits_digest(folder: Path, width: int | None, shorter: Mapping[str, Any] | None = None) -> str:
-    """With the account of a `shorter` run, of only as many sequences as that read."""
+    """Hash the splits. Given a `shorter` run's summary, hash only as many sequences as it read."""
     counts = {n: len(row_lengths(folder / n)) for n in SPLITS if (folder / n).exists()}
     if shorter:
-        grown = SPARE if "pool" in shorter else "train"
+        grown = SPARE if "pool" in shorter else "train"  # Legacy: `train` grew before version 3.
         counts[grown] -= len(Sequences(folder / "train")) - shorter["sequences"]["train"]
     digest = hashlib.sha256()
     for name, count in counts.items():
@@ -348,31 +341,31 @@ def splits_digest(folder: Path, width: int | None, shorter: Mapping[str, Any] | 
     return digest.hexdigest()
 
 
-def _as_needed(reader: Reader, wanted: Amount | None, apart: int) -> Iterator[bytes]:
+def _read_enough(reader: Reader, wanted: Amount | None, num_eval: int) -> Iterator[bytes]:
     for row in reader:
         yield row
-        read = Amount(reader.sequences - 2 * apart, reader.tokens)
-        least = read.sequences >= LEAST.sequences or read.tokens >= LEAST.tokens
-        if least and wanted and read.sequences >= wanted.sequences and read.tokens >= wanted.tokens:
+        sequences, tokens = reader.num_sequences - 2 * num_eval, reader.num_tokens
+        has_minimum = sequences >= LEAST.sequences or tokens >= LEAST.tokens
+        if has_minimum and wanted and sequences >= wanted.sequences and tokens >= wanted.tokens:
             return
 
 
 class _Pool:
-    """Up to `most` of the rows, on disk. Only a hash of each stays in memory."""
+    """The first `limit` rows, on disk, to draw splits from. Only their hashes stay in memory."""
 
-    def __init__(self, path: Path, rows: Iterator[bytes], most: int | None) -> None:
+    def __init__(self, path: Path, rows: Iterator[bytes], limit: int | None) -> None:
         hashes = bytearray()
 
-        def hashed(row: bytes) -> bytes:
+        def add_hash(row: bytes) -> bytes:
             hashes.extend(hashlib.blake2b(row, digest_size=8).digest())
             return row
 
-        self.path, self.size = path, write_rows(path, map(hashed, itertools.islice(rows, most)))
+        self.path, self.size = path, write_rows(path, map(add_hash, itertools.islice(rows, limit)))
         firsts = np.unique(np.frombuffer(hashes, np.int64), return_index=True)[1]
         self.order = array.array("q", np.sort(firsts).astype(np.int64).tobytes())
         random.Random(0).shuffle(self.order)
 
-    def drawn(self) -> Iterator[bytes]:
-        """The distinct rows, in an order that is random and always the same."""
+    def distinct_rows(self) -> Iterator[bytes]:
+        """Return the distinct rows in a random order that is the same in every run."""
         stored = Sequences(self.path)
         return (stored.row(index).tobytes() for index in self.order)

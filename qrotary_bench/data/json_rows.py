@@ -1,71 +1,69 @@
-"""Rows from JSON: one value a line, a list, or values one after another. Read as a stream."""
+"""Streaming rows from JSON: JSON Lines, a list, or values that follow one another."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from qrotary_bench.data.columns import DataRow, Number, is_empty, is_row
+from qrotary_bench.data.columns import DataRow, RawNumber, has_known_layout, is_empty
 from qrotary_bench.data.messages import is_turns
 from qrotary_bench.data.reading import (
-    Budget,
+    ReadBudget,
     ReadOptions,
-    check_json,
+    check_json_size,
     check_nesting,
-    may_be_crowded,
+    may_exceed_max_values,
     too_deep,
 )
 from qrotary_bench.text_files import MAX_ROW_CHARACTERS, TextFile, problem, too_long
 
-# Between rows: commas, comment lines, and the fence of a block pasted from a chat.
+# What may stand between rows: commas, comment lines, and the fence of a pasted Markdown block.
 _GAP = re.compile(r"(?:[\s,]+|(?:```|//|#)[^\n]*\n|```\Z)*")
-_CONVERSATION = re.compile(
+_CHAT_START = re.compile(
     r'\[\s*\{\s*("(content|value)"\s*:\s*"[^"\\]*(\\.[^"\\]*)*"\s*,\s*)?'
     r'"(role|from)"\s*:\s*"(system|developer|user|human)"'
 )
 
 
-def json_rows(file: TextFile, options: ReadOptions, budget: Budget) -> Iterator[DataRow]:
-    path = file.path
-    for index, (line, value) in enumerate(_values(file, budget)):
-        where = f"{path}, line {line}"
+def json_rows(file: TextFile, options: ReadOptions, budget: ReadBudget) -> Iterator[DataRow]:
+    for index, (line, value) in enumerate(_stream_values(file, budget)):
+        where = f"{file.path}, line {line}"
         check_nesting(where, value)
-        rows = _unwrapped(value, options) if index == 0 else None
+        rows = _unwrap_rows(value, options) if index == 0 else None
         if rows is not None:
-            beside = () if is_row(value, options) else value.items()
+            siblings = () if has_known_layout(value, options) else value.items()
             ignored = tuple(
-                f"the file's {key}" for key, v in beside if v is not rows and not is_empty(v)
+                f"the file's {key}" for key, v in siblings if v is not rows and not is_empty(v)
             )
             for number, row in enumerate(rows, 1):
-                yield DataRow(f"{path}, row {number}", _as_row(row), ignored)
+                yield DataRow(f"{file.path}, row {number}", _as_row(row), ignored)
         else:
             yield DataRow(where, _as_row(value))
 
 
-def _as_row(value: Any) -> Any:
+def _as_row(value: object) -> object:
     if isinstance(value, list):
         return {"messages": value}
     return {"text": value} if type(value) is str else value
 
 
-def _unwrapped(value: Any, options: ReadOptions) -> list[Any] | None:
-    """The rows of a file that is one object: around a list, or column by column as pandas saves."""
+def _unwrap_rows(value: object, options: ReadOptions) -> list[Any] | None:
+    """Return the rows of an object that wraps a list of them, or holds columns as pandas saves."""
     if not isinstance(value, dict) or not value:
         return None
     columns = [list(c.values()) if isinstance(c, dict) else c for c in value.values()]
-    if not is_row(value, options):
+    if not has_known_layout(value, options):
         lists = [item for item in value.values() if isinstance(item, list) and item]
         lists = [item for item in lists if isinstance(item[0], dict)]
         return lists[0] if len(lists) == 1 else None
-    if all(isinstance(c, list) and c and len(c) == len(columns[0]) for c in columns):
-        if not any(map(is_turns, value.values())) and not any(
-            isinstance(c[0], dict) for c in columns
-        ):
+    is_table = all(isinstance(c, list) and c and len(c) == len(columns[0]) for c in columns)
+    if is_table and not any(map(is_turns, value.values())):
+        if not any(isinstance(column[0], dict) for column in columns):
             return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
     return None
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for key, value in pairs:
         if row.setdefault(key, value) != value:
@@ -73,57 +71,57 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-def _values(file: TextFile, budget: Budget) -> Iterator[tuple[int, Any]]:
-    """Top-level values with their lines. A list that opens the file gives its items instead."""
+def _stream_values(file: TextFile, budget: ReadBudget) -> Iterator[tuple[int, Any]]:
+    """Yield top-level values with their line numbers. A list that opens the file yields items."""
     decoder = json.JSONDecoder(
-        object_pairs_hook=_unique,
-        parse_int=Number,
-        parse_float=Number,
+        object_pairs_hook=_dict_without_conflicts,
+        parse_int=RawNumber,
+        parse_float=RawNumber,
         parse_constant=lambda _: None,
     )
     path, source, text, at, line = file.path, file.pieces(), "", 0, 1
-    first, in_list, ended, crowded = True, False, False, False
+    first, in_list, ended, check_size = True, False, False, False
 
     def read_more() -> None:
-        nonlocal text, at, ended, crowded
+        nonlocal text, at, ended, check_size
         text, at = text[at:], 0
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_long(path, line)
-        goal = min(2 * len(text), MAX_ROW_CHARACTERS)  # Doubling keeps a long row linear.
+        goal = min(2 * len(text), MAX_ROW_CHARACTERS)  # Doubling parses a long row in linear time.
         pieces, size = [text], len(text)
         while not ended and size <= goal:
             pieces.append(piece := next(source, ""))
             size, ended = size + len(piece), not piece
-            budget.read(len(piece))
+            budget.count_read(len(piece))
         text = "".join(pieces)
-        crowded = file.strict and may_be_crowded(text)
+        check_size = file.strict and may_exceed_max_values(text)  # Legacy: no limit on values.
 
     while True:
         gap = _GAP.match(text, at).end()  # type: ignore[union-attr]
         lines = text.count("\n", at, gap)
         line, at = line + lines, gap
         if lines > 1:
-            budget.skip(lines - 1)
-        # A comment's end may be yet to come.
+            budget.count_skipped(lines - 1)
+        # The buffer may end inside a comment.
         if not ended and (len(text) - at < 256 or text.startswith(("```", "//", "#"), at)):
             read_more()
             continue
         if at == len(text):
             break
-        if first and text[at] == "[" and not _CONVERSATION.match(text, at):
+        if first and text[at] == "[" and not _CHAT_START.match(text, at):
             first, in_list, at = False, True, at + 1
             continue
         if in_list and text[at] == "]":
             first, in_list, at = True, False, at + 1
-            budget.skip()  # Or endless empty lists would never count.
+            budget.count_skipped()  # Otherwise endless empty lists would reach no limit.
             continue
-        if crowded:
-            check_json(f"{path}, line {line}", text, at)
+        if check_size:
+            check_json_size(f"{path}, line {line}", text, at)
         try:
             value, end = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
-            cut_short = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
-            if cut_short and not ended:
+            incomplete = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
+            if incomplete and not ended:
                 read_more()
                 continue
             cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
@@ -134,9 +132,9 @@ def _values(file: TextFile, budget: Budget) -> Iterator[tuple[int, Any]]:
             raise too_deep(f"{path}, line {line}") from error
         except ValueError as error:
             raise problem(path, line, f"{error}. Keep one of the two.") from error
-        if end - at > MAX_ROW_CHARACTERS and file.strict:
+        if end - at > MAX_ROW_CHARACTERS and file.strict:  # Legacy: only `read_more` checked this.
             raise too_long(path, line)
         yield line, value
         first, line, at = False, line + text.count("\n", at, end), end
     if in_list:
-        raise problem(path, line, "the list never ends, so the file is cut short. Copy it again.")
+        raise problem(path, line, "the list never ends, so the file is truncated. Copy it again.")

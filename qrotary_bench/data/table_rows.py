@@ -1,4 +1,7 @@
-"""Rows from Parquet and Arrow files, and from data sets on the Hub."""
+"""Reading rows from Parquet and Arrow files, and from data sets on the Hub.
+
+A small file can expand enormously, so each batch is measured before it is decompressed.
+"""
 
 import contextlib
 import itertools
@@ -14,12 +17,12 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from qrotary_bench.data.columns import DataRow, as_json
-from qrotary_bench.data.files import chosen_splits
+from qrotary_bench.data.files import select_splits
 from qrotary_bench.data.reading import (
     MAX_COLUMNS,
     MAX_VALUES,
-    Budget,
-    Tally,
+    ReadBudget,
+    ReadStats,
     check_nesting,
     too_many_columns,
     too_many_values,
@@ -34,20 +37,92 @@ from qrotary_bench.text_files import (
     unpacked,
 )
 
-# Record batches from Parquet and Arrow files, each weighed before it is unpacked.
-
-_ROWS, _BYTES = 256, 2**22  # What is turned into Python objects at once.
-_BYTES_A_VALUE = 8
-_SHORT = 2**12  # Bytes in a column, which then is not worth a look.
-_FRAMES = (0xFD2FB528, 0x184D2204)  # How zstd's and LZ4's begin.
+_SLICE_ROWS, _SLICE_BYTES = 256, 2**22  # How much is converted to Python objects at once.
+_BYTES_PER_VALUE = 8
+_SMALL_CHUNK_BYTES = 2**12  # The dictionary of so small a column chunk is not worth inspecting.
+_FRAME_MAGIC = (0xFD2FB528, 0x184D2204)  # Of zstd and LZ4.
 
 
-class Weight(NamedTuple):
-    characters: int  # In bytes of UTF-8.
+class _Size(NamedTuple):
+    characters: int  # For Arrow arrays, in bytes of UTF-8.
     values: int
 
 
-def parquet_batches(path: Path, budget: Budget) -> Iterator[Any]:
+def table_rows(source: TextFile, kind: str, budget: ReadBudget) -> Iterator[DataRow]:
+    """Yield the rows of a file whose `kind` is "Parquet" or "Arrow"."""
+    read = _parquet_batches if kind == "Parquet" else _ipc_batches
+    number = 1
+    try:
+        with _seekable_path(source) as path:
+            for part, size in itertools.chain.from_iterable(map(_slices, read(path, budget))):
+                if part.num_columns > MAX_COLUMNS:
+                    raise too_many_columns(str(source.path))
+                _check_row_size(f"{source.path}, row {number}", size, budget)
+                schema = part.schema
+                for row in part.to_pylist():
+                    where, number = f"{source.path}, row {number}", number + 1
+                    check_nesting(where, row)
+                    yield DataRow(where, _parse_json_cells(where, _drop_nested_nulls(row), schema))
+    except InputError:
+        raise
+    except MemoryError as error:
+        raise InputError(
+            f"{source.path}, row {number}: there is too little memory to decompress it. Save the "
+            "file in smaller row groups or batches."
+        ) from error
+    except Exception as error:  # Arrow raises many kinds.
+        raise InputError(
+            f"{source.path} is not a complete {kind} file ({one_line(error)}). Copy it again."
+        ) from error
+
+
+def hub_rows(name: str, stats: ReadStats, held_out: bool, strict: bool) -> Iterator[DataRow]:
+    """Stream the rows of the data set `owner/name[:config[:split]]`."""
+    try:
+        import datasets
+    except ImportError as error:
+        raise InputError(
+            f"{name} is not a local file, and a Hub data set needs `pip install datasets`."
+        ) from error
+    repo, config, split = [*name.split(":"), "", ""][:3]
+    try:
+        data: Any = datasets.load_dataset(repo, config or None, split=split or None, streaming=True)
+        parts = [data] if split else [data[n] for n in select_splits(data, stats, held_out, strict)]
+        for number, row in enumerate(itertools.chain.from_iterable(parts), 1):
+            where = f"{name}, row {number}"
+            check_nesting(where, row)
+            _check_row_size(where, _object_size(row), ReadBudget(name, enforced=strict))
+            yield DataRow(where, _drop_nested_nulls(row))
+    except InputError:
+        raise
+    except Exception as error:  # The library raises many kinds, including network errors.
+        raise InputError(
+            f"{name} is not a data file, and did not load as a data set ({one_line(error)[:160]}). "
+            "Check the path, or write a Hub data set as owner/name[:config[:split]]."
+        ) from error
+
+
+@contextlib.contextmanager
+def _seekable_path(source: TextFile) -> Iterator[Path]:
+    """Decompress a file to a temporary one if needed, since both formats are read from the end."""
+    with source.stored.open("rb") as file:
+        is_uncompressed = file.read(8) == first_bytes(source)[:8]
+    if is_uncompressed:
+        yield source.stored
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        try:
+            copy.writelines(unpacked(source))
+            copy.flush()
+        except OSError as error:
+            raise InputError(
+                f"Cannot decompress {source.path} to {copy.name}: {error.strerror}. "
+                "Decompress it yourself first."
+            ) from error
+        yield Path(copy.name)
+
+
+def _parquet_batches(path: Path, budget: ReadBudget) -> Iterator[pa.RecordBatch]:
     metadata = pyarrow.parquet.read_metadata(path)
     if metadata.num_columns > MAX_COLUMNS:
         raise too_many_columns(budget.name)
@@ -67,31 +142,32 @@ def parquet_batches(path: Path, budget: Budget) -> Iterator[Any]:
             if not group.num_rows:
                 continue
             chunks = [group.column(column) for column in range(group.num_columns)]
-            packed = sum(chunk.total_compressed_size for chunk in chunks)
+            compressed = sum(chunk.total_compressed_size for chunk in chunks)
             size = sum(chunk.total_uncompressed_size for chunk in chunks)
-            # Runs of equal values take no room, and one row's lists are unpacked whole.
-            listed = sum(chunk.num_values - group.num_rows for chunk in chunks)
-            _check_unpacked(budget, max(size, listed), packed, "row groups")
-            size, encoded = size + _BYTES_A_VALUE * listed, []
+            # Runs of equal values take no space on disk, and one row's lists are expanded whole.
+            list_items = sum(chunk.num_values - group.num_rows for chunk in chunks)
+            _check_expansion(budget, max(size, list_items), compressed, "row groups")
+            size, encoded = size + _BYTES_PER_VALUE * list_items, []
             for chunk in (chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"):
-                # A value may repeat the longest of its dictionary, or the one before it.
+                # Each value may repeat its dictionary's longest string, or the previous value.
                 name, longest = chunk.path_in_schema, chunk.total_uncompressed_size
-                if chunk.has_dictionary_page and longest > _SHORT:
+                if chunk.has_dictionary_page and longest > _SMALL_CHUNK_BYTES:
                     first = next(read(index, 1, [name], [name]), None)
-                    longest = (first and _longest(first.columns)) or longest
+                    longest = (first and _longest_dictionary_entry(first.columns)) or longest
                 elif not chunk.has_dictionary_page and "DELTA_BYTE_ARRAY" not in chunk.encodings:
                     longest = 0
-                most = longest * chunk.num_values
+                worst_case = longest * chunk.num_values
                 in_list = chunk.num_values > group.num_rows
-                if in_list and chunk.has_dictionary_page and most > _allowed(packed):
-                    encoded.append(name)  # Not always, as Arrow copies the dictionary each batch.
+                if in_list and chunk.has_dictionary_page and worst_case > _max_size(compressed):
+                    encoded.append(name)  # Only here, as Arrow copies the dictionary per batch.
                 else:
-                    size += most
-            yield from read(index, max(1, min(_ROWS, _BYTES * group.num_rows // size)), encoded)
+                    size += worst_case
+            batch_rows = max(1, min(_SLICE_ROWS, _SLICE_BYTES * group.num_rows // size))
+            yield from read(index, batch_rows, encoded)
 
 
-def ipc_batches(path: Path, budget: Budget) -> Iterator[Any]:
-    """The file is mapped, so a batch takes memory only if it is compressed."""
+def _ipc_batches(path: Path, budget: ReadBudget) -> Iterator[pa.RecordBatch]:
+    """Memory-map an Arrow file, so that a batch takes memory only if it is compressed."""
     with pa.memory_map(str(path)) as file:
         content = file.read_buffer()
         if content[:6].to_pybytes() == b"ARROW1":
@@ -100,59 +176,69 @@ def ipc_batches(path: Path, budget: Budget) -> Iterator[Any]:
             content = content[8:]
         else:
             batches = pyarrow.ipc.open_stream(content)
-        for _ in _checked_batches(content, budget):
+        for _ in _check_each_batch(content, budget):
             if (batch := next(batches, None)) is None:
                 return
             yield batch
 
 
-def parts(batch: Any) -> Iterator[tuple[Any, Weight]]:
-    """Slices that are small, or of one row."""
-    for at in range(0, len(batch), _ROWS):
-        yield from _halves(batch.slice(at, _ROWS))
-
-
-def _halves(part: Any) -> Iterator[tuple[Any, Weight]]:
-    weight = _sum(map(_weight, part.columns))
-    if len(part) == 1 or weight.characters + _BYTES_A_VALUE * weight.values <= _BYTES:
-        yield part, weight
-    else:
-        yield from _halves(part.slice(0, len(part) // 2))
-        yield from _halves(part.slice(len(part) // 2))
-
-
-def _allowed(packed: int) -> int:
-    return MAX_UNPACKED + MAX_RATIO * packed
-
-
-def _check_unpacked(budget: Budget, size: int, packed: int, unit: str) -> None:
-    if size > _allowed(packed) and budget.enforced:
-        raise InputError(
-            f"{budget.name}: one of its {unit} unpacks from {packed:,} bytes to {size:,}, over the "
-            f"limit of {MAX_UNPACKED:,} plus {MAX_RATIO} times its size. Check the file, or save "
-            f"it in smaller {unit}."
-        )
-
-
-def _checked_batches(content: Any, budget: Budget) -> Iterator[None]:
-    """Yields before each batch, once that is known to fit, and for ever after the last."""
-    # A file that is whole by its footer need not hold a valid stream.
+def _check_each_batch(content: pa.Buffer, budget: ReadBudget) -> Iterator[None]:
+    """Yield once each batch is known to be within the limit, and endlessly after the last."""
+    # A file with a valid footer need not hold a valid stream.
     with contextlib.suppress(pa.ArrowInvalid, OSError):
         for message in pyarrow.ipc.MessageReader.open_stream(content):
             body = message.body or b""
             words = np.frombuffer(body, "<i8", len(body) // 8)
-            # In a compressed batch each buffer has its unpacked length before it, or else -1.
-            if len(words) > 1 and (words[0] == -1 or words[1] & 0xFFFFFFFF in _FRAMES):
-                lengths = words[:-1][np.isin(words[1:].view("<u4")[::2], _FRAMES)]
+            # In a compressed batch, each buffer follows its decompressed length, or else -1.
+            if len(words) > 1 and (words[0] == -1 or words[1] & 0xFFFFFFFF in _FRAME_MAGIC):
+                lengths = words[:-1][np.isin(words[1:].view("<u4")[::2], _FRAME_MAGIC)]
                 size = int(lengths[(lengths > 0) & (lengths < 2**40)].sum())
-                _check_unpacked(budget, size, len(body), "batches")
+                _check_expansion(budget, size, len(body), "batches")
             if message.type == "record batch":
                 yield
     while True:
         yield
 
 
-def _children(array: Any) -> list[Any]:
+def _max_size(compressed: int) -> int:
+    return MAX_UNPACKED + MAX_RATIO * compressed
+
+
+def _check_expansion(budget: ReadBudget, size: int, compressed: int, unit: str) -> None:
+    if size > _max_size(compressed) and budget.enforced:  # Legacy: no limit before version 3.
+        raise InputError(
+            f"{budget.name}: one of its {unit} decompresses from {compressed:,} bytes to {size:,}, "
+            f"over the limit of {MAX_UNPACKED:,} plus {MAX_RATIO} times its size. Check the "
+            f"file, or save it in smaller {unit}."
+        )
+
+
+def _check_row_size(where: str, size: _Size, budget: ReadBudget) -> None:
+    if size.characters > MAX_ROW_CHARACTERS and budget.enforced:  # Legacy: no limit on length.
+        raise InputError(
+            f"{where}: one row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it."
+        )
+    if size.values > MAX_VALUES and budget.enforced:  # Legacy: no limit on values.
+        raise too_many_values(where)
+    budget.count_read(size.characters + size.values)
+
+
+def _slices(batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, _Size]]:
+    """Split a batch into slices that are small or have one row, and yield each with its size."""
+    for at in range(0, len(batch), _SLICE_ROWS):
+        yield from _halve_until_small(batch.slice(at, _SLICE_ROWS))
+
+
+def _halve_until_small(part: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, _Size]]:
+    size = _total_size(map(_array_size, part.columns))
+    if len(part) == 1 or size.characters + _BYTES_PER_VALUE * size.values <= _SLICE_BYTES:
+        yield part, size
+    else:
+        yield from _halve_until_small(part.slice(0, len(part) // 2))
+        yield from _halve_until_small(part.slice(len(part) // 2))
+
+
+def _children(array: pa.Array) -> list[pa.Array]:
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType):
         return [array.storage]
@@ -160,15 +246,13 @@ def _children(array: Any) -> list[Any]:
         return [array.field(index) for index in range(kind.num_fields)]
     if pa.types.is_map(kind):
         return [array.values[array.offsets[0].as_py() : array.offsets[-1].as_py()]]
-    return (
-        [array.flatten()] if hasattr(array, "value_lengths") or hasattr(kind, "list_size") else []
-    )
+    is_list = hasattr(array, "value_lengths") or hasattr(kind, "list_size")
+    return [array.flatten()] if is_list else []
 
 
-def _lengths(array: Any) -> Any:
-    """Of each string, or None if it holds none."""
+def _string_lengths(array: pa.Array) -> pa.Array | None:
     name = str(array.type)
-    if name in ("string_view", "binary_view"):  # Each view is 16 bytes, and begins with it.
+    if name in ("string_view", "binary_view"):  # A view is 16 bytes, and begins with the length.
         views = np.frombuffer(array.buffers()[1], "<i4", 4 * (array.offset + len(array)))
         return pa.array(views[4 * array.offset :: 4])
     if name.partition("[")[0].endswith(("string", "binary")):
@@ -176,152 +260,60 @@ def _lengths(array: Any) -> Any:
     return None
 
 
-def _weight(array: Any) -> Weight:
+def _array_size(array: pa.Array) -> _Size:
     if not len(array):
-        return Weight(0, 0)
+        return _Size(0, 0)
     if children := _children(array):
-        inner = _sum(map(_weight, children))
-        return Weight(inner.characters, inner.values + len(array))
+        inner = _total_size(map(_array_size, children))
+        return _Size(inner.characters, inner.values + len(array))
     if not pa.types.is_dictionary(array.type):
-        lengths = _lengths(array)
-    elif len(array.dictionary) and (lengths := _lengths(array.dictionary)) is not None:
+        lengths = _string_lengths(array)
+    elif len(array.dictionary) and (lengths := _string_lengths(array.dictionary)) is not None:
         lengths = lengths.take(array.indices)
     else:
         lengths = None
-    return Weight(0 if lengths is None else pyarrow.compute.sum(lengths).as_py() or 0, len(array))
+    return _Size(0 if lengths is None else pyarrow.compute.sum(lengths).as_py() or 0, len(array))
 
 
-def _sum(weights: Iterator[Weight]) -> Weight:
-    return Weight(*map(sum, zip(Weight(0, 0), *weights, strict=True)))
+def _object_size(value: object) -> _Size:
+    if not isinstance(value, dict | list):
+        return _Size(len(value) if isinstance(value, str) else 0, 1)
+    inner = _total_size(map(_object_size, value.values() if isinstance(value, dict) else value))
+    return _Size(inner.characters, inner.values + 1)
 
 
-def _longest(arrays: list[Any]) -> int:
-    """The longest string of the first dictionary among them, or 0."""
+def _total_size(sizes: Iterator[_Size]) -> _Size:
+    return _Size(*map(sum, zip(_Size(0, 0), *sizes, strict=True)))
+
+
+def _longest_dictionary_entry(arrays: list[pa.Array]) -> int:
+    """Return the length of the longest string in the first dictionary among `arrays`, or 0."""
     for array in arrays:
         if pa.types.is_dictionary(array.type) and len(array.dictionary):
-            return pyarrow.compute.max(_lengths(array.dictionary)).as_py() or 1
-        if found := _longest(_children(array)):
-            return found
+            return pyarrow.compute.max(_string_lengths(array.dictionary)).as_py() or 1
+        if longest := _longest_dictionary_entry(_children(array)):
+            return longest
     return 0
 
 
-# Rows from Parquet and Arrow files, and from data sets on the Hub.
-
-
-def table_rows(source: TextFile, kind: str, budget: Budget) -> Iterator[DataRow]:
-    """`kind` is Parquet or Arrow."""
-
-    read = parquet_batches if kind == "Parquet" else ipc_batches
-    number = 1
-    try:
-        with _uncompressed(source) as path:
-            for part, weight in itertools.chain.from_iterable(map(parts, read(path, budget))):
-                if part.num_columns > MAX_COLUMNS:
-                    raise too_many_columns(str(source.path))
-                _check_size(f"{source.path}, row {number}", *weight, budget)
-                schema = part.schema
-                for row in part.to_pylist():
-                    where, number = f"{source.path}, row {number}", number + 1
-                    check_nesting(where, row)
-                    yield DataRow(where, _decoded(where, _unfilled_row(row), schema))
-    except InputError:
-        raise
-    except MemoryError as error:
-        raise InputError(
-            f"{source.path}, row {number}: there is too little memory to unpack it. Save the file "
-            "in smaller row groups or batches."
-        ) from error
-    except Exception as error:  # Arrow raises many kinds.
-        raise InputError(
-            f"{source.path} is not whole {kind} ({one_line(error)}). Copy it again."
-        ) from error
-
-
-@contextlib.contextmanager
-def _uncompressed(source: TextFile) -> Iterator[Path]:
-    """Both formats are read from their end, which a compressed stream cannot seek."""
-    with source.stored.open("rb") as file:
-        is_plain = file.read(8) == first_bytes(source)[:8]
-    if is_plain:
-        yield source.stored
-        return
-    with tempfile.NamedTemporaryFile() as copy:
-        try:
-            copy.writelines(unpacked(source))
-            copy.flush()
-        except OSError as error:
-            raise InputError(
-                f"Cannot unpack {source.path} to {copy.name}: {error.strerror}. Unpack it first."
-            ) from error
-        yield Path(copy.name)
-
-
-def _check_size(where: str, characters: int, values: int, budget: Budget) -> None:
-    if characters > MAX_ROW_CHARACTERS and budget.enforced:
-        raise InputError(
-            f"{where}: one row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it."
-        )
-    if values > MAX_VALUES and budget.enforced:
-        raise too_many_values(where)
-    budget.read(characters + values)
-
-
-def hub_rows(name: str, tally: Tally, held_out: bool, strict: bool) -> Iterator[DataRow]:
-    """`owner/name[:config[:split]]`, streamed."""
-    try:
-        import datasets
-    except ImportError as error:
-        raise InputError(
-            f"{name} is not a file here, and a Hub data set needs `pip install datasets`."
-        ) from error
-    repository, config, split = [*name.split(":"), "", ""][:3]
-    try:
-        found: Any = datasets.load_dataset(
-            repository, config or None, split=split or None, streaming=True
-        )
-        splits = (
-            [found] if split else [found[n] for n in chosen_splits(found, tally, held_out, strict)]
-        )
-        for number, row in enumerate(itertools.chain.from_iterable(splits), 1):
-            where = f"{name}, row {number}"
-            check_nesting(where, row)
-            _check_size(where, *_size(row), Budget(name, enforced=strict))
-            yield DataRow(where, _unfilled_row(row))
-    except InputError:
-        raise
-    except Exception as error:  # The library raises many kinds, the network's among them.
-        raise InputError(
-            f"{name} is not a data file, and did not load as a data set ({one_line(error)[:160]}). "
-            "Check the path, or write a Hub data set as owner/name[:config[:split]]."
-        ) from error
-
-
-def _size(value: Any) -> tuple[int, int]:
-    """Its characters and its values."""
-    if not isinstance(value, dict | list):
-        return len(value) if isinstance(value, str) else 0, 1
-    sizes = [*map(_size, value.values() if isinstance(value, dict) else value)]
-    return sum(size[0] for size in sizes), 1 + sum(size[1] for size in sizes)
-
-
-def _decoded(where: str, value: Any, kind: Any) -> Any:
-    """With the values of Arrow's JSON type read, in which `datasets` keeps chats with tools."""
+def _parse_json_cells(where: str, value: object, kind: Any) -> object:
+    """Parse the values of Arrow's JSON type, in which `datasets` stores chats with tools."""
     if getattr(kind, "extension_name", None) == "arrow.json" and value is not None:
         return as_json(where, "a cell", value)
     if isinstance(value, dict) and hasattr(kind, "field"):
-        return {key: _decoded(where, item, kind.field(key).type) for key, item in value.items()}
+        return {k: _parse_json_cells(where, v, kind.field(k).type) for k, v in value.items()}
     if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_decoded(where, item, kind.value_type) for item in value]
+        return [_parse_json_cells(where, item, kind.value_type) for item in value]
     return value
 
 
-def _unfilled_row(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: _unfilled(value) for key, value in row.items()}
+def _drop_nested_nulls(row: dict[str, object]) -> dict[str, object]:
+    # Arrow gives each object the keys of all others in its column, so a tool call would get the
+    # arguments of every tool, as nulls.
+    return {key: _drop_nulls(value) for key, value in row.items()}
 
 
-def _unfilled(value: Any) -> Any:
-    """Arrow gives each object the keys of all others in its column, so a call would get the
-    arguments of every tool, as nulls."""
+def _drop_nulls(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _unfilled(item) for key, item in value.items() if item is not None}
-    return [_unfilled(item) for item in value] if isinstance(value, list) else value
+        return {key: _drop_nulls(item) for key, item in value.items() if item is not None}
+    return [_drop_nulls(item) for item in value] if isinstance(value, list) else value
