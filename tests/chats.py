@@ -1,4 +1,4 @@
-"""Small tokenizers with chat templates, and what the reader makes of rows under them."""
+"""Small tokenizers with chat templates, and helpers that read rows with them."""
 
 import json
 import re
@@ -6,7 +6,7 @@ import re
 from transformers import LlamaConfig
 
 from qrotary_bench.data.corpus import Reader, Vocabulary
-from qrotary_bench.data.reading import ReadOptions, Rules, describe
+from qrotary_bench.data.reading import ReadOptions, Rules
 from qrotary_bench.models.choice import byte_tokenizer
 
 PROMPT = "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -30,8 +30,8 @@ def chat_tokenizer(template, special=()):
     return tokenizer
 
 
-def tags_of(template):
-    """Its markers, which a real tokenizer has as single tokens."""
+def template_tags(template):
+    """Return a template's tags, which a real tokenizer has as single tokens."""
     return sorted(set(re.findall(r"<[^<>\s'\"{}\\]+>|\[/?[A-Z_]+\]", template)))
 
 
@@ -52,16 +52,16 @@ def call(name, arguments, **more):
     return {"type": "function", "function": {"name": name, "arguments": arguments}, **more}
 
 
-def reader_of(path, tokenizer, stops=(), seq_len=4096, version=3, **options):
+def make_reader(path, tokenizer, stops=(), seq_len=4096, version=3, **options):
     ids = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
     vocabulary = Vocabulary(tokenizer, len(tokenizer), False, "model", ids)
     return Reader(str(path), vocabulary, seq_len, ReadOptions(**options), Rules(version))
 
 
 def read_file(path, tokenizer, **options):
-    """Each sequence's stretches of text with whether they carry loss, and the summary."""
-    reader = reader_of(path, tokenizer, **options)
-    return [reader.decoded(row) for row in reader], describe(reader.account())
+    """Return each sequence as (text, carries loss) segments, and the data summary."""
+    reader = make_reader(path, tokenizer, **options)
+    return [reader.decoded(row) for row in reader], reader.account()
 
 
 def read(folder, tokenizer, *rows, **options):
@@ -69,6 +69,6 @@ def read(folder, tokenizer, *rows, **options):
     return read_file(folder / "rows.jsonl", tokenizer, **options)
 
 
-def shown(sequence):
-    """With « and » around what carries loss."""
+def show(sequence):
+    """Return a sequence's text, with « and » around what carries loss."""
     return "".join(f"«{text}»" if loss else text for text, loss in sequence)

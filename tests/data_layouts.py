@@ -1,4 +1,4 @@
-"""Rows in the layouts of TRL, OpenAI, ShareGPT and Alpaca, with how each is to be read."""
+"""Rows in the layouts of TRL, OpenAI, ShareGPT and Alpaca, each with its expected rendering."""
 
 import json
 
@@ -19,11 +19,11 @@ EARLIER = [user("p"), assistant("b"), user("q")]
 IMAGE = {"type": "image_url", "image_url": {"url": "a.png"}}
 
 
-def said(*pairs):
+def sharegpt(*pairs):
     return [{"from": role, "value": text} for role, text in pairs]
 
 
-# A row, how it is read, and what the summary must name as ignored.
+# Each is a row, its rendering, and a pattern for what the summary must list as ignored.
 LAYOUTS = {
     "trl prompt and completion": (
         {"prompt": EARLIER, "completion": [assistant("a")]},
@@ -60,7 +60,7 @@ LAYOUTS = {
         '[user]q<end>[assistant]«[{"from": "x", "value": 1}]<end>»',
         None,
     ),
-    "a class is no verdict": ({"question": "q", "answer": "a", "label": 0}, ONE, "label"),
+    "a class is no quality label": ({"question": "q", "answer": "a", "label": 0}, ONE, "label"),
     "trl tools": (
         {
             "messages": [
@@ -133,7 +133,7 @@ LAYOUTS = {
     ),
     "sharegpt tools": (
         {
-            "conversations": said(
+            "conversations": sharegpt(
                 ("human", "q"),
                 ("function_call", '{"name": "f", "arguments": {"n": 7}}'),
                 ("observation", "r"),
@@ -145,7 +145,7 @@ LAYOUTS = {
         None,
     ),
     "sharegpt system": (
-        {"conversations": said(("human", "q"), ("gpt", "a")), "system": "s", "id": 1},
+        {"conversations": sharegpt(("human", "q"), ("gpt", "a")), "system": "s", "id": 1},
         f"[system]s<end>{ONE}",
         "column id",
     ),
@@ -156,14 +156,14 @@ LAYOUTS = {
     ),
     "sharegpt preference": (
         {
-            "conversations": said(("human", "p"), ("gpt", "b"), ("human", "q")),
-            "chosen": said(("gpt", "a"))[0],
-            "rejected": said(("gpt", "x"))[0],
+            "conversations": sharegpt(("human", "p"), ("gpt", "b"), ("human", "q")),
+            "chosen": sharegpt(("gpt", "a"))[0],
+            "rejected": sharegpt(("gpt", "x"))[0],
         },
         AFTER_PROMPT,
         "rejected",
     ),
-    "answers that part early": (
+    "answers that diverge early": (
         {"chosen": [*EARLIER, assistant("a")], "rejected": [user("p"), assistant("x"), user("q")]},
         TWO,
         "rejected",
@@ -182,7 +182,7 @@ LAYOUTS = {
         "rejected",
     ),
     "implicit text without spaces": ({"chosen": "qa", "rejected": "qx"}, ONE, "rejected"),
-    "chosen as a mark": ({"messages": [user("q"), assistant("a")], "chosen": True}, ONE, "chosen"),
+    "chosen as a flag": ({"messages": [user("q"), assistant("a")], "chosen": True}, ONE, "chosen"),
     "a greeting of several lines": (
         {"messages": [assistant("v\nw"), user("q"), assistant("a")]},
         f"[assistant]«vw<end>»{ONE}",
@@ -205,19 +205,23 @@ LAYOUTS = {
         "empty answer",
     ),
     "no is a class": ({"question": "q", "answer": "a", "label": "no"}, ONE, "label"),
-    "prose beside": ({"prompt": "q", "answer": "a", "documents": "{see it}"}, ONE, "documents"),
+    "prose documents": ({"prompt": "q", "answer": "a", "documents": "{see it}"}, ONE, "documents"),
     "history after the system": (
         {"messages": [SYSTEM, user("q"), assistant("a")], "history": [["p", "b"]]},
         f"[system]s<end>{TWO}",
         None,
     ),
     "an unknown speaker": (
-        {"conversations": said(("prompter", "q"), ("gpt", "a"), ("critic", "z"))},
+        {"conversations": sharegpt(("prompter", "q"), ("gpt", "a"), ("critic", "z"))},
         f"{ONE}[critic]z<end>",
         "speaker critic",
     ),
     "a thought before a call": (
-        {"conversations": said(("human", "q"), ("function_call", '<think>t</think>{"name": "f"}'))},
+        {
+            "conversations": sharegpt(
+                ("human", "q"), ("function_call", '<think>t</think>{"name": "f"}')
+            )
+        },
         "[user]q<end>[assistant]«<think>t</think><call>f{}</call><end>»",
         None,
     ),

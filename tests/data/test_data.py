@@ -62,7 +62,7 @@ FORMS = {
     "excel.txt": table(delimiter="\t"),
     "alpaca.json": json.dumps([{"instruction": q, "input": "", "output": a} for q, a in PAIRS]),
 }
-SAVES = {
+ENCODINGS = {
     "utf-8": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
@@ -74,12 +74,12 @@ SAVES = {
 
 
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("save", SAVES)
+@pytest.mark.parametrize("save", ENCODINGS)
 def test_every_form_gives_the_same_tokens(name, save, tmp_path, cli):
-    source = reader(tmp_path, name, SAVES[save](FORMS[name]))
+    source = reader(tmp_path, name, ENCODINGS[save](FORMS[name]))
     assert decoded(source) == EXPECTED
-    shown = json.loads(cli("data", "--model", "tiny", "--seq-len", 64, "--data", name, "--json")[1])
-    assert (shown["tokens"], shown["digest"]) == (source.tokens, source.account()["digest"])
+    out = json.loads(cli("data", "--model", "tiny", "--seq-len", 64, "--data", name, "--json")[1])
+    assert (out["tokens"], out["digest"]) == (source.num_tokens, source.account()["digest"])
 
 
 def test_parquet_a_folder_and_a_saved_data_set(tmp_path):
@@ -94,7 +94,7 @@ def test_parquet_a_folder_and_a_saved_data_set(tmp_path):
 
 
 def test_a_hub_name_goes_through_datasets(cli, monkeypatch, tmp_path):
-    """The library takes a local folder of that name as it would the Hub's."""
+    """`datasets` loads a local folder of that name as it would a Hub data set."""
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
@@ -102,10 +102,8 @@ def test_a_hub_name_goes_through_datasets(cli, monkeypatch, tmp_path):
     Path("owner/name/train.jsonl").write_text(JSONL * 2)
     Path("owner/name/test.jsonl").write_text(JSONL)
     assert decoded(open_reader(TINY, 64, ReadOptions(), "owner/name::test")) == EXPECTED
-    assert (
-        json.loads(cli("data", "--model", "tiny", "--data", "owner/name:", "--json")[1])["rows"]
-        == 6
-    )
+    summary = json.loads(cli("data", "--model", "tiny", "--data", "owner/name:", "--json")[1])
+    assert summary["rows"] == 6
     status, _, err = cli("data", "--model", "tiny", "--data", "owner/name::dev")
     assert status == 2 and "owner/name[:config[:split]]" in err
 
@@ -132,56 +130,46 @@ def test_any_text_survives_csv_and_json(cells, separator):
 
 @pytest.mark.parametrize("block", [7, 64, 2**18])
 @pytest.mark.parametrize("name", ["a.jsonl", "list.json", "a.csv"])
-def test_where_a_read_ends_changes_nothing(block, name, tmp_path, monkeypatch):
+def test_the_read_block_size_changes_nothing(block, name, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "_BLOCK", block)
-    content = {"a.jsonl": JSONL * 9, "list.json": json.dumps(ROWS * 9), "a.csv": table(PAIRS * 9)}[
-        name
-    ]
-    assert decoded(reader(tmp_path, name, content.replace("\n", "\r\n"))) == EXPECTED * 9
+    files = {"a.jsonl": JSONL * 9, "list.json": json.dumps(ROWS * 9), "a.csv": table(PAIRS * 9)}
+    assert decoded(reader(tmp_path, name, files[name].replace("\n", "\r\n"))) == EXPECTED * 9
 
 
-def test_long_text_is_cut_into_windows_that_lose_nothing(tmp_path):
+def test_long_text_is_split_into_sequences_without_loss_of_text(tmp_path):
     text = " ".join(f"word{number}" for number in range(30_000))
     windows = decoded(reader(tmp_path, "a.txt", f"\n{text}\n", seq_len=100))
-    assert "".join(stretch for window in windows for stretch, _ in window) == text + END
+    assert "".join(segment for window in windows for segment, _ in window) == text + END
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", JSONL + '{"question": "x", "answer": \n' + JSONL, "line 4: not valid JSON"),
-        ("a.jsonl", JSONL + '{"question": "x", "answer": "y', "line 4: not valid JSON"),
-        ("a.jsonl", JSONL + "17\n", "line 4: a row must be an object"),
-        (
-            "a.jsonl",
-            JSONL + '{"query": "x", "answer": "y"}',
-            "line 4: cannot tell what to train on",
-        ),
-        (
-            "a.jsonl",
-            '{"text": "a", "prompt": "b", "answer": "c"}',
-            "could be prompt/answer or text",
-        ),
-        ("a.jsonl", '{"text": "a", "text": "b"}', "'text' appears twice"),
+        ("a.jsonl", JSONL + '{"question": "x", "answer": \n' + JSONL, "line 4:.*JSON"),
+        ("a.jsonl", JSONL + '{"question": "x", "answer": "y', "line 4:.*JSON"),
+        ("a.jsonl", JSONL + "17\n", "line 4:.*object"),
+        ("a.jsonl", JSONL + '{"query": "x", "answer": "y"}', "line 4:.*'query'.*--text-column"),
+        ("a.jsonl", '{"text": "a", "prompt": "b", "answer": "c"}', r"prompt/answer.* text\b"),
+        ("a.jsonl", '{"text": "a", "text": "b"}', "key.*'text'"),
         ("a.jsonl", '{"text": "\\ud800"}', "surrogate"),
-        ("a.jsonl", JSONL + '{"question": "x", "answer": {"a": 1}}', "line 4: answer holds a list"),
-        ("a.jsonl", '{"text": "a", "x": ' + "[" * 5000, "limit of 100 levels"),
-        ("a.jsonl", '{"messages": [{"who": "me"}]}', "role and content"),
-        ("a.json", json.dumps(ROWS)[:-1], "cut short"),
-        ("a.csv", table() + "a,b,c\n", "line 6: the row has 3 cells"),
-        ("a.csv", table() + 'a,"b\nc,d\n', "line 6: a quoted cell is not closed"),
-        ("a.csv", "x,y\n1,2\n", "line 1: cannot tell.*--text-column"),
-        ("a.csv", "text,Text\n1,2\n", "two columns are called 'text'"),
-        ("a.txt", "é\n".encode() * 3 + b"caf\xe9 ", "line 4: the byte 0xe9.*--encoding"),
+        ("a.jsonl", JSONL + '{"question": "x", "answer": {"a": 1}}', "line 4:.*answer.*list"),
+        ("a.jsonl", '{"text": "a", "x": ' + "[" * 5000, " 100 levels"),
+        ("a.jsonl", '{"messages": [{"who": "me"}]}', "role.*content"),
+        ("a.json", json.dumps(ROWS)[:-1], "truncated"),
+        ("a.csv", table() + "a,b,c\n", r"line 6:.*\b3\b.*\b2\b"),
+        ("a.csv", table() + 'a,"b\nc,d\n', "line 6:.*end of data"),
+        ("a.csv", "x,y\n1,2\n", "line 1:.*'x'.*'y'.*--text-column"),
+        ("a.csv", "text,Text\n1,2\n", "line 1:.*columns.*'text'"),
+        ("a.txt", "é\n".encode() * 3 + b"caf\xe9 ", "line 4:.*0xe9.*--encoding"),
         ("a.txt", "Нет".encode("cp1251"), "line 1.*--encoding"),
-        ("a.txt", b"PK\x03\x04\x00\x00 some archive", "binary data"),
-        ("a.txt", " \n", "too little data"),
-        ("a.txt.gz", gzip.compress(b"text " * 999, mtime=0)[:-9], "Cannot read"),
-        ("a.parquet", b"PAR1 cut", "not whole Parquet"),
+        ("a.txt", b"PK\x03\x04\x00\x00 some archive", "archive"),
+        ("a.txt", " \n", "empty"),
+        ("a.txt.gz", gzip.compress(b"text " * 999, mtime=0)[:-9], "end-of-stream"),
+        ("a.parquet", b"PAR1 cut", "Parquet.*footer"),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_broken_file_gets_its_name_line_and_cause(name, content, message, tmp_path, cli):
+def test_a_broken_files_error_has_its_name_line_and_cause(name, content, message, tmp_path, cli):
     reader(tmp_path, name, content)
     status, out, err = cli("compare", "--model", "tiny", "--data", name)
     assert (status, out, len(err.splitlines())) == (2, "", 1)
@@ -215,18 +203,18 @@ def test_a_guessed_encoding_is_named_before_training_and_in_the_record(cli):
     rows = table([(f"{number} été", "oui") for number in range(30)])
     Path("clean.csv").write_text(rows, encoding="utf-8")
     Path("windows.csv").write_text(rows.replace("oui", "non"), encoding="cp1252")
-    assert "guessed" not in cli("data", "--model", "tiny", "--data", "clean.csv")[1]
+    assert "guess" not in cli("data", "--model", "tiny", "--data", "clean.csv")[1]
     words = ["data", "--model", "tiny", "--data", "windows.csv"]
-    assert "guessed as cp1252" in cli(*words)[1]
-    assert "guessed" not in cli(*words, "--encoding", "cp1252")[1]
+    assert re.search("guess.*cp1252", cli(*words)[1])
+    assert "guess" not in cli(*words, "--encoding", "cp1252")[1]
     words = (
         "--model tiny --data clean.csv --eval-data windows.csv --steps 4 --backend dense --out a"
     )
-    assert "guessed as cp1252" in cli("train", *words.split(), "--samples", 0)[2]
+    assert re.search("guess.*cp1252", cli("train", *words.split(), "--samples", 0)[2])
     assert json.loads(Path("a/run.json").read_text())["data"]["guessed_encodings"] == ["cp1252"]
 
 
-def test_a_batch_takes_its_other_inputs_along():
+def test_moving_a_batch_moves_its_extra_inputs():
     batch = Batch.of(np.array([[1, 2]], dtype=np.int32))
     moved = batch._replace(inputs={"mask": batch.ids, "flag": True}).to("meta")
     assert moved.inputs["mask"].is_meta and moved.inputs["flag"] is True

@@ -1,4 +1,4 @@
-"""Which files are read, and the files that are neither text nor JSON."""
+"""Which files of a folder are read, and tables, pipes and unsupported files."""
 
 import gzip
 import io
@@ -25,11 +25,16 @@ TINY = ModelChoice.find("tiny")
 def texts(path, held_out=False):
     reader = open_reader(TINY, 128, ReadOptions(), str(path), held_out=held_out)
     found = ["".join(text for text, _ in reader.decoded(row)) for row in reader]
-    return [text.removesuffix("<|endoftext|>") for text in found], describe(reader.account())
+    return [text.removesuffix("<|endoftext|>") for text in found], reader.account()
 
 
-def fill(folder, *names):
-    """Each file says its own name."""
+def left_out(summary):
+    """Return the stored reason for each file that was left out, by its name."""
+    return dict(entry.removesuffix(")").split(" (") for entry in summary["parts"]["Left out"])
+
+
+def write(folder, *names):
+    """Write files whose only row is their own name."""
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(json.dumps({"text": name}))
@@ -51,17 +56,19 @@ def fill(folder, *names):
         ("c4-train.00000-of-01024.json", "c4-validation.00000-of-00008.json"),
     ],
 )
-def test_one_rule_parts_a_folder_for_both_flags(training, held, tmp_path):
-    fill(tmp_path, training, held, "README.md", "dataset_infos.json", ".cache/a.json", "a.xlsx")
+def test_data_and_eval_data_split_a_folder_by_the_same_rule(training, held, tmp_path):
+    write(tmp_path, training, held, "README.md", "dataset_infos.json", ".cache/a.json", "a.xlsx")
     for held_out, expected in ((False, training), (True, held)):
         found, summary = texts(tmp_path, held_out)
         assert found == [expected]
-        assert f"Training data: {training}.\nHeld out from training: {held}." in summary
-        assert all(name in summary for name in ("README.md", ".cache", "a.xlsx (a workbook)"))
+        parts, printed = summary["parts"], describe(summary)
+        assert (parts["Training data"], parts["Held out from training"]) == ([training], [held])
+        assert left_out(summary)["a.xlsx"] == "a workbook"
+        assert all(name in printed for name in (training, held, "README.md", ".cache", "a.xlsx"))
 
 
 def test_a_folder_of_one_kind_is_read_whole_unless_it_is_held_out(tmp_path):
-    fill(tmp_path, "a/a.json", "a/A.json", "a/notice-2021.json", "b/test.json")
+    write(tmp_path, "a/a.json", "a/A.json", "a/notice-2021.json", "b/test.json")
     assert len(texts(tmp_path / "a")[0]) == len(texts(tmp_path / "a", held_out=True)[0]) == 3
     with pytest.raises(qr.InputError, match=r"test\.json"):
         texts(tmp_path / "b")
@@ -70,28 +77,28 @@ def test_a_folder_of_one_kind_is_read_whole_unless_it_is_held_out(tmp_path):
 
 
 def test_links_are_followed_once(tmp_path):
-    fill(tmp_path, "elsewhere/b.json", "data/a.json")
+    write(tmp_path, "elsewhere/b.json", "data/a.json")
     for name, target in (("more", "elsewhere"), ("loop", "data"), ("gone.json", "nothing")):
         (tmp_path / "data" / name).symlink_to(tmp_path / target)
     found, summary = texts(tmp_path / "data")
     assert found == ["data/a.json", "elsewhere/b.json"]
-    assert "gone.json (not a file" in summary and "loop (a link" in summary
+    assert "broken" in left_out(summary)["gone.json"] and "above" in left_out(summary)["loop"]
 
 
 def test_no_link_brings_held_out_data_in(tmp_path):
-    fill(tmp_path, "other.json", "data/train.json", "data/test/a.json", "data/raw/b.json")
+    write(tmp_path, "other.json", "data/train.json", "data/test/a.json", "data/raw/b.json")
     for name, target in (("latest", "test"), ("dev.json", "raw/b.json"), ("up", "..")):
         (tmp_path / "data" / name).symlink_to(target)
     found, summary = texts(tmp_path / "data")
-    assert found == ["data/train.json"] and "latest/a.json (the same file as test/a.json" in summary
+    assert found == ["data/train.json"] and "test/a.json" in left_out(summary)["latest/a.json"]
 
 
-def test_models_and_paperwork_are_no_data(tmp_path):
+def test_model_and_metadata_files_are_left_out(tmp_path):
     others = ["config.json", "model.safetensors", "merges.txt", "metadata.json", "requirements.txt"]
     others += ["lora/adapter_config.json", "lora/adapter_model.bin", "lora/notes.txt"]
-    fill(tmp_path, "a.json", *others)
+    write(tmp_path, "a.json", *others)
     found, summary = texts(tmp_path)
-    assert found == ["a.json"] and "lora (a model)" in summary
+    assert found == ["a.json"] and left_out(summary)["lora"] == "a model"
 
 
 def test_saved_splits_and_their_caches(tmp_path):
@@ -113,7 +120,8 @@ def test_our_own_output_is_never_data(out, cli):
     qr.load_report("compared").save("merged")
     after = json.loads(cli("data", *command[:6], "--json")[1])
     assert (after["digest"], after["files"]) == (before["digest"], 1)
-    assert "finished already" in cli("train", *command)[2]
+    status, _, err = cli("train", *command)
+    assert status == 0 and "finished" in err
 
 
 def arrow(kind):
@@ -150,23 +158,18 @@ def test_a_long_pipe_is_read_whole(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [
-        ("a.xlsx", "a workbook"),
-        ("a.csv", "a workbook"),
-        ("a.zip", "an archive"),
-        ("a.tar.gz", "an archive"),
-    ],
+    [("a.xlsx", "workbook"), ("a.csv", "workbook"), ("a.zip", "archive"), ("a.tar.gz", "archive")],
 )
-def test_what_is_not_read_is_named_for_what_it_is(name, kind, tmp_path):
+def test_an_unsupported_file_is_refused_with_its_kind(name, kind, tmp_path):
     if "tar" in name:
         with tarfile.open(tmp_path / name, "w:gz") as file:
             file.addfile(tarfile.TarInfo("a.txt"))
     else:
         with zipfile.ZipFile(tmp_path / name, "w") as file:
             file.writestr("[Content_Types].xml" if "book" in kind else "a.txt", "text")
-    with pytest.raises(qr.InputError, match=f"is {kind}") as refusal:
+    with pytest.raises(qr.InputError, match=f"{name}.* {kind}") as error:
         texts(tmp_path / name)
-    assert "--encoding" not in str(refusal.value)
+    assert "--encoding" not in str(error.value)
 
 
 def test_a_header_is_a_record_and_not_a_line(tmp_path):
@@ -180,13 +183,14 @@ def test_a_header_is_a_record_and_not_a_line(tmp_path):
     assert texts(tmp_path / "prose")[0] == ["Words, text, and more"]
     (tmp_path / "a.csv").write_text(',text,"A\nnote"\n0,one,x\n')
     found, summary = texts(tmp_path / "a.csv")
-    assert found == ["one"] and "column a_note" in summary and "column number_1" in summary
+    assert found == ["one"]
+    assert [*summary["ignored"]] == ["the column a_note", "the column number_1"]
 
 
 def test_a_named_encoding_is_in_the_summary(cli):
     Path("a.txt").write_text("dağ çiçeği", encoding="cp1254")
     out = cli("data", "--model", "tiny", "--data", "a.txt", "--encoding", "cp1254")[1]
-    assert "dağ çiçeği" in out and "The encoding is cp1254" in out
+    assert "dağ çiçeği" in out and "cp1254" in out and "guess" not in out
     Path("a.txt").write_text("text", encoding="utf-16-le")
     status, _, err = cli("data", "--model", "tiny", "--data", "a.txt", "--encoding", "utf-16")
     assert status == 2 and "--encoding" in err

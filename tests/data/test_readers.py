@@ -1,4 +1,4 @@
-"""No row is lost to a choice made at a file's start, and limits hold in every format."""
+"""No row is lost to a dialect detected at a file's start, and limits hold in every format."""
 
 import csv
 import gzip
@@ -14,15 +14,15 @@ import pytest
 import qrotary_bench as qr
 from qrotary_bench import text_files
 from qrotary_bench.data import csv_rows, reading, table_rows
-from qrotary_bench.data.reading import ReadOptions, Rules, Tally
-from qrotary_bench.data.sources import examples
+from qrotary_bench.data.reading import ReadOptions, ReadStats, Rules
+from qrotary_bench.data.sources import read_examples
 
 PLAIN = [(f"Question {n}", f"Answer {n}.") for n in range(600)]
 QUOTATION = [("First", '"Stay,'), ("Second", "he said"), ("Third", 'and left."')]
 
 
 def read(path, version=3):
-    return examples(str(path), ReadOptions(), Tally(), False, Rules(version))
+    return read_examples(str(path), ReadOptions(), ReadStats(), False, Rules(version))
 
 
 def pairs(path, version=3):
@@ -81,7 +81,7 @@ def test_a_second_table_is_refused(later, tmp_path):
         pairs(unquoted(tmp_path / "a.csv", [*PLAIN, [later]], ","))
 
 
-def test_what_a_start_does_not_show(tmp_path):
+def test_leading_blank_lines_repeated_headers_and_trailing_commas(tmp_path):
     (tmp_path / "a.csv").write_text("\n" * 600 + "prompt,answer\nq,a\nPrompt,Answer\nr,b\n")
     assert pairs(tmp_path / "a.csv") == [("q", "a"), ("r", "b")]
     (tmp_path / "a.txt").write_text("\n" * 2**19 + '{"prompt": "q", "answer": "a"}')
@@ -101,13 +101,15 @@ def test_a_stored_run_gets_the_rows_that_it_began_with(tmp_path):
 def small_limits(monkeypatch):
     small = {"MAX_VALUES": 2**12, "MAX_SKIPPED": 2**10, "MAX_BLANK": 2**19}
     small |= {"MAX_UNPACKED": 2**21, "MAX_ROW_CHARACTERS": 2**20}
-    for module in (text_files, reading, table_rows, csv_rows, table_rows):
+    modules = text_files, reading, table_rows, csv_rows
+    assert small.keys() <= {name for module in modules for name in vars(module)}
+    for module in modules:
         for name in small.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, small[name])
 
 
 @pytest.mark.parametrize(
-    ("name", "start", "again", "limit"),
+    ("name", "start", "filler", "limit"),
     [
         *((f"a.{kind}", "", "\n", 2**19) for kind in ("txt", "csv", "jsonl")),
         ("a.txt", "café", "\n", 2**21),
@@ -125,18 +127,18 @@ def small_limits(monkeypatch):
     ],
     ids=lambda value: ascii(str(value)[:10]),
 )
-def test_a_file_of_nothing_is_refused_before_its_end(
-    name, start, again, limit, tmp_path, small_limits
+def test_a_file_with_nothing_to_train_on_is_refused_before_its_end(
+    name, start, filler, limit, tmp_path, small_limits
 ):
-    repeated = gzip.compress(again.encode() * (2**20 // len(again)))
+    repeated = gzip.compress(filler.encode() * (2**20 // len(filler)))
     content = gzip.compress(start.encode("cp1252")) + repeated * 8 + b"a broken end"
     (tmp_path / f"{name}.gz").write_bytes(content)
-    with pytest.raises(qr.InputError, match=f"limit of {limit:,} "):
+    with pytest.raises(qr.InputError, match=f" {limit:,} "):
         for item in read(tmp_path / f"{name}.gz"):
             list(item)
 
 
-def test_commas_in_a_string_are_no_values(tmp_path, small_limits):
+def test_commas_in_a_string_do_not_count_as_values(tmp_path, small_limits):
     (tmp_path / "a.jsonl").write_text(json.dumps({"text": '[],\\"' * 2**13}))
     assert [row.text for row in read(tmp_path / "a.jsonl")] == ['[],\\"' * 2**13]
 
@@ -157,7 +159,7 @@ def write_table(path, **columns):
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.feather", "a.arrow"])
-def test_memory_follows_the_rows_that_are_kept(name, tmp_path):
+def test_memory_is_proportional_to_the_rows_that_are_used(name, tmp_path):
     text = "word " * 100_000
     rows = read(write_table(tmp_path / name, text=repeated(text, 256)))
     before = pa.total_allocated_bytes()
@@ -189,5 +191,5 @@ def test_memory_follows_the_rows_that_are_kept(name, tmp_path):
     ids=["characters", "repeats", "values", "empty rows", "a batch"],
 )
 def test_a_table_has_the_same_limits(name, columns, limit, tmp_path, small_limits):
-    with pytest.raises(qr.InputError, match=f"limit of {limit:,} "):
+    with pytest.raises(qr.InputError, match=f" {limit:,} "):
         list(read(write_table(tmp_path / name, **columns())))

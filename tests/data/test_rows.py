@@ -1,11 +1,11 @@
-"""The layouts of TRL, OpenAI, ShareGPT and Alpaca: what reaches the template, and with loss."""
+"""The layouts of TRL, OpenAI, ShareGPT and Alpaca: what is rendered, and what carries loss."""
 
 import json
 import re
 
 import pandas as pd
 import pytest
-from chats import FULL, PLAIN, assistant, call, chat_tokenizer, read, read_file, shown, user
+from chats import FULL, PLAIN, assistant, call, chat_tokenizer, read, read_file, show, user
 from data_layouts import CALLING, EARLIER, LAYOUTS, ONE, RESULT, TOOLS, TWO
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +13,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import ByT5Tokenizer
 
 import qrotary_bench as qr
+from qrotary_bench.data.reading import describe
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +37,9 @@ def test_a_layout_in_each_kind_of_file(name, form, tokenizer, tmp_path):
         cells = {k: json.dumps(v) if isinstance(v, list | dict) else v for k, v in row.items()}
         pd.DataFrame([cells]).to_csv(path, index=False)
     (sequence,), summary = read_file(path, tokenizer)
-    assert shown(sequence).replace("\n", "") == expected
-    assert re.search(f"Ignored:.*{ignored}", summary) if ignored else "Ignored" not in summary
+    assert show(sequence).replace("\n", "") == expected
+    assert re.search(ignored, " ".join(summary["ignored"])) if ignored else "ignored" not in summary
+    assert all(entry in describe(summary) for entry in summary.get("ignored", ()))
 
 
 @pytest.mark.parametrize("bad", [False, 0, "False"])
@@ -47,8 +49,9 @@ def test_a_bad_answer_is_skipped_and_counted(label, bad, tokenizer, tmp_path):
         {"messages": [user("q"), assistant(a)], label: good} for a, good in (("x", bad), ("a", 1))
     ]
     (sequence,), summary = read(tmp_path, tokenizer, *rows, loss_on="all")
-    assert shown(sequence) == "«[user]q<end>\n[assistant]a<end>\n»"
-    assert f"Skipped: a false {label}, which marks a bad answer (1 row)" in summary
+    assert show(sequence) == "«[user]q<end>\n[assistant]a<end>\n»"
+    reason = f"a false {label}, which marks a bad answer"
+    assert summary["skips"] == {reason: 1} and reason in describe(summary)
 
 
 def test_a_data_set_that_keeps_turns_and_tools_as_json(tokenizer, tmp_path):
@@ -59,7 +62,7 @@ def test_a_data_set_that_keeps_turns_and_tools_as_json(tokenizer, tmp_path):
     rows.save_to_disk(tmp_path / "saved")
     rows.to_parquet(tmp_path / "a.parquet")
     for name in ("saved", "a.parquet"):
-        assert shown(read_file(tmp_path / name, tokenizer)[0][0]).replace("\n", "") == CALLING
+        assert show(read_file(tmp_path / name, tokenizer)[0][0]).replace("\n", "") == CALLING
 
 
 def test_chats_as_numpy_prints_them_and_with_sorted_keys(tokenizer, tmp_path):
@@ -70,31 +73,31 @@ def test_chats_as_numpy_prints_them_and_with_sorted_keys(tokenizer, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps({"system": "s", "data": [{"messages": chat}]}))
     for name in ("a.csv", "a.jsonl", "a.json"):
         (sequence,), summary = read_file(tmp_path / name, tokenizer)
-        assert shown(sequence).replace("\n", "") == ONE
-    assert "Ignored: the file's system" in summary
+        assert show(sequence).replace("\n", "") == ONE
+    assert summary["ignored"] == {"the file's system": 1}
 
 
 def test_arrow_does_not_give_a_call_the_arguments_of_another(tokenizer, tmp_path):
     chats = [[user("q"), assistant("", tool_calls=[call("f", {name: 1})])] for name in "xy"]
     pd.DataFrame({"messages": chats}).to_parquet(tmp_path / "a.parquet")
     first, second = read_file(tmp_path / "a.parquet", tokenizer)[0]
-    assert 'f{"x": 1}<' in shown(first) and 'f{"y": 1}<' in shown(second)
+    assert 'f{"x": 1}<' in show(first) and 'f{"y": 1}<' in show(second)
 
 
 @pytest.mark.parametrize(
     ("turn", "cause"),
-    [(assistant("", tool_calls=[call("f", {})]), "a tool call"), (RESULT, "the role tool")],
+    [(assistant("", tool_calls=[call("f", {})]), "tool call"), (RESULT, "role tool")],
 )
-def test_what_a_template_cannot_hold_is_refused(turn, cause, tmp_path):
+def test_a_row_whose_call_or_turn_the_template_drops_is_refused(turn, cause, tmp_path):
     template = PLAIN.replace("in messages", "in messages if m.role != 'tool'")
-    with pytest.raises(qr.InputError, match=f"line 1: .*leaves out.* {cause}.*--no-chat-template"):
+    with pytest.raises(qr.InputError, match=f"line 1: .*{cause}.*--no-chat-template"):
         read(tmp_path, chat_tokenizer(template), {"messages": [user("q"), turn, assistant("a")]})
 
 
 def test_without_a_template_nothing_is_dropped_either(tmp_path):
     row = LAYOUTS["trl tools"][0]
     (sequence,), _ = read(tmp_path, chat_tokenizer(None), row)
-    assert shown(sequence) == (
+    assert show(sequence) == (
         f"tools: {json.dumps(TOOLS)}\nuser: q\nassistant: "
         '«<tool_call>{"name": "f", "arguments": {"n": 7}}</tool_call><end>»'
         "tool: r\nassistant: «a<end>»"
@@ -102,7 +105,7 @@ def test_without_a_template_nothing_is_dropped_either(tmp_path):
     (sequence,), _ = read(
         tmp_path, chat_tokenizer(None), {"prompt": "It is", "completion": " blue"}
     )
-    assert shown(sequence) == "It is« blue<end>»"
+    assert show(sequence) == "It is« blue<end>»"
     row = {"chosen": "It is blue", "rejected": "It is brown"}
     assert read(tmp_path, chat_tokenizer(None), row)[0] == [sequence]
 
@@ -113,32 +116,32 @@ def test_answers_that_end_with_the_next_speakers_tag(tmp_path):
     tokenizer, row = chat_tokenizer(template, ["<user>"]), {"messages": [*EARLIER, assistant("a")]}
     for stops, last in ((["<user>"], "<user>"), ([], "<end>")):
         (sequence,), _ = read(tmp_path, tokenizer, row, stops=stops)
-        assert shown(sequence) == f"<user>p<assistant>«b<user>»q<assistant>«a{last}»"
+        assert show(sequence) == f"<user>p<assistant>«b<user>»q<assistant>«a{last}»"
 
 
-def test_a_template_that_wants_parts_and_one_that_wants_no_developer(tmp_path):
+def test_a_template_that_needs_content_parts_and_has_no_developer_role(tmp_path):
     template = PLAIN.replace("m.content", "m.content[0].text")
     template = template.replace("in messages", "in messages if m.role != 'developer'")
     row = {"messages": [{"role": "developer", "content": "s"}, user("q"), assistant("a")]}
-    assert shown(read(tmp_path, chat_tokenizer(template), row)[0][0]) == f"[system]s<end>{ONE}"
+    assert show(read(tmp_path, chat_tokenizer(template), row)[0][0]) == f"[system]s<end>{ONE}"
 
 
 def test_a_tokenizer_without_offsets(tmp_path):
     tokenizer = ByT5Tokenizer()
     tokenizer.chat_template = PLAIN.replace("<end>", "</s>")
     (sequence,), _ = read(tmp_path, tokenizer, {"messages": [*EARLIER, assistant("a")]})
-    assert shown(sequence) == TWO.replace("<end>", "</s>")
+    assert show(sequence) == TWO.replace("<end>", "</s>")
 
 
-def test_rendered_text_gets_no_second_first_or_last_token(tmp_path):
+def test_rendered_text_gets_no_second_bos_or_eos(tmp_path):
     tokenizer = chat_tokenizer(PLAIN)
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         single="<bos> $A", special_tokens=[("<bos>", tokenizer.bos_token_id)]
     )
     sequences, _ = read(tmp_path, tokenizer, {"text": "<bos>q<end>\n"}, {"text": "q"})
-    assert [*map(shown, sequences)] == ["«<bos>q<end>»"] * 2
+    assert [*map(show, sequences)] == ["«<bos>q<end>»"] * 2
     row = {"prompt": "<bos>q", "answer": "a<end>"}
-    assert shown(read(tmp_path, tokenizer, row, no_chat_template=True)[0][0]) == "<bos>q\n«a<end>»"
+    assert show(read(tmp_path, tokenizer, row, no_chat_template=True)[0][0]) == "<bos>q\n«a<end>»"
 
 
 TEXT = st.text("ab <>[]?\n/é", min_size=1, max_size=6).filter(str.strip)
@@ -147,16 +150,16 @@ TEXT = st.text("ab <>[]?\n/é", min_size=1, max_size=6).filter(str.strip)
 @given(st.lists(st.tuples(TEXT, TEXT, st.booleans()), min_size=1, max_size=4))
 def test_the_loss_is_on_the_answers_whatever_they_say(tmp_path_factory, rounds):
     messages, expected = [], ""
-    for question, answer, learned in (*rounds, ("q", "a", True)):
-        messages += [user(question), assistant(answer, weight=int(learned))]
+    for question, answer, has_loss in (*rounds, ("q", "a", True)):
+        messages += [user(question), assistant(answer, weight=int(has_loss))]
         expected += f"[user]{question}<end>[assistant]"
-        expected += f"«{answer}<end>»" if learned else f"{answer}<end>"
+        expected += f"«{answer}<end>»" if has_loss else f"{answer}<end>"
     folder = tmp_path_factory.mktemp("rows")
-    assert shown(read(folder, chat_tokenizer(PLAIN), {"messages": messages})[0][0]) == expected
+    assert show(read(folder, chat_tokenizer(PLAIN), {"messages": messages})[0][0]) == expected
 
 
-def test_a_speaker_that_leaves_nothing_to_learn_is_named(tmp_path):
+def test_a_misspelled_role_that_leaves_no_answer_is_named(tmp_path):
     row = {"messages": [user("q"), {"role": "assistent", "content": "a"}]}
     (tmp_path / "rows.jsonl").write_text(json.dumps(row))
-    with pytest.raises(qr.InputError, match=r"no answer to learn.*the speaker assistent"):
+    with pytest.raises(qr.InputError, match=r"rows\.jsonl.*no answer.*assistent"):
         read_file(tmp_path / "rows.jsonl", chat_tokenizer(PLAIN))

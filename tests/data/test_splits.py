@@ -1,6 +1,5 @@
-"""Which sequences are trained on, and which are set apart."""
+"""Which sequences are trained on, and which are held out or used for validation."""
 
-import collections
 import random
 
 import numpy as np
@@ -31,23 +30,23 @@ def prompts_in(folder, name):
 
 
 @pytest.mark.parametrize("validate", [False, True])
-@pytest.mark.parametrize("own_file", [False, True])
-def test_only_copies_of_what_is_set_apart_go_and_are_counted(tmp_path, validate, own_file):
+@pytest.mark.parametrize("eval_file", [False, True])
+def test_only_copies_of_reserved_rows_are_dropped_and_counted(tmp_path, validate, eval_file):
     draw = random.Random(0)
     prompts = [n for n in range(60) for _ in range(draw.randint(1, 5))]
-    held_out = reader(tmp_path, range(55, 65), "other.csv") if own_file else None
-    account = write_splits(tmp_path, reader(tmp_path, prompts), held_out, Amount(10), 16, validate)
+    held_out = reader(tmp_path, range(55, 65), "other.csv") if eval_file else None
+    summary = write_splits(tmp_path, reader(tmp_path, prompts), held_out, Amount(10), 16, validate)
     train, heldout, validation = (prompts_in(tmp_path, name) for name in corpus.SPLITS[:3])
 
-    apart = {*heldout, *validation}
-    assert len(apart) == len(heldout + validation) == (10 if own_file else 6) + 6 * validate
-    assert collections.Counter(train) == collections.Counter(n for n in prompts if n not in apart)
-    taken = len(validation) + len(heldout) * (not own_file)
-    assert account["heldout_copies"] == len(prompts) - len(train) - taken > 0
+    reserved = {*heldout, *validation}
+    assert len(reserved) == len(heldout + validation) == (10 if eval_file else 6) + 6 * validate
+    assert sorted(train) == sorted(n for n in prompts if n not in reserved)
+    taken = len(validation) + len(heldout) * (not eval_file)
+    assert summary["heldout_copies"] == len(prompts) - len(train) - taken > 0
 
 
 def test_a_short_run_draws_from_all_of_a_sorted_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "_EARLY_POOL", 100)
+    monkeypatch.setattr(corpus, "_LEGACY_POOL", 100)
     for version, reach in ((3, 1000), (2, 160)):
         source = reader(tmp_path, range(1000), version=version)
         write_splits(tmp_path, source, None, Amount(16), 16)
@@ -58,31 +57,31 @@ def test_a_short_run_draws_from_all_of_a_sorted_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("text_len", [None, 64])
-def test_a_longer_run_reads_on_keeps_its_split_and_repeats_no_row(tmp_path, monkeypatch, text_len):
+def test_an_extended_run_keeps_its_split_and_repeats_no_row(tmp_path, monkeypatch, text_len):
     monkeypatch.setattr(corpus, "LEAST", Amount(50, 10**6))
 
-    def written(wanted, pooled=None):
+    def write(wanted, pool_size=None):
         source = reader(tmp_path, range(900), end='"broken at the very end', text_len=text_len)
-        account = write_splits(tmp_path, source, None, wanted, 4, False, pooled)
+        summary = write_splits(tmp_path, source, None, wanted, 4, False, pool_size)
         train = Sequences(tmp_path / "train")
         order = [tuple(train.shuffled(1, n, 1).ids[0].tolist()) for n in range(len(train))]
-        return account, source.width, prompts_in(tmp_path, "heldout"), order
+        return summary, source.digest_width, prompts_in(tmp_path, "heldout"), order
 
-    first, width, heldout, order = written(Amount(10))
+    first, width, heldout, order = write(Amount(10))
     assert (first["rows"], first["pool"], first["whole"]) == (58, 58, False)
-    second, _, later_heldout, later_order = written(Amount(tokens=1500), first["pool"])
+    second, _, later_heldout, later_order = write(Amount(tokens=1500), first["pool"])
     assert 1500 <= second["tokens"] < 1510 and later_heldout == heldout
     assert later_order[: len(order)] == order and len(set(later_order)) == len(later_order) > 200
     assert splits_digest(tmp_path, width, first) == first["digest"] != second["digest"]
 
 
-def test_a_run_that_has_come_to_read_everything_still_keeps_its_split(tmp_path, monkeypatch):
+def test_a_run_extended_to_all_the_data_keeps_its_split(tmp_path, monkeypatch):
     monkeypatch.setattr(corpus, "LEAST", Amount(50, 10**6))
-    account, found = {}, []
+    summary, found = {}, []
     for wanted in (Amount(10), None, None):
         source = reader(tmp_path, range(200))
-        account = write_splits(tmp_path, source, None, wanted, 4, False, account.get("pool"))
-        found.append((account["whole"], prompts_in(tmp_path, "heldout")))
+        summary = write_splits(tmp_path, source, None, wanted, 4, False, summary.get("pool"))
+        found.append((summary["whole"], prompts_in(tmp_path, "heldout")))
     assert found[1] == found[2] == (True, found[0][1]) and not found[0][0]
 
 

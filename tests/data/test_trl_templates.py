@@ -1,4 +1,4 @@
-"""Every chat template that TRL ships, against that template's own rendering."""
+"""Every chat template in TRL, checked against that template's own rendering."""
 
 import functools
 import importlib.util
@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
-from chats import assistant, call, chat_tokenizer, read, tags_of, user
+from chats import assistant, call, chat_tokenizer, read, template_tags, user
 
 import qrotary_bench as qr
 
@@ -36,8 +36,8 @@ CHATS = {
 }
 
 
-def own_form(tokenizer, messages, tools):
-    """The first way to write the chat in which the template holds it all, or None."""
+def supported_form(tokenizer, messages, tools):
+    """Return the first form of the chat that the template renders completely, or None."""
 
     def in_parts(m):
         return {**m, "content": [{"type": "text", "text": m["content"]}]}
@@ -45,11 +45,11 @@ def own_form(tokenizer, messages, tools):
     def as_text(m):
         return json.loads(json.dumps(m).replace('{"bed": "Said0"}', json.dumps('{"bed": "Said0"}')))
 
-    def silent(m):
+    def drop_empty(m):
         return {key: value for key, value in m.items() if value != ""}
 
     needed = re.findall(r"(?:Given|Said)\d", str(messages))
-    for change in (dict, in_parts, as_text, silent):
+    for change in (dict, in_parts, as_text, drop_empty):
         form = [change(message) for message in messages]
         try:
             text = tokenizer.apply_chat_template(form, tools=tools, tokenize=False)
@@ -61,13 +61,13 @@ def own_form(tokenizer, messages, tools):
 
 
 def last_thought_is_lost(whole):
-    """The template drops it, or writes an empty one first."""
+    """Return whether the template drops the last reasoning, or writes an empty block first."""
     last = re.findall(r"Said(\d)", whole)[-1]
     return f"Thought{last}" not in whole or re.search(r"</think>\s*<think>", whole)
 
 
 def check_reasoning(source, render, form, sequence):
-    """The last answer is learned with its reasoning, in one thought."""
+    """Check that the last answer carries loss together with its reasoning, in one block."""
     text, number = "".join(text for text, _ in sequence), len(form) // 2 - 1
     answer = [text for text, loss in sequence if loss][-1]
     assert re.findall(r"(?:Given|Said|Thought)\d", answer) == [f"Thought{number}", f"Said{number}"]
@@ -83,14 +83,15 @@ def check_reasoning(source, render, form, sequence):
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_a_template_is_right_or_cannot_hold_the_row(path, tmp_path):
+def test_a_template_renders_the_row_correctly_or_refuses_it(path, tmp_path):
     source = path.read_text(encoding="utf-8")
-    tokenizer = chat_tokenizer(source, tags_of(source))
+    tokenizer = chat_tokenizer(source, template_tags(source))
     for kind, messages in CHATS.items():
         tools = [{"type": "function", "function": TOOL}] if CALL in messages else None
-        row, form = {"messages": messages, "tools": tools}, own_form(tokenizer, messages, tools)
+        row = {"messages": messages, "tools": tools}
+        form = supported_form(tokenizer, messages, tools)
         if form is None:
-            with pytest.raises(qr.InputError, match="chat template refuses this row"):
+            with pytest.raises(qr.InputError, match=r"line 1: .*\(.+\).*--no-chat-template"):
                 read(tmp_path, tokenizer, row)
             continue
         render = functools.partial(tokenizer.apply_chat_template, tools=tools, tokenize=False)
@@ -111,7 +112,7 @@ def test_a_template_is_right_or_cannot_hold_the_row(path, tmp_path):
             r"(?:Said|Thought)\d", whole
         ), kind
         for word in re.findall(r"(?:Rule|Thought)\d", str(messages)):
-            assert word in whole or "leaves out" in summary, kind
+            assert word in whole or "leaves out" in str(summary["ignored"]), kind
         turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
         assert len(answers) == len(turns), kind
         for turn, answer in zip(turns, answers, strict=True):
@@ -135,7 +136,7 @@ def test_a_template_is_right_or_cannot_hold_the_row(path, tmp_path):
                     or (always_prompts and prompt.endswith(rest))
                     or (answer.startswith(expected) and "glm" in path.stem)
                 ), (kind, answer, expected)
-        # It says itself what is generated. In longer chats some leave the reasoning out of that.
+        # The template marks what is generated. In longer chats, some leave the reasoning unmarked.
         if "endgeneration" in source and kind in ("plain", "call"):
             own = render(form, tokenize=True, return_dict=True, return_assistant_tokens_mask=True)
             ids = (i for i, on in zip(own["input_ids"], own["assistant_masks"], strict=True) if on)

@@ -1,4 +1,4 @@
-"""All of a row is learned, as it was written, in a time that is linear in its length."""
+"""A whole row is trained on as it was written, and tokenized in linear time."""
 
 import datetime
 import json
@@ -15,9 +15,9 @@ from chats import (
     assistant,
     call,
     chat_tokenizer,
+    make_reader,
     read,
-    reader_of,
-    shown,
+    show,
     small_config,
     user,
 )
@@ -39,7 +39,7 @@ VOCABULARY = {piece: number for number, piece in enumerate(PIECES)}
 
 
 def fast_sentencepiece(legacy=False):
-    """Llama's two ways to start a text with a space."""
+    """Return a tokenizer that starts a text with a space, in one of Llama's two ways."""
     inner = Tokenizer(models.BPE(VOCABULARY, MERGES, unk_token="<unk>", fuse_unk=True))
     if legacy:
         steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
@@ -75,10 +75,10 @@ def sentencepiece(request):
     return SlowSentencePiece() if kind == "slow" else fast_sentencepiece(kind == "legacy")
 
 
-def stored(folder, tokenizer, row, **more):
-    """A row's tokens, each complemented if it carries no loss, and the count of cut rows."""
+def tokenize(folder, tokenizer, row, **more):
+    """Return a row's tokens, complemented where they carry no loss, and the count of cut rows."""
     (folder / "rows.jsonl").write_text(json.dumps(row))
-    reader = reader_of(folder / "rows.jsonl", tokenizer, **more)
+    reader = make_reader(folder / "rows.jsonl", tokenizer, **more)
     tokens = np.frombuffer(b"".join(reader), "<i4")
     return tokens[tokens != PAD].tolist(), reader.tally.cut
 
@@ -101,10 +101,10 @@ def ids(tokenizer, text):
     ],
     ids=["pair", "continuation", "system", "chat"],
 )
-def test_without_a_template_the_tokens_are_the_joined_texts(
+def test_without_a_template_the_turns_are_tokenized_as_one_text(
     row, text, learned, sentencepiece, tmp_path
 ):
-    tokens, _ = stored(tmp_path, sentencepiece, row)
+    tokens, _ = tokenize(tmp_path, sentencepiece, row)
     assert [max(token, ~token) for token in tokens] == ids(sentencepiece, text)
     assert "".join(PIECES[token] for token in tokens if token >= 0) == learned
 
@@ -112,41 +112,41 @@ def test_without_a_template_the_tokens_are_the_joined_texts(
 def test_an_end_token_that_is_not_read_from_text_is_still_added(tmp_path):
     tokenizer = fast_sentencepiece()
     tokenizer.split_special_tokens = True
-    tokens, _ = stored(tmp_path, tokenizer, {"prompt": "q", "completion": "b"})
+    tokens, _ = tokenize(tmp_path, tokenizer, {"prompt": "q", "completion": "b"})
     assert [PIECES[token] for token in tokens if token >= 0] == ["b", "</s>"]
 
 
 @pytest.mark.parametrize("letters", ["aabP  ", "aabP\n", "a"], ids=["words", "lines", "one run"])
-def test_chunks_of_long_text_leave_no_trace(letters, sentencepiece, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizing, "CHUNK", 1001)
+def test_chunking_a_long_text_changes_no_token(letters, sentencepiece, tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizing, "_CHUNK", 1001)
     text = "".join(random.Random(0).choices(letters, k=6000)).strip()
-    tokens, _ = stored(tmp_path, sentencepiece, {"text": text}, seq_len=8192)
+    tokens, _ = tokenize(tmp_path, sentencepiece, {"text": text}, seq_len=8192)
     assert tokens == ids(sentencepiece, f"{text}</s>")
 
 
 def test_a_stored_run_keeps_its_tokens(tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizing, "CHUNK", 4)
+    monkeypatch.setattr(tokenizing, "_CHUNK", 4)
     tokenizer = fast_sentencepiece()
-    tokens, _ = stored(tmp_path, tokenizer, {"prompt": "q", "completion": "P"}, version=2)
+    tokens, _ = tokenize(tmp_path, tokenizer, {"prompt": "q", "completion": "P"}, version=2)
     assert tokens == [~token for token in ids(tokenizer, "q\n")] + ids(tokenizer, "P</s>")
-    tokens, _ = stored(tmp_path, tokenizer, {"text": "bcdefghij"}, version=2)
+    tokens, _ = tokenize(tmp_path, tokenizer, {"text": "bcdefghij"}, version=2)
     assert tokens == ids(tokenizer, "bcde") + ids(tokenizer, "fghij</s>")
     row = {"messages": [user("q"), assistant("a<end>", reasoning_content="t")]}
     (sequence,), _ = read(tmp_path, chat_tokenizer(PLAIN), row, version=2)
-    assert shown(sequence) == "[user]q<end>[assistant]«a<end>»<end>"
+    assert show(sequence) == "[user]q<end>[assistant]«a<end>»<end>"
 
 
 def test_a_huge_turn_is_whole_or_counted_as_cut(tmp_path):
     tokenizer = fast_sentencepiece()  # A run of unknown characters is one token.
     row = {"prompt": "q", "completion": "#" * 70_000 + "b"}
-    tokens, cut = stored(tmp_path, tokenizer, row, seq_len=16)
+    tokens, cut = tokenize(tmp_path, tokenizer, row, seq_len=16)
     assert ([PIECES[token] for token in tokens[-3:]], cut) == (["<unk>", "b", "</s>"], 0)
-    assert stored(tmp_path, tokenizer, row, seq_len=16, version=2)[1] == 1
+    assert tokenize(tmp_path, tokenizer, row, seq_len=16, version=2)[1] == 1
     row["completion"] = "b" * 70_000
-    assert stored(tmp_path, tokenizer, row, seq_len=16)[1] == 1
+    assert tokenize(tmp_path, tokenizer, row, seq_len=16)[1] == 1
     row = {"messages": [user("q"), assistant("b")] * 50}
-    whole, _ = stored(tmp_path, tokenizer, row)
-    assert stored(tmp_path, tokenizer, row, seq_len=32) == (whole[:32], 1)
+    whole, _ = tokenize(tmp_path, tokenizer, row)
+    assert tokenize(tmp_path, tokenizer, row, seq_len=32) == (whole[:32], 1)
 
 
 DROPS = PLAIN.replace("m.content", "m.content.split('</think>')[-1]")
@@ -173,13 +173,13 @@ INLINE, FIELD = assistant("<think>\nt\n</think>\n\na"), assistant("a", reasoning
 def test_the_last_answer_is_learned_as_it_is_generated(template, answer, expected, tmp_path):
     row = {"messages": [user("q"), answer]}
     (sequence,), summary = read(tmp_path, chat_tokenizer(template), row)
-    assert shown(sequence) == f"[user]q<end>[assistant]{expected}" and "Ignored" not in summary
+    assert show(sequence) == f"[user]q<end>[assistant]{expected}" and "ignored" not in summary
 
 
-def test_a_question_after_the_last_answer_does_not_cost_its_reasoning(tmp_path):
+def test_the_last_answer_keeps_its_reasoning_when_a_question_follows(tmp_path):
     row = {"messages": [user("q"), FIELD, user("thanks")]}
     (sequence,), _ = read(tmp_path, chat_tokenizer(FULL), row)
-    assert shown(sequence) == "[user]q<end>\n[assistant]«<think>t</think>a<end>»\n"
+    assert show(sequence) == "[user]q<end>\n[assistant]«<think>t</think>a<end>»\n"
 
 
 @pytest.mark.parametrize("ending", ["\n", " ###"])
@@ -191,7 +191,7 @@ def test_every_answer_ends_on_a_token(ending, tmp_path):
 
 def test_an_answers_own_stop_token_is_not_doubled(tmp_path):
     (sequence,), _ = read(tmp_path, chat_tokenizer(PLAIN), {"prompt": "q", "answer": "a<end>\n"})
-    assert shown(sequence) == "[user]q<end>[assistant]«a<end>»"
+    assert show(sequence) == "[user]q<end>[assistant]«a<end>»"
 
 
 @pytest.mark.parametrize(
@@ -227,7 +227,7 @@ def test_the_work_on_a_whole_chat_is_linear_in_its_turns(kind, tmp_path, monkeyp
 
         return method
 
-    for owner, name in ((ChatTemplate, "render"), (tokenizing.TextTokenizer, "ids")):
+    for owner, name in ((ChatTemplate, "render"), (tokenizing._TextTokenizer, "encode")):
         monkeypatch.setattr(owner, name, counted(getattr(owner, name)))
     turns, said = [assistant("a"), user("q")], "a"
     if kind == "calls":
@@ -254,9 +254,10 @@ def test_a_long_chat_whose_prompts_count_the_turns(tmp_path):
 )
 def test_the_date_is_the_one_that_was_pinned(today):
     tokenizer = chat_tokenizer(today + PLAIN)
-    assert ChatTemplate(tokenizer, "2020-02-03").trial([user("q")]) == "03 Feb 2020[user]q<end>"
+    pinned = ChatTemplate(tokenizer, "2020-02-03")
+    assert pinned.try_render([user("q")]) == "03 Feb 2020[user]q<end>"
     now = ChatTemplate(tokenizer, datetime.date.today().isoformat())
-    assert now.trial([user("q")]) == tokenizer.apply_chat_template([user("q")], tokenize=False)
+    assert now.try_render([user("q")]) == tokenizer.apply_chat_template([user("q")], tokenize=False)
 
 
 @pytest.mark.parametrize(
