@@ -164,6 +164,18 @@ _PLAIN = (type(None), bool, int, float, complex, str, type(...), type(NotImpleme
 _INCIDENTAL = {"__module__", "__doc__", "__dict__", "__weakref__", "__slotnames__", "_abc_impl"}
 _INCIDENTAL |= {"__firstlineno__", "__annotations__", "__builtins__", "__warningregistry__"}
 _INCIDENTAL |= {"__file__", "__cached__", "__loader__", "__spec__", "__path__"}
+# A digest names an imported object by its module. Our public names count under the modules that
+# they were first released in, so that moving one changes no stored digest. Never update these.
+_RELEASED_PATHS = """
+    planning.choice.Choice errors.InputError reports.report.Report rotary.layers.linear.RotaryLinear
+    rotary.rotation.Rotation training.tasks.own.definition.Task errors.UnavailableError
+    integrations.trainer.attach_trainer testing.check_backend bench.compare.compare
+    rotary.compiling.compile_blocks planning.estimate.estimate backends.registry.get_backend
+    reports.report.load_report models.pretrained.load_rotary planning.mixing.mix.mix_backends
+    training.loss.next_token_loss planning.pick.pick_backend rotary.rotation.rotate
+    integrations.distributed.reduce_gradients models.pretrained.save_rotary
+"""
+_RELEASED_MODULES = dict(f"qrotary_bench.{p}".rsplit(".", 1)[::-1] for p in _RELEASED_PATHS.split())
 
 
 def fingerprint(value: Any) -> str:
@@ -213,11 +225,11 @@ class _Walk:
         if isinstance(value, type):
             if self._travels(value.__module__):
                 return value.__qualname__, value.__bases__, _members(value)
-            return value.__module__, value.__qualname__
+            return _import_path(value)
         if isinstance(value, types.FunctionType):
             if self._travels(value.__module__) or "<" in value.__qualname__:
                 return self._function(value)
-            return value.__module__, value.__qualname__
+            return _import_path(value)
         return self._reduced(value)
 
     def _function(self, function: types.FunctionType) -> Iterable[Any]:
@@ -245,6 +257,12 @@ class _Walk:
             return True
         self.imported.add(module)
         return False
+
+
+def _import_path(value: type | types.FunctionType) -> tuple[str, str]:
+    module, name = value.__module__, value.__qualname__
+    is_ours = module.startswith("qrotary_bench.")
+    return _RELEASED_MODULES.get(name, module) if is_ours else module, name
 
 
 def _unnumbered(name: str, member: Any) -> Any:
