@@ -21,15 +21,15 @@ TOPICS = [
 
 
 def sentences():
-    """{the first line of a docstring: its module's topic}"""
-    found = {}
+    """Return the first line of each docstring in `TOPICS`, with its module's topic."""
+    topics = {}
     for label, modules in enumerate(TOPICS):
         for module in map(importlib.import_module, modules):
             for owner in [module, *filter(inspect.isclass, vars(module).values())]:
                 for name, member in vars(owner).items():
                     if inspect.isroutine(member) and member.__doc__ and name[0] != "_":
-                        found.setdefault(member.__doc__.strip().splitlines()[0], label)
-    return found
+                        topics.setdefault(member.__doc__.strip().splitlines()[0], label)
+    return topics
 
 
 def loss(model, batch):

@@ -14,7 +14,7 @@ SIZE = 56  # Pixels: four patches of 14 each way.
 
 
 def shapes(count, generator):
-    """Noisy images of one shape each, of any colour, size and place, and their labels."""
+    """Draw noisy images of one shape each, of any colour, size and place, with their labels."""
     labels = torch.randint(3, (count,), generator=generator)
     x, y, size = torch.rand(3, count, 1, 1, generator=generator)
     grid = torch.linspace(0, 1, SIZE)

@@ -19,10 +19,10 @@ _CHECKED: "weakref.WeakSet[RotationDriver]" = weakref.WeakSet()
 def reduce_gradients(rotation: Rotation, tokens: float | Tensor = 1) -> None:
     """Average the active gradients over the ranks of torch.distributed's default group.
 
-    Call it once per step, after the last backward and before unscaling or clipping. `tokens` is how
-    many this rank's loss is the mean of; with it the result is the gradient of the mean over all
-    ranks' tokens. In a single process it does nothing. A sharded model has averaged in backward, so
-    for that it only checks that the ranks agree, in their tokens too.
+    Call it once per step, after the last backward and before unscaling or clipping. `tokens` is the
+    number of tokens in this rank's mean loss; with it the result is the gradient of the mean over
+    all ranks' tokens. In a single process it does nothing. A sharded model averages in backward, so
+    there it only checks that the ranks agree, in their token counts too.
     """
     driver = driver_of(rotation)
     parameters = list(driver.rotary.trained().values())
@@ -44,6 +44,6 @@ def reduce_gradients(rotation: Rotation, tokens: float | Tensor = 1) -> None:
     elif ranks.differing({"tokens": float(tokens)}):
         raise InputError(
             "The ranks' tokens differ, but a sharded model averages gradients during backward, so "
-            "they cannot be weighted afterwards. Multiply each rank's loss by its tokens over the "
-            "ranks' mean before backward, and leave tokens out."
+            "they cannot be weighted afterwards. Before backward, multiply each rank's loss by its "
+            "token count divided by the ranks' mean count, and leave tokens out."
         )

@@ -5,7 +5,7 @@ run resumes from. So methods of the one instance are wrapped.
 
 A checkpoint is the trained model, as `save_pretrained` writes it. `Trainer` cannot resume from that
 if adapters were merged, which cannot be undone exactly, or if tensors were given their published
-names, which it passes over. The model's own state is then in the checkpoint's `resume` folder.
+names, which it skips. The model's own state is then in the checkpoint's `resume` folder.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.integrations.distributed import reduce_gradients
 from qrotary_bench.models.export import Origin
 from qrotary_bench.models.files import WeightFiles, load_tree, save_tree
-from qrotary_bench.models.pretrained import saving_as_original
+from qrotary_bench.models.pretrained import restore_original_configs
 from qrotary_bench.rotary.layers import RotaryEmbedding
 from qrotary_bench.rotary.lora import stock_parameters
 from qrotary_bench.rotary.rotation import Rotation, driver_of
@@ -34,17 +34,17 @@ def attach_trainer(trainer: Any, rotation: Rotation) -> None:
 
     Call it before `trainer.train()`, in place of `rotation.attach`.
     """
-    _check(trainer, rotation)
+    _check_supported(trainer, rotation)
     origin, out = Origin.of(trainer.model), Path(trainer.args.output_dir).resolve()
-    home = origin.weights.home if origin else None
+    home = origin.weights.source_folder if origin else None
     # The trainer overwrites its folder's model, and overwrites or deletes its checkpoints.
     if origin and home and out == (home.parent if home.match("checkpoint-*") else home):
-        origin.weights.leave_home(driver_of(rotation).rotary.settings.master_dir)
+        origin.weights.relocate(driver_of(rotation).rotary.settings.master_dir)
     hooks = _Hooks(trainer, rotation)
     for name in [name for name in vars(_Hooks) if not name.startswith("__")]:
-        stock = getattr(trainer, name)
-        setattr(trainer, name, functools.partial(getattr(hooks, name), stock))
-    if trainer.args.world_size > 1:  # This mode does all that the other does, except add DDP.
+        original = getattr(trainer, name)
+        setattr(trainer, name, functools.partial(getattr(hooks, name), original))
+    if trainer.args.world_size > 1:  # Evaluation mode differs only in not adding DDP.
         accelerator = trainer.accelerator
         accelerator.prepare_model = functools.partial(
             accelerator.prepare_model, evaluation_mode=True
@@ -52,125 +52,127 @@ def attach_trainer(trainer: Any, rotation: Rotation) -> None:
 
 
 class _Hooks:
-    """Each method stands in for the trainer's of the same name, which it gets as `stock`."""
+    """Each method replaces the trainer's of the same name, which it receives as `original`."""
 
     def __init__(self, trainer: Any, rotation: Rotation) -> None:
         self.trainer, self.rotation = trainer, rotation
-        self.file = f"rotation-{trainer.args.process_index}.safetensors"
-        self.checkpointing = False
+        self.state_file = f"rotation-{trainer.args.process_index}.safetensors"
+        self.saving_checkpoint = False
 
-    def create_optimizer(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        own = self.trainer.optimizer is None
+    def create_optimizer(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_new = self.trainer.optimizer is None
         frozen = [p for p in self.rotation.parameters() if not p.requires_grad]
-        for parameter in frozen:  # It takes only those that require a gradient.
+        for parameter in frozen:  # Trainer optimizes only those that require a gradient.
             parameter.requires_grad_(True)
         try:
-            optimizer = stock(*args, **kwargs)
+            optimizer = original(*args, **kwargs)
         finally:
             for parameter in frozen:
                 parameter.requires_grad_(False)
-        if own:
-            _widen_embedding_state(self.trainer.model, self.trainer.optimizer)
+        if is_new:
+            _use_32_bit_embedding_state(self.trainer.model, self.trainer.optimizer)
         self.rotation.attach(self.trainer.optimizer)
         steps = self.trainer.state.max_steps  # 0 until train() has been called.
-        short = driver_of(self.rotation).rotary.schedule.too_short(steps)
-        if steps and short and not self.rotation.passes:
-            raise InputError(short)
+        reason = driver_of(self.rotation).rotary.schedule.too_short(steps)
+        if steps and reason and not self.rotation.passes:
+            raise InputError(reason)
         return optimizer
 
-    def training_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        loss = stock(*args, **kwargs)
-        if self.trainer.accelerator.sync_gradients:  # It scales its loss for DDP's plain average.
+    def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loss = original(*args, **kwargs)
+        if self.trainer.accelerator.sync_gradients:  # The loss is scaled for DDP's plain average.
             reduce_gradients(self.rotation)
         return loss
 
-    def _save_checkpoint(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        self.checkpointing = True
+    def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self.saving_checkpoint = True
         try:
-            stock(*args, **kwargs)
+            original(*args, **kwargs)
         finally:
-            self.checkpointing = False
+            self.saving_checkpoint = False
 
     def _save(
-        self, stock: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any
+        self, original: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any
     ) -> None:
         model, options = self.trainer.model, self.trainer.args
         if not options.should_save or not isinstance(model, PreTrainedModel):
-            stock(output_dir, *args, **kwargs)
+            original(output_dir, *args, **kwargs)
             return
         folder, origin = Path(output_dir or options.output_dir), Origin.of(model)
-        if self.checkpointing:
+        if self.saving_checkpoint:
             shutil.rmtree(folder / _RESUME, ignore_errors=True)
-        elif (folder / self.file).exists() and not (folder / _RESUME).exists():
-            _keep_to_resume(folder)
+        elif (folder / self.state_file).exists() and not (folder / _RESUME).exists():
+            # This checkpoint resumes from its top-level weights, which are about to be replaced.
+            # Legacy: every one of release bbff008 does, and has any adapters unmerged among them.
+            _preserve_resume_weights(folder)
         # After `load_rotary`, the model's own `save_pretrained` does this.
-        with contextlib.nullcontext() if origin else saving_as_original(model, folder):
-            stock(output_dir, *args, **kwargs)
+        with contextlib.nullcontext() if origin else restore_original_configs(model, folder):
+            original(output_dir, *args, **kwargs)
         if origin and isinstance(self.trainer.processing_class, PreTrainedTokenizerBase):
             origin.restore_tokenizer(self.trainer.processing_class, folder)
         loads_again = options.load_best_model_at_end or not options.save_only_model
-        if self.checkpointing and loads_again and _missing(model, folder):
+        if self.saving_checkpoint and loads_again and _missing_parameters(model, folder):
             type(model).save_pretrained(model, folder / _RESUME, save_original_format=False)
-            for file in (folder / _RESUME).glob("*config.json"):  # It must not pass for a model.
-                file.unlink()
+            for file in (folder / _RESUME).glob("*config.json"):
+                file.unlink()  # The folder must not load as a model.
 
     def _load_from_checkpoint(
-        self, stock: Callable[..., Any], checkpoint: str, *args: Any, **kwargs: Any
+        self, original: Callable[..., Any], checkpoint: str, *args: Any, **kwargs: Any
     ) -> None:
-        if Path(checkpoint).is_dir() and not Path(checkpoint, self.file).exists():
+        if Path(checkpoint).is_dir() and not Path(checkpoint, self.state_file).exists():
             raise InputError(
-                f"{checkpoint} has no {self.file}, so the rotation cannot go on from it. "
-                "To start anew from its weights, give the folder to qr.load_rotary()."
+                f"{checkpoint} has no {self.state_file}, so the rotation cannot resume from it. "
+                "To start over from its weights, give the folder to qr.load_rotary()."
             )
-        stock(_state_folder(self.trainer.model, checkpoint), *args, **kwargs)
+        original(_state_folder(self.trainer.model, checkpoint), *args, **kwargs)
 
-    def _load_best_model(self, stock: Callable[..., Any]) -> None:
+    def _load_best_model(self, original: Callable[..., Any]) -> None:
         state = self.trainer.state
         best = state.best_model_checkpoint
         state.best_model_checkpoint = _state_folder(self.trainer.model, best)
         try:
-            stock()
+            original()
         finally:
             state.best_model_checkpoint = best
 
-    def _save_optimizer_and_scheduler(self, stock: Callable[..., Any], output_dir: str) -> None:
-        stock(output_dir)
+    def _save_optimizer_and_scheduler(self, original: Callable[..., Any], output_dir: str) -> None:
+        original(output_dir)
         Path(output_dir).mkdir(parents=True, exist_ok=True)
-        save_tree(self.rotation.state_dict(), Path(output_dir) / self.file)
+        save_tree(self.rotation.state_dict(), Path(output_dir) / self.state_file)
 
     def _load_optimizer_and_scheduler(
-        self, stock: Callable[..., Any], checkpoint: str | None
+        self, original: Callable[..., Any], checkpoint: str | None
     ) -> None:
         if checkpoint is not None:
-            self.rotation.load_state_dict(load_tree(Path(checkpoint) / self.file))
-        stock(checkpoint)
+            self.rotation.load_state_dict(load_tree(Path(checkpoint) / self.state_file))
+        original(checkpoint)
 
 
 def _state_folder(model: Any, checkpoint: str) -> str:
-    """Where a checkpoint has the model's own state. `Trainer` would only log what it lacks."""
+    """Return the checkpoint's folder to resume from. Refuse missing weights: Trainer only logs."""
     folder = Path(checkpoint, _RESUME) if Path(checkpoint, _RESUME).is_dir() else Path(checkpoint)
     if not any(folder.glob("model*.safetensors")):
         return checkpoint
-    missing, stock = _missing(model, folder), stock_parameters(model).keys()
-    adapters = dict(model.named_parameters()).keys() - stock
-    if missing & stock or (adapters and adapters <= missing):
+    missing, base = _missing_parameters(model, folder), stock_parameters(model).keys()
+    adapters = dict(model.named_parameters()).keys() - base
+    if missing & base or (adapters and adapters <= missing):
         raise InputError(
-            f"{checkpoint} lacks {min(missing)}, so this model cannot go on from it. Rotate with "
+            f"{checkpoint} lacks {min(missing)}, so this model cannot resume from it. Rotate with "
             "the settings that it was saved with, or give the folder to qr.load_rotary() to start "
-            "anew from its weights."
+            "over from its weights."
         )
     return str(folder)
 
 
-def _missing(model: Any, folder: Path) -> set[str]:
-    """The Parameters that the folder has under none of their names."""
+def _missing_parameters(model: Any, folder: Path) -> set[str]:
+    """Return the Parameters that the folder holds under none of their names."""
     keys = {*WeightFiles(folder).shapes, *(getattr(model, "_keys_to_ignore_on_save", None) or ())}
-    found = {p for name, p in model.named_parameters(remove_duplicate=False) if name in keys}
-    return {name for name, parameter in model.named_parameters() if parameter not in found}
+    present = {p for name, p in model.named_parameters(remove_duplicate=False) if name in keys}
+    return {name for name, parameter in model.named_parameters() if parameter not in present}
 
 
-def _keep_to_resume(checkpoint: Path) -> None:
-    """Its weights are about to be replaced, and its optimizer's state goes with the old ones."""
+def _preserve_resume_weights(checkpoint: Path) -> None:
+    """Copy a checkpoint's weights before they are replaced: its optimizer state needs them."""
     partial = checkpoint / f".{_RESUME}"
     partial.mkdir(exist_ok=True)
     for file in checkpoint.glob("model*.safetensors*"):
@@ -178,15 +180,15 @@ def _keep_to_resume(checkpoint: Path) -> None:
     partial.rename(checkpoint / _RESUME)
 
 
-def _widen_embedding_state(model: Any, optimizer: Any) -> None:
-    """As Trainer does under bitsandbytes' optimizers, for each module that is an `nn.Embedding`."""
+def _use_32_bit_embedding_state(model: Any, optimizer: Any) -> None:
+    """Do for our embeddings what Trainer does for each `nn.Embedding` under bitsandbytes."""
     if type(optimizer).__module__.startswith("bitsandbytes."):
         for module in model.modules():
             if isinstance(module, RotaryEmbedding):
                 optimizer.mng.register_module_override(module, "weight", {"optim_bits": 32})
 
 
-def _check(trainer: Any, rotation: Rotation) -> None:
+def _check_supported(trainer: Any, rotation: Rotation) -> None:
     if not isinstance(trainer, Trainer) or not isinstance(rotation, Rotation):
         raise InputError("Call attach_trainer(trainer, rotation) with a Trainer and a Rotation.")
     rotary, args = driver_of(rotation).rotary, trainer.args
@@ -212,6 +214,6 @@ def _check(trainer: Any, rotation: Rotation) -> None:
             head and head.weight in rotary.weights
         ),
     }
-    for message, found in problems.items():
-        if found:
+    for message, applies in problems.items():
+        if applies:
             raise InputError(message)

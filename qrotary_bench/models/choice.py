@@ -1,4 +1,4 @@
-"""The `--model` option and its tokenizer: a Hub name, a folder, a config.json or `tiny`."""
+"""Resolving `--model` (a Hub name, a folder, a config.json or `tiny`) and its tokenizer."""
 
 import contextlib
 import dataclasses
@@ -21,9 +21,11 @@ from qrotary_bench.models.configs import (
 )
 from qrotary_bench.text_files import read_text
 
-# A model's tokenizer, or one token per byte for a model that has none.
-
+# Any of these files marks a tokenizer.
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
+_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_UNLIMITED = 2**20
+_WEIGHT_GLOBS = ("*.safetensors", "*.index.json", "*model*.bin", "*.pt", "*.pth", "*.gguf", "*.h5")
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -47,16 +49,16 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
 
 
 def tokenizer_state(tokenizer: Any) -> list[Any]:
-    """Equal for two tokenizers whose files would say the same."""
+    """Return a value that is equal for two tokenizers that would save equivalent files."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    rules = json.loads(backend.to_str()) if backend else {"vocabulary": tokenizer.get_vocab()}
-    rules.update(padding=None, truncation=None)  # Those of its last call.
+    spec = json.loads(backend.to_str()) if backend else {"vocabulary": tokenizer.get_vocab()}
+    spec.update(padding=None, truncation=None)  # These only reflect its last call.
     names = "chat_template special_tokens_map padding_side truncation_side model_max_length"
-    return [rules, *(getattr(tokenizer, name) for name in names.split())]
+    return [spec, *(getattr(tokenizer, name) for name in names.split())]
 
 
 def byte_tokenizer() -> Any:
-    """256 bytes and an end token."""
+    """Build the tokenizer for a model that has none: 256 byte tokens and an end token."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -68,18 +70,11 @@ def byte_tokenizer() -> Any:
 
 
 def save_byte_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """Under the name of its class that transformers 4 knows too."""
+    """Save the byte tokenizer under a class name that transformers 4 knows too."""
     tokenizer.save_pretrained(folder)
     file = folder / "tokenizer_config.json"
     fields = {**json.loads(file.read_bytes()), "tokenizer_class": "PreTrainedTokenizerFast"}
     file.write_text(json.dumps(fields, indent=2))
-
-
-# The `--model` option: a Hub name, a folder, a config.json or `tiny`.
-
-_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-_ANY_CONTEXT = 2**20
-_WEIGHTS = ("*.safetensors", "*.index.json", "*model*.bin", "*.pt", "*.pth", "*.gguf", "*.h5")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,33 +92,32 @@ class ModelChoice:
         trust_remote_code: bool = False,
         weights: bool = True,
         revision: str | None = None,
-        began_random: bool = False,
+        random_init: bool = False,
     ) -> "ModelChoice":
-        """Weights that lie there are used, unless a stored run that goes on `began_random`."""
+        """Resolve `name`. Weights beside a config.json are used, unless `random_init` is set."""
         path = Path(name).expanduser()
         if name == TINY or path.exists():
             refuse_revision(name, revision)
-        if name == TINY and (began_random or not _weights_in(path)):
+        if name == TINY and (random_init or not _find_weight_file(path)):
             return cls(name, tiny_config(), None, False, False)
         if path.is_file() and path.suffix.lower() == ".json":
             config = read_config(path, trust_remote_code)
-            beside = None if began_random else _weights_in(path.parent)
-            own = path.name == "config.json"
-            if beside and weights and not own and (path.parent / "config.json").exists():
+            weight_file = None if random_init else _find_weight_file(path.parent)
+            is_main = path.name == "config.json"
+            if weight_file and weights and not is_main and (path.parent / "config.json").exists():
                 raise InputError(
-                    f"{name} would give random weights, though {beside.name} lies beside it. Give "
-                    "the folder to use those, or move the file to a folder of its own."
+                    f"{name} would give random weights, though {weight_file.name} lies beside it. "
+                    "Give the folder to use those, or move the file to a folder of its own."
                 )
-            return cls(name, config, path.parent, bool(beside and own), trust_remote_code)
+            return cls(name, config, path.parent, bool(weight_file and is_main), trust_remote_code)
         folder = model_folder(name, weights, trust_remote_code, revision)
         return cls(name, read_config(folder, trust_remote_code), folder, True, trust_remote_code)
 
     def notes(self) -> list[str]:
-        """What whoever trains it must be told."""
         return [] if self.pretrained else ["The model starts from random weights."]
 
     def config_digest(self) -> str | None:
-        """Of the file's fields: the same weights are another model under another config."""
+        """Hash the config file, since the same weights under another config are another model."""
         if self.folder is None:
             return None
         file = self.folder / "config.json" if self.pretrained else Path(self.name).expanduser()
@@ -132,7 +126,7 @@ class ModelChoice:
 
     @property
     def commit(self) -> str | None:
-        """What a Hub model's name and revision came to."""
+        """Return the commit that a Hub model's name and revision resolved to."""
         local = Path(self.name).expanduser().exists()
         return None if local or self.folder is None else commit_of(self.folder)
 
@@ -141,21 +135,18 @@ class ModelChoice:
         return self.folder is None or not has_tokenizer(self.folder)
 
     def tokenizer(self) -> Any:
-        """Loaded once, as the folder may be gone when the export needs it."""
+        """Return the tokenizer. It is cached, as the folder may be gone by the export."""
         return self._tokenizer
 
     def stop_tokens(self) -> tuple[int, ...]:
-        """Those at which its generation ends."""
+        """Return the ids of the tokens that end generation."""
         parts = (self.config, self.config.get_text_config())
-        found = [getattr(part, "eos_token_id", None) for part in parts]
-        if self.folder and (self.folder / "generation_config.json").exists():
-            with contextlib.suppress(
-                ValueError, LookupError, TypeError
-            ):  # As stock passes over it.
-                found = [
-                    json.loads(read_text(self.folder / "generation_config.json"))["eos_token_id"]
-                ]
-        ids = (n for value in found for n in (value if isinstance(value, list) else [value]))
+        eos = [getattr(part, "eos_token_id", None) for part in parts]
+        if self.folder and (file := self.folder / "generation_config.json").exists():
+            # transformers also ignores a damaged file.
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                eos = [json.loads(read_text(file))["eos_token_id"]]
+        ids = (n for value in eos for n in (value if isinstance(value, list) else [value]))
         tokenizer = self.tokenizer()
         # A config's default id may be any ordinary token of this tokenizer.
         special = {*tokenizer.all_special_ids, *tokenizer.get_added_vocab().values()}
@@ -169,7 +160,7 @@ class ModelChoice:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the stored weights."""
+        """Return the dtype of the stored weights."""
         return self.config.dtype or torch.float32
 
     @property
@@ -178,19 +169,19 @@ class ModelChoice:
 
     @property
     def context(self) -> int:
-        """The most tokens in a sequence. Models without position embeddings may state none."""
+        """Return the maximum sequence length. Without position embeddings there may be none."""
         config = self.config.get_text_config()
         limits = (getattr(config, name, None) for name in _CONTEXT_FIELDS)
-        return next((n for n in limits if isinstance(n, int) and n > 0), _ANY_CONTEXT)
+        return next((n for n in limits if isinstance(n, int) and n > 0), _UNLIMITED)
 
     def check_length(self, seq_len: int) -> None:
-        if (limit := self.context) < seq_len and limit != _ANY_CONTEXT:
+        if (limit := self.context) < seq_len and limit != _UNLIMITED:
             raise InputError(
                 f"--seq-len {seq_len} is more than the {limit} positions that {self.name} allows. "
                 f"Use {limit} or less."
             )
 
 
-def _weights_in(folder: Path) -> Path | None:
-    """Also of kinds that we cannot read, which loading then refuses."""
-    return next((path for pattern in _WEIGHTS for path in sorted(folder.glob(pattern))), None)
+def _find_weight_file(folder: Path) -> Path | None:
+    """Return any weight file, even of a kind that loading will refuse."""
+    return next((path for pattern in _WEIGHT_GLOBS for path in sorted(folder.glob(pattern))), None)

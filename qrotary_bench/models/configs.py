@@ -1,4 +1,9 @@
-"""A model's config: finding it, checking it before anything is built, and writing it back."""
+"""Finding or downloading a model's folder, checking its config, and writing that back.
+
+transformers writes a config in its own release's spelling. Older releases and other programs then
+miss keys such as `rope_theta`, and silently use defaults. So we write the original JSON file back,
+changed only where the model has changed.
+"""
 
 import contextlib
 import dataclasses
@@ -14,14 +19,24 @@ import torch
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.text_files import read_text
 
-# A model's config, checked before anything is built or downloaded for it.
-
 TINY = "tiny"
 
 # Far above any published model. Past them, building the model would hang or exhaust the memory.
-_MOST_REPEATS, _MOST_WIDTH = 4096, 2**24
-_REPEATS = re.compile(r"(n|num)_\w*(layers?|experts)")
-_WIDTHS = re.compile(r"\w*(hidden|intermediate|vocab)_size|\w*_dim|n_embd|n_inner|d_model")
+_MAX_COUNT, _MAX_WIDTH = 4096, 2**24
+_COUNT_FIELDS = re.compile(r"(n|num)_\w*(layers?|experts)")
+_WIDTH_FIELDS = re.compile(r"\w*(hidden|intermediate|vocab)_size|\w*_dim|n_embd|n_inner|d_model")
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_LICENCES = ["*LICEN[CS]E*", "*[Ll]icen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"]
+_OFFLINE_HINT = "To try the command without a download, use --model tiny."
+
+Fields = dict[str, Any]
+
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+# Fields that say how a model was saved or run, and not what it is.
+INCIDENTAL = (*_DTYPE_KEYS, "architectures", "use_cache", "transformers_version", "_name_or_path")
+_PATH_KEY = re.compile(r"\w*_(path|file|dir)")
+_LOCAL_PATH = re.compile(r"[/\\~]|\.\.?[/\\]|[A-Za-z]:[/\\]")
 
 
 def tiny_config() -> Any:
@@ -40,38 +55,38 @@ def tiny_config() -> Any:
 
 
 def read_config(path: Path, trust_remote_code: bool = False) -> Any:
-    """The config of a causal language model, from its file or its folder."""
+    """Load and check a causal language model's config, from its file or its folder."""
     from transformers import CONFIG_MAPPING
 
     file = path / "config.json" if path.is_dir() else path
     if not file.is_file() and (path / "adapter_config.json").exists():
         raise InputError(
-            f"{path} holds only an adapter. Merge it into its model with PEFT's merge_and_unload, "
-            "and give that."
+            f"{path} holds only a PEFT adapter. Merge it into its base model with PEFT's "
+            "merge_and_unload, and give that."
         )
     if not file.is_file():
         raise InputError(f"{path} has no config.json. Give a Hugging Face model's folder, or tiny.")
     try:
-        fields = json.loads(read_text(file), object_hook=_special_float)
+        fields = json.loads(read_text(file), object_hook=_decode_float)
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(
             f"{file} is not valid JSON ({error}). Repair or download it again."
         ) from error
-    kind = fields.get("model_type") if isinstance(fields, dict) else None
-    known = isinstance(kind, str) and kind in CONFIG_MAPPING
-    if not known and not (kind and "auto_map" in fields):
+    model_type = fields.get("model_type") if isinstance(fields, dict) else None
+    known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
+    if not known and not (model_type and "auto_map" in fields):
         raise InputError(
-            f"{file} has model_type {kind!r}, which transformers does not know. Give a model's "
-            "own config.json, or upgrade transformers."
+            f"{file} has model_type {model_type!r}, which transformers does not know. Give a "
+            "model's own config.json, or upgrade transformers."
         )
     if not known and not trust_remote_code:
         raise InputError(
-            f"The model type {kind!r} needs code from the model's own folder. If you trust its "
-            "authors, pass --trust-remote-code."
+            f"The model type {model_type!r} needs code from the model's own folder. If you trust "
+            "its authors, pass --trust-remote-code."
         )
     _check_sizes(file, fields)
     try:
-        config = _built(file, fields, trust_remote_code)
+        config = _build_config(file, fields, trust_remote_code)
     except Exception as error:  # Each config class validates in its own way.
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"{file} is not a usable config ({cause}). Correct that field.") from error
@@ -90,17 +105,17 @@ def read_config(path: Path, trust_remote_code: bool = False) -> Any:
 
 def _check_sizes(file: Path, fields: dict[str, Any]) -> None:
     for name, value in fields.items():
-        for kind, most in ((_REPEATS, _MOST_REPEATS), (_WIDTHS, _MOST_WIDTH)):
-            if kind.fullmatch(name) and isinstance(value, int) and value > most:
+        for pattern, limit in ((_COUNT_FIELDS, _MAX_COUNT), (_WIDTH_FIELDS, _MAX_WIDTH)):
+            if pattern.fullmatch(name) and isinstance(value, int) and value > limit:
                 raise InputError(
-                    f"{file} has {name} {value:,}, over the limit of {most:,}. Correct that field."
+                    f"{file} has {name} {value:,}, over the limit of {limit:,}. Correct that field."
                 )
         if name == "text_config" and isinstance(value, dict):
             _check_sizes(file, value)
 
 
-def _built(file: Path, fields: dict[str, Any], trust_remote_code: bool) -> Any:
-    """Through AutoConfig, which knows such things as a Mistral that is really a Ministral."""
+def _build_config(file: Path, fields: dict[str, Any], trust_remote_code: bool) -> Any:
+    """Go through AutoConfig, which knows cases such as a Mistral that is really a Ministral."""
     from transformers import AutoConfig, __version__
 
     if trust_remote_code and "AutoConfig" in fields.get("auto_map", ()):
@@ -113,7 +128,7 @@ def _built(file: Path, fields: dict[str, Any], trust_remote_code: bool) -> Any:
 
 
 def for_transformers_4(fields: dict[str, Any]) -> dict[str, Any]:
-    """It runs beside MS-AMP, and would pass over these fields of a newer file."""
+    """Add the RoPE fields in the spelling of transformers 4, which MS-AMP runs with."""
     rope = dict(fields.get("rope_parameters") or {})
     older = {
         name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope
@@ -123,22 +138,15 @@ def for_transformers_4(fields: dict[str, Any]) -> dict[str, Any]:
     return {**fields, **older}
 
 
-def _special_float(node: dict[str, Any]) -> Any:
-    """transformers 5 writes infinity as an object."""
+def _decode_float(node: dict[str, Any]) -> Any:
+    """Decode a float such as infinity, which transformers 5 writes as a JSON object."""
     return float(node["__float__"]) if list(node) == ["__float__"] else node
-
-
-# From what the user calls a model to a local folder.
-
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-_LICENCES = ["*LICEN[CS]E*", "*[Ll]icen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*"]
-_OFFLINE = "To try the command without a download, use --model tiny."
 
 
 def model_folder(
     name: str, weights: bool = True, trust_remote_code: bool = False, revision: str | None = None
 ) -> Path:
-    """A folder as it is, or a Hub model's snapshot with only the files that we read."""
+    """Return a local folder as it is, or download the files that we read of a Hub model."""
     path = Path(name).expanduser()
     if path.is_dir():
         refuse_revision(name, revision)
@@ -146,7 +154,7 @@ def model_folder(
     if path.exists():
         raise InputError(f"{name} is a file. Give the model's folder, or its config.json.")
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith(".json"):
-        raise InputError(f"There is no model at {name}. Check the path. {_OFFLINE}")
+        raise InputError(f"There is no model at {name}. Check the path. {_OFFLINE_HINT}")
     patterns = _SMALL_FILES + (["*.py"] if trust_remote_code else [])
     folder = _download(name, patterns, revision)
     if not weights:
@@ -167,7 +175,7 @@ def refuse_revision(name: str, revision: str | None) -> None:
 
 
 def commit_of(snapshot: Path) -> str | None:
-    """The Hub's cache names each snapshot after its commit."""
+    """Return the commit of a snapshot in the Hub's cache, which names the folder after it."""
     return snapshot.name if snapshot.parent.name == "snapshots" else None
 
 
@@ -183,44 +191,30 @@ def _download(name: str, patterns: list[str], revision: str | None) -> Path:
         ) from error
     except errors.GatedRepoError as error:
         cause = "is gated. Accept its terms on huggingface.co and run `hf auth login`."
-        raise InputError(f"The model {name} {cause} {_OFFLINE}") from error
+        raise InputError(f"The model {name} {cause} {_OFFLINE_HINT}") from error
     except errors.RepositoryNotFoundError as error:
         cause = "is neither a folder nor a Hub model that you can read. Check the name."
-        raise InputError(f"The model {name} {cause} {_OFFLINE}") from error
+        raise InputError(f"The model {name} {cause} {_OFFLINE_HINT}") from error
     except Exception as error:  # The client raises many kinds for a network that is down.
         cause = f"is not a folder, and could not be downloaded ({one_line(error)[:120]})."
         name += f" at revision {revision}" if revision else ""
         raise InputError(
-            f"The model {name} {cause} Check the name and the network. {_OFFLINE}"
+            f"The model {name} {cause} Check the name and the network. {_OFFLINE_HINT}"
         ) from error
-
-
-# A model's JSON configs as its original has them, changed only where the model has changed.
-#
-# transformers writes a config in its own release's spelling. Older releases and other programs then
-# miss keys such as `rope_theta`, and take their defaults without a word.
-
-Fields = dict[str, Any]
-
-_DTYPES = ("dtype", "torch_dtype")
-# Fields that say how a model was saved or run, and not what it is.
-INCIDENTAL = (*_DTYPES, "architectures", "use_cache", "transformers_version", "_name_or_path")
-_PATH_KEY = re.compile(r"\w*_(path|file|dir)")
-_LOCAL_PATH = re.compile(r"[/\\~]|\.\.?[/\\]|[A-Za-z]:[/\\]")
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredConfig:
-    content: bytes  # Of the file.
-    loaded: Fields  # What transformers made of it.
+    content: bytes  # The original JSON file.
+    loaded: Fields  # The fields as transformers loaded them, to tell what has changed since.
 
     @classmethod
     def read(cls, file: Path, loaded: Fields) -> "StoredConfig":
         return cls(without_paths(read_text(file).encode()), loaded)
 
     @classmethod
-    def behind(cls, model: Any) -> "StoredConfig | None":
-        """For a model that `from_pretrained` loaded, while its folder or the Hub's cache has it."""
+    def from_model(cls, model: Any) -> "StoredConfig | None":
+        """Find the file that `from_pretrained` read, if its folder or the Hub's cache has it."""
         from huggingface_hub import try_to_load_from_cache
 
         name = model.config.name_or_path
@@ -236,8 +230,8 @@ class StoredConfig:
     def fields(self) -> Fields:
         return json.loads(self.content)
 
-    def holding(self, fields: Fields) -> bytes:
-        """The file's own bytes, if they say that."""
+    def serialize(self, fields: Fields) -> bytes:
+        """Serialize `fields`, keeping the original bytes if nothing has changed."""
         same = json.dumps(fields) == json.dumps(self.fields)
         return self.content if same else _as_json(fields)
 
@@ -249,47 +243,47 @@ def fields_of(config: Any) -> Fields:
 def config_json(
     config: Any, stored: StoredConfig | None, dtype: torch.dtype, architecture: str | None
 ) -> bytes:
-    """`architecture` is the class that the weights are for, if that may not be the original's."""
+    """Return a config.json. Give `architecture` if the class may differ from the original's."""
     if stored is None or stored.loaded["model_type"] != config.model_type:
-        own = json.loads(config.to_json_string())
-        stored = StoredConfig(_as_json(for_transformers_4(own)), fields_of(config))
-    fields = _updated(stored.fields, stored.loaded, config)
+        current = json.loads(config.to_json_string())
+        stored = StoredConfig(_as_json(for_transformers_4(current)), fields_of(config))
+    fields = _apply_changes(stored.fields, stored.loaded, config)
     if architecture:
         fields["architectures"] = [architecture]
-    if not fields.keys() & _DTYPES:  # Every release reads this spelling.
+    if not fields.keys() & _DTYPE_KEYS:  # Every release reads this spelling.
         fields["torch_dtype"] = None
     _set_dtype(fields, config, str(dtype).removeprefix("torch."))
-    return without_paths(stored.holding(fields))
+    return without_paths(stored.serialize(fields))
 
 
 def generation_json(settings: Any, stored: StoredConfig | None) -> bytes:
     if stored is None:
         return settings.to_json_string().encode()
-    fields, now = stored.fields, fields_of(settings)
-    for key in _changed(stored.loaded, now):
-        fields[key] = now.get(key)
-    return stored.holding(fields)
+    fields, current = stored.fields, fields_of(settings)
+    for key in _changed_keys(stored.loaded, current):
+        fields[key] = current.get(key)
+    return stored.serialize(fields)
 
 
 def without_paths(content: bytes) -> bytes:
-    """A JSON config, without the local paths that a library noted when it saved the file."""
+    """Remove the local paths that a library recorded when it saved a JSON config."""
 
-    def cleared(node: Fields) -> Fields:
+    def clear(node: Fields) -> Fields:
         for key, value in node.items():
-            if _PATH_KEY.fullmatch(key) and isinstance(value, str) and _is_local(value):
+            if _PATH_KEY.fullmatch(key) and isinstance(value, str) and _is_local_path(value):
                 node[key] = "" if key.endswith("name_or_path") else None
-                found.append(key)
+                cleared_keys.append(key)
         return node
 
-    found: list[str] = []
+    cleared_keys: list[str] = []
     with contextlib.suppress(ValueError, RecursionError):
-        fields = json.loads(content, object_hook=cleared)
-        return _as_json(fields) if found else content
+        fields = json.loads(content, object_hook=clear)
+        return _as_json(fields) if cleared_keys else content
     return content
 
 
-def _is_local(value: str) -> bool:
-    """A relative path with one slash cannot be told from a Hub name, unless it is there."""
+def _is_local_path(value: str) -> bool:
+    """Tell a path from a Hub name. A relative path with one slash counts only if it exists."""
     if _LOCAL_PATH.match(value) or value.count("/") > 1:
         return "://" not in value
     with contextlib.suppress(OSError, ValueError):
@@ -297,28 +291,28 @@ def _is_local(value: str) -> bool:
     return False
 
 
-def _updated(fields: Fields, loaded: Fields, config: Any) -> Fields:
-    now, aliases = fields_of(config), config.attribute_map
-    for key in _changed(loaded, now):
+def _apply_changes(fields: Fields, loaded: Fields, config: Any) -> Fields:
+    current, aliases = fields_of(config), config.attribute_map
+    for key in _changed_keys(loaded, current):
         part = getattr(config, key, None) if key in config.sub_configs else None
         if part is not None and isinstance(fields.get(key), dict) and loaded.get(key):
-            fields[key] = _updated(fields[key], loaded[key], part)
-        elif part is None or _changed(loaded.get(key) or {}, now[key]):
+            fields[key] = _apply_changes(fields[key], loaded[key], part)
+        elif part is None or _changed_keys(loaded.get(key) or {}, current[key]):
             spellings = [name for name in fields if aliases.get(name) == key]
-            fields.update(dict.fromkeys([key, *spellings], now.get(key)))
+            fields.update(dict.fromkeys([key, *spellings], current.get(key)))
             if key == "rope_parameters":  # The older keys would override it.
                 fields.update({"rope_scaling": None} if "rope_scaling" in fields else {})
                 fields = for_transformers_4(fields)
     return fields
 
 
-def _changed(loaded: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    keys = dict.fromkeys([*now, *loaded])
-    return [key for key in keys if key not in INCIDENTAL and loaded.get(key) != now.get(key)]
+def _changed_keys(loaded: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    keys = dict.fromkeys([*current, *loaded])
+    return [key for key in keys if key not in INCIDENTAL and loaded.get(key) != current.get(key)]
 
 
 def _set_dtype(fields: Fields, config: Any, name: str) -> None:
-    fields.update({key: name for key in _DTYPES if key in fields})
+    fields.update({key: name for key in _DTYPE_KEYS if key in fields})
     for key, part in vars(config).items():
         if hasattr(part, "sub_configs") and isinstance(fields.get(key), dict):
             _set_dtype(fields[key], part, name)

@@ -1,5 +1,4 @@
-"""Writing an ordinary Hugging Face folder, a shard at a time, with what it keeps of the
-original."""
+"""Writing an ordinary Hugging Face model folder, one shard at a time."""
 
 import collections
 import contextlib
@@ -26,15 +25,14 @@ from qrotary_bench.models.configs import (
     fields_of,
     without_paths,
 )
-from qrotary_bench.models.empty import build_skeleton, stored_dtype
+from qrotary_bench.models.empty import build_skeleton, tensor_dtype
 from qrotary_bench.models.files import save_tensors
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.rotary.linear import exact_shape
 from qrotary_bench.rotary.lora import stock_parameters
 
-# What an export carries over from the folder that its model was loaded from.
-
-# Files go by their names, because a model's folder may also hold its owner's data and logs.
+SHARD_BYTES = 512 * 2**20
+# Files are copied by name, because a model's folder may also hold its owner's data and logs.
 _PROCESSOR = re.compile(
     r"\w*processor_config\.json|chat_template\.json|audio_tokenizer_config.json"
 )
@@ -49,10 +47,11 @@ _ATTRIBUTE = "_qrotary_origin"
 
 
 class Origin:
-    """The small files are read at once, as the folder may be gone by the time of the export.
+    """What an export copies from the folder that its model was loaded from.
 
-    `model` is as it was loaded. Random weights have a folder of their own, and `choice` says where
-    their config and their tokenizer are.
+    The small files are read at once, as the folder may be gone by the export. `model` must be as it
+    was loaded. Random weights lie in a scratch folder, so `choice` locates their config and
+    tokenizer.
     """
 
     def __init__(
@@ -63,13 +62,14 @@ class Origin:
         for part in (loaded, loaded.get("text_config") or {}) if weights.untied else ():
             part["tie_word_embeddings"] = True  # As the file has it.
         if choice and choice.folder and not choice.pretrained:
-            self._files = _small_files(choice.folder, [_TOKENIZER] * (not choice.reads_bytes))
+            self._files = _read_small_files(choice.folder, [_TOKENIZER] * (not choice.reads_bytes))
             if choice.config.model_type == loaded["model_type"]:
                 file = Path(choice.name).expanduser()
         else:
-            self._files = _small_files(weights.folder, [_TOKENIZER, _PROCESSOR, _LICENCE, _CODE])
+            patterns = [_TOKENIZER, _PROCESSOR, _LICENCE, _CODE]
+            self._files = _read_small_files(weights.folder, patterns)
         self.stored_config = StoredConfig.read(file, loaded)
-        self.stored_generation = self._generation(getattr(model, "generation_config", None))
+        self.stored_generation = self._read_generation(getattr(model, "generation_config", None))
         self._tokenizer_state: Any = None
         self.check_unused()
 
@@ -77,7 +77,7 @@ class Origin:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled model has no origin."""
+        """Pickle as None, so that a pickled model has no origin."""
         return type(None), ()
 
     @staticmethod
@@ -88,23 +88,23 @@ class Origin:
         setattr(model, _ATTRIBUTE, self)
 
     def check_unused(self) -> None:
-        """Raises if a tensor that the model lacks is not what it was at the first call."""
+        """Raise if a checkpoint tensor that the model lacks has changed since the first call."""
         for key in self.weights.unused_keys:
             self.weights.files.read(key)
         self.weights.close()
 
     def config(self, model: Any) -> Any:
-        """A text model that was taken out of a multimodal one goes back into it."""
-        own, whole = copy.deepcopy(model.config), copy.deepcopy(self.weights.config)
-        if type(own) is type(whole) or not hasattr(whole, "text_config"):
-            return own
-        whole.text_config = own
-        if not getattr(own, "tie_word_embeddings", True):
-            whole.tie_word_embeddings = False
-        return whole
+        """Return the config to export. A text model's goes back into its multimodal config."""
+        current, original = copy.deepcopy(model.config), copy.deepcopy(self.weights.config)
+        if type(current) is type(original) or not hasattr(original, "text_config"):
+            return current
+        original.text_config = current
+        if not getattr(current, "tie_word_embeddings", True):
+            original.tie_word_embeddings = False
+        return original
 
     def carry_files(self, folder: Path, with_tokenizer: bool = True) -> None:
-        """None that is there already is replaced, and two tokenizers are never mixed."""
+        """Write the original's small files, without replacing a file or mixing two tokenizers."""
         left_out = (
             [_TOKENIZER] * has_tokenizer(folder) if with_tokenizer else [_TOKENIZER, _PROCESSOR]
         )
@@ -114,7 +114,7 @@ class Origin:
                 (folder / name).write_bytes(content)
 
     def restore_tokenizer(self, tokenizer: Any, folder: Path) -> None:
-        """If `tokenizer`, which was saved there, is the original's, so are its files."""
+        """Replace a saved tokenizer's files with the original's, if the two are equivalent."""
         if self._tokenizer_state is None:
             with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(InputError):
                 self.carry_files(Path(scratch))
@@ -129,8 +129,8 @@ class Origin:
             (folder / "tokenizer_config.json").unlink(missing_ok=True)
             self.carry_files(folder)
 
-    def _generation(self, settings: Any) -> StoredConfig | None:
-        """An original with no such file has the settings in its config.json."""
+    def _read_generation(self, settings: Any) -> StoredConfig | None:
+        """Read generation_config.json, or without it the settings that config.json implies."""
         if settings is None:
             return None
         with contextlib.suppress(OSError, ValueError):
@@ -145,32 +145,27 @@ class Origin:
         return None
 
 
-def _small_files(folder: Path, patterns: list[re.Pattern[str]]) -> dict[str, bytes]:
-    """With the code that they name. What comes from the Hub is public, paths and all."""
+def _read_small_files(folder: Path, patterns: list[re.Pattern[str]]) -> dict[str, bytes]:
+    """Read the files that match `patterns`, and the code that they name."""
     paths = (*folder.iterdir(), *folder.glob("additional_chat_templates/*"))
     names = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
-    waiting = [name for name in names if name == "config.json" or _matches(name, patterns)]
+    pending = [name for name in names if name == "config.json" or _matches(name, patterns)]
     files: dict[str, bytes] = {}
-    while waiting:
-        name = waiting.pop()
+    while pending:
+        name = pending.pop()
         content = files[name] = (folder / name).read_bytes()
-        if name.endswith("config.json") and not commit_of(folder):
+        if name.endswith("config.json") and not commit_of(folder):  # The Hub's paths are public.
             files[name] = without_paths(content)
         if name.endswith(("config.json", ".py")):  # An `auto_map`, or a relative import.
             named = re.findall(rb'"(\w+)\.\w+"|from\s+\.(\w+)|from\s+\.\s+import\s+(\w+)', content)
             code = {f"{b''.join(groups).decode()}.py" for groups in named}
-            waiting += code.intersection(names).difference(files)
+            pending += code.intersection(names).difference(files)
     files.pop("config.json", None)
     return files
 
 
 def _matches(name: str, patterns: list[re.Pattern[str]]) -> bool:
     return any(pattern.fullmatch(name) for pattern in patterns)
-
-
-# Writing an ordinary Hugging Face folder, a shard at a time.
-
-SHARD_BYTES = 512 * 2**20
 
 
 def write_model(
@@ -186,71 +181,71 @@ def write_model(
     """
     config = exported_config(model, dtype, origin)
     folder.mkdir(parents=True, exist_ok=True)
-    shards, homes, total = _shards(model, read, dtype, origin), {}, 0
-    for number, shard in enumerate(shards, 1):
+    shards, weight_map, total = _shard_builders(model, read, dtype, origin), {}, 0
+    for number, build_shard in enumerate(shards, 1):
         suffix = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
-        file, tensors = folder / f"model{suffix}.safetensors", shard()
+        file, tensors = folder / f"model{suffix}.safetensors", build_shard()
         save_tensors(tensors, file, {"format": "pt"})
-        homes.update(dict.fromkeys(tensors, file.name))
+        weight_map.update(dict.fromkeys(tensors, file.name))
         total += sum(values.nbytes for values in tensors.values())
         del tensors
     if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": homes}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     (folder / "config.json").write_bytes(config)
 
 
 def exported_config(model: Any, dtype: torch.dtype, origin: Origin | None) -> bytes:
-    """The config.json that `write_model` writes."""
+    """Return the config.json that `write_model` writes."""
     if origin:
         return config_json(origin.config(model), origin.stored_config, dtype, None)
-    return own_config(model, dtype, stored_config_of(model))
+    return standalone_config(model, dtype, stored_config_of(model))
 
 
-def own_config(model: Any, dtype: torch.dtype, stored: StoredConfig | None) -> bytes:
-    """For a folder that has the model's own tensors alone."""
+def standalone_config(model: Any, dtype: torch.dtype, stored: StoredConfig | None) -> bytes:
+    """Return the config.json for a folder that holds only the model's own tensors."""
     return config_json(model.config, stored, dtype, type(model).__name__)
 
 
 def stored_config_of(model: Any) -> StoredConfig | None:
     origin = Origin.of(model)
-    return origin.stored_config if origin else StoredConfig.behind(model)
+    return origin.stored_config if origin else StoredConfig.from_model(model)
 
 
-def _shards(
+def _shard_builders(
     model: Any, read: Callable[[str], Tensor], dtype: torch.dtype, origin: Origin | None
 ) -> list[Callable[[], dict[str, Tensor]]]:
-    """A function for each file, which makes its tensors."""
+    """Return a function for each weight file, which builds its tensors."""
     from transformers.core_model_loading import revert_weight_conversion
 
     buffers, source = saved_buffers(model), origin.weights if origin else None
 
-    def narrowed(name: str, values: Tensor) -> Tensor:
-        own = stored_dtype(model, name, dtype) if values.is_floating_point() else None
-        return values.detach().to("cpu", own)
+    def cast(name: str, values: Tensor) -> Tensor:
+        target = tensor_dtype(model, name, dtype) if values.is_floating_point() else None
+        return values.detach().to("cpu", target)
 
-    def shard(names: list[str], carried: list[str]) -> dict[str, Tensor]:
-        tensors = {n: narrowed(n, buffers[n] if n in buffers else read(n)) for n in names}
+    def build(names: list[str], unused_keys: list[str]) -> dict[str, Tensor]:
+        tensors = {n: cast(n, buffers[n] if n in buffers else read(n)) for n in names}
         if source is None:  # Under the names that the family's published checkpoints use.
             return revert_weight_conversion(model, tensors)
         return {
-            **{key: source.files.read(key) for key in carried},
-            **source.as_stored(model, tensors),
+            **{key: source.files.read(key) for key in unused_keys},
+            **source.to_checkpoint_layout(model, tensors),
         }
 
     tensors = {**stock_parameters(model), **buffers}
     sizes = {name: exact_shape(model, name).numel() * dtype.itemsize for name in tensors}
     if source is None:
-        return [functools.partial(shard, names, []) for names in shard_names(sizes, SHARD_BYTES)]
+        return [functools.partial(build, names, []) for names in shard_names(sizes, SHARD_BYTES)]
     # Tensors that are fused in the file must be written together. Unused keys follow them.
     groups: dict[str, list[str]] = collections.defaultdict(list)
     for name in tensors:
-        groups[source.group(name)].append(name)
+        groups[source.fused_group(name)].append(name)
     sizes = {group: sum(sizes[name] for name in names) for group, names in groups.items()}
     sizes.update({key: 4 * math.prod(source.files.shapes[key]) for key in source.unused_keys})
     return [
         functools.partial(
-            shard,
+            build,
             [n for key in keys for n in groups.get(key, ())],
             [k for k in keys if k not in groups],
         )
@@ -259,16 +254,16 @@ def _shards(
 
 
 def write_random_model(config: Any, folder: Path, trust_remote_code: bool = False) -> None:
-    """Freshly initialized weights in the config's dtype, the same every time."""
+    """Write freshly initialized weights in the config's dtype, the same every time."""
     dtype = config.dtype or torch.float32
     model = build_skeleton(copy.deepcopy(config), trust_remote_code=trust_remote_code)
 
-    def initialized(name: str) -> Tensor:
+    def initialize(name: str) -> Tensor:
         path, _, attribute = name.rpartition(".")
         module = copy.copy(model.get_submodule(path))
         module._parameters = {
-            key: None if unfilled is None else torch.nn.Parameter(torch.empty(unfilled.shape))
-            for key, unfilled in module._parameters.items()
+            key: None if empty is None else torch.nn.Parameter(torch.empty(empty.shape))
+            for key, empty in module._parameters.items()
         }
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.manual_seed(zlib.crc32(name.encode()))
@@ -278,7 +273,7 @@ def write_random_model(config: Any, folder: Path, trust_remote_code: bool = Fals
             # A few models initialize a tensor from its parent module, or only when they build it.
             return values.normal_(std=0.02) if values.flatten()[0].isnan() else values
 
-    write_model(model, initialized, folder, dtype)
+    write_model(model, initialize, folder, dtype)
 
 
 def saved_buffers(model: Any) -> dict[str, Tensor]:
@@ -291,6 +286,7 @@ def saved_buffers(model: Any) -> dict[str, Tensor]:
 
 
 def shard_names(sizes: Mapping[str, int], limit: int) -> Iterator[list[str]]:
+    """Group tensor names into shards of at most `limit` bytes, or of one larger tensor."""
     names: list[str] = []
     size = 0
     for name, nbytes in sizes.items():

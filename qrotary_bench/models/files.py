@@ -1,4 +1,4 @@
-"""Tensors in checkpoint files, read one at a time and without running their code."""
+"""Reading and writing tensor files, without running any code that they hold."""
 
 import contextlib
 import errno
@@ -17,28 +17,30 @@ from torch.utils._pytree import tree_map_only
 
 from qrotary_bench.errors import InputError, one_line
 
-# The tensors in a checkpoint's files, read one at a time. Nothing here runs their code.
-
 # Pages of a mapped file count as this process's memory until the file is closed.
 _REOPEN_AFTER_BYTES = 32 * 2**20
+_TENSOR = "__tensor__"
 
 
 class SourceChangedError(InputError):
-    pass
+    """A weight file was changed or removed while a model still reads from it."""
 
 
 class WeightFiles:
-    """A file that is touched or copied anew still serves the tensors that are as they were."""
+    """A checkpoint's tensors, read one at a time.
+
+    If a file is touched or replaced, the tensors in it that are unchanged can still be read.
+    """
 
     def __init__(self, folder: Path, paths: list[Path] | None = None) -> None:
-        self.paths = paths or _find(folder)
+        self.paths = paths or _find_weight_files(folder)
         self._checksums: dict[str, int] = {}
         self._stamps = {path: _stamp(path) for path in self.paths}
-        self._open: tuple[Path, Any] | None = None
-        self._served = 0
+        self._current: tuple[Path, Any] | None = None
+        self._bytes_read = 0
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}  # As the file names them.
-        self._homes: dict[str, Path] = {}
+        self._file_of: dict[str, Path] = {}
         for path in self.paths:
             handle = self._handle(path)
             for key in list(handle.keys()):
@@ -47,27 +49,27 @@ class WeightFiles:
                 else:
                     entry = handle.get_slice(key)
                     shape, self.dtypes[key] = entry.get_shape(), entry.get_dtype()
-                self.shapes[key], self._homes[key] = tuple(shape), path
-        self._open = None
+                self.shapes[key], self._file_of[key] = tuple(shape), path
+        self._current = None
 
     def read(self, key: str, dtype: torch.dtype | None = None) -> Tensor:
-        """A copy of its own, so that nothing done to it can reach the file."""
-        path = self._homes[key]
+        """Return a copy of a tensor, so that nothing done to it can reach the file."""
+        path = self._file_of[key]
         if _stamp(path) == self._stamps[path]:
-            mapped = self._mapped(key)
+            mapped = self._map(key)
             if key not in self._checksums:
                 self._checksums[key] = _checksum(mapped)
         else:
-            mapped = self._unchanged(key)
-        self._served += mapped.nbytes
-        if self._served > _REOPEN_AFTER_BYTES:
-            self._open = None
+            mapped = self._map_if_unchanged(key)
+        self._bytes_read += mapped.nbytes
+        if self._bytes_read > _REOPEN_AFTER_BYTES:
+            self._current = None
         dtype = dtype if dtype and mapped.is_floating_point() else mapped.dtype
         return mapped.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
 
     def prefetch(self, key: str) -> None:
         """Ask the operating system to read a safetensors entry into whatever memory is spare."""
-        path = self._homes[key]
+        path = self._file_of[key]
         if path.suffix != ".safetensors" or not hasattr(os, "posix_fadvise"):
             return
         with contextlib.suppress(OSError, ValueError, KeyError), path.open("rb") as file:
@@ -76,53 +78,53 @@ class WeightFiles:
             os.posix_fadvise(file.fileno(), 8 + length + start, end - start, os.POSIX_FADV_WILLNEED)
 
     def close(self) -> None:
-        self._open = None
+        self._current = None
 
-    def keep_in(self, folder: Path) -> None:
-        """Read from links or copies there from now on, so that the files may be replaced or go.
+    def link_into(self, folder: Path) -> None:
+        """Read from hard links or copies in `folder`, so that the originals may be replaced.
 
         A link is enough, as safetensors replaces a file and does not write into it.
         """
         for path in [path for path in self.paths if path.parent != folder and path.exists()]:
-            kept = folder / path.name
+            link = folder / path.name
             try:
-                kept.hardlink_to(path.resolve())
+                link.hardlink_to(path.resolve())
             except OSError:
-                shutil.copy2(path, kept)
-            self._stamps[kept] = self._stamps[path]
-            self._homes = {key: kept if at == path else at for key, at in self._homes.items()}
-            self.paths = [kept if at == path else at for at in self.paths]
+                shutil.copy2(path, link)
+            self._stamps[link] = self._stamps[path]
+            self._file_of = {key: link if p == path else p for key, p in self._file_of.items()}
+            self.paths = [link if p == path else p for p in self.paths]
 
-    def _mapped(self, key: str) -> Tensor:
-        handle = self._handle(self._homes[key])
+    def _map(self, key: str) -> Tensor:
+        handle = self._handle(self._file_of[key])
         return handle[key] if isinstance(handle, dict) else handle.get_tensor(key)
 
-    def _unchanged(self, key: str) -> Tensor:
-        """A tensor that was never read before has only its shape to be known by."""
-        self._open = None
+    def _map_if_unchanged(self, key: str) -> Tensor:
+        """Map a tensor of a modified file. If it was never read, only its shape is checked."""
+        self._current = None
         with contextlib.suppress(InputError, KeyError, SafetensorError):
-            mapped = self._mapped(key)
+            mapped = self._map(key)
             checksum = _checksum(mapped)
             if mapped.shape == self.shapes[key] and self._checksums.get(key, checksum) == checksum:
                 return mapped
         raise SourceChangedError(
-            f"{self._homes[key]} was changed or removed after loading, and untrained blocks are "
+            f"{self._file_of[key]} was changed or removed after loading, and untrained blocks are "
             "read from it. Put it back as it was."
         )
 
     def _handle(self, path: Path) -> Any:
-        if self._open is None or self._open[0] != path:
-            self._open, self._served = (path, _open(path)), 0
-        return self._open[1]
+        if self._current is None or self._current[0] != path:
+            self._current, self._bytes_read = (path, _open_file(path)), 0
+        return self._current[1]
 
 
-def _find(folder: Path) -> list[Path]:
+def _find_weight_files(folder: Path) -> list[Path]:
     for single in ("model.safetensors", "pytorch_model.bin"):
         if (folder / single).exists():
             return [folder / single]
         index = folder / f"{single}.index.json"
         if index.exists():
-            return _shards(index)
+            return _read_shard_index(index)
     for pattern in ("*.safetensors", "*.pth", "*.pt", "*model*.bin"):
         if paths := sorted(set(folder.glob(pattern)) - set(folder.glob("adapter_model.*"))):
             return paths
@@ -132,7 +134,7 @@ def _find(folder: Path) -> list[Path]:
     )
 
 
-def _shards(index: Path) -> list[Path]:
+def _read_shard_index(index: Path) -> list[Path]:
     try:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         paths = [index.with_name(name) for name in names]
@@ -144,7 +146,7 @@ def _shards(index: Path) -> list[Path]:
     return paths
 
 
-def _open(path: Path) -> Any:
+def _open_file(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return safe_open(path, framework="pt")
@@ -168,26 +170,19 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     return None
 
 
-# Nested lists and dicts of tensors and plain values as one safetensors file, with no pickle.
-#
-# The tree is JSON in the file's metadata, with `{"__tensor__": key}` where a tensor stands.
-
-_TENSOR = "__tensor__"
-
-
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
-    """`save_file`, for tensors that may share storage, and with the usual error for a full disk."""
-    own, seen = {}, set()
+    """Save tensors that may share storage. A full disk raises OSError, unlike in `save_file`."""
+    unshared, seen = {}, set()
     for key, values in tensors.items():
         values = values.detach().cpu()
-        whole = values.is_contiguous() and values.nbytes == values.untyped_storage().nbytes()
-        shared = not whole or values.data_ptr() in seen
-        own[key] = values.clone(memory_format=torch.contiguous_format) if shared else values
-        seen.add(own[key].data_ptr())
+        compact = values.is_contiguous() and values.nbytes == values.untyped_storage().nbytes()
+        shared = not compact or values.data_ptr() in seen
+        unshared[key] = values.clone(memory_format=torch.contiguous_format) if shared else values
+        seen.add(unshared[key].data_ptr())
     path.touch()
     mode = path.stat().st_mode  # The umask's. The library writes a private file and renames it.
     try:
-        save_file(own, path, metadata)
+        save_file(unshared, path, metadata)
         path.chmod(mode)
     except SafetensorError as error:
         path.unlink(missing_ok=True)
@@ -195,7 +190,11 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
 
 
 def save_tree(tree: Any, path: Path) -> None:
-    """Keys must be strings. Tuples come back as lists."""
+    """Save nested lists and dicts of tensors and plain values as safetensors, with no pickle.
+
+    The tree is JSON in the metadata, with `{"__tensor__": key}` for each tensor. Keys must be
+    strings, and tuples come back as lists.
+    """
     tensors: dict[str, Tensor] = {}
 
     def reference(values: Any) -> dict[str, str]:
@@ -210,7 +209,7 @@ def save_tree(tree: Any, path: Path) -> None:
 
 
 def load_tree(path: Path) -> Any:
-    """Its tensors are copies on the CPU, so that nothing done to them can reach the file."""
+    """Load what `save_tree` wrote, with tensors copied out of the file to the CPU."""
     return copied(mapped_tree(path))
 
 
@@ -219,14 +218,14 @@ def copied(tree: Any) -> Any:
 
 
 def mapped_tree(path: Path) -> Any:
-    """Its tensors take no memory until they are read. Keep only `copied` parts of it."""
+    """Load what `save_tree` wrote, with memory-mapped tensors. Clone any part that you keep."""
     try:
         with safe_open(path, framework="pt") as file:
 
-            def resolved(node: dict[str, Any]) -> Any:
+            def resolve(node: dict[str, Any]) -> Any:
                 return file.get_tensor(node[_TENSOR]) if _TENSOR in node else node
 
-            return json.loads(file.metadata()["tree"], object_hook=resolved)
+            return json.loads(file.metadata()["tree"], object_hook=resolve)
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{path} is damaged ({one_line(error)}). Resume from an earlier checkpoint."

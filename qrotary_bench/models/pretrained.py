@@ -1,4 +1,4 @@
-"""Loading and saving a rotary model a block at a time, so that the dense model never exists."""
+"""`load_rotary` and `save_rotary`, which go block by block and never hold the dense model."""
 
 import contextlib
 import dataclasses
@@ -17,11 +17,11 @@ from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.devices import local_device, require_kernels
 from qrotary_bench.machine.distributed import Ranks, join
 from qrotary_bench.models.configs import INCIDENTAL, fields_of, generation_json, model_folder
-from qrotary_bench.models.empty import unreached_by_text
+from qrotary_bench.models.empty import non_text_parameters
 from qrotary_bench.models.export import (
     Origin,
     exported_config,
-    own_config,
+    standalone_config,
     stored_config_of,
     write_model,
 )
@@ -48,20 +48,18 @@ def load_rotary(
     shard: bool = False,
     **options: Any,
 ) -> tuple[Any, Rotation]:
-    """Load a causal language model from the Hub or a folder, packing as it goes.
+    """Load a causal language model from the Hub or a folder, quantizing it block by block.
 
     Returns the model, in training mode, and its rotation. `options` are those of `rotate`, and
     `device` is CUDA if there is one, and under torchrun this rank's GPU. `revision` pins a Hub
-    model. With disk masters, blocks that have not trained are read from the checkpoint, so leave
-    it in place.
+    model. With master weights on disk, blocks that have not trained are read from the checkpoint,
+    so leave it in place.
 
     With `shard`, each rank of torch.distributed's default group keeps a share of the matrices, and
     all must call the model together. Under torchrun the group is started if need be.
     """
     for option in options:
-        check_choice(
-            "option", option, [field.name for field in dataclasses.fields(RotationSettings)]
-        )
+        check_choice("option", option, [f.name for f in dataclasses.fields(RotationSettings)])
     settings, backends = RotationSettings(**options), as_backend_map(backend)
     if shard and str(device) == "cuda" and torch.cuda.is_available():
         device = None  # Or every rank would take the first GPU.
@@ -73,7 +71,7 @@ def load_rotary(
         model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     for option in ("blocks", "train"):  # These may ask for a vision tower, to train on images.
         named = selected(model, option, getattr(settings, option))
-        for parameter in named & unreached_by_text(model):
+        for parameter in named & non_text_parameters(model):
             parameter.requires_grad_(True)
     Origin(weights, model).attach(model)
     ranks = join(model.device) if shard else Ranks(model.device, alone=True)
@@ -83,37 +81,37 @@ def load_rotary(
     driver = RotationDriver(rotary, calibration, weights)
     if rotary.shard:
         check_equal_start(rotary, ranks)
-    guard_saving(rotary, functools.partial(saving_as_original, scratch=settings.master_dir))
+    guard_saving(rotary, functools.partial(restore_original_configs, scratch=settings.master_dir))
     return model.train(), Rotation(driver)
 
 
 def save_rotary(
     model: Any, folder: str | os.PathLike[str], *, dtype: torch.dtype = torch.float32
 ) -> None:
-    """Write a Hugging Face model's masters as an ordinary model folder, a shard at a time.
+    """Write a Hugging Face model's master weights as an ordinary folder, one shard at a time.
 
-    Any adapters are merged in. After `load_rotary`, the source's other tensors, its tokenizer and
-    its processor go along. If the model is sharded, call it on every rank: rank 0 writes.
+    LoRA adapters are merged in. After `load_rotary`, the source's other tensors, tokenizer and
+    processor are copied too. If the model is sharded, call this on every rank: rank 0 writes.
     """
     at_first_rank(model, functools.partial(_save, model, Path(folder), dtype))
 
 
 @contextlib.contextmanager
-def saving_as_original(
+def restore_original_configs(
     model: Any, folder: Path, scratch: str | os.PathLike[str] | None = None
 ) -> Iterator[None]:
-    """Around transformers' own `save_pretrained`, whose configs give way to the original's.
+    """Wrap `save_pretrained`, and then rewrite its configs in the original's spelling.
 
     The tokenizer is left to the caller, whose own may differ: the files of two must not mix.
     """
     origin, stored = Origin.of(model), stored_config_of(model)
-    if origin and origin.weights.home == folder.resolve():
+    if origin and origin.weights.source_folder == folder.resolve():
         if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
             raise InputError(f"The other ranks read weights from {folder}. Save to another folder.")
-        origin.weights.leave_home(scratch)
+        origin.weights.relocate(scratch)
     yield
     if (folder / "config.json").exists():
-        (folder / "config.json").write_bytes(own_config(model, model.dtype, stored))
+        (folder / "config.json").write_bytes(standalone_config(model, model.dtype, stored))
     if origin and (file := folder / "generation_config.json").exists():
         file.write_bytes(generation_json(model.generation_config, origin.stored_generation))
     if origin:
@@ -123,16 +121,15 @@ def saving_as_original(
 def _save(model: Any, folder: Path, dtype: torch.dtype) -> None:
     origin = Origin.of(model)
     configs = [model.config, *([origin.config(model)] if origin else [])]
-    _check_free(
-        folder, [*map(fields_of, configs), json.loads(exported_config(model, dtype, origin))]
-    )
-    export_model(model, folder, dtype, origin if origin and _still_serves(origin) else None)
+    fields = [*map(fields_of, configs), json.loads(exported_config(model, dtype, origin))]
+    _check_no_model_in(folder, fields)
+    export_model(model, folder, dtype, origin if origin and _can_copy_unused(origin) else None)
     if origin:
         origin.carry_files(folder)
 
 
 def export_model(model: Any, folder: Path, dtype: torch.dtype, origin: Origin | None) -> None:
-    """The tensors and the configs."""
+    """Write the master weights, config.json and generation_config.json."""
     try:
         write_model(model, lambda name: exact_values(model, name), folder, dtype, origin)
     except BaseException:  # Or the next try would take the shards so far for a model.
@@ -146,11 +143,11 @@ def export_model(model: Any, folder: Path, dtype: torch.dtype, origin: Origin | 
     content = generation_json(settings, origin.stored_generation if origin else None)
     if not file.exists():
         file.write_bytes(content)
-    elif not _says_the_same(file, [fields_of(settings), json.loads(content)]):
+    elif not _matches_any(file, [fields_of(settings), json.loads(content)]):
         warnings.warn(f"{file} is kept, though the model's own settings differ.", stacklevel=5)
 
 
-def _still_serves(origin: Origin) -> bool:
+def _can_copy_unused(origin: Origin) -> bool:
     try:
         origin.check_unused()
     except SourceChangedError as error:
@@ -161,29 +158,29 @@ def _still_serves(origin: Origin) -> bool:
     return True
 
 
-def _check_free(folder: Path, configs: list[dict[str, Any]]) -> None:
-    """The caller may have saved one of `configs` there first."""
+def _check_no_model_in(folder: Path, configs: list[dict[str, Any]]) -> None:
+    """Refuse to overwrite a model. A config.json may be there if it is one of `configs`."""
     if any(folder.glob("model*.safetensors*")) or any(folder.glob("pytorch_model*.bin")):
         raise InputError(f"{folder} holds a model already. Save to another folder.")
     if any((folder / name).exists() for name in ADAPTER_FILES):
         raise InputError(
-            f"{folder} holds an adapter, which loaders would add to this model. Save to another "
-            "folder."
+            f"{folder} holds a PEFT adapter, which loaders would add to this model. Save to "
+            "another folder."
         )
     file = folder / "config.json"
-    if file.exists() and not _says_the_same(file, configs):
-        raise InputError(f"{folder} holds a config.json of something else. Save to another folder.")
+    if file.exists() and not _matches_any(file, configs):
+        raise InputError(f"{folder} holds an unrelated config.json. Save to another folder.")
 
 
-def _says_the_same(file: Path, configs: list[dict[str, Any]]) -> bool:
-    free = (*INCIDENTAL, "_from_model_config")
+def _matches_any(file: Path, configs: list[dict[str, Any]]) -> bool:
+    ignored = (*INCIDENTAL, "_from_model_config")
 
-    def within(stored: Any, own: Any) -> bool:
-        if not isinstance(stored, dict) or not isinstance(own, dict):
-            return stored == own
-        return all(within(v, own.get(k)) for k, v in stored.items() if k not in free)
+    def is_subset(stored: Any, ours: Any) -> bool:
+        if not isinstance(stored, dict) or not isinstance(ours, dict):
+            return stored == ours
+        return all(is_subset(v, ours.get(k)) for k, v in stored.items() if k not in ignored)
 
     with contextlib.suppress(OSError, ValueError, RecursionError):
         stored = json.loads(file.read_bytes())
-        return bool(stored) and any(within(stored, fields) for fields in configs)
+        return bool(stored) and any(is_subset(stored, fields) for fields in configs)
     return False

@@ -1,4 +1,8 @@
-"""A checkpoint's weights under the model's own names, read one Parameter at a time."""
+"""A checkpoint's weights under the model's own names, read one Parameter at a time.
+
+Files often name tensors differently from the model, and store experts one by one where the model
+fuses them. transformers 5 has conversion tables for both, which we apply lazily.
+"""
 
 import collections
 import contextlib
@@ -18,20 +22,18 @@ from torch import Tensor, nn
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.machine.host import OwnFolder, scratch_root
 from qrotary_bench.models.configs import read_config
-from qrotary_bench.models.empty import build_skeleton, stored_dtype
+from qrotary_bench.models.empty import build_skeleton, tensor_dtype
 from qrotary_bench.models.files import WeightFiles
-from qrotary_bench.models.peft import StoredAdapter, UnmergedAdapters
-
-# A checkpoint seen through a model's own names, one Parameter at a time.
-#
-# Files often name tensors otherwise than the model does, and store experts one by one where the
-# model fuses them. transformers 5 has tables for both, which we apply lazily.
+from qrotary_bench.models.peft import PeftAdapter, UnmergedAdapters
 
 _FP8, _INTEGERS = re.compile(r"F8_|torch\.float8"), re.compile(r"[IU]\d|torch\.u?int")
+# Two rows of the head are duplicates within this fraction of the median row's norm. Trained rows
+# of similar tokens lie several times further apart.
+_DUPLICATE_DISTANCE = 0.05
 
 
 class PretrainedWeights:
-    """Opening one checks that every Parameter is there, with its shape."""
+    """A model folder's weights. Opening it checks that every Parameter is there, with its shape."""
 
     def __init__(
         self, folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False
@@ -39,17 +41,18 @@ class PretrainedWeights:
         self.folder, self.dtype, self.trust_remote_code = folder, dtype, trust_remote_code
         self.config = read_config(folder, trust_remote_code)
         self.files = WeightFiles(folder)
-        self.home: Path | None = folder.resolve()  # Until `leave_home`.
-        self._kept: list[OwnFolder] = []
+        self.source_folder: Path | None = folder.resolve()  # Until `relocate`.
+        self._scratch_folders: list[OwnFolder] = []
         self._model = build_skeleton(self.config, "cpu", dtype, trust_remote_code)
         self._shapes = {name: values.shape for name, values in self._model.state_dict().items()}
+        # A name in the model -> each (file key, converter or None, matched pattern) behind it.
         self._keys: dict[str, list[tuple[str, Any, str | None]]] = collections.defaultdict(list)
-        self._converted: dict[str, str] = {}  # A tensor split off another -> the first of them.
+        self._split_from: dict[str, str] = {}  # A part of a fused tensor -> the first part.
         self.unused_keys: list[str] = []  # Such as a vision tower that the text model lacks.
         self._conversions, self._rename = _renamer(self._model)
         self._match_keys()
-        self._own_keys = dict(self._keys)  # Without those that a tie lends.
-        self._adapter = StoredAdapter(folder, self._model, lambda key: self._matched(key)[0])
+        self._untied_keys = dict(self._keys)  # Before tied names share their keys.
+        self._adapter = PeftAdapter(folder, self._model, lambda key: self._match_key(key)[0])
         self._unmerged = UnmergedAdapters(self.files, self._model)
         self.unused_keys = [key for key in self.unused_keys if key not in self._unmerged.keys]
         self.has_adapter = bool(self._adapter.files or self._unmerged.keys)
@@ -64,29 +67,28 @@ class PretrainedWeights:
 
     @property
     def paths(self) -> list[Path]:
-        """Of every file that the values come from."""
+        """Return every file that values are read from."""
         return self.files.paths + (self._adapter.files.paths if self._adapter.files else [])
 
-    def leave_home(self, scratch: str | os.PathLike[str] | None) -> None:
-        """Go on reading the same values, whatever is then written to the folder."""
+    def relocate(self, scratch: str | os.PathLike[str] | None) -> None:
+        """Link or copy the weight files to a scratch folder, so the source may be overwritten."""
         parent = Path(scratch or scratch_root())
         try:
-            kept = OwnFolder(parent, "qrotary-source-")
-            self._kept.append(kept)  # Some files may be there even if this fails.
+            target = OwnFolder(parent, "qrotary-source-")
+            self._scratch_folders.append(target)  # Some files may be there even if this fails.
             for files in filter(None, (self.files, self._adapter.files)):
-                files.keep_in(kept.path)
+                files.link_into(target.path)
         except OSError as error:
             raise InputError(
                 f"The model reads weights from {self.folder}, and cannot keep a copy of them in "
                 f"{parent}: {error.strerror}. Save to another folder."
             ) from error
-        self.home = None
+        self.source_folder = None
 
     def skeleton(self, device: torch.device | str) -> Any:
-        """A model with this checkpoint's buffers, and Parameters still to be filled."""
-        model = build_skeleton(
-            copy.deepcopy(self.config), device, self.dtype, self.trust_remote_code
-        )
+        """Build an empty model, with this checkpoint's buffers but no values in its Parameters."""
+        config = copy.deepcopy(self.config)
+        model = build_skeleton(config, device, self.dtype, self.trust_remote_code)
         for name, buffer in model.named_buffers():
             if name in self._keys and name in self._shapes:
                 buffer.copy_(self.read(name))
@@ -101,21 +103,21 @@ class PretrainedWeights:
         return model
 
     def read(self, name: str) -> Tensor:
-        # A checkpoint that has both holds the same adapters twice.
+        # Legacy: a Trainer checkpoint of bbff008 holds its adapters twice, as PEFT's and as ours.
         adapter = self._adapter if self._adapter.files else self._unmerged
-        return adapter.applied(name, self._stored(name))
+        return adapter.merge_into(name, self._read_unadapted(name))
 
-    def group(self, name: str) -> str:
-        """Tensors that were split off one in the file share this."""
-        return self._converted.get(name, name)
+    def fused_group(self, name: str) -> str:
+        """Return a name shared by all the tensors that are fused into one in the file."""
+        return self._split_from.get(name, name)
 
-    def as_stored(self, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """`model`'s tensors under the keys, and in the pieces, that these files have them in."""
+    def to_checkpoint_layout(self, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Convert `model`'s tensors back to this checkpoint's keys, splits and fusions."""
         from transformers.core_model_loading import revert_weight_conversion
 
         stored, rest, aliases = {}, {}, {names[0]: names for names in _aliases(model)}
         for name, values in tensors.items():
-            keys = [k for alias in aliases.get(name, [name]) for k in self._own_keys.get(alias, ())]
+            keys = [k for n in aliases.get(name, [name]) for k in self._untied_keys.get(n, ())]
             if keys and keys[0][1] is None:
                 stored.update({key: values for key, _, _ in keys})
             else:
@@ -124,8 +126,8 @@ class PretrainedWeights:
         reverting._weight_conversions = [entry for entry in self._conversions if entry.was_used()]
         return {**stored, **revert_weight_conversion(reverting, rest)}
 
-    def _stored(self, name: str) -> Tensor:
-        first, dtype = self.group(name), stored_dtype(self._model, name, self.dtype)
+    def _read_unadapted(self, name: str) -> Tensor:
+        first, dtype = self.fused_group(name), tensor_dtype(self._model, name, self.dtype)
         key, converter, _ = self._keys[first][0]
         if converter is None:
             return self.files.read(key, dtype)
@@ -136,21 +138,21 @@ class PretrainedWeights:
         try:
             values = converter.convert(first, model=self._model, config=self.config)[name]
         except (RuntimeError, KeyError, ValueError) as error:
-            raise self._misshapen(name, one_line(error)) from error
+            raise self._shape_error(name, one_line(error)) from error
         values = values[0] if isinstance(values, list) else values
         if values.shape != self._shapes[name]:
-            raise self._misshapen(name, f"shape {tuple(values.shape)}")
+            raise self._shape_error(name, f"shape {tuple(values.shape)}")
         return values.contiguous()
 
     def prefetch(self, name: str) -> None:
-        for key, _, _ in self._keys[self.group(name)]:
+        for key, _, _ in self._keys[self.fused_group(name)]:
             self.files.prefetch(key)
 
     def close(self) -> None:
-        """Let go of mapped pages. A later `read` opens the file again."""
+        """Release the mapped pages. A later `read` opens the file again."""
         self.files.close()
 
-    def _matched(self, key: str) -> tuple[str | None, Any, str | None]:
+    def _match_key(self, key: str) -> tuple[str | None, Any, str | None]:
         for name, converter, pattern in (self._rename(key), (key, None, None)):
             prefix = f"{self._model.base_model_prefix}."
             for full in (name, prefix + name, name.removeprefix(prefix)):
@@ -159,30 +161,30 @@ class PretrainedWeights:
         return None, None, None
 
     def _match_keys(self) -> None:
-        for key in sorted(self.files.shapes, key=_natural):
-            name, converter, pattern = self._matched(key)
+        for key in sorted(self.files.shapes, key=_natural_order):
+            name, converter, pattern = self._match_key(key)
             if name is None:
                 self.unused_keys.append(key)
                 continue
             self._keys[name].append((key, converter, pattern))
             targets = converter.target_patterns if converter else []
             for target in targets[1:]:
-                self._converted[name.replace(targets[0], target)] = name
+                self._split_from[name.replace(targets[0], target)] = name
 
     def _match_ties(self) -> bool:
-        """Tied Parameters may be stored under either name. False if they turn out unequal."""
-        hold = True
+        """Let tied Parameters be stored under either name. Return False if their values differ."""
+        tied = True
         for names in _aliases(self._model):
             stored = [name for name in names if name in self._keys]
             for name in names if stored else ():
                 self._keys.setdefault(name, self._keys[stored[0]])
-            own = names if stored and any(map(self._adapter.changes, names)) else stored
-            if len(own) > 1 and not torch.equal(*map(self.read, own[:2])):
-                hold = False
-        return hold
+            to_compare = names if stored and any(map(self._adapter.changes, names)) else stored
+            if len(to_compare) > 1 and not torch.equal(*map(self.read, to_compare[:2])):
+                tied = False
+        return tied
 
     def _check(self, name: str) -> None:
-        keys = self._keys.get(self.group(name))
+        keys = self._keys.get(self.fused_group(name))
         if not keys:
             raise InputError(
                 f"The checkpoint in {self.folder} lacks the tensor {name}. Check that its "
@@ -197,18 +199,18 @@ class PretrainedWeights:
         shapes = [self.files.shapes[key] for key, _, _ in keys]
         if keys[0][1] is None:
             if shapes[0] != self._shapes[name]:
-                raise self._misshapen(name, f"shape {shapes[0]}")
+                raise self._shape_error(name, f"shape {shapes[0]}")
         elif len(keys[0][1].target_patterns) == 1:
             if (total := sum(map(math.prod, shapes))) != self._shapes[name].numel():
-                raise self._misshapen(name, f"{total:,} values in {len(keys)} tensors")
+                raise self._shape_error(name, f"{total:,} values in {len(keys)} tensors")
 
     def _is_quantized(self, key: str) -> bool:
-        """FP8 with no scale anywhere is only a narrow dtype."""
+        """Return whether a tensor holds codes. FP8 with no scale anywhere is an ordinary dtype."""
         if _FP8.match(self.files.dtypes[key]):
             return any("scale" in other for other in self.unused_keys)
         return bool(_INTEGERS.match(self.files.dtypes[key]))
 
-    def _misshapen(self, name: str, found: str) -> InputError:
+    def _shape_error(self, name: str, found: str) -> InputError:
         return InputError(
             f"The tensor {name} should have shape {tuple(self._shapes[name])}, but {self.folder} "
             f"gives {found}. Check that its config.json belongs to these weights."
@@ -216,7 +218,7 @@ class PretrainedWeights:
 
 
 def _aliases(model: nn.Module) -> list[list[str]]:
-    """Each Parameter's names."""
+    """Return the names of each Parameter, of which a tied one has several."""
     aliases: dict[nn.Parameter, list[str]] = collections.defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases[parameter].append(name)
@@ -224,12 +226,11 @@ def _aliases(model: nn.Module) -> list[list[str]]:
 
 
 def _renamer(model: Any) -> tuple[list[Any], Any]:
-    """The tables, and a function from a file's key to (the name in the model, its converter or
-    None, the pattern that matched)."""
+    """Return the conversion tables, and a function from key to (name, converter, pattern)."""
     try:
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
-    except ImportError:  # transformers 4, beside MS-AMP, names tensors as its files do.
+    except ImportError:  # transformers 4, which MS-AMP runs with, names tensors as its files do.
         return [], lambda key: (key, None, None)
     mapping = get_model_conversion_mapping(model)
     renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
@@ -243,38 +244,32 @@ def _renamer(model: Any) -> tuple[list[Any], Any]:
     return mapping, rename
 
 
-def _natural(key: str) -> list[str]:
-    """Expert 2 before expert 10."""
+def _natural_order(key: str) -> list[str]:
+    """Return a sort key that puts expert 2 before expert 10."""
     return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", key)]
-
-
-# Special tokens that pretraining never saw, such as a base model's end of turn.
-#
-# Their rows of the head are alike, so no hidden state makes one of them likelier than the others,
-# and a model with a frozen head can never learn to write them. So each gets a row of its own before
-# training, and the blocks learn to point at that.
-
-# Of the median row's norm. Trained rows of close tokens lie several times further apart.
-_ALIKE = 0.05
 
 
 def untrained(
     weights: PretrainedWeights, tokens: Sequence[int], stops: Collection[int]
 ) -> list[int]:
-    """Those of `tokens` whose row is like another's. It does no harm if two `stops` share one."""
+    """Return the `tokens` that pretraining never saw, such as a base model's end of turn.
+
+    Their rows of the head nearly equal another token's, so a model with a frozen head can never
+    learn to prefer them. It does no harm if only `stops` share a row.
+    """
     name = _head_name(weights.skeleton("cpu")) if tokens else None
     if name is None:
         return []
     rows = weights.read(name)
     tokens = [token for token in tokens if token < len(rows)]
     distances = torch.cdist(rows[tokens], rows, compute_mode="donot_use_mm_for_euclid_dist")
-    near = distances <= _ALIKE * rows.norm(dim=1).median()
-    alike = ({*row.nonzero().flatten().tolist()} for row in near)
-    return [t for t, a in zip(tokens, alike, strict=True) if len(a) > 1 and not a <= {*stops}]
+    near = distances <= _DUPLICATE_DISTANCE * rows.norm(dim=1).median()
+    duplicates = ({*row.nonzero().flatten().tolist()} for row in near)
+    return [t for t, d in zip(tokens, duplicates, strict=True) if len(d) > 1 and not d <= {*stops}]
 
 
 class RenewedWeights(PretrainedWeights):
-    """With new rows of the head for `tokens`. The same weights always get the same rows."""
+    """Weights in which each of `tokens` gets a distinct row of the head, the same every time."""
 
     def __init__(self, folder: Path, tokens: Sequence[int], trust_remote_code: bool) -> None:
         self.tokens: Sequence[int] = ()  # Opening the files reads tied weights as they are.
@@ -286,7 +281,7 @@ class RenewedWeights(PretrainedWeights):
         if not self.tokens or name not in self._head_names:
             return values
         values = values.clone()  # It may be mapped from the file.
-        values[list(self.tokens)] = _new_rows(values, self.tokens)
+        values[list(self.tokens)] = _perturb_rows(values, self.tokens)
         return values
 
     def new_rows(self) -> dict[int, Tensor]:
@@ -305,17 +300,17 @@ class RenewedWeights(PretrainedWeights):
         return {name for name, p in model.named_parameters(remove_duplicate=False) if p is head}
 
 
-def _new_rows(rows: Tensor, tokens: Sequence[int]) -> Tensor:
-    """Each moves in a random direction, by half of a usual row's distance from the mean one.
+def _perturb_rows(rows: Tensor, tokens: Sequence[int]) -> Tensor:
+    """Move each token's row in a random direction, by half the median distance to the mean row.
 
-    So a trained row that another token's was copied from keeps what it had learned.
-    NumPy's sums and this generator's stream are the same whatever the threads and the release.
+    So a trained row that another token's was copied from keeps what it had learned. NumPy's sums
+    and this generator's stream are the same for any thread count and release.
     """
     sample = rows[:: max(1, len(rows) // 4096)].double().numpy()
     distance = np.median(np.sqrt(np.square(sample - sample.mean(axis=0)).sum(axis=1))) / 2
-    ways = np.stack([np.random.RandomState(t).standard_normal(rows.shape[1]) for t in tokens])
-    ways /= np.sqrt(np.square(ways).sum(axis=1, keepdims=True))
-    return rows[list(tokens)] + torch.from_numpy(distance * ways).to(rows.dtype)
+    noise = np.stack([np.random.RandomState(t).standard_normal(rows.shape[1]) for t in tokens])
+    noise /= np.sqrt(np.square(noise).sum(axis=1, keepdims=True))
+    return rows[list(tokens)] + torch.from_numpy(distance * noise).to(rows.dtype)
 
 
 def _head_name(model: Any) -> str | None:

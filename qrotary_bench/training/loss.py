@@ -1,12 +1,11 @@
 """The next-token loss, a chunk of logits at a time wherever that equals the model's own loss."""
 
-import contextlib
 import functools
 import hashlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -18,21 +17,20 @@ from qrotary_bench.data.corpus import Batch
 from qrotary_bench.errors import InputError, UnavailableError, out_of_memory
 from qrotary_bench.kernels.trial import trial_problem, triton_problem
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.compat import (
-    without_cudnn_attention,
-    without_cudnn_attention_in_backward,
-)
 from qrotary_bench.machine.devices import FP32, Precision
 from qrotary_bench.rotary.linear import RotaryLinear
 from qrotary_bench.rotary.weights.calibration import evaluating
 from qrotary_bench.training.tasks.base import BatchScores, Memo
 
-# The head's product and its cross-entropy, a chunk of logits at a time.
-
 # Rows of logits that exist in fp32 at a time. On a CPU it is also a chunk.
 CHUNK_TOKENS = 128
 # A GPU finishes a smaller chunk sooner than the host can launch the next. This is 128 MiB in bf16.
 _GPU_LOGITS = 2**26
+# By model, and then by whether `num_items_in_batch` is given.
+_CHUNKABLE: "weakref.WeakKeyDictionary[Any, dict[bool, bool]]" = weakref.WeakKeyDictionary()
+_LABEL_CONVENTIONS: dict[type, str | None] = {}  # By model class, where the loss is not chunked.
+# With one of these, only the model knows what its loss is.
+_LOSS_INPUTS = ("shift_labels", "ignore_index", "logits_to_keep")
 
 
 def chunk_tokens(device_type: str, vocabulary: int) -> int:
@@ -41,27 +39,27 @@ def chunk_tokens(device_type: str, vocabulary: int) -> int:
 
 
 class Head(NamedTuple):
-    """The head for the length of one loss."""
+    """The output head as one loss computation calls it."""
 
     logits: Callable[[Tensor], Tensor]
-    leaves: list[Tensor]  # What stands for each Parameter that trains.
+    leaves: list[Tensor]  # Each trainable Parameter, or its downcast copy.
 
     @classmethod
     def of(cls, module: nn.Module, dtype: torch.dtype | None) -> "Head":
-        """Autocast to `dtype` would cast a dense head's matrix anew for each chunk."""
+        """Cast a dense head to `dtype` once, where autocast would do so for each chunk."""
         dense = not module.frozen if isinstance(module, RotaryLinear) else type(module) is nn.Linear
         if dtype is None or not dense or module.weight.dtype == torch.float64:
             return cls(module, [p for p in module.parameters() if p.requires_grad])
-        narrow = {
+        downcast = {
             name: parameter.detach().to(dtype).requires_grad_(parameter.requires_grad)
             for name, parameter in module.named_parameters()
         }
-        logits = functools.partial(torch.func.functional_call, module, narrow)
-        return cls(logits, [tensor for tensor in narrow.values() if tensor.requires_grad])
+        logits = functools.partial(torch.func.functional_call, module, downcast)
+        return cls(logits, [tensor for tensor in downcast.values() if tensor.requires_grad])
 
 
 class ChunkedLoss(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so that none is computed twice."""
+    """Cross-entropy that takes each chunk's gradients in forward, while its logits exist."""
 
     @staticmethod
     def forward(
@@ -70,8 +68,8 @@ class ChunkedLoss(torch.autograd.Function):
         ctx.grads = [torch.zeros_like(tensor) for tensor in (hidden, *trained)]
         chunks = (t.split(size) for t in (hidden.detach(), targets, ctx.grads[0]))
         total = hidden.new_zeros((), dtype=torch.float32)
-        for rows, wanted, into in zip(*chunks, strict=True):
-            total += _add_gradients(head, rows, wanted, (into, *ctx.grads[1:]))
+        for rows, labels, grad_rows in zip(*chunks, strict=True):
+            total += _add_gradients(head, rows, labels, (grad_rows, *ctx.grads[1:]))
         return total
 
     @staticmethod
@@ -85,13 +83,13 @@ class ChunkedLoss(torch.autograd.Function):
 
 @functools.cache
 def kernel_problem(device: torch.device) -> str | None:
-    """Why the cross-entropy is plain torch on `device`, and not one Triton kernel."""
-    problem = triton_problem(device, (8, 0), named=False)
-    return problem or trial_problem(functools.partial(_compare_kernel, device), "torch")
+    """Return why the fused Triton cross-entropy cannot run on `device`, or None if it can."""
+    reason = triton_problem(device, (8, 0), named=False)
+    return reason or trial_problem(functools.partial(_compare_kernel, device), "torch")
 
 
 def _add_gradients(head: Head, rows: Tensor, targets: Tensor, sums: Sequence[Tensor]) -> Tensor:
-    """One chunk's summed loss."""
+    """Add one chunk's gradients to `sums`, and return its summed loss."""
     rows = rows.detach().requires_grad_()
     with torch.enable_grad():
         logits = head.logits(rows)
@@ -99,19 +97,19 @@ def _add_gradients(head: Head, rows: Tensor, targets: Tensor, sums: Sequence[Ten
     plain = scores.dtype == torch.float64 or kernel_problem(scores.device)
     losses = (_plain_cross_entropy_ if plain else _fused_cross_entropy_)(scores, targets)
     grads = torch.autograd.grad(logits, (rows, *head.leaves), scores)
-    for into, grad in zip(sums, grads, strict=True):
-        into.add_(grad)
+    for total, grad in zip(sums, grads, strict=True):
+        total.add_(grad)
     return losses.sum()
 
 
 def _plain_cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
-    """Each row's loss. `logits` become softmax minus targets: autograd would hold three such."""
-    losses = []
-    for part, wanted in zip(*(t.split(CHUNK_TOKENS) for t in (logits, targets)), strict=True):
-        scores, wanted = part.float(), wanted.unsqueeze(1)
+    """Return each row's loss, and overwrite `logits` with their gradient to save memory."""
+    losses = []  # Autograd would hold three tensors of the logits' size.
+    for part, labels in zip(*(t.split(CHUNK_TOKENS) for t in (logits, targets)), strict=True):
+        scores, labels = part.float(), labels.unsqueeze(1)
         scores.sub_(scores.amax(1, keepdim=True))
-        chosen, totals = scores.gather(1, wanted), scores.exp_().sum(1, keepdim=True)
-        scores.div_(totals).scatter_add_(1, wanted, torch.full_like(chosen, -1))
+        chosen, totals = scores.gather(1, labels), scores.exp_().sum(1, keepdim=True)
+        scores.div_(totals).scatter_add_(1, labels, torch.full_like(chosen, -1))
         if scores is not part:
             part.copy_(scores)
         losses.append(totals.log() - chosen)
@@ -135,16 +133,13 @@ def _compare_kernel(device: torch.device) -> list[tuple[float, float]]:
     return errors
 
 
-# Finding out, by small trials, what a model's own loss computes.
-
-
 @torch.no_grad()
-def is_plain_cross_entropy(model: Any, counted: bool = False) -> bool:
-    """Whether the model's loss is the cross-entropy of its head's output, and nothing else.
+def is_plain_cross_entropy(model: Any, with_num_items: bool = False) -> bool:
+    """Return whether the model's loss is the cross-entropy of its head's output, and no more.
 
-    The head's output is replaced twice. Large logits show soft caps and scales (Gemma 2, Cohere,
-    Granite); logits that leave no cross-entropy show an added term (a router's balance loss). If
-    `counted`, it must also divide by `num_items_in_batch`, which some models ignore.
+    The head's output is replaced twice. Large logits reveal soft caps and scales (Gemma 2, Cohere,
+    Granite); logits with no cross-entropy reveal an added term (a router's balance loss). If
+    `with_num_items`, the loss must also divide by `num_items_in_batch`, which some models ignore.
     """
     head = model.get_output_embeddings()
     if head is None or not hasattr(head, "out_features"):
@@ -153,10 +148,10 @@ def is_plain_cross_entropy(model: Any, counted: bool = False) -> bool:
     ids = torch.arange(1, 5, device=device).view(1, 4) % size
     large = 100 * torch.arange(4.0 * size, device=device).sin().view(1, 4, size)
     certain = 100 * F.one_hot(ids.roll(-1), size).float()
-    count, more = (8, {"num_items_in_batch": 8}) if counted else (3, {})
+    count, more = (8, {"num_items_in_batch": 8}) if with_num_items else (3, {})
     for logits in (large, certain):
-        with evaluating(model), forward_replaced(head, lambda _, out=logits: out.clone()):  # type: ignore[misc]
-            result = _with_labels(model, ids, **more)
+        with evaluating(model), _replace_forward(head, lambda _, out=logits: out.clone()):  # type: ignore[misc]
+            result = _run_with_labels(model, ids, **more)
         expected = F.cross_entropy(logits[0, :-1], ids[0, 1:], reduction="sum") / count
         if result is None or not torch.equal(result.logits.float(), logits):
             return False
@@ -166,21 +161,23 @@ def is_plain_cross_entropy(model: Any, counted: bool = False) -> bool:
 
 
 @torch.no_grad()
-def own_targets(model: Any) -> str | None:
-    """`next` as usual; `same` if it takes labels that are shifted already, as the decoders of
-    BART's kin do; None if it has no loss for text alone."""
+def _probe_label_convention(model: Any) -> str | None:
+    """Return which token a label is for, or None if the model has no loss for text alone.
+
+    It is usually `next`. With `same`, as in BART-like decoders, the caller must shift the labels.
+    """
     ids = torch.arange(1, 5, device=next(model.parameters()).device).view(1, 4)
     with evaluating(model):
-        result = _with_labels(model, ids)
+        result = _run_with_labels(model, ids)
     if result is None:
         return None
-    logits, own = result.logits[0].float(), result.loss.float()
+    logits, loss = result.logits[0].float(), result.loss.float()
     following, same = F.cross_entropy(logits[:-1], ids[0, 1:]), F.cross_entropy(logits, ids[0])
-    return "same" if 100 * (own - same).abs() < (own - following).abs() else "next"
+    return "same" if 100 * (loss - same).abs() < (loss - following).abs() else "next"
 
 
-def _with_labels(model: Any, ids: Tensor, **more: Any) -> Any:
-    """None if the model cannot compute a loss from that."""
+def _run_with_labels(model: Any, ids: Tensor, **more: Any) -> Any:
+    """Return the model's output, or None if it cannot compute a loss from these inputs."""
     try:
         result = model(input_ids=ids, labels=ids, use_cache=False, **more)
     except (RuntimeError, ValueError, TypeError) as error:
@@ -190,34 +187,24 @@ def _with_labels(model: Any, ids: Tensor, **more: Any) -> Any:
     return None if result.loss is None else result
 
 
-@contextlib.contextmanager
-def forward_replaced(
-    module: torch.nn.Module, forward: Callable[[Tensor], Tensor]
-) -> Iterator[None]:
-    own = vars(module).get("forward")  # Such as accelerate's hook.
+@contextmanager
+def _replace_forward(module: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    previous = vars(module).get("forward")  # Such as accelerate's hook.
     vars(module)["forward"] = forward
     try:
         yield
     finally:
         del vars(module)["forward"]
-        if own is not None:
-            vars(module)["forward"] = own
-
-
-# The next-token loss, a chunk of logits at a time wherever that is the model's own loss.
-
-_CHUNKABLE: "weakref.WeakKeyDictionary[Any, dict[bool, bool]]" = weakref.WeakKeyDictionary()
-_TARGETS: dict[type, str | None] = {}  # By class, of those whose loss cannot be chunked.
-# With one of these, only the model knows what its loss is.
-_LOSS_INPUTS = ("shift_labels", "ignore_index", "logits_to_keep")
+        if previous is not None:
+            vars(module)["forward"] = previous
 
 
 def next_token_loss(
     model: Any, input_ids: Tensor, labels: Tensor | None = None, **inputs: Any
 ) -> Tensor:
-    """`model(input_ids, labels=labels, **inputs).loss`, without ever holding the whole logits.
+    """Compute `model(input_ids, labels=labels, **inputs).loss` without holding the full logits.
 
-    For a Hugging Face causal language model, rotary or not. `labels` default to the inputs, and
+    For a Hugging Face causal language model, rotated or not. `labels` default to the inputs, and
     -100 carries no loss. A model whose loss is more than cross-entropy computes it itself.
     """
     if labels is None:
@@ -225,36 +212,36 @@ def next_token_loss(
         labels = input_ids if mask is None else input_ids.masked_fill(mask == 0, -100)
     inputs.pop("use_cache", None)
     items = inputs.get("num_items_in_batch")
-    known, counted = _CHUNKABLE.setdefault(model, {}), items is not None
-    if counted not in known:
-        known[counted] = is_plain_cross_entropy(model, counted)
-    balanced = inputs.get(
+    chunkable, with_num_items = _CHUNKABLE.setdefault(model, {}), items is not None
+    if with_num_items not in chunkable:
+        chunkable[with_num_items] = is_plain_cross_entropy(model, with_num_items)
+    router_loss = inputs.get(
         "output_router_logits", getattr(model.config, "output_router_logits", False)
     )
-    targets = "next" if known[counted] else _targets(model)
-    if targets == "same":
+    convention = "next" if chunkable[with_num_items] else _label_convention(model)
+    if convention == "same":
         warnings.warn(
             f"{type(model).__name__} does not shift its labels. Give labels that are shifted by "
             "one, or it learns to repeat its input.",
             stacklevel=2,
         )
-    special = balanced or any(inputs.get(name) is not None for name in _LOSS_INPUTS)
-    if targets and (special or not known[counted]):
+    special = router_loss or any(inputs.get(name) is not None for name in _LOSS_INPUTS)
+    if convention and (special or not chunkable[with_num_items]):
         return model(input_ids=input_ids, labels=labels, use_cache=False, **inputs).loss
     shifted = F.pad(labels[:, 1:], (0, 1), value=-100).flatten()
-    places = (shifted != -100).nonzero().flatten()
-    batch = Batch(input_ids, places, shifted[places], input_ids.numel(), inputs)
-    total = NextTokenLoss(model, FP32, chunked=known[counted]).total(batch)
+    positions = (shifted != -100).nonzero().flatten()
+    batch = Batch(input_ids, positions, shifted[positions], input_ids.numel(), inputs)
+    total = NextTokenLoss(model, FP32, chunked=chunkable[with_num_items]).total(batch)
     if items is not None:
         return total / torch.as_tensor(items).to(total.device)
     # As in torch, the mean of no terms is NaN, and its gradient is 0.
-    return total / len(places) if len(places) else total + torch.nan
+    return total / len(positions) if len(positions) else total + torch.nan
 
 
 class NextTokenLoss:
-    """`mark(phase)` tells a memory meter what the next allocations are for.
+    """A causal language model's loss, as the `Loss` protocol describes it.
 
-    The chunks are sized for the model's device, or for the kind that `sized_for` names.
+    The chunks are sized for the model's device, or for the device type that `sized_for` names.
     """
 
     def __init__(
@@ -271,29 +258,26 @@ class NextTokenLoss:
         with self.autocast():
             self.chunked = is_plain_cross_entropy(model) if chunked is None else chunked
             if chunked is None and not self.chunked:
-                _targets(model)
+                _label_convention(model)
         self.mark: Callable[[str], None] = lambda phase: None
         self.memo: Memo | None = None
         self._attention_notes: list[str] = []
 
     def total(self, batch: Batch) -> Tensor:
-        """The loss summed over the batch's targets, ready for backward."""
+        """Return the loss summed over the batch's targets, ready for backward."""
         self.mark("forward")
-        total = self._chunked_total(batch) if self.chunked else self._own_total(batch)
+        total = self._chunked_total(batch) if self.chunked else self._model_total(batch)
         if batch.lengths and total.requires_grad:  # Checkpointing runs attention again there.
-            total.register_hook(lambda _: without_cudnn_attention_in_backward())
+            total.register_hook(lambda _: compat.without_cudnn_attention_in_backward())
         return total
 
     def _chunked_total(self, batch: Batch) -> Tensor:
-        hidden = self._hidden(batch)
+        hidden = self._head_input(batch)
         self.mark("logits")
-        head = self._prepared_head()
+        head = self._prepare_head()
         if not torch.is_grad_enabled():
-            scores = zip(
-                self._normalized(hidden, head.logits),
-                batch.targets.split(CHUNK_TOKENS),
-                strict=True,
-            )
+            chunks = self._log_softmax(hidden, head.logits)
+            scores = zip(chunks, batch.targets.split(CHUNK_TOKENS), strict=True)
             return torch.stack([F.nll_loss(*pair, reduction="sum") for pair in scores]).sum()
         trained = [parameter for parameter in self.head.parameters() if parameter.requires_grad]
         size = chunk_tokens(self._sized_for, self.head.out_features)
@@ -301,17 +285,17 @@ class NextTokenLoss:
 
     @torch.no_grad()
     def log_probabilities(self, batch: Batch) -> Iterator[Tensor]:
-        """For the positions that carry loss, `CHUNK_TOKENS` at a time."""
+        """Yield log-probabilities for the positions that carry loss, `CHUNK_TOKENS` at a time."""
         if self.chunked:
-            make = functools.partial(self._hidden, batch)
-            hidden = self.memo(_key(batch), make) if self.memo else make()
-            yield from self._normalized(hidden, self._prepared_head().logits)
+            make = functools.partial(self._head_input, batch)
+            hidden = self.memo(_batch_key(batch), make) if self.memo else make()
+            yield from self._log_softmax(hidden, self._prepare_head().logits)
         else:
-            forward, places = self._forward(batch)
-            yield from self._normalized(places, forward().logits.flatten(0, 1).__getitem__)
+            forward, positions = self._prepare_forward(batch)
+            yield from self._log_softmax(positions, forward().logits.flatten(0, 1).__getitem__)
 
     def scores(self, batch: Batch, reference: "NextTokenLoss | None" = None) -> BatchScores:
-        """For each sequence, and with a `reference` the KL from it."""
+        """Return each sequence's summed loss, and with a `reference` the KL divergence from it."""
         moved, losses, divergences = batch.to(self._device), [], []
         references = reference.log_probabilities(moved) if reference else None
         chunks = zip(self.log_probabilities(moved), moved.targets.split(CHUNK_TOKENS), strict=True)
@@ -320,21 +304,21 @@ class NextTokenLoss:
             if references:
                 exact = next(references)
                 divergences.append(scores.neg_().add_(exact).mul_(exact.exp_()).sum().item())
-        owners, count = batch.label_positions // batch.ids.shape[1], len(batch.ids)
+        sequences, count = batch.label_positions // batch.ids.shape[1], len(batch.ids)
         sums = torch.zeros(count, dtype=torch.float64)
-        sums.index_add_(0, owners, torch.cat(losses).double().cpu())
-        return BatchScores(sums.tolist(), owners.bincount(minlength=count).tolist(), divergences)
+        sums.index_add_(0, sequences, torch.cat(losses).double().cpu())
+        return BatchScores(sums.tolist(), sequences.bincount(minlength=count).tolist(), divergences)
 
     def notes(self) -> list[str]:
         if not self.chunked:
-            return ["The model's loss is its own, so whole logits exist.", *self._attention_notes]
-        problem = kernel_problem(self._device) if self._device.type == "cuda" else None
-        return [f"The loss is not fused: {problem}"] * bool(problem) + self._attention_notes
+            return ["The model computes its own loss, on the full logits.", *self._attention_notes]
+        reason = kernel_problem(self._device) if self._device.type == "cuda" else None
+        return [f"The loss is not fused: {reason}"] * bool(reason) + self._attention_notes
 
-    def _normalized(self, rows: Tensor, logits: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+    def _log_softmax(self, rows: Tensor, logits: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
         return (logits(chunk).float().log_softmax(-1) for chunk in rows.split(CHUNK_TOKENS))
 
-    def _prepared_head(self) -> Head:
+    def _prepare_head(self) -> Head:
         with self.autocast():
             head = Head.of(self.head, compat.autocast_dtype(self._device))
 
@@ -344,16 +328,16 @@ class NextTokenLoss:
 
         return Head(logits, head.leaves)
 
-    def _forward(self, batch: Batch) -> tuple[Callable[..., Any], Tensor]:
-        """The model on this batch, and the flat positions of its output that carry loss."""
-        ids, places, inputs = batch.ids, batch.label_positions, dict(batch.inputs or {})
+    def _prepare_forward(self, batch: Batch) -> tuple[Callable[..., Any], Tensor]:
+        """Return a call of the model on `batch`, and the flat output positions that carry loss."""
+        ids, positions, inputs = batch.ids, batch.label_positions, dict(batch.inputs or {})
         if batch.layout != "masked":
-            from qrotary_bench.training.padding_free import Rows, notes, run_joined
+            from qrotary_bench.training.padding_free import Rows, attention_notes, run_joined
 
-            self._attention_notes = notes(ids.device)
+            self._attention_notes = attention_notes(ids.device)
             rows = Rows.of(batch.lengths, batch.limit, ids.device, batch.layout == "joined")
             call = functools.partial(run_joined, self.model, ids, rows)
-            places = rows.grid.flatten().index_select(0, places)
+            positions = rows.pad_index.flatten().index_select(0, positions)
         else:
             if batch.lengths and batch.padding:
                 real = torch.arange(ids.shape[1]) < torch.tensor(batch.lengths)[:, None]
@@ -361,47 +345,48 @@ class NextTokenLoss:
             call = functools.partial(self.model, input_ids=ids, use_cache=False, **inputs)
 
         def forward(**more: Any) -> Any:
-            with self.autocast(), without_cudnn_attention() if batch.lengths else nullcontext():
+            attention = compat.without_cudnn_attention if batch.lengths else nullcontext
+            with self.autocast(), attention():
                 return call(**more)
 
-        return forward, places
+        return forward, positions
 
-    def _own_total(self, batch: Batch) -> Tensor:
-        forward, places = self._forward(batch)
+    def _model_total(self, batch: Batch) -> Tensor:
+        forward, positions = self._prepare_forward(batch)
         shape = batch.ids.shape if batch.layout == "masked" else (1, batch.tokens)
         labels = torch.full(shape, -100, device=batch.ids.device)
-        labels.view(-1)[places + 1] = batch.targets
+        labels.view(-1)[positions + 1] = batch.targets
         with self.head.register_forward_pre_hook(lambda *_: self.mark("logits")):
-            if _TARGETS.get(type(self.model), "next") != "next":
-                logits = forward().logits.flatten(0, 1)[places]
+            if _LABEL_CONVENTIONS.get(type(self.model), "next") != "next":
+                logits = forward().logits.flatten(0, 1)[positions]
                 return F.cross_entropy(logits.float(), batch.targets, reduction="sum")
             return forward(labels=labels).loss * len(batch.targets)
 
-    def _hidden(self, batch: Batch) -> Tensor:
-        """The head's input at the positions that carry loss."""
+    def _head_input(self, batch: Batch) -> Tensor:
+        """Run the model up to its head, and return its input at the positions that carry loss."""
 
         def stop(hidden: Tensor) -> Tensor:
-            raise _Reached(hidden)
+            raise _HeadReached(hidden)
 
-        forward, places = self._forward(batch)
+        forward, positions = self._prepare_forward(batch)
         try:
-            with forward_replaced(self.head, stop):
+            with _replace_forward(self.head, stop):
                 forward()
-        except _Reached as reached:
-            return reached.args[0].flatten(0, 1).index_select(0, places)
+        except _HeadReached as reached:
+            return reached.args[0].flatten(0, 1).index_select(0, positions)
         raise RuntimeError("The model never called its head.")
 
 
-def _targets(model: Any) -> str | None:
-    if type(model) not in _TARGETS:
-        _TARGETS[type(model)] = own_targets(model)
-    return _TARGETS[type(model)]
+def _label_convention(model: Any) -> str | None:
+    if type(model) not in _LABEL_CONVENTIONS:
+        _LABEL_CONVENTIONS[type(model)] = _probe_label_convention(model)
+    return _LABEL_CONVENTIONS[type(model)]
 
 
-class _Reached(Exception):
-    pass
+class _HeadReached(Exception):
+    """Stops a forward at the head, and carries the head's input."""
 
 
-def _key(batch: Batch) -> str:
+def _batch_key(batch: Batch) -> str:
     values = [tensor.tolist() for tensor in (batch.ids, batch.label_positions)]
     return hashlib.sha256(repr(values).encode()).hexdigest()

@@ -1,1 +1,1 @@
-"""The user's own model, batches and loss, given to `compare` as a function."""
+"""A custom task: the user's model, batches and loss, given to `compare` as a function."""

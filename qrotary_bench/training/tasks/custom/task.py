@@ -1,5 +1,4 @@
-"""A custom task, as users define it and as a worker runs it: its model, its batches, and the
-user's loss and metrics."""
+"""A custom task: `Task` as the user defines it, and `CustomTask` as a worker runs it."""
 
 import contextlib
 import copy
@@ -32,9 +31,10 @@ from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.plan import mark_heads
 from qrotary_bench.training.tasks.base import BatchScores, Memo, checkpoint_block, checkpoint_layers
 from qrotary_bench.training.tasks.causal_lm import checkpointing_switch
-from qrotary_bench.training.tasks.custom.pickling import Parcel, packed
+from qrotary_bench.training.tasks.custom.pickling import Serialized, serialize
 
-# `Task`, which the user's function returns. This module does not import torch.
+_CALIBRATION_BATCHES = 8
+_SEED_STRIDE = 1_000_003
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,12 +56,12 @@ class Task:
     metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None
 
 
-# Running the user's code: seeded, and with its own traceback if it fails.
-
-
 @contextlib.contextmanager
 def user_code(what: str) -> Iterator[None]:
-    """`what` begins the message. Our own errors, and a lack of memory, keep their meaning."""
+    """Report an exception in the user's code as a `TaskError` with the user's own traceback.
+
+    `what` begins the message. Our own errors, and running out of memory, pass through unchanged.
+    """
     try:
         yield
     except (InputError, UnavailableError):
@@ -69,29 +69,29 @@ def user_code(what: str) -> Iterator[None]:
     except Exception as error:
         if out_of_memory(error):
             raise
-        below = error.__traceback__
-        while below and Path(below.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
-            below = below.tb_next
-        own = [frame for frame in traceback.extract_tb(below) if is_users(Path(frame.filename))]
-        place = f" at {Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""
-        trace = "".join(traceback.format_exception(type(error), error, below))
+        tb = error.__traceback__
+        while tb and Path(tb.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
+            tb = tb.tb_next
+        frames = [frame for frame in traceback.extract_tb(tb) if is_users(Path(frame.filename))]
+        place = f" at {Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
+        trace = "".join(traceback.format_exception(type(error), error, tb))
         raise TaskError(f"{what} failed{place}: {one_line(error)}", trace) from error
 
 
-def seed_host(seed: int) -> None:
-    """Python's and NumPy's. A run seeds torch's itself."""
+def _seed_host(seed: int) -> None:
+    """Seed Python's and NumPy's generators. A run seeds torch's itself."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """All three, and afterwards as the caller had them. It starts no CUDA context."""
+    """Seed torch, NumPy and Python, and restore them afterwards. This starts no CUDA context."""
     python, numpy = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with torch.random.fork_rng(devices=gpus):
         torch.manual_seed(seed)
-        seed_host(seed)
+        _seed_host(seed)
         try:
             yield
         finally:
@@ -99,15 +99,10 @@ def seeded(seed: int) -> Iterator[None]:
             np.random.set_state(numpy)
 
 
-# What a task's function must return.
-
-
-def checked_task(task: Any, name: str) -> Task:
+def check_task(task: Any, name: str) -> Task:
     if not isinstance(task, Task):
-        raise InputError(
-            f"{name} returned {type(task).__name__}. Return qr.Task(model=, train=, heldout=, "
-            "loss=)."
-        )
+        usage = "qr.Task(model=, train=, heldout=, loss=)"
+        raise InputError(f"{name} returned {type(task).__name__}. Return {usage}.")
     _check_model(task.model)
     for split in ("train", "heldout"):
         batches = getattr(task, split)
@@ -132,26 +127,26 @@ def checked_task(task: Any, name: str) -> Task:
     return task
 
 
-def checked_loss(value: Any) -> Tensor:
+def check_loss(value: Any) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
         raise InputError(
-            f"The task's loss returned {_kind(value)}. Return the batch's mean as a scalar "
+            f"The task's loss returned {_describe(value)}. Return the batch's mean as a scalar "
             "tensor, such as loss.mean() or output.loss, and without .item()."
         )
     return value.reshape(())
 
 
-def checked_metric(name: str, value: Any) -> float:
+def check_metric(name: str, value: Any) -> float:
     is_array = isinstance(value, Tensor | np.ndarray | np.generic)
     if not (value.reshape(-1).shape == (1,) if is_array else isinstance(value, numbers.Real)):
         raise InputError(
-            f"The task's metric {name!r} returned {_kind(value)}. Return one number, the batch's "
-            "mean."
+            f"The task's metric {name!r} returned {_describe(value)}. Return one number, the "
+            "batch's mean."
         )
     return float(value.item() if is_array else value)
 
 
-def _kind(value: Any) -> str:
+def _describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     return type(value).__name__
@@ -165,29 +160,26 @@ def _check_model(model: Any) -> None:
         if parameter.dtype != torch.float32 or type(parameter) is not nn.Parameter:
             raise InputError(
                 f"The task's model holds {name} as a {parameter.dtype} {type(parameter).__name__}, "
-                "and formats are compared from plain float32 weights. Give model.float(), not "
+                "and backends are compared from plain float32 weights. Give model.float(), not "
                 "quantized, and float32 batches. --compute-dtype sets the arithmetic."
             )
 
 
-# The user's batches, a file each.
-
-
-class Entry(NamedTuple):
+class BatchFile(NamedTuple):
     file: str
     examples: int
     nbytes: int
 
 
-class Loaded(NamedTuple):
+class LoadedBatch(NamedTuple):
     value: Any  # As the user made it, on the device.
     examples: int
     seed: int
 
 
 @dataclasses.dataclass
-class OwnBatch:
-    """It holds no tensor. Each use gets a new copy, which a loss is free to change."""
+class CustomBatch:
+    """A batch on disk. Each use gets a fresh copy of its tensors, which a loss may change."""
 
     path: Path
     num_loss_terms: int
@@ -200,35 +192,36 @@ class OwnBatch:
         return self.num_loss_terms
 
     @functools.cached_property
-    def parcel(self) -> Parcel:
+    def serialized(self) -> Serialized:
         return pickle.loads(self.path.read_bytes())
 
-    def read(self) -> "OwnBatch":
-        """Now, so that a timed step does not wait for the disk."""
-        _ = self.parcel
+    def preload(self) -> "CustomBatch":
+        """Read the file ahead, so that a timed step does not wait for the disk."""
+        _ = self.serialized
         return self
 
-    def to(self, device: torch.device) -> Loaded:
-        return Loaded(self.parcel.opened(device), self.num_loss_terms, self.seed)
+    def to(self, device: torch.device) -> LoadedBatch:
+        return LoadedBatch(self.serialized.load(device), self.num_loss_terms, self.seed)
 
 
-def write_batch(batch: Any, path: Path) -> Entry:
-    parcel, tensors = packed(batch, "A batch")
-    return Entry(path.name, examples_in(batch, tensors), path.write_bytes(pickle.dumps(parcel)))
+def write_batch(batch: Any, path: Path) -> BatchFile:
+    serialized, tensors = serialize(batch, "A batch")
+    examples = count_examples(batch, tensors)
+    return BatchFile(path.name, examples, path.write_bytes(pickle.dumps(serialized)))
 
 
-def commonest_sizes(tensors: list[Tensor]) -> list[int]:
-    """Of their first dimensions. A 1 counts only if there is no other."""
+def common_leading_sizes(tensors: list[Tensor]) -> list[int]:
+    """Return the most common first dimensions. A 1 counts only if there is no other."""
     sizes = [len(tensor) for tensor in tensors if tensor.dim()]
-    found = statistics.multimode(sizes)
-    return [size for size in found if size != 1] or found
+    modes = statistics.multimode(sizes)
+    return [size for size in modes if size != 1] or modes
 
 
-def examples_in(batch: Any, tensors: list[Tensor]) -> int:
-    """The commonest first dimension of its tensors. With none, the length of its first list."""
+def count_examples(batch: Any, tensors: list[Tensor]) -> int:
+    """Return the commonest first dimension, or with no tensors the length of the first list."""
     if isinstance(batch, list) and batch and all(isinstance(item, Mapping) for item in batch):
         return len(batch)  # Examples that were not collated.
-    if sizes := commonest_sizes(tensors):  # Where sequences come first, it is a second dimension.
+    if sizes := common_leading_sizes(tensors):  # In a sequence-first tensor, it comes second.
         return max(sizes, key=lambda size: sum(size in tensor.shape[:2] for tensor in tensors))
     fields = vars(batch) if dataclasses.is_dataclass(batch) else batch
     members = list(fields.values()) if isinstance(fields, Mapping) else fields
@@ -237,11 +230,8 @@ def examples_in(batch: Any, tensors: list[Tensor]) -> int:
     return next(map(len, lists), 1)
 
 
-# The user's loss and metrics, on one model.
-
-
-class OwnLoss:
-    """A batch's mean counts once for each of its examples."""
+class CustomLoss:
+    """The user's loss and metrics on one model. A batch's mean is weighted by its examples."""
 
     def __init__(self, model: Any, precision: Precision) -> None:
         self.model, self._precision = model, precision
@@ -250,40 +240,40 @@ class OwnLoss:
         self.mark: Callable[[str], None] = lambda phase: None
         self.memo: Memo | None = None
 
-    def total(self, batch: Loaded) -> Tensor:
+    def total(self, batch: LoadedBatch) -> Tensor:
         self.mark("forward")
-        return checked_loss(self._call("loss", self._loss, batch)).float() * batch.examples
+        return check_loss(self._call("loss", self._loss, batch)).float() * batch.examples
 
-    def scores(self, batch: OwnBatch, reference: Any = None) -> BatchScores:
-        """Only a batch's mean is known, so runs are paired by batch."""
+    def scores(self, batch: CustomBatch, reference: Any = None) -> BatchScores:
+        """Score the batch as a whole. Only its mean is known, so runs are paired by batch."""
 
         def value(what: str, function: Any) -> Any:
-            torch.manual_seed(batch.seed)  # A loss that masks or adds noise does so alike in all.
+            torch.manual_seed(batch.seed)  # Random masks or noise must be the same in every run.
             with torch.no_grad():
                 return self._call(what, function, batch.to(self._device))
 
-        with _using_blocks(self.model):
-            total = checked_loss(value("loss", self._loss)).item() * batch.num_loss_terms
+        with _require_block_calls(self.model):
+            total = check_loss(value("loss", self._loss)).item() * batch.num_loss_terms
         sums = {
-            name: checked_metric(name, value(f"metric {name!r}", metric)) * batch.num_loss_terms
+            name: check_metric(name, value(f"metric {name!r}", metric)) * batch.num_loss_terms
             for name, metric in self._metrics.items()
         }
-        del batch.parcel  # Or all the held-out data would gather in memory.
+        del batch.serialized  # Or all the held-out data would gather in memory.
         return BatchScores([total], [batch.num_loss_terms], [], sums)
 
     def notes(self) -> list[str]:
         return []
 
-    def _call(self, what: str, function: Any, batch: Loaded) -> Any:
-        seed_host(batch.seed)
+    def _call(self, what: str, function: Any, batch: LoadedBatch) -> Any:
+        _seed_host(batch.seed)
         with user_code(f"The task's {what}"), self._precision.autocast(self._device):
             return function(self.model, batch.value)
 
 
 @contextlib.contextmanager
-def _using_blocks(model: Any) -> Iterator[None]:
-    """An installed package is imported by the worker, and so makes its global model again."""
-    calls: list[None] = []
+def _require_block_calls(model: Any) -> Iterator[None]:
+    """Raise if no block of `model` runs, as when the loss uses an installed package's global."""
+    calls: list[None] = []  # A worker imports such a package, which builds a second model.
     with contextlib.ExitStack() as hooks:
         for block in find_blocks(model).values():
             hooks.enter_context(block.register_forward_pre_hook(lambda *_: calls.append(None)))
@@ -295,23 +285,17 @@ def _using_blocks(model: Any) -> Iterator[None]:
         )
 
 
-# One seed's task in a worker, from the folder that the parent wrote.
-
-_CALIBRATION_BATCHES = 8
-_SEEDS_APART = 1_000_003
-
-
-class OwnWeights:
+class CustomWeights:
     def __init__(self, folder: Path, names: list[str], heads: list[str]) -> None:
         self._folder, self.names, self._heads = folder, names, heads
         self._files = {name: folder / f"{index}.safetensors" for index, name in enumerate(names)}
 
     def skeleton(self, device: torch.device) -> Any:
-        """The loss is made anew with it, so a loss that closes over the model gets this one."""
-        model, *functions = pickle.loads((self._folder / "model").read_bytes()).opened(device)
+        """Unpickle the empty model together with the loss, so that a closure gets this model."""
+        model, *functions = pickle.loads((self._folder / "model").read_bytes()).load(device)
         vars(model)["task_functions"] = functions
         mark_heads(model, self._heads)
-        for module in _of_transformers(model):
+        for module in _transformers_models(model):
             # Unpickling calls no constructor, and this one registers which hidden states and
             # attentions a class can return.
             PreTrainedModel.__init__(object.__new__(type(module)), copy.copy(module.config))
@@ -327,14 +311,14 @@ class OwnWeights:
         return load_file(self._files[name])["values"].clone()
 
     def prefetch(self, name: str) -> None:
-        """The files are as new as the command, so the system has them cached if it has room."""
+        """Do nothing: the files were just written, so they are cached if there is room."""
 
     def close(self) -> None:
-        """No file stays open."""
+        """Do nothing, as no file stays open."""
 
 
-class OwnTask:
-    """Sizes and places count whole batches, which are the user's to size."""
+class CustomTask:
+    """One seed's task, from the folder that the parent wrote. Positions count whole batches."""
 
     has_kl = False
 
@@ -344,49 +328,49 @@ class OwnTask:
                 f"The task's code was compiled by {python}, which {sys.implementation.cache_tag} "
                 "cannot run. Give --python an interpreter of the same version."
             )
-        compat.turn_off_encoder_fast_path()  # Or rows would evaluate different functions.
+        compat.turn_off_encoder_fast_path()  # Or runs would evaluate different functions.
         self._precision, self._folder = precision, Path(folder)
         index = json.loads((self._folder / "index.json").read_bytes())
-        self.weights = OwnWeights(self._folder, index["names"], index["heads"])
-        self._splits = {name: [Entry(*e) for e in each] for name, each in index["splits"].items()}
+        self.weights = CustomWeights(self._folder, index["names"], index["heads"])
+        self._splits = {name: [BatchFile(*f) for f in fs] for name, fs in index["splits"].items()}
 
-    def loss(self, model: Any) -> OwnLoss:
-        return OwnLoss(model, self._precision)
+    def loss(self, model: Any) -> CustomLoss:
+        return CustomLoss(model, self._precision)
 
     def enable_checkpointing(self, model: Any) -> None:
         covered: set[nn.Module] = set()
-        for module in _of_transformers(model):
+        for module in _transformers_models(model):
             if module.supports_gradient_checkpointing and module not in covered:
                 checkpoint_layers(module, checkpointing_switch(module))
                 covered.update(module.modules())
         for block in set(find_blocks(model).values()) - covered:
             checkpoint_block(block)
 
-    def training_batch(self, seed: int, start: int, size: int) -> OwnBatch:
-        entries = self._splits["train"]
-        return self._batch(entries[start % len(entries)], (seed + 1) * _SEEDS_APART + start).read()
+    def training_batch(self, seed: int, start: int, size: int) -> CustomBatch:
+        files = self._splits["train"]
+        return self._batch(files[start % len(files)], (seed + 1) * _SEED_STRIDE + start).preload()
 
-    def held_out(self, split: str, size: int) -> list[OwnBatch]:
+    def held_out(self, split: str, size: int) -> list[CustomBatch]:
         return [self._batch(entry, index) for index, entry in enumerate(self._splits[split])]
 
-    def largest_batch(self, size: int) -> OwnBatch:
-        return self._batch(max(self._splits["train"], key=lambda entry: entry.nbytes), 0).read()
+    def largest_batch(self, size: int) -> CustomBatch:
+        return self._batch(max(self._splits["train"], key=lambda entry: entry.nbytes), 0).preload()
 
-    def smallest_batch(self) -> OwnBatch:
+    def smallest_batch(self) -> CustomBatch:
         return self.training_batch(0, 0, 1)
 
     def calibration(self, seed: int, size: int, rank: int = 0, ranks: int = 1) -> list[Any]:
-        """Functions, because only the loss knows how a batch goes into the model."""
+        """Return functions, because only the loss knows how a batch goes into the model."""
         starts = range(min(_CALIBRATION_BATCHES, len(self._splits["train"])))
         return [functools.partial(_feed, self.training_batch(seed, start, 1)) for start in starts]
 
-    def _batch(self, entry: Entry, seed: int) -> OwnBatch:
-        return OwnBatch(self._folder / entry.file, entry.examples, seed)
+    def _batch(self, entry: BatchFile, seed: int) -> CustomBatch:
+        return CustomBatch(self._folder / entry.file, entry.examples, seed)
 
 
-def _feed(batch: OwnBatch, model: Any) -> None:
+def _feed(batch: CustomBatch, model: Any) -> None:
     model.task_functions[0](model, batch.to(next(model.parameters()).device).value)
 
 
-def _of_transformers(model: nn.Module) -> list[Any]:
+def _transformers_models(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]

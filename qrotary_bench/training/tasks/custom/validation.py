@@ -13,21 +13,22 @@ from torch.utils._pytree import tree_flatten
 from qrotary_bench.errors import InputError
 from qrotary_bench.rotary.discovery import find_blocks, mark_blocks
 from qrotary_bench.rotary.weights.calibration import evaluating
-from qrotary_bench.training.tasks.custom.pickling import copied, packed
+from qrotary_bench.training.tasks.custom.pickling import copy_with, serialize
 from qrotary_bench.training.tasks.custom.task import (
     Task,
-    checked_loss,
-    checked_metric,
-    commonest_sizes,
+    check_loss,
+    check_metric,
+    common_leading_sizes,
     seeded,
     user_code,
 )
 
-# The blocks of a model that has no stack of repeated layers, such as a plain MLP.
 
+def ensure_blocks(model: nn.Module) -> None:
+    """If a model has no stack of layers, as a plain MLP, make a block of each linear layer.
 
-def settle_blocks(model: nn.Module) -> None:
-    """Then each linear layer is a block, but for the last, which is taken for the head."""
+    The last one is left out, and taken for the head.
+    """
     unused = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
     linears = {n: m for n, m in model.named_modules() if n and isinstance(m, nn.Linear)}
     linears = {name: module for name, module in linears.items() if module not in unused}
@@ -35,89 +36,87 @@ def settle_blocks(model: nn.Module) -> None:
         stack = list(find_blocks(model).values())
         bare = all(isinstance(block, nn.Linear) for block in stack)
         # Two layers of an MLP that happen to be alike are no stack.
-        if not bare or 2 * _size(stack) >= _size(list(linears.values())):
+        if not bare or 2 * _num_parameters(stack) >= _num_parameters(list(linears.values())):
             return
     if len(linears) < 2:
         raise InputError(
-            f"Found no block to rotate in {type(model).__name__}: the formats pack linear layers. "
+            f"Found no block to rotate in {type(model).__name__}: backends quantize linear layers. "
             "It needs two of those, or an nn.ModuleList of layers that hold some."
         )
     mark_blocks(model, [glob.escape(name) for name in linears][:-1])
 
 
-def _size(modules: list[nn.Module]) -> int:
+def _num_parameters(modules: list[nn.Module]) -> int:
     return sum(parameter.numel() for module in modules for parameter in module.parameters())
 
 
-# One batch through the user's own model, before any run: does the loss work, and on what?
-
-
-class Findings(NamedTuple):
+class ProbeResult(NamedTuple):
     heads: list[str]  # The Parameters that come after the blocks, and take a gradient.
     positions: int  # How many vectors of a batch go through a block.
-    doubtful_examples: bool
+    doubtful_examples: bool  # Whether its tensors disagree on the number of examples.
 
 
-def try_task(task: Task, batch: Any) -> Findings:
-    model, tensors = task.model, packed(batch, "A batch")[1]
+def probe_task(task: Task, batch: Any) -> ProbeResult:
+    """Run the loss and the metrics on one batch, to check them and to find the model's heads."""
+    model, tensors = task.model, serialize(batch, "A batch")[1]
     blocks, device = list(find_blocks(model).values()), next(model.parameters()).device
     outputs: list[Any] = []
-    widths: list[int] = [1]
+    positions: list[int] = [1]
 
     def call(what: str, function: Callable[[Any, Any], Any]) -> Any:
-        own = copied(batch, tensors, lambda tensor: tensor.detach().to(device, copy=True))
+        fresh = copy_with(batch, tensors, lambda tensor: tensor.detach().to(device, copy=True))
         with seeded(0), user_code(f"The task's {what}"):
-            return function(model, own)
+            return function(model, fresh)
 
-    def note(block: nn.Module, args: Any, output: Any) -> None:
-        found = [each for each in tree_flatten(output)[0] if isinstance(each, Tensor)]
-        outputs.extend(each.grad_fn for each in found)
-        widths.extend(each.shape[:-1].numel() for each in found[:1])
+    def record(block: nn.Module, args: Any, output: Any) -> None:
+        results = [each for each in tree_flatten(output)[0] if isinstance(each, Tensor)]
+        outputs.extend(each.grad_fn for each in results)
+        positions.extend(each.shape[:-1].numel() for each in results[:1])
 
     with evaluating(model), contextlib.ExitStack() as hooks:
         for block in blocks:
-            hooks.enter_context(block.register_forward_hook(note))
+            hooks.enter_context(block.register_forward_hook(record))
         # Only the graph's shape is wanted, so it keeps no activations.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing):
-            loss = checked_loss(call("loss", task.loss))
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_discard, _discard):
+            loss = check_loss(call("loss", task.loss))
         hooks.close()
         after, before = _leaves([loss.grad_fn], outputs), _leaves(outputs)
-        _check_reach(loss, model, blocks)
-        with torch.no_grad(), _only_inside(blocks):
-            _check_contained("loss", call("loss", task.loss).item())
+        _check_gradients(loss, model, blocks)
+        with torch.no_grad(), _hide_weights(blocks):
+            _check_uses_whole_blocks("loss", call("loss", task.loss).item())
         for name, metric in (task.metrics or {}).items():
             what = f"metric {name!r}"
             with torch.no_grad():
-                if math.isfinite(checked_metric(name, call(what, metric))):
-                    with _only_inside(blocks):
-                        _check_contained(what, checked_metric(name, call(what, metric)))
+                if math.isfinite(check_metric(name, call(what, metric))):
+                    with _hide_weights(blocks):
+                        _check_uses_whole_blocks(what, check_metric(name, call(what, metric)))
     # A language model's head is as large as its embedding, and --embeddings says what it does.
     vocabulary = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     owners = [*blocks, *filter(None, [vocabulary])]
     heads = after - before - {parameter for owner in owners for parameter in owner.parameters()}
     names = [name for name, parameter in model.named_parameters() if parameter in heads]
-    return Findings(names, max(widths), len(commonest_sizes(tensors)) > 1)
+    return ProbeResult(names, max(positions), len(common_leading_sizes(tensors)) > 1)
 
 
-def _nothing(saved: Any) -> Any:
+def _discard(saved: Any) -> Any:
     return None
 
 
 def _leaves(starts: Iterable[Any], stops: Iterable[Any] = ()) -> set[Tensor]:
-    """The tensors that backward from those nodes would give a gradient, without passing `stops`."""
-    seen, waiting, leaves = {None, *stops}, list(starts), set()
-    while waiting:
-        if (node := waiting.pop()) not in seen:
+    """Return the tensors that backward from `starts` reaches without passing `stops`."""
+    seen, pending, leaves = {None, *stops}, list(starts), set()
+    while pending:
+        if (node := pending.pop()) not in seen:
             seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
+            pending += [following for following, _ in node.next_functions]
             leaves.update([node.variable] if hasattr(node, "variable") else [])
     return leaves
 
 
-def _check_reach(loss: Tensor, model: nn.Module, blocks: list[nn.Module]) -> None:
+def _check_gradients(loss: Tensor, model: nn.Module, blocks: list[nn.Module]) -> None:
     reached = _leaves([loss.grad_fn])
     if not loss.isfinite():
-        raise InputError(f"The task's loss is {loss.item()} on its first batch. Check the two.")
+        raise InputError(f"The task's loss is {loss.item()} on its first batch. Check both.")
     if reached.isdisjoint(parameter for block in blocks for parameter in block.parameters()):
         raise InputError(
             "The task's loss gives no gradient to the model's blocks. Compute it with the model "
@@ -131,18 +130,18 @@ def _check_reach(loss: Tensor, model: nn.Module, blocks: list[nn.Module]) -> Non
         )
 
 
-def _check_contained(what: str, value: float) -> None:
+def _check_uses_whole_blocks(what: str, value: float) -> None:
     if not math.isfinite(value):
         raise InputError(
             f"The task's {what} uses a block's weights outside a call of that block, as a penalty "
-            "over model.parameters() does. Frozen weights exist only packed. Call each block "
+            "over model.parameters() does. Frozen weights exist only quantized. Call each block "
             "whole, as block(x), and leave its weights and inner layers to it."
         )
 
 
 @contextlib.contextmanager
-def _only_inside(blocks: list[nn.Module]) -> Iterator[None]:
-    """A block's weights are NaN except while it runs. The export loss loads them only then."""
+def _hide_weights(blocks: list[nn.Module]) -> Iterator[None]:
+    """Make a block's weights NaN except while it runs, as the export loss loads them only then."""
     values = {parameter: parameter.data for block in blocks for parameter in block.parameters()}
 
     def show(block: nn.Module, *_: Any) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 import qrotary_bench as qr
 from qrotary_bench.testing import check_backend
 from qrotary_bench.training.tasks.custom.pickling import fingerprint
-from qrotary_bench.training.tasks.custom.validation import settle_blocks
+from qrotary_bench.training.tasks.custom.validation import ensure_blocks
 
 RELEASED_NAMES = """
     Choice InputError Report RotaryLinear Rotation Task UnavailableError attach_trainer compare
@@ -33,6 +33,6 @@ def test_the_attribute_that_marks_an_mlps_blocks_keeps_its_spelling():
     """It is set before the model's digest is taken."""
     model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 6), nn.Linear(6, 2))
     before = set(vars(model))
-    settle_blocks(model)
+    ensure_blocks(model)
     added = {name: value for name, value in vars(model).items() if name not in before}
     assert added == {"marked_blocks": ("0", "1")}
