@@ -1,4 +1,4 @@
-"""A small task of a user's own, and the ways to run one."""
+"""A small custom task, and the ways to run one."""
 
 import torch
 import torch.nn.functional as F
@@ -45,5 +45,5 @@ def task(seed, **changes):
 
 
 def in_this_process(launcher, job, python, on_progress):
-    """Stands for `Launcher.run`, where the process is not what is tested."""
+    """Replace `Launcher.run` in tests that do not need a worker process."""
     return worker._work(Job.from_json(job.to_json()), on_progress, lambda *turn: False)

@@ -1,4 +1,4 @@
-"""One causal language model class, tiny, through loading, training, saving and stock loading."""
+"""One tiny causal language model through loading, training, saving and plain transformers."""
 
 import json
 
@@ -44,7 +44,7 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _MLA = {"head_dim": 8}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 # What the sizes above leave inconsistent.
-OWN = {
+OVERRIDES = {
     **dict.fromkeys(("axk1", "deepseek_v3", "youtu"), _MLA),
     **dict.fromkeys(("bamba", "granitemoehybrid"), _MAMBA),
     **{kind: {"head_dim": 16} for kind in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
@@ -115,11 +115,11 @@ OWN = {
 }
 
 
-def shrunk(config):
+def shrink(config):
     fields, layers = config.to_dict(), getattr(config, "num_hidden_layers", None)
     for name, value in list(fields.items()):
         if name in config.sub_configs and getattr(config, name, None) is not None:
-            fields[name] = shrunk(getattr(config, name))
+            fields[name] = shrink(getattr(config, name))
         elif name in SIZES and (type(value) is int or (value is None and "expert" in name)):
             fields[name] = SIZES[name]
         elif isinstance(value, list) and len(value) == layers and "token" not in name:
@@ -136,15 +136,15 @@ def shrunk(config):
     if "is_decoder" in fields:
         fields["is_decoder"] = True
     fields.pop("per_layer_config", None)
-    for name, value in OWN.get(config.model_type, {}).items():
+    for name, value in OVERRIDES.get(config.model_type, {}).items():
         fields[name] = {**(fields.get(name) or {}), **value} if isinstance(value, dict) else value
     return fields
 
 
 def tiny_model(kind):
-    """With its whole checkpoint, such as a vision tower that the language model leaves out."""
+    """Build the whole checkpoint's model, with any tower that the language model leaves out."""
     cls = transformers.CONFIG_MAPPING[kind]
-    fields = shrunk(cls())
+    fields = shrink(cls())
     config = cls.from_dict(fields)
     auto = transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -161,10 +161,10 @@ def tiny_model(kind):
     return model
 
 
-def stock(folder):
+def load_plain(folder):
     load = transformers.AutoModelForCausalLM.from_pretrained
     model, found = load(folder, dtype=torch.float32, output_loading_info=True)
-    assert not found["missing_keys"], "stock loading leaves some of its weights random"
+    assert not found["missing_keys"], "plain transformers leaves some of its weights random"
     return model.eval()
 
 
@@ -178,28 +178,28 @@ def logits(model):
         return model.eval()(input_ids=torch.randint(3, 120, (2, 16)), use_cache=False).logits
 
 
-def same(ours, theirs):
+def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
 def check_train(folder):
-    """The command's figure is the stock model's next-token loss, on what it exported."""
+    """Check that `train` reports the loss that plain transformers gives for its export."""
     (folder / "text.txt").write_text(" ".join(f"Bed {n} is dry." for n in range(12)))
     options = {"model": folder / "in", "data": folder / "text.txt", "out": folder / "run"}
     options.update(backend="fp16", seq_len=16, steps=2, batch_size=1, device="cpu")
     exported, record = run_training(build(TrainSettings, options), Silent())
     ids = torch.tensor([json.loads((folder / "run/heldout.jsonl").read_text())["input_ids"]])
-    scores = stock(exported)(input_ids=ids, use_cache=False).logits[0, :-1]
+    scores = load_plain(exported)(input_ids=ids, use_cache=False).logits[0, :-1]
     loss = torch.nn.functional.cross_entropy(scores, ids[0, 1:]).item()
     assert abs(loss - record["metrics"]["export_loss"]) < 1e-3, (loss, record["metrics"])
     assert stored(exported).keys() == stored(folder / "in").keys()
 
 
 def outcome(kind, folder):
-    """`exact`, `refused` or `untried`, with the cause. A difference or a late error is raised."""
+    """Return `exact`, `refused` or `untried`, and the cause. Raise on any later difference."""
     try:
         tiny_model(kind).save_pretrained(folder / "in")
-        expected = logits(stock(folder / "in"))
+        expected = logits(load_plain(folder / "in"))
         assert expected.isfinite().all(), "its logits are not finite"
     except Exception as error:
         return "untried", f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
@@ -207,7 +207,7 @@ def outcome(kind, folder):
         model, rotation = qr.load_rotary(folder / "in", "dense", device="cpu", interval=1)
     except qr.InputError as error:
         return "refused", str(error).replace(str(folder), "")
-    same(logits(model), expected)
+    assert_close(logits(model), expected)
     optimizer = torch.optim.SGD(rotation.parameters(), lr=0.01)
     rotation.attach(optimizer)
     model.train()
@@ -220,6 +220,6 @@ def outcome(kind, folder):
     before, after = stored(folder / "in"), stored(folder / "out")
     assert {k: v.shape for k, v in before.items()} == {k: v.shape for k, v in after.items()}
     assert any(not torch.equal(before[key], after[key]) for key in before), "nothing has trained"
-    same(logits(stock(folder / "out")), logits(model))
+    assert_close(logits(load_plain(folder / "out")), logits(model))
     check_train(folder)
     return "exact", ""

@@ -28,17 +28,17 @@ def test_the_users_own_loop_with_unequal_batches():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ((1,), "differ in embed.weight"),
-        ((0, True), "different points"),
+        ((1,), "embed.weight"),
+        ((0, True), "advance()"),
         (
             (0, False, False, {"*.up": "bnb-blockwise:block_size=64", "*": "bnb-blockwise"}),
-            "differ in backend",
+            "backend",
         ),
     ],
 )
 def test_ranks_that_disagree_all_raise(change, message):
     for status, log in ranks([(own_loop, "0.pt")], [(own_loop, "1.pt", *change)]):
-        assert status == 1 and message in log
+        assert status == 1 and message in log.rpartition("InputError: ")[2], log
 
 
 def test_under_trainer():

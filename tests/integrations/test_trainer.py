@@ -119,12 +119,12 @@ def test_saving_into_a_checkpoint_of_release_bbff008_applies_the_adapters_once()
     loaded = AutoModelForCausalLM.from_pretrained("old")
     assert loss_of(loaded).item() == pytest.approx(loss_of(model.eval()).item(), rel=1e-6)
     shutil.rmtree("old/resume")
-    with pytest.raises(qr.InputError, match=r"lacks .*adapter"):
+    with pytest.raises(qr.InputError, match=r"\.adapter\.down"):
         trainer.train(resume_from_checkpoint="old")
 
 
 def test_a_checkpoint_of_release_bbff008_opens_whole_and_resumes():
-    """It was saved with adapters, one step into the second visit. Never make it again."""
+    """It was saved with adapters, one step into the second active period. Never make it again."""
     stored, found = Path(__file__).with_name("format-1-bbff008") / "checkpoint-4", {}
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(stored))
     options = {"adapter_rank": 2, "active_blocks": 1}
@@ -149,18 +149,18 @@ def test_a_checkpoint_of_release_bbff008_opens_whole_and_resumes():
 
 def test_adapters_alone_need_the_trainer_attached():
     trainer, _ = make_trainer("out", options={"adapter_rank": 2, "active_blocks": 0}, max_steps=1)
-    with pytest.raises(qr.InputError, match="cannot load again"):
+    with pytest.raises(qr.InputError, match="attach_trainer"):
         trainer.train()
 
 
-def test_with_every_block_active_it_is_the_stock_trainer():
+def test_with_every_block_active_it_is_the_plain_trainer():
     model = hf_model().requires_grad_(False)
     model.model.layers.requires_grad_(True)
-    for each in (model, stock := copy.deepcopy(model)):
+    for each in (model, plain := copy.deepcopy(model)):
         trainer, rotation = make_trainer("out", "dense", each, {"active_blocks": 3})
-        rotation.unwrap() if each is stock else qr.attach_trainer(trainer, rotation)
+        rotation.unwrap() if each is plain else qr.attach_trainer(trainer, rotation)
         trainer.train()
-    assert not changed(snapshot(stock), model)
+    assert not changed(snapshot(plain), model)
 
 
 @pytest.mark.parametrize("mistake", ["nothing", "unattached optimizer", "another optimizer"])
@@ -177,12 +177,12 @@ def test_a_trainer_that_would_train_a_part_raises_before_its_first_step(mistake)
     assert not changed(before, trainer.model)
 
 
-def test_so_does_any_optimizer_that_lacks_blocks_and_no_other():
+def test_only_an_optimizer_that_lacks_some_blocks_raises():
     model, other = Net(), Net()
     rotation = qr.rotate(model, "fp16")
     loss_of(model).backward()
     partial = torch.optim.SGD(p for p in model.parameters() if p.requires_grad)
-    with pytest.raises(qr.InputError, match="1 of the rotation's 4 blocks"):
+    with pytest.raises(qr.InputError, match=r"\b1\b.*\b4 blocks"):
         partial.step()
     torch.optim.SGD(other.parameters()).step()
     torch.optim.SGD(rotation.parameters()).step()  # To rotate by advance().
@@ -199,22 +199,22 @@ def test_a_rotation_that_never_moves_warns_once(by_hand, recwarn):
     if by_hand:
         rotation.advance()
     train(model, optimizer, 5)
-    assert sum("has not moved" in str(warning.message) for warning in recwarn) == (not by_hand)
+    assert sum("advance()" in str(warning.message) for warning in recwarn) == (not by_hand)
 
 
 def test_other_set_ups_that_cannot_work():
     trainer, rotation = make_trainer("out", max_steps=6)
-    with pytest.raises(qr.InputError, match="own model"):
+    with pytest.raises(qr.InputError, match="model_init"):
         qr.attach_trainer(trainer, qr.rotate(hf_model(), "fp16"))
     qr.attach_trainer(trainer, rotation)
-    with pytest.raises(qr.InputError, match="already"):
+    with pytest.raises(qr.InputError, match="attached"):
         qr.attach_trainer(trainer, rotation)
-    with pytest.raises(qr.InputError, match=r"would never train.*an interval of 2"):
+    with pytest.raises(qr.InputError, match=r"interval\D+2\b"):
         trainer.train()
 
     trained("out")
     Path("out/checkpoint-4/rotation-0.safetensors").unlink()
-    with pytest.raises(qr.InputError, match="load_rotary"):
+    with pytest.raises(qr.InputError, match=r"rotation-0\.safetensors.*load_rotary"):
         trained("out", "out/checkpoint-4")
     pytest.importorskip("trl")
     with pytest.raises(qr.InputError, match="embeddings='dense'"):

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from chats import PLAIN, chat_tokenizer
-from model_sweep import logits, same, stock, stored, tiny_model
+from model_sweep import assert_close, load_plain, logits, stored, tiny_model
 from safetensors.torch import save_file
 from support import hf_model, train
 
@@ -25,7 +25,7 @@ def edit_config(folder, **changes):
     file.write_text(json.dumps({**json.loads(file.read_text()), **changes}))
 
 
-@pytest.mark.filterwarnings("ignore:.*does not shift its labels")
+@pytest.mark.filterwarnings("ignore:BartForCausalLM")
 @pytest.mark.parametrize("kind", SAMPLE.split())
 def test_a_family_is_exact_and_keeps_every_tensor(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "SHARD_BYTES", 50_000)
@@ -33,15 +33,14 @@ def test_a_family_is_exact_and_keeps_every_tensor(kind, tmp_path, monkeypatch):
 
 
 def test_a_decoder_that_does_not_shift_its_labels_is_warned_of():
-    with pytest.warns(UserWarning, match="does not shift its labels"):
+    with pytest.warns(UserWarning, match="BartForCausalLM"):
         qr.next_token_loss(tiny_model("bart"), torch.ones(1, 4, dtype=torch.long))
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text", "jetmoe", "nemotron_h"])
-def test_experts_of_every_kind_are_packed(kind):
+def test_experts_of_every_kind_are_quantized(kind):
     rotation = qr.rotate(tiny_model(kind), "fp16")
-    dense = [tensor for tensor in rotation.dense_tensors if tensor.reason.startswith("held by")]
-    assert not [tensor for tensor in dense if "Experts" in tensor.reason]
+    assert not [tensor for tensor in rotation.dense_tensors if "Experts" in tensor.reason]
 
 
 def test_an_input_projection_is_frozen():
@@ -94,9 +93,9 @@ def test_an_export_carries_what_did_not_train(tmp_path):
     (out / "model.safetensors").unlink()
     qr.save_rotary(model, out)
     shutil.rmtree(source)
-    with pytest.warns(UserWarning, match=r"lacks .* tensors such as"):
+    with pytest.warns(UserWarning, match=r"model\.visual\."):
         qr.save_rotary(model, tmp_path / "text")
-    same(logits(stock(tmp_path / "text")), logits(model))
+    assert_close(logits(load_plain(tmp_path / "text")), logits(model))
     assert (tmp_path / "text/tokenizer.json").read_text() == (out / "tokenizer.json").read_text()
 
 
@@ -106,7 +105,7 @@ def test_another_models_tower_is_not_exported(tmp_path):
     model, _ = qr.load_rotary(tmp_path / "in", "dense")
     whole.model.visual.merger.norm.bias.data += 1
     whole.save_pretrained(tmp_path / "in")
-    with pytest.warns(UserWarning, match=r"lacks .* was changed"):
+    with pytest.warns(UserWarning, match=r"model\.visual\..*model\.safetensors"):
         qr.save_rotary(model, tmp_path / "out")
 
 
@@ -117,17 +116,17 @@ def test_a_head_that_is_untied_after_loading(tmp_path):
     model.config.tie_word_embeddings = False
     qr.save_rotary(model, tmp_path / "out")
     ids = torch.arange(8).view(1, 8)
-    same(stock(tmp_path / "out")(ids).logits, model(ids).logits)
+    assert_close(load_plain(tmp_path / "out")(ids).logits, model(ids).logits)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss"])
-def test_a_16_bit_export_keeps_in_fp32_what_stock_keeps(kind, dtype, tmp_path):
+def test_a_16_bit_export_keeps_in_fp32_what_transformers_keeps(kind, dtype, tmp_path):
     tiny_model(kind).save_pretrained(tmp_path / "in")
     load = transformers.AutoModelForCausalLM.from_pretrained
-    load(tmp_path / "in", dtype=dtype).save_pretrained(tmp_path / "stock")
+    load(tmp_path / "in", dtype=dtype).save_pretrained(tmp_path / "plain")
     qr.save_rotary(qr.load_rotary(tmp_path / "in", "dense")[0], tmp_path / "out", dtype=dtype)
-    torch.testing.assert_close(stored(tmp_path / "out"), stored(tmp_path / "stock"), rtol=0, atol=0)
+    torch.testing.assert_close(stored(tmp_path / "out"), stored(tmp_path / "plain"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -158,10 +157,10 @@ def test_an_adapter_beside_the_weights_is_applied(kind, options, tmp_path):
     adapted.save_pretrained(tmp_path / "in")
     qr.save_rotary(qr.load_rotary(tmp_path / "in", "fp16")[0], tmp_path / "out")
     ids = torch.arange(8).view(1, 8)
-    same(stock(tmp_path / "out")(ids).logits, adapted.eval()(ids).logits)
+    assert_close(load_plain(tmp_path / "out")(ids).logits, adapted.eval()(ids).logits)
     file = tmp_path / "in/adapter_config.json"
     file.write_text(json.dumps({**json.loads(file.read_text()), "use_dora": True}))
-    with pytest.raises(qr.InputError, match=r"adapter that cannot be applied.*merge_and_unload"):
+    with pytest.raises(qr.InputError, match=r"LoRA.*merge_and_unload"):
         qr.load_rotary(tmp_path / "in")
 
 
@@ -174,7 +173,7 @@ def test_codes_are_not_taken_for_weights(dtype, tmp_path):
     )
     tensors.update({key: tensors[key].to(dtype), f"{key}_scale": torch.ones(())})
     save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(qr.InputError, match=f"quantized already: {key}"):
+    with pytest.raises(qr.InputError, match=f"quantized.*{key}"):
         qr.load_rotary(tmp_path)
 
 
@@ -185,17 +184,17 @@ def test_a_quantized_model_is_refused_before_its_weights_are_downloaded(tmp_path
     monkeypatch.setattr(
         configs, "_download", lambda name, patterns, _: asked.extend(patterns) or tmp_path
     )
-    with pytest.raises(qr.InputError, match="quantized already"):
+    with pytest.raises(qr.InputError, match=r"\bquantized\b"):
         qr.load_rotary("owner/name")
     assert "*.json" in asked and "safetensors" not in str(asked)
 
 
-def test_a_config_is_read_as_stock_reads_it(tmp_path):
+def test_a_config_is_read_as_transformers_reads_it(tmp_path):
     tiny_model("ministral").save_pretrained(tmp_path)
     kinds = ["sliding_attention", "full_attention"] * 2
     edit_config(tmp_path, model_type="mistral", layer_types=kinds, _name_or_path="elsewhere/stale")
     model, _ = qr.load_rotary(tmp_path, "dense")
-    same(logits(model), logits(stock(tmp_path)))
+    assert_close(logits(model), logits(load_plain(tmp_path)))
     assert model.name_or_path == model.config.name_or_path == str(tmp_path)
 
 
@@ -205,7 +204,7 @@ def test_transformers_4_is_given_the_rope_of_a_newer_file():
     assert (fields["rope_theta"], fields["rope_scaling"]) == (5.0, rope)
 
 
-def test_a_source_that_is_only_touched_still_serves(tmp_path):
+def test_a_source_that_is_only_touched_can_still_be_read(tmp_path):
     hf_model().save_pretrained(tmp_path)
     runs = []
     for touch in (False, True):
@@ -221,18 +220,19 @@ def test_a_source_that_is_only_touched_still_serves(tmp_path):
 def test_saving_replaces_no_file_of_the_users(tmp_path):
     model = hf_model()
     (tmp_path / "config.json").write_text('{"epochs": 3}')
-    with pytest.raises(qr.InputError, match=r"config\.json of something else"):
+    with pytest.raises(qr.InputError, match=r" config\.json"):
         qr.save_rotary(model, tmp_path)
     model.config.save_pretrained(tmp_path)
     (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 7}')
     model.config.use_cache = False
-    with pytest.warns(UserWarning, match=r"generation_config\.json is kept"):
+    with pytest.warns(UserWarning, match=r"generation_config\.json"):
         qr.save_rotary(model, tmp_path)
-    assert stock(tmp_path).generation_config.max_new_tokens == 7
+    assert load_plain(tmp_path).generation_config.max_new_tokens == 7
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    with pytest.raises(qr.InputError, match="holds a model already"):
+    with pytest.raises(qr.InputError, match=str(tmp_path)):
         qr.save_rotary(model, tmp_path)
+    assert not (tmp_path / "model.safetensors").exists()
     (tmp_path / "pytorch_model.bin").unlink()
     edit_config(tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 5.0})
-    with pytest.raises(qr.InputError, match="of something else"):
+    with pytest.raises(qr.InputError, match=r" config\.json"):
         qr.save_rotary(model, tmp_path)

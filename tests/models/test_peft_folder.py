@@ -1,11 +1,11 @@
-"""The folder of adapters, as the real PEFT reads it."""
+"""The exported LoRA adapter folder, as the real PEFT reads it."""
 
 import shutil
 
 import pytest
 import torch
 import transformers
-from model_sweep import logits, same, stock, tiny_model
+from model_sweep import assert_close, load_plain, logits, tiny_model
 
 import qrotary_bench as qr
 from qrotary_bench.models.export import Origin
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Found unexpected adapter keys", 
 
 
 def exported(kind, folder, **options):
-    """The class that the checkpoint names, the adapted model, and the notes on its folder."""
+    """Return the checkpoint's class, the model with adapters, and the notes on their folder."""
     (whole := tiny_model(kind)).save_pretrained(folder / "in")
     options.update(adapter_rank=2, active_blocks=0, device="cpu")
     model, rotation = qr.load_rotary(folder / "in", "dense", **options)
@@ -27,24 +27,24 @@ def exported(kind, folder, **options):
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "laguna", "llama4", "qwen3_5_moe"])
-def test_every_way_out_gives_the_same_logits(kind, tmp_path):
+def test_every_kind_of_export_gives_the_same_logits(kind, tmp_path):
     named, model, _ = exported(kind, tmp_path)
-    expected, original = logits(model), stock(tmp_path / "in")
+    expected, original = logits(model), load_plain(tmp_path / "in")
     assert (logits(original) - expected).abs().max() > 0.01
     whole = [] if named is type(original) else [named.from_pretrained(tmp_path / "in")]
     for base in (original, *whole):
-        same(logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")), expected)
+        assert_close(logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")), expected)
     qr.save_rotary(model, tmp_path / "ours")
     model.save_pretrained(tmp_path / "merged")
     for folder in ("ours", "merged"):
-        same(logits(stock(tmp_path / folder)), expected)
+        assert_close(logits(load_plain(tmp_path / folder)), expected)
     shutil.copytree(tmp_path / "adapter", tmp_path / "in", dirs_exist_ok=True)
-    # As a checkpoint of Trainer has them.
+    # The legacy layout of a Trainer checkpoint, with unmerged adapters.
     transformers.PreTrainedModel.save_pretrained(
         model, tmp_path / "unmerged", save_original_format=False
     )
     for folder in ("in", "unmerged"):
-        same(logits(qr.load_rotary(tmp_path / folder, "dense", device="cpu")[0]), expected)
+        assert_close(logits(qr.load_rotary(tmp_path / folder, "dense", device="cpu")[0]), expected)
 
 
 @pytest.mark.filterwarnings("ignore:Found missing adapter keys")
@@ -55,6 +55,6 @@ def test_where_peft_fails_a_note_gives_a_remedy_that_works(kind, glob, tmp_path)
     (note,) = exported(kind, tmp_path / "whole")[2]
     assert "PEFT" in note and f"--skip '{glob}'" in note
     _, model, notes = exported(kind, tmp_path, skip=glob)
-    loaded = peft.PeftModel.from_pretrained(stock(tmp_path / "in"), tmp_path / "adapter")
-    same(logits(loaded), logits(model))
+    loaded = peft.PeftModel.from_pretrained(load_plain(tmp_path / "in"), tmp_path / "adapter")
+    assert_close(logits(loaded), logits(model))
     assert not notes

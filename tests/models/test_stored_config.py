@@ -28,7 +28,7 @@ def read(path):
 
 @pytest.fixture
 def published(tmp_path, monkeypatch):
-    """The config of `base`, a bf16 model in the spelling of transformers 4."""
+    """Save `base`, a bf16 model in the spelling of transformers 4, and return its config."""
     monkeypatch.chdir(tmp_path)
     hf_model().bfloat16().save_pretrained("base")
     chat_tokenizer(PLAIN).save_pretrained("base")
@@ -47,8 +47,8 @@ def loaded(**options):
 
 
 def assert_loads_as(folder, model):
-    stock = AutoModelForCausalLM.from_pretrained(folder)
-    assert loss_of(stock).item() == pytest.approx(loss_of(model.eval()).item(), rel=2e-4)
+    plain = AutoModelForCausalLM.from_pretrained(folder)
+    assert loss_of(plain).item() == pytest.approx(loss_of(model.eval()).item(), rel=2e-4)
 
 
 def assert_copied(folder, names):
@@ -62,22 +62,22 @@ def test_every_way_to_save_keeps_the_originals_files(published):
     tokenizer = AutoTokenizer.from_pretrained("base")
     tokenizer(["a", "bc"], truncation=True, max_length=1)
     qr.save_rotary(model, "rotary")
-    model.save_pretrained("stock")
+    model.save_pretrained("plain")
     trainer = Trainer(model, TrainingArguments("run", use_cpu=True), processing_class=tokenizer)
     qr.attach_trainer(trainer, rotation)
     trainer.save_model("trainer")
     of_tokenizer = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
     assert_copied("rotary", [*KEPT, *of_tokenizer])
     assert_copied("trainer", [*KEPT, *of_tokenizer])
-    assert_copied("stock", ["LICENSE", "generation_config.json", "layers.py"])
+    assert_copied("plain", ["LICENSE", "generation_config.json", "layers.py"])
     other = AutoModelForCausalLM.from_pretrained("base", dtype=torch.float32)
     qr.rotate(other, "fp16")
     qr.save_rotary(other, "rotated")
-    for folder in ("rotary", "stock", "rotated"):
+    for folder in ("rotary", "plain", "rotated"):
         assert read(f"{folder}/config.json") == {**published, "torch_dtype": "float32"}
     assert read("trainer/config.json").keys() == published.keys()
-    qr.save_rotary(model, "narrow", dtype=torch.bfloat16)
-    assert_copied("narrow", ["config.json"])
+    qr.save_rotary(model, "bf16", dtype=torch.bfloat16)
+    assert_copied("bf16", ["config.json"])
 
     tokenizer.add_tokens(["<new>"])
     trainer.save_model("trainer")
@@ -101,8 +101,8 @@ def test_train_keeps_them_too_but_no_local_path(published, cli, tmp_path):
     for name in ("config.json", "tokenizer_config.json"):
         Path("base", name).write_text(json.dumps({**read(f"base/{name}"), **paths}))
     model = hf_model(vocab_size=264)
-    model.save_pretrained("wide")
-    Path("wide/model.safetensors").replace("base/model.safetensors")
+    model.save_pretrained("larger")
+    Path("larger/model.safetensors").replace("base/model.safetensors")
     Path("base/config.json").write_text(json.dumps({**read("base/config.json"), "vocab_size": 264}))
     home = tmp_path / "clinic files"
     home.mkdir()
@@ -127,7 +127,7 @@ def test_train_keeps_them_too_but_no_local_path(published, cli, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"adapter_rank": 2, "active_blocks": 0}, {"master": "disk"}])
-def test_a_model_goes_on_after_it_is_saved_over_its_source(published, options):
+def test_a_model_keeps_training_after_it_is_saved_over_its_source(published, options):
     results = []
     for in_place in (False, True):
         model, rotation = loaded(**options)
@@ -146,7 +146,7 @@ def test_an_adapter_that_was_in_the_folder_is_never_applied(published):
     Path("out/adapter_config.json").write_text("mine")
     model = hf_model()
     rotation = qr.rotate(model, "dense", adapter_rank=2)
-    with pytest.raises(qr.InputError, match="holds an adapter"):
+    with pytest.raises(qr.InputError, match="adapter"):
         qr.save_rotary(model, "out")
     with pytest.warns(UserWarning, match="adapter_config"):
         model.save_pretrained("out")

@@ -42,7 +42,7 @@ def test_it_equals_the_models_own_loss_at_large_logits(kind, fields, chunked):
 
 
 @pytest.mark.parametrize("embeddings", ["dense", "packed", "rotate"])
-def test_whole_logits_never_exist(embeddings):
+def test_full_logits_never_exist(embeddings):
     model, ids = hf_model(vocab_size=20_000, tie_word_embeddings=True), tokens(shape=(8, 256))
     qr.rotate(model, "fp16", embeddings=embeddings, order="ascending")
     with AllocationLog(torch.device("cpu")) as log:
@@ -128,8 +128,8 @@ def test_arguments_of_the_models_loss_mean_what_they_mean_to_the_model(kind, inp
 
 def test_a_heads_own_forward_is_used_and_stays():
     model, ids, calls = hf_model(), tokens(), []
-    stock = model.lm_head.forward
-    hook = model.lm_head.forward = lambda hidden: calls.append(1) or stock(hidden)
+    original = model.lm_head.forward
+    hook = model.lm_head.forward = lambda hidden: calls.append(1) or original(hidden)
     qr.next_token_loss(model, ids)
     assert calls and vars(model.lm_head)["forward"] is hook
 

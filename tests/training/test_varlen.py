@@ -7,7 +7,7 @@ from qrotary_bench.training import padding_free
 
 
 def textbook(query, key, value, lengths, scale):
-    """Softmax over the whole square, with a block-diagonal causal mask."""
+    """Compute softmax over the whole square, with a block-diagonal causal mask."""
     owner = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     seen = (owner[:, None] == owner).tril().to(query.device)
     key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
@@ -35,7 +35,7 @@ def test_outputs_and_gradients_are_those_of_float64(lengths, groups):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_so_are_they_on_a_gpu(dtype):
+def test_outputs_and_gradients_on_a_gpu_are_close_to_float64(dtype):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("FlashAttention needs Ampere or newer")
     assert padding_free.varlen_unavailable_reason(torch.device("cuda", 0)) is None
@@ -48,4 +48,4 @@ def test_the_self_check_finds_a_kernel_that_looks_across_rows(monkeypatch):
     monkeypatch.setattr(
         padding_free, "attend", lambda q, k, v, b, *rest: attend(q, k, v, b[::3], *rest)
     )
-    assert "differed" in padding_free.varlen_unavailable_reason.__wrapped__(cpu)
+    assert "attention over each row" in padding_free.varlen_unavailable_reason.__wrapped__(cpu)

@@ -27,20 +27,20 @@ def penalised(model, batch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"train": []}, "train holds no batch"),
-        ({"heldout": iter(())}, "heldout holds no batch"),
-        ({"train": torch.zeros(4, 4)}, "not a sequence of batches"),
-        ({"heldout": (torch.zeros(4, 4), torch.zeros(4))}, "looks like one batch"),
-        ({"model": "bert"}, "Give an nn.Module"),
+        ({"train": []}, "train.*no batch"),
+        ({"heldout": iter(())}, "heldout.*no batch"),
+        ({"train": torch.zeros(4, 4)}, "train.*Tensor"),
+        ({"heldout": (torch.zeros(4, 4), torch.zeros(4))}, "heldout.*one batch"),
+        ({"model": "bert"}, "str.*nn.Module"),
         ({"model": nn.Linear(4, 2)}, "nn.ModuleList"),
         ({"model": Classifier().bfloat16()}, r"model.float\(\)"),
         ({"loss": lambda m, b: m(b["x"])}, r"shape \(16, 2\)"),
-        ({"loss": lambda m, b: loss(m, b).item()}, "returned float"),
-        ({"loss": lambda m, b, other=Classifier(): loss(other, b)}, "no gradient"),  # noqa: B008
-        ({"loss": penalised}, "outside a call of that block"),
-        ({"loss": lambda m, b, lock=threading.Lock(): 0}, "cannot be sent"),  # noqa: B008
-        ({"metrics": {"all": lambda m, b: m(b["x"])}}, "Return one number"),
-        ({"metrics": [accuracy]}, "must be a dict"),
+        ({"loss": lambda m, b: loss(m, b).item()}, "loss.* float"),
+        ({"loss": lambda m, b, other=Classifier(): loss(other, b)}, r"no_grad\(\)"),  # noqa: B008
+        ({"loss": penalised}, r"block\(x\)"),
+        ({"loss": lambda m, b, lock=threading.Lock(): 0}, "_thread.lock"),  # noqa: B008
+        ({"metrics": {"all": lambda m, b: m(b["x"])}}, r"'all'.*\(16, 2\)"),
+        ({"metrics": [accuracy]}, "metrics.*dict"),
     ],
 )
 def test_a_faulty_task_is_refused_before_any_run(changes, message, tmp_path):
@@ -52,13 +52,13 @@ def test_a_faulty_task_is_refused_before_any_run(changes, message, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"task": lambda seed: None}, "returned NoneType"),
+        ({"task": lambda seed: None}, "NoneType"),
         ({"task": "custom_tasks"}, "module:function"),
-        ({"task": "custom_tasks:tsak"}, "Did you mean 'task'"),
-        ({"task": "absent_module:task"}, "no module absent_module"),
-        ({"task": task, "batch_size": 2, "model": "tiny"}, "--model, --batch-size cannot apply"),
-        ({"task": task, "forgetting": True}, "--forgetting cannot apply"),
-        ({"task": lambda s: task(s, model=Classifier(2 + s)), "seeds": [0, 1]}, "another shape"),
+        ({"task": "custom_tasks:tsak"}, "'tsak'.*'task'"),
+        ({"task": "absent_module:task"}, "--task.*absent_module"),
+        ({"task": task, "batch_size": 2, "model": "tiny"}, "--model, --batch-size"),
+        ({"task": task, "forgetting": True}, "--forgetting"),
+        ({"task": lambda s: task(s, model=Classifier(2 + s)), "seeds": [0, 1]}, "shape.*seed 1"),
     ],
 )
 def test_faulty_options_are_refused(options, message):
@@ -69,8 +69,8 @@ def test_faulty_options_are_refused(options, message):
 def test_a_dry_run_predicts_nothing_and_warns_of_a_leak(capsys):
     same = batches(4, 4)
     runs = qr.compare(task=lambda seed: task(seed, train=same, heldout=same), dry_run=True)
-    assert runs["peak_device_bytes"].isna().all() and "No memory" in runs["detail"][0]
-    assert "held-out batch is also in train" in capsys.readouterr().err
+    assert runs["peak_device_bytes"].isna().all() and "memory" in runs["detail"][0]
+    assert re.search("Warning.*held-out.*train", capsys.readouterr().err)
 
 
 def test_an_installed_packages_global_model_is_not_taken_for_the_one_that_trains(
@@ -85,7 +85,7 @@ def test_an_installed_packages_global_model_is_not_taken_for_the_one_that_trains
     )
     monkeypatch.syspath_prepend(site)
     report = qr.compare(task="installed_task:task", backends="dense", out=tmp_path / "o", **QUICK)
-    assert "not with a global one" in report.summary["detail"][0]
+    assert "global" in report.summary["detail"][0]
 
 
 CELL = """
@@ -130,14 +130,14 @@ def test_a_notebooks_task_runs_again_only_if_changed(old, new, tmp_path, quick_r
     edited = run_cell(CELL.replace(old, new), tmp_path).steps
     assert not edited["seconds"].equals(first["seconds"])
     assert qr.load_report(tmp_path / "earlier/1").steps.equals(first)
-    assert capsys.readouterr().err.count("has changed, so it runs again") == 1
+    assert capsys.readouterr().err.count("earlier/1") == 1
 
 
 def test_a_notebooks_blocks_compile_with_their_globals(tmp_path, quick_runs, monkeypatch):
     """Only Dynamo's tracing, which is what looks globals up. Inductor would take half a minute."""
-    stock, traced = torch.compile, torch.compile(backend="eager")
+    original, traced = torch.compile, torch.compile(backend="eager")
     monkeypatch.setattr(
-        torch, "compile", lambda f=None, **_: stock(f, backend="eager") if f else traced
+        torch, "compile", lambda f=None, **_: original(f, backend="eager") if f else traced
     )
     source = CELL.replace("torch.nn.Linear(4, 4)", "Layer(torch.nn.Linear(4, 4))").replace(
         "class Net",
@@ -158,7 +158,7 @@ def test_seeds_join_a_folder_only_on_the_same_task_and_settings(tmp_path, quick_
         run_cell(CELL, tmp_path, steps=1)
     run_cell(CELL.replace("relu", "tanh"), tmp_path, seeds=[2])
     assert [record["seed"] for record in read_records(tmp_path)] == [2]
-    with pytest.raises(qr.InputError, match="cannot be paired"):
+    with pytest.raises(qr.InputError, match="paired"):
         qr.load_report(tmp_path, tmp_path / "earlier/1")
 
 
@@ -177,13 +177,15 @@ def test_a_module_goes_from_nothing_to_a_report_and_is_kept_by_other_processes(
     assert "=&lt;b&gt;|Loss (after)" in page and r"=&lt;b&gt;\|Loss (after)" in text
     assert "--task mine:task" in text and "--model" not in text and "--batch-size" not in text
     assert cli("train", "--config", "options.toml")[0] == 2
+    records = read_records(Path("out"))
     for name in ("mine", "helper"):
         del sys.modules[name]
     status, log = outcome(started((command_line, "compare", "--task", "mine:task", *FLAGS)))
-    assert status == 0 and "Keeping the runs" in log and not Path("out/earlier").exists(), log
+    assert status == 0 and not Path("out/earlier").exists(), log
+    assert read_records(Path("out")) == records
     Path("helper.py").write_text("from torch.nn.functional import nll_loss as cross_entropy\n")
     status, out, err = cli("compare", "--task", "mine.py:task", "--json", *FLAGS)
-    assert "has changed" in err and json.loads(out)["summary"][0]["kl"] is None
+    assert Path("out/earlier/1").exists() and json.loads(out)["summary"][0]["kl"] is None
     del sys.modules["helper"]
 
 
@@ -202,4 +204,4 @@ def test_the_users_traceback_is_shown_from_the_parent_and_from_a_worker(cli, for
     assert status == 2 and 'faulty.py", line 3, in early' in err and "open('absent.csv')" in err
     status, _, err = cli("compare", "--task", "faulty.py:late", *FLAGS)
     assert status == 1 and 'faulty.py", line 5, in loss' in err and "len(batch['x']) != 9" in err
-    assert "at faulty.py, line 5: AssertionError" in qr.load_report("out").summary["detail"][0]
+    assert "faulty.py, line 5: AssertionError" in qr.load_report("out").summary["detail"][0]

@@ -1,5 +1,7 @@
 """Models and losses as people first write them."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ from torch import nn
 import qrotary_bench as qr
 from qrotary_bench.reports import tables
 from qrotary_bench.reports.records import read_records
-from qrotary_bench.training.tasks.custom.task import examples_in
+from qrotary_bench.training.tasks.custom.task import count_examples
 
 
 def classifying(model, batches):
@@ -29,8 +31,8 @@ def test_every_hidden_layer_of_an_mlp_is_a_block(widths, tmp_path, quick_runs):
     report = qr.compare(task=task, backends="int8", baselines="lora", out=tmp_path, **QUICK)
     assert list(report.summary["trained_fraction"][:2]) == [1, 1]
     assert report.summary["status"][2] == "ok"
-    packed = report.layers.query("backend == 'int8'")["weight_error"].notna()
-    assert list(packed) == [True] * (len(widths) - 1) + [False]
+    quantized = report.layers.query("backend == 'int8'")["weight_error"].notna()
+    assert list(quantized) == [True] * (len(widths) - 1) + [False]
 
     command = tables.command(read_records(tmp_path), 0.05)  # No command line can name `task`.
     again = eval(command[:-1] + ", dry_run=True)", {"qr": qr, "task": task})
@@ -48,8 +50,8 @@ class Encoder(nn.Module):
         return self.head(self.stack(self.embed(ids), src_key_padding_mask=ids == 0).mean(1))
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot be packed", "ignore:.*nested tensors")
-def test_all_rows_evaluate_a_padded_encoder_as_it_trains(tmp_path, quick_runs, request):
+@pytest.mark.filterwarnings("ignore:.*skip=", "ignore:.*nested tensors")
+def test_all_runs_evaluate_a_padded_encoder_as_it_trains(tmp_path, quick_runs, request):
     request.addfinalizer(lambda: torch.backends.mha.set_fastpath_enabled(True))
 
     def task(seed):
@@ -58,12 +60,12 @@ def test_all_rows_evaluate_a_padded_encoder_as_it_trains(tmp_path, quick_runs, r
 
     report = qr.compare(task=task, backends="fp16", baselines="lora", out=tmp_path, **QUICK)
     torch.manual_seed(0)
-    made = task(0)  # With gradients on, torch takes its ordinary path.
-    expected = sum(made.loss(made.model.eval(), batch).item() for batch in made.heldout) / 2
+    built = task(0)  # With gradients on, torch takes its ordinary path.
+    expected = sum(built.loss(built.model.eval(), batch).item() for batch in built.heldout) / 2
     assert list(report.summary["initial_loss"]) == pytest.approx([expected] * 3, rel=1e-4)
     lora = report.summary.iloc[2]
     assert lora["eval_loss"] == pytest.approx(lora["export_loss"], rel=1e-4)
-    assert any("of the parameters are packed" in caveat for caveat in report.caveats)
+    assert any(re.search(r"\d%.*parameters", caveat) for caveat in report.caveats)
 
 
 def test_the_verdict_and_the_table_do_not_depend_on_the_unit_of_the_loss(tmp_path, quick_runs):
@@ -91,4 +93,4 @@ def test_the_verdict_and_the_table_do_not_depend_on_the_unit_of_the_loss(tmp_pat
 )
 def test_examples_are_counted_where_sequences_come_first(shapes, examples):
     batch = [torch.zeros(shape) for shape in shapes]
-    assert examples_in(batch, batch) == examples
+    assert count_examples(batch, batch) == examples

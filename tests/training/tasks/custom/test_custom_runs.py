@@ -1,4 +1,4 @@
-"""A user's task, against plain torch."""
+"""A custom task, against plain torch."""
 
 import collections
 import dataclasses
@@ -18,25 +18,25 @@ from transformers import BatchEncoding, BertConfig, BertModel
 import qrotary_bench as qr
 from qrotary_bench.reports.intervals import loss_gap, side_by_side
 from qrotary_bench.reports.records import read_records
-from qrotary_bench.training.tasks.custom.task import OwnBatch, write_batch
+from qrotary_bench.training.tasks.custom.task import CustomBatch, write_batch
 
 
-def held_out(made, function):
-    """Over all examples at once, so that no batch is weighted."""
-    whole = {key: torch.cat([batch[key] for batch in made.heldout]) for key in "xy"}
-    return function(made.model.eval(), whole).item()
+def held_out(built, function):
+    """Evaluate all held-out examples at once, so that no batch is weighted."""
+    whole = {key: torch.cat([batch[key] for batch in built.heldout]) for key in "xy"}
+    return function(built.model.eval(), whole).item()
 
 
 def plain_adamw(seed):
     torch.manual_seed(seed)
-    made = task(seed)
-    before = [held_out(made, function) for function in (loss, accuracy)]
-    optimizer = torch.optim.AdamW(made.model.train().parameters(), 1e-2, weight_decay=0)
+    built = task(seed)
+    before = [held_out(built, function) for function in (loss, accuracy)]
+    optimizer = torch.optim.AdamW(built.model.train().parameters(), 1e-2, weight_decay=0)
     for step in range(6):
-        loss(made.model, made.train[step % 4]).backward()
+        loss(built.model, built.train[step % 4]).backward()
         optimizer.step()
         optimizer.zero_grad()
-    return before + [held_out(made, function) for function in (loss, accuracy)]
+    return before + [held_out(built, function) for function in (loss, accuracy)]
 
 
 def test_the_figures_are_those_of_a_plain_loop_for_each_seeds_own_task(tmp_path, quick_runs):
@@ -49,7 +49,7 @@ def test_the_figures_are_those_of_a_plain_loop_for_each_seeds_own_task(tmp_path,
         assert list(summary.loc[row, columns]) == pytest.approx(expected, abs=3e-3)
     assert summary["loss_delta_low"].notna().all() and (summary["examples_per_s"] > 0).all()
     assert summary[["kl", "tokens_per_s"]].isna().all(axis=None)
-    assert summary["detail"].str.contains("No kl").all()
+    assert summary["detail"].str.contains(r"\bkl\b", case=False).all()
     assert list(report.steps["examples"][:5]) == [16, 9, 12, 16, 16]
 
 
@@ -62,8 +62,8 @@ def test_every_method_trains_the_head_and_leaves_what_is_frozen(options, tmp_pat
     assert report.summary["gradient_error"][:2].between(1e-4, 0.2).all()
     moved = report.layers.set_index("layer")["distance"]
     assert (moved["head"] > 0.01).all() and (moved["stem.weight"] == 0).all()
-    packed = report.layers.query("backend == 'gptq-int8' and weight_error > 0")
-    assert len(packed) == 6 and packed["sensitivity"].gt(0).all()
+    quantized = report.layers.query("backend == 'gptq-int8' and weight_error > 0")
+    assert len(quantized) == 6 and quantized["sensitivity"].gt(0).all()
 
 
 def test_a_sweep_chooses_on_batches_that_are_neither_trained_on_nor_held_out(tmp_path, quick_runs):
@@ -71,9 +71,9 @@ def test_a_sweep_chooses_on_batches_that_are_neither_trained_on_nor_held_out(tmp
     stateless = functools.partial(task, loss=lambda model, batch: loss(model.eval(), batch))
     report = qr.compare(task=stateless, out=tmp_path, **options)
     torch.manual_seed(0)
-    made = task(0)
+    built = task(0)
     untrained = read_records(tmp_path)[0]["metrics"]["validation_loss"]
-    assert untrained == pytest.approx(loss(made.model.eval(), made.train[3]).item(), rel=1e-4)
+    assert untrained == pytest.approx(loss(built.model.eval(), built.train[3]).item(), rel=1e-4)
     assert list(report.steps["examples"][:4]) == [16, 9, 12, 16] and report.summary["lr"][0] == 1e-2
     assert report.steps["examples"][4] == 9
 
@@ -100,9 +100,9 @@ def test_hidden_states_and_a_global_model_work_in_a_fresh_process(tmp_path, no_p
     def closed(_, batch):
         return model(**batch, output_hidden_states=True).hidden_states[-1][..., 0].mean()
 
-    made = qr.Task(model=model, train=data[:3], heldout=data[3:], loss=closed)
+    built = qr.Task(model=model, train=data[:3], heldout=data[3:], loss=closed)
     options = {"backends": ["fp16"], "no_reference": True, "checkpointing": True, **QUICK}
-    (row,) = qr.compare(task=lambda seed: made, out=tmp_path, **options).summary.itertuples()
+    (row,) = qr.compare(task=lambda seed: built, out=tmp_path, **options).summary.itertuples()
     assert row.initial_loss == pytest.approx(closed(model.eval(), data[3]).item(), abs=1e-3)
     assert row.export_loss < row.initial_loss - 0.5 and row.eval_loss < row.initial_loss - 0.5
 
@@ -144,7 +144,7 @@ class Fields:
 def test_a_batch_reaches_the_device_in_its_own_shape(wrap, take, tmp_path):
     x = torch.randn(50_000, 6).bfloat16()[:5, ::2]
     entry = write_batch(wrap(x), tmp_path / "batch")
-    batch = OwnBatch(tmp_path / "batch", entry.examples, 0)
+    batch = CustomBatch(tmp_path / "batch", entry.examples, 0)
     assert entry.examples == 5 and entry.nbytes < 3000
     used = weakref.ref(take(batch.to("cpu").value).zero_())
     assert used() is None  # At once, or a peak would hold earlier steps' batches.
@@ -173,8 +173,8 @@ def test_the_examples_learn_from_pretrained_weights(name, lr, tmp_path, quick_ru
     example = runpy.run_path(str(Path(__file__).parents[4] / "examples" / f"{name}.py"))["task"]
 
     def shorter(seed):
-        made = example(seed)
-        return dataclasses.replace(made, heldout=list(made.heldout)[:3])
+        built = example(seed)
+        return dataclasses.replace(built, heldout=list(built.heldout)[:3])
 
     options = {"backends": ["fp16"], "no_reference": True, "steps": 24, "lr": lr, "timing_runs": 1}
     (row,) = qr.compare(task=shorter, device="cpu", out=tmp_path, **options).summary.itertuples()
@@ -182,7 +182,7 @@ def test_the_examples_learn_from_pretrained_weights(name, lr, tmp_path, quick_ru
 
 
 def test_a_time_budget_repeats_no_batch_while_others_are_unread(tmp_path, quick_runs, monkeypatch):
-    monkeypatch.setattr("qrotary_bench.training.tasks.custom.inputs._MOST_TIMED", 3)
+    monkeypatch.setattr("qrotary_bench.training.tasks.custom.inputs._MAX_TIMED", 3)
     options = {**QUICK, "steps": None, "time_budget": 60, "backends": ["dense"], "interval": 1}
 
     def endless(seed):

@@ -1,4 +1,4 @@
-"""Rows of unequal length, against the stock model on a padded batch with a mask."""
+"""Rows of unequal length, against the unmodified model on a padded batch with a mask."""
 
 import copy
 import types
@@ -22,7 +22,7 @@ from qrotary_bench.training.tasks.causal_lm import CausalLm, keeps_rows_apart
 
 
 def rows_of(*lengths, limit=24):
-    """The first two tokens of each are a prompt."""
+    """Return rows of these lengths, whose first two tokens are a prompt."""
     rows = np.random.RandomState(sum(lengths)).randint(3, 30, (len(lengths), limit), np.int32)
     rows[:, :2] = ~rows[:, :2]
     return np.where(np.arange(limit) < np.array(lengths)[:, None], rows, PAD)
@@ -37,7 +37,7 @@ def laid_out(model, rows, **options):
     return task_of(model, **options)._laid_out(Batch.of(rows))
 
 
-def stock_output(model, rows):
+def padded_output(model, rows):
     mask = torch.from_numpy(rows != PAD)
     ids = torch.from_numpy(np.where(rows < 0, ~rows, rows)).long() * mask
     labels = ids.masked_fill(torch.from_numpy(rows < 0), -100)
@@ -70,26 +70,26 @@ LLAMA_4 = {"num_hidden_layers": 4, "intermediate_size": 64}
         ("qwen3_5_text", {}, "masked"),
     ],
 )
-def test_loss_gradients_and_scores_are_the_stock_models(kind, fields, layout):
-    stock, rows = tiny(kind, **fields), rows_of(19, 4, 11)
-    model = copy.deepcopy(stock)
+def test_loss_gradients_and_scores_are_the_original_models(kind, fields, layout):
+    original, rows = tiny(kind, **fields), rows_of(19, 4, 11)
+    model = copy.deepcopy(original)
     batch = laid_out(model, rows, joined="joined" if layout == "masked" else layout)
     assert (batch.layout, batch.padding) == (layout, 23 if layout == "masked" else 0)
     seen, loss = [], NextTokenLoss(model)
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0]))
-    ours, (exact, labels) = loss.total(batch) / batch.num_loss_terms, stock_output(stock, rows)
+    ours, (exact, labels) = loss.total(batch) / batch.num_loss_terms, padded_output(original, rows)
     assert seen[0].numel() == batch.tokens + batch.padding
     assert ours.item() == pytest.approx(exact.loss.item(), abs=2e-6)
     assert not fields or exact.aux_loss > 1
     (ours + exact.loss).backward()
-    for a, b in zip(model.parameters(), stock.parameters(), strict=True):
+    for a, b in zip(model.parameters(), original.parameters(), strict=True):
         torch.testing.assert_close(a.grad, b.grad, atol=2e-5, rtol=1e-3)
     each = torch.nn.functional.cross_entropy(
         exact.logits[:, :-1].mT, labels[:, 1:], reduction="none"
     )
     assert loss.scores(batch).sums == pytest.approx(each.sum(1).tolist(), rel=1e-5)
-    with torch.no_grad():  # On any other input it is still the stock model.
-        assert torch.equal(*(stock_output(m, rows)[0].logits for m in (model, stock)))
+    with torch.no_grad():  # On any other input it is still the original model.
+        assert torch.equal(*(padded_output(m, rows)[0].logits for m in (model, original)))
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_calibration_sees_no_padding_and_ranks_share_its_rows(start):
     assert len(halves[0]) == len(halves[1]) and sorted(halves[0] + halves[1]) == sorted(whole)
 
 
-def test_beside_another_interpreter_every_row_pads(tmp_path):
+def test_beside_another_interpreter_every_run_pads(tmp_path):
     (tmp_path / "rows.csv").write_text(
         "prompt,answer\n" + "".join(f"{n},{n**3}\n" for n in range(99))
     )
@@ -205,7 +205,7 @@ def test_beside_another_interpreter_every_row_pads(tmp_path):
     assert inputs.task.open(FP32).training_batch(0, 0, 8).layout == "masked"
 
 
-def test_a_kernel_that_fails_its_check_is_passed_over_with_a_note(monkeypatch):
+def test_a_kernel_that_fails_its_check_is_skipped_with_a_note(monkeypatch):
     model, rows = hf_model(), rows_of(9, 5)
     monkeypatch.setattr(padding_free, "attend", None)
     monkeypatch.setattr(
@@ -214,7 +214,7 @@ def test_a_kernel_that_fails_its_check_is_passed_over_with_a_note(monkeypatch):
         padding_free.varlen_unavailable_reason.__wrapped__,
     )
     loss, batch = NextTokenLoss(model), laid_out(model, rows)
-    exact = stock_output(model, rows)[0].loss.item()
+    exact = padded_output(model, rows)[0].loss.item()
     assert loss.total(batch).item() / batch.num_loss_terms == pytest.approx(exact, abs=2e-6)
     assert "NoneType" in loss.notes()[0]
 
