@@ -24,22 +24,22 @@ def check_backend(
 ) -> None:
     """Raise `AssertionError`, naming the broken rule, unless `backend` keeps the contract.
 
-    `backend` is a name or an instance. `tolerance` is the relative error allowed in an unpacked
+    `backend` is a name or an instance. `tolerance` is the relative error allowed in a dequantized
     Gaussian matrix, and in a layer's output and input gradient; the default admits 4-bit formats.
     """
     backend = as_backend(backend)
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.filterwarnings("ignore", ".*no calibration data")
-        for case, weight in _weights(torch.device(device)):
+        for case, weight in _test_weights(torch.device(device)):
             try:
-                _check_packing(backend, weight, tolerance)
+                _check_round_trip(backend, weight, tolerance)
                 _check_layer(backend, weight, tolerance)
             except Exception as error:
                 cause = str(error) if isinstance(error, AssertionError) else repr(error)
                 raise AssertionError(f"{backend.name}, on {case}: {cause}") from error
 
 
-def _weights(device: torch.device) -> Iterator[tuple[str, Tensor]]:
+def _test_weights(device: torch.device) -> Iterator[tuple[str, Tensor]]:
     generator = torch.Generator().manual_seed(0)
 
     def gaussian(*shape: int) -> Tensor:
@@ -53,31 +53,30 @@ def _weights(device: torch.device) -> Iterator[tuple[str, Tensor]]:
     yield "a matrix of zeros", gaussian(16, 32) * 0
 
 
-def _check_packing(backend: Backend, weight: Tensor, tolerance: float) -> None:
+def _check_round_trip(backend: Backend, weight: Tensor, tolerance: float) -> None:
     original, shape = weight.clone(), (weight.shape[0], weight.shape[1])
     scratch = weight.clone()
     packed = backend.pack(scratch)
     _require(torch.equal(scratch, original), "pack must not change the weight")
-    _require(
-        all(t.device == weight.device for t in packed), "pack must stay on the weight's device"
-    )
-    _require(not any(t.requires_grad for t in packed), "packed tensors must not require gradients")
+    on_device = all(tensor.device == weight.device for tensor in packed)
+    _require(on_device, "pack must stay on the weight's device")
+    _require(not any(t.requires_grad for t in packed), "pack's tensors must not require gradients")
     values = backend.unpack(packed, shape, torch.float32).clone()
-    _require(_close(values, original, tolerance), "unpack must give back nearly the weight")
+    _require(_is_close(values, original, tolerance), "unpack must give back nearly the weight")
     scratch.fill_(1)
     backend.pack(scratch[:1] * 3)
     moved = tuple(tensor.cpu().clone().to(weight.device) for tensor in packed)
     for tensors in (packed, moved):
         _require(
             torch.equal(backend.unpack(tensors, shape, torch.float32), values),
-            "the packed tensors must hold everything: no view of the weight, no state in the class",
+            "pack's tensors must hold everything: no view of the weight, no state in the class",
         )
     again = backend.unpack(backend.pack(weight), shape, torch.float32)
     _require(torch.equal(again, values), "pack must give the same result each time")
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         result = backend.unpack(packed, shape, dtype)
         _require(result.dtype == dtype, f"unpack must return the dtype asked for, {dtype}")
-        _require(_close(result, values, 0.02), f"unpack must give the same values in {dtype}")
+        _require(_is_close(result, values, 0.02), f"unpack must give the same values in {dtype}")
 
 
 def _check_layer(backend: Backend, weight: Tensor, tolerance: float) -> None:
@@ -90,19 +89,16 @@ def _check_layer(backend: Backend, weight: Tensor, tolerance: float) -> None:
     x = torch.randn(2, _TOKENS // 2, weight.shape[1]).to(weight.device).requires_grad_()
     grad = torch.randn(2, _TOKENS // 2, weight.shape[0]).to(weight.device)
     out, exact = layer(x), oracle(x.double())
-    _require(_close(out - linear.bias, exact - oracle.bias, tolerance), "the output must be right")
-    (x_grad,), (exact_grad,) = (
-        torch.autograd.grad(out, x, grad),
-        torch.autograd.grad(exact, x, grad),
-    )
-    _require(_close(x_grad, exact_grad, tolerance), "the input gradient must be right")
+    is_right = _is_close(out - linear.bias, exact - oracle.bias, tolerance)
+    _require(is_right, "the output must be right")
+    x_grad, exact_grad = (torch.autograd.grad(y, x, grad)[0] for y in (out, exact))
+    _require(_is_close(x_grad, exact_grad, tolerance), "the input gradient must be right")
     layer.activate()
-    _require(
-        torch.equal(layer.weight, weight.float()), "activating must restore the weight exactly"
-    )
+    restored = torch.equal(layer.weight, weight.float())
+    _require(restored, "activating must restore the weight exactly")
 
 
-def _close(values: Tensor, exact: Tensor, tolerance: float) -> bool:
+def _is_close(values: Tensor, exact: Tensor, tolerance: float) -> bool:
     if values.shape != exact.shape:
         return False
     error = (values.double() - exact.double()).norm()

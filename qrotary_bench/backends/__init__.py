@@ -1,1 +1,1 @@
-"""The formats that a frozen matrix can be packed in, behind one interface."""
+"""Backends (the quantization formats of frozen matrices), and the engines that run them."""

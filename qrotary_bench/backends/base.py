@@ -1,4 +1,4 @@
-"""The interface that every format implements."""
+"""`Backend`, the interface that every quantization format implements."""
 
 import dataclasses
 import functools
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.engines import ENGINE_NAMES, engines_for
-from qrotary_bench.backends.engines.base import Cast, Engine, QuantizedWeight
-from qrotary_bench.backends.fp8 import Scaling
-from qrotary_bench.backends.packed import Packed, Shape, decoded_rows
-from qrotary_bench.backends.rounding import Rounding
+from qrotary_bench.backends.engines.base import Cast, Engine, QuantizedWeight, join_notes
+from qrotary_bench.backends.fp8 import DelayedScaling
+from qrotary_bench.backends.packed import Packed, Shape, dequantize_rows
+from qrotary_bench.backends.rounding import ActivationQuantizer
 from qrotary_bench.errors import UnavailableError, check_choice
 from qrotary_bench.kernels.coded import Coded
 from qrotary_bench.machine.devices import import_problem
@@ -19,19 +19,20 @@ from qrotary_bench.machine.devices import import_problem
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backend:
-    """A stateless format for an (out, in) matrix. Its dataclass fields are its options.
+    """A stateless quantization format for an (out, in) matrix. Its fields are its options.
 
-    A format says what is stored (`pack`, `stored`) and how operands are rounded (`rounding`). The
-    rest is handed to an engine. The packed tensors are the same under every engine, so `auto` is
-    settled per device and a frozen layer can move between devices.
+    A format says what is stored (`pack`, `stored`) and how activations and gradients are quantized
+    (`quantizer`). An engine does the rest. The quantized tensors are the same under every engine,
+    so `auto` is resolved per device, and a frozen layer can move between devices.
     """
 
     name: ClassVar[str]
     library: ClassVar[str | None] = None  # What `pack` imports, under every engine.
-    coded: ClassVar[bool] = True  # Whether `stored` gives codes, and not plain floats.
+    coded: ClassVar[bool] = True  # Whether `stored` gives a `Coded`, and not plain floats.
     opaque: ClassVar[bool] = False  # Whether it has no `stored`, so that only `unpack` can read it.
     lossless: ClassVar[bool] = False
-    calibrates: ClassVar[bool] = False
+    calibrates: ClassVar[bool] = False  # Whether `pack_calibrated` uses its Hessian.
+    microscaled: ClassVar[bool] = False  # Whether running it natively takes a block-scaled GEMM.
 
     engine: str = "auto"
 
@@ -39,46 +40,51 @@ class Backend:
         check_choice("engine", self.engine, ENGINE_NAMES)
 
     def pack(self, weight: Tensor) -> Packed:
+        """Quantize a matrix into a tuple of plain tensors."""
         raise NotImplementedError
 
     def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:
-        """Pack for inputs whose second moments, `x.T @ x`, are `hessian`."""
+        """Quantize for inputs whose second moments, `x.T @ x`, are `hessian`."""
         return self.pack(weight)
 
     def stored(self, packed: Packed, shape: Shape) -> Coded | Tensor:
-        """The packed tensors as the engines read them."""
+        """Describe the quantized tensors in the form that the engines read."""
         raise NotImplementedError
 
     @functools.cached_property
-    def rounding(self) -> Rounding:
+    def rounding(self) -> ActivationQuantizer | None:
+        """The quantizer of activations and gradients, or None for a weight-only format."""
         return None
 
-    def new_scaling(self) -> Scaling | None:
-        """The amax history that one layer keeps, if this format takes scales from one."""
+    def new_scaling(self) -> DelayedScaling | None:
+        """Create one layer's amax history, if this format uses delayed scaling."""
         return None
 
     def unpack(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Tensor:
+        """Dequantize the whole matrix."""
         weight = QuantizedWeight(self, packed, (shape[0], shape[1]))
         return self.runner(packed[0].device).unpack(weight, dtype)
 
-    def rows(self, bands: Packed, band: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        """Some rows of a vocabulary, from its `joined` bands. `band` is the shape of the first."""
-        stored = self.stored(bands, band)
+    def rows(self, chunks: Packed, chunk_shape: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """Dequantize some rows of a vocabulary, given its chunks as `merge_chunks` returns them."""
+        stored = self.stored(chunks, chunk_shape)
         if isinstance(stored, Coded):
-            return decoded_rows(stored, ids).to(dtype)
+            return dequantize_rows(stored, ids).to(dtype)
         return stored.index_select(0, ids).to(dtype)
 
     @property
     def joins_bands(self) -> bool:
-        """Whether `joined` bands are a packed matrix too: not if each has a scale for all of it."""
+        """Whether merged chunks are a valid matrix too, which per-tensor scales rule out."""
         return not self.opaque
 
     def joins_bands_on(self, device: torch.device) -> bool:
-        """A GPU finishes one band's product sooner than the host can launch the next."""
+        """Return whether to merge a head's chunks: a GPU outruns the host that launches them."""
         return device.type == "cuda" and self.joins_bands
 
-    def cast(self, x: Tensor, dtype: torch.dtype, scaling: Scaling | None = None) -> Tensor | Cast:
-        """The part of `linear` in `dtype` that needs no weight, so that layers can share it."""
+    def cast(
+        self, x: Tensor, dtype: torch.dtype, scaling: DelayedScaling | None = None
+    ) -> Tensor | Cast:
+        """Do the part of `linear` in `dtype` that needs no weight, so that layers can share it."""
         return self.runner(x.device).cast(self, x, dtype, scaling.input if scaling else None)
 
     def linear(
@@ -87,85 +93,86 @@ class Backend:
         packed: Packed,
         shape: Shape,
         bias: Tensor | None,
-        scaling: Scaling | None = None,
+        scaling: DelayedScaling | None = None,
     ) -> Tensor:
-        """`x @ weight.T + bias` for a 2-D `x` or its `cast`, in its dtype and outside autograd."""
-        return self.runner(packed[0].device).linear(
-            x, QuantizedWeight(self, packed, shape, scaling), bias
-        )
+        """Compute `x @ weight.T + bias` for a 2-D `x` or its `cast`, in its dtype."""
+        weight = QuantizedWeight(self, packed, shape, scaling)
+        return self.runner(packed[0].device).linear(x, weight, bias)
 
     def input_grad(
-        self, grad: Tensor, packed: Packed, shape: Shape, scaling: Scaling | None = None
+        self, grad: Any, packed: Packed, shape: Shape, scaling: DelayedScaling | None = None
     ) -> Tensor:
-        """`grad @ weight` for a 2-D `grad`."""
-        return self.runner(packed[0].device).input_grad(
-            grad, QuantizedWeight(self, packed, shape, scaling)
-        )
-
-    @property
-    def engines(self) -> tuple[str, ...]:
-        """Those that serve this format, in the order in which `auto` tries them."""
-        return tuple(self.candidates)
+        """Compute `grad @ weight` for a 2-D `grad`, or for the engine's `traced_grad` of one."""
+        weight = QuantizedWeight(self, packed, shape, scaling)
+        return self.runner(packed[0].device).input_grad(grad, weight)
 
     @functools.cached_property
     def candidates(self) -> dict[str, Engine]:
+        """The engines that support this format, by name, in the order that `auto` tries them."""
         return engines_for(self)
+
+    @property
+    def engines(self) -> tuple[str, ...]:
+        return tuple(self.candidates)
 
     def engine_on(self, device: torch.device) -> str:
         return self.runner(device).name
 
     def runner(self, device: torch.device) -> Engine:
-        """The engine that runs on `device`. A named engine never falls back."""
-        if device not in self._settled:
-            self._settled[device] = self._first_working(self._allowed(), device)
-        return self._settled[device]
+        """Return the engine that runs on `device`. One that the user named never falls back."""
+        if device not in self._resolved:
+            self._resolved[device] = self._first_available(self._allowed_engines(), device)
+        return self._resolved[device]
 
     def planned_runner(self, capability: tuple[int, int]) -> Engine:
-        """As `runner`, for a GPU that is not here."""
-        for engine in map(self.candidates.get, self._allowed()):
+        """Return the engine that would run on a GPU of that compute capability."""
+        for engine in map(self.candidates.get, self._allowed_engines()):
             if engine and engine.runs_on(self, capability):
                 return engine
         raise UnavailableError(
-            "{} cannot run on the {} engine at compute capability {}.{}. Use engine auto.".format(
-                self.name, self.engine, *capability
-            )
+            f"{self.name} cannot run on the {self.engine} engine at compute capability "
+            f"{capability[0]}.{capability[1]}. Use engine auto."
         )
 
     def require(self, device: torch.device) -> None:
-        """Raise unless some engine runs on `device`. Unlike `runner`, it tries the plainest first,
-        so under `auto` a process that only asks compiles nothing and takes no memory on a GPU."""
-        self._first_working(self._allowed()[::-1], device)
+        """Raise unless some engine runs on `device`. The plainest is tried first, so that under
+        `auto` a process that only checks compiles nothing and takes no GPU memory."""
+        self._first_available(self._allowed_engines()[::-1], device)
 
     def unavailable_reason(self, engine: str, device: torch.device) -> str | None:
-        """Why `engine` cannot run on `device`, with the remedy; None if it can."""
+        """Return why `engine` cannot run on `device`, with the remedy, or None if it can."""
         if engine not in self.candidates:
             return f"it has no such engine. Use auto, {', '.join(self.engines)}."
-        if self.library and (problem := import_problem(self.library)):
-            return problem
+        if self.library and (reason := import_problem(self.library)):
+            return reason
         return self.candidates[engine].unavailable_reason(self, device)
 
-    def caveat(self, device: torch.device) -> str | None:
-        """What a reader of this backend's timings on `device` must know."""
-        chosen, allowed = self.runner(device), self._allowed()
-        passed = allowed[: allowed.index(chosen.name)]
-        notes = [self.candidates[name].fallback_note(self, device) for name in passed]
-        return " ".join(filter(None, [*notes, chosen.caveat(self, device)])) or None
+    def is_emulated(self, device: torch.device) -> bool:
+        """Return whether a time measured on `device` is that of an emulation of this format."""
+        return self.runner(device).is_emulated(self, device)
 
-    def _allowed(self) -> tuple[str, ...]:
+    def caveat(self, device: torch.device) -> str | None:
+        """Return what a reader of this backend's timings on `device` must know."""
+        chosen, allowed = self.runner(device), self._allowed_engines()
+        skipped = allowed[: allowed.index(chosen.name)]
+        notes = [self.candidates[name].fallback_note(self, device) for name in skipped]
+        return join_notes(*notes, chosen.caveat(self, device))
+
+    def _allowed_engines(self) -> tuple[str, ...]:
         return self.engines if self.engine == "auto" else (self.engine,)
 
-    def _first_working(self, engines: tuple[str, ...], device: torch.device) -> Engine:
+    def _first_available(self, engines: tuple[str, ...], device: torch.device) -> Engine:
         for engine in engines:
             if self.unavailable_reason(engine, device) is None:
                 return self.candidates[engine]
-        plainest = self._allowed()[-1]
+        plainest = self._allowed_engines()[-1]
         reason = self.unavailable_reason(plainest, device)
         raise UnavailableError(f"{self.name} cannot run on the {plainest} engine: {reason}")
 
     @functools.cached_property
-    def _settled(self) -> dict[torch.device, Engine]:
+    def _resolved(self) -> dict[torch.device, Engine]:
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy may be loaded on another machine, and chooses its engines anew."""
-        return {k: v for k, v in vars(self).items() if k not in ("_settled", "candidates")}
+        # A copy may be loaded on another machine, so it resolves its engines anew.
+        return {k: v for k, v in vars(self).items() if k not in ("_resolved", "candidates")}

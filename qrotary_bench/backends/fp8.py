@@ -1,82 +1,75 @@
-"""FP8 in plain torch: scaled casts, each vendor's rule for the scale, amax history and the GEMM."""
+"""FP8 in plain torch: each vendor's scale rule, amax history, the quantizer and the GEMM."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qrotary_bench.backends.packed import amax, cropped, padded
+from qrotary_bench.backends.packed import crop, pad
+from qrotary_bench.kernels.coded import amax, expand_grid, group_amax
 from qrotary_bench.kernels.trial import trial_problem
 from qrotary_bench.machine import compat
 
-# Scaled FP8 casts in plain torch, and each vendor's rule for the scale.
-
 E4M3 = torch.float8_e4m3fn
 E5M2 = torch.float8_e5m2
+FP8_BLOCK = 128
 
-# (amax, the format's largest value, the scale to keep if amax is unusable) -> scale
+# (amax, the dtype's largest value, the scale to keep if amax is 0 or not finite) -> scale
 ScaleRule = Callable[[Tensor, float, Tensor | float], Tensor]
 
 
 def msamp_scale(amax: Tensor, largest: float, old: Tensor | float = 1.0) -> Tensor:
-    """MS-AMP's power of two, through an fp32 `log2` as it does, so boundaries fall alike.
+    """Return MS-AMP's power-of-two scale, by an fp32 `log2` like its own, so boundaries agree.
 
     MS-AMP's scale is infinite for an amax near 1e-38; this one stops at 2^127.
     """
     exponent = torch.log2(largest / amax).floor().clamp(max=127)
-    return torch.where(_usable(amax), torch.exp2(exponent), old)
+    return torch.where(_is_usable(amax), torch.exp2(exponent), old)
 
 
 def te_scale(amax: Tensor, largest: float, old: Tensor | float = 1.0) -> Tensor:
-    """Transformer Engine's: whatever maps amax onto the largest value."""
-    # `float / Tensor` multiplies by a reciprocal, which rounds otherwise than a division.
+    """Return Transformer Engine's scale, which maps amax exactly onto the largest value."""
+    # `float / Tensor` multiplies by a reciprocal, which rounds differently from a division.
     exact = torch.full_like(amax, largest) / amax
-    return torch.where(_usable(amax), exact.clamp(max=torch.finfo(torch.float32).max), old)
+    return torch.where(_is_usable(amax), exact.clamp(max=torch.finfo(torch.float32).max), old)
 
 
 def te_block_scale(amax: Tensor, largest: float, old: Tensor | float = 1.0) -> Tensor:
-    """Transformer Engine's block scale: the same with its mantissa cleared."""
+    """Return Transformer Engine's block scale: `te_scale` rounded down to a power of two."""
     return (te_scale(amax, largest, old).view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
+def _is_usable(amax: Tensor) -> Tensor:
+    return (amax > 0) & amax.isfinite()
+
+
+def compute_scale(amax: Tensor, rule: ScaleRule, dtype: torch.dtype) -> Tensor:
+    """Return the scale for values with that amax, or NaN if they are not finite."""
+    return flag_overflow(rule(amax, torch.finfo(dtype).max, 1.0), amax)
+
+
+def flag_overflow(scale: Tensor, amax: Tensor) -> Tensor:
+    """Make `scale` NaN where `amax` is not finite, or saturation would hide it from GradScaler."""
+    return scale + (amax - amax)
+
+
 def encode(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Saturating cast of `x * scale`. Without the clamp torch overflows to NaN or infinity."""
+    """Cast `x * scale` with saturation. Without the clamp, torch overflows to NaN or infinity."""
     largest = torch.finfo(dtype).max
     return (x.float() * scale).clamp_(-largest, largest).to(dtype)
 
 
-def rounded(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x` as it reads after the cast, in fp32."""
-    return encode(x, scale, dtype).float().mul_(scale.reciprocal())
-
-
-def _usable(amax: Tensor) -> Tensor:
-    return (amax > 0) & amax.isfinite()
-
-
-# Where the scale of an input or a gradient comes from: the tensor itself, or past steps.
-
-
-def current_scale(x: Tensor, rule: ScaleRule, dtype: torch.dtype) -> Tensor:
-    largest = amax(x)
-    return tainted(rule(largest, torch.finfo(dtype).max, 1.0), largest)
-
-
-def tainted(scale: Tensor, largest: Tensor) -> Tensor:
-    """NaN where the tensor was not finite. A saturating cast would hide that from a GradScaler."""
-    return scale + (largest - largest)
-
-
 class AmaxWindow:
-    """The largest magnitudes of the last `length` optimizer steps, and the scale they give.
+    """The amax of each of the last `length` optimizer steps, and the delayed scale that they give.
 
-    A cast only raises this step's slot, so recomputing a forward changes nothing. With `warm_up`
-    (MS-AMP) scales are taken just in time until the window is full; without, they start at 1.
-    Nothing here waits for the device.
+    A cast only raises this step's entry, so recomputing a forward changes nothing. With `warm_up`
+    (MS-AMP) scales come from the current tensor until the window is full; without, they start at
+    1. Nothing here synchronizes with the device.
     """
 
     def __init__(self, rule: ScaleRule, dtype: torch.dtype, length: int, warm_up: bool) -> None:
@@ -92,6 +85,7 @@ class AmaxWindow:
                 self.load([tensor.to(device) for tensor in self.tensors()])
 
     def scale_for(self, x: Tensor) -> Tensor:
+        """Record the amax of `x`, and return the scale to cast it with."""
         self.move_to(x.device)
         largest = amax(x)
         if self.recording:
@@ -100,7 +94,7 @@ class AmaxWindow:
         if self.warm_up:
             current = self.rule(largest, torch.finfo(self.dtype).max, scale)
             scale = torch.where(self.steps < len(self.history), current, scale)
-        return tainted(scale, largest)
+        return flag_overflow(scale, largest)
 
     def advance(self) -> None:
         advance_together([self])
@@ -112,8 +106,8 @@ class AmaxWindow:
         self.history, self.scale, self.steps = (tensor.clone() for tensor in tensors)
 
 
-class Scaling(NamedTuple):
-    """One layer's windows."""
+class DelayedScaling(NamedTuple):
+    """One layer's amax windows."""
 
     input: AmaxWindow
     grad: AmaxWindow
@@ -124,31 +118,60 @@ def advance_together(windows: Iterable[AmaxWindow]) -> None:
     kinds = collections.defaultdict(list)
     for window in windows:
         kinds[window.rule, window.dtype, len(window.history), window.history.device].append(window)
-    for alike in kinds.values():
-        _advance(alike)
+    for group in kinds.values():
+        _advance(group)
 
 
 def _advance(windows: Sequence[AmaxWindow]) -> None:
-    """A layer that backward did not reach keeps its window as it is."""
-    held = [list(tensors) for tensors in zip(*(w.tensors() for w in windows), strict=True)]
-    history, scale, steps = map(torch.stack, held)
+    """Shift the windows by a step, except those that saw no tensor in it."""
+    fields = [list(tensors) for tensors in zip(*(w.tensors() for w in windows), strict=True)]
+    history, scale, steps = map(torch.stack, fields)
     seen, finite = history[:, 0] != 0, history[:, 0].isfinite()
     history.nan_to_num_(nan=0.0, posinf=0.0)
-    wanted = windows[0].rule(history.amax(1), torch.finfo(windows[0].dtype).max, scale)
+    new_scale = windows[0].rule(history.amax(1), torch.finfo(windows[0].dtype).max, scale)
     history = torch.where(seen.unsqueeze(1), history.roll(1, 1), history)
     history[:, 0] = 0
-    advanced = history, torch.where(seen, wanted, scale), (steps + seen) * finite
+    advanced = history, torch.where(seen, new_scale, scale), (steps + seen) * finite
     # Copies: as views, the windows of an idle layer would keep each step's stack alive.
-    for tensors, rows in zip(held, advanced, strict=True):
+    for tensors, rows in zip(fields, advanced, strict=True):
         torch._foreach_copy_(tensors, rows.unbind())
 
 
-# torch's FP8 GEMM, given the sizes, layouts and dtypes that CUDA insists on.
+@dataclasses.dataclass(frozen=True)
+class Fp8Rounding:
+    """Quantizes activations to E4M3, and gradients to `grad_dtype`.
 
-ROW_SCALES = (
-    "Row scales are fused into the GEMM for widths in sixteens: in bf16, and in fp16 and fp32 if "
-    "torch has that on this GPU. Otherwise they take extra passes, which the time includes."
-)
+    The weight's scales have the same granularity. Per row, they lie along the axis that backward
+    sums over, so they are multiplied into the gradient before it is quantized.
+    """
+
+    rule: ScaleRule
+    span: Literal["tensor", "row", "block"]
+    grad_dtype: torch.dtype = E5M2
+
+    def scale(self, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None = None) -> Tensor:
+        """Return the factors that bring `x` into the range of `dtype`, to broadcast over it."""
+        if self.span == "tensor":
+            return window.scale_for(x) if window else compute_scale(amax(x), self.rule, dtype)
+        group_size = x.shape[1] if self.span == "row" else FP8_BLOCK
+        largest = group_amax(x, 1, group_size)
+        grid = compute_scale(largest, self.rule, dtype)
+        return expand_grid(grid, (len(x), x.shape[1]), 1, group_size)
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return the codes, and the inverse scale of each row or of the tensor, as a vector.
+
+        The compiler fuses these few operations with whatever computes `x`.
+        """
+        largest = x.abs().amax(1, keepdim=True).float()
+        largest = largest if self.span == "row" else largest.amax(0, keepdim=True)
+        scale = compute_scale(largest, self.rule, dtype)
+        return encode(x, scale, dtype), scale.reciprocal().view(-1)
+
+    def rounded(self, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None = None) -> Tensor:
+        """Quantize `x` to `dtype`, and dequantize it to fp32."""
+        scale = self.scale(x, dtype, window)
+        return encode(x, scale, dtype).float().mul_(scale.reciprocal())
 
 
 def matmul(
@@ -159,52 +182,53 @@ def matmul(
     dtype: torch.dtype,
     bias: Tensor | None = None,
     *,
-    fast_sums: bool = False,
+    fast_accum: bool = False,
 ) -> Tensor:
-    """`(a * a_inverse) @ (b * b_inverse).T + bias`. Both factors are scalars, or both are by row.
+    """Compute `(a * a_inverse) @ (b * b_inverse).T + bias` with torch's FP8 GEMM.
 
-    CUDA wants the first operand row-major, the second column-major, and the sizes of the second in
-    sixteens. `fast_sums` is the less exact accumulator that the vendors use in forward.
+    Both inverse scales are scalars, or both are per row. CUDA wants the first operand row-major,
+    and the second column-major with sizes that are multiples of 16. `fast_accum` is the less exact
+    accumulator that the vendors use in forward.
     """
-    left, right, (tokens, outputs) = _padded(a, 1), _padded(b, 16), (a.shape[0], b.shape[0])
-    by_row, whole = b_inverse.dim() > 0, right.shape[0] == outputs
-    narrow = dtype.itemsize == 2
-    out_dtype = dtype if narrow else torch.float32
-    if by_row and not (whole and _scales_rows(a.device, out_dtype)):
-        one = ones((), a.device)
-        out = matmul(left, one, right, one, torch.float32, fast_sums=fast_sums)
-        out = cropped(out, tokens, outputs).mul_(a_inverse.view(-1, 1)).mul_(b_inverse)
+    left, right, (tokens, outputs) = _pad_codes(a, 1), _pad_codes(b, 16), (a.shape[0], b.shape[0])
+    by_row, unpadded = b_inverse.dim() > 0, right.shape[0] == outputs
+    is_16_bit = dtype.itemsize == 2
+    out_dtype = dtype if is_16_bit else torch.float32
+    if by_row and not (unpadded and _fuses_row_scales(a.device, out_dtype)):
+        one = cached_ones((), a.device)
+        out = matmul(left, one, right, one, torch.float32, fast_accum=fast_accum)
+        out = crop(out, tokens, outputs).mul_(a_inverse.view(-1, 1)).mul_(b_inverse)
         return (out if bias is None else out.add_(bias)).to(dtype)
     if by_row:
         a_inverse, b_inverse = a_inverse.view(-1, 1), b_inverse.view(1, -1)
-    options: dict[str, Any] = {"out_dtype": out_dtype, "use_fast_accum": fast_sums}
-    if narrow and whole:  # CUDA adds a bias only to a 16-bit result.
+    options: dict[str, Any] = {"out_dtype": out_dtype, "use_fast_accum": fast_accum}
+    if is_16_bit and unpadded:  # CUDA adds a bias only to a 16-bit result.
         return torch._scaled_mm(left, right.t(), a_inverse, b_inverse, bias, **options)
     out = torch._scaled_mm(left, right.t(), a_inverse, b_inverse, **options)
-    out = cropped(out, tokens, outputs).to(dtype)
+    out = crop(out, tokens, outputs).to(dtype)
     return out if bias is None else out.add_(bias)
 
 
 @functools.cache
-def ones(shape: tuple[int, ...], device: torch.device) -> Tensor:
+def cached_ones(shape: tuple[int, ...], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.ones(shape, dtype=torch.float32, device=device)
 
 
-def _scales_rows(device: torch.device, dtype: torch.dtype) -> bool:
-    """Every GPU scales rows into bf16. The rest depends on torch, cuBLAS and the GPU together."""
+def _fuses_row_scales(device: torch.device, dtype: torch.dtype) -> bool:
+    # Every GPU can for a bf16 result. The rest depends on torch, cuBLAS and the GPU together.
     if device.type == "cpu" and not compat.HAS_CPU_ROW_SCALES:
         return False
-    return dtype == torch.bfloat16 or _passes_trial(device, dtype)
+    return dtype == torch.bfloat16 or _passes_self_check(device, dtype)
 
 
 @functools.cache
-def _passes_trial(device: torch.device, dtype: torch.dtype) -> bool:
+def _passes_self_check(device: torch.device, dtype: torch.dtype) -> bool:
     return trial_problem(functools.partial(_row_scale_errors, device, dtype), "float64") is None
 
 
 def _row_scale_errors(device: torch.device, dtype: torch.dtype) -> list[tuple[float, float]]:
-    """Each form of the call that `matmul` makes, with a tolerance that bf16's rounding exceeds."""
+    """Try each form of call that `matmul` makes, with a tolerance that bf16's rounding exceeds."""
     generator = torch.Generator()
 
     def integers(low: int, high: int, *shape: int) -> Tensor:
@@ -227,8 +251,8 @@ def _row_scale_errors(device: torch.device, dtype: torch.dtype) -> list[tuple[fl
     return errors
 
 
-def _padded(codes: Tensor, row_multiple: int) -> Tensor:
+def _pad_codes(codes: Tensor, row_multiple: int) -> Tensor:
     rows, columns = codes.shape
     if rows % row_multiple == columns % 16 == 0 and codes.stride() == (columns, 1):
         return codes
-    return padded(codes.view(torch.uint8), row_multiple, 16).view(codes.dtype)
+    return pad(codes.view(torch.uint8), row_multiple, 16).view(codes.dtype)

@@ -34,13 +34,16 @@ from qrotary_bench.machine.devices import default_device
 # A third party's class, seen through the interface.
 
 
-class _Label(Engine):
+class _Label(Engine[Backend]):
     """A plug-in does its own work. Its `engine` is a name for reports, and selects none of ours."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def caveat(self, backend: Any, device: torch.device) -> str | None:
+    def is_emulated(self, backend: Backend, device: torch.device) -> bool:
+        return "emulated" in str(self.name).split("+")
+
+    def caveat(self, backend: Backend, device: torch.device) -> str | None:
         return PLAIN_TORCH if self.name == "emulated" else None
 
 

@@ -1,4 +1,4 @@
-"""What torch releases lack or spell differently, back to 2.1, the only one that MS-AMP runs on."""
+"""torch's private APIs, and those that differ between releases. MS-AMP runs only on torch 2.1."""
 
 import contextlib
 import functools
@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-
-# Every feature that torch 2.1, the only release MS-AMP runs on, lacks or spells otherwise.
+from torch import Tensor
 
 _VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
@@ -22,70 +21,67 @@ HAS_TRITON_KERNELS = _VERSION >= (2, 11)
 HAS_VARLEN_ATTENTION = _VERSION >= (2, 11)
 HAS_CPU_ROW_SCALES = _VERSION >= (2, 13)  # In `torch._scaled_mm`.
 
+KERNELS: set[object] = set()  # Every compiled Triton kernel that we have launched.
+FAILURES: list[str] = []  # Attempts to compile that failed, which took their time too.
 
-def is_compiling() -> bool:
-    return HAS_CUSTOM_OP and torch.compiler.is_compiling()
+
+def _old_is_autocast_enabled(device_type: str, /) -> bool:
+    return torch.is_autocast_cpu_enabled() if device_type == "cpu" else torch.is_autocast_enabled()
+
+
+def _old_get_autocast_dtype(device_type: str, /) -> torch.dtype:
+    on_cpu = device_type == "cpu"
+    return torch.get_autocast_cpu_dtype() if on_cpu else torch.get_autocast_gpu_dtype()
+
+
+def _old_aminmax(x: Tensor, /) -> tuple[Tensor, Tensor]:
+    return (x.min(), x.max()) if x.element_size() == 2 else torch.aminmax(x)
+
+
+# Every layer's forward calls these, so on a current torch they are torch's own, with no wrapper.
+is_compiling = torch.compiler.is_compiling if HAS_CUSTOM_OP else lambda: False
+is_autocast_enabled = torch.is_autocast_enabled if _VERSION >= (2, 4) else _old_is_autocast_enabled
+get_autocast_dtype = torch.get_autocast_dtype if _VERSION >= (2, 4) else _old_get_autocast_dtype
+aminmax = torch.aminmax if _VERSION >= (2, 3) else _old_aminmax
+# It covers every device. `torch.autocast(enabled=False)` takes twenty times as long to enter.
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """The dtype that autocast gives a matmul on this device, or None when it is off."""
-    if device.type == "meta":
-        return None
-    if _VERSION >= (2, 4):
-        enabled = torch.is_autocast_enabled(device.type)
-        return torch.get_autocast_dtype(device.type) if enabled else None
-    if device.type == "cpu":
-        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
-    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
-
-
-def without_autocast() -> Any:
-    """On every device. `torch.autocast(enabled=False)` takes twenty times as long to enter."""
-    return torch._C._DisableAutocast()
-
-
-def stream_of(device: torch.device) -> int | None:
-    """What tells one CUDA stream from another, without building a `Stream`."""
-    if device.type != "cuda" or not torch.cuda.is_initialized():
-        return None
-    return torch._C._cuda_getCurrentRawStream(device.index)
-
-
-def aminmax(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    if _VERSION < (2, 3) and x.element_size() == 2:
-        return x.min(), x.max()
-    return torch.aminmax(x)
+    """Return the dtype that autocast gives a matmul on this device, or None when it is off."""
+    enabled = device.type != "meta" and is_autocast_enabled(device.type)
+    return get_autocast_dtype(device.type) if enabled else None
 
 
 def in_backward() -> bool:
-    """True while autograd runs, which is when checkpointing recomputes a forward."""
+    """Return whether autograd is running, which is when checkpointing recomputes a forward."""
     return backward_id() != -1
 
 
 def backward_id() -> int:
-    """What tells one backward from another."""
+    """Return a number that identifies the running backward, or -1 if there is none."""
     return torch._C._current_graph_task_id()
 
 
-def after_backward(work: Callable[[], None]) -> None:
-    """Do it when the backward that is running ends, as DDP and FSDP do theirs."""
-    torch.autograd.Variable._execution_engine.queue_callback(work)
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward ends, as DDP and FSDP do with theirs."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def saved_tensor_hooks() -> Any:
-    """The pair that is set now, or None."""
+    """Return the innermost pair of autograd's saved-tensor hooks, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def onednn_op(name: str) -> Any | None:
-    """One of oneDNN's quantized operators, if this build has it."""
+    """Return one of oneDNN's quantized operators, if this build has it."""
     if _VERSION < (2, 4) or not torch.backends.mkldnn.is_available():
         return None
     return getattr(torch.ops.onednn, name, None)
 
 
 def has_fast_cpu_int_mm() -> bool:
-    """`torch._int_mm` calls oneDNN only with AVX-512 VNNI. Elsewhere it is a plain loop."""
+    """Return whether `torch._int_mm` calls oneDNN. Without AVX-512 VNNI it is a plain loop."""
     if not HAS_CPU_INT_MM or not torch.backends.mkldnn.is_available():
         return False
     if hasattr(torch.cpu, "get_capabilities"):
@@ -94,7 +90,7 @@ def has_fast_cpu_int_mm() -> bool:
 
 
 def onednn_beats_mkl() -> bool:
-    """torch's fp32 matmul is MKL's, which leaves AVX-512 unused on AMD's CPUs. oneDNN does not."""
+    """Return whether oneDNN has the faster fp32 matmul: MKL leaves AVX-512 unused on AMD's CPUs."""
     return bool(torch.backends.mkldnn.enabled) and _is_amd_with_avx512()
 
 
@@ -107,39 +103,32 @@ def _is_amd_with_avx512() -> bool:
 
 
 def turn_off_encoder_fast_path() -> None:
-    """To evaluate, it passes over a layer's linears, and gives other values at padded places."""
+    """Disable the path that bypasses an encoder layer's linears in eval, and alters its padding."""
     if _VERSION >= (2, 3):
         torch.backends.mha.set_fastpath_enabled(False)
 
 
 def has_native_cpu(dtype: str) -> bool:
-    """`bf16` or `fp16`."""
+    """Return whether this CPU has instructions for `dtype`, which is `bf16` or `fp16`."""
     supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{dtype}_supported", bool)
     return torch.backends.mkldnn.is_available() and supported()
 
 
-# How often this process has compiled something, so that a timer can tell when that happened.
-
-KERNELS: set[object] = set()  # Every compiled Triton kernel that we have launched.
-FAILURES: list[str] = []  # An attempt that failed has taken its time too.
-
-
 def num_compilations() -> int:
+    """Count what this process has compiled, so that a timer can tell which steps included that."""
     dynamo = sys.modules.get("torch._dynamo.utils")
-    return (
-        len(KERNELS) + len(FAILURES) + (dynamo.counters["stats"]["unique_graphs"] if dynamo else 0)
-    )
-
-
-# Keeping cuDNN's attention away from inputs whose length changes.
-#
-# On Hopper and Blackwell torch tries it first, and it builds a plan for each new shape, which can
-# take longer than a training step. torch's other attention kernels have no plans.
+    graphs = dynamo.counters["stats"]["unique_graphs"] if dynamo else 0
+    return len(KERNELS) + len(FAILURES) + graphs
 
 
 @contextlib.contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """Unlike `sdpa_kernel`, it leaves the other kernels as the user set them."""
+    """Keep cuDNN's attention away from inputs whose length changes.
+
+    On Hopper and Blackwell torch tries it first, and it builds a plan for each new shape, which
+    can take longer than a training step. torch's other attention kernels have no plans. Unlike
+    `sdpa_kernel`, this leaves them as the user set them.
+    """
     enabled = HAS_CUDNN_ATTENTION and torch.backends.cuda.cudnn_sdp_enabled()
     if enabled:
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -151,7 +140,7 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 def without_cudnn_attention_in_backward() -> None:
-    """From now until the backward that is running ends."""
+    """Disable cuDNN's attention until the running backward ends."""
     stack = contextlib.ExitStack()
     stack.enter_context(without_cudnn_attention())
     after_backward(stack.close)

@@ -11,19 +11,19 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from qrotary_bench.backends.engines.base import QuantizedWeight
-from qrotary_bench.backends.packed import BAND_ROWS
+from qrotary_bench.backends.packed import CHUNK_ROWS
 from qrotary_bench.machine import compat
-from qrotary_bench.rotary.linear import RotaryModule, frozen_linear, frozen_matrix, linear_layout
+from qrotary_bench.rotary.linear import RotaryModule, frozen_linear, linear_layout, quantized_part
 from qrotary_bench.rotary.weights import ops
 from qrotary_bench.rotary.weights.lora_ops import SCALE
 from qrotary_bench.rotary.weights.weight import Layout, RotaryWeight
 
-# A token embedding that can be frozen, tied to its head or not.
-
-VOCABULARY_LAYOUT = Layout(rows=BAND_ROWS)
+VOCABULARY_LAYOUT = Layout(chunk_rows=CHUNK_ROWS)
 
 
 class RotaryEmbedding(RotaryModule):
+    """A token embedding that can be frozen, tied to its head or not."""
+
     def forward(self, input: Tensor) -> Tensor:
         weight = self._weights["weight"]
         if not weight.frozen:
@@ -36,51 +36,43 @@ class RotaryEmbedding(RotaryModule):
 
     def _look_up(self, ids: Tensor) -> Tensor:
         weight = self._weights["weight"]
-        # Asking a GPU would make the host wait for it. Its gather checks the ids itself.
+        # Checking on a GPU would synchronize, and its gather checks the ids itself.
         if not ids.is_cuda and len(ids) and not 0 <= ids.min() <= ids.max() < weight.shape[0]:
             raise IndexError(f"A token id is outside the vocabulary of {weight.shape[0]}.")
         if weight.backend.opaque:
-            return _from_whole_bands(weight, ids)
+            return _look_up_in_chunks(weight, ids)
         dtype = weight.parameter.dtype
-        return weight.backend.rows(weight.joined, weight.shapes[0], ids.long(), dtype)
+        return weight.backend.rows(weight.all_chunks, weight.shapes[0], ids.long(), dtype)
 
 
-def _from_whole_bands(weight: RotaryWeight, ids: Tensor) -> Tensor:
-    """A plug-in can unpack no less than it packed."""
+def _look_up_in_chunks(weight: RotaryWeight, ids: Tensor) -> Tensor:
+    """Look up rows under a plug-in, which can only dequantize a whole chunk."""
     rows, first = weight.parameter.new_zeros(len(ids), weight.shape[1]), 0
     for packed, shape in zip(weight.packed, weight.shapes, strict=True):
         inside = ((ids >= first) & (ids < first + shape[0])).unsqueeze(1)
         if ids.is_cuda or inside.any():
-            band = weight.backend.unpack(packed, shape, rows.dtype)
-            rows = torch.where(inside, band[(ids - first).clamp_(0, shape[0] - 1)], rows)
+            chunk = weight.backend.unpack(packed, shape, rows.dtype)
+            rows = torch.where(inside, chunk[(ids - first).clamp_(0, shape[0] - 1)], rows)
         first += shape[0]
     return rows
 
 
 def is_plain_embedding(module: nn.Module) -> bool:
-    """A look-up and nothing else, or that times a constant as in Gemma."""
+    """Return whether it is a look-up and nothing else, or that times a constant as in Gemma."""
     if not isinstance(module, nn.Embedding) or module.max_norm or "forward" in vars(module):
         return False
-    scaled = type(module).__name__.endswith("ScaledWordEmbedding") and hasattr(
-        module, "embed_scale"
-    )
-    return scaled or type(module).forward is nn.Embedding.forward
-
-
-# The products of one tensor of experts and of their adapters, as one autograd node.
-#
-# Each gradient is written into one tensor, in which an expert that no token reached has zeros. So
-# neither the memory nor the set of gradients depends on the routing. No dense copy of a matrix is
-# saved, frozen or active: PEFT saves the whole tensor with the adapters merged in.
+    if type(module).__name__.endswith("ScaledWordEmbedding") and hasattr(module, "embed_scale"):
+        return True
+    return type(module).forward is nn.Embedding.forward
 
 
 class _Routing(NamedTuple):
-    rows: dict[int, slice]  # Of each expert that has any.
+    expert_rows: dict[int, slice]  # Only for the experts that got any.
     layout: Layout
     dtype: torch.dtype
 
 
-def multiply_experts(
+def _adapted_linear(
     x: Tensor,
     counts: Sequence[int],
     weight: RotaryWeight,
@@ -89,37 +81,44 @@ def multiply_experts(
     down: Tensor,
     up: Tensor,
 ) -> Tensor:
-    """`F.linear` of each expert's rows, with its matrix plus `SCALE * up[e] @ down[e]`.
+    """Compute `F.linear` of each expert's rows, with its matrix plus `SCALE * up[e] @ down[e]`.
 
     `x` is sorted by expert, and `counts` says how many rows each has. `values` is the layer's
     Parameter, which is read only while `weight` is active.
     """
     bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
     rows = {expert: slice(*pair) for expert, pair in enumerate(bounds) if counts[expert]}
-    frozen = {expert: frozen_matrix(weight, expert) for expert in rows if weight.frozen}
+    frozen = {expert: quantized_part(weight, expert) for expert in rows if weight.frozen}
     routing = _Routing(rows, weight.layout, ops.compute_dtype(x))
     active = None if weight.frozen else values
     return _AdaptedExperts.apply(x, active, biases, down, up, frozen, routing)
 
 
 class _AdaptedExperts(torch.autograd.Function):
+    """The matmuls of one tensor of experts and of their LoRA adapters, as one autograd node.
+
+    Each gradient is written into one tensor, with zeros for an expert that no token reached. So
+    neither the memory nor the set of gradients depends on the routing. No dense copy of a matrix is
+    saved, frozen or active, whereas PEFT saves the whole tensor with the adapters merged in.
+    """
+
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         x, active, biases, down, up, frozen, ctx.routing = inputs
-        rows_of, layout, dtype = ctx.routing
+        expert_rows, layout, dtype = ctx.routing
         x, matrices = x.detach().to(dtype), () if active is None else layout.split(active)
         out, inner = x.new_empty(len(x), up.shape[1]), x.new_empty(len(x), down.shape[1])
         with compat.without_autocast():
             downs, ups = down.to(dtype), up.to(dtype)
-            for expert, rows in rows_of.items():
+            for expert, rows in expert_rows.items():
                 bias = None if biases is None else biases[expert].to(dtype)
                 if active is None:
-                    out[rows] = ops.product(x[rows], frozen[expert], bias, dtype)
+                    out[rows] = ops.linear_no_grad(x[rows], frozen[expert], bias, dtype)
                 else:
                     out[rows] = F.linear(x[rows], matrices[expert].to(dtype), bias)
                 torch.mm(x[rows], downs[expert].t(), out=inner[rows])
                 out[rows].addmm_(inner[rows], ups[expert].t(), alpha=SCALE)
-        # Packed tensors are held only as saved ones, which checkpointing and sharding can drop.
+        # Quantized tensors are held only as saved ones, which checkpointing and sharding can drop.
         ctx.frozen = {e: (m.backend, len(m.packed), m.shape, m.scaling) for e, m in frozen.items()}
         packed = (tensor for matrix in frozen.values() for tensor in matrix.packed)
         ctx.save_for_backward(x, inner, active, biases, down, up, *packed)
@@ -129,8 +128,8 @@ class _AdaptedExperts(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, inner, active, biases, down, up, *packed = ctx.saved_tensors
-        ops.forget()
-        (rows_of, layout, dtype), remaining, grad = ctx.routing, iter(packed), grad.contiguous()
+        ops.clear_cast_cache()
+        (expert_rows, layout, dtype), remaining, grad = ctx.routing, iter(packed), grad.contiguous()
         wanted = zip((x, active, biases, down, up), ctx.needs_input_grad, strict=False)
         grads: list[Any] = [torch.zeros_like(like) if needed else None for like, needed in wanted]
         x_grad, active_grad, bias_grad, down_grad, up_grad = grads
@@ -139,68 +138,69 @@ class _AdaptedExperts(torch.autograd.Function):
         )
         with compat.without_autocast():
             downs, ups = down.to(dtype), up.to(dtype)
-            for expert, rows in rows_of.items():
-                own = grad[rows]
-                inner_grad = (own @ ups[expert]).mul_(SCALE)
+            for expert, rows in expert_rows.items():
+                out_grad = grad[rows]
+                inner_grad = (out_grad @ ups[expert]).mul_(SCALE)
                 if up_grad is not None:
-                    up_grad[expert] = (own.t() @ inner[rows]).mul_(SCALE)
+                    up_grad[expert] = (out_grad.t() @ inner[rows]).mul_(SCALE)
                 if down_grad is not None:
                     down_grad[expert] = inner_grad.t() @ x[rows]
                 if bias_grad is not None:
-                    bias_grad[expert] = own.sum(0)
+                    bias_grad[expert] = out_grad.sum(0)
                 if active_grad is not None:
-                    matrix_grads[expert].copy_(own.t() @ x[rows])
+                    matrix_grads[expert].copy_(out_grad.t() @ x[rows])
                 if x_grad is None:
                     continue
                 if active is None:
                     backend, count, shape, scaling = ctx.frozen[expert]
                     stored = tuple(itertools.islice(remaining, count))
                     matrix = QuantizedWeight(backend, stored, shape, scaling)
-                    x_grad[rows] = ops.input_grad(own, matrix)
+                    x_grad[rows] = ops.input_grad(out_grad, matrix)
                 else:
-                    x_grad[rows] = own @ matrices[expert].to(dtype)
+                    x_grad[rows] = out_grad @ matrices[expert].to(dtype)
                 x_grad[rows].addmm_(inner_grad, downs[expert])
         return *grads, None, None
 
-
-# The 3-D expert tensors of a transformers mixture-of-experts layer, packed expert by expert.
 
 _GATED, _PLAIN = {"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"}
 
 
 class RotaryExperts(RotaryModule):
-    """Any adapters are at `adapted.<name of the Parameter>.adapter`."""
+    """The 3-D expert tensors of a transformers mixture-of-experts layer, quantized per expert.
+
+    Any LoRA adapters are at `adapted.<name of the Parameter>.adapter`.
+    """
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if self._is_stock:
+        if self._runs_original:
             return self._original.forward(hidden_states, top_k_index, top_k_weights)
-        if compat.is_compiling():  # The routing decides the shapes, which would compile anew.
+        if compat.is_compiling():  # The routing decides the shapes, which would recompile.
             return torch.compiler.disable(self.forward)(hidden_states, top_k_index, top_k_weights)
-        stock: Any = self._original
+        original: Any = self._original
         first = "gate_up_proj" if "gate_up_proj" in self._weights else "up_proj"
-        activation = stock.act_fn if first == "up_proj" else stock._apply_gate
-        choices, shares = top_k_index.flatten(), top_k_weights.flatten()
+        activation = original.act_fn if first == "up_proj" else original._apply_gate
+        choices, gates = top_k_index.flatten(), top_k_weights.flatten()
         counts = choices.bincount().tolist()  # The layer's one host sync.
-        order, experts = choices.argsort(stable=True), self._weights[first].shape[0]
+        order, num_experts = choices.argsort(stable=True), self._weights[first].shape[0]
         # An index past the last expert marks a dropped token.
-        counts, top_k = counts[:experts], top_k_index.shape[-1]
+        counts, top_k = counts[:num_experts], top_k_index.shape[-1]
         order = order[: sum(counts)]
         if "adapted" in self._modules:
             # A row for each choice, summed afterwards: adding at repeated indices has no set order.
-            spread = hidden_states[:, None].expand(-1, top_k, -1)
-            rows = activation(self._products(spread[order // top_k, order % top_k], first, counts))
-            rows = self._normed(self._products(rows, "down_proj", counts), choices, order)
-            rows = rows * shares[order, None]
+            copies = hidden_states[:, None].expand(-1, top_k, -1)
+            rows = activation(self._grouped(copies[order // top_k, order % top_k], first, counts))
+            rows = self._post_norm(self._grouped(rows, "down_proj", counts), choices, order)
+            rows = rows * gates[order, None]
             rows = rows.new_zeros(len(choices), rows.shape[1]).index_put_((order,), rows)
-            return rows.view(spread.shape).sum(1).to(hidden_states.dtype)
+            return rows.view(copies.shape).sum(1).to(hidden_states.dtype)
         out = torch.zeros_like(hidden_states)
         for expert, slots in enumerate(order.split(counts)):
             if len(slots):
                 tokens = slots // top_k
-                inner = activation(self._product(hidden_states[tokens], first, expert))
-                share = self._normed(self._product(inner, "down_proj", expert), choices, slots)
-                share = share * shares[slots, None]
-                out.index_add_(0, tokens, share.to(out.dtype))
+                inner = activation(self._linear(hidden_states[tokens], first, expert))
+                term = self._post_norm(self._linear(inner, "down_proj", expert), choices, slots)
+                term = term * gates[slots, None]
+                out.index_add_(0, tokens, term.to(out.dtype))
         return out
 
     @property
@@ -211,87 +211,87 @@ class RotaryExperts(RotaryModule):
         adapted: Any = self._modules.get("adapted", {})
         return {name: holder.adapter for name, holder in adapted.items()}
 
-    def forward_with(self, product: Callable[[Tensor, str, int], Tensor]) -> Callable[..., Tensor]:
-        """The frozen forward without adapters, with `product(x, name, expert)` in place of each
-        packed one."""
-        twin = copy.copy(self)
-        vars(twin).update(_product=product, _modules={})
-        return twin.forward
+    def forward_with(self, linear: Callable[[Tensor, str, int], Tensor]) -> Callable[..., Tensor]:
+        """Return the frozen forward without adapters, calling `linear(x, name, expert)` in place
+        of each quantized matmul."""
+        clone = copy.copy(self)
+        vars(clone).update(_linear=linear, _modules={})
+        return clone.forward
 
     @property
-    def _is_stock(self) -> bool:
+    def _runs_original(self) -> bool:
         return not self.frozen and "adapted" not in self._modules
 
-    def _normed(self, rows: Tensor, choices: Tensor, slots: Tensor) -> Tensor:
-        """A few families have a norm after each expert."""
-        stock: Any = self._original
-        if not getattr(stock, "has_post_expert_norm", False):
+    def _post_norm(self, rows: Tensor, choices: Tensor, slots: Tensor) -> Tensor:
+        """Apply the norm that a few model families have after each expert."""
+        original: Any = self._original
+        if not getattr(original, "has_post_expert_norm", False):
             return rows
-        return stock._apply_post_expert_norm(rows, choices[slots])
+        return original._apply_post_expert_norm(rows, choices[slots])
 
-    def _products(self, x: Tensor, name: str, counts: Sequence[int]) -> Tensor:
-        """Of rows that are sorted by expert."""
+    def _grouped(self, x: Tensor, name: str, counts: Sequence[int]) -> Tensor:
+        """Multiply rows that are sorted by expert, each by its expert's matrix and adapter."""
         adapter = self.adapters().get(name)
         if adapter is None:
-            shares = enumerate(x.split(list(counts)))
-            return torch.cat([self._product(rows, name, expert) for expert, rows in shares])
-        own = getattr(self, name), self._parameters.get(f"{name}_bias")
-        return multiply_experts(x, counts, self._weights[name], *own, adapter.down, adapter.up)
+            groups = enumerate(x.split(list(counts)))
+            return torch.cat([self._linear(rows, name, expert) for expert, rows in groups])
+        dense = getattr(self, name), self._parameters.get(f"{name}_bias")
+        return _adapted_linear(x, counts, self._weights[name], *dense, adapter.down, adapter.up)
 
-    def _product(self, x: Tensor, name: str, expert: int) -> Tensor:
+    def _linear(self, x: Tensor, name: str, expert: int) -> Tensor:
         biases = self._parameters.get(f"{name}_bias")
-        return frozen_linear(
-            x, self._weights[name], expert, None if biases is None else biases[expert]
-        )
+        bias = None if biases is None else biases[expert]
+        return frozen_linear(x, self._weights[name], expert, bias)
 
 
 class RotaryLlama4Experts(RotaryExperts):
-    """Each expert gets an equal share of the rows."""
+    """Llama 4's experts, each of which gets an equal share of the rows."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
-        if self._is_stock:
+        if self._runs_original:
             return self._original.forward(hidden_states)
-        stock: Any = self._original
-        shares = hidden_states.view(stock.num_experts, -1, stock.hidden_size)
+        original: Any = self._original
+        shares = hidden_states.view(original.num_experts, -1, original.hidden_size)
         if "adapted" in self._modules:
             if compat.is_compiling():
                 return torch.compiler.disable(self.forward)(hidden_states)
-            counts = [shares.shape[1]] * stock.num_experts
-            gate, up = self._products(shares.flatten(0, 1), "gate_up_proj", counts).chunk(2, dim=-1)
-            return self._products(up * stock.act_fn(gate), "down_proj", counts)
+            counts = [shares.shape[1]] * original.num_experts
+            gate, up = self._grouped(shares.flatten(0, 1), "gate_up_proj", counts).chunk(2, dim=-1)
+            return self._grouped(up * original.act_fn(gate), "down_proj", counts)
         outputs = []
         for expert, x in enumerate(shares):
-            gate, up = self._product(x, "gate_up_proj", expert).chunk(2, dim=-1)
-            outputs.append(self._product(up * stock.act_fn(gate), "down_proj", expert))
+            gate, up = self._linear(x, "gate_up_proj", expert).chunk(2, dim=-1)
+            outputs.append(self._linear(up * original.act_fn(gate), "down_proj", expert))
         return torch.cat(outputs)
 
 
 class RotaryJetMoeExperts(RotaryExperts):
-    """One product, on rows that are sorted by expert."""
+    """JetMoE's experts: one matmul, on rows that are sorted by expert."""
 
     def forward(self, inputs: Tensor, expert_size: list[int]) -> Tensor:  # type: ignore[override]
-        if self._is_stock:
+        if self._runs_original:
             return self._original.forward(inputs, expert_size)
         if compat.is_compiling():
             return torch.compiler.disable(self.forward)(inputs, expert_size)
-        return self._products(inputs, "weight", expert_size)
+        return self._grouped(inputs, "weight", expert_size)
 
 
-_OF_THEIR_OWN = {
+# The families that do not use transformers' common interface for experts.
+_SPECIAL_EXPERTS = {
     "Llama4TextExperts": (RotaryLlama4Experts, Layout(transposed=True)),
     "JetMoeParallelExperts": (RotaryJetMoeExperts, Layout()),
 }
 
 
 def experts_kind(module: nn.Module) -> tuple[type[RotaryExperts], Layout] | None:
-    """The module that stands in for these experts. Most are behind transformers' one interface."""
+    """Return the class that replaces a module of experts and their layout, or None if none can."""
     if "forward" in vars(module):
         return None
     if not hasattr(module, "_apply_gate"):
-        stock = type(module).__module__.startswith("transformers.")
-        return _OF_THEIR_OWN.get(type(module).__name__) if stock else None
-    own = module.named_parameters(recurse=not getattr(module, "has_post_expert_norm", False))
-    matrices = {name: p for name, p in own if not is_bias(name)}
+        in_transformers = type(module).__module__.startswith("transformers.")
+        return _SPECIAL_EXPERTS.get(type(module).__name__) if in_transformers else None
+    named = module.named_parameters(recurse=not getattr(module, "has_post_expert_norm", False))
+    matrices = {name: p for name, p in named if not is_bias(name)}
     if set(matrices) != (_GATED if getattr(module, "has_gate", True) else _PLAIN):
         return None
     if any(p.dim() != 3 for p in matrices.values()):
@@ -300,17 +300,17 @@ def experts_kind(module: nn.Module) -> tuple[type[RotaryExperts], Layout] | None
 
 
 def expert_tensors(module: nn.Module) -> list[str]:
-    """The names of a stock module's tensors of experts, if it is of a kind that can be packed."""
-    own = module.named_parameters(recurse=False) if experts_kind(module) else ()
-    return [name for name, parameter in own if parameter.dim() == 3]
+    """Return the names of an original module's tensors of experts, if they can be quantized."""
+    named = module.named_parameters(recurse=False) if experts_kind(module) else ()
+    return [name for name, parameter in named if parameter.dim() == 3]
 
 
 def stock_layout(module: nn.Module) -> Layout:
-    """How a stock linear layer, or a stock module of experts, stores its matrices."""
+    """Return how an original linear layer, or module of experts, stores its matrices."""
     kind = experts_kind(module)
     return kind[1] if kind else linear_layout(module) or Layout()
 
 
 def is_bias(name: str) -> bool:
-    """That of experts has a row for each."""
+    """Recognize a bias by its name, since that of experts is 2-D, with a row for each."""
     return name == "bias" or name.endswith("_proj_bias")

@@ -8,26 +8,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.engines.base import QuantizedWeight
+from qrotary_bench.backends.engines.base import Cast, QuantizedWeight
+from qrotary_bench.backends.fp8 import DelayedScaling
 from qrotary_bench.backends.packed import Packed, Shape
 from qrotary_bench.backends.registry import as_backend
 from qrotary_bench.backends.rounding import Int8Rounding, MicroRounding
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
-from qrotary_bench.rotary.active_fp8 import multiply_fp8
+from qrotary_bench.rotary.active_fp8 import fp8_linear
 from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.weights import ops
-from qrotary_bench.rotary.weights.masters import MasterStore, park, unpark
-from qrotary_bench.rotary.weights.ops import compute_dtype
+from qrotary_bench.rotary.weights.masters import MasterStore, set_placeholder, unpark
 from qrotary_bench.rotary.weights.weight import Layout, RotaryWeight
-
-# What rotary modules share: each stands in for a stock module and keeps that one's contract.
 
 
 class RotaryModule(nn.Module):
-    """Shares the original's Parameters, attributes and hooks; the original computes when active.
+    """Replaces a module, and shares its Parameters, attributes and hooks.
 
-    So whatever the stock model must not get, such as packed tensors, is held by a `RotaryWeight`.
+    The original still computes while active. So whatever the original model must not get, such as
+    quantized tensors, is held by a `RotaryWeight`.
     """
 
     _original: nn.Module
@@ -41,14 +40,14 @@ class RotaryModule(nn.Module):
     def frozen(self) -> bool:
         return all(weight.frozen for weight in self._weights.values())
 
-    def shipped(self, attribute: str) -> Tensor:
-        """The values of one of its Parameters, as an exported model has them."""
+    def exported(self, attribute: str) -> Tensor:
+        """Return the exact values of one of its Parameters, with any LoRA adapter merged."""
         weight, adapter = self._weights.get(attribute), self.adapters().get(attribute)
         values = weight.exact() if weight else self.get_parameter(attribute).detach()
         return values if adapter is None else adapter.added_to(values)
 
     def adapters(self) -> dict[str, Any]:
-        """Those that are mounted, by the name of the Parameter that each is added to."""
+        """Return its LoRA adapters, by the name of the Parameter that each is added to."""
         return {}
 
     def extra_repr(self) -> str:
@@ -67,10 +66,10 @@ class RotaryModule(nn.Module):
             for name, weight in self._weights.items():
                 weight.parameter = getattr(self, name)
                 if weight.frozen:
-                    park(weight.parameter, weight.shape, weight.name)
+                    set_placeholder(weight.parameter, weight.shape, weight.name)
         for weight in self._weights.values():
             device = weight.parameter.device
-            weight.packed = [tuple(tensor.to(device) for tensor in part) for part in weight.packed]
+            weight.set_packed([tuple(t.to(device) for t in part) for part in weight.packed])
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -84,32 +83,32 @@ class RotaryModule(nn.Module):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
-        # The stock code checks keys and shapes, and loads the bias. It is kept from copying into a
+        # torch's code checks keys and shapes, and loads the bias. It is kept from copying into a
         # placeholder, and from replacing a Parameter that the rotation and an optimizer hold.
-        state, taken = dict(state), {}
+        state, withheld = dict(state), {}
         for name, weight in self._weights.items():
             values = state.get(prefix + name)
             if (isinstance(values, Tensor) and values.shape == weight.shape) or not weight.is_here:
                 weight.assign(state.pop(prefix + name, None))
-                taken[name], self._parameters[name] = weight.parameter, None
+                withheld[name], self._parameters[name] = weight.parameter, None
         try:
             metadata = {**metadata, "assign_to_params_buffers": False}
             super()._load_from_state_dict(state, prefix, metadata, *rest)
         finally:
-            self._parameters.update(taken)
+            self._parameters.update(withheld)
 
 
 def exact_values(model: nn.Module, name: str) -> Tensor:
-    """One Parameter as it is exported, with any adapter merged, without loading the others."""
+    """Return one Parameter as it is exported, with any adapter merged, without loading others."""
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
     if isinstance(module, RotaryModule):
-        return module.shipped(attribute)
+        return module.exported(attribute)
     return model.get_parameter(name).detach()
 
 
 def exact_shape(model: nn.Module, name: str) -> torch.Size:
-    """Of a Parameter or a buffer, even if another rank has the values."""
+    """Return the shape of a Parameter or a buffer, even if another rank has the values."""
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
     weight = module._weights.get(attribute) if isinstance(module, RotaryModule) else None
@@ -117,69 +116,62 @@ def exact_shape(model: nn.Module, name: str) -> torch.Size:
 
 
 def stock_module(module: nn.Module) -> nn.Module:
-    """The module that a rotary one stands in for. Any other stands for itself."""
+    """Return the module that a rotary one replaced. Any other is returned as it is."""
     return module._original if isinstance(module, RotaryModule) else module
 
 
-# Multiplying by one part of a frozen weight, eagerly or under the compiler.
-
-
 def frozen_linear(x: Tensor, weight: RotaryWeight, part: int, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` with that part as its weight."""
+    """Compute `F.linear` with one part of a frozen weight, eagerly or under the compiler."""
     if not compat.is_compiling():
-        return _eager(x, weight, part, bias)
-    # An amax window is state, which a graph cannot hold, and the compiled op always rounds.
-    if weight.scaling[part] is not None or _is_coarse_head(weight):
-        return torch.compiler.disable(_eager)(x, weight, part, bias)
+        return _eager_linear(x, weight, part, bias)
+    # A graph cannot hold an amax window's state, and the compiled op always quantizes gradients.
+    if weight.scaling[part] is not None or not rounds_gradient(weight):
+        return torch.compiler.disable(_eager_linear)(x, weight, part, bias)
     packed, shape = weight.packed[part], weight.shapes[part]
-    return ops.multiply_compiled(x, weight.key, packed, shape, bias, ops.compute_dtype(x))
+    return ops.compiled_linear(x, weight.backend_key, packed, shape, bias, ops.compute_dtype(x))
 
 
-def frozen_matrix(weight: RotaryWeight, part: int) -> QuantizedWeight:
-    """That part, for one eager call."""
+def _eager_linear(x: Tensor, weight: RotaryWeight, part: int, bias: Tensor | None) -> Tensor:
+    return ops.linear(x, quantized_part(weight, part), bias, ops.compute_dtype(x))
+
+
+def quantized_part(weight: RotaryWeight, part: int) -> ops.Weight:
+    """Return one part of a frozen weight, ready for one eager call."""
     scaling = weight.scaling[part]
     if scaling is not None:
         scaling.input.recording = torch.is_grad_enabled()
-    backend = _UnroundedGradient(weight.backend) if _is_coarse_head(weight) else weight.backend
+    backend = weight.backend if rounds_gradient(weight) else _UnquantizedGradient(weight.backend)
     return QuantizedWeight(backend, weight.packed[part], weight.shapes[part], scaling)
 
 
 def rounds_gradient(weight: RotaryWeight) -> bool:
-    """False where a format's own rounding of the gradient is left out."""
-    return not _is_coarse_head(weight)
+    """Return False for a head whose format would quantize the logits' gradient too coarsely.
 
-
-def _is_coarse_head(weight: RotaryWeight) -> bool:
+    That gradient is a few large values and a long tail of one sign. int8 or 4-bit codes would round
+    the tail to zero, and MX's `floor` would clip the large values, which lie just under a power of
+    two. Training would drift.
+    """
     coarse = (Int8Rounding, MicroRounding)
-    return weight.layout.rows is not None and isinstance(weight.backend.rounding, coarse)
+    return weight.layout.chunk_rows is None or not isinstance(weight.backend.rounding, coarse)
 
 
-class _UnroundedGradient(NamedTuple):
-    """Stands for a head's backend. The logits' gradient is a few large values and a long tail of
-    one sign. Evenly spaced or 4-bit levels would round that tail to zero, and MX's `floor` would
-    clip the large values, which lie just under a power of two. Training would drift."""
+class _UnquantizedGradient(NamedTuple):
+    """The `LinearOps` of such a head: its backend's, with backward in floating point."""
 
     backend: Backend
 
-    def cast(self, *args: Any) -> Any:
-        return self.backend.cast(*args)
+    def cast(self, x: Tensor, dtype: torch.dtype, scaling: DelayedScaling | None) -> Tensor | Cast:
+        return self.backend.cast(x, dtype, scaling)
 
-    def linear(self, *args: Any) -> Tensor:
-        return self.backend.linear(*args)
+    def linear(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.backend.linear(*args, **kwargs)
 
-    def input_grad(self, grad: Tensor, packed: Packed, shape: Shape, scaling: None) -> Tensor:
+    def input_grad(self, grad: Tensor, packed: Packed, shape: Shape, scaling: object) -> Tensor:
         return grad @ self.backend.unpack(packed, shape, grad.dtype)
 
 
-def _eager(x: Tensor, weight: RotaryWeight, part: int, bias: Tensor | None) -> Tensor:
-    return ops.multiply(x, frozen_matrix(weight, part), bias, ops.compute_dtype(x))
-
-
-# The linear layer that can be frozen and activated.
-
-
 class RotaryLinear(RotaryModule):
-    """A linear layer that is either active (dense, trainable) or frozen (packed).
+    """A linear layer that is either active (dense, trainable) or frozen (quantized).
 
     Build one with `from_linear`. While it is frozen, `.weight` is a placeholder: read the values
     from `state_dict()`.
@@ -198,16 +190,17 @@ class RotaryLinear(RotaryModule):
     def from_linear(
         cls,
         linear: nn.Module,
-        backend: Any,
+        backend: object,
         *,
         master: str = "auto",
         active_precision: str = "full",
     ) -> "RotaryLinear":
         """Adopt the Parameters of an `nn.Linear` or a GPT-2 `Conv1D`. The layer starts active.
 
-        `backend` is a name or an instance. The other options are those of `rotate`.
+        `backend` is a name, or an object with `pack` and `unpack`. The other options are those of
+        `rotate`.
         """
-        RotationSettings(master=master, active_precision=active_precision)
+        RotationSettings(master=master, active_precision=active_precision)  # Validates them.
         layout = plain_layout(linear)
         if layout is None:
             raise InputError(
@@ -225,7 +218,7 @@ class RotaryLinear(RotaryModule):
         return cls(linear, {"weight": weight})
 
     def freeze(self) -> None:
-        """Store the master, pack the weight and stop training. A failure changes nothing."""
+        """Store the master weights, quantize, and stop training. A failure changes nothing."""
         weight = self._weights["weight"]
         if not weight.frozen:
             weight.commit(weight.prepare())
@@ -233,7 +226,7 @@ class RotaryLinear(RotaryModule):
             self.bias.requires_grad_(False).grad = None
 
     def activate(self) -> None:
-        """Load the master and train again."""
+        """Load the master weights, and train again."""
         self._weights["weight"].activate()
         if self.bias is not None:
             self.bias.requires_grad_(self._trains_bias)
@@ -241,7 +234,7 @@ class RotaryLinear(RotaryModule):
     def forward(self, input: Tensor) -> Tensor:
         weight = self._weights["weight"]
         if weight.frozen:
-            weight = weight.widened or weight
+            weight = weight.coarse or weight
             if len(weight.shapes) == 1:
                 return frozen_linear(input, weight, 0, self._parameters.get("bias"))
             parts = [frozen_linear(input, weight, part) for part in range(len(weight.shapes))]
@@ -253,20 +246,19 @@ class RotaryLinear(RotaryModule):
             (torch.compiler.disable(observe) if compiling else observe)(input)
         if not weight.active_fp8 or not input.numel():
             return self._original.forward(input)
-        x, matrix = input.reshape(-1, input.shape[-1]), self.weight
-        options = compute_dtype(input), weight.backend.engine, self._saves_input(), compiling
-        out = multiply_fp8(
-            x, matrix.t() if weight.layout.transposed else matrix, self.bias, *options
-        )
+        x = input.reshape(-1, input.shape[-1])
+        matrix = self.weight.t() if weight.layout.transposed else self.weight
+        dtype, engine = ops.compute_dtype(input), weight.backend.engine
+        out = fp8_linear(x, matrix, self.bias, dtype, engine, self._saves_input(), compiling)
         return out.view(*input.shape[:-1], self.out_features)
 
     def _saves_input(self) -> bool:
-        """Whether something else in this layer keeps the input for backward."""
+        """Return whether something else in this layer keeps the input for backward."""
         return False
 
 
 def linear_layout(module: nn.Module) -> Layout | None:
-    """How a module that looks like a linear layer stores its weight."""
+    """Return how a module stores its weight, or None if it does not look like a linear layer."""
     weight = module._parameters.get("weight")
     if weight is None or isinstance(weight, nn.UninitializedParameter) or weight.dim() != 2:
         return None
@@ -276,13 +268,13 @@ def linear_layout(module: nn.Module) -> Layout | None:
 
 
 def plain_layout(module: nn.Module) -> Layout | None:
-    """That of a linear layer which computes nothing else. Some routers do."""
+    """Return the layout of a linear layer, or None if it computes more, as some routers do."""
     layout = linear_layout(module)
     return layout if layout and computes_linear(module, layout) else None
 
 
 def computes_linear(module: nn.Module, layout: Layout) -> bool:
-    """Subclasses (Falcon's, some routers) have their own forward, so try it on a small matrix."""
+    """Check on a small matrix whether a subclass's forward (Falcon's, a router's) is `F.linear`."""
     if "forward" in vars(module) or set(module._parameters) - {"weight", "bias"}:
         return False
     if type(module).forward is nn.Linear.forward:

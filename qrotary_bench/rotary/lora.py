@@ -15,34 +15,32 @@ from torch.optim import Optimizer
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
 from qrotary_bench.rotary.layers import RotaryExperts
-from qrotary_bench.rotary.linear import RotaryLinear, RotaryModule, frozen_matrix
+from qrotary_bench.rotary.linear import RotaryLinear, RotaryModule, quantized_part
 from qrotary_bench.rotary.schedule import ADAPTER_LR, RotationSettings, adapter_rate
 from qrotary_bench.rotary.weights.lora_ops import (
     SCALE,
-    multiply_adapted,
-    multiply_on_codes,
-    reads_codes,
-    shared_inner,
+    adapted_fp8_linear,
+    adapted_linear,
+    reads_fp8_codes,
+    shared_down,
 )
 from qrotary_bench.rotary.weights.ops import compute_dtype
 from qrotary_bench.rotary.weights.weight import Layout, RotaryWeight
 
-# A low-rank adapter, and the linear layer that has one.
-
 
 class Adapter(nn.Module):
-    """Adds `SCALE * up @ down` to an (out, in) matrix. It starts as PEFT's LoRA does.
+    """Adds `SCALE * up @ down` to an (out, in) matrix. It is initialized as PEFT's LoRA is.
 
-    For a tensor of experts, each factor has a first axis with a matrix for each. The start depends
-    on the seed and the weight's name alone, so every rank draws the same.
+    For a tensor of experts, each factor has a first axis with a matrix for each. The initial values
+    depend on the seed and the weight's name alone, so every rank draws the same.
     """
 
     def __init__(self, weight: RotaryWeight, rank: int, seed: int) -> None:
         super().__init__()
         like, experts, (outputs, inputs) = weight.parameter, weight.shape[:-2], weight.shapes[0]
         dtype = torch.promote_types(like.dtype, torch.float32)  # 16 bits would lose the updates.
-        start = starting_down(weight.name, math.prod(experts) * rank, inputs, seed)
-        self.down = nn.Parameter(start.view(*experts, rank, inputs).to(like.device, dtype))
+        initial = starting_down(weight.name, math.prod(experts) * rank, inputs, seed)
+        self.down = nn.Parameter(initial.view(*experts, rank, inputs).to(like.device, dtype))
         self.up = nn.Parameter(self.down.new_zeros(*experts, outputs, rank))
         self.layout = weight.layout
 
@@ -67,7 +65,7 @@ class AdaptedLinear(RotaryLinear):
     """Computes as a plain `RotaryLinear` until its adapter is mounted."""
 
     adapter: Adapter
-    # The adapters of the layers that are expected to read the same input, and its own among them.
+    # The adapters of the layers that are expected to read the same input, and the index of its own.
     siblings: tuple[tuple[Adapter, ...], int]
 
     def forward(self, input: Tensor) -> Tensor:
@@ -77,17 +75,17 @@ class AdaptedLinear(RotaryLinear):
         weight, dtype = self._weights["weight"], compute_dtype(input)
         bias, compiling = self._parameters.get("bias"), compat.is_compiling()
         if weight.frozen and not compiling:
-            matrix = frozen_matrix(weight, 0)
-            return multiply_adapted(input, matrix, bias, adapter.down, adapter.up, dtype)
-        adapters, place = self.siblings
+            matrix = quantized_part(weight, 0)
+            return adapted_linear(input, matrix, bias, adapter.down, adapter.up, dtype)
+        adapters, index = self.siblings
         downs: list[Tensor] = [each.down for each in adapters]
-        if weight.frozen and input.numel() and reads_codes(weight.key, input.device):
-            stored = weight.key, weight.packed[0], weight.shapes[0]
-            return multiply_on_codes(input, *stored, bias, downs, place, adapter.up, dtype)
-        # One cast for both products, or autocast would have each save a copy of its own.
+        if weight.frozen and input.numel() and reads_fp8_codes(weight.backend_key, input.device):
+            stored = weight.backend_key, weight.packed[0], weight.shapes[0]
+            return adapted_fp8_linear(input, *stored, bias, downs, index, adapter.up, dtype)
+        # One cast for both matmuls, or autocast would have each save a copy of its own.
         x = input.reshape(-1, input.shape[-1]).to(dtype)
         if compiling:
-            inner = shared_inner(input, downs, place, dtype)
+            inner = shared_down(input, downs, index, dtype)
         else:
             inner = (x @ adapter.down.to(dtype).t()) * SCALE
         out = super().forward(x).addmm_(inner, adapter.up.to(dtype).t())
@@ -100,21 +98,22 @@ class AdaptedLinear(RotaryLinear):
         return "adapter" in self._modules
 
 
-def expected_siblings(parent: nn.Module) -> list[list[AdaptedLinear]]:
-    """Its adapted layers, in groups that most likely read one input. A wrong guess only costs time.
+def _guess_siblings(parent: nn.Module) -> list[list[AdaptedLinear]]:
+    """Group a module's adapted layers by the input that they most likely read.
 
-    They have one width and one format. The last layer is the output's projection, and stands alone.
+    Siblings have one width and one format. The last layer is the output projection, and stands
+    alone. A wrong guess only costs time.
     """
     layers = [child for child in parent.children() if isinstance(child, AdaptedLinear)]
-    groups: dict[Any, list[AdaptedLinear]] = {}
+    groups: dict[tuple[int, str, bool], list[AdaptedLinear]] = {}
     for layer in layers:
-        kind = layer.in_features, layer._weights["weight"].key, layer is layers[-1]
+        kind = layer.in_features, layer._weights["weight"].backend_key, layer is layers[-1]
         groups.setdefault(kind, []).append(layer)
     return list(groups.values())
 
 
 def merged(values: Tensor, layout: Layout, down: Tensor, up: Tensor) -> Tensor:
-    """A new tensor, laid out as `values` is."""
+    """Return `values + SCALE * up @ down` as a new tensor, laid out as `values` is."""
     factors = (down.mT, up.mT) if layout.transposed else (up, down)
     left, right = (factor.detach().to(values.device) for factor in factors)
     add = torch.baddbmm if values.dim() == 3 else torch.addmm
@@ -123,7 +122,7 @@ def merged(values: Tensor, layout: Layout, down: Tensor, up: Tensor) -> Tensor:
 
 
 def peft_factors(layer: Any, layout: Layout, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    """As PEFT's `lora_A` and `lora_B`, which for experts hold all of them side by side."""
+    """Convert the factors to PEFT's `lora_A` and `lora_B`, which hold experts side by side."""
     if down.dim() == 2:
         return down, up
     if layout.transposed != getattr(layer, "is_transposed", False):  # PEFT goes by that alone.
@@ -132,16 +131,13 @@ def peft_factors(layer: Any, layout: Layout, down: Tensor, up: Tensor) -> tuple[
 
 
 def adapter_path(name: str, dims: int) -> str:
-    """Where the adapter of the Parameter with that name, and so many axes, is mounted."""
+    """Return the module path of the adapter of the Parameter with that name and so many axes."""
     path, _, attribute = name.rpartition(".")
     return f"{path}.adapted.{attribute}.adapter" if dims == 3 else f"{path}.adapter"
 
 
-# The adapters of one model: putting them on, their rate, and merging them into its weights.
-
-
 class Adapters:
-    """One for each of `weights`, which may be none. Layers that share a weight share it too."""
+    """A model's LoRA adapters, one for each of `weights`. Layers that share a weight share one."""
 
     def __init__(self, weights: Collection[RotaryWeight], settings: RotationSettings) -> None:
         self._settings, rank = settings, settings.adapter_rank or 0
@@ -166,17 +162,17 @@ class Adapters:
             elif isinstance(layer, RotaryExperts):
                 self._mount_on_experts(layer)
                 undo.callback(layer._modules.pop, "adapted", None)
-        for group in (group for parent in model.modules() for group in expected_siblings(parent)):
-            for place, layer in enumerate(group):
-                layer.siblings = tuple(each.adapter for each in group), place
+        for group in (group for parent in model.modules() for group in _guess_siblings(parent)):
+            for index, layer in enumerate(group):
+                layer.siblings = tuple(each.adapter for each in group), index
         for saver in (module for module in model.modules() if hasattr(module, "save_pretrained")):
-            own = vars(saver).get("save_pretrained")
-            saver.save_pretrained = functools.partial(_save_merged, saver, own)
-            undo.callback(_restore_saver, saver, own)
+            previous = vars(saver).get("save_pretrained")
+            saver.save_pretrained = functools.partial(_save_merged, saver, previous)
+            undo.callback(_restore_saver, saver, previous)
         undo.callback(model._register_state_dict_hook(_merge_for_outer_model).remove)
 
     def remove_from_experts(self, model: nn.Module) -> set[nn.Parameter]:
-        """Returns their Parameters, which an optimizer must then `forget`."""
+        """Remove the experts' adapters, and return their Parameters, which optimizers must drop."""
         for parameter in self.experts:
             self._removed.update(self.of.pop(parameter).requires_grad_(False).parameters())
         for layer in [module for module in model.modules() if isinstance(module, RotaryExperts)]:
@@ -184,47 +180,47 @@ class Adapters:
         return self._removed
 
     def forget(self, optimizer: Optimizer) -> None:
-        """Take out of its groups the adapters that were removed."""
+        """Take the adapters that were removed out of an optimizer's groups and state."""
         for group in optimizer.param_groups if self._removed else ():
-            group.update(_members(group, [p not in self._removed for p in group["params"]]))
+            group.update(_select(group, [p not in self._removed for p in group["params"]]))
         for parameter in self._removed:
             optimizer.state.pop(parameter, None)
 
     def _mount_on_experts(self, layer: RotaryExperts) -> None:
-        own = {n: self.of[w.parameter] for n, w in layer._weights.items() if w.parameter in self.of}
-        if own:
-            holders = {name: nn.ModuleDict({"adapter": adapter}) for name, adapter in own.items()}
+        adapters = {name: self.of.get(weight.parameter) for name, weight in layer._weights.items()}
+        holders = {name: nn.ModuleDict({"adapter": a}) for name, a in adapters.items() if a}
+        if holders:
             layer.adapted = nn.ModuleDict(holders)
             layer.adapted.register_load_state_dict_post_hook(_excuse_missing_keys)
 
     def set_rate(self, optimizer: Optimizer) -> None:
-        """Those that share a group with other parameters move to one of their own."""
-        own, given = set(self.parameters()), self._settings.adapter_lr
+        """Give the adapters their learning rate, moving them out of any group that they share."""
+        parameters, given = set(self.parameters()), self._settings.adapter_lr
         for group in list(optimizer.param_groups):
-            places = [parameter in own for parameter in group["params"]]
-            shared = not all(places)
-            rate = given
+            is_adapter = [parameter in parameters for parameter in group["params"]]
+            shared = not all(is_adapter)
+            lr = given
             if not given and shared and self._settings.rotates:
-                # An optimizer that sets its own rate, as Adafactor can, has None.
-                rate = ADAPTER_LR if group["lr"] is None else adapter_rate(float(group["lr"]))
-            if not any(places) or rate is None:
+                # An optimizer that sets its own learning rate, as Adafactor can, has None.
+                lr = ADAPTER_LR if group["lr"] is None else adapter_rate(float(group["lr"]))
+            if not any(is_adapter) or lr is None:
                 continue
-            if not shared and rate == group.get("initial_lr", group["lr"]):
+            if not shared and lr == group.get("initial_lr", group["lr"]):
                 continue
             if "initial_lr" in group:
                 raise InputError(
-                    f"The adapters need a rate of {rate:g}, but this optimizer has a scheduler "
-                    "already. Call rotation.attach(optimizer) before you make the scheduler."
+                    f"The LoRA adapters need a learning rate of {lr:g}, but this optimizer has a "
+                    "scheduler already. Call rotation.attach(optimizer) before you create one."
                 )
             if shared:
-                optimizer.param_groups.append({**group, **_members(group, places), "lr": rate})
-                group.update(_members(group, [not place for place in places]))
+                optimizer.param_groups.append({**group, **_select(group, is_adapter), "lr": lr})
+                group.update(_select(group, [not flag for flag in is_adapter]))
             else:
-                group["lr"] = rate
+                group["lr"] = lr
 
 
 def adapted_layers(model: nn.Module) -> dict[str, RotaryModule]:
-    """By path, experts too. A layer that is mounted twice is here twice."""
+    """Return the layers that have adapters, by path. One with two paths is listed twice."""
     return {
         path: layer
         for path, layer in model.named_modules(remove_duplicate=False)
@@ -233,36 +229,37 @@ def adapted_layers(model: nn.Module) -> dict[str, RotaryModule]:
 
 
 def stock_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """`named_parameters()`, without the adapters'."""
-    own = {p for each in model.modules() if isinstance(each, Adapter) for p in each.parameters()}
-    return {name: p for name, p in model.named_parameters() if p not in own}
+    """Return `named_parameters()` without those of the adapters."""
+    lora = {p for each in model.modules() if isinstance(each, Adapter) for p in each.parameters()}
+    return {name: p for name, p in model.named_parameters() if p not in lora}
 
 
-def _members(group: Mapping[str, Any], wanted: list[bool]) -> dict[str, list[Any]]:
+def _select(group: Mapping[str, Any], wanted: list[bool]) -> dict[str, list[Any]]:
     keys = [key for key in ("params", "param_names") if key in group]
     return {k: [item for item, keep in zip(group[k], wanted, strict=True) if keep] for k in keys}
 
 
-def _save_merged(model: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for `save_pretrained`, because `from_pretrained` would drop the adapters' keys.
+def _save_merged(model: Any, previous: Any, *args: Any, **kwargs: Any) -> Any:
+    """Replace `save_pretrained`, because `from_pretrained` would drop the adapters' keys.
 
-    `own` is what stood in for it before. Not every such method takes a `state_dict`.
+    `previous` is any earlier replacement. Not every such method takes a `state_dict`.
     """
     if kwargs.get("state_dict") is not None:
         _merge(model, state := dict(kwargs["state_dict"]), "")
         kwargs["state_dict"] = state
+    save = previous or functools.partial(type(model).save_pretrained, model)
     with model._register_state_dict_hook(_merge):
-        return own(*args, **kwargs) if own else type(model).save_pretrained(model, *args, **kwargs)
+        return save(*args, **kwargs)
 
 
-def _restore_saver(model: Any, own: Any) -> None:
+def _restore_saver(model: Any, previous: Any) -> None:
     vars(model).pop("save_pretrained", None)
-    if own:
-        model.save_pretrained = own
+    if previous:
+        model.save_pretrained = previous
 
 
 def _merge_for_outer_model(model: nn.Module, state: Any, prefix: str, metadata: Any) -> None:
-    """If a part of a model was rotated, we were never shown the whole, whose method it calls."""
+    """Merge when a model around the rotated one is saved, whose method we could not replace."""
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
     if prefix and "save_pretrained" in callers:
         _merge(model, state, prefix)
@@ -278,8 +275,8 @@ def _merge(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: An
 
 
 def _excuse_missing_keys(adapted: nn.Module, incompatible: Any) -> None:
-    """A state dict from before experts had adapters is whole, while ours still add nothing."""
-    own, missing = dict(adapted.named_parameters()), incompatible.missing_keys
-    lacks_all = [key.rpartition(".adapted.")[2] for key in missing[-len(own) :]] == list(own)
-    if lacks_all and not any(p.any() for name, p in own.items() if name.endswith(".up")):
-        del missing[-len(own) :]
+    """Accept a state dict with no adapters on its experts, while ours still add nothing."""
+    named, missing = dict(adapted.named_parameters()), incompatible.missing_keys
+    lacks_all = [key.rpartition(".adapted.")[2] for key in missing[-len(named) :]] == list(named)
+    if lacks_all and not any(p.any() for name, p in named.items() if name.endswith(".up")):
+        del missing[-len(named) :]

@@ -161,7 +161,8 @@ class RotaryModel:
         """Put the stock modules back, holding the masters with any adapters merged."""
         for weight in self.weights.values():
             weight.activate()
-            weight.master, weight.packed = None, []
+            weight.master = None
+            weight.set_packed([])
         layers = adapted_layers(self.model).values()
         mounted = {getattr(w, name): each for w in layers for name, each in w.adapters().items()}
         for parameter, adapter in mounted.items():

@@ -197,7 +197,7 @@ def _load_weight(weight: RotaryWeight, state: dict[str, Any]) -> None:
     for window, tensors in zip(_windows(weight), state.get("windows", ()), strict=False):
         window.load(tensors)
     if "packed" in state:
-        weight.packed = [tuple(tensor.to(device) for tensor in part) for part in state["packed"]]
+        weight.set_packed([tuple(tensor.to(device) for tensor in part) for part in state["packed"]])
         weight.survival = (state["survival"][0], state["survival"][1])
     if weight.input_moments:
         weight.input_moments.hessian = state["hessian"].clone() if "hessian" in state else None

@@ -11,13 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qrotary_bench.backends.engines.base import QuantizedWeight
-from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, advance_together
-from qrotary_bench.backends.rounding import (
-    Fp8Rounding,
-    Int8Rounding,
-    LlmInt8Rounding,
-    MicroRounding,
-)
+from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, Fp8Rounding, advance_together
+from qrotary_bench.backends.rounding import Int8Rounding, LlmInt8Rounding, MicroRounding
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.rotary.layers import RotaryEmbedding, RotaryExperts

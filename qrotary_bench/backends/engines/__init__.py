@@ -1,14 +1,17 @@
-"""Engines, which execute a format on a device. A new one is a file here and an entry below."""
+"""Engines, which run a format on a device. A new one is a class here and an entry below."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from qrotary_bench.backends.engines import base, fused, torch_mm, triton, vendors
 from qrotary_bench.backends.engines.base import Engine
 
-# Several may share a name, if no format is served by two of them.
+if TYPE_CHECKING:
+    from qrotary_bench.backends.base import Backend
+
+# In the order that `auto` tries them. Several may share a name, if no two support one format.
 ENGINES: tuple[Engine, ...] = (
     torch_mm.BlockScaledMm(),
-    triton.TritonDecoder(),
+    triton.TritonWeightOnly(),
     triton.TritonFp8(),
     triton.TritonInt8(),
     triton.TritonMicro(),
@@ -22,7 +25,7 @@ ENGINES: tuple[Engine, ...] = (
     vendors.MsampVendor(),
     vendors.TeVendor(),
     vendors.TeBlockVendor(),
-    # These two multiply in the compute dtype, so they gain nothing on a vendor's engine.
+    # These two multiply in the compute dtype, so they gain nothing over a vendor's engine.
     triton.TritonFloats(),
     triton.TritonFp8Blocks(),
     torch_mm.ScaledMm(),
@@ -33,5 +36,5 @@ ENGINES: tuple[Engine, ...] = (
 ENGINE_NAMES = ("auto", *dict.fromkeys(engine.name for engine in ENGINES))
 
 
-def engines_for(backend: Any) -> dict[str, Engine]:
+def engines_for(backend: "Backend") -> dict[str, Engine]:
     return {engine.name: engine for engine in ENGINES if engine.supports(backend)}

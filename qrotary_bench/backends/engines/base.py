@@ -1,46 +1,78 @@
-"""The interface of an engine, and `emulated`, its reference implementation in plain torch."""
+"""The `Engine` interface, and `emulated`: the plain-torch engine that others are tested against."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, Scaling
+from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, DelayedScaling, Fp8Rounding
 from qrotary_bench.backends.packed import Packed, Shape
-from qrotary_bench.backends.rounding import (
-    Fp8Rounding,
-    Int8Rounding,
-    LlmInt8Rounding,
-    MicroRounding,
-)
+from qrotary_bench.backends.rounding import Int8Rounding, LlmInt8Rounding, MicroRounding
 from qrotary_bench.kernels.coded import Coded
 from qrotary_bench.kernels.micro import Recast
 
-# The interface that every engine implements.
+if TYPE_CHECKING:
+    from qrotary_bench.backends.base import Backend
+    from qrotary_bench.backends.formats.integers import Int8
 
-UNFUSED = "The GEMM is real, but its casts are plain torch: a fused kernel would be faster."
-FP8_EMULATED = "FP8 arithmetic is emulated: the rounding is real, the time is not an FP8 GPU's."
+FP8_EMULATED = "FP8 arithmetic is emulated: the quantization is real, but not an FP8 GPU's speed."
+PLAIN_TORCH = "This format is emulated in plain torch: a tuned kernel would take a different time."
+
+B = TypeVar("B", bound="Backend")
+_Ops = TypeVar("_Ops", bound="LinearOps", covariant=True)
+_Stored = TypeVar("_Stored", covariant=True)
 
 
 class Cast(NamedTuple):
-    """An input in 8 bits. The layout of its two tensors is the business of the engine."""
+    """A quantized activation or gradient. The engine chooses the layout of its two tensors."""
 
     codes: Tensor
     scales: Tensor
     tokens: int
-    dtype: torch.dtype  # Of the product.
+    dtype: torch.dtype  # The matmul's output dtype.
 
 
-class QuantizedWeight(NamedTuple):
-    """One packed weight, and its layer's amax windows if the format keeps any."""
+class LinearOps(Protocol):
+    """What a frozen layer's autograd node calls. `Backend` documents each method."""
 
-    backend: Any
+    def cast(
+        self, x: Tensor, dtype: torch.dtype, scaling: DelayedScaling | None
+    ) -> Tensor | Cast: ...
+
+    def linear(
+        self,
+        x: Tensor | Cast,
+        packed: Packed,
+        shape: Shape,
+        bias: Tensor | None,
+        scaling: DelayedScaling | None,
+    ) -> Tensor: ...
+
+    def input_grad(
+        self, grad: Tensor, packed: Packed, shape: Shape, scaling: DelayedScaling | None
+    ) -> Tensor: ...
+
+
+class _Format(LinearOps, Protocol[_Stored]):
+    """Lets the type checker see which backends store a `Coded`, and which a plain tensor."""
+
+    def stored(self, packed: Packed, shape: Shape) -> _Stored: ...
+
+
+@dataclasses.dataclass(slots=True, eq=False)  # Every call builds one, which `frozen` would slow.
+class QuantizedWeight(Generic[_Ops]):
+    """One quantized matrix, what multiplies by it, and its layer's amax windows if it has any."""
+
+    backend: _Ops
     packed: Packed
     shape: Shape
-    scaling: Scaling | None = None
+    scaling: DelayedScaling | None = None
 
-    def stored(self) -> Any:
+    def stored(self: QuantizedWeight[_Format[_Stored]]) -> _Stored:
         return self.backend.stored(self.packed, self.shape)
 
     @property
@@ -53,167 +85,173 @@ class QuantizedWeight(NamedTuple):
 
 
 def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x.to(dtype)`, which takes a microsecond even when it has nothing to do."""
+    """Return `x.to(dtype)`, without the microsecond that it takes when there is nothing to do."""
     return x if x.dtype == dtype else x.to(dtype)
 
 
-class Engine:
-    """Stateless. As it stands, it unpacks the whole matrix and multiplies with torch.
+def join_notes(*notes: str | None) -> str | None:
+    return " ".join(filter(None, notes)) or None
 
-    It is only ever given a `backend` that it `supports`, and may rely on that kind's members.
+
+class Engine(Generic[B]):
+    """Stateless code that runs some formats. This base dequantizes, and multiplies with torch.
+
+    It is only ever given a backend that it `supports`, and `B` is the type of those.
     """
 
     name: str
     # Whether a run on a CPU allocates about what it would on a GPU, for `estimate` to go by.
     stands_in_for_gpu = True
-    capability = (0, 0)  # The oldest GPU that it runs on.
-    decodes_whole = False  # Whether on a GPU its only working space is one decoded matrix.
+    capability = (0, 0)  # The compute capability of the oldest GPU that it runs on.
+    decodes_whole = False  # Whether on a GPU its only workspace is one dequantized matrix.
     makes_casts = False  # Whether `cast` returns a `Cast`, or only changes the dtype.
     traces_casts = False  # Whether the compiler gets its casts in plain torch, to fuse them.
-    scales_blocks = False  # Whether the hardware's own product applies microscaling's scales.
+    has_block_scaled_gemm = False  # Whether the hardware applies microscaling's scales.
 
-    def supports(self, backend: Any) -> bool:
+    def supports(self, backend: Backend) -> bool:
         raise NotImplementedError
 
-    def unavailable_reason(self, backend: Any, device: torch.device) -> str | None:
-        """Why it cannot run a format that it serves on `device`, with the remedy."""
+    def unavailable_reason(self, backend: B, device: torch.device) -> str | None:
+        """Return why it cannot run on `device`, with the remedy, or None if it can."""
         return None
 
-    def runs_on(self, backend: Any, capability: tuple[int, int]) -> bool:
-        """For planning: on a GPU that is not here, with only what our own install brings."""
+    def runs_on(self, backend: B, capability: tuple[int, int]) -> bool:
+        """Predict whether it would run on such a GPU, with only what our own install brings."""
         return capability >= self.capability
 
-    def units(self, backend: Any) -> tuple[str, ...]:
-        """A GPU's arithmetic for forward and then backward, as far as it is not the dtype's."""
+    def units(self, backend: B) -> tuple[str, ...]:
+        """Name a GPU's GEMM dtypes in forward and backward, unless they are the compute dtype."""
         return ()
 
-    def caveat(self, backend: Any, device: torch.device) -> str | None:
-        """What a reader of its timings must know."""
+    def is_emulated(self, backend: B, device: torch.device) -> bool:
+        """Return whether its time on `device` is an emulation's, and not the format's own."""
+        return self.name == "emulated" or (backend.microscaled and not self.has_block_scaled_gemm)
+
+    def caveat(self, backend: B, device: torch.device) -> str | None:
+        """Return what a reader of its timings must know."""
         return None
 
-    def fallback_note(self, backend: Any, device: torch.device) -> str | None:
-        """What that reader must know when `auto` has passed it over."""
+    def fallback_note(self, backend: B, device: torch.device) -> str | None:
+        """Return what that reader must know when `auto` has skipped this engine."""
         return None
 
-    def pack(self, backend: Any, weight: Tensor) -> Packed | None:
-        """None, unless a vendor's own quantizer makes the format's bytes."""
+    def pack(self, backend: B, weight: Tensor) -> Packed | None:
+        """Quantize with a vendor's own code, or return None to leave that to the format."""
         return None
 
-    def unpack(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    def unpack(self, weight: QuantizedWeight[B], dtype: torch.dtype) -> Tensor:
         stored = weight.stored()
         return as_dtype(stored.decode() if isinstance(stored, Coded) else stored, dtype)
 
     def cast(
-        self, backend: Any, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
+        self, backend: B, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
     ) -> Tensor | Cast:
         return as_dtype(x, dtype)
 
-    def empty_cast(self, backend: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Tensors like those of the `Cast` that it makes, for the compiler."""
+    def empty_cast(self, backend: B, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return empty tensors like those of its `Cast`, for the compiler."""
         raise NotImplementedError
 
-    def traced_cast(self, backend: Any, x: Tensor) -> Cast:
-        """If it `traces_casts`: the same as `cast`, in plain torch."""
+    def traced_cast(self, backend: B, x: Tensor) -> Cast:
+        """Quantize an activation in plain torch, if it `traces_casts`."""
         raise NotImplementedError
 
-    def traced_grad(self, grad: Tensor, weight: QuantizedWeight) -> Cast:
-        """Likewise of a gradient, for `input_grad`."""
+    def traced_grad(self, grad: Tensor, weight: QuantizedWeight[B]) -> Cast:
+        """Quantize a gradient for `input_grad` in plain torch, if it `traces_casts`."""
         raise NotImplementedError
 
-    def linear(self, x: Any, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-        """`x` is a matrix, or what `cast` made of one."""
+    def linear(self, x: Any, weight: QuantizedWeight[B], bias: Tensor | None) -> Tensor:
+        """Compute the output. `x` is a matrix, or whatever this engine's `cast` made of one."""
         return F.linear(x, self.unpack(weight, x.dtype), bias)
 
-    def input_grad(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+    def input_grad(self, grad: Tensor, weight: QuantizedWeight[B]) -> Tensor:
         return grad @ self.unpack(weight, grad.dtype)
 
 
-# The `emulated` engine: plain torch on any device. The others are tested against it.
-
-PLAIN_TORCH = "Emulated in plain torch: its time is not that of a tuned kernel."
-
-
-class Emulated(Engine):
-    """Rounds the operands and widens them again, then multiplies in floating point."""
+class Emulated(Engine["Backend"]):
+    """Quantizes the operands and dequantizes them again, then multiplies in floating point."""
 
     name = "emulated"
 
-    def supports(self, backend: Any) -> bool:
+    def supports(self, backend: Backend) -> bool:
         return not backend.lossless and not isinstance(backend.rounding, Int8Rounding)
 
-    def caveat(self, backend: Any, device: torch.device) -> str | None:
+    def caveat(self, backend: Backend, device: torch.device) -> str | None:
         return FP8_EMULATED if isinstance(backend.rounding, Fp8Rounding) else PLAIN_TORCH
 
-    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-        return super().linear(self.rounded_input(x, weight), weight, bias)
+    def linear(self, x: Tensor, weight: QuantizedWeight[Backend], bias: Tensor | None) -> Tensor:
+        return super().linear(self.quantize_input(x, weight), weight, bias)
 
-    def input_grad(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
-        grad, recast = self.rounded_grad(grad, weight), recast_of(weight)
+    def input_grad(self, grad: Tensor, weight: QuantizedWeight[Backend]) -> Tensor:
+        grad, recast = self.quantize_grad(grad, weight), backward_recast(weight)
         return grad @ recast.decode().to(grad.dtype) if recast else super().input_grad(grad, weight)
 
-    def rounded_input(self, x: Tensor, weight: QuantizedWeight) -> Tensor:
-        rounding = weight.backend.rounding
-        if isinstance(rounding, MicroRounding):
-            return self.rounded_micro(rounding, x).to(x.dtype)
-        if isinstance(rounding, Fp8Rounding):
-            return self.rounded_fp8(rounding, x, E4M3, weight.input_window).to(x.dtype)
-        return rounding.rounded(x) if isinstance(rounding, LlmInt8Rounding) else x
+    def quantize_input(self, x: Tensor, weight: QuantizedWeight[Backend]) -> Tensor:
+        """Return the values that `x` has once it is quantized, in its own dtype."""
+        quantizer = weight.backend.rounding
+        if isinstance(quantizer, MicroRounding):
+            return self._fake_micro(quantizer, x).to(x.dtype)
+        if isinstance(quantizer, Fp8Rounding):
+            return self._fake_fp8(quantizer, x, E4M3, weight.input_window).to(x.dtype)
+        return quantizer.rounded(x) if isinstance(quantizer, LlmInt8Rounding) else x
 
-    def rounded_grad(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
-        rounding = weight.backend.rounding
-        if isinstance(rounding, MicroRounding):
-            return self.rounded_micro(rounding, grad).to(grad.dtype)
-        if not isinstance(rounding, Fp8Rounding):
+    def quantize_grad(self, grad: Tensor, weight: QuantizedWeight[Backend]) -> Tensor:
+        quantizer = weight.backend.rounding
+        if isinstance(quantizer, MicroRounding):
+            return self._fake_micro(quantizer, grad).to(grad.dtype)
+        if not isinstance(quantizer, Fp8Rounding):
             return grad
-        dtype = rounding.grad_dtype
-        if rounding.span != "row":
-            return self.rounded_fp8(rounding, grad, dtype, weight.grad_window).to(grad.dtype)
-        scales = weight.packed[1]  # Powers of two, so taking them out again is exact.
-        return self.rounded_fp8(rounding, grad * scales, dtype, None).div_(scales).to(grad.dtype)
+        dtype = quantizer.grad_dtype
+        if quantizer.span != "row":
+            return self._fake_fp8(quantizer, grad, dtype, weight.grad_window).to(grad.dtype)
+        scales = weight.packed[1]  # Powers of two, so dividing them out again is exact.
+        return self._fake_fp8(quantizer, grad * scales, dtype, None).div_(scales).to(grad.dtype)
 
-    def rounded_fp8(
-        self, rounding: Fp8Rounding, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
+    def _fake_fp8(
+        self, quantizer: Fp8Rounding, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
     ) -> Tensor:
-        return rounding.rounded(x, dtype, window)
+        return quantizer.rounded(x, dtype, window)
 
-    def rounded_micro(self, rounding: MicroRounding, x: Tensor) -> Tensor:
-        return rounding.rounded(x)
+    def _fake_micro(self, quantizer: MicroRounding, x: Tensor) -> Tensor:
+        return quantizer.rounded(x)
 
 
-class EmulatedInt8(Engine):
-    """Multiplies the levels themselves, and scales afterwards."""
+class EmulatedInt8(Engine["Int8"]):
+    """Multiplies the integer codes in floating point, and scales afterwards."""
 
     name = "emulated"
 
-    def supports(self, backend: Any) -> bool:
+    def supports(self, backend: Backend) -> bool:
         return isinstance(backend.rounding, Int8Rounding)
 
-    def caveat(self, backend: Any, device: torch.device) -> str | None:
+    def caveat(self, backend: Int8, device: torch.device) -> str | None:
         return "Integer arithmetic is emulated in floating point, so it is slower than dense."
 
-    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-        (codes, scales), rounding = weight.packed, weight.backend.rounding
-        out = self.product(rounding, x, scales.new_ones(weight.shape[1]), codes.t(), scales)
+    def linear(self, x: Tensor, weight: QuantizedWeight[Int8], bias: Tensor | None) -> Tensor:
+        (codes, scales), quantizer = weight.packed, weight.backend.rounding
+        out = self.matmul(quantizer, x, scales.new_ones(weight.shape[1]), codes.t(), scales)
         return (out if bias is None else out.add_(bias)).to(x.dtype)
 
-    def input_grad(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
-        (codes, scales), rounding = weight.packed, weight.backend.rounding
+    def input_grad(self, grad: Tensor, weight: QuantizedWeight[Int8]) -> Tensor:
+        (codes, scales), quantizer = weight.packed, weight.backend.rounding
         ones = scales.new_ones(weight.shape[1])
-        return self.product(rounding, grad, scales, codes, ones).to(grad.dtype)
+        return self.matmul(quantizer, grad, scales, codes, ones).to(grad.dtype)
 
-    def product(
-        self, rounding: Int8Rounding, x: Tensor, before: Tensor, codes: Tensor, after: Tensor
+    def matmul(
+        self, quantizer: Int8Rounding, x: Tensor, before: Tensor, codes: Tensor, after: Tensor
     ) -> Tensor:
-        """`((x * before) @ codes) * after`, in fp32."""
-        levels, steps, wide, outliers = rounding.split(x.float().contiguous(), before)
-        out = (self.multiply(levels, codes) * steps).mul_(after)
-        return out.addmm_(outliers, codes[wide] * after)
+        """Compute `((x * before) @ codes) * after` in fp32, quantizing `x * before`."""
+        x_codes, x_scales, channels, outliers = quantizer.split(x.float().contiguous(), before)
+        out = (self.integer_matmul(x_codes, codes) * x_scales).mul_(after)
+        return out.addmm_(outliers, codes[channels] * after)
 
-    def multiply(self, levels: Tensor, codes: Tensor) -> Tensor:
-        return levels @ codes.float()
+    def integer_matmul(self, x_codes: Tensor, codes: Tensor) -> Tensor:
+        return x_codes @ codes.float()
 
 
-def recast_of(weight: QuantizedWeight) -> Recast | None:
-    """What backward multiplies by, if that is not the stored matrix."""
-    rounding = weight.backend.rounding
-    return Recast(weight.stored(), rounding.micro) if isinstance(rounding, MicroRounding) else None
+def backward_recast(weight: QuantizedWeight[Backend]) -> Recast | None:
+    """Return what backward multiplies by, if that is not the stored matrix."""
+    quantizer = weight.backend.rounding
+    if isinstance(quantizer, MicroRounding) and isinstance(stored := weight.stored(), Coded):
+        return Recast(stored, quantizer.micro)
+    return None

@@ -1,8 +1,10 @@
 """The `fused` engine: Numba kernels, the default on a CPU. Numba is imported at first use."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,30 +14,41 @@ from qrotary_bench.backends.engines.base import (
     Emulated,
     EmulatedInt8,
     QuantizedWeight,
-    recast_of,
+    backward_recast,
+    join_notes,
 )
-from qrotary_bench.backends.fp8 import AmaxWindow
+from qrotary_bench.backends.fp8 import AmaxWindow, Fp8Rounding
 from qrotary_bench.backends.rounding import (
-    Fp8Rounding,
     Int8Rounding,
     LlmInt8Rounding,
     MicroRounding,
-    overall_scale,
+    global_scale,
 )
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import import_problem
 
-# oneDNN's integer GEMM, by whichever of torch's two routes is fast and exact on this CPU.
+if TYPE_CHECKING:
+    from qrotary_bench.backends.base import Backend
+    from qrotary_bench.backends.formats.integers import Int8
+
+_EMULATION_NOTES: dict[type, str] = {
+    Fp8Rounding: FP8_EMULATED,
+    LlmInt8Rounding: "Integer arithmetic is emulated. Engine vendor times bitsandbytes' matmul.",
+}
+_ONEDNN_NOTE = (
+    "In fp32 the fused engine multiplies with oneDNN, which on this CPU is faster than the MKL "
+    "that dense and the baselines use. A lead in speed comes from that, not from the format."
+)
 
 
 class IntegerGemm(NamedTuple):
     multiply: Callable[[Tensor, Tensor], Tensor]  # int8 (M, K) @ int8 (K, N) -> int32 or fp32
-    levels: int  # The largest activation that it multiplies exactly.
+    max_code: int  # The largest activation that it multiplies exactly.
 
 
 @functools.cache
 def integer_gemm() -> IntegerGemm | None:
-    """None if this CPU or this build of torch has no fast route.
+    """Return whichever of torch's two routes to oneDNN's integer GEMM is fast and exact here.
 
     Without VNNI, x86 adds pairs of products in 16 bits, which saturates at 8-bit activations and
     not at 7-bit ones. So each route must first get the worst case right.
@@ -52,10 +65,8 @@ def _qlinear(a: Tensor, b: Tensor) -> Tensor:
     # Copied on each call: keeping oneDNN's tensor for both directions costs 2 bytes a weight.
     # The operator takes this plain layout, so `qlinear_prepack` would only add passes.
     weight = (b if b.is_contiguous() else transposed(b.t())).to_mkldnn()
-    ones, zeros = (
-        a.new_ones(b.shape[1], dtype=torch.float32),
-        a.new_zeros(b.shape[1], dtype=torch.long),
-    )
+    ones = a.new_ones(b.shape[1], dtype=torch.float32)
+    zeros = a.new_zeros(b.shape[1], dtype=torch.long)
     unsigned = (a + 64).view(torch.uint8)
     return torch.ops.onednn.qlinear_pointwise(
         unsigned, 1.0, 64, weight, ones, zeros, None, 1.0, 0, torch.float32, "none", [], ""
@@ -63,7 +74,7 @@ def _qlinear(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _is_exact(gemm: IntegerGemm) -> bool:
-    a = torch.full((32, 64), gemm.levels, dtype=torch.int8, device="cpu")
+    a = torch.full((32, 64), gemm.max_code, dtype=torch.int8, device="cpu")
     b = torch.full((64, 32), 127, dtype=torch.int8, device="cpu")
     b[:, 1], b[2, 3] = -127, 5  # Also shows a layout that is misread.
     try:
@@ -74,115 +85,106 @@ def _is_exact(gemm: IntegerGemm) -> bool:
         return False
 
 
-# The `fused` engine: Numba kernels, the default on a CPU. Numba is imported at first use.
-
-_EMULATES = {
-    Fp8Rounding: FP8_EMULATED,
-    LlmInt8Rounding: (
-        "Integer arithmetic is emulated: engine vendor times bitsandbytes' own matmul."
-    ),
-}
-_ONEDNN = (
-    "In fp32 the fused engine multiplies with oneDNN, which on this CPU is faster than the MKL "
-    "that dense and the baselines use. A lead in speed is that, not the format."
-)
-
-
 class Fused(Emulated):
-    """Decodes a tile of rows at a time, and multiplies in floating point."""
+    """Dequantizes a tile of rows at a time, and multiplies in floating point."""
 
     name = "fused"
     stands_in_for_gpu = False
 
-    def unavailable_reason(self, backend: Any, device: torch.device) -> str | None:
-        return _problem(device)
+    def unavailable_reason(self, backend: Backend, device: torch.device) -> str | None:
+        return _unavailable_reason(device)
 
-    def runs_on(self, backend: Any, capability: tuple[int, int]) -> bool:
+    def runs_on(self, backend: Backend, capability: tuple[int, int]) -> bool:
         return False
 
-    def caveat(self, backend: Any, device: torch.device) -> str | None:
-        notes = _EMULATES.get(type(backend.rounding)), compat.onednn_beats_mkl() and _ONEDNN
-        return " ".join(note for note in notes if note) or None
+    def is_emulated(self, backend: Backend, device: torch.device) -> bool:
+        return type(backend.rounding) in _EMULATION_NOTES or super().is_emulated(backend, device)
 
-    def unpack(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-        return _decoded(weight, dtype)
+    def caveat(self, backend: Backend, device: torch.device) -> str | None:
+        onednn_note = _ONEDNN_NOTE if compat.onednn_beats_mkl() else None
+        return join_notes(_EMULATION_NOTES.get(type(backend.rounding)), onednn_note)
 
-    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    def unpack(self, weight: QuantizedWeight[Backend], dtype: torch.dtype) -> Tensor:
+        return _dequantize(weight, dtype)
+
+    def linear(self, x: Tensor, weight: QuantizedWeight[Backend], bias: Tensor | None) -> Tensor:
         from qrotary_bench.kernels.cpu import float_matmul
 
-        return float_matmul.linear(self.rounded_input(x, weight), weight.stored(), bias)
+        return float_matmul.linear(self.quantize_input(x, weight), weight.stored(), bias)
 
-    def input_grad(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+    def input_grad(self, grad: Tensor, weight: QuantizedWeight[Backend]) -> Tensor:
         from qrotary_bench.kernels.cpu import float_matmul
 
-        matrix = recast_of(weight) or weight.stored()
-        return float_matmul.input_grad(self.rounded_grad(grad, weight), matrix)
+        matrix = backward_recast(weight) or weight.stored()
+        return float_matmul.input_grad(self.quantize_grad(grad, weight), matrix)
 
-    def rounded_fp8(
-        self, rounding: Fp8Rounding, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
+    def _fake_fp8(
+        self, quantizer: Fp8Rounding, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
     ) -> Tensor:
         from qrotary_bench.kernels.cpu.float_matmul import round_to_fp8
 
-        if rounding.span == "block":
-            return rounding.rounded(x, dtype)
-        return round_to_fp8(x, rounding.scale(x, dtype, window), dtype)
+        if quantizer.span == "block":
+            return quantizer.rounded(x, dtype)
+        return round_to_fp8(x, quantizer.scale(x, dtype, window), dtype)
 
-    def rounded_micro(self, rounding: MicroRounding, x: Tensor) -> Tensor:
+    def _fake_micro(self, quantizer: MicroRounding, x: Tensor) -> Tensor:
         from qrotary_bench.kernels.cpu.float_matmul import round_rows
 
-        return round_rows(rounding.micro, x, overall_scale(rounding.micro, x))
+        return round_rows(quantizer.micro, x, global_scale(quantizer.micro, x))
 
 
 class FusedInt8(EmulatedInt8):
-    """oneDNN's integer GEMM with a kernel on either side, or without VNNI a GEMM of our own."""
+    """Runs oneDNN's integer GEMM between our kernels, or without VNNI a GEMM of our own."""
 
     name = "fused"
     stands_in_for_gpu = False
 
-    def unavailable_reason(self, backend: Any, device: torch.device) -> str | None:
-        problem = _problem(device)
-        if problem is None and integer_gemm() is None:
+    def unavailable_reason(self, backend: Int8, device: torch.device) -> str | None:
+        reason = _unavailable_reason(device)
+        if reason is None and integer_gemm() is None:
             return "this CPU or this build of torch has no fast integer GEMM. Use engine auto."
-        return problem
+        return reason
 
-    def runs_on(self, backend: Any, capability: tuple[int, int]) -> bool:
+    def runs_on(self, backend: Int8, capability: tuple[int, int]) -> bool:
         return False
 
-    def caveat(self, backend: Any, device: torch.device) -> str | None:
-        if (gemm := integer_gemm()) and gemm.levels < 127:
-            return "This CPU saturates at 8-bit activations, so they are rounded to 7 bits."
+    def caveat(self, backend: Int8, device: torch.device) -> str | None:
+        if (gemm := integer_gemm()) and gemm.max_code < 127:
+            return "This CPU saturates at 8-bit activations, so they are quantized to 7 bits."
         return None
 
-    def unpack(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-        return _decoded(weight, dtype)
+    def unpack(self, weight: QuantizedWeight[Int8], dtype: torch.dtype) -> Tensor:
+        return _dequantize(weight, dtype)
 
-    def product(
-        self, rounding: Int8Rounding, x: Tensor, before: Tensor, codes: Tensor, after: Tensor
+    def matmul(
+        self, quantizer: Int8Rounding, x: Tensor, before: Tensor, codes: Tensor, after: Tensor
     ) -> Tensor:
         from qrotary_bench.kernels.cpu import int8_matmul
 
         gemm = integer_gemm()
         # oneDNN misreads the strides of a matrix with one row or one column.
         if gemm is None or min(codes.shape) == 1:
-            return super().product(rounding, x, before, codes, after)
+            return super().matmul(quantizer, x, before, codes, after)
         x = x.float().contiguous()
         largest = int8_matmul.column_amax(x) * before
-        wide = largest.topk(rounding.count(len(codes)), sorted=False).indices
-        levels, steps = int8_matmul.quantize_rows(x, before.index_fill(0, wide, 0.0), gemm.levels)
-        outliers = int8_matmul.scaled_columns(x, wide, before)
-        if gemm.levels == int8_matmul.LEVELS and int8_matmul.supports(len(x), codes):
-            return int8_matmul.product(levels, steps, outliers, wide, codes, after)
-        out = int8_matmul.rescaled(gemm.multiply(levels, codes), steps, after)
-        return out.addmm_(outliers, codes[wide] * after)
+        channels = largest.topk(quantizer.count(len(codes)), sorted=False).indices
+        x_codes, x_scales = int8_matmul.quantize_rows(
+            x, before.index_fill(0, channels, 0.0), gemm.max_code
+        )
+        outliers = int8_matmul.scaled_columns(x, channels, before)
+        if gemm.max_code == int8_matmul.LEVELS and int8_matmul.supports(len(x), codes):
+            return int8_matmul.product(x_codes, x_scales, outliers, channels, codes, after)
+        out = int8_matmul.rescaled(gemm.multiply(x_codes, codes), x_scales, after)
+        return out.addmm_(outliers, codes[channels] * after)
 
 
-def _problem(device: torch.device) -> str | None:
+def _unavailable_reason(device: torch.device) -> str | None:
     if device.type != "cpu":
         return "the fused kernels run only on a CPU. Use engine auto."
     return import_problem("numba")
 
 
-def _decoded(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+def _dequantize(weight: QuantizedWeight[Backend], dtype: torch.dtype) -> Tensor:
     from qrotary_bench.kernels.cpu import float_matmul
 
     return float_matmul.decode(weight.stored()).to(dtype)

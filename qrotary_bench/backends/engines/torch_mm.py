@@ -1,6 +1,8 @@
 """The `scaled-mm` and `int-mm` engines, which multiply with torch's own low-precision GEMMs."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -8,34 +10,46 @@ from torch import Tensor
 
 from qrotary_bench.backends.engines.base import (
     FP8_EMULATED,
-    UNFUSED,
     Cast,
     EmulatedInt8,
     QuantizedWeight,
     as_dtype,
+    join_notes,
 )
 from qrotary_bench.backends.engines.self_check import SelfChecked, slow_int8_note
-from qrotary_bench.backends.engines.triton import TritonEngine, kernel_dtype, readable
-from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, encode, matmul
-from qrotary_bench.backends.packed import cropped, padded
-from qrotary_bench.backends.rounding import Fp8Rounding, MicroRounding
+from qrotary_bench.backends.engines.triton import TritonEngine, kernel_dtype, kernel_input
+from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, Fp8Rounding, encode, matmul
+from qrotary_bench.backends.packed import crop, pad
+from qrotary_bench.backends.rounding import MicroRounding
 from qrotary_bench.kernels.micro import Micro, Operand, Recast, empty_operand, stored_operand
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import gpu_problem
 
-# The `scaled-mm` engine: torch's own FP8 GEMM between casts in plain torch.
+if TYPE_CHECKING:
+    from qrotary_bench.backends.base import Backend
+    from qrotary_bench.backends.formats.fp8 import Fp8Backend
+    from qrotary_bench.backends.formats.integers import Int8
+    from qrotary_bench.backends.formats.micro import MicroBackend
+
+_UNFUSED = "The GEMM is real, but its casts are plain torch: a fused kernel would be faster."
+_NEVER_RUN = (
+    "This is torch's block-scaled GEMM, which the project has never run on a GPU. It passed its "
+    "self-check on this one."
+)
 
 
-class ScaledMm(SelfChecked):
+class ScaledMm(SelfChecked["Fp8Backend"]):
+    """Runs torch's FP8 GEMM between casts in plain torch."""
+
     name = "scaled-mm"
     capability = (8, 9)
 
-    def supports(self, backend: Any) -> bool:
+    def supports(self, backend: Backend) -> bool:
         return isinstance(backend.rounding, Fp8Rounding)
 
-    def obstacle(self, backend: Any, device: torch.device) -> str | None:
+    def unmet_requirement(self, backend: Fp8Backend, device: torch.device) -> str | None:
         if backend.rounding.span == "block":
-            return "it takes no scales by block. Use scaling=current, or engine auto."
+            return "it has no block scaling. Use scaling=current, or engine auto."
         if not compat.HAS_SCALED_MM:
             return "it needs torch 2.5 or newer. Upgrade torch, or use engine auto."
         # A CPU runs torch's reference GEMM, which is for checking: only when asked for by name.
@@ -43,124 +57,124 @@ class ScaledMm(SelfChecked):
             return None
         return gpu_problem(device, self.capability)
 
-    def runs_on(self, backend: Any, capability: tuple[int, int]) -> bool:
+    def runs_on(self, backend: Fp8Backend, capability: tuple[int, int]) -> bool:
         return backend.rounding.span != "block" and super().runs_on(backend, capability)
 
-    def units(self, backend: Any) -> tuple[str, ...]:
+    def units(self, backend: Fp8Backend) -> tuple[str, ...]:
         return ("fp8",) * 2
 
-    def caveat(self, backend: Any, device: torch.device) -> str | None:
-        return UNFUSED if device.type == "cuda" else FP8_EMULATED
+    def is_emulated(self, backend: Fp8Backend, device: torch.device) -> bool:
+        return device.type != "cuda"
 
-    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    def caveat(self, backend: Fp8Backend, device: torch.device) -> str | None:
+        return FP8_EMULATED if self.is_emulated(backend, device) else _UNFUSED
+
+    def linear(self, x: Tensor, weight: QuantizedWeight[Fp8Backend], bias: Tensor | None) -> Tensor:
         codes, inverse = weight.packed
         scale = weight.backend.rounding.scale(x, E4M3, weight.input_window)
         cast = encode(x, scale, E4M3)
         return matmul(cast, scale.reciprocal(), codes.view(E4M3), inverse, x.dtype, bias)
 
-    def input_grad(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
-        (codes, inverse), rounding = weight.packed, weight.backend.rounding
-        values, dtype = grad, rounding.grad_dtype
-        if rounding.span == "row":
+    def input_grad(self, grad: Tensor, weight: QuantizedWeight[Fp8Backend]) -> Tensor:
+        (codes, inverse), quantizer = weight.packed, weight.backend.rounding
+        values, dtype = grad, quantizer.grad_dtype
+        if quantizer.span == "row":
             values, inverse = grad * inverse, inverse.new_ones(weight.shape[1])
-        scale = rounding.scale(values, dtype, weight.grad_window)
+        scale = quantizer.scale(values, dtype, weight.grad_window)
         # The transposed copy lives for this call alone; keeping it would double the weight's bytes.
         cast, columns = encode(values, scale, dtype), codes.t().view(E4M3)
         return matmul(cast, scale.reciprocal(), columns, inverse, grad.dtype)
 
 
-# The `int-mm` engine: torch's own integer GEMM between casts in plain torch.
+class IntMm(SelfChecked["Int8"], EmulatedInt8):
+    """Runs torch's integer GEMM between casts in plain torch."""
 
-
-class IntMm(SelfChecked, EmulatedInt8):
     name = "int-mm"
     capability = (8, 0)
 
-    def obstacle(self, backend: Any, device: torch.device) -> str | None:
+    def unmet_requirement(self, backend: Int8, device: torch.device) -> str | None:
         # On a CPU it is for checking: only when asked for by name.
         checking = device.type == "cpu" and backend.engine == self.name and compat.HAS_CPU_INT_MM
         return None if checking else gpu_problem(device, self.capability)
 
-    def units(self, backend: Any) -> tuple[str, ...]:
+    def units(self, backend: Int8) -> tuple[str, ...]:
         return ("int8",) * 2
 
-    def caveat(self, backend: Any, device: torch.device) -> str | None:
-        return " ".join(filter(None, [UNFUSED, slow_int8_note(device)]))
+    def caveat(self, backend: Int8, device: torch.device) -> str | None:
+        return join_notes(_UNFUSED, slow_int8_note(device))
 
-    def multiply(self, levels: Tensor, codes: Tensor) -> Tensor:
-        """CUDA wants more than 16 rows, the other sizes in eights, and `codes` column-major."""
-        products = torch._int_mm(padded(levels.to(torch.int8), 32, 8), padded(codes.t(), 8, 8).t())
-        return products[: len(levels), : codes.shape[1]]
-
-
-# The `scaled-mm` engine for microscaled operands: our Triton casts, and torch's own product.
-
-NEVER_RUN = (
-    "This is torch's block-scaled product, which the project has never run on a GPU. It passed "
-    "its self-check on this one."
-)
+    def integer_matmul(self, x_codes: Tensor, codes: Tensor) -> Tensor:
+        # CUDA wants more than 16 rows, multiples of 8 otherwise, and `codes` column-major.
+        sums = torch._int_mm(pad(x_codes.to(torch.int8), 32, 8), pad(codes.t(), 8, 8).t())
+        return sums[: len(x_codes), : codes.shape[1]]
 
 
-class BlockScaledMm(TritonEngine):
+class BlockScaledMm(TritonEngine["MicroBackend"]):
+    """Runs torch's block-scaled GEMM on microscaled operands, which our Triton kernels cast."""
+
     name = "scaled-mm"
     capability = (10, 0)
     makes_casts = True
-    scales_blocks = True
+    has_block_scaled_gemm = True
 
-    def supports(self, backend: Any) -> bool:
+    def supports(self, backend: Backend) -> bool:
         return isinstance(backend.rounding, MicroRounding)
 
-    def obstacle(self, backend: Any, device: torch.device) -> str | None:
-        return self._missing_product(backend, device) or super().obstacle(backend, device)
+    def unmet_requirement(self, backend: MicroBackend, device: torch.device) -> str | None:
+        return self._missing_gemm(backend, device) or super().unmet_requirement(backend, device)
 
-    def runs_on(self, backend: Any, capability: tuple[int, int]) -> bool:
-        lacking = _is_mxfp4(backend.rounding.micro) and capability[0] != 10
+    def runs_on(self, backend: MicroBackend, capability: tuple[int, int]) -> bool:
+        lacking = _is_mxfp4(backend.micro) and capability[0] != 10
         return not lacking and super().runs_on(backend, capability)
 
-    def units(self, backend: Any) -> tuple[str, ...]:
-        return (f"fp{backend.rounding.micro.bits}",) * 2
+    def units(self, backend: MicroBackend) -> tuple[str, ...]:
+        return (f"fp{backend.micro.bits}",) * 2
 
-    def is_expected(self, backend: Any, device: torch.device) -> bool:
-        return self._missing_product(backend, device) is None
+    def is_expected(self, backend: MicroBackend, device: torch.device) -> bool:
+        return self._missing_gemm(backend, device) is None
 
-    def caveat(self, backend: Any, device: torch.device) -> str | None:
-        return " ".join(filter(None, [super().caveat(backend, device), NEVER_RUN]))
+    def caveat(self, backend: MicroBackend, device: torch.device) -> str | None:
+        return join_notes(super().caveat(backend, device), _NEVER_RUN)
 
-    def cast(self, backend: Any, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None) -> Cast:
+    def cast(
+        self, backend: MicroBackend, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
+    ) -> Cast:
         from qrotary_bench.kernels.gpu.micro import cast_operand
 
-        parts = cast_operand(backend.rounding.micro, readable(x), kernel_dtype(dtype))
+        parts = cast_operand(backend.micro, kernel_input(x), kernel_dtype(dtype))
         return Cast(*parts, x.shape[0], dtype)
 
-    def empty_cast(self, backend: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        return empty_operand(backend.rounding.micro, x, *x.shape)
+    def empty_cast(self, backend: MicroBackend, x: Tensor) -> tuple[Tensor, Tensor]:
+        return empty_operand(backend.micro, x, *x.shape)
 
-    def linear(self, x: Tensor | Cast, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    def linear(
+        self, x: Tensor | Cast, weight: QuantizedWeight[MicroBackend], bias: Tensor | None
+    ) -> Tensor:
         if isinstance(x, Tensor):
             x = self.cast(weight.backend, x, x.dtype, None)
-        micro = weight.backend.rounding.micro
-        out = _product(micro, x, stored_operand(weight.stored()), weight.shape[0])
-        # torch's MXFP4 product ignores a bias, and the others refuse one in fp32.
+        micro = weight.backend.micro
+        out = _block_scaled_matmul(micro, x, stored_operand(weight.stored()), weight.shape[0])
+        # torch's MXFP4 GEMM ignores a bias, and the others refuse one in fp32.
         return out if bias is None else out.add_(bias)
 
-    def input_grad(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+    def input_grad(self, grad: Tensor, weight: QuantizedWeight[MicroBackend]) -> Tensor:
         from qrotary_bench.kernels.gpu.micro import recast_operand
 
-        micro = weight.backend.rounding.micro
+        micro = weight.backend.micro
         columns = recast_operand(Recast(weight.stored(), micro))
         cast = self.cast(weight.backend, grad, grad.dtype, None)
-        return _product(micro, cast, columns, weight.shape[1])
+        return _block_scaled_matmul(micro, cast, columns, weight.shape[1])
 
-    def _missing_product(self, backend: Any, device: torch.device) -> str | None:
-        if problem := gpu_problem(device, self.capability):
-            return problem
+    def _missing_gemm(self, backend: MicroBackend, device: torch.device) -> str | None:
+        if reason := gpu_problem(device, self.capability):
+            return reason
         if not self.runs_on(backend, torch.cuda.get_device_capability(device)):
             return "torch multiplies MXFP4 only at compute capability 10.x. Use engine auto."
         return None
 
 
-def _product(micro: Micro, x: Cast, right: Operand, outputs: int) -> Tensor:
-    """`x @ right.T`, less the padding."""
+def _block_scaled_matmul(micro: Micro, x: Cast, right: Operand, outputs: int) -> Tensor:
+    """Compute `x @ right.T`, and crop the padding."""
     left, kinds, orders = Operand.of(micro, x.codes, x.scales), F.ScalingType, F.SwizzleType
     if micro.has_tensor_scale:
         recipe = [kinds.BlockWise1x16, kinds.TensorWise]
@@ -180,7 +194,7 @@ def _product(micro: Micro, x: Cast, right: Operand, outputs: int) -> Tensor:
         # The kernel behind MXFP4 writes only bf16.
         output_dtype=torch.bfloat16 if _is_mxfp4(micro) else kernel_dtype(x.dtype),
     )
-    return as_dtype(cropped(out, x.tokens, outputs), x.dtype)
+    return as_dtype(crop(out, x.tokens, outputs), x.dtype)
 
 
 def _scales(operand: Operand) -> list[Tensor]:

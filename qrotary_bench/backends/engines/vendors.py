@@ -1,25 +1,33 @@
 """The `vendor` engine: each format run by the library that defines it."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from qrotary_bench.backends.engines.base import Engine, QuantizedWeight
-from qrotary_bench.backends.fp8 import AmaxWindow, tainted
-from qrotary_bench.backends.packed import Packed, Shape, amax, cropped, padded
+from qrotary_bench.backends.engines.triton import fp8_granularity, kernel_dtype
+from qrotary_bench.backends.fp8 import AmaxWindow, flag_overflow
+from qrotary_bench.backends.packed import Packed, Shape, crop, pad
+from qrotary_bench.kernels.coded import amax
 from qrotary_bench.machine.devices import gpu_problem, import_problem
 
-# The FP8 vendors launch on the current GPU, and put their own tensors there.
+if TYPE_CHECKING:
+    from qrotary_bench.backends.base import Backend
+    from qrotary_bench.backends.formats.bnb import Bnb4bit, BnbBlockwise, BnbInt8
+    from qrotary_bench.backends.formats.torchao import TorchaoBackend
 
 F = TypeVar("F", bound=Callable[..., Any])
+_TE_MODULE = "transformer_engine.pytorch"
 
 
-def on_its_device(method: F) -> F:
-    """Run an engine's method with the GPU of its weight as the current one."""
+def _on_operand_device(method: F) -> F:
+    """Make the operands' GPU the current one, where the FP8 vendors launch and allocate."""
 
     @functools.wraps(method)
     def guarded(*args: Any) -> Any:
@@ -30,51 +38,47 @@ def on_its_device(method: F) -> F:
     return cast(F, guarded)
 
 
-# The `vendor` engine of the plain floating-point formats: torch's own cast and matmul.
+class TorchVendor(Engine["Backend"]):
+    """Runs the plain floating-point formats on torch's own cast and matmul."""
 
-
-class TorchVendor(Engine):
     name = "vendor"
 
-    def supports(self, backend: Any) -> bool:
+    def supports(self, backend: Backend) -> bool:
         return not backend.coded
 
 
-# The `vendor` engine of bitsandbytes' formats: that library's own kernels.
-
-
-class BnbBlockwiseVendor(Engine):
+class BnbBlockwiseVendor(Engine["BnbBlockwise"]):
     name = "vendor"
     decodes_whole = True
 
-    def supports(self, backend: Any) -> bool:
+    def supports(self, backend: Backend) -> bool:
         return backend.name == "bnb-blockwise"
 
-    def unpack(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    def unpack(self, weight: QuantizedWeight[BnbBlockwise], dtype: torch.dtype) -> Tensor:
         from bitsandbytes.functional import QuantState, dequantize_blockwise
 
-        coded = weight.stored()
-        state = QuantState(coded.scales, code=coded.table, blocksize=coded.run, dtype=_own(dtype))
+        coded, out_dtype = weight.stored(), kernel_dtype(dtype)
+        state = QuantState(coded.scales, code=coded.table, blocksize=coded.run, dtype=out_dtype)
         return dequantize_blockwise(coded.codes, state).to(dtype)
 
 
-class Bnb4bitVendor(Engine):
+class Bnb4bitVendor(Engine["Bnb4bit"]):
     name = "vendor"
     decodes_whole = True
 
-    def supports(self, backend: Any) -> bool:
+    def supports(self, backend: Backend) -> bool:
         return backend.name in ("bnb-nf4", "bnb-fp4")
 
-    def unpack(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    def unpack(self, weight: QuantizedWeight[Bnb4bit], dtype: torch.dtype) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
         # The AVX-512 kernel misplaces scales unless rows hold whole blocks; one long row does.
         rows, columns = shape = weight.shape
         layout = shape if columns % weight.backend.block_size == 0 else (1, rows * columns)
-        values = dequantize_4bit(weight.packed[0], self._state(weight, layout, _own(dtype)))
+        values = dequantize_4bit(weight.packed[0], self._state(weight, layout, kernel_dtype(dtype)))
         return values.reshape(shape).to(dtype)
 
-    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    def linear(self, x: Tensor, weight: QuantizedWeight[Bnb4bit], bias: Tensor | None) -> Tensor:
         # On a CPU, `matmul_4bit` only dequantizes and multiplies, as the base class does.
         if not x.is_cuda or x.dtype == torch.float64:
             return super().linear(x, weight, bias)
@@ -83,47 +87,39 @@ class Bnb4bitVendor(Engine):
         state = self._state(weight, weight.shape, x.dtype)
         return matmul_4bit(x, weight.packed[0], state, bias=bias)
 
-    def _state(self, weight: QuantizedWeight, layout: Shape, dtype: torch.dtype) -> Any:
+    def _state(self, weight: QuantizedWeight[Bnb4bit], layout: Shape, dtype: torch.dtype) -> Any:
         from bitsandbytes.functional import QuantState
 
         coded, kind = weight.stored(), weight.backend.quant_type
         return QuantState(coded.scales, torch.Size(layout), coded.table, coded.run, kind, dtype)
 
 
-class BnbInt8Vendor(Engine):
+class BnbInt8Vendor(Engine["BnbInt8"]):
     name = "vendor"
 
-    def supports(self, backend: Any) -> bool:
+    def supports(self, backend: Backend) -> bool:
         return backend.name == "bnb-int8"
 
-    def units(self, backend: Any) -> tuple[str, ...]:
+    def units(self, backend: BnbInt8) -> tuple[str, ...]:
         return ("int8",)
 
-    def unpack(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    def unpack(self, weight: QuantizedWeight[BnbInt8], dtype: torch.dtype) -> Tensor:
         from bitsandbytes.functional import int8_vectorwise_dequant
 
         return int8_vectorwise_dequant(*weight.packed).to(dtype)
 
-    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-        rounding, (levels, scales) = weight.backend.rounding, weight.packed
+    def linear(self, x: Tensor, weight: QuantizedWeight[BnbInt8], bias: Tensor | None) -> Tensor:
+        quantizer, (weight_codes, scales) = weight.backend.rounding, weight.packed
         # oneDNN's integer GEMM misreads the strides of a matrix with a single column.
         if x.dtype == torch.float64 or weight.shape[1] == 1:
-            return super().linear(rounding.rounded(x), weight, bias)
-        codes, absmax, outliers = rounding.split(x)
+            return super().linear(quantizer.rounded(x), weight, bias)
+        codes, absmax, outliers = quantizer.split(x)
         mixed = torch.ops.bitsandbytes.int8_mixed_scaled_mm
-        out = mixed(x, codes, levels, absmax, scales, outliers, None)[0]
+        out = mixed(x, codes, weight_codes, absmax, scales, outliers, None)[0]
         return out if bias is None else out.add_(bias)  # CUDA's kernel would round it to fp16.
 
 
-def _own(dtype: torch.dtype) -> torch.dtype:
-    """bitsandbytes has no float64 kernels."""
-    return torch.float32 if dtype == torch.float64 else dtype
-
-
-# The `vendor` engine of torchao's weight-only formats.
-
-
-class TorchaoVendor(Engine):
+class TorchaoVendor(Engine["TorchaoBackend"]):
     """Dequantizes with torchao and then multiplies.
 
     torchao's own int8 linear scales after the matmul, which overflows in fp16.
@@ -131,10 +127,10 @@ class TorchaoVendor(Engine):
 
     name = "vendor"
 
-    def supports(self, backend: Any) -> bool:
+    def supports(self, backend: Backend) -> bool:
         return backend.name in ("torchao-int8", "torchao-fp8")
 
-    def unpack(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    def unpack(self, weight: QuantizedWeight[TorchaoBackend], dtype: torch.dtype) -> Tensor:
         (codes, scale), backend, columns = weight.packed, weight.backend, weight.shape[1]
         if columns == 1:  # torchao would take rows of a single value for one block.
             return super().unpack(weight, dtype)
@@ -143,51 +139,50 @@ class TorchaoVendor(Engine):
         return tensor.dequantize().to(dtype)
 
 
-# The `vendor` engine of `msamp-fp8`.
-#
-# Importing MS-AMP patches torch for the whole process, so that waits until this engine is tried.
-
-
-class MsampVendor(Engine):
+class _Fp8Vendor(Engine["Backend"]):
     name = "vendor"
 
-    def supports(self, backend: Any) -> bool:
-        return backend.name == "msamp-fp8"
-
-    def unavailable_reason(self, backend: Any, device: torch.device) -> str | None:
-        return gpu_problem(device) or import_problem("msamp")
-
-    def runs_on(self, backend: Any, capability: tuple[int, int]) -> bool:
-        """Its library is installed apart, which is taken for granted only if it is named."""
+    def runs_on(self, backend: Backend, capability: tuple[int, int]) -> bool:
+        # Its library is installed separately, which a plan assumes only if the user named it.
         return backend.engine == self.name and super().runs_on(backend, capability)
 
-    def units(self, backend: Any) -> tuple[str, ...]:
+    def units(self, backend: Backend) -> tuple[str, ...]:
         return ("fp8",) * 2
 
-    def caveat(self, backend: Any, device: torch.device) -> str | None:
+
+class MsampVendor(_Fp8Vendor):
+    """Runs MS-AMP, whose import patches torch for the whole process, and so is put off."""
+
+    def supports(self, backend: Backend) -> bool:
+        return backend.name == "msamp-fp8"
+
+    def unavailable_reason(self, backend: Backend, device: torch.device) -> str | None:
+        return gpu_problem(device) or import_problem("msamp")
+
+    def caveat(self, backend: Backend, device: torch.device) -> str | None:
         if "h100" in torch.cuda.get_device_name(device).lower():
             return None
         return "MS-AMP uses its FP8 GEMM only on an H100; here it dequantizes and multiplies."
 
-    @on_its_device
-    def pack(self, backend: Any, weight: Tensor) -> Packed:
-        cast = _cast(weight.float(), "kfloat8_e4m3", None)
+    @_on_operand_device
+    def pack(self, backend: Backend, weight: Tensor) -> Packed:
+        cast = _msamp_cast(weight.float(), "kfloat8_e4m3", None)
         return cast.value, cast.meta.scale_inv
 
-    @on_its_device
-    def unpack(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-        return _weight(weight.packed).float().to(dtype)
+    @_on_operand_device
+    def unpack(self, weight: QuantizedWeight[Backend], dtype: torch.dtype) -> Tensor:
+        return _msamp_weight(weight.packed).float().to(dtype)
 
-    @on_its_device
-    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-        cast = _cast(x, "kfloat8_e4m3", weight.input_window)
-        out = _msamp_gemm(_weight(weight.packed), cast, x.dtype)
+    @_on_operand_device
+    def linear(self, x: Tensor, weight: QuantizedWeight[Backend], bias: Tensor | None) -> Tensor:
+        cast = _msamp_cast(x, "kfloat8_e4m3", weight.input_window)
+        out = _msamp_gemm(_msamp_weight(weight.packed), cast, x.dtype)
         return out if bias is None else out.add_(bias)
 
-    @on_its_device
-    def input_grad(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
-        cast = _cast(grad, "kfloat8_e5m2", weight.grad_window)
-        transposed = _weight(weight.packed).fp8_transpose()
+    @_on_operand_device
+    def input_grad(self, grad: Tensor, weight: QuantizedWeight[Backend]) -> Tensor:
+        cast = _msamp_cast(grad, "kfloat8_e5m2", weight.grad_window)
+        transposed = _msamp_weight(weight.packed).fp8_transpose()
         return _msamp_gemm(transposed, cast, grad.dtype, use_split_accumulator=True)
 
 
@@ -198,7 +193,7 @@ def _msamp_gemm(weight: Any, operand: Any, dtype: torch.dtype, **options: bool) 
     return Gemm.fp8_gemm(weight, operand, Dtypes.dtype_to_qtype[dtype], **options)
 
 
-def _weight(packed: Packed) -> Any:
+def _msamp_weight(packed: Packed) -> Any:
     from msamp.common.dtype import Dtypes
     from msamp.common.tensor import ScalingMeta, ScalingTensor
 
@@ -207,8 +202,8 @@ def _weight(packed: Packed) -> Any:
     return ScalingTensor(codes, meta)
 
 
-def _cast(x: Tensor, format_name: str, window: AmaxWindow | None) -> Any:
-    """With no window, MS-AMP takes the scale just in time."""
+def _msamp_cast(x: Tensor, format_name: str, window: AmaxWindow | None) -> Any:
+    """Quantize with the window's scale, or without one let MS-AMP take it from `x`."""
     from msamp.common.dtype import Dtypes
     from msamp.common.tensor import ScalingMeta, ScalingTensor, TypeCast
 
@@ -216,79 +211,67 @@ def _cast(x: Tensor, format_name: str, window: AmaxWindow | None) -> Any:
     with ScalingMeta.in_time_scaling_context(window is None):
         codes = TypeCast.cast_to_fp8(x.contiguous(), meta)
     if window is None:  # MS-AMP saturates an infinity, and keeps its old scale.
-        meta.scale_inv.copy_(tainted(meta.scale_inv, meta.amax[0]))
+        meta.scale_inv.copy_(flag_overflow(meta.scale_inv, meta.amax[0]))
     return ScalingTensor(codes, meta)
 
 
-# The `vendor` engine of `te-fp8`: Transformer Engine 2's quantizers and the GEMM of its Linear.
-#
-# The weight is wrapped anew for each call, so the transposed copy that the backward GEMM makes on
-# Ada and Hopper is freed with the wrapper. A `te.Linear` would keep it, at 2 bytes a weight.
+class TeVendor(_Fp8Vendor):
+    """Runs Transformer Engine 2's quantizers and the GEMM of its Linear, with a scale per tensor.
 
-_LIBRARY = "transformer_engine.pytorch"
+    The weight is wrapped anew for each call, so the transposed copy that the backward GEMM makes on
+    Ada and Hopper is freed with the wrapper. A `te.Linear` would keep it, at 2 bytes a weight.
+    """
 
-
-class TeVendor(Engine):
-    """One scale per tensor. Transformer Engine does not pad, so sizes grow to `multiple`."""
-
-    name = "vendor"
     capability = (8, 9)
-    span = "tensor"
-    multiple = 16
+    granularity = "tensor"
+    multiple = 16  # Transformer Engine does not pad, so we pad sizes to this.
     grad_format = "kFloat8E5M2"
     inverse_name = "_scale_inv"
 
-    def supports(self, backend: Any) -> bool:
-        return backend.name == "te-fp8" and backend.rounding.span == self.span
+    def supports(self, backend: Backend) -> bool:
+        return backend.name == "te-fp8" and fp8_granularity(backend) == self.granularity
 
-    def unavailable_reason(self, backend: Any, device: torch.device) -> str | None:
-        problem = gpu_problem(device, self.capability) or import_problem(_LIBRARY)
-        return problem or _recipe_problem(self.span == "block")
+    def unavailable_reason(self, backend: Backend, device: torch.device) -> str | None:
+        reason = gpu_problem(device, self.capability) or import_problem(_TE_MODULE)
+        return reason or _te_unavailable_reason(self.granularity == "block")
 
-    def runs_on(self, backend: Any, capability: tuple[int, int]) -> bool:
-        """Its library is installed apart, which is taken for granted only if it is named."""
-        return backend.engine == self.name and super().runs_on(backend, capability)
+    def caveat(self, backend: Backend, device: torch.device) -> str | None:
+        return "The time includes our own scan of each operand for NaN and infinity."
 
-    def units(self, backend: Any) -> tuple[str, ...]:
-        return ("fp8",) * 2
-
-    def caveat(self, backend: Any, device: torch.device) -> str | None:
-        return "The time includes a pass of ours over each operand, which finds NaN and infinity."
-
-    @on_its_device
-    def pack(self, backend: Any, weight: Tensor) -> Packed:
+    @_on_operand_device
+    def pack(self, backend: Backend, weight: Tensor) -> Packed:
         cast = self._cast(weight.float(), "kFloat8E4M3", None)
-        return cropped(cast._data, *weight.shape), cast._scale_inv.reshape(())
+        return crop(cast._data, *weight.shape), cast._scale_inv.reshape(())
 
-    @on_its_device
-    def unpack(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    @_on_operand_device
+    def unpack(self, weight: QuantizedWeight[Backend], dtype: torch.dtype) -> Tensor:
         values = self._weight(weight.packed, torch.float32).dequantize()
-        return cropped(values, *weight.shape).to(dtype)
+        return crop(values, *weight.shape).to(dtype)
 
-    @on_its_device
-    def linear(self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    @_on_operand_device
+    def linear(self, x: Tensor, weight: QuantizedWeight[Backend], bias: Tensor | None) -> Tensor:
         cast = self._cast(x, "kFloat8E4M3", weight.input_window)
         out = _te_gemm(self._weight(weight.packed, x.dtype), cast, out_dtype=x.dtype)
-        out = cropped(out, len(x), weight.shape[0])
+        out = crop(out, len(x), weight.shape[0])
         return out if bias is None else out.add_(bias)
 
-    @on_its_device
-    def input_grad(self, grad: Tensor, weight: QuantizedWeight) -> Tensor:
+    @_on_operand_device
+    def input_grad(self, grad: Tensor, weight: QuantizedWeight[Backend]) -> Tensor:
         wrapped = self._weight(weight.packed, grad.dtype)
         cast = self._cast(grad, self.grad_format, weight.grad_window)
         wrapped.update_usage(rowwise_usage=True, columnwise_usage=True)
         out = _te_gemm(
             wrapped, cast, out_dtype=grad.dtype, layout="NN", grad=True, use_split_accumulator=True
         )
-        return cropped(out, len(grad), weight.shape[1])
+        return crop(out, len(grad), weight.shape[1])
 
     def _cast(self, x: Tensor, format_name: str, window: AmaxWindow | None) -> Any:
         scale = window.scale_for(x) if window else None
         quantizer = self._quantizer(getattr(_te().DType, format_name), x.device, scale)
-        cast = quantizer(padded(x, self.multiple, self.multiple))
+        cast = quantizer(pad(x, self.multiple, self.multiple))
         if window is None:  # It saturates an infinity at a scale of 1, and does not show its amax.
             inverse = getattr(cast, self.inverse_name)
-            inverse.copy_(tainted(inverse, amax(x)))
+            inverse.copy_(flag_overflow(inverse, amax(x)))
         return cast
 
     def _quantizer(self, fp8: Any, device: torch.device, scale: Tensor | None) -> Any:
@@ -298,7 +281,7 @@ class TeVendor(Engine):
         return _te().Float8Quantizer(scale, unread_amax, fp8, rowwise=True, columnwise=False)
 
     def _weight(self, packed: Packed, dtype: torch.dtype) -> Any:
-        codes, fp8 = padded(packed[0], self.multiple, self.multiple), _te().DType.kFloat8E4M3
+        codes, fp8 = pad(packed[0], self.multiple, self.multiple), _te().DType.kFloat8E4M3
         return _te().Float8Tensor(
             shape=codes.shape,
             dtype=dtype,
@@ -311,31 +294,31 @@ class TeVendor(Engine):
 
 
 class TeBlockVendor(TeVendor):
-    """A scale per 128 x 128 weights, and per 1 x 128 inputs or gradients."""
+    """Has a scale per 128 x 128 weights, and per 1 x 128 activations or gradients."""
 
     capability = (9, 0)
-    span = "block"
+    granularity = "block"
     multiple = 128
     grad_format = "kFloat8E4M3"
     inverse_name = "_rowwise_scale_inv"
 
-    @on_its_device
-    def pack(self, backend: Any, weight: Tensor) -> Packed:
-        values = padded(weight.float(), 128, 128)
+    @_on_operand_device
+    def pack(self, backend: Backend, weight: Tensor) -> Packed:
+        values = pad(weight.float(), 128, 128)
         cast = _block_quantizer(dimensions=2)(values)
-        grid = cropped(cast._rowwise_scale_inv, len(values) // 128, values.shape[1] // 128)
-        return cropped(cast._rowwise_data, *weight.shape), grid
+        grid = crop(cast._rowwise_scale_inv, len(values) // 128, values.shape[1] // 128)
+        return crop(cast._rowwise_data, *weight.shape), grid
 
     def _quantizer(self, fp8: Any, device: torch.device, scale: Tensor | None) -> Any:
         return _block_quantizer(dimensions=1)
 
     def _weight(self, packed: Packed, dtype: torch.dtype) -> Any:
-        codes = padded(packed[0], 128, 128)
+        codes = pad(packed[0], 128, 128)
         return _te().Float8BlockwiseQTensor(
             shape=codes.shape,
             dtype=dtype,
             rowwise_data=codes,
-            rowwise_scale_inv=padded(packed[1], 1, 4),
+            rowwise_scale_inv=pad(packed[1], 1, 4),
             columnwise_data=None,
             columnwise_scale_inv=None,
             fp8_dtype=_te().DType.kFloat8E4M3,
@@ -347,11 +330,11 @@ class TeBlockVendor(TeVendor):
 
 @functools.cache
 def _te() -> Any:
-    return importlib.import_module(_LIBRARY)
+    return importlib.import_module(_TE_MODULE)
 
 
 @functools.cache
-def _recipe_problem(block: bool) -> str | None:
+def _te_unavailable_reason(block: bool) -> str | None:
     te = _te()
     if not hasattr(te, "DType"):
         return "this Transformer Engine is too old. Upgrade it to 2.20 or newer."

@@ -1,6 +1,6 @@
-"""One file for each format: what is stored, and how operands are rounded.
+"""The built-in formats, each of which says what is stored and how activations are quantized.
 
-A new one is a file here and a line below. Its module is imported only when it is asked for.
+A new one is a class in this folder and a line below. Its module is imported only when needed.
 """
 
 BUILT_IN = {

@@ -1,4 +1,4 @@
-"""The formats of bitsandbytes."""
+"""The formats of bitsandbytes, which is imported only when one of them is used."""
 
 import dataclasses
 import functools
@@ -9,18 +9,20 @@ from torch import Tensor
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import (
-    BAND_ROWS,
+    CHUNK_ROWS,
     FP16_OVERFLOW,
     Packed,
     Shape,
     checked,
-    decoded_rows,
-    magnitude,
-    scale_places,
+    dequantize_rows,
+    locate_scales,
+    weight_amax,
 )
 from qrotary_bench.backends.rounding import LlmInt8Rounding
 from qrotary_bench.errors import InputError, NonFiniteError
 from qrotary_bench.kernels.coded import Coded, byte_table
+
+_NESTED_BLOCK = 256  # Under `double_quant`, this many absmax values share a scale.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,11 +36,11 @@ class BnbBlockwise(Backend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_block_size(self.block_size, smallest=64)
+        _check_block_size(self.block_size, smallest=64)
 
     @property
     def joins_bands(self) -> bool:
-        return self.block_size <= BAND_ROWS  # Or a band may end in the middle of a block.
+        return self.block_size <= CHUNK_ROWS  # Otherwise a chunk may end inside a block.
 
     def pack(self, weight: Tensor) -> Packed:
         self.require(weight.device)
@@ -50,18 +52,18 @@ class BnbBlockwise(Backend):
 
     def stored(self, packed: Packed, shape: Shape) -> Coded:
         codes, absmax = packed
-        return Coded(codes, dynamic_table(codes.device), absmax, shape, self.block_size, wraps=True)
+        return Coded(codes, _8bit_table(codes.device), absmax, shape, self.block_size, wraps=True)
 
 
-def check_block_size(size: int, smallest: int) -> None:
-    """A CPU takes any size, but a result there should carry over to CUDA, which takes these."""
+def _check_block_size(size: int, smallest: int) -> None:
+    # A CPU takes any size, but a result there should carry over to CUDA, which takes only these.
     allowed = [2**power for power in range(5, 13) if 2**power >= smallest]
     if not isinstance(size, int) or size not in allowed:
         raise InputError(f"block_size must be one of {allowed}, not {size!r}.")
 
 
 @functools.cache
-def dynamic_table(device: torch.device) -> Tensor:
+def _8bit_table(device: torch.device) -> Tensor:
     from bitsandbytes.functional import create_dynamic_map
 
     with torch.inference_mode(False):
@@ -70,10 +72,10 @@ def dynamic_table(device: torch.device) -> Tensor:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BnbInt8(Backend):
-    """LLM.int8: int8 weights and inputs with an absmax per row, as bitsandbytes rounds them.
+    """LLM.int8: int8 weights and activations with an absmax per row, as in bitsandbytes.
 
-    Input columns that reach `threshold` bypass the rounding; 0 turns that off. Gradients are not
-    rounded. The stock module in train mode on a CPU skips all of this, so it is not used.
+    Input columns that reach `threshold` stay in floating point; 0 turns that off. Gradients are not
+    quantized. `Linear8bitLt` skips all of this in train mode on a CPU, so it is not used.
     """
 
     name = "bnb-int8"
@@ -91,10 +93,8 @@ class BnbInt8(Backend):
         from bitsandbytes.functional import int8_vectorwise_quant
 
         half = checked(weight).half().contiguous()
-        if magnitude(weight) >= FP16_OVERFLOW:
-            raise NonFiniteError(
-                "LLM.int8 packs through fp16, which overflows. Use another format."
-            )
+        if weight_amax(weight) >= FP16_OVERFLOW:
+            raise NonFiniteError("The weight overflows LLM.int8's fp16 step. Use another format.")
         codes, absmax, _ = int8_vectorwise_quant(half)
         return codes, absmax
 
@@ -108,12 +108,9 @@ class BnbInt8(Backend):
         return Coded(codes, table, absmax, shape, shape[1], factor=1 / 127)
 
 
-_NESTED_BLOCK = 256  # Under `double_quant`, so many absmax values share a scale.
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Bnb4bit(Backend):
-    """Two codes to a byte, with one absmax per `block_size` weights.
+class Bnb4bit(Backend):
+    """Stores two codes per byte, with one absmax per `block_size` weights.
 
     `double_quant` stores the absmax values themselves in 8 bits, as QLoRA does.
     """
@@ -126,13 +123,13 @@ class _Bnb4bit(Backend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_block_size(self.block_size, smallest=32)
+        _check_block_size(self.block_size, smallest=32)
         if not isinstance(self.double_quant, bool):
             raise InputError(f"double_quant must be true or false, not {self.double_quant!r}.")
 
     @property
     def joins_bands(self) -> bool:
-        return self.block_size <= BAND_ROWS and not self.double_quant
+        return self.block_size <= CHUNK_ROWS and not self.double_quant
 
     def pack(self, weight: Tensor) -> Packed:
         self.require(weight.device)
@@ -149,19 +146,19 @@ class _Bnb4bit(Backend):
         return codes, state.absmax
 
     def stored(self, packed: Packed, shape: Shape) -> Coded:
-        table = _table(self.quant_type, packed[0].device)
+        table = _4bit_table(self.quant_type, packed[0].device)
         return Coded(packed[0], table, self._absmax(packed), shape, self.block_size, wraps=True)
 
-    def rows(self, bands: Packed, band: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    def rows(self, chunks: Packed, chunk_shape: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
         if not self.double_quant:
-            return super().rows(bands, band, ids, dtype)
-        codes, levels, absmax, offsets = bands
-        table = _table(self.quant_type, codes.device)
-        coded = Coded(codes, table, levels, band, self.block_size, wraps=True)
-        number, places, count = scale_places(coded, ids)
-        scales = dynamic_table(codes.device)[levels[number * count + places].long()]
-        scales.mul_(absmax[number * -(-count // _NESTED_BLOCK) + places // _NESTED_BLOCK])
-        return decoded_rows(coded, ids, scales.add_(offsets.flatten()[number])).to(dtype)
+            return super().rows(chunks, chunk_shape, ids, dtype)
+        codes, scale_codes, absmax, offsets = chunks
+        table = _4bit_table(self.quant_type, codes.device)
+        coded = Coded(codes, table, scale_codes, chunk_shape, self.block_size, wraps=True)
+        chunk, indices, per_chunk = locate_scales(coded, ids)
+        scales = _8bit_table(codes.device)[scale_codes[chunk * per_chunk + indices].long()]
+        scales.mul_(absmax[chunk * -(-per_chunk // _NESTED_BLOCK) + indices // _NESTED_BLOCK])
+        return dequantize_rows(coded, ids, scales.add_(offsets.flatten()[chunk])).to(dtype)
 
     def _absmax(self, packed: Packed) -> Tensor:
         if not self.double_quant:
@@ -169,19 +166,19 @@ class _Bnb4bit(Backend):
         from bitsandbytes.functional import dequantize_blockwise
 
         _, codes, absmax, offset = packed
-        table = dynamic_table(codes.device)
+        table = _8bit_table(codes.device)
         scales = dequantize_blockwise(codes, absmax=absmax, code=table, blocksize=_NESTED_BLOCK)
         return scales.add_(offset)
 
 
-class BnbNf4(_Bnb4bit):
+class BnbNf4(Bnb4bit):
     """bitsandbytes' 4-bit NormalFloat, QLoRA's format."""
 
     name = "bnb-nf4"
     quant_type = "nf4"
 
 
-class BnbFp4(_Bnb4bit):
+class BnbFp4(Bnb4bit):
     """bitsandbytes' 4-bit float."""
 
     name = "bnb-fp4"
@@ -189,7 +186,7 @@ class BnbFp4(_Bnb4bit):
 
 
 @functools.cache
-def _table(quant_type: str, device: torch.device) -> Tensor:
+def _4bit_table(quant_type: str, device: torch.device) -> Tensor:
     from bitsandbytes.functional import get_4bit_type
 
     with torch.inference_mode(False):

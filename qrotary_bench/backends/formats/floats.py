@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.packed import FP16_OVERFLOW, Packed, Shape, checked, magnitude
+from qrotary_bench.backends.packed import FP16_OVERFLOW, Packed, Shape, checked, weight_amax
 from qrotary_bench.errors import NonFiniteError
 
 
 class Dense(Backend):
-    """The uncompressed reference: the weight as it is, on torch's own matmul."""
+    """The unquantized reference: the weight as it is, on torch's own matmul."""
 
     name = "dense"
     coded = False
@@ -23,8 +23,8 @@ class Dense(Backend):
     def stored(self, packed: Packed, shape: Shape) -> Tensor:
         return packed[0]
 
-    def _allowed(self) -> tuple[str, ...]:
-        # With nothing to decode it needs no engine, so it is the reference under any `--engine`.
+    def _allowed_engines(self) -> tuple[str, ...]:
+        # With nothing to dequantize it needs no engine, so it runs under any `--engine`.
         return self.engines
 
 
@@ -34,7 +34,7 @@ class _Half(Backend):
     overflow: ClassVar[float]  # The smallest magnitude that rounds to infinity.
 
     def pack(self, weight: Tensor) -> Packed:
-        weight, largest = checked(weight), magnitude(weight)
+        weight, largest = checked(weight), weight_amax(weight)
         if largest >= self.overflow:
             raise NonFiniteError(
                 f"A weight of {largest:.6g} is beyond {self.name}'s largest value, "
@@ -47,7 +47,7 @@ class _Half(Backend):
 
 
 class Fp16(_Half):
-    """IEEE half precision, unscaled. It is widened to the compute dtype for each matmul."""
+    """IEEE half precision, unscaled. It is cast to the compute dtype for each matmul."""
 
     name = "fp16"
     storage = torch.float16
@@ -55,7 +55,7 @@ class Fp16(_Half):
 
 
 class Bf16(_Half):
-    """bfloat16. It is widened to the compute dtype for each matmul."""
+    """bfloat16. It is cast to the compute dtype for each matmul."""
 
     name = "bf16"
     storage = torch.bfloat16

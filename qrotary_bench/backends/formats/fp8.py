@@ -11,22 +11,24 @@ from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.fp8 import (
     E4M3,
     E5M2,
+    FP8_BLOCK,
     AmaxWindow,
-    Scaling,
+    DelayedScaling,
+    Fp8Rounding,
     msamp_scale,
     te_block_scale,
     te_scale,
 )
 from qrotary_bench.backends.packed import Packed, Shape, checked
-from qrotary_bench.backends.rounding import FP8_BLOCK, Fp8Rounding
 from qrotary_bench.errors import check_choice
-from qrotary_bench.kernels.coded import Coded, byte_table, spread, tile_amax
+from qrotary_bench.kernels.coded import Coded, byte_table, expand_grid, group_amax
 
-# An FP8 weight that multiplies FP8 inputs and FP8 output gradients.
+# As in torchao. It also keeps a row of zeros from outweighing the others in the gradient's scale.
+_MIN_AMAX = 1e-12
 
 
 class Fp8Backend(Backend):
-    """Packs as (E4M3 bytes, fp32 inverse scales). As it stands, with one scale for the tensor."""
+    """Stores (E4M3 bytes, fp32 inverse scales). This base class has one scale per tensor."""
 
     @functools.cached_property
     def rounding(self) -> Fp8Rounding:
@@ -38,9 +40,9 @@ class Fp8Backend(Backend):
 
     def pack(self, weight: Tensor) -> Packed:
         weight = checked(weight).contiguous()
-        return self.runner(weight.device).pack(self, weight) or self.encode(weight)
+        return self.runner(weight.device).pack(self, weight) or self._quantize(weight)
 
-    def encode(self, weight: Tensor) -> Packed:
+    def _quantize(self, weight: Tensor) -> Packed:
         scale = self.rounding.scale(weight, E4M3)
         return fp8.encode(weight, scale, E4M3).view(torch.uint8), scale.reciprocal()
 
@@ -53,8 +55,8 @@ class Fp8Backend(Backend):
 class MsampFp8(Fp8Backend):
     """MS-AMP's scaling tensors: E4M3 with one power-of-two scale per tensor.
 
-    The scales of inputs and gradients are `current` (taken just in time), or `delayed` (from the
-    last 16 optimizer steps).
+    The scales of activations and gradients are `current` (from the tensor itself), or `delayed`
+    (from the last 16 optimizer steps).
     """
 
     name = "msamp-fp8"
@@ -69,18 +71,18 @@ class MsampFp8(Fp8Backend):
     def rounding(self) -> Fp8Rounding:
         return Fp8Rounding(msamp_scale, "tensor")
 
-    def new_scaling(self) -> Scaling | None:
+    def new_scaling(self) -> DelayedScaling | None:
         if self.scaling != "delayed":
             return None
-        return Scaling(*(AmaxWindow(msamp_scale, fp8, 16, warm_up=True) for fp8 in (E4M3, E5M2)))
+        return DelayedScaling(*(AmaxWindow(msamp_scale, d, 16, warm_up=True) for d in (E4M3, E5M2)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TeFp8(Fp8Backend):
     """Transformer Engine's FP8 recipes.
 
-    `current`: one exact scale per tensor, taken just in time. `delayed`: inputs and gradients use
-    the last 1024 steps and start at 1, while the weight, cast only once, uses its own amax.
+    `current`: one exact scale per tensor, from the tensor itself. `delayed`: activations and
+    gradients use the last 1024 steps and start at 1; the weight, cast only once, uses its own amax.
     `block`: E4M3 throughout, with a power-of-two scale per 128 x 128 weights or 1 x 128 inputs.
     """
 
@@ -98,33 +100,27 @@ class TeFp8(Fp8Backend):
             return Fp8Rounding(te_block_scale, "block", grad_dtype=E4M3)
         return Fp8Rounding(te_scale, "tensor")
 
-    def new_scaling(self) -> Scaling | None:
+    def new_scaling(self) -> DelayedScaling | None:
         if self.scaling != "delayed":
             return None
-        return Scaling(*(AmaxWindow(te_scale, d, 1024, warm_up=False) for d in (E4M3, E5M2)))
+        return DelayedScaling(*(AmaxWindow(te_scale, d, 1024, warm_up=False) for d in (E4M3, E5M2)))
 
-    def encode(self, weight: Tensor) -> Packed:
+    def _quantize(self, weight: Tensor) -> Packed:
         if self.scaling != "block":
-            return super().encode(weight)
-        grid = te_block_scale(tile_amax(weight, FP8_BLOCK, FP8_BLOCK), torch.finfo(E4M3).max)
-        scales = spread(grid, (len(weight), weight.shape[1]), FP8_BLOCK, FP8_BLOCK)
+            return super()._quantize(weight)
+        grid = te_block_scale(group_amax(weight, FP8_BLOCK, FP8_BLOCK), torch.finfo(E4M3).max)
+        scales = expand_grid(grid, (len(weight), weight.shape[1]), FP8_BLOCK, FP8_BLOCK)
         return fp8.encode(weight, scales, E4M3).view(torch.uint8), grid.reciprocal()
 
     def stored(self, packed: Packed, shape: Shape) -> Coded:
         coded = super().stored(packed, shape)
-        return (
-            coded._replace(run=FP8_BLOCK, group_rows=FP8_BLOCK)
-            if self.scaling == "block"
-            else coded
-        )
-
-
-# torchao's. It also keeps a row of zeros from outweighing the others in the gradient's scale.
-_LEAST_AMAX = 1e-12
+        if self.scaling != "block":
+            return coded
+        return coded._replace(run=FP8_BLOCK, group_rows=FP8_BLOCK)
 
 
 class Fp8Rowwise(Fp8Backend):
-    """torchao's `rowwise` recipe: E4M3 weights, inputs and gradients, with a scale per row.
+    """torchao's `rowwise` recipe: E4M3 weights, activations and gradients, scaled per row.
 
     For backward torchao casts its 16-bit weight again, by columns. We keep one copy, and move its
     scales into the gradient. All scales are powers of two, so the two ways round alike except in
@@ -137,8 +133,8 @@ class Fp8Rowwise(Fp8Backend):
     def rounding(self) -> Fp8Rounding:
         return Fp8Rounding(te_block_scale, "row", grad_dtype=E4M3)
 
-    def encode(self, weight: Tensor) -> Packed:
-        largest = tile_amax(weight, 1, weight.shape[1]).clamp_(min=_LEAST_AMAX)
+    def _quantize(self, weight: Tensor) -> Packed:
+        largest = group_amax(weight, 1, weight.shape[1]).clamp_(min=_MIN_AMAX)
         scales = te_block_scale(largest, torch.finfo(E4M3).max)
         return fp8.encode(weight, scales, E4M3).view(torch.uint8), scales.reciprocal().view(-1)
 

@@ -12,16 +12,21 @@ from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import Packed, Shape, checked
 from qrotary_bench.backends.rounding import Int8Rounding
 from qrotary_bench.errors import NonFiniteError, check_count
-from qrotary_bench.kernels.coded import Coded, byte_table, spread, tile_amax
+from qrotary_bench.kernels.coded import Coded, byte_table, expand_grid, group_amax
+
+# The share of its mean diagonal that GPTQ adds to the Hessian. It is above the paper's 0.01 because
+# a block's active period may see fewer tokens than the matrix has columns.
+_DAMPING = 0.05
+_GPTQ_BATCH = 128  # This many columns pass their errors on to the rest in one matmul.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Int8(Backend):
-    """int8 weights with a scale per row, multiplied by int8 inputs and int8 gradients.
+    """int8 weights with a scale per row, multiplied by int8 activations and int8 gradients.
 
     Each token gets its own scale. A few channels of a real model are a hundred times larger than
-    the rest and would leave those no levels, so the `outliers` largest are multiplied in floating
-    point. A fixed count, unlike a threshold, keeps shapes static and the host from waiting.
+    the rest, which would then round to zero, so the `outliers` largest are multiplied in floating
+    point. A fixed count, unlike a threshold, keeps shapes static and needs no host sync.
     """
 
     name = "int8"
@@ -34,7 +39,7 @@ class Int8(Backend):
 
     def pack(self, weight: Tensor) -> Packed:
         weight = checked(weight).float().contiguous()
-        scales = tile_amax(weight, 1, weight.shape[1]) / 127
+        scales = group_amax(weight, 1, weight.shape[1]) / 127
         return (weight / scales.clamp(min=1e-37)).round_().to(torch.int8), scales.view(-1)
 
     @functools.cached_property
@@ -46,33 +51,28 @@ class Int8(Backend):
         return Coded(codes, byte_table(torch.int8, codes.device), scales, shape, shape[1])
 
 
-# GPTQ's rounding, with fixed group scales and the most used columns first.
+def gptq_codes(weight: Tensor, scales: Tensor, hessian: Tensor, half: int) -> Tensor:
+    """Return integers in [-half, half) such that `codes * scales` acts most like `weight`.
 
-# Share of the mean diagonal added to the Hessian. It is above the paper's 0.01 because a block's
-# visit may see fewer tokens than the matrix has columns.
-_DAMPING = 0.05
-_BATCH = 128
-
-
-def compensated_levels(weight: Tensor, steps: Tensor, hessian: Tensor, half: int) -> Tensor:
-    """Integer levels in [-half, half) such that `levels * steps` acts most like `weight`."""
+    This is GPTQ with static group scales and act-order: the most used columns go first.
+    """
     order = hessian.diagonal().argsort(descending=True, stable=True)
     upper = _inverse_factor(hessian.float()[order][:, order])
     # Transposed, so that the column being rounded is contiguous.
-    pending, steps = weight.t()[order].contiguous(), steps.t()[order].contiguous()
-    levels = torch.empty_like(pending)
-    for start in range(0, len(pending), _BATCH):
-        end = min(start + _BATCH, len(pending))
+    pending, scales = weight.t()[order].contiguous(), scales.t()[order].contiguous()
+    codes = torch.empty_like(pending)
+    for start in range(0, len(pending), _GPTQ_BATCH):
+        end = min(start + _GPTQ_BATCH, len(pending))
         for i in range(start, end):
-            level = torch.div(pending[i], steps[i], out=levels[i]).round_().clamp_(-half, half - 1)
-            error = pending[i].addcmul_(level, steps[i], value=-1)
+            code = torch.div(pending[i], scales[i], out=codes[i]).round_().clamp_(-half, half - 1)
+            error = pending[i].addcmul_(code, scales[i], value=-1)
             pending[i + 1 : end].addr_(upper[i, i + 1 : end], error, alpha=-1)
         pending[end:].addmm_(upper[start:end, end:].t(), pending[start:end], alpha=-1)
-    return levels[order.argsort()].t().contiguous()
+    return codes[order.argsort()].t().contiguous()
 
 
 def _inverse_factor(hessian: Tensor) -> Tensor:
-    """The upper Cholesky factor of the damped inverse, each row divided by its diagonal."""
+    """Return the upper Cholesky factor of the damped inverse, each row divided by its diagonal."""
     mean = hessian.diagonal().mean()
     if not mean.isfinite():
         raise NonFiniteError(
@@ -108,8 +108,8 @@ class _Gptq(Backend):
 
     def pack(self, weight: Tensor) -> Packed:
         warnings.warn(
-            f"{self.name} has no calibration data, so it rounds to the nearest level and does not "
-            "compensate. Give rotate() a few training batches as calibration=.",
+            f"{self.name} has no calibration data, so it rounds to nearest, without GPTQ's error "
+            "compensation. Give rotate() a few training batches as calibration=.",
             stacklevel=1,
         )
         return self.pack_calibrated(weight, None)
@@ -117,14 +117,15 @@ class _Gptq(Backend):
     def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:
         weight, half = checked(weight).float().contiguous(), 2 ** (self.bits - 1)
         rows, columns = weight.shape
-        run = min(self.group_size, columns)
-        scales = tile_amax(weight, 1, run) / (half - 0.5)
-        steps = spread(scales, (rows, columns), 1, run).clamp(min=torch.finfo(torch.float32).tiny)
+        group_size = min(self.group_size, columns)
+        scales = group_amax(weight, 1, group_size) / (half - 0.5)
+        tiny = torch.finfo(torch.float32).tiny
+        steps = expand_grid(scales, (rows, columns), 1, group_size).clamp(min=tiny)
         if hessian is None:
-            levels = (weight / steps).round_().clamp_(-half, half - 1)
+            signed = (weight / steps).round_().clamp_(-half, half - 1)
         else:
-            levels = compensated_levels(weight, steps.expand_as(weight), hessian, half)
-        codes = levels.add_(half).to(torch.uint8).flatten()
+            signed = gptq_codes(weight, steps.expand_as(weight), hessian, half)
+        codes = signed.add_(half).to(torch.uint8).flatten()
         if self.bits == 4:
             codes = torch.nn.functional.pad(codes, (0, len(codes) % 2))
             codes = codes[0::2] << 4 | codes[1::2]
@@ -132,7 +133,7 @@ class _Gptq(Backend):
 
     def stored(self, packed: Packed, shape: Shape) -> Coded:
         codes, scales = packed
-        table = _levels(self.bits, codes.device)
+        table = _integer_table(self.bits, codes.device)
         return Coded(codes, table, scales, shape, min(self.group_size, shape[1]))
 
 
@@ -154,6 +155,6 @@ class GptqInt8(_Gptq):
 
 
 @functools.cache
-def _levels(bits: int, device: torch.device) -> Tensor:
+def _integer_table(bits: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.arange(-(2 ** (bits - 1)), 2 ** (bits - 1), dtype=torch.float32, device=device)

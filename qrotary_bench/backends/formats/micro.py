@@ -7,25 +7,26 @@ import torch
 import torch.nn.functional as F
 
 from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.engines.base import join_notes
 from qrotary_bench.backends.packed import Packed, Shape, checked
-from qrotary_bench.backends.rounding import MicroRounding, overall_scale
+from qrotary_bench.backends.rounding import MicroRounding, global_scale
 from qrotary_bench.errors import check_choice
 from qrotary_bench.kernels.coded import Coded
 from qrotary_bench.kernels.micro import Micro, element_codes, scaled, tables
 
-# What the microscaling formats share.
-
-# A large weight is packed in this many bands of rows. More would save memory, and cost launches.
-_BANDS, _LEAST_BAND = 8, 2**16
-_NOT_NATIVE = "the rounding is real, the time is not that of hardware with this format."
+# A large weight is quantized in this many slices of rows, of at least so many weights each. More
+# would save memory, and cost launches.
+_SLICES, _MIN_SLICE = 8, 2**16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MicroBackend(Backend):
-    """Packs as (codes, a byte for each block's scale), and then the tensor's scale if it has one.
+    """Stores (codes, a byte for each block's scale), and then the tensor's scale if it has one.
 
-    `operands=weight` rounds only the weight. `operands=all` also rounds inputs and gradients.
+    `operands=weight` quantizes only the weight, and `all` also activations and gradients.
     """
+
+    microscaled = True
 
     operands: str = "weight"
 
@@ -33,7 +34,7 @@ class MicroBackend(Backend):
         super().__post_init__()
         check_choice(f"{self.name} operands", self.operands, ("weight", "all"))
 
-    @property
+    @functools.cached_property
     def micro(self) -> Micro:
         raise NotImplementedError
 
@@ -47,13 +48,13 @@ class MicroBackend(Backend):
 
     def pack(self, weight: torch.Tensor) -> Packed:
         weight, micro = checked(weight), self.micro
-        (rows, columns), overall = weight.shape, overall_scale(micro, weight)
+        (rows, columns), overall = weight.shape, global_scale(micro, weight)
         codes = weight.new_empty(rows, columns, dtype=torch.uint8)
         scales = codes.new_empty(rows, -(-columns // micro.block))
-        height = max(-(-rows // _BANDS), _LEAST_BAND // columns)
-        for band in (slice(first, first + height) for first in range(0, rows, height)):
-            values, scales[band] = scaled(micro, weight[band], overall)
-            codes[band] = element_codes(micro, values).flatten(1)[:, :columns]
+        height = max(-(-rows // _SLICES), _MIN_SLICE // columns)
+        for part in (slice(first, first + height) for first in range(0, rows, height)):
+            values, scales[part] = scaled(micro, weight[part], overall)
+            codes[part] = element_codes(micro, values).flatten(1)[:, :columns]
             del values
         if micro.bits == 4:
             flat = F.pad(codes.view(-1), (0, 1)) if codes.numel() % 2 else codes.view(-1)
@@ -67,11 +68,14 @@ class MicroBackend(Backend):
         return coded._replace(tensor_scale=overall[0]) if overall else coded
 
     def caveat(self, device: torch.device) -> str | None:
-        if self.runner(device).scales_blocks:
+        if self.runner(device).has_block_scaled_gemm:
             return super().caveat(device)
-        what = "Both operands are rounded, decoded" if self.rounding else "The weight is decoded"
-        note = f"{what} and multiplied in the compute dtype: {_NOT_NATIVE}"
-        return " ".join(filter(None, [super().caveat(device), note]))
+        what = "both operands are" if self.rounding else "the weight is"
+        note = (
+            f"This format is emulated: {what} really quantized, but multiplied in the compute "
+            "dtype. Hardware for it would take a different time."
+        )
+        return join_notes(super().caveat(device), note)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,7 +95,7 @@ class MxBackend(MicroBackend):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MxFp8(MxBackend):
-    """MXFP8: E4M3 with a power of two for each 32 values. By default all operands are rounded.
+    """MXFP8: E4M3 with a power of two for each 32 values. By default it quantizes all operands.
 
     The default rule is `rceil`, since what `floor` clips is far more than E4M3's rounding.
     """
@@ -102,11 +106,11 @@ class MxFp8(MxBackend):
     scale_rule: str = ""
 
     def __post_init__(self) -> None:
-        if not self.scale_rule:
+        if not self.scale_rule:  # `unchosen` lets a saved state keep the default that it ran with.
             vars(self).update(scale_rule="rceil", unchosen=("scale_rule",))
         super().__post_init__()
 
-    @property
+    @functools.cached_property
     def micro(self) -> Micro:
         return Micro(8, self.scale_rule)
 
@@ -116,7 +120,7 @@ class MxFp4(MxBackend):
 
     name = "mxfp4"
 
-    @property
+    @functools.cached_property
     def micro(self) -> Micro:
         return Micro(4, self.scale_rule)
 
@@ -130,6 +134,6 @@ class NvFp4(MicroBackend):
 
     name = "nvfp4"
 
-    @property
+    @functools.cached_property
     def micro(self) -> Micro:
         return Micro(4, "nearest")

@@ -10,8 +10,8 @@ from qrotary_bench.backends.packed import Packed, Shape, checked
 from qrotary_bench.kernels.coded import Coded, byte_table
 
 
-class _Torchao(Backend):
-    """Weight-only, with one fp32 scale per row."""
+class TorchaoBackend(Backend):
+    """Quantizes only the weight, with one fp32 scale per row."""
 
     library = "torchao.quantization"
     class_name: ClassVar[str]
@@ -23,8 +23,8 @@ class _Torchao(Backend):
 
         values = checked(weight).float().contiguous()
         # torchao would take rows of a single value for one block.
-        widened = values.repeat(1, 2) if values.shape[1] == 1 else values
-        quantized = self.tensor_class().from_hp(widened, granularity=PerRow())
+        doubled = values.repeat(1, 2) if values.shape[1] == 1 else values
+        quantized = self.tensor_class().from_hp(doubled, granularity=PerRow())
         codes = quantized.qdata.view(torch.uint8)[:, : values.shape[1]].contiguous()
         scale = quantized.scale
         # torchao divides a row of zeros by a scale of zero, and stores FP8's NaN.
@@ -40,7 +40,7 @@ class _Torchao(Backend):
         return getattr(quantization, self.class_name)
 
 
-class TorchaoInt8(_Torchao):
+class TorchaoInt8(TorchaoBackend):
     """torchao's `Int8Tensor`: int8 weights with a scale per row."""
 
     name = "torchao-int8"
@@ -48,7 +48,7 @@ class TorchaoInt8(_Torchao):
     storage = torch.int8
 
 
-class TorchaoFp8(_Torchao):
+class TorchaoFp8(TorchaoBackend):
     """torchao's `Float8Tensor`: E4M3 weights with a scale per row."""
 
     name = "torchao-fp8"

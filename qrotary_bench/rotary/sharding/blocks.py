@@ -71,7 +71,7 @@ class ShardedBlock:
             for layer, name in self._holders[entry.weight]:
                 layer._parameters[name] = parts[0][0]  # type: ignore[assignment]
         elif not entry.weight.is_here:
-            entry.weight.packed = parts
+            entry.weight.set_packed(parts)
 
     def _entry(self, weight: RotaryWeight, autocast: torch.dtype | None) -> Entry:
         if weight.frozen:

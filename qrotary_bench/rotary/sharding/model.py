@@ -131,7 +131,7 @@ class ShardedModel(RotaryModel):
         bundle = Bundle([Entry(weight, owner, True, self._specs[weight])])
         buffer = self.buffer_for(bundle)
         bundle.start_filling(buffer, self.ranks)()
-        (weight.packed,) = bundle.views(buffer)
+        weight.set_packed(*bundle.views(buffer))
 
     def _wrap(self) -> Any:
         self._ownership: Ownership = share_out(self.plan, self.ranks.world_size)

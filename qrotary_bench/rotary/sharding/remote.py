@@ -38,7 +38,8 @@ class RemoteWeight(RotaryWeight):
             shape = self.shape if self.mirrored else (1,) * len(self.shape)
             unpark(self.parameter, self.parameter.new_full(shape, torch.nan))
             self.parameter.requires_grad_(self.trainable)
-            self.frozen, self.packed = False, []
+            self.frozen = False
+            self.set_packed([])
             self._begin_visit()
 
     def assign(self, values: Tensor) -> None:

@@ -1,1 +1,1 @@
-"""One matrix between active and frozen: the frozen op, masters and calibration."""
+"""One matrix between active and frozen: its matmul, master weights, gradient and calibration."""

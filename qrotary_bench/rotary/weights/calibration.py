@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.machine import compat
 
-# The inputs that an active layer sees, summed up for a backend that calibrates.
+# Stands for the output of the previous block, so that a batch keeps only one hidden state.
+_PREVIOUS = object()
 
 
 class InputMoments:
-    """Accumulates `x.T @ x` over training forwards: each once, and no evaluation."""
+    """Accumulates `x.T @ x` of an active layer: each training forward once, and no evaluation."""
 
     def __init__(self) -> None:
         self.hessian: Tensor | None = None
@@ -38,18 +39,12 @@ class InputMoments:
             self.hessian = self.hessian.to(x.device).addmm_(rows.t(), rows)
 
 
-# Calibrated packing at the start: a block at a time, each on the packed blocks' outputs.
-
-# Stands for the output of the block before, so that a batch keeps only one hidden state.
-_PREVIOUS = object()
-
-
 class _Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-class _AllSeen(Exception):
+class _AllBlocksSeen(Exception):
     pass
 
 
@@ -57,14 +52,17 @@ def calibrate(
     model: nn.Module,
     blocks: Sequence[nn.Module],
     batches: Sequence[Any],
-    opened: Callable[[nn.Module], contextlib.AbstractContextManager[None]],
+    activated: Callable[[nn.Module], contextlib.AbstractContextManager[None]],
 ) -> None:
-    """Show each block its inputs while `opened(block)` holds it active."""
+    """Run each block on its inputs while `activated(block)` holds it active.
+
+    The block is then frozen, so the next one is calibrated on its quantized outputs.
+    """
     with evaluating(model):
         calls = [_trace(model, blocks, batch) for batch in batches]
         hidden: list[Any] = [None] * len(batches)
         for block in calls[0]:
-            with opened(block), torch.enable_grad():  # Layers observe only training forwards.
+            with activated(block), torch.enable_grad():  # Layers observe only training forwards.
                 for call, previous in zip(calls, hidden, strict=True):
                     _run(block, call.get(block), previous)
             with torch.no_grad():
@@ -83,7 +81,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def _trace(model: nn.Module, blocks: Sequence[nn.Module], batch: Any) -> dict[nn.Module, _Call]:
-    """The arguments of each block's first call, in the order that the blocks run."""
+    """Record the arguments of each block's first call, in the order that the blocks run."""
     calls: dict[nn.Module, _Call] = {}
     last = _PREVIOUS
 
@@ -91,15 +89,15 @@ def _trace(model: nn.Module, blocks: Sequence[nn.Module], batch: Any) -> dict[nn
         nonlocal last
         if block in calls:
             return
-        calls[block] = _replaced(_Call(args, kwargs), last, _PREVIOUS)
-        last = _first(output)
+        calls[block] = _substitute(_Call(args, kwargs), last, _PREVIOUS)
+        last = _hidden_state(output)
         if len(calls) == len(blocks):
-            raise _AllSeen
+            raise _AllBlocksSeen
 
     hooks = [block.register_forward_hook(record, with_kwargs=True) for block in blocks]
     try:
-        with torch.no_grad(), contextlib.suppress(_AllSeen):
-            _feed(model, batch)
+        with torch.no_grad(), contextlib.suppress(_AllBlocksSeen):
+            _call_model(model, batch)
     except TypeError as error:
         raise InputError(
             f"The model refused a calibration batch ({one_line(error)}). Each must be its input: "
@@ -111,9 +109,8 @@ def _trace(model: nn.Module, blocks: Sequence[nn.Module], batch: Any) -> dict[nn
     return calls
 
 
-def _feed(model: nn.Module, batch: Any) -> None:
-    """A batch may be a function that calls the model itself."""
-    if callable(batch):
+def _call_model(model: nn.Module, batch: Any) -> None:
+    if callable(batch):  # Such a batch calls the model itself.
         batch(model)
     else:
         args, kwargs = _arguments(model, batch)
@@ -123,29 +120,30 @@ def _feed(model: nn.Module, batch: Any) -> None:
 def _arguments(model: nn.Module, batch: Any) -> _Call:
     device = next(model.parameters()).device
 
-    def moved(value: Any) -> Any:
+    def to_device(value: Any) -> Any:
         return value.to(device) if isinstance(value, Tensor) else value
 
     # A key-value cache would grow each time a block is replayed.
     kwargs = {"use_cache": False} if hasattr(getattr(model, "config", None), "use_cache") else {}
     if isinstance(batch, Mapping):
-        return _Call((), {**{key: moved(value) for key, value in batch.items()}, **kwargs})
-    return _Call(tuple(map(moved, batch if isinstance(batch, tuple | list) else [batch])), kwargs)
+        return _Call((), {**{key: to_device(value) for key, value in batch.items()}, **kwargs})
+    args = batch if isinstance(batch, tuple | list) else [batch]
+    return _Call(tuple(map(to_device, args)), kwargs)
 
 
 def _run(block: nn.Module, call: _Call | None, previous: Tensor | None) -> Any:
     if call is None:
         return previous
     # A block may add to its input in place, and it runs twice.
-    args, kwargs = _replaced(call, _PREVIOUS, None if previous is None else previous.clone())
-    return _first(block(*args, **kwargs))
+    args, kwargs = _substitute(call, _PREVIOUS, None if previous is None else previous.clone())
+    return _hidden_state(block(*args, **kwargs))
 
 
-def _replaced(call: _Call, old: Any, new: Any) -> _Call:
+def _substitute(call: _Call, old: Any, new: Any) -> _Call:
     args = tuple(new if value is old else value for value in call.args)
     return _Call(args, {key: new if value is old else value for key, value in call.kwargs.items()})
 
 
-def _first(output: Any) -> Any:
+def _hidden_state(output: Any) -> Any:
     first = output[0] if isinstance(output, tuple | list) else output
     return first if isinstance(first, Tensor) else torch.empty(0)

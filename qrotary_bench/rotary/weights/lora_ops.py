@@ -1,4 +1,14 @@
-"""A linear layer and its LoRA adapter as one autograd node, eager or compiled."""
+"""A frozen linear layer with its LoRA adapter, eager or compiled.
+
+Eagerly the two are one autograd node, which adds the adapter's term in place to the output and to
+the input's gradient. q, k and v downcast their input once, and save that one copy.
+
+The adapters' matmuls are thin, so they cost the memory that they read. Compiled, two things cut
+that. Layers that read one input take one matmul with all their `down` matrices. And where the
+frozen matmul casts its operands to FP8 by row, the adapters read those codes, so that no 16-bit
+copy of an input or a gradient is ever written. Dynamo keeps `shared_down` and `adapted_fp8_linear`
+as single calls, of which AOTAutograd traces the operators.
+"""
 
 import functools
 import warnings
@@ -11,44 +21,32 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from qrotary_bench.backends.engines.base import Cast, QuantizedWeight, as_dtype
+from qrotary_bench.backends.engines.triton import fp8_granularity
 from qrotary_bench.backends.fp8 import E4M3
 from qrotary_bench.backends.packed import Packed, Shape
 from qrotary_bench.kernels.trial import trial_problem
 from qrotary_bench.machine import compat
 from qrotary_bench.rotary.weights import ops
-from qrotary_bench.rotary.weights.ops import OPS, Opaque, as_matrix, backend_for, define
-
-# The frozen op with an adapter. As one node, it adds the adapter's share in place, to the output
-# and to the input's gradient. q, k and v narrow their input once, and save that one between them.
+from qrotary_bench.rotary.weights.ops import OPS, OpaqueOps, Weight, as_matrix
 
 SCALE = 2  # LoRA's alpha over the rank.
 
 
-def multiply_adapted(
-    x: Tensor,
-    weight: QuantizedWeight,
-    bias: Tensor | None,
-    down: Tensor,
-    up: Tensor,
-    dtype: torch.dtype,
+def adapted_linear(
+    x: Tensor, weight: Weight, bias: Tensor | None, down: Tensor, up: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """`F.linear` in `dtype`, with `weight + SCALE * up @ down`."""
+    """Compute `F.linear` in `dtype`, with `weight + SCALE * up @ down`."""
     if torch.is_grad_enabled():
         return _AdaptedLinear.apply(x, bias, down, up, weight, dtype)
     return _forward(x, bias, down, up, weight, dtype)[0]
 
 
 def _forward(
-    x: Tensor,
-    bias: Tensor | None,
-    down: Tensor,
-    up: Tensor,
-    weight: QuantizedWeight,
-    dtype: torch.dtype,
+    x: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, weight: Weight, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the input in `dtype`, and the adapter's narrow middle."""
-    x = ops.narrowed(x, dtype, down)
-    out = ops.product(x, weight, bias, dtype).contiguous()
+    """Return the output, the input in `dtype`, and the low-rank activation `x @ down.T`."""
+    x = ops.downcast(x, dtype, down)
+    out = ops.linear_no_grad(x, weight, bias, dtype).contiguous()
     with compat.without_autocast():
         inner = as_matrix(x) @ as_dtype(down, dtype).t()
         as_matrix(out).addmm_(inner, as_dtype(up, dtype).t(), alpha=SCALE)
@@ -59,9 +57,9 @@ class _AdaptedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         _, _, down, up, weight, _ = inputs
-        ctx.backend, packed, ctx.shape, ctx.scaling = weight
+        ctx.backend, ctx.shape, ctx.scaling = weight.backend, weight.shape, weight.scaling
         out, x, inner = _forward(*inputs)
-        ctx.save_for_backward(x, inner, down, up, *packed)
+        ctx.save_for_backward(x, inner, down, up, *weight.packed)
         return out
 
     @staticmethod
@@ -71,7 +69,7 @@ class _AdaptedLinear(torch.autograd.Function):
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, inner, down, up, *packed = ctx.saved_tensors
-    ops.forget()
+    ops.clear_cast_cache()
     needs_x, needs_bias, needs_down, needs_up = ctx.needs_input_grad[:4]
     rows, dtype, x_grad = as_matrix(grad), grad.dtype, None
     with compat.without_autocast():
@@ -88,114 +86,97 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _guarded_backward = once_differentiable(_backward)
 
 
-# A layer with an adapter, as `torch.compile` sees it.
-#
-# The adapters' products are thin, so their cost is the memory that they read. Two things cut that.
-# Layers that read one input, such as q, k and v, take one product with all their `down` matrices.
-# And where the frozen product casts its operands to FP8 by row, the adapters read those codes, so
-# that no 16-bit copy of an input or of a gradient is ever written.
-#
-# Dynamo takes `shared_inner` and `multiply_on_codes` whole. The stage after it runs them, and
-# records only the operators.
-
-
-class _Shared(NamedTuple):
+class _SharedResults(NamedTuple):
     source: "weakref.ref[Tensor]"
-    kind: tuple[Any, ...]
-    unused: dict[int, Any]
+    key: tuple[object, ...]
+    unused: dict[int, Any]  # By the adapter's index among its siblings.
 
 
-_latest: _Shared | None = None
+_latest: _SharedResults | None = None
 
 
-def reads_codes(key: str, device: torch.device) -> bool:
-    """Whether the adapters of a frozen layer under that backend read FP8 codes."""
-    backend: Any = backend_for(key)
-    by_row = backend.runner(device).traces_casts and backend.rounding.span == "row"
+def reads_fp8_codes(key: str, device: torch.device) -> bool:
+    """Return whether the compiled adapters of a frozen layer under that backend read FP8 codes."""
+    backend = ops.backend_for(key)
+    by_row = backend.runner(device).traces_casts and fp8_granularity(backend) == "row"
     return by_row and _kernels_work(device)
 
 
-def shared_inner(x: Tensor, downs: list[Tensor], place: int, dtype: torch.dtype) -> Tensor:
-    """`SCALE * x @ downs[place].T`, as a matrix."""
+def shared_down(x: Tensor, downs: list[Tensor], index: int, dtype: torch.dtype) -> Tensor:
+    """Compute `SCALE * x @ downs[index].T`, as a matrix."""
 
-    def make() -> Sequence[Tensor]:
+    def compute() -> Sequence[Tensor]:
         inner = x.reshape(-1, x.shape[-1]).to(dtype) @ torch.cat(downs).to(dtype).t()
         return (inner * SCALE).chunk(len(downs), dim=1)
 
-    return _share(x, downs, place, (dtype,), make)
+    return _share_results(x, downs, index, (dtype,), compute)
 
 
-def multiply_on_codes(
+def adapted_fp8_linear(
     x: Tensor,
     key: str,
     packed: Packed,
     shape: Shape,
     bias: Tensor | None,
     downs: list[Tensor],
-    place: int,
+    index: int,
     up: Tensor,
     dtype: torch.dtype,
 ) -> Tensor:
-    """`F.linear` in `dtype`, with the frozen weight plus `SCALE * up @ downs[place]`."""
+    """Compute `F.linear` in `dtype`, with the frozen weight plus `SCALE * up @ downs[index]`."""
     if x.shape[-1] != shape[1]:  # The kernels do not check bounds.
         raise RuntimeError(f"The layer takes {shape[1]} features, but its input has {x.shape[-1]}.")
 
-    def make() -> list[tuple[Any, ...]]:
-        cast = Opaque(key).cast(as_matrix(x), dtype, None)
+    def compute() -> list[tuple[Any, ...]]:
+        cast = OpaqueOps(key).cast(as_matrix(x), dtype, None)
         first, inner = _Down.apply(x, torch.cat(downs), cast)
         parts = enumerate(inner.chunk(len(downs), dim=1))
-        return [(x if index != place else first, part, cast) for index, part in parts]
+        return [(x if i != index else first, part, cast) for i, part in parts]
 
-    weight = QuantizedWeight(Opaque(key), tuple(packed), shape)
-    return _Up.apply(*_share(x, downs, place, (key, dtype), make), up, bias, weight)
+    weight = QuantizedWeight(OpaqueOps(key), tuple(packed), shape)
+    return _Up.apply(*_share_results(x, downs, index, (key, dtype), compute), up, bias, weight)
 
 
-def _share(
+def _share_results(
     x: Tensor,
     downs: list[Tensor],
-    place: int,
-    kind: tuple[Any, ...],
-    make: Callable[[], Sequence[Any]],
+    index: int,
+    key: tuple[object, ...],
+    compute: Callable[[], Sequence[Any]],
 ) -> Any:
-    """The first layer makes a result for each of `downs`. The others take theirs, if they are
-    given the same `x`."""
+    """Return one adapter's result. The first layer to see `x` computes those of all `downs`."""
     global _latest
-    kind = *kind, x._version, *map(id, downs)
-    if not (_latest and _latest.source() is x and _latest.kind == kind and place in _latest.unused):
-        _latest = _Shared(weakref.ref(x), kind, dict(enumerate(make())))
-    return _latest.unused.pop(place)
+    key = *key, x._version, *map(id, downs)
+    if not (_latest and _latest.source() is x and _latest.key == key and index in _latest.unused):
+        _latest = _SharedResults(weakref.ref(x), key, dict(enumerate(compute())))
+    return _latest.unused.pop(index)
 
 
 class _Down(torch.autograd.Function):
-    """It also hands on `x`, for one layer: backward then adds to that layer's input gradient."""
+    """Projects FP8 codes down. It passes `x` on to one layer, to add to its input gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, down: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cast.codes, cast.scales, down)
-        return x.to(cast.dtype).view_as(x), OPS.project(
-            cast.codes, cast.scales, down, SCALE, cast.dtype
-        )
+        passed_on = x.to(cast.dtype).view_as(x)
+        return passed_on, OPS.project(cast.codes, cast.scales, down, SCALE, cast.dtype)
 
     @staticmethod
-    def backward(ctx: Any, frozen: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, frozen_grad: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
         (codes, scales, down), x_grad = ctx.saved_tensors, None
         if ctx.needs_input_grad[0]:
-            x_grad = OPS.expand(as_matrix(frozen), grad, down, SCALE).view(frozen.shape)
+            x_grad = OPS.expand(as_matrix(frozen_grad), grad, down, SCALE).view(frozen_grad.shape)
         return x_grad, OPS.down_gradient(codes, scales, grad, SCALE), None
 
 
 class _Up(torch.autograd.Function):
+    """Computes the frozen matmul, and adds the adapter's up projection to it."""
+
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        inner: Tensor,
-        cast: Cast,
-        up: Tensor,
-        bias: Any,
-        weight: QuantizedWeight,
+        ctx: Any, x: Tensor, inner: Tensor, cast: Cast, up: Tensor, bias: Any, weight: Weight
     ) -> Tensor:
-        ctx.backend, packed, ctx.shape, _ = weight
+        ctx.backend, packed, ctx.shape = weight.backend, weight.packed, weight.shape
         ctx.save_for_backward(inner, up, *packed)
         bias = None if bias is None else bias.detach().to(cast.dtype)
         out = ctx.backend.linear(cast, packed, ctx.shape, bias, None)
@@ -209,16 +190,10 @@ class _Up(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             x_grad = ctx.backend.input_grad(cast, packed, ctx.shape, None)
             x_grad = x_grad.view(*grad.shape[:-1], ctx.shape[1])
-        # The cast took in the weight's scales, which the adapter has no part in.
+        # The cast includes the weight's row scales, which the adapter's gradients must not.
         up_grad, terms = OPS.up_gradients(cast.codes, cast.scales, packed[1], inner, up)
-        return (
-            x_grad,
-            terms.sum(0),
-            None,
-            up_grad,
-            rows.sum(0) if ctx.needs_input_grad[4] else None,
-            None,
-        )
+        inner_grad, bias_grad = terms.sum(0), rows.sum(0) if ctx.needs_input_grad[4] else None
+        return x_grad, inner_grad, None, up_grad, bias_grad, None
 
 
 def _kernel(name: str, *arguments: Any) -> Any:
@@ -227,30 +202,35 @@ def _kernel(name: str, *arguments: Any) -> Any:
     return getattr(low_rank, name)(*arguments)
 
 
-def _empty_projection(codes: Tensor, scales: Any, factor: Tensor, alpha: int, dtype: Any) -> Tensor:
+def _define(signature: str, fake: Callable[..., Any], returns: str = "Tensor") -> None:
+    """Register the Triton kernel of that name as an opaque operator."""
+    real = functools.partial(_kernel, signature.partition("(")[0])
+    ops.define_op(f"{signature} -> {returns}", real, fake)
+
+
+def _fake_project(codes: Tensor, scales: Any, factor: Tensor, alpha: int, dtype: Any) -> Tensor:
     return codes.new_empty(codes.shape[0], factor.shape[0], dtype=dtype)
 
 
-def _empty_expansion(base: Any, thin: Tensor, factor: Tensor, alpha: int) -> Tensor:
+def _fake_expand(base: Any, thin: Tensor, factor: Tensor, alpha: int) -> Tensor:
     return thin.new_empty(thin.shape[0], factor.shape[1])
 
 
-def _empty_down_gradient(codes: Tensor, scales: Tensor, thin: Tensor, alpha: int) -> Tensor:
+def _fake_down(codes: Tensor, scales: Tensor, thin: Tensor, alpha: int) -> Tensor:
     return scales.new_empty(thin.shape[1], codes.shape[1])
 
 
-def _empty_up_gradients(codes: Tensor, scales: Tensor, undo: Any, thin: Tensor, up: Tensor) -> Any:
-    return scales.new_empty(up.shape), thin.new_empty(
-        _kernel("column_tiles", *map(int, up.shape)), *thin.shape
-    )
+def _fake_up(codes: Tensor, scales: Tensor, undo: Any, thin: Tensor, up: Tensor) -> Any:
+    tiles = _kernel("column_tiles", *map(int, up.shape))
+    return scales.new_empty(up.shape), thin.new_empty(tiles, *thin.shape)
 
 
 @functools.cache
 def _kernels_work(device: torch.device) -> bool:
-    problem = trial_problem(functools.partial(_compare_kernels, device), "plain torch")
-    if problem:
-        warnings.warn(f"Adapters take a slower path, which reads no FP8: {problem}", stacklevel=2)
-    return problem is None
+    reason = trial_problem(functools.partial(_compare_kernels, device), "plain torch")
+    if reason:
+        warnings.warn(f"LoRA adapters take a slower path, without FP8: {reason}", stacklevel=2)
+    return reason is None
 
 
 def _compare_kernels(device: torch.device) -> list[tuple[float, float]]:
@@ -273,19 +253,11 @@ def _compare_kernels(device: torch.device) -> list[tuple[float, float]]:
 
 if compat.HAS_CUSTOM_OP:
     _CODES = "Tensor codes, Tensor scales"
-    for _schema, _empty in (
-        (
-            f"project({_CODES}, Tensor factor, int alpha, ScalarType dtype) -> Tensor",
-            _empty_projection,
-        ),
-        ("expand(Tensor? base, Tensor thin, Tensor factor, int alpha) -> Tensor", _empty_expansion),
-        (f"down_gradient({_CODES}, Tensor thin, int alpha) -> Tensor", _empty_down_gradient),
-        (
-            f"up_gradients({_CODES}, Tensor undo, Tensor thin, Tensor up) -> (Tensor, Tensor)",
-            _empty_up_gradients,
-        ),
-    ):
-        define(_schema, functools.partial(_kernel, _schema.partition("(")[0]), _empty)
-    torch.compiler.allow_in_graph(shared_inner)
-    torch.compiler.allow_in_graph(multiply_on_codes)
-    torch.compiler.assume_constant_result(reads_codes)
+    _define(f"project({_CODES}, Tensor factor, int alpha, ScalarType dtype)", _fake_project)
+    _define("expand(Tensor? base, Tensor thin, Tensor factor, int alpha)", _fake_expand)
+    _define(f"down_gradient({_CODES}, Tensor thin, int alpha)", _fake_down)
+    _UP_GRADIENTS = f"up_gradients({_CODES}, Tensor undo, Tensor thin, Tensor up)"
+    _define(_UP_GRADIENTS, _fake_up, returns="(Tensor, Tensor)")
+    torch.compiler.allow_in_graph(shared_down)
+    torch.compiler.allow_in_graph(adapted_fp8_linear)
+    torch.compiler.assume_constant_result(reads_fp8_codes)

@@ -1,5 +1,4 @@
-"""What stands in for a frozen matrix: its master weights off the device, and a placeholder in
-its Parameter."""
+"""A frozen matrix's master weights, kept off the device, and the placeholder in its Parameter."""
 
 import contextlib
 import os
@@ -18,17 +17,17 @@ from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import download
 from qrotary_bench.machine.host import OwnFolder, lack_of_room, scratch_root
 
-# The exact copies of frozen matrices, kept off the device.
-#
-# A master is never changed: freezing makes a new one. So a failed write loses nothing, and a
-# `state_dict()` taken earlier is not altered by later training.
-
 
 class Master:
+    """The exact weights of one frozen matrix. They never change: freezing makes a new `Master`.
+
+    So a failed write loses nothing, and later training does not alter an earlier `state_dict()`.
+    """
+
     nbytes = 0  # What it adds to host memory or the disk.
 
     def load(self) -> Tensor:
-        """The values on the CPU, to be read and not written."""
+        """Return the values on the CPU. The caller must not write to them."""
         raise NotImplementedError
 
     def copy_to(self, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -71,12 +70,12 @@ class HostMaster(Master):
 
 
 def pinned_bytes(nbytes: int) -> int:
-    """What torch's pinned allocator takes for that much: the next power of two."""
+    """Return what torch's pinned allocator takes for that much: the next power of two."""
     return 1 << (nbytes - 1).bit_length()
 
 
 class Source(Protocol):
-    """Where a model that was built without values gets them, one Parameter at a time."""
+    """Where a model that was built without weights gets them, one Parameter at a time."""
 
     def read(self, name: str) -> Tensor: ...
     def prefetch(self, name: str) -> None: ...
@@ -107,7 +106,7 @@ class DiskMaster(Master):
         except OSError as error:
             raise OSError(
                 error.errno,
-                f"Cannot write a master in {folder.path}: {error.strerror}. The weights are "
+                f"Cannot write master weights in {folder.path}: {error.strerror}. The weights are "
                 "unchanged. Free some space, or choose another master_dir.",
             ) from error
 
@@ -125,7 +124,7 @@ class DiskMaster(Master):
 
 
 class MasterStore:
-    """Makes the masters of one rotation, as its `master` setting says."""
+    """Stores the master weights of one rotation, where its `master` setting says."""
 
     def __init__(self, kind: str, directory: str | os.PathLike[str] | None = None) -> None:
         self.kind, self._directory = kind, directory
@@ -134,31 +133,31 @@ class MasterStore:
     def kind_for(self, device: torch.device) -> str:
         if self.kind != "auto":
             return self.kind
-        # On a CPU the host is the device, so a host master would cost more than packing saves.
+        # On a CPU the host is the device, so a copy there would cost more than quantizing saves.
         return "disk" if device.type == "cpu" else "host"
 
     def save(self, values: Tensor) -> Master | None:
         kind = self.kind_for(values.device)
         if kind == "disk":
-            return DiskMaster(values, self._open())
+            return DiskMaster(values, self._open_folder())
         return HostMaster(values) if kind == "host" else None
 
     def check_room(self, nbytes: int, device: torch.device) -> None:
         if self.kind_for(device) != "disk":
             return
-        if lack := lack_of_room(self._open().path.parent, nbytes):
+        if lack := lack_of_room(self._open_folder().path.parent, nbytes):
             raise InputError(
-                f"The masters need {lack}. Free some, or give a master_dir on a larger disk."
+                f"The master weights need {lack}. Free some, or give a master_dir on a larger disk."
             )
 
-    def _open(self) -> OwnFolder:
-        """It goes when its last master does, or at exit."""
+    def _open_folder(self) -> OwnFolder:
+        """Return the scratch folder, which is removed with its last `DiskMaster`, or at exit."""
         parent = Path(self._directory or scratch_root())
         try:
             self._folder = self._folder or OwnFolder(parent, "qrotary-masters-")
         except OSError as error:
             raise InputError(
-                f"Cannot keep masters in {parent}: {error.strerror}. Give another master_dir."
+                f"Cannot put master weights in {parent}: {error.strerror}. Give another master_dir."
             ) from error
         return self._folder
 
@@ -172,57 +171,18 @@ def _remove(owner: int, path: str) -> None:
             Path(path).unlink()
 
 
-# What a Parameter holds while its matrix is frozen: one NaN, expanded to the matrix's shape.
-#
-# Ties, optimizers and parameter counts stay valid. Code that multiplies by the weight itself,
-# instead of calling its layer, gets an error that names it rather than a NaN loss. So does a data
-# parallel wrapper, which would copy the placeholder between the ranks.
-
-_PRODUCTS = frozenset(
-    [
-        "linear",
-        "matmul",
-        "__matmul__",
-        "__rmatmul__",
-        "mm",
-        "bmm",
-        "mv",
-        "addmm",
-        "baddbmm",
-        "einsum",
-        "tensordot",
-        "embedding",
-        "conv1d",
-        "conv2d",
-        "grouped_mm",
-        "_grouped_mm",
-        "multi_head_attention_forward",
-    ]
-)
+# The torch functions, by name, that a placeholder refuses.
+_MATMULS = frozenset([
+    "linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "addmm", "baddbmm",
+    "einsum", "tensordot", "embedding", "conv1d", "conv2d", "grouped_mm", "_grouped_mm",
+    "multi_head_attention_forward",
+])  # fmt: skip
 _IN_PLACE = frozenset(["mul_", "div_", "add_", "sub_", "clamp_"])
-# Results that still stand for the weight, so that `x @ weight.t()` is caught as well.
-_FORMS = frozenset(
-    [
-        "t",
-        "T",
-        "mT",
-        "transpose",
-        "permute",
-        "view",
-        "reshape",
-        "flatten",
-        "squeeze",
-        "unsqueeze",
-        "expand",
-        "contiguous",
-        "to",
-        "float",
-        "half",
-        "bfloat16",
-        "type_as",
-        "__getitem__",
-    ]
-)
+# Views and casts still stand for the weight, so that `x @ weight.t()` is caught as well.
+_VIEWS = frozenset([
+    "t", "T", "mT", "transpose", "permute", "view", "reshape", "flatten", "squeeze", "unsqueeze",
+    "expand", "contiguous", "to", "float", "half", "bfloat16", "type_as", "__getitem__",
+])  # fmt: skip
 _WRAPPERS = {
     "torch.nn.parallel.distributed": "DistributedDataParallel",
     "torch.distributed.fsdp": "FSDP",
@@ -230,7 +190,14 @@ _WRAPPERS = {
 }
 
 
-class _Guarded(Tensor):
+class _Placeholder(Tensor):
+    """What a Parameter holds while its matrix is frozen: one NaN, expanded to the matrix's shape.
+
+    Ties, optimizers and parameter counts stay valid. Code that multiplies by the weight itself,
+    instead of calling its layer, gets an error that names it rather than a NaN loss. So does a data
+    parallel wrapper, which would copy the placeholder between the ranks.
+    """
+
     frozen_name: str
 
     @classmethod
@@ -238,32 +205,32 @@ class _Guarded(Tensor):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-        if name in _PRODUCTS:
-            _refuse([*args, *(kwargs or {}).values()], "multiplies by")
+        if name in _MATMULS:
+            _refuse_placeholder([*args, *(kwargs or {}).values()], "multiplies by")
         if name in _IN_PLACE:
-            _refuse(list(args[:1]), "changes")
+            _refuse_placeholder(list(args[:1]), "changes")
         if not compat.is_compiling():
             _refuse_wrapper()
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
-            if name in _FORMS and isinstance(args[0], _Guarded) and result is not args[0]:
-                result = result.as_subclass(_Guarded)
+            if name in _VIEWS and isinstance(args[0], _Placeholder) and result is not args[0]:
+                result = result.as_subclass(_Placeholder)
                 result.frozen_name = args[0].frozen_name
         return result
 
 
-class FrozenParameter(_Guarded, nn.Parameter):
+class FrozenParameter(_Placeholder, nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         # Parameter's own copy would fill a whole matrix with NaN.
         copy = memo[id(self)] = nn.Parameter(self.new_empty(0), requires_grad=False)
-        park(copy, self.shape, self.frozen_name)
+        set_placeholder(copy, self.shape, self.frozen_name)
         return copy
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Frozen parameter of shape {tuple(self.shape)}; its values are in state_dict()"
 
 
-def park(parameter: nn.Parameter, shape: torch.Size, name: str) -> None:
+def set_placeholder(parameter: nn.Parameter, shape: torch.Size, name: str) -> None:
     parameter.grad = None
     parameter.requires_grad_(False)
     parameter.data = parameter.new_full((), torch.nan).expand(shape)
@@ -286,7 +253,8 @@ def parallel_error(wrapper: str) -> InputError:
 
 
 def _refuse_wrapper() -> None:
-    """A wrapper that is put on later calls no hook of ours, but it does look at each Parameter."""
+    """Raise if the caller is a data parallel wrapper. One that is added after `rotate` calls no
+    hook of ours, but it does look at each Parameter."""
     # No name for this frame: the cycle would keep every caller's tensors until a collection.
     caller = sys._getframe(2).f_globals.get("__name__")
     for module, wrapper in _WRAPPERS.items():
@@ -294,14 +262,14 @@ def _refuse_wrapper() -> None:
             raise parallel_error(wrapper)
 
 
-def _refuse(arguments: list[Any], verb: str) -> None:
+def _refuse_placeholder(arguments: list[Any], verb: str) -> None:
     for argument in arguments:
         if isinstance(argument, list | tuple):
-            _refuse(list(argument), verb)
-        elif isinstance(argument, _Guarded):
+            _refuse_placeholder(list(argument), verb)
+        elif isinstance(argument, _Placeholder):
             name = argument.frozen_name
             glob = re.sub(r"\b\d+\b", "*", name)
             raise InputError(
                 f"The model {verb} {name} directly, but that matrix is frozen and exists "
-                f"only packed. Leave it dense with skip={glob!r}, or call its layer."
+                f"only quantized. Leave it dense with skip={glob!r}, or call its layer."
             )

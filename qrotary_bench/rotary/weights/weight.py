@@ -13,77 +13,77 @@ from qrotary_bench.backends.fp8 import AmaxWindow
 from qrotary_bench.backends.packed import (
     Packed,
     Shape,
-    amax,
-    end_to_end,
-    is_end_to_end,
-    joined,
-    measured,
+    are_adjacent,
+    known_amax,
+    make_adjacent,
+    merge_chunks,
 )
 from qrotary_bench.errors import InputError
+from qrotary_bench.kernels.coded import amax
 from qrotary_bench.machine.devices import join_downloads
+from qrotary_bench.rotary.weights import masters
 from qrotary_bench.rotary.weights.calibration import InputMoments
-from qrotary_bench.rotary.weights.gradients import pack_gradients_of
-from qrotary_bench.rotary.weights.masters import HostMaster, Master, MasterStore, park, unpark
+from qrotary_bench.rotary.weights.gradients import hook_fp8_gradient
+from qrotary_bench.rotary.weights.masters import HostMaster, Master, MasterStore
 from qrotary_bench.rotary.weights.ops import key_for
 
-# How a Parameter divides into the (out, in) matrices that a backend packs.
+# A GPU multiplies a head in this many pieces. One would need memory for all of it, dequantized,
+# and one FP8 scale for a token's whole gradient would round more of its long tail to zero.
+_HEAD_PIECES = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
-    """A 3-D tensor has one part per expert. A 2-D one is whole, or cut every `rows` rows."""
+    """How a Parameter splits into parts: the (out, in) matrices that a backend quantizes.
+
+    A 3-D tensor has a part per expert. A 2-D one is whole, or a vocabulary in chunks of rows.
+    """
 
     transposed: bool = False  # Stored as (in, out), like GPT-2's Conv1D.
-    rows: int | None = None
+    chunk_rows: int | None = None
 
     def split(self, tensor: Tensor) -> tuple[Tensor, ...]:
-        """Views, so writing to the parts fills the tensor."""
+        """Return the parts as views, so that writing to them fills the tensor."""
         if self.transposed:
             tensor = tensor.transpose(-1, -2)
         if tensor.dim() == 3:
             return tensor.unbind()
-        return tensor.split(self.rows) if self.rows else (tensor,)
-
-
-# What freezing must know of some matrices, read from the device in one go.
+        return tensor.split(self.chunk_rows) if self.chunk_rows else (tensor,)
 
 
 class Readback(NamedTuple):
-    largest: float  # NaN or infinity if the matrix holds one.
-    first_row: Tensor  # On the host. Trained weights nearly always differ there.
+    """What freezing a matrix needs to know on the host."""
+
+    amax: float  # NaN or infinity if the matrix holds one.
+    first_row: Tensor  # Trained weights nearly always differ there from their master weights.
 
 
-def first_row(values: Tensor) -> Tensor:
+def _first_row(values: Tensor) -> Tensor:
     return values[(0,) * (values.dim() - 1)]
 
 
 def read_back(matrices: Sequence[Tensor]) -> list[Readback]:
-    """The host waits here, once. Asking matrix by matrix would leave the GPU idle each time."""
+    """Copy each `Readback` to the host in one sync. One per matrix would leave the GPU idle."""
     if not matrices:
         return []
-    pieces = [piece for m in matrices for piece in (amax(m).view(1), first_row(m))]
+    pieces = [piece for m in matrices for piece in (amax(m).view(1), _first_row(m))]
     device = matrices[0].device
     read = torch.cat([piece.to(device) for piece in pieces]).cpu().split(list(map(len, pieces)))
     return [Readback(size.item(), row) for size, row in zip(read[::2], read[1::2], strict=True)]
 
 
-# One Parameter's life between active (dense) and frozen (packed, with a master).
-
-# A GPU multiplies a head in so many pieces. A single one would take room for all of it, decoded,
-# and one FP8 scale for a token's whole gradient would round more of its long tail to zero.
-_HEAD_PIECES = 4
-
-
 class Frozen(NamedTuple):
+    """The result of `RotaryWeight.prepare`, ready to be committed."""
+
     packed: list[Packed]  # One per part of the layout.
     master: Master | None
     survival: tuple[float, float] = (0.0, 0.0)  # See `RotaryWeight.survival`.
 
 
 class RotaryWeight:
-    """Shared by every module that holds the Parameter, so ties survive.
+    """One Parameter's state. Every module that holds the Parameter shares it, so ties survive.
 
-    Packed tensors are not buffers: `.half()` would round their scales.
+    The quantized tensors are not buffers, because `.half()` would round their scales.
     """
 
     is_here = True  # False if another rank owns it.
@@ -100,81 +100,78 @@ class RotaryWeight:
         active_fp8: bool = False,
     ) -> None:
         self.name, self.parameter, self.layout = name, parameter, layout
-        self.backend, self.store, self.key = backend, store, key_for(backend)
+        self.backend, self.store, self.backend_key = backend, store, key_for(backend)
         self.shape, self.trainable = parameter.shape, parameter.requires_grad
         self.shapes: list[Shape] = [(len(p), p.shape[1]) for p in layout.split(parameter.data)]
         self.frozen = False
-        self.packed = []
+        self.set_packed([])
         self.master: Master | None = None
-        # Without a master: the packed weight's moves along its updates, and the updates' squares.
+        # Without master weights: the sums of (quantized change * update), and of update squared.
         self.survival = (0.0, 0.0)
         self.scaling = [backend.new_scaling() for _ in self.shapes]
-        self._observes, self.active_fp8 = backend.calibrates and is_linear, active_fp8 and is_linear
+        self._collects_hessian = backend.calibrates and is_linear
+        self.active_fp8 = active_fp8 and is_linear
         self.input_moments: InputMoments | None = None
         self._last_read: weakref.ref[Tensor] | None = None
         self._begin_visit()
 
-    @property
-    def packed(self) -> list[Packed]:
-        """One per part of the layout."""
-        return self._packed
-
-    @packed.setter
-    def packed(self, parts: list[Packed]) -> None:
-        """A vocabulary also gets `joined`, and on a GPU `widened`. Both are views of its bands."""
-        self.joined: Packed = ()
-        self.widened: RotaryWeight | None = None
-        if parts and self._has_bands:
-            if not is_end_to_end(parts):
-                parts = end_to_end(parts.__getitem__, len(parts))
-            self.joined = joined(parts)
+    def set_packed(self, parts: list[Packed]) -> None:
+        """Replace the quantized tensors. Never assign to `packed`: its views would go stale."""
+        self.all_chunks: Packed = ()  # A vocabulary's chunks as one, to gather rows from.
+        self.coarse: RotaryWeight | None = None  # On a GPU, the same in fewer parts, for matmuls.
+        if parts and self._has_chunks:
+            if not are_adjacent(parts):
+                parts = make_adjacent(parts.__getitem__, len(parts))
+            self.all_chunks = merge_chunks(parts)
             if len(parts) > _HEAD_PIECES and self.backend.joins_bands_on(parts[0][0].device):
-                self.widened = self._in_pieces(parts)
-        self._packed = parts
+                self.coarse = self._coarse_view(parts)
+        self.packed = parts
 
     @property
-    def _has_bands(self) -> bool:
-        return self.layout.rows is not None and not self.backend.opaque
+    def _has_chunks(self) -> bool:
+        return self.layout.chunk_rows is not None and not self.backend.opaque
 
-    def _in_pieces(self, parts: list[Packed]) -> "RotaryWeight":
-        """This weight with neighbouring bands as one part. It serves only to multiply by."""
-        size, wide = -(-len(parts) // _HEAD_PIECES), object.__new__(type(self))
+    def _coarse_view(self, parts: list[Packed]) -> "RotaryWeight":
+        """Return this weight with neighbouring chunks as one part, only to be multiplied by."""
+        size, view = -(-len(parts) // _HEAD_PIECES), object.__new__(type(self))
         pieces = [slice(first, first + size) for first in range(0, len(parts), size)]
-        vars(wide).update(vars(self), frozen=True, master=None, scaling=[None] * len(pieces))
-        wide._packed = [joined(parts[piece]) for piece in pieces]
-        wide.shapes = [(sum(n for n, _ in self.shapes[p]), self.shapes[0][1]) for p in pieces]
-        return wide
+        vars(view).update(vars(self), frozen=True, master=None, scaling=[None] * len(pieces))
+        view.packed = [merge_chunks(parts[piece]) for piece in pieces]
+        view.shapes = [(sum(n for n, _ in self.shapes[p]), self.shapes[0][1]) for p in pieces]
+        return view
 
     @property
     def repackable(self) -> bool:
-        """Whether the exact weights alone give the same packed tensors again."""
+        """Whether the exact weights alone give the same quantized tensors again."""
         return self.backend.lossless or (self.store.kind != "none" and not self.backend.calibrates)
 
     def prepare(self, readback: Readback | None = None) -> Frozen:
-        """All the work of freezing that can fail. It changes nothing."""
+        """Do all the work of freezing that can fail, and change nothing until `commit`."""
         values = self.parameter.detach()
-        with measured(readback.largest if readback else None):
-            return self._frozen(values, readback.first_row if readback else first_row(values))
+        with known_amax(readback.amax if readback else None):
+            row = readback.first_row if readback else _first_row(values)
+            return self._frozen_state(values, row)
 
-    def _frozen(self, values: Tensor, row: Tensor) -> Frozen:
+    def _frozen_state(self, values: Tensor, row: Tensor) -> Frozen:
         hessian = self.input_moments.hessian if self.input_moments else None
         if not self.packed and self.master is None:
-            return Frozen(self.pack(values, hessian), self._save(values))
+            return Frozen(self.pack(values, hessian), self._save_master(values))
         before = self.master.load() if self.master else self.unpacked()
-        if not _equal(before, values, row):
+        if not _is_equal(before, values, row):
             packed = self.pack(values, hessian)
             survival = (0.0, 0.0) if self.master else self._survival(before, values, packed)
-            return Frozen(packed, self._save(values), survival)
-        # Untrained, so no write. Repacking unpacked values would drift, or undo calibration.
+            return Frozen(packed, self._save_master(values), survival)
+        # Unchanged, so no write. Requantizing dequantized values would drift, or undo calibration.
         if self.packed and (hessian is None or self.master is None):
             return Frozen(self.packed, self.master)
         return Frozen(self.pack(values, hessian), self.master)
 
     def commit(self, state: Frozen) -> None:
-        self.packed, self.master, self.frozen = state.packed, state.master, True
+        self.set_packed(state.packed)
+        self.master, self.frozen = state.master, True
         self.survival = (self.survival[0] + state.survival[0], self.survival[1] + state.survival[1])
         self.input_moments = self._last_read = None
-        park(self.parameter, self.shape, self.name)
+        masters.set_placeholder(self.parameter, self.shape, self.name)
 
     def activate(self) -> None:
         if not self.frozen:
@@ -184,44 +181,44 @@ class RotaryWeight:
             values = self.unpacked()
         else:
             values = self.master.copy_to(parameter.device, parameter.dtype)
-        unpark(parameter, values)
+        masters.unpark(parameter, values)
         parameter.requires_grad_(self.trainable)
         self.frozen, self._last_read = False, None
         if self.repackable:
-            self.packed = []
+            self.set_packed([])
         self._begin_visit()
 
     def assign(self, values: Tensor) -> None:
-        """Take new values, in whichever state."""
+        """Replace the values, whether the weight is active or frozen."""
         if not self.frozen:
             with torch.no_grad():
                 self.parameter.copy_(values)
             return
         # The caller may have edited, in place, the very tensor that `exact` gave.
         self._last_read = None
-        held = self.exact()
-        maybe_edited = held.data_ptr() == values.data_ptr()
+        current = self.exact()
+        maybe_edited = current.data_ptr() == values.data_ptr()
         values = values.detach().to(self.parameter.device, self.parameter.dtype)
-        # Equal values keep their packed tensors, which another device may round otherwise.
-        if maybe_edited or not _equal(held, values, first_row(values)):
-            self.commit(Frozen(self.pack(values, quiet=True), self._save(values)))
+        # Equal values keep their quantized tensors, which another device may round differently.
+        if maybe_edited or not _is_equal(current, values, _first_row(values)):
+            self.commit(Frozen(self.pack(values, quiet=True), self._save_master(values)))
             join_downloads(values.device)  # The caller may write to its tensor next.
 
     def switch_to(self, backend: Backend) -> None:
-        """The same format under another rule of rounding."""
-        self.backend, self.key = backend, key_for(backend)
+        """Change to the same format with another option, such as its scale rule."""
+        self.backend, self.backend_key = backend, key_for(backend)
         if self.frozen and self.is_here:
             values = self.exact().to(self.parameter.device)
             self.commit(Frozen(self.pack(values, quiet=True), self.master))
 
     def exact(self) -> Tensor:
-        """The weights to ship. Tied modules get one tensor, which is how savers see the tie."""
+        """Return the exact weights. Tied modules get one tensor, so that saving sees the tie."""
         if not self.frozen:
             return self.parameter.detach()
         values = self._last_read() if self._last_read else None
         if values is None or values.dtype != self.parameter.dtype:
             values = self.master.load() if self.master else self.unpacked().cpu()
-            # Calibrated packing cannot be redone, so `assign` must be able to tell an edit.
+            # Calibration cannot be redone, so `assign` must be able to detect an edit.
             private = isinstance(self.master, HostMaster) and not self.repackable
             values = values.to(self.parameter.dtype, copy=private)
             self._last_read = weakref.ref(values)
@@ -230,20 +227,20 @@ class RotaryWeight:
     def pack(
         self, values: Tensor, hessian: Tensor | None = None, quiet: bool = False
     ) -> list[Packed]:
-        """`quiet` is for packing that no calibration is expected for."""
+        """Quantize each part of `values`. With `quiet`, a missing Hessian gives no warning."""
         parts = self.layout.split(values)
 
-        def pack_part(index: int) -> Packed:
-            if hessian is None and self._observes and not quiet:
+        def quantize_part(index: int) -> Packed:
+            if hessian is None and self._collects_hessian and not quiet:
                 return self.backend.pack(parts[index])
             return self.backend.pack_calibrated(parts[index], hessian)
 
         try:
-            if self._has_bands:
-                return end_to_end(pack_part, len(parts))
-            return [pack_part(index) for index in range(len(parts))]
+            if self._has_chunks:
+                return make_adjacent(quantize_part, len(parts))
+            return [quantize_part(index) for index in range(len(parts))]
         except InputError as error:
-            raise type(error)(f"Cannot pack {self.name}: {error}") from error
+            raise type(error)(f"Cannot quantize {self.name}: {error}") from error
 
     def unpacked(self, packed: list[Packed] | None = None) -> Tensor:
         values = self.parameter.new_empty(self.shape)
@@ -253,15 +250,15 @@ class RotaryWeight:
         return values
 
     def windows(self) -> list[AmaxWindow]:
-        """The amax windows in use now."""
+        """Return the amax windows that are in use, which is none while the weight is active."""
         return [window for scaling in self.scaling if scaling and self.frozen for window in scaling]
 
     def _begin_visit(self) -> None:
-        self.input_moments = InputMoments() if self._observes else None
+        self.input_moments = InputMoments() if self._collects_hessian else None
         if self.active_fp8 and self.parameter.requires_grad:
-            pack_gradients_of(self.parameter)
+            hook_fp8_gradient(self.parameter)
 
-    def _save(self, values: Tensor) -> Master | None:
+    def _save_master(self, values: Tensor) -> Master | None:
         return None if self.backend.lossless else self.store.save(values)
 
     def _survival(self, before: Tensor, after: Tensor, packed: list[Packed]) -> tuple[float, float]:
@@ -269,19 +266,18 @@ class RotaryWeight:
         return kept.mul_(update).sum().item(), update.square_().sum().item()
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("_packed", "joined", "widened")
-        state = {name: value for name, value in vars(self).items() if name not in derived}
-        return {**state, "packed": self.packed, "_last_read": None}
+        state = {k: v for k, v in vars(self).items() if k not in ("all_chunks", "coarse")}
+        return {**state, "_last_read": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, key=key_for(state["backend"]))
-        self.packed = vars(self).pop("packed")
+        vars(self).update(state, backend_key=key_for(state["backend"]))
+        self.set_packed(self.packed)
         if self.frozen:
-            park(self.parameter, self.shape, self.name)
+            masters.set_placeholder(self.parameter, self.shape, self.name)
 
 
-def _equal(stored: Tensor, values: Tensor, row: Tensor) -> bool:
-    """`row` is the first of `values`. If that differs, the rest need not be read."""
-    if not torch.equal(first_row(stored).to(values.dtype).to(row), row):
+def _is_equal(stored: Tensor, values: Tensor, row: Tensor) -> bool:
+    """Compare `row`, the first of `values`, first. If it differs, the rest need not be read."""
+    if not torch.equal(_first_row(stored).to(values.dtype).to(row), row):
         return False
     return torch.equal(stored.to(values), values)
