@@ -45,7 +45,7 @@ def test_counts(spec, values, of_inputs, of_gradients):
 
 @pytest.mark.parametrize("name", ALL_OPERANDS)
 @given(columns=st.integers(1, 100), power=st.sampled_from([1, 3, 9]))
-def test_what_underflows_is_what_the_oracle_rounds_to_zero(name, columns, power):
+def test_what_underflows_is_what_the_oracle_quantizes_to_zero(name, columns, power):
     x = torch.randn(5, columns).pow(power)
     zeros = (quantized(name, x)[0] == 0) & (x != 0)
     assert lost_inputs(x, matrix(name, columns)).underflow == zeros.sum()

@@ -23,8 +23,8 @@ PAIRS = [(n, e) for n in VARIANTS for e in build_backend(n).engines if e != "fus
 
 def on_gpu(name, engine):
     backend = build_backend(name, engine)
-    if problem := backend.unavailable_reason(engine, GPU):
-        pytest.skip(problem)
+    if reason := backend.unavailable_reason(engine, GPU):
+        pytest.skip(reason)
     return backend
 
 
@@ -61,10 +61,10 @@ def test_each_engine_agrees_with_the_emulated_one_and_keeps_no_copy(name, engine
 
 
 @pytest.mark.parametrize("name", ["msamp-fp8", "te-fp8", "te-fp8:scaling=block"])
-def test_the_vendor_packs_the_same_bytes(name):
+def test_the_vendor_quantizes_to_the_same_bytes(name):
     weight = torch.randn(256, 384, device=GPU)
-    packs = [on_gpu(name, engine).pack(weight) for engine in ("vendor", "emulated")]
-    torch.testing.assert_close(*packs, rtol=0, atol=0)
+    quantized = [on_gpu(name, engine).pack(weight) for engine in ("vendor", "emulated")]
+    torch.testing.assert_close(*quantized, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("engine", ["vendor", "emulated"])
@@ -77,8 +77,8 @@ def test_te_fp8_computes_what_transformer_engines_linear_does(scaling, engine):
     # Their delayed recipe also casts the weight at a scale of 1 at first, so let ours be 1 too.
     linear = torch.nn.Linear(512, 384, bias=False, device=GPU)
     linear.weight.data *= 448 / linear.weight.data.abs().max()
-    stock = te.Linear(512, 384, bias=False, params_dtype=torch.float32).requires_grad_(False)
-    stock.weight.copy_(linear.weight.data)
+    original = te.Linear(512, 384, bias=False, params_dtype=torch.float32).requires_grad_(False)
+    original.weight.copy_(linear.weight.data)
     layer = qr.RotaryLinear.from_linear(linear, on_gpu(f"te-fp8:scaling={scaling}", engine))
     layer.freeze()
     x, grad = torch.randn(256, 512, device=GPU).requires_grad_(), torch.randn(256, 384, device=GPU)
@@ -88,7 +88,7 @@ def test_te_fp8_computes_what_transformer_engines_linear_does(scaling, engine):
         "block": recipe.Float8BlockScaling,
     }
     with te.autocast(recipe=recipes[scaling]()):
-        expected = stock(x)
+        expected = original(x)
     out = layer(x)
     assert error(out, expected) < 2e-3
     assert error(*(torch.autograd.grad(y, x, grad)[0] for y in (out, expected))) < 2e-3
@@ -96,15 +96,15 @@ def test_te_fp8_computes_what_transformer_engines_linear_does(scaling, engine):
 
 @pytest.mark.parametrize("name", ["fp16", "bnb-blockwise", "msamp-fp8", "int8"])
 def test_a_frozen_layer_moves_to_the_gpu_and_back(name):
-    (layer, stock), x = frozen_layer(name, 64, 32), torch.randn(32, 64)
+    (layer, original), x = frozen_layer(name, 64, 32), torch.randn(32, 64)
     expected = layer(x)
     assert error(layer.cuda()(x.cuda()).cpu(), expected) < 0.02
     layer.activate()
-    assert torch.equal(layer.weight.cpu(), stock.weight)
+    assert torch.equal(layer.weight.cpu(), original.weight)
     layer.weight.data += 1
     layer.freeze()
     assert layer._weights["weight"].master.load().is_pinned()
-    assert torch.equal(layer.cpu().state_dict()["weight"], stock.weight + 1)
+    assert torch.equal(layer.cpu().state_dict()["weight"], original.weight + 1)
 
 
 @pytest.mark.parametrize("precision", ["full", "fp8"])
@@ -147,7 +147,7 @@ def test_auto_does_not_fall_back_from_triton(name):
 
 
 @pytest.mark.parametrize("name", ALL_OPERANDS)
-def test_auto_takes_the_block_scaled_product_where_there_is_one_and_it_is_right(name):
+def test_auto_chooses_the_block_scaled_gemm_where_there_is_one_and_it_is_right(name):
     major, backend = torch.cuda.get_device_capability()[0], build_backend(name)
     if major < 8 or torch.version.hip:
         pytest.skip("needs compute capability 8.0")
@@ -172,7 +172,7 @@ def test_an_input_of_over_two_billion_values(name):
 
 
 @pytest.mark.parametrize("name", ["bf16", "fp8-rowwise", "int8"])
-def test_a_rotation_waits_once_and_its_masters_are_exact(name):
+def test_a_rotation_synchronizes_once_and_its_master_weights_are_exact(name):
     model, rotation, optimizer = rotating(Net(width=1024).cuda(), name, interval=9)
     train(model, optimizer, 1)
     expected = {key: values.clone() for key, values in model.state_dict().items()}
@@ -194,7 +194,7 @@ def test_the_clock_returns_only_when_the_gpu_is_done():
     assert timed(GPU, lambda: x @ x)[1] > 0 and torch.cuda.current_stream().query()
 
 
-def test_a_masters_bytes_are_what_the_pinned_allocator_took():
+def test_the_bytes_of_master_weights_are_what_the_pinned_allocator_took():
     gc.collect()
     layer = qr.RotaryLinear.from_linear(torch.nn.Linear(3000, 3000, device=GPU), "fp16")
     before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)

@@ -18,11 +18,12 @@ from torch import nn
 
 import qrotary_bench as qr
 from qrotary_bench.memory import storage_bytes
+from qrotary_bench.rotary import active_fp8
 from qrotary_bench.training.optimizers import AdamWFp8
 
 
 def by_row(values):
-    """In float64, with a power of two as each row's scale."""
+    """Fake-quantize in float64, with a power of two as each row's scale."""
     values = values.detach().cpu()
     scale = 2 ** (448 / values.abs().amax(1, keepdim=True)).log2().floor()
     return (values * scale).to(torch.float8_e4m3fn).double() / scale
@@ -36,7 +37,7 @@ def active_layer(engine, inputs=37, outputs=21, bias=True):
 
 @pytest.mark.parametrize("engine", ["emulated", "triton"])
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=needs_new_torch)])
-def test_each_product_takes_operands_that_are_cast_by_row(engine, compiled):
+def test_each_matmul_takes_operands_that_are_cast_by_row(engine, compiled):
     layer = active_layer(engine)
     run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
     x = (torch.randn(9, 37) * torch.randn(9, 1).mul(3).exp()).requires_grad_()
@@ -57,12 +58,20 @@ def test_it_computes_what_torchaos_rowwise_recipe_does():
     theirs[0].weight.data = ours.weight.detach().clone()
     recipe = float8.Float8LinearConfig.from_recipe_name("rowwise")
     float8.convert_to_float8_training(theirs, config=dataclasses.replace(recipe, emulate=True))
-    x, grad, found = torch.randn(48, 64), torch.randn(48, 32), []
+    x, grad, results = torch.randn(48, 64), torch.randn(48, 32), []
     for layer in (ours, theirs):
         inputs = x.clone().requires_grad_()
         out = layer(inputs)
-        found.append([out, *torch.autograd.grad(out, [inputs, *layer.parameters()], grad)])
-    assert max(map(error, *found)) < 1e-6
+        results.append([out, *torch.autograd.grad(out, [inputs, *layer.parameters()], grad)])
+    assert max(map(error, *results)) < 1e-6
+
+
+@pytest.mark.parametrize("gpu_lacks_fp8", [False, True])
+def test_it_is_emulated_where_there_is_no_fp8_gemm(gpu_lacks_fp8, monkeypatch):
+    assert active_fp8.is_emulated(torch.device("cpu"))
+    monkeypatch.setattr(active_fp8.compat, "HAS_SCALED_MM", True)
+    monkeypatch.setattr(active_fp8, "gpu_problem", lambda *args: "old" if gpu_lacks_fp8 else None)
+    assert active_fp8.is_emulated(torch.device("cuda")) == gpu_lacks_fp8
 
 
 def test_backward_keeps_one_byte_of_each_input_value():

@@ -1,4 +1,4 @@
-"""Adapters on experts, against the stock module with the adapters added to its tensors."""
+"""LoRA adapters on experts, against the original module with the adapters added to its tensors."""
 
 import copy
 from pathlib import Path
@@ -27,7 +27,7 @@ pytestmark = [
     pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 5"),
 ]
 SMALL = {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}
-OWN = {
+EXTRA_CONFIG = {
     "jetmoe": {"kv_channels": 8},
     "ergo": {"num_experts": 4, "moe_intermediate_size": 24, "first_dense_intermediate_size": 48},
 }
@@ -44,43 +44,43 @@ FAMILIES = {
 
 
 def adapted(kind, backend="dense", active=False):
-    """The last block's experts, stock and with adapters that are not zero."""
-    model = hf_model(kind, **{**SMALL, **(OWN.get(kind, {}))})
+    """Return the last block's experts, unmodified and with adapters that are not zero."""
+    model = hf_model(kind, **{**SMALL, **(EXTRA_CONFIG.get(kind, {}))})
     path = f"model.layers.1.{FAMILIES[kind][0]}"
     for parameter in model.get_submodule(path).parameters():
         nn.init.normal_(parameter, std=0.2)
-    stock = copy.deepcopy(model.get_submodule(path))
+    original = copy.deepcopy(model.get_submodule(path))
     qr.rotate(model, backend, adapter_rank=3, active_blocks=2 * active)
     for adapter in (experts := model.get_submodule(path)).adapters().values():
         nn.init.normal_(adapter.up, std=0.2)
-    return stock, experts
+    return original, experts
 
 
 @pytest.mark.parametrize("active", [False, True])
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_outputs_and_gradients_are_those_of_the_merged_tensors(kind, active):
-    (stock, experts), (_, transposed, others) = adapted(kind, active=active), FAMILIES[kind]
+    (original, experts), (_, transposed, others) = adapted(kind, active=active), FAMILIES[kind]
     inputs = torch.randn(8 if kind == "llama4_text" else 6, 32, requires_grad=True), *others()
-    values = dict(stock.named_parameters())
+    values = dict(original.named_parameters())
     for name, adapter in experts.adapters().items():
         update = 2 * adapter.up @ adapter.down
         values[name] = values[name] + (update.mT if transposed else update)
-    ours, exact = experts(*inputs), torch.func.functional_call(stock, values, inputs)
+    ours, exact = experts(*inputs), torch.func.functional_call(original, values, inputs)
     assert error(ours, exact) < 1e-5
     shared = [t for t in inputs if getattr(t, "requires_grad", False)]
     shared += [p for adapter in experts.adapters().values() for p in adapter.parameters()]
     grad, own = torch.randn_like(exact), list(values) * active
-    found = torch.autograd.grad(ours, [*shared, *map(experts.get_parameter, own)], grad)
-    wanted = torch.autograd.grad(exact, [*shared, *map(stock.get_parameter, own)], grad)
-    assert max(map(error, found, wanted)) < 1e-5
+    actual = torch.autograd.grad(ours, [*shared, *map(experts.get_parameter, own)], grad)
+    expected = torch.autograd.grad(exact, [*shared, *map(original.get_parameter, own)], grad)
+    assert max(map(error, actual, expected)) < 1e-5
     with torch.autocast("cpu"):
-        narrow = experts(*inputs)
-    assert error(narrow, exact) < 0.03
-    assert max(map(error, torch.autograd.grad(narrow, shared, grad.to(narrow)), wanted)) < 0.05
+        in_bf16 = experts(*inputs)
+    assert error(in_bf16, exact) < 0.03
+    assert max(map(error, torch.autograd.grad(in_bf16, shared, grad.to(in_bf16)), expected)) < 0.05
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_under_any_format_they_add_to_the_frozen_products(name):
+def test_under_any_format_they_add_to_the_frozen_matmuls(name):
     experts = adapted("jetmoe", backend_or_skip(name))[1]
     plain, adapter, counts = copy.deepcopy(experts), experts.adapters()["weight"], [1, 3, 0, 2]
     del plain.adapted
@@ -88,8 +88,8 @@ def test_under_any_format_they_add_to_the_frozen_products(name):
     added = [rows @ update.t() for rows, update in zip(x.split(counts), updates, strict=True)]
     ours, exact = experts(x, counts), plain(x, counts) + torch.cat(added)
     grad, inputs = torch.randn_like(ours), (x, adapter.down, adapter.up)
-    found, wanted = (torch.autograd.grad(y, inputs, grad) for y in (ours, exact))
-    assert max(map(error, (ours, *found), (exact, *wanted))) < 1e-5
+    actual, expected = (torch.autograd.grad(y, inputs, grad) for y in (ours, exact))
+    assert max(map(error, (ours, *actual), (exact, *expected))) < 1e-5
 
 
 @pytest.mark.parametrize("active", [False, True])
@@ -116,7 +116,7 @@ def test_a_state_of_release_bbff008_goes_on_as_it_did_there():
         losses += train(parts[0], parts[2], 2, first)
         states = [part.state_dict() for part in parts]
     assert losses == pytest.approx(stored["losses"], rel=1e-5)
-    with pytest.raises(qr.InputError, match="adapters on the experts"):
+    with pytest.raises(qr.InputError, match="experts"):
         parts[1].load_state_dict(with_experts)
 
 

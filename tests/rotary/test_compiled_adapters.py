@@ -1,4 +1,4 @@
-"""Compiled adapters, against float64 and against the same layers uncompiled."""
+"""Compiled LoRA adapters, against float64 and against the same layers uncompiled."""
 
 import copy
 
@@ -25,7 +25,7 @@ class Gated(nn.Module):
 
 
 def adapted(backend, same_input=True):
-    """The model, and the same in float64 with its adapters merged as the forward runs."""
+    """Return the model, a float64 forward that merges its adapters, and that one's factors."""
     model = nn.Sequential(Gated(same_input), Gated(same_input))
     exact = copy.deepcopy(model).double()
     qr.rotate(model, backend, adapter_rank=4, active_blocks=0)
@@ -59,7 +59,7 @@ def trained(model):
 
 
 @pytest.mark.parametrize("same_input", [True, False])
-def test_shared_products_are_exact_whether_or_not_the_layers_share_an_input(same_input, graphs):
+def test_shared_matmuls_are_exact_whether_or_not_the_layers_share_an_input(same_input, graphs):
     (model, merged, factors), (x, grad) = adapted("dense", same_input), torch.randn(2, 3, 11, 48)
     qr.compile_blocks(model)
     ours, exact = results(model, trained(model), x, grad), results(merged, factors, x, grad)
@@ -104,14 +104,14 @@ def test_through_inductor_an_overflow_reaches_every_gradient():
 
 
 @pytest.mark.parametrize("name", ["bf16", "int8"])
-def test_uncompiled_no_input_is_narrowed_twice(name):
-    narrowed = []
+def test_uncompiled_no_input_is_downcast_twice(name):
+    downcast = []
 
-    class Narrowing(TorchDispatchMode):
+    class DowncastRecorder(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             out = func(*args, **(kwargs or {}))
             if func is torch.ops.aten._to_copy.default and out.dtype == torch.bfloat16:
-                narrowed.append(args[0])
+                downcast.append(args[0])
             return out
 
     model = hf_model(num_hidden_layers=2)
@@ -119,8 +119,8 @@ def test_uncompiled_no_input_is_narrowed_twice(name):
     block, inputs = model.model.layers[1], []
     for norm in (block.input_layernorm, block.post_attention_layernorm):
         norm.register_forward_hook(lambda _, __, out: inputs.append(out))
-    with Narrowing():
+    with DowncastRecorder():
         with torch.autocast("cpu", torch.bfloat16):
             logits = model(torch.arange(10).view(2, 5)).logits
         logits.sum().backward()
-    assert [sum(t.data_ptr() == x.data_ptr() for t in narrowed) for x in inputs] == [1, 1]
+    assert [sum(t.data_ptr() == x.data_ptr() for t in downcast) for x in inputs] == [1, 1]

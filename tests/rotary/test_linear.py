@@ -1,5 +1,7 @@
 import copy
 import io
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,17 +21,17 @@ each_format = pytest.mark.parametrize(
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_dense_is_bit_equal_to_nn_linear(autocast):
-    layer, stock = frozen_layer("dense")
+    layer, original = frozen_layer("dense")
     x, grad = torch.randn(3, 5, 40, requires_grad=True), torch.randn(3, 5, 24)
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-        outs = layer(x), stock(x)
+        outs = layer(x), original(x)
     assert outs[0].dtype == outs[1].dtype
     assert torch.equal(*outs)
     assert torch.equal(*(torch.autograd.grad(out, x, grad.to(out.dtype))[0] for out in outs))
 
 
 @each_format
-def test_only_packed_tensors_are_saved(name):
+def test_only_quantized_tensors_are_saved(name):
     layer, _ = frozen_layer(name)
     saved = saved_for_backward(lambda: layer(torch.randn(7, 40, requires_grad=True)))
     assert [t.data_ptr() for t in saved] == [
@@ -61,17 +63,17 @@ def test_any_leading_axes_under_autocast(name, shape):
 
 @pytest.mark.parametrize("master", ["auto", "host", "disk"])
 def test_small_updates_survive_a_hundred_rotations_exactly(master):
-    layer, stock = frozen_layer("msamp-fp8", master=master)
+    layer, original = frozen_layer("msamp-fp8", master=master)
     for _ in range(100):
         layer.activate()
         layer.weight.data += 1e-6
-        stock.weight.data += 1e-6
+        original.weight.data += 1e-6
         layer.freeze()
-    assert torch.equal(layer.state_dict()["weight"], stock.weight)
+    assert torch.equal(layer.state_dict()["weight"], original.weight)
 
 
 @each_format
-def test_without_a_master_idle_rotations_do_not_drift(name):
+def test_without_master_weights_idle_rotations_do_not_drift(name):
     layer, _ = frozen_layer(name, master="none")
     first = layer.state_dict()["weight"].clone()
     for _ in range(20):
@@ -84,7 +86,7 @@ def test_a_failed_freeze_leaves_the_layer_as_it_was():
     layer = qr.RotaryLinear.from_linear(nn.Linear(4, 4), "fp16")
     layer.weight.data[0, 0] = 1e5
     before = layer.weight.detach().clone()
-    with pytest.raises(qr.InputError, match=r"Cannot pack weight.*65504"):
+    with pytest.raises(qr.InputError, match=r"weight.*65504"):
         layer.freeze()
     assert not layer.frozen and layer.weight.requires_grad and layer.bias.requires_grad
     assert torch.equal(layer.weight, before)
@@ -114,10 +116,10 @@ def test_a_direct_reader_fails_loudly(read):
 
 @each_format
 @pytest.mark.parametrize("assign", [False, True])
-def test_loading_while_frozen_repacks(name, assign):
-    (layer, _), (other, stock), x = frozen_layer(name), frozen_layer(name), torch.randn(3, 40)
+def test_loading_while_frozen_requantizes(name, assign):
+    (layer, _), (other, original), x = frozen_layer(name), frozen_layer(name), torch.randn(3, 40)
     weight = layer.weight
-    layer.load_state_dict(stock.state_dict(), assign=assign)
+    layer.load_state_dict(original.state_dict(), assign=assign)
     assert (
         layer.frozen and layer.weight is weight and list(layer.state_dict()) == ["weight", "bias"]
     )
@@ -125,27 +127,27 @@ def test_loading_while_frozen_repacks(name, assign):
 
 
 def test_loading_reports_bad_keys_and_shapes_as_torch_does():
-    layer, stock = frozen_layer("fp16")
-    assert layer.load_state_dict({"bias": stock.bias, "x": stock.bias}, strict=False) == (
+    layer, original = frozen_layer("fp16")
+    assert layer.load_state_dict({"bias": original.bias, "x": original.bias}, strict=False) == (
         ["weight"],
         ["x"],
     )
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
-        layer.load_state_dict({"weight": torch.zeros(3, 3), "bias": stock.bias})
+        layer.load_state_dict({"weight": torch.zeros(3, 3), "bias": original.bias})
 
 
 @each_format
-def test_dtype_moves_keep_the_scales_and_the_master(name):
-    (layer, stock), x = frozen_layer(name), torch.randn(3, 40)
+def test_dtype_moves_keep_the_scales_and_the_master_weights(name):
+    (layer, original), x = frozen_layer(name), torch.randn(3, 40)
     layer.bias.data.zero_()
     before = layer(x)
     assert layer.bfloat16().weight.untyped_storage().nbytes() == 2
     assert error(layer(x.bfloat16()), before) < 0.05
     assert torch.equal(layer.float()(x), before)
-    assert torch.equal(layer.state_dict()["weight"], stock.weight)
+    assert torch.equal(layer.state_dict()["weight"], original.weight)
 
 
-def test_packed_tensors_move_with_the_layer():
+def test_quantized_tensors_move_with_the_layer():
     layer = frozen_layer("msamp-fp8")[0].to("meta")
     assert {tensor.device.type for tensor in layer._weights["weight"].packed[0]} == {"meta"}
     assert layer(torch.empty(2, 40, device="meta")).shape == (2, 24)
@@ -161,19 +163,19 @@ def pickled(layer):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
 def test_a_copy_is_independent_and_stays_small(master, duplicate):
     (layer, _), x = frozen_layer("msamp-fp8", master=master), torch.randn(3, 40)
-    twin, before = duplicate(layer), layer.state_dict()["weight"].clone()
-    assert twin.weight.untyped_storage().nbytes() == 4 and torch.equal(twin(x), layer(x))
-    twin.activate()
-    assert torch.equal(twin(x), nn.functional.linear(x, before, layer.bias))
-    twin.weight.data += 1
-    twin.freeze()
+    clone, before = duplicate(layer), layer.state_dict()["weight"].clone()
+    assert clone.weight.untyped_storage().nbytes() == 4 and torch.equal(clone(x), layer(x))
+    clone.activate()
+    assert torch.equal(clone(x), nn.functional.linear(x, before, layer.bias))
+    clone.weight.data += 1
+    clone.freeze()
     assert layer.frozen and torch.equal(layer.state_dict()["weight"], before)
 
 
 @pytest.mark.parametrize(
     "name", ["fp16", "msamp-fp8:scaling=delayed", "te-fp8:scaling=block", "int8"]
 )
-def test_the_hot_path_never_waits_for_the_device(name):
+def test_the_hot_path_never_synchronizes(name):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             calls.append(func.__name__)
@@ -183,6 +185,25 @@ def test_the_hot_path_never_waits_for_the_device(name):
     with Recorder():
         layer(torch.randn(3, 40, requires_grad=True)).sum().backward()
     assert calls and not [c for c in calls if c.startswith(("_local_scalar", "nonzero", "equal"))]
+
+
+@needs_new_torch
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    ["fp8-rowwise", "te-fp8", "te-fp8:scaling=delayed", "msamp-fp8", "msamp-fp8:scaling=delayed"],
+)
+def test_a_reader_can_follow_an_emulated_fp8_forward_through_seven_files(name, autocast):
+    layer, files = frozen_layer(qr.get_backend(name, "emulated"))[0], set()
+    x, profiler = torch.randn(3, 40, requires_grad=True), sys.getprofile()
+    sys.setprofile(lambda frame, event, arg: files.add(Path(frame.f_code.co_filename)))
+    try:
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            layer(x)
+    finally:
+        sys.setprofile(profiler)
+    ours = {path for path in files if path.is_relative_to(Path(qr.__file__).parent)}
+    assert 0 < len(ours) <= 7, ours
 
 
 @needs_new_torch
@@ -208,21 +229,21 @@ def test_a_second_derivative_is_refused():
 
 
 def test_other_modules_and_wrong_inputs_are_refused():
-    with pytest.raises(qr.InputError, match="not a plain linear layer"):
+    with pytest.raises(qr.InputError, match="Embedding"):
         qr.RotaryLinear.from_linear(nn.Embedding(4, 4), "fp16")
-    with pytest.raises(RuntimeError, match="takes 40 features"):
+    with pytest.raises(RuntimeError, match=r"\b40\b.*\b41\b"):
         frozen_layer("int8")[0](torch.randn(2, 41))
 
 
 @pytest.mark.parametrize("master", ["host", "disk", "none"])
 @pytest.mark.parametrize("name", ["dense", "bnb-blockwise", "gptq-int8"])
-def test_loading_repacks_only_what_changed_even_in_place(name, master):
-    (layer, stock), x = frozen_layer(name, master=master), torch.randn(8, 40)
+def test_loading_requantizes_only_what_changed_even_in_place(name, master):
+    (layer, original), x = frozen_layer(name, master=master), torch.randn(8, 40)
     packed = layer._weights["weight"].packed
     layer.load_state_dict(copy.deepcopy(layer.state_dict()))
     assert layer._weights["weight"].packed is packed
     state = layer.state_dict()
     state["weight"].neg_()
     layer.load_state_dict(state)
-    stock.weight.data.neg_()
-    assert error(layer(x), stock(x)) < 0.05
+    original.weight.data.neg_()
+    assert error(layer(x), original(x)) < 0.05

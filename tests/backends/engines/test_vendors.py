@@ -1,4 +1,4 @@
-"""Our side of the FP8 vendors' engines, on stand-ins that saturate as their sources do."""
+"""Our side of the FP8 vendors' engines, on fakes that saturate as the real libraries do."""
 
 import contextlib
 import sys
@@ -12,7 +12,7 @@ from qrotary_bench.backends.engines.base import QuantizedWeight
 from qrotary_bench.backends.registry import build_backend
 
 
-class Scaled:
+class FakeFp8Tensor:
     """An FP8 tensor of either library, with a scale of 1."""
 
     def __init__(self, data, meta=None, **fields):
@@ -40,7 +40,7 @@ def cast_to_fp8(x, meta):
 
 @pytest.fixture(params=["msamp-fp8", "te-fp8", "te-fp8:scaling=block"])
 def vendor(request, monkeypatch):
-    """(engine, weight, the tensors whose device was current during each product)"""
+    """Return (engine, weight, the tensors whose device was current during each GEMM)."""
     current, seen = [], []
 
     def gemm(weight, operand, *rest, **options):
@@ -55,19 +55,19 @@ def vendor(request, monkeypatch):
 
     kinds = SimpleNamespace(kfloat8_e4m3=0, kfloat8_e5m2=1, kFloat8E4M3=0, kFloat8E5M2=1)
     cast = SimpleNamespace(cast_to_fp8=cast_to_fp8)
-    tensor = SimpleNamespace(ScalingMeta=Meta, ScalingTensor=Scaled, TypeCast=cast)
+    tensor = SimpleNamespace(ScalingMeta=Meta, ScalingTensor=FakeFp8Tensor, TypeCast=cast)
     monkeypatch.setitem(sys.modules, "msamp.common.dtype", SimpleNamespace(Dtypes=kinds))
     monkeypatch.setitem(sys.modules, "msamp.common.tensor", tensor)
     library = SimpleNamespace(
         DType=kinds,
-        Float8Tensor=Scaled,
-        Float8BlockwiseQTensor=lambda rowwise_data, **fields: Scaled(rowwise_data),
-        Float8CurrentScalingQuantizer=lambda *args, **options: Scaled,
-        Float8BlockQuantizer=lambda *args, **options: Scaled,
+        Float8Tensor=FakeFp8Tensor,
+        Float8BlockwiseQTensor=lambda rowwise_data, **fields: FakeFp8Tensor(rowwise_data),
+        Float8CurrentScalingQuantizer=lambda *args, **options: FakeFp8Tensor,
+        Float8BlockQuantizer=lambda *args, **options: FakeFp8Tensor,
     )
     monkeypatch.setattr(vendors, "_te", lambda: library)
-    for module in (vendors, vendors):
-        monkeypatch.setattr(module, "_gemm", gemm)
+    for name in ("_msamp_gemm", "_te_gemm"):
+        monkeypatch.setattr(vendors, name, gemm)
     monkeypatch.setattr(torch.cuda, "device_of", device_of)
     backend = build_backend(request.param, "emulated")
     weight = QuantizedWeight(backend, backend.pack(torch.randn(128, 128)), (128, 128))

@@ -10,6 +10,7 @@ from support import VARIANTS, backend_or_skip, error, frozen_layer, uncalibrated
 
 import qrotary_bench as qr
 from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.memory import storage_bytes
 from qrotary_bench.testing import check_backend
 
@@ -20,7 +21,7 @@ ENGINES = [(name, engine) for name in VARIANTS for engine in build_backend(name)
 ON_CPU = [
     (n, e) for n, e in ENGINES if e != "vendor" or n.split(":")[0] not in ("msamp-fp8", "te-fp8")
 ]
-# On a CPU torch's product takes no scales by block.
+# On a CPU torch's GEMM has no block scaling.
 ON_CPU = [(n, e) for n, e in ON_CPU if e != "scaled-mm" or not n.startswith(BY_BLOCK)]
 
 # name -> the most bytes per weight, and the most error on a Gaussian matrix
@@ -75,7 +76,7 @@ def test_bytes_counted_from_storage_and_error(name):
 @pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("name", VARIANTS)
 @given(rows=st.integers(1, 140), columns=st.integers(1, 200), exponent=st.integers(-3, 2))
-def test_every_engine_decodes_the_same_values(name, rows, columns, exponent):
+def test_every_engine_dequantizes_to_the_same_values(name, rows, columns, exponent):
     weight, auto = torch.randn(rows, columns) * 10**exponent, backend_or_skip(name)
     packed = auto.pack(weight)
     values = auto.unpack(packed, weight.shape, torch.float32)
@@ -93,12 +94,12 @@ def test_every_engine_decodes_the_same_values(name, rows, columns, exponent):
 @pytest.mark.parametrize("shape", [(24, 40), (531, 77), (3, 1)])
 def test_weight_only_layers_match_float64(name, engine, shape, uncompiled):
     backend = backend_or_skip(name, engine)
-    layer, stock = frozen_layer(backend, shape[1], shape[0])
-    matrix = backend.unpack(backend.pack(stock.weight), shape, torch.float64)
+    layer, original = frozen_layer(backend, shape[1], shape[0])
+    matrix = backend.unpack(backend.pack(original.weight), shape, torch.float64)
     x, grad = torch.randn(2, 5, shape[1], requires_grad=True), torch.randn(2, 5, shape[0])
     out = layer(x)
     out.backward(grad)
-    assert error(out, x.double() @ matrix.t() + stock.bias.double()) < 1e-6
+    assert error(out, x.double() @ matrix.t() + original.bias.double()) < 1e-6
     assert error(x.grad, grad.double() @ matrix) < 1e-6
 
 
@@ -107,7 +108,7 @@ def test_weight_only_layers_match_float64(name, engine, shape, uncompiled):
 def test_a_weight_that_is_not_finite_is_refused(name, fault):
     weight = torch.randn(8, 64)
     weight[3, 5] = fault
-    with pytest.raises(qr.InputError, match="NaN or infinity"):
+    with pytest.raises(NonFiniteError, match="NaN"):
         backend_or_skip(name).pack(weight)
 
 
@@ -115,7 +116,7 @@ def test_a_weight_that_is_not_finite_is_refused(name, fault):
 def test_a_huge_weight_is_scaled_or_refused(name):
     backend, weight = backend_or_skip(name), torch.randn(8, 64) * 1e5
     if name in ("fp16", "bnb-int8"):
-        with pytest.raises(qr.InputError, match="fp16"):
+        with pytest.raises(NonFiniteError, match="fp16"):
             backend.pack(weight)
     else:
         assert (

@@ -56,7 +56,7 @@ def test_an_unusable_amax_keeps_the_old_scale_and_a_tiny_one_stays_finite():
 
 
 def fp8_oracle(values, mantissa, largest, power_of_two, tile=None):
-    """Scaled rounding in float64, from the format's definition and with no FP8 dtype."""
+    """Fake-quantize in float64, from the format's definition and with no FP8 dtype."""
     values = values.detach().double().numpy()
     rows, columns = tile or values.shape
     out = np.empty_like(values)
@@ -76,14 +76,14 @@ def fp8_oracle(values, mantissa, largest, power_of_two, tile=None):
 @pytest.mark.parametrize("name", ["msamp-fp8", "te-fp8", "te-fp8:scaling=block"])
 def test_layers_match_a_float64_oracle(name, engine, shape):
     (count, inputs, outputs), block, power = shape, "block" in name, name != "te-fp8"
-    layer, stock = frozen_layer(backend_or_skip(name, engine), inputs, outputs)
+    layer, original = frozen_layer(backend_or_skip(name, engine), inputs, outputs)
     x, grad = torch.randn(count, inputs, requires_grad=True), torch.randn(count, outputs) * 1e-4
     out = layer(x)
     out.backward(grad)
-    weight = fp8_oracle(stock.weight, 3, 448, power, (128, 128) if block else None)
+    weight = fp8_oracle(original.weight, 3, 448, power, (128, 128) if block else None)
     cast_x = fp8_oracle(x, 3, 448, power, (1, 128) if block else None)
     cast_grad = fp8_oracle(grad, *((3, 448, True, (1, 128)) if block else (2, 57344, power)))
-    assert error(out, cast_x @ weight.t() + stock.bias.double()) < 1e-5
+    assert error(out, cast_x @ weight.t() + original.bias.double()) < 1e-5
     assert error(x.grad, cast_grad @ weight) < 1e-5
 
 
@@ -121,7 +121,7 @@ def test_a_step_that_never_reached_the_layer_leaves_its_window():
 
 
 def test_windows_that_advance_together_each_follow_their_own_steps():
-    """Of several kinds, some not reached and some overflowing, against lists of floats."""
+    """Check windows of several kinds, some idle and some overflowing, against lists of floats."""
     kinds = [(te_scale, E4M3, 3), (te_scale, E5M2, 3), (msamp_scale, E4M3, 3), (te_scale, E4M3, 5)]
     windows, chance = [AmaxWindow(*kind, warm_up=False) for kind in kinds * 3], random.Random(0)
     states = [([0.0] * len(window.history), 1.0, 0) for window in windows]
@@ -191,14 +191,14 @@ def test_operands_are_what_cudas_gemm_takes(engine, name, shape, dtype, monkeypa
         return (out if bias is None else out + bias).to(out_dtype)
 
     (count, inputs, outputs), calls = shape, []
-    layer, stock = frozen_layer(backend_or_skip(name, engine), inputs, outputs)
+    layer, original = frozen_layer(backend_or_skip(name, engine), inputs, outputs)
     monkeypatch.setattr(torch, "_scaled_mm", strict)
     monkeypatch.setattr("qrotary_bench.machine.compat.HAS_CPU_ROW_SCALES", True)
-    monkeypatch.setattr("qrotary_bench.backends.fp8._passes_trial", lambda *args: False)
+    monkeypatch.setattr("qrotary_bench.backends.fp8._passes_self_check", lambda *args: False)
     x = torch.randn(count, inputs, dtype=dtype, requires_grad=True)
     out = layer(x)
     out.sum().backward()
-    assert error(out, stock(x.float())) < 0.1 and out.dtype == dtype
+    assert error(out, original(x.float())) < 0.1 and out.dtype == dtype
     assert calls == [engine == "triton", False]
 
 

@@ -22,15 +22,15 @@ def test_the_solver_equals_the_papers_slow_algorithm():
         expected[:, i] = (pending[:, i] / 0.4).round().clamp(-8, 7)
         pending = pending - (pending[:, i] - expected[:, i] * 0.4).outer(inverse[i]) / inverse[i, i]
         inverse = inverse - inverse[:, i].outer(inverse[i]) / inverse[i, i]
-    assert torch.equal(integers.compensated_levels(weight, steps, hessian, 8), expected)
+    assert torch.equal(integers.gptq_codes(weight, steps, hessian, 8), expected)
 
 
 @pytest.mark.parametrize("name", ["gptq-int4", "gptq-int8"])
 def test_compensation_beats_rounding_on_unseen_inputs(name):
     backend, weight = qr.get_backend(name), torch.randn(48, 200)
     seen, unseen = correlated(1200, 200).split(1000)
-    packings = (backend.pack_calibrated(weight, h) for h in (None, seen.t() @ seen))
-    plain, tuned = (backend.unpack(packed, weight.shape, torch.float32) for packed in packings)
+    quantized = (backend.pack_calibrated(weight, h) for h in (None, seen.t() @ seen))
+    plain, tuned = (backend.unpack(packed, weight.shape, torch.float32) for packed in quantized)
     assert error(unseen @ tuned.t(), unseen @ weight.t()) < 0.5 * error(
         unseen @ plain.t(), unseen @ weight.t()
     )
@@ -43,25 +43,25 @@ def test_inputs_of_zeros_give_plain_rounding():
 
 
 def test_without_calibration_data_it_says_so():
-    with pytest.warns(UserWarning, match="no calibration data"):
+    with pytest.warns(UserWarning, match="calibration="):
         qr.rotate(Net(), "gptq-int4")
-    with pytest.warns(UserWarning, match="no calibration data"):
+    with pytest.warns(UserWarning, match="calibration="):
         qr.get_backend("gptq-int4").pack(torch.randn(4, 4))
 
 
 @pytest.mark.filterwarnings("ignore:.*no calibration data")
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_calibration_at_the_start_helps_and_keeps_the_masters(kind):
-    stock, ids, errors = hf_model(kind, initializer_range=0.2), tokens(shape=(2, 12)), []
+def test_calibration_at_the_start_helps_and_keeps_the_master_weights(kind):
+    original, ids, errors = hf_model(kind, initializer_range=0.2), tokens(shape=(2, 12)), []
     for calibration in (None, [{"input_ids": ids}]):
-        model = copy.deepcopy(stock)
+        model = copy.deepcopy(original)
         qr.rotate(model, "gptq-int4", calibration=calibration)
-        errors.append(error(model(ids).logits, stock(ids).logits))
-        torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
+        errors.append(error(model(ids).logits, original(ids).logits))
+        torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
     assert errors[1] < 0.7 * errors[0]
 
 
-def test_a_block_is_repacked_from_the_inputs_of_its_visit():
+def test_a_block_is_requantized_from_the_inputs_of_its_active_period():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         model, rotation, optimizer = rotating(
@@ -73,7 +73,7 @@ def test_a_block_is_repacked_from_the_inputs_of_its_visit():
         )
         train(model, optimizer, 2)
         hook.remove()
-        for _ in range(5):  # Idle visits must not undo it.
+        for _ in range(5):  # Idle active periods must not undo it.
             rotation.advance()
     backend, hessian = qr.get_backend("gptq-int4"), sum(x.t() @ x for x in seen)
     packed = backend.pack_calibrated(layer.state_dict()["weight"], hessian)

@@ -8,12 +8,12 @@ from qrotary_bench.backends.engines.torch_mm import IntMm
 from qrotary_bench.machine import compat
 
 
-def oracle(x, weight, outliers, levels):
-    """`x @ weight` in float64, with each token rounded except in the largest columns."""
+def oracle(x, weight, outliers, max_code):
+    """Compute `x @ weight` in float64, with each token quantized except in the largest columns."""
     x = x.detach().double()
-    wide = x.abs().amax(0).argsort(descending=True)[:outliers]
-    rest = x.index_fill(1, wide, 0)
-    step = rest.abs().amax(1, keepdim=True) / levels
+    channels = x.abs().amax(0).argsort(descending=True)[:outliers]
+    rest = x.index_fill(1, channels, 0)
+    step = rest.abs().amax(1, keepdim=True) / max_code
     return ((rest / step).round() * step + (x - rest)) @ weight.double()
 
 
@@ -22,13 +22,13 @@ def oracle(x, weight, outliers, levels):
 def test_both_directions_match_float64(engine, shape):
     count, inputs, outputs = shape
     backend = backend_or_skip("int8:outliers=1", engine)
-    layer, stock = frozen_layer(backend, inputs, outputs)
-    codes, scales = backend.pack(stock.weight)
+    layer, original = frozen_layer(backend, inputs, outputs)
+    codes, scales = backend.pack(original.weight)
     x, grad = torch.randn(count, inputs, requires_grad=True), torch.randn(count, outputs)
-    out, levels = layer(x), fused.integer_gemm().levels if engine == "fused" else 127
+    out, max_code = layer(x), fused.integer_gemm().max_code if engine == "fused" else 127
     out.backward(grad)
-    assert error(out, oracle(x, codes.t() * scales, 1, levels) + stock.bias) < 5e-4
-    assert error(x.grad, oracle(grad * scales, codes, 1, levels)) < 5e-4
+    assert error(out, oracle(x, codes.t() * scales, 1, max_code) + original.bias) < 5e-4
+    assert error(x.grad, oracle(grad * scales, codes, 1, max_code)) < 5e-4
 
 
 def test_outlier_channels_do_not_drown_the_rest():
@@ -58,8 +58,8 @@ def test_without_a_fast_gemm_it_falls_back_and_says_so(monkeypatch):
     monkeypatch.setattr(fused, "integer_gemm", lambda: None)
     backend, cpu = qr.get_backend("int8"), torch.device("cpu")
     assert backend.engine_on(cpu) == "emulated"
-    assert "emulated" in backend.caveat(cpu)
-    with pytest.raises(qr.UnavailableError, match="no fast integer GEMM"):
+    assert backend.is_emulated(cpu) and "emulated" in backend.caveat(cpu)
+    with pytest.raises(qr.UnavailableError, match=r"fused.*GEMM"):
         qr.get_backend("int8", "fused")
 
 
@@ -71,4 +71,4 @@ def test_operands_are_padded_and_laid_out_as_cuda_wants(monkeypatch):
 
     monkeypatch.setattr(torch, "_int_mm", strict)
     a, b = torch.randint(-9, 9, (3, 13)), torch.randint(-9, 9, (13, 5))
-    assert torch.equal(IntMm().multiply(a.float(), b.to(torch.int8)).long(), a @ b)
+    assert torch.equal(IntMm().integer_matmul(a.float(), b.to(torch.int8)).long(), a @ b)

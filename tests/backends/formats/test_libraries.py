@@ -38,19 +38,19 @@ def test_4bit(kind, double, shape):
 
 @pytest.mark.parametrize("engine", ["fused", "vendor", "emulated"])
 @pytest.mark.parametrize("threshold", [0.0, 6.0])
-def test_llm_int8_equals_the_stock_module_in_eval_mode(engine, threshold):
-    layer, stock = frozen_layer(qr.get_backend("bnb-int8", engine, threshold=threshold), 64, 48)
+def test_llm_int8_equals_linear8bitlt_in_eval_mode(engine, threshold):
+    layer, original = frozen_layer(qr.get_backend("bnb-int8", engine, threshold=threshold), 64, 48)
     theirs = bnb.nn.Linear8bitLt(64, 48, has_fp16_weights=False, threshold=threshold)
-    theirs.load_state_dict(stock.state_dict())
+    theirs.load_state_dict(original.state_dict())
     theirs = theirs.to("cpu").eval()
     values = bnb.functional.int8_vectorwise_dequant(theirs.weight.CB, theirs.weight.SCB)
-    assert torch.equal(round_trip("bnb-int8", stock.weight, engine=engine), values)
+    assert torch.equal(round_trip("bnb-int8", original.weight, engine=engine), values)
     x, grad = torch.randn(20, 64), torch.randn(20, 48)
     x[:, 7] *= 50
     ours, expected = layer(x.requires_grad_()), theirs(x)
     assert error(ours, expected) < 3e-5  # Its constant for 1 / 127**2 is 2e-5 too large.
     assert error(*(torch.autograd.grad(out, x, grad)[0] for out in (ours, expected))) < 1e-5
-    assert (error(ours, stock(x)) < 0.01) == (threshold > 0)
+    assert (error(ours, original(x)) < 0.01) == (threshold > 0)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_torchao(name, config):
 
 
 def test_torchao_int8_does_not_overflow_in_fp16():
-    layer, stock = frozen_layer(qr.get_backend("torchao-int8", "vendor"))
+    layer, original = frozen_layer(qr.get_backend("torchao-int8", "vendor"))
     x = torch.randn(4, 40)
     x[0, 0] = 1000
-    assert error(layer(x.half()), stock(x)) < 0.02
+    assert error(layer(x.half()), original(x)) < 0.02

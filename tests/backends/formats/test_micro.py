@@ -1,4 +1,4 @@
-"""MXFP8, MXFP4 and NVFP4: torchao's values, and products against a float64 oracle."""
+"""MXFP8, MXFP4 and NVFP4: torchao's values, and matmuls against a float64 oracle."""
 
 import pytest
 import torch
@@ -12,7 +12,6 @@ import qrotary_bench as qr
 from qrotary_bench.backends.engines.base import QuantizedWeight
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.memory import AllocationLog
-from qrotary_bench.reports.records import says_emulated
 
 CPU = torch.device("cpu")
 ENGINES = ["emulated", "fused", "triton"]
@@ -39,14 +38,14 @@ def assert_torchaos(name, weight):
 
 
 @pytest.mark.parametrize("name", ALL_OPERANDS)
-def test_ties_zeros_and_extremes_unpack_to_torchaos_values(name):
-    for weight in (*hard_matrices(name), torch.randn(1031, 131)):  # The last is packed in bands.
+def test_ties_zeros_and_extremes_dequantize_to_torchaos_values(name):
+    for weight in (*hard_matrices(name), torch.randn(1031, 131)):  # The last takes several slices.
         assert_torchaos(name, weight)
 
 
 @pytest.mark.parametrize("name", ALL_OPERANDS)
 @given(rows=st.integers(1, 40), columns=st.integers(1, 150), exponent=st.integers(-30, 30))
-def test_any_shape_and_size_unpacks_to_torchaos_values(name, rows, columns, exponent):
+def test_any_shape_and_size_dequantizes_to_torchaos_values(name, rows, columns, exponent):
     assert_torchaos(name, torch.randn(columns, rows).pow(3).t() * 10.0**exponent)
 
 
@@ -59,26 +58,26 @@ def test_nvfp4_stays_finite_where_torchaos_tensor_scale_has_no_reciprocal(size):
 
 @pytest.mark.parametrize("engine", ENGINES[1:])
 @pytest.mark.parametrize("name", ALL_OPERANDS)
-def test_kernels_decode_and_round_hard_values_bit_for_bit(name, engine):
+def test_kernels_dequantize_and_quantize_hard_values_bit_for_bit(name, engine):
     ours, reference = backend_or_skip(name, engine), build_backend(name, "emulated")
     for x in hard_matrices(name):
         packed = reference.pack(x)
         values = (each.unpack(packed, x.shape, torch.float32) for each in (ours, reference))
         assert torch.equal(*values)
         if engine == "fused":  # Triton's casts are among its own kernels' tests.
-            rounded = ours.runner(CPU).rounded_input(x, QuantizedWeight(ours, packed, x.shape))
+            rounded = ours.runner(CPU).quantize_input(x, QuantizedWeight(ours, packed, x.shape))
             assert torch.equal(rounded, reference.rounding.rounded(x).to(x.dtype))
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", ALL_OPERANDS)
 @pytest.mark.parametrize("shape", [(64, 96), (37, 53), (665, 21), (1, 1)])
-def test_both_products_match_a_float64_oracle(name, engine, shape):
-    layer, stock = frozen_layer(backend_or_skip(name, engine), shape[1], shape[0])
+def test_both_matmuls_match_a_float64_oracle(name, engine, shape):
+    layer, original = frozen_layer(backend_or_skip(name, engine), shape[1], shape[0])
     x, grad = (torch.randn(7, size).pow(3) for size in shape[::-1])
     out = layer(x.requires_grad_())
-    exact, exact_grad = products(name, stock.weight.detach(), x.detach(), grad)
-    assert error(out, exact + stock.bias) < 1e-6
+    exact, exact_grad = products(name, original.weight.detach(), x.detach(), grad)
+    assert error(out, exact + original.bias) < 1e-6
     assert error(torch.autograd.grad(out, x, grad)[0], exact_grad) < 1e-6
 
 
@@ -94,21 +93,21 @@ def test_an_operand_that_is_not_finite_stays_so(name, engine, fault):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_packing_takes_less_scratch_than_the_weight_has_bytes(name):
-    backend, weight, held, peak = build_backend(name), torch.randn(1024, 512), 0, 0
+def test_quantizing_takes_less_scratch_than_the_weight_has_bytes(name):
+    backend, weight, live, peak = build_backend(name), torch.randn(1024, 512), 0, 0
     with AllocationLog(CPU) as log:
         packed = backend.pack(weight)
     for allocation, sign in log.events:
-        held += sign * allocation.nbytes
-        peak = max(peak, held)
+        live += sign * allocation.nbytes
+        peak = max(peak, live)
     assert weight.numel() < peak < 0.7 * weight.nbytes
     values, overall = quantized(name, weight[:4], packed[2].double() if packed[2:] else 1)
     assert error(backend.unpack(packed, weight.shape, torch.float32)[:4], values * overall) < 1e-6
 
 
-def test_only_mxfp8_rounds_operands_by_default():
-    rounds = [build_backend(name).rounding is not None for name in ("mxfp8", "mxfp4", "nvfp4")]
-    assert rounds == [True, False, False]
+def test_only_mxfp8_quantizes_activations_by_default():
+    quantizes = [build_backend(name).rounding is not None for name in ("mxfp8", "mxfp4", "nvfp4")]
+    assert quantizes == [True, False, False]
     assert build_backend("mxfp8:operands=weight").rounding is None
 
 
@@ -127,7 +126,7 @@ def test_a_bad_option_is_refused_with_the_choices(spec, words):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
-def test_reports_are_told_that_the_time_is_not_the_formats(name, engine):
-    note = backend_or_skip(name, engine).caveat(CPU)
-    assert "the rounding is real" in note and "fell back" not in note
-    assert says_emulated(engine, note)
+def test_without_a_block_scaled_gemm_it_is_labelled_as_emulated(name, engine):
+    backend = backend_or_skip(name, engine)
+    assert backend.is_emulated(CPU) and "compute dtype" in backend.caveat(CPU)
+    assert "engine:" not in backend.caveat(CPU)  # No engine was skipped.

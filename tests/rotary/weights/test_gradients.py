@@ -47,7 +47,7 @@ def with_gradients(sizes, device="cpu"):
     return parameters
 
 
-def pack_gradient(parameter):
+def move_gradient_to_fp8(parameter):
     parameter.packed_grad = PackedGrad()
     parameter.packed_grad.add(parameter.grad)
     parameter.grad = None
@@ -68,9 +68,9 @@ def test_clipping_and_unscaling_equal_torchs_own(limit, scale, device):
     torch.testing.assert_close([p.grad for p in ours], [p.grad for p in theirs], atol=0, rtol=0)
 
 
-def test_packed_and_sixteen_bit_gradients_count_toward_the_norm():
+def test_fp8_and_sixteen_bit_gradients_count_toward_the_norm():
     ours = with_gradients([5, 6, 7])
-    pack_gradient(ours[0])
+    move_gradient_to_fp8(ours[0])
     ours[1].data, ours[1].grad.data = ours[1].data.half(), ours[1].grad.half()
     before = torch.cat([gradients.gradient(parameter).double() for parameter in ours])
     gradients.clip_gradients(ours, 0.5)
@@ -81,13 +81,13 @@ def test_packed_and_sixteen_bit_gradients_count_toward_the_norm():
 @each_device
 @pytest.mark.parametrize("fault", [math.inf, -math.inf, math.nan])
 def test_one_overflow_is_found_anywhere_and_a_large_norm_is_none(fault, device):
-    for index, place, packed in ((0, 0, False), (1, -1, False), (1, 70_000, False), (2, 5, True)):
+    for index, place, in_fp8 in ((0, 0, False), (1, -1, False), (1, 70_000, False), (2, 5, True)):
         parameters = with_gradients([3, 20_000, 3], device)
         parameters[0].grad.fill_(3e38)
         assert gradients.are_finite(parameters)
         parameters[index].grad.view(-1)[place] = fault
-        if packed:
-            pack_gradient(parameters[index])
+        if in_fp8:
+            move_gradient_to_fp8(parameters[index])
         assert not gradients.are_finite(parameters)
 
 
@@ -125,11 +125,11 @@ def test_small_gradients_share_bounded_buckets_and_a_large_one_is_not_copied(wei
     torch.testing.assert_close([parameter.grad for parameter in parameters[:-1]], expected)
 
 
-def test_a_packed_gradient_stays_packed_through_a_bucket():
+def test_an_fp8_gradient_stays_in_fp8_through_a_bucket():
     parameters = with_gradients([6, 6])
-    pack_gradient(parameters[0])
+    move_gradient_to_fp8(parameters[0])
     expected = [gradients.gradient(parameter) + 1 for parameter in parameters]
     gradients.add_across_ranks(parameters, TwoRanks())
     assert parameters[0].grad is None
-    found = [gradients.gradient(parameter) for parameter in parameters]
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=2**-4)
+    actual = [gradients.gradient(parameter) for parameter in parameters]
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=2**-4)

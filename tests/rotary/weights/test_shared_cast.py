@@ -14,16 +14,16 @@ from qrotary_bench.rotary.weights import ops
 
 @pytest.fixture
 def casts(monkeypatch):
-    """A weak reference to each cast's first tensor."""
-    made, stock = [], Backend.cast
+    """Collect a weak reference to each cast's first tensor."""
+    references, original = [], Backend.cast
 
     def cast(*args):
-        result = stock(*args)
-        made.append(weakref.ref(result if torch.is_tensor(result) else result.codes))
+        result = original(*args)
+        references.append(weakref.ref(result if torch.is_tensor(result) else result.codes))
         return result
 
     monkeypatch.setattr(Backend, "cast", cast)
-    return made
+    return references
 
 
 def pair(name):
@@ -43,7 +43,7 @@ def test_a_block_casts_four_inputs_for_its_seven_layers(name, casts, monkeypatch
         return len(casts), loss, torch.autograd.grad(loss, model.model.layers[0].mlp.up_proj.weight)
 
     shared = step()
-    monkeypatch.setattr(ops, "_Entry", lambda *fields: None)
+    monkeypatch.setattr(ops, "_CachedCast", lambda *fields: None)
     apart = step()
     assert (shared[0], apart[0]) == (4, 7)
     torch.testing.assert_close(shared[1:], apart[1:], rtol=0, atol=0)

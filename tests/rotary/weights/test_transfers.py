@@ -18,7 +18,7 @@ def test_a_rotation_reads_from_the_device_once(name, monkeypatch):
         backend=backend, active_blocks=2, interval=9, master="host"
     )
     train(model, optimizer, 1)
-    read, strays, stock = [], [], torch.Tensor.cpu
+    read, strays, original = [], [], torch.Tensor.cpu
 
     def note(method):
         def noted(*tensors):
@@ -29,7 +29,7 @@ def test_a_rotation_reads_from_the_device_once(name, monkeypatch):
         return noted
 
     monkeypatch.setattr(
-        torch.Tensor, "cpu", lambda t: read.append(t.untyped_storage().data_ptr()) or stock(t)
+        torch.Tensor, "cpu", lambda t: read.append(t.untyped_storage().data_ptr()) or original(t)
     )
     for owner, method in ((torch.Tensor, "item"), (torch.Tensor, "__bool__"), (torch, "equal")):
         monkeypatch.setattr(owner, method, note(getattr(owner, method)))
