@@ -8,7 +8,7 @@ import json
 import os
 import re
 import urllib.parse
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -242,9 +242,14 @@ def distinct_labels(specs: Iterable[str], earlier: Mapping[str, str] | None = No
         stem, taken = label_of(spec), set(labels)
         if earlier and is_map(spec) and not MapSpec.of(spec).name:
             taken |= {label for label, other in earlier.items() if other != spec}
-        numbered = itertools.chain([stem], (f"{stem}#{number}" for number in itertools.count(2)))
-        labels.append(next(label for label in numbered if label not in taken))
+        labels.append(unused_label(stem, taken))
     return labels
+
+
+def unused_label(label: str, taken: Collection[str]) -> str:
+    """Return the first of `label`, `label#2`, `label#3` and so on that is not taken."""
+    numbered = itertools.chain([label], (f"{label}#{number}" for number in itertools.count(2)))
+    return next(each for each in numbered if each not in taken)
 
 
 def content_of(spec: str) -> str:
@@ -294,27 +299,3 @@ def shortest(spec: str) -> str:
             if content_of(found.name + found.options) == found.content:
                 return found.name + found.options
     return spec
-
-
-# Specs that were stored when a format had another default.
-
-# A record or a checkpoint has this entry if its spec means today's defaults.
-TODAYS_DEFAULTS = {"format_defaults": 2}
-_FORMER = {"mxfp8": {"scale_rule": "floor"}}
-
-
-def as_stored(spec: str, stored: Mapping[str, Any]) -> str:
-    """What `spec` means in that record or checkpoint, in today's words."""
-    return spec if TODAYS_DEFAULTS.keys() <= stored.keys() else with_former_defaults(spec)
-
-
-def with_former_defaults(spec: str) -> str:
-    if not any(name in spec for name in _FORMER):
-        return spec
-    if is_map(spec):
-        found = MapSpec.of(spec)
-        entries = {glob: with_former_defaults(member) for glob, member in found.entries.items()}
-        return str(dataclasses.replace(found, entries=entries))
-    name, options = parse_spec(spec)
-    missing = [f"{k}={value}" for k, value in _FORMER.get(name, {}).items() if k not in options]
-    return ":".join([spec.strip(), *missing]) if missing else spec

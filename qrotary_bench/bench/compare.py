@@ -28,17 +28,15 @@ from qrotary_bench.planning.costs import rough_need
 from qrotary_bench.planning.estimate import listed_runs, predictions
 from qrotary_bench.planning.fitting_rows import fitted
 from qrotary_bench.progress import ProgressListener, Silent, ToStandardError
-from qrotary_bench.reports.records import (
-    Record,
+from qrotary_bench.reports.records import RunRecord, read_records, record_paths
+from qrotary_bench.reports.report import Report, load_report
+from qrotary_bench.reports.results_folder import (
     ResultsFolder,
     checked_tolerance,
     default_date,
     default_folder,
-    read_records,
-    record_paths,
     store_tolerance,
 )
-from qrotary_bench.reports.report import Report, load_report
 from qrotary_bench.training.checks import CheckPlan, plan_checks
 from qrotary_bench.training.inputs import PreparedInputs, prepare, with_method, with_stored
 from qrotary_bench.training.spec import MethodSpec
@@ -138,7 +136,7 @@ def _prepared(
     """Everything checked, and the scratch folder."""
     checked_tolerance(given.tolerance)
     earlier = read_records(Path(given.out).expanduser()) if given.out else []
-    first = earlier[0] if earlier else None
+    first = earlier[0].to_json() if earlier else None
     settings, placement = with_devices(with_stored(given, first))
     settings = with_method(settings, settings.backends)
     methods = method_specs(settings, placement.device, listener.say)
@@ -162,17 +160,17 @@ def _prepared(
 
 
 def _language_model(
-    earlier: Record | None, settings: CompareSettings
+    earlier: dict[str, Any] | None, settings: CompareSettings
 ) -> tuple[CompareSettings, TaskInputs]:
     date = None if settings.out else default_date(settings.model)
     return settings, task_inputs(settings, earlier, date)
 
 
 def _own_task(
-    function: TaskFunction, earlier: list[Record], settings: CompareSettings
+    function: TaskFunction, earlier: list[RunRecord], settings: CompareSettings
 ) -> tuple[CompareSettings, TaskInputs]:
     """To a run, and to the count of what fits, each of the user's batches is one long sequence."""
-    source = OwnInputs(settings, str(settings.task), function, [r["seed"] for r in earlier])
+    source = OwnInputs(settings, str(settings.task), function, [r.seed for r in earlier])
     return dataclasses.replace(settings, batch_size=1, seq_len=max(2, source.positions)), source
 
 

@@ -20,7 +20,8 @@ from qrotary_bench.bench.settings import CompareSettings, Job
 from qrotary_bench.files import digest_of
 from qrotary_bench.machine.environment import CODE, files_of, with_imports
 from qrotary_bench.progress import ProgressListener, Tally
-from qrotary_bench.reports.records import REFERENCE, Record, ResultsFolder, best_rate, new_record
+from qrotary_bench.reports.records import REFERENCE, RunRecord, best_rate, new_record
+from qrotary_bench.reports.results_folder import ResultsFolder
 from qrotary_bench.training.checks import CheckPlan, scored
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.spec import MethodSpec
@@ -76,7 +77,7 @@ class Comparison:
         self._code = {method: code_digests(method.spec, method.baseline) for method in self.methods}
         self._launcher, self._tally, self._lock = Launcher(), Tally(self.listener), threading.Lock()
         self._timed = not are_shared(settings.devices)
-        self._runs: dict[MethodSpec, list[Record]] = {method: [] for method in self.methods}
+        self._runs: dict[MethodSpec, list[RunRecord]] = {method: [] for method in self.methods}
         self._same_model = SameModelCheck(self._launcher)
 
     def run(self) -> bool:
@@ -93,7 +94,7 @@ class Comparison:
         self._train_all([PlannedRun(m, s, chosen[m]) for s in settings.seeds[1:] for m in methods])
         self._time_all()
         return all(
-            r["status"] == "ok" or (r["status"] == "diverged" and r["lr"] != chosen[method])
+            r.ok or (r.status == "diverged" and r.lr != chosen[method])
             for method, records in self._runs.items()
             for r in records
         )
@@ -108,9 +109,9 @@ class Comparison:
     def _set_edited_maps_aside(self) -> None:
         """A map's label is its file, and its spec is what that file held."""
         specs = {method.label: method.spec for method in self.methods}
-        runs = [r for r in self.folder.records if specs.get(r["label"], r["spec"]) != r["spec"]]
+        runs = [r for r in self.folder.records if specs.get(r.label, r.spec) != r.spec]
         if runs:
-            labels = ", ".join(dict.fromkeys(record["label"] for record in runs))
+            labels = ", ".join(dict.fromkeys(record.label for record in runs))
             self.listener.say(
                 f"The map in {labels} has changed, so it runs again. Old runs are in "
                 f"{self.folder.set_aside(runs)}."
@@ -122,11 +123,11 @@ class Comparison:
         runs = [
             record
             for record in self.folder.records
-            if record["status"] == "ok" and (record["label"], record["seed"]) in asked
-            if self.checks and self.checks.lacking(record)
+            if record.ok and (record.label, record.seed) in asked
+            if self.checks and self.checks.lacking({n: c.asked for n, c in record.checks.items()})
         ]
         if runs:
-            labels = ", ".join(dict.fromkeys(record["label"] for record in runs))
+            labels = ", ".join(dict.fromkeys(record.label for record in runs))
             self.listener.say(
                 f"The runs of {labels} lack the exact match or the forgetting that is asked for, "
                 f"so they are made again. Old runs are in {self.folder.set_aside(runs)}."
@@ -137,25 +138,25 @@ class Comparison:
         stale = [
             record
             for record in self.folder.records
-            if record.get("code") != code_digests(record["spec"], record["baseline"])
+            if record.code != code_digests(record.spec, record.baseline)
         ]
         for wanted in (True, False):
-            runs = [record for record in stale if (record["label"] in asked) == wanted]
-            labels = ", ".join(dict.fromkeys(record["label"] for record in runs))
+            runs = [record for record in stale if (record.label in asked) == wanted]
+            labels = ", ".join(dict.fromkeys(record.label for record in runs))
             if runs and wanted:
                 place = self.folder.set_aside(runs)
                 say(f"The code of {labels} has changed, so it runs again. Old runs are in {place}.")
             elif runs:
                 say(f"Warning: the code of {labels} has changed. Name it to have it run again.")
         for record in self.folder.records:  # Those of an unknown code are left as they are.
-            if "code" in record and record.get("outdated", False) != (record in stale):
-                self.folder.save({**record, "outdated": record in stale})
+            if record.code and record.outdated != (record in stale):
+                self.folder.save(dataclasses.replace(record, outdated=record in stale))
         if self.folder.records:
             say(f"Keeping the runs that {self.folder.path} already holds.")
 
     def _expect(self, first: Sequence[PlannedRun]) -> None:
         work = [1 + _TWIN_WORK * self._has_twin(run) for run in first if not self._kept(run)]
-        made = {(r["label"], r["seed"]) for r in self.folder.records if r["status"] == "ok"}
+        made = {(r.label, r.seed) for r in self.folder.records if r.ok}
         later = [
             (method.label, seed) for method in self.methods for seed in self._settings.seeds[1:]
         ]
@@ -166,7 +167,7 @@ class Comparison:
         for run in planned:
             self.folder.reserve(run.method.label, run.seed, run.lr)
         missing = [run for run in planned if not self._kept(run)]
-        records: dict[PlannedRun, Record | None] = {}
+        records: dict[PlannedRun, RunRecord | None] = {}
         if len(settings.devices) == 1 and not settings.no_turns:
             for group in together(missing, self.inputs, str(self.scratch), self.listener.say):
                 turns = Turns(len(group))
@@ -182,9 +183,11 @@ class Comparison:
         tasks = [functools.partial(self._train, run) for run in alone]
         records.update(zip(alone, spread(tasks, settings.devices, self._launcher), strict=True))
         for run in planned:
-            self._runs[run.method].append(records.get(run) or self._kept(run) or {})
+            self._runs[run.method] += filter(None, [records.get(run) or self._kept(run)])
 
-    def _take_turns(self, turns: Turns, place: int, run: PlannedRun, device: str) -> Record | None:
+    def _take_turns(
+        self, turns: Turns, place: int, run: PlannedRun, device: str
+    ) -> RunRecord | None:
         """None if the others may be why it failed: out of memory, or a GPU that admits only one."""
         try:
             result = self._work(run, device, functools.partial(turns.wait, place), in_turns=True)
@@ -196,32 +199,33 @@ class Comparison:
             return None
         return self._save(run, {**result, "turns": turns.name})
 
-    def _train(self, run: PlannedRun, device: str) -> Record | None:
+    def _train(self, run: PlannedRun, device: str) -> RunRecord | None:
         result = self._work(run, device, probe=self._timed and self._settings.timing_runs > 1)
         if not self._timed:
             result.update(shared_device=True)
             result.get("metrics", {}).pop("tokens_per_s", None)
         return self._save(run, result)
 
-    def _save(self, run: PlannedRun, result: Mapping[str, Any]) -> Record:
-        record = new_record(run.method._asdict(), run.seed, run.lr, self.inputs.shared, result)
-        record.update(code=self._code[run.method], notes=record["notes"] + self.methods[run.method])
-        record["own_interpreter"] = run.method.label in self._pythons
+    def _save(self, run: PlannedRun, result: Mapping[str, Any]) -> RunRecord:
+        method, result = run.method, dict(result)
+        result["notes"] = [*result.get("notes", ()), *self.methods[method]]
+        result.update(code=self._code[method], own_interpreter=method.label in self._pythons)
         with self._lock:
-            if self.checks and (outputs := record.pop("check_outputs", None)):
-                figures, record["checks"] = scored(self.checks, *outputs)
-                record["metrics"].update(figures)
+            if self.checks and (outputs := result.pop("check_outputs", None)):
+                figures, result["checks"] = scored(self.checks, *outputs)
+                result["metrics"].update(figures)
+            record = new_record(method._asdict(), run.seed, run.lr, self.inputs.shared, result)
             self.folder.save(record)
-        for line in record.get("traceback", "").splitlines():
+        for line in record.traceback.splitlines():
             self.listener.say(line)
-        if record["status"] != "ok":
-            self.listener.say(f"{run.method.label}: {record['status']}. {record['detail']}")
+        if not record.ok:
+            self.listener.say(f"{run.method.label}: {record.status}. {record.detail}")
         return record
 
     def _time_all(self) -> None:
         """More processes for the rows that took no turns, to show how the machine drifts."""
         settings = self._settings
-        apart = [m for m, runs in self._runs.items() if not any(r.get("turns") for r in runs)]
+        apart = [m for m, runs in self._runs.items() if not any(r.turns for r in runs)]
         if not apart and settings.timing_runs > CompareSettings.timing_runs:
             self.listener.say("Every row took turns, so --timing-runs was not needed.")
         for number in range(settings.timing_runs - 1 if self._timed else 0):
@@ -229,14 +233,14 @@ class Comparison:
             spread(tasks, settings.devices, self._launcher)
 
     def _time(self, method: MethodSpec, device: str) -> None:
-        good = [record for record in self._runs[method] if record["status"] == "ok"]
-        if good and sum(len(r["probe_seconds"]) for r in good) < self._settings.timing_runs:
+        good = [record for record in self._runs[method] if record.ok]
+        if good and sum(len(r.probe_seconds) for r in good) < self._settings.timing_runs:
             record = good[0]
             self._tally.expect(_PROBE_WORK)
-            run = PlannedRun(method, record["seed"], record["lr"])
+            run = PlannedRun(method, record.seed, record.lr)
             result = self._work(run, device, only_timing=True)
-            if result["status"] == "ok" and result["hardware"] == record["hardware"]:
-                record["probe_seconds"] += result["probe_seconds"]
+            if result["status"] == "ok" and result["hardware"] == record.hardware.to_json():
+                record.probe_seconds.extend(result["probe_seconds"])
                 with self._lock:
                     self.folder.save(record)
 
@@ -267,5 +271,5 @@ class Comparison:
     def _has_twin(self, run: PlannedRun) -> bool:
         return run.method.label == REFERENCE and run.seed == self._settings.seeds[0]
 
-    def _kept(self, run: PlannedRun) -> Record | None:
+    def _kept(self, run: PlannedRun) -> RunRecord | None:
         return self.folder.finished(run.method.label, run.seed, run.lr)

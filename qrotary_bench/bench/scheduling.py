@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import torch
 
-from qrotary_bench.backends.spec import distinct_labels, is_map, names_in, with_former_defaults
+from qrotary_bench.backends.spec import distinct_labels, is_map, names_in
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.host import available_bytes
+from qrotary_bench.migrations import with_former_defaults
 from qrotary_bench.options import flag
 from qrotary_bench.planning.costs import Bytes, rough_need
-from qrotary_bench.reports.records import REFERENCE, Record
+from qrotary_bench.reports.records import REFERENCE, RunRecord
 from qrotary_bench.rotary.schedule import ADAPTER_LR, RotationOptions
 from qrotary_bench.training.inputs import (
     PreparedInputs,
@@ -52,17 +53,17 @@ def method_specs(
     return labelled([MethodSpec("", *row) for row in rows])
 
 
-def labelled(methods: Sequence[MethodSpec], earlier: Sequence[Record] = ()) -> list[MethodSpec]:
+def labelled(methods: Sequence[MethodSpec], earlier: Sequence[RunRecord] = ()) -> list[MethodSpec]:
     """Each with a label of its own, for a folder that holds `earlier`."""
-    held = {record["label"]: record["spec"] for record in earlier}
+    held = {record.label: record.spec for record in earlier}
     labels = distinct_labels([method.spec for method in methods], held)
     return [method._replace(label=label) for method, label in zip(methods, labels, strict=True)]
 
 
-def as_begun(method: MethodSpec, earlier: Sequence[Record]) -> MethodSpec:
+def as_begun(method: MethodSpec, earlier: Sequence[RunRecord]) -> MethodSpec:
     """A row that the folder holds keeps the format's defaults that it was begun with."""
     former = with_former_defaults(method.spec)
-    begun = any((r["label"], r["spec"]) == (method.label, former) for r in earlier)
+    begun = any((r.label, r.spec) == (method.label, former) for r in earlier)
     return method._replace(spec=former) if begun else method
 
 

@@ -23,6 +23,7 @@ from qrotary_bench.errors import FailedError, out_of_memory
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.planning.settings import EstimateSettings, MixSettings, PickSettings
 from qrotary_bench.reports import columns
+from qrotary_bench.reports.records import TrainRecord
 from qrotary_bench.training.settings import DataSettings
 from qrotary_bench.units import size, unit_for
 
@@ -132,17 +133,18 @@ def train(as_json: bool, quiet: bool, **options: Any) -> int:
     return 0
 
 
-def _show(folder: Path, record: dict[str, Any], as_json: bool) -> None:
-    before, after = (record["metrics"][name] for name in ("initial_loss", "export_loss"))
+def _show(folder: Path, record: TrainRecord, as_json: bool) -> None:
+    before, after = (record.metrics[name] or 0 for name in ("initial_loss", "export_loss"))
     advice = "" if after < before else " It did not fall: try another --lr."
     verdict = f"Held-out loss went from {before:.4f} to {after:.4f}.{advice}"
-    findings, notes = columns.findings(record), record["notes"] + columns.check_notes(record)
+    findings, notes = columns.describe_checks(record), record.notes + columns.check_notes(record)
+    samples = record.check("samples").shown
     if as_json:
-        summary = {key: record[key] for key in ("backend", "engine")} | record["metrics"]
-        parts = {"verdict": " ".join([verdict, *findings]), "caveats": notes}
-        parts.update(samples=columns.samples(record), directory=str(folder.parent))
+        summary = {"backend": record.backend, "engine": record.engine, **record.metrics}
+        parts: dict[str, Any] = {"verdict": " ".join([verdict, *findings]), "caveats": notes}
+        parts.update(samples=[each.to_json() for each in samples], directory=str(folder.parent))
         return common.show_json({"summary": [summary], **parts, "model": str(folder)})
-    for sample in columns.samples(record):
+    for sample in samples:
         for title, text in columns.sample_texts(sample).items():
             common.say(f"{title + ':':<11}{_on_one_line(text)}")
         common.say("")

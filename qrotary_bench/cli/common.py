@@ -196,8 +196,9 @@ def show_runs(table: Any, as_json: bool) -> int:
 
 def show_report(report: "Report") -> None:
     from qrotary_bench.reports import tables
+    from qrotary_bench.reports.report import rows_of
 
-    titles, rows = tables.headline(report.summary)
+    titles, rows = tables.headline(report.summary, rows_of(report))
     shown = [i for i, title in enumerate(titles) if title not in _ONLY_ON_THE_PAGE]
     cells = [[f"{row[i].text}\n{row[i].interval}".strip() for i in shown] for row in rows]
     # An interval's ends go on two lines, so that the table fits 80 columns.

@@ -1,10 +1,13 @@
-"""The folder of a fine-tune and its checkpoints: writing, finding, checking and pruning them."""
+"""The folder of a fine-tune and its checkpoints: writing, finding, verifying and pruning them.
+
+Whatever is not yet complete lives under `.partial`. The learning rate and the position in the data
+are functions of the step, so a checkpoint needs only the history for both.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import hashlib
-import itertools
 import json
 import os
 import re
@@ -18,12 +21,12 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from qrotary_bench.errors import InputError, NonFiniteError, one_line
+from qrotary_bench.errors import InputError, NonFiniteError
 from qrotary_bench.files import atomic_write, digest_of, lock_directory, publish, refuse_foreign
 from qrotary_bench.machine.devices import generator_states, restore_generators
 from qrotary_bench.machine.distributed import Ranks, leave
 from qrotary_bench.machine.host import clear_stale, scratch_folder
-from qrotary_bench.migrations import readable_version
+from qrotary_bench.migrations import CHECKPOINT_VERSION, Json, upgrade_manifest, upgrade_progress
 from qrotary_bench.models.export import saved_buffers, shard_names
 from qrotary_bench.models.files import (
     SourceChangedError,
@@ -32,15 +35,23 @@ from qrotary_bench.models.files import (
     save_tensors,
     save_tree,
 )
+from qrotary_bench.reports.records import DamagedError, TrainIdentity, read_stored
+from qrotary_bench.reports.results_folder import next_archive
 from qrotary_bench.rotary.rotation import RotationDriver
 from qrotary_bench.rotary.state import regrouped
 from qrotary_bench.training.loop import History, TrainingStep
 from qrotary_bench.training.optimizers import LossScale
 
-# The folder of one fine-tune. Whatever is not yet whole lives under `.partial`.
+DIVERGED = -1  # In place of a rank's step. No rank saves then.
+_MANIFEST = "checkpoint.json"
+_PARTIAL_NAMES = re.compile(r"qrotary-.*|step-\d+|model|adapter|mark|[0-9a-f]{32}")
+_SHARD_BYTES = 64 * 2**20  # Small, because a shard is in memory on top of all that training holds.
+_POLL_SECONDS, _WRITING_SECONDS = 0.02, 600.0
 
-# What `.partial` may hold.
-_OURS = re.compile(r"qrotary-.*|step-\d+|model|adapter|mark|[0-9a-f]{32}")
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest(TrainIdentity):
+    files: dict[str, str]  # The SHA-256 of each.
 
 
 class RunFolder:
@@ -49,8 +60,8 @@ class RunFolder:
         self.checkpoints, self.model = path / "checkpoints", path / "model"
 
     @contextlib.contextmanager
-    def opened(self, master_dir: str | None) -> Iterator[Path]:
-        """Yields this rank's scratch folder. What a killed run left behind is cleared first."""
+    def open(self, master_dir: str | None) -> Iterator[Path]:
+        """Lock the folder, clear what a killed run left, and yield this rank's scratch folder."""
         with contextlib.ExitStack() as stack:
             if self.ranks.rank == 0:
                 stack.enter_context(lock_directory(self.path))
@@ -62,28 +73,26 @@ class RunFolder:
                             f"We did not write {path}, and need a folder of that name. Move it, "
                             "or give another --out."
                         )
-                if not all(_OURS.fullmatch(path.name) for path in self.partial.glob("*")):
+                if not all(_PARTIAL_NAMES.fullmatch(path.name) for path in self.partial.glob("*")):
                     raise InputError(f"We did not write {self.partial}. Give another --out.")
-                stack.enter_context(_emptied(self.partial))
+                stack.enter_context(_temporary_folder(self.partial))
             self._check_shared()
             root = self.partial
             if master_dir:
                 mark = hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:12]
                 root = Path(master_dir).expanduser() / f"qrotary-{mark}-{self.ranks.rank}"
                 clear_stale(root.parent)
-                stack.enter_context(_emptied(root))
+                stack.enter_context(_temporary_folder(root))
             yield stack.enter_context(scratch_folder(root))
 
     def discard(self, folder: Path) -> None:
-        """Out of sight in one step, so that no half of it is ever found."""
+        """Delete a folder, after an atomic rename, so that a reader never finds half of it."""
         shutil.rmtree(folder.rename(self.partial / uuid.uuid4().hex))
 
-    def make_way(self, names: Sequence[str]) -> Path | None:
-        """For new results. Earlier ones are moved and not replaced: their owner may have added to
-        them. Returns where to, if they held a model."""
+    def archive_results(self, names: Sequence[str]) -> Path | None:
+        """Move earlier results aside, with any edits. Return where to, if they had a model."""
         refuse_foreign(self.path, names)
-        numbered = (self.path / "earlier" / str(number) for number in itertools.count(1))
-        target = next(path for path in numbered if not path.exists())
+        target = next_archive(self.path)
         for name in names:
             if (self.path / name).exists():
                 target.mkdir(parents=True, exist_ok=True)
@@ -102,9 +111,9 @@ class RunFolder:
 
 
 @contextlib.contextmanager
-def _emptied(folder: Path) -> Iterator[None]:
+def _temporary_folder(folder: Path) -> Iterator[None]:
     shutil.rmtree(folder, ignore_errors=True)
-    with scratch_folder(folder):  # Makes it, or says why it cannot.
+    with scratch_folder(folder):  # Creates it, or raises with the reason.
         pass
     try:
         yield
@@ -112,109 +121,93 @@ def _emptied(folder: Path) -> Iterator[None]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-# Ranks saving a checkpoint after an error, when no collective can be trusted any more.
-#
-# They may have failed at different points, and some may be dead, so they talk through files.
+class _FileRendezvous:
+    """Saves a checkpoint after an error, when no collective can be trusted any more.
 
-DIVERGED = -1  # In place of a rank's step. Then none saves.
+    Ranks may have failed at different points or be dead, so they communicate through files. The
+    first to arrive leads. None exits before the end, or torchrun would kill the rest.
+    """
 
-_POLL_SECONDS, _WRITING_SECONDS = 0.02, 600.0
-
-
-class Meeting:
-    """The first rank to come leads it. None goes before it ends, or torchrun would end the rest."""
-
-    def __init__(self, folder: RunFolder, sharded: bool, patience: float) -> None:
+    def __init__(self, folder: RunFolder, sharded: bool, timeout: float) -> None:
         self._path, self._ranks = folder.partial / "qrotary-meeting", folder.ranks
-        self._sharded, self._patience = sharded, patience
+        self._sharded, self._timeout = sharded, timeout
 
     def save(
         self,
         step: int | None,
         write: Callable[[Path, int], None],
-        seal: Callable[[int, Path, dict[str, str]], None],
+        commit: Callable[[int, Path, dict[str, str]], None],
     ) -> int | None:
-        """Returns the step that was saved. `step` is None on a rank that has nothing to save.
+        """Return the step that was saved. `step` is None on a rank that has nothing to save.
 
-        `write` takes a folder and the rank to write as. `seal` takes the step, the folder of all
+        `write` takes a folder and the rank to write as. `commit` takes the step, the folder of all
         the files, and their digests.
         """
         rank = self._ranks.rank
         self._path.mkdir(exist_ok=True)
-        self._tell(f"step-{rank}", step)
+        self._send(f"step-{rank}", step)
         if self._ranks.device.type != "cuda":  # That wakes the others. NCCL would wait for them.
             leave()
         try:
             (self._path / "leader").mkdir()
         except FileExistsError:
-            self._write_share(self._heard(["team"], _WRITING_SECONDS).get("team"), write)
-            return self._heard(["saved"], _WRITING_SECONDS).get("saved")
+            self._write_share(self._receive(["writers"], _WRITING_SECONDS).get("writers"), write)
+            return self._receive(["saved"], _WRITING_SECONDS).get("saved")
         saved = None
         try:
-            saved = self._lead(write, seal)
+            saved = self._lead(write, commit)
         finally:
-            self._tell("saved", saved)
+            self._send("saved", saved)
         return saved
 
-    def _lead(self, write: Callable[[Path, int], None], seal: Callable[..., None]) -> int | None:
+    def _lead(self, write: Callable[[Path, int], None], commit: Callable[..., None]) -> int | None:
         everyone = range(self._ranks.world_size)
-        heard = self._heard([f"step-{rank}" for rank in everyone], self._patience)
-        steps = [heard.get(f"step-{rank}") or 0 for rank in everyone]
-        step, team = max(steps), list(everyone)
+        messages = self._receive([f"step-{rank}" for rank in everyone], self._timeout)
+        steps = [messages.get(f"step-{rank}") or 0 for rank in everyone]
+        step, writers = max(steps), list(everyone)
         if not step or DIVERGED in steps:
-            team = []
+            writers = []
         elif min(steps) < step:  # Unless they are sharded, any one holds all the weights.
-            team = [] if self._sharded else [steps.index(step)]
-        self._tell("team", team)
-        self._write_share(team, write)
-        shares = self._heard([f"digests-{rank}" for rank in team], _WRITING_SECONDS)
-        if not team or len(shares) < len(team) or None in shares.values():
+            writers = [] if self._sharded else [steps.index(step)]
+        self._send("writers", writers)
+        self._write_share(writers, write)
+        shares = self._receive([f"digests-{rank}" for rank in writers], _WRITING_SECONDS)
+        if not writers or len(shares) < len(writers) or None in shares.values():
             return None
-        (whole := self._path / "checkpoint").mkdir()
-        for rank in team:
+        (merged := self._path / "checkpoint").mkdir()
+        for rank in writers:
             for name in shares[f"digests-{rank}"]:
-                (self._path / f"files-{rank}" / name).rename(whole / name)
-        seal(step, whole, {name: d for share in shares.values() for name, d in share.items()})
+                (self._path / f"files-{rank}" / name).rename(merged / name)
+        commit(step, merged, {name: d for share in shares.values() for name, d in share.items()})
         return step
 
-    def _write_share(self, team: list[int] | None, write: Callable[[Path, int], None]) -> None:
+    def _write_share(self, writers: list[int] | None, write: Callable[[Path, int], None]) -> None:
         rank, digests = self._ranks.rank, None
-        if not team or rank not in team:
+        if not writers or rank not in writers:
             return
         with contextlib.suppress(Exception):  # The error that ended the run is the one to show.
-            (own := self._path / f"files-{rank}").mkdir()
-            write(own, team.index(rank))
-            digests = {path.name: digest_of([path]) for path in own.iterdir()}
-        self._tell(f"digests-{rank}", digests)
+            (folder := self._path / f"files-{rank}").mkdir()
+            write(folder, writers.index(rank))
+            digests = {path.name: digest_of([path]) for path in folder.iterdir()}
+        self._send(f"digests-{rank}", digests)
 
-    def _tell(self, name: str, value: object) -> None:
-        """On a full disk an empty file can still be made, and says None."""
+    def _send(self, name: str, value: object) -> None:
+        """Post a message. On a full disk an empty file can still be made, and stands for None."""
         try:
             atomic_write(self._path / name, json.dumps(value).encode())
         except OSError:
             (self._path / name).touch()
 
-    def _heard(self, names: Sequence[str], seconds: float) -> dict[str, Any]:
-        """Those that come in that time. Rank 0 removes the folder when it ends."""
-        end, found = time.monotonic() + seconds, dict[str, Any]()
+    def _receive(self, names: Sequence[str], seconds: float) -> dict[str, Any]:
+        """Return the messages that arrive in time, or until rank 0 removes the folder."""
+        end, messages = time.monotonic() + seconds, dict[str, Any]()
         while True:
-            for name in set(names) - set(found):
+            for name in set(names) - set(messages):
                 with contextlib.suppress(OSError):
-                    found[name] = json.loads((self._path / name).read_bytes() or "null")
-            if len(found) == len(names) or time.monotonic() > end or not self._path.exists():
-                return found
+                    messages[name] = json.loads((self._path / name).read_bytes() or "null")
+            if len(messages) == len(names) or time.monotonic() > end or not self._path.exists():
+                return messages
             time.sleep(_POLL_SECONDS)
-
-
-# Finding, checking, publishing and pruning checkpoints. `snapshot` knows what is in one.
-
-FORMAT_VERSION = 1
-
-_MANIFEST = "checkpoint.json"
-
-
-class _DamagedError(Exception):
-    pass
 
 
 class Checkpoints:
@@ -223,30 +216,30 @@ class Checkpoints:
         self._damaged: set[Path] = set()
 
     def paths(self) -> list[Path]:
-        """Newest first."""
-        found = self._folder.checkpoints.glob("step-*")
-        numbered = [path for path in found if re.fullmatch(r"step-[0-9]+", path.name)]
+        """Return the checkpoints' folders, newest first."""
+        paths = self._folder.checkpoints.glob("step-*")
+        numbered = [path for path in paths if re.fullmatch(r"step-[0-9]+", path.name)]
         return sorted(numbered, key=step_of, reverse=True)
 
-    def newest_whole(self, say: Callable[[str], None]) -> tuple[Path, dict[str, Any]] | None:
-        """With its manifest. None if there is no checkpoint at all."""
+    def newest_intact(self, log: Callable[[str], None]) -> tuple[Path, Manifest] | None:
+        """Return the newest checkpoint that is undamaged, or None if there is none at all."""
         for path in self.paths():
             try:
-                return path, _verified(path, self._folder.ranks)
-            except _DamagedError as error:
+                return path, _verify(path, self._folder.ranks)
+            except DamagedError as error:
                 self._damaged.add(path)
-                say(f"Passing over {path}: {error}.")
+                log(f"Skipping {path}: {error}.")
         if self._damaged:
             raise InputError(
-                f"No checkpoint in {self._folder.checkpoints} is whole. Copy one there again, or "
-                "give another --out to start anew."
+                f"No checkpoint in {self._folder.checkpoints} is intact. Copy one there again, or "
+                "give another --out to start over."
             )
         return None
 
-    def save(self, step: int, facts: dict[str, Any], write: Callable[[Path], None]) -> Path:
-        """Every rank calls it, and `write`s its own files. Old ones go only once it is whole.
+    def save(self, step: int, facts: Json, write: Callable[[Path], None]) -> Path:
+        """Write a checkpoint, and only then prune old ones. Every rank must call this.
 
-        `facts` go into its manifest, and say how many to `keep`.
+        `write` writes one rank's files. `facts` go into the manifest, and say how many to `keep`.
         """
         folder, ranks = self._folder, self._folder.ranks
         partial = folder.partial / f"step-{step:06d}"
@@ -257,38 +250,38 @@ class Checkpoints:
             mine = sorted(partial.iterdir())[ranks.rank :: ranks.world_size]
             digests = ranks.all_gather_object({path.name: digest_of([path]) for path in mine})
             if ranks.rank == 0:
-                self._seal(facts, step, partial, {k: v for d in digests for k, v in d.items()})
+                self._commit(facts, step, partial, {k: v for d in digests for k, v in d.items()})
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise OSError(f"Cannot write {target}: {error.strerror or error}.") from error
         ranks.barrier()
         return target
 
-    def salvage(
+    def save_on_error(
         self,
         step: int | None,
-        facts: dict[str, Any],
+        facts: Json,
         write: Callable[[Path, int], None],
         sharded: bool,
-        patience: float,
+        timeout: float,
     ) -> Path | None:
-        """`save` after an error, as a `Meeting` of the ranks that come within `patience`."""
-        meeting = Meeting(self._folder, sharded, patience)
-        saved = meeting.save(step, write, functools.partial(self._seal, facts))
+        """Write a checkpoint without collectives, from the ranks that arrive within `timeout`."""
+        rendezvous = _FileRendezvous(self._folder, sharded, timeout)
+        saved = rendezvous.save(step, write, functools.partial(self._commit, facts))
         return self._path(saved) if saved else None
 
     def prune(self, keep: int) -> None:
-        """On one rank."""
-        ours = [p for p in self.paths() if (p / _MANIFEST).exists()]
-        for old in [p for p in ours if p not in self._damaged][keep:]:
+        """Delete all but the newest `keep` undamaged checkpoints. Call it on one rank only."""
+        intact = [p for p in self.paths() if (p / _MANIFEST).exists() and p not in self._damaged]
+        for old in intact[keep:]:
             self._folder.discard(old)
 
     def _path(self, step: int) -> Path:
         return self._folder.checkpoints / f"step-{step:06d}"
 
-    def _seal(self, facts: dict[str, Any], step: int, partial: Path, files: dict[str, str]) -> None:
+    def _commit(self, facts: Json, step: int, partial: Path, files: dict[str, str]) -> None:
         target, files = self._path(step), dict(sorted(files.items()))
-        manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
+        manifest = {"format_version": CHECKPOINT_VERSION, **facts, "files": files}
         (partial / _MANIFEST).write_text(json.dumps(manifest, indent=1))
         if target in self._damaged:
             self._folder.discard(target)
@@ -301,40 +294,20 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
-def _verified(path: Path, ranks: Ranks) -> dict[str, Any]:
-    """Each rank reads a share of the files."""
-    damage, manifest = None, {}
+def _verify(path: Path, ranks: Ranks) -> Manifest:
+    """Return a checkpoint's manifest, or raise DamagedError. Each rank hashes some of the files."""
+    damage = None
     try:
-        manifest = _checked_manifest(path, slice(ranks.rank, None, ranks.world_size))
-    except _DamagedError as error:
-        damage = str(error)
+        manifest = read_stored(path / _MANIFEST, Manifest, upgrade_manifest, CHECKPOINT_VERSION)
+        for name, digest in list(manifest.files.items())[ranks.rank :: ranks.world_size]:
+            file = path / Path(name).name
+            if not file.is_file() or digest_of([file]) != digest:
+                damage = damage or f"{name} is missing, or has changed since it was written"
+    except (DamagedError, OSError) as error:
+        damage = f"its {_MANIFEST} or a file that it lists is damaged ({error})"
     if damage := next(filter(None, ranks.all_gather_object(damage)), None):
-        raise _DamagedError(damage)
+        raise DamagedError(damage)
     return manifest
-
-
-def _checked_manifest(path: Path, share: slice) -> dict[str, Any]:
-    try:
-        manifest = json.loads((path / _MANIFEST).read_bytes())
-        if readable_version(manifest, FORMAT_VERSION, path) is None:
-            raise _DamagedError(f"its {_MANIFEST} has no format version")
-        for name, digest in list(manifest["files"].items())[share]:
-            if digest_of([path / Path(name).name]) != digest:
-                raise _DamagedError(f"{name} has changed since it was written")
-        dict(manifest["settings"]), manifest["model"]["digest"], manifest["data"]["digest"]
-    except InputError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise _DamagedError(f"it is damaged ({one_line(error)})") from error
-    return manifest
-
-
-# All that a run must keep to go on exactly, as the files of one checkpoint.
-#
-# The schedule and the place in the data are functions of the step, so the history holds both.
-
-# Small, because a shard is in memory beside all that training holds.
-_SHARD_BYTES = 64 * 2**20
 
 
 def write_snapshot(
@@ -345,15 +318,15 @@ def write_snapshot(
     inherited: list[str],
     rank: int,
 ) -> None:
-    """Copies, never links: a checkpoint shares no file with the disk masters.
+    """Write all that this rank needs to resume exactly, sharing no file with the master weights.
 
-    `inherited` is as `read_snapshot` gives it. A rank that saves alone does so as `rank` 0.
+    `inherited` is as `read_snapshot` returns it. A rank that saves alone does so as `rank` 0.
     """
     rotary = driver.rotary
-    own = {"rotation": driver.state(), "generators": generator_states(step.device)}
+    state = {"rotation": driver.state(), "generators": generator_states(step.device)}
     if step.scale:
-        own["loss_scale"] = dataclasses.asdict(step.scale)
-    save_tree({**own, "buffers": saved_buffers(rotary.model)}, _rank_file(folder, rank))
+        state["loss_scale"] = dataclasses.asdict(step.scale)
+    save_tree({**state, "buffers": saved_buffers(rotary.model)}, _rank_file(folder, rank))
     if rank == 0:
         (folder / "progress.json").write_text(json.dumps(dataclasses.asdict(history)))
     elif not rotary.shard:
@@ -361,7 +334,7 @@ def write_snapshot(
     part = f"-rank-{rank}" if rotary.shard else ""
     trained = {**rotary.trained(), **{n: rotary.model.get_parameter(n) for n in inherited}}
     trained = {name: p for name, p in trained.items() if rotary.writer(p) == rank}
-    for name, parameter in trained.items():  # Or it would push the last good checkpoint out.
+    for name, parameter in trained.items():  # A diverged checkpoint must not evict a good one.
         if parameter.requires_grad and not parameter.isfinite().all():
             raise NonFiniteError(f"{name} is not finite. Lower --lr, or add --clip 1.")
     sizes = {name: 4 * parameter.numel() for name, parameter in trained.items()}
@@ -372,22 +345,20 @@ def write_snapshot(
             with contextlib.suppress(SourceChangedError):
                 tensors[name] = rotary.exact(trained[name])
         save_tensors(tensors, folder / f"masters{part}-{number:05d}.safetensors", {"format": "pt"})
-    held = step.inner_optimizer.state
-    save_tree(
-        {name: held[p] for name, p in trained.items() if p in held},
-        folder / f"optimizer{part}.safetensors",
-    )
+    moments = step.inner_optimizer.state
+    by_name = {name: moments[p] for name, p in trained.items() if p in moments}
+    save_tree(by_name, folder / f"optimizer{part}.safetensors")
 
 
 def read_snapshot(
     folder: Path, step: TrainingStep, driver: RotationDriver
 ) -> tuple[History, list[str]]:
-    """With the names of weights that an earlier release trained, and this one does not.
+    """Load this rank's share of a checkpoint that any number of ranks wrote, sharded or not.
 
-    Any number of ranks may have written it, sharded or not. This rank reads only its own share.
+    Return the history, and the names of weights that an earlier release trained and this does not.
     """
     rotary, trained, device = driver.rotary, driver.rotary.trained(), step.device
-    inherited = []
+    inherited = []  # Legacy: only the live model shows which weights do not train.
     for path in sorted(folder.glob("masters-*.safetensors")):
         with safe_open(path, framework="pt") as file:
             for name in list(file.keys()):
@@ -396,14 +367,14 @@ def read_snapshot(
                     rotary.assign(parameter, file.get_tensor(name).clone())
     rank, writers = step.ranks.rank, len(list(folder.glob("rank-*.safetensors")))
     saved = [mapped_tree(_rank_file(folder, writer)) for writer in range(writers)]
-    state = regrouped([each["rotation"] for each in saved], rotary, rank, step.ranks.world_size)
-    own = copied({**saved[rank % writers], "rotation": state})
-    for name, values in own["buffers"].items():
+    rotation = regrouped([each["rotation"] for each in saved], rotary, rank, step.ranks.world_size)
+    state = copied({**saved[rank % writers], "rotation": rotation})
+    for name, values in state["buffers"].items():
         rotary.model.get_buffer(name).copy_(values)
-    driver.load(own["rotation"])
+    driver.load(state["rotation"])
     if step.scale:
-        step.scale = LossScale(**own["loss_scale"])
-    # Not through load_state_dict, which would widen 8-bit moments to the weights' dtype.
+        step.scale = LossScale(**state["loss_scale"])
+    # Not through load_state_dict, which would upcast 8-bit moments to the weights' dtype.
     for path in folder.glob("optimizer*.safetensors"):
         for name, stored in mapped_tree(path).items():
             if name in trained and rotary.updates(trained[name]):
@@ -414,8 +385,9 @@ def read_snapshot(
     if driver.steps >= rotary.settings.interval:  # The run ended as it failed to rotate.
         driver.advance()
     if rank < writers:  # A new rank keeps its own seed, or two would draw the same dropout.
-        restore_generators(own["generators"], device)
-    return History(**json.loads((folder / "progress.json").read_bytes())), inherited
+        restore_generators(state["generators"], device)
+    progress = upgrade_progress(json.loads((folder / "progress.json").read_bytes()))
+    return History(**progress), inherited
 
 
 def _rank_file(folder: Path, rank: int) -> Path:

@@ -1,5 +1,4 @@
-"""The steps of `train`, with evaluations and checkpoints between them, and after an error or a
-signal."""
+"""The steps of `train`: evaluations and checkpoints between them, and after errors and signals."""
 
 import contextlib
 import io
@@ -16,7 +15,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from qrotary_bench.backends.spec import TODAYS_DEFAULTS, label_of
+from qrotary_bench.backends.spec import label_of
 from qrotary_bench.errors import InputError, NonFiniteError
 from qrotary_bench.files import publish, train_results
 from qrotary_bench.finetune import results
@@ -32,9 +31,11 @@ from qrotary_bench.machine import environment
 from qrotary_bench.machine.devices import generator_states, restore_generators
 from qrotary_bench.machine.distributed import LostRankError, Ranks, leave
 from qrotary_bench.machine.host import peak_rss_bytes
+from qrotary_bench.migrations import CURRENT_DEFAULTS, RECORD_VERSION, upgrade_train_record
 from qrotary_bench.models.export import Origin
 from qrotary_bench.models.pretrained_weights import PretrainedWeights, RenewedWeights
 from qrotary_bench.progress import ProgressListener
+from qrotary_bench.reports.records import TrainRecord
 from qrotary_bench.rotary.rotation import RotationDriver
 from qrotary_bench.rotary.sharding.serving import at_first_rank
 from qrotary_bench.rotary.state import check_equal_start
@@ -46,48 +47,54 @@ from qrotary_bench.training.run import StartCheck, TrainingRun
 from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import CausalLm, CausalLmInputs
 
-# Signals that would end the process, put off until the step has ended and is saved.
-
+_SAVE_SECONDS = 600
+# After an error: how long to wait for ranks that have met it too, and for those still in a step.
+_FAILED_SECONDS, _WORKING_SECONDS = 2, 20
 # A closed terminal sends SIGHUP, and schedulers warn with the last four.
-_NAMES = ("INT", "TERM", "HUP", "QUIT", "BREAK", "USR1", "USR2", "ALRM", "XCPU")
-_SIGNALS = [getattr(signal, f"SIG{name}") for name in _NAMES if hasattr(signal, f"SIG{name}")]
+_SIGNAL_NAMES = ("INT", "TERM", "HUP", "QUIT", "BREAK", "USR1", "USR2", "ALRM", "XCPU")
+_SIGNALS = [getattr(signal, f"SIG{n}") for n in _SIGNAL_NAMES if hasattr(signal, f"SIG{n}")]
+# It takes the error, and whether this rank's weights match its history. They do not if it has made
+# an update that another rank's error kept out of the history.
+_Save = Callable[[Exception, bool], None]
 
 
 class StoppedError(Exception):
     """The run was asked to stop, and has saved."""
 
 
-class DeferredStop:
-    """A second Ctrl-C stops at once. SIGTERM does not: a scheduler may send it more than once."""
+class _DeferredStop:
+    """Holds back the signals that would end the process, until the step has ended and is saved.
+
+    A second Ctrl-C stops at once. SIGTERM does not: a scheduler may send it more than once.
+    """
 
     def __init__(self) -> None:
-        self.asked = False
+        self.requested = False
 
-    def __enter__(self) -> "DeferredStop":
-        # One that is ignored, as under nohup, or that someone else handles, would not end it.
+    def __enter__(self) -> "_DeferredStop":
+        # A signal that is ignored, as under nohup, or that has a handler, would not end the run.
         caught = (n for n in _SIGNALS[2:] if signal.getsignal(n) == signal.SIG_DFL)
-        self._before = {n: signal.signal(n, self._note) for n in (*_SIGNALS[:2], *caught)}
+        self._handlers = {n: signal.signal(n, self._handle) for n in (*_SIGNALS[:2], *caught)}
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._before.items():
+        for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
-    def _note(self, number: int, frame: Any) -> None:
-        if self.asked and number == signal.SIGINT:
+    def _handle(self, number: int, frame: object) -> None:
+        if self.requested and number == signal.SIGINT:
             raise KeyboardInterrupt
-        self.asked = True
+        self.requested = True
 
 
-# Saving the steps so far when an error ends the run.
+class _Rescue:
+    """Saves the steps so far when an error ends the run."""
 
-
-class Rescue:
-    def __init__(self, step: TrainingStep, driver: RotationDriver) -> None:
-        self._step = step
+    def __init__(self, step: TrainingStep, driver: RotationDriver, save: _Save) -> None:
+        self._step, self._save = step, save
         self._mark()
         self._failed_rotation: Exception | None = None
-        driver.end_visit = self._end_visit
+        driver.end_visit = self._end_active_period
         step.inner_optimizer.register_step_post_hook(self._after_update)
 
     def after_step(self) -> None:
@@ -96,12 +103,8 @@ class Rescue:
             raise self._failed_rotation
 
     @contextlib.contextmanager
-    def saving(self, save: Callable[[Exception, bool], None]) -> Iterator[None]:
-        """A step that fails is taken back, so that a resumed run takes it again.
-
-        `save` is told whether this rank holds what its recorded steps led to. It does not if it
-        has made an update that another rank's error kept off the record.
-        """
+    def saving(self) -> Iterator[None]:
+        """On an error, roll the failed step back, so that a resumed run repeats it, and save."""
         self._mark()
         try:
             yield
@@ -110,14 +113,14 @@ class Rescue:
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # They hold the step's memory.
             with contextlib.suppress(Exception):  # The first error is the one to show.
-                self._take_back()
-                save(error, not self._updated)
+                self._roll_back()
+                self._save(error, not self._updated)
             raise
 
-    def _take_back(self) -> None:
+    def _roll_back(self) -> None:
         self._step.discard_gradients()
         state = self._step.inner_optimizer.state
-        for parameter in state.keys() - self._with_state:  # It may be half made.
+        for parameter in state.keys() - self._with_state:  # It may be half initialized.
             del state[parameter]
         restore_generators(self._generators, self._step.device)
 
@@ -125,31 +128,28 @@ class Rescue:
         self._updated = True
 
     def _mark(self) -> None:
-        """The point to go back to."""
+        """Remember the point to roll back to."""
         self._generators = generator_states(self._step.device)
         self._with_state, self._updated = set(self._step.inner_optimizer.state), False
 
-    def _end_visit(self, driver: RotationDriver) -> None:
-        """The update is made by then, so the step counts, and the error waits for its record."""
+    def _end_active_period(self, driver: RotationDriver) -> None:
+        """Rotate, and hold any error back until the step, whose update is made, is recorded."""
         try:
             driver.advance()
         except Exception as error:
             self._failed_rotation = error
 
 
-# A run's scalars for TensorBoard, written so that a full disk costs only the scalars.
-
-
 class EventLog:
-    """`SummaryWriter` cannot serve: once a write has ended its thread, it raises or blocks.
+    """Writes scalars for TensorBoard, hiding what an earlier process logged from `first_step` on.
 
-    Whatever an earlier process logged from `first_step` on is hidden.
+    A full disk costs only the scalars. `SummaryWriter` would raise or block after a failed write.
     """
 
-    def __init__(self, folder: Path, first_step: int, say: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, first_step: int, warn: Callable[[str], None]) -> None:
         self._path = folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
-        self._say, self._has_failed = say, False
-        self._waiting, self._written = io.BytesIO(), 0
+        self._warn, self._has_failed = warn, False
+        self._pending, self._written = io.BytesIO(), 0
         self._add(Event(file_version="brain.Event:2"))
         self._add(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
@@ -158,35 +158,28 @@ class EventLog:
         self._add(Event(step=step, summary=summary))
 
     def flush(self) -> None:
-        """What cannot be written waits for the next call, which writes over any part of it."""
+        """Write the pending events. If that fails, the next call retries over any partial write."""
         try:
             self._path.parent.mkdir(exist_ok=True)
             with self._path.open("r+b" if self._written else "wb") as file:
                 file.seek(self._written)
-                file.write(self._waiting.getvalue())
+                file.write(self._pending.getvalue())
         except OSError as error:
             with contextlib.suppress(OSError):
                 os.truncate(self._path, self._written)
             if not self._has_failed:
-                self._say(f"Warning: cannot log to {self._path.parent}: {error.strerror}.")
+                self._warn(f"Warning: cannot log to {self._path.parent}: {error.strerror}.")
             self._has_failed = True
         else:
-            self._waiting, self._written = io.BytesIO(), self._written + self._waiting.tell()
+            self._pending, self._written = io.BytesIO(), self._written + self._pending.tell()
 
     def _add(self, event: Event) -> None:
         event.wall_time = time.time()
-        RecordWriter(self._waiting).write(event.SerializeToString())
-
-
-# The steps of `train`, with evaluations and checkpoints between them.
-
-_SAVE_SECONDS = 600
-# After an error: how long to wait for ranks that have met it too, and for those still in a step.
-_FAILED_SECONDS, _WORKING_SECONDS = 2, 20
+        RecordWriter(self._pending).write(event.SerializeToString())
 
 
 class FineTune:
-    """Rank 0 alone evaluates, logs and exports. If the model is sharded, the others serve it."""
+    """One run. Rank 0 alone evaluates, logs and exports. Sharded ranks send it their weights."""
 
     def __init__(
         self,
@@ -197,8 +190,8 @@ class FineTune:
     ) -> None:
         self.settings = settings = inputs.settings
         self._checkpoints, self._listener = checkpoints, listener
-        lasting = {"export_dtype": settings.export_dtype, "keep": settings.keep}
-        self._shared = {**inputs.shared, **lasting, **TODAYS_DEFAULTS}
+        file_options = {"export_dtype": settings.export_dtype, "keep": settings.keep}
+        self._shared = {**inputs.shared, **file_options, **CURRENT_DEFAULTS}
         self._source = cast(CausalLmInputs, inputs.source).model
         (seed,), (lr,) = settings.seeds, settings.lr
         update = UpdateSettings.of(settings, lr)
@@ -216,34 +209,35 @@ class FineTune:
             inputs.compiles_unasked,
         )
         self.method = cast(RotaryMethod, self.run.method)
-        self.ranks, self.history, self._saved = ranks, History(), 0
+        self.ranks, self.history, self._saved_step = ranks, History(), 0
         self._weights = cast(RenewedWeights, task.weights)
         self._origin = Origin(self._weights, self.method.model, self._source)
         self._inherited: list[str] = []
         self._start = StartCheck(self.run, inputs.task, inputs.placement.precision)
-        self._rescue = Rescue(self.run.step, self.method.driver)
+        self._rescue = _Rescue(self.run.step, self.method.driver, self._save_on_error)
         if ranks.world_size > 1:
             check_equal_start(self.method.rotary, ranks)
         torch.manual_seed(seed + ranks.rank * 2**20)
 
-    def resume(self, checkpoint: Path, other_data: bool) -> None:
+    def resume(self, checkpoint: Path, data_changed: bool) -> None:
         self.history, self._inherited = read_snapshot(checkpoint, self.run.step, self.method.driver)
         if self.ranks.differing({"step": len(self.history.steps)}):
             raise InputError(f"The ranks find different checkpoints in {checkpoint.parent}. Retry.")
         self.run.tidy()
-        self._saved = len(self.history.steps)
+        self._saved_step = len(self.history.steps)
         self.history.measure(self.settings.steps, self.settings.time_budget)
-        self._listener.say(f"Going on from {checkpoint}.")
-        if other_data:
+        self._listener.say(f"Resuming from {checkpoint}.")
+        if data_changed:
             self._listener.say(
                 "Warning: the data gives other tokens than it did. The first loss is measured "
-                "again, and some of what is now held out may have been trained on."
+                "again, and some of what is held out may have been trained on."
             )
-        if other_data or self.settings.master == "none":  # Older checkpoints have the packed one's.
+        # Legacy: without master weights, older checkpoints have the quantized model's loss.
+        if data_changed or self.settings.master == "none":
             self.history.initial_loss = self._original_loss()
 
     def train(self, logs: Path) -> None:
-        """To the end, which is always a checkpoint: a failed export then loses nothing."""
+        """Train to the end and save a checkpoint there, so that a failed export loses nothing."""
         first, writer = len(self.history.steps), None
         if self.ranks.rank == 0:  # Steps that a killed run logged after its checkpoint are hidden.
             writer = EventLog(logs, first + 1 if first else 0, self._listener.say)
@@ -252,17 +246,15 @@ class FineTune:
                 self.history.initial_loss = loss = self._original_loss()
                 if writer:
                     writer.add_scalar("eval/export_loss", loss, 0)
-            with self._start.training(), DeferredStop() as stop, self._rescue.saving(self._salvage):
+            with self._start.training(), _DeferredStop() as stop, self._rescue.saving():
                 self._steps(writer, stop)
         finally:
             if writer:
                 writer.flush()
 
-    def finish(self, folder: RunFolder) -> dict[str, Any] | None:
-        """The record, on rank 0. The model comes last, so a folder with one lacks only checks."""
-        failures = (
-            step["compile_failure"] for step in self.history.steps if "compile_failure" in step
-        )
+    def finish(self, folder: RunFolder) -> TrainRecord | None:
+        """Export, and return the record on rank 0. A folder with `model` lacks only the checks."""
+        failures = (s["compile_failure"] for s in self.history.steps if "compile_failure" in s)
         failure = next(failures, self.run.compile_failure)
         peak, any_failed = map(int, self.ranks.all_reduce_max(peak_rss_bytes() or 0, bool(failure)))
         sharded = bool(self.method.rotary.shard)
@@ -282,10 +274,10 @@ class FineTune:
         leave()
         if self.ranks.rank:
             return None
-        written = PretrainedWeights(partial, trust_remote_code=self.settings.trust_remote_code)
+        exported = PretrainedWeights(partial, trust_remote_code=self.settings.trust_remote_code)
         metrics = {
             "initial_loss": history.initial_loss,
-            "export_loss": self.run.evaluate(written.read).loss,
+            "export_loss": self.run.evaluate(exported.read).loss,
             "steps": len(history.steps),
             "tokens": history.tokens,
             "tokens_per_s": history.tokens_per_s,
@@ -294,25 +286,25 @@ class FineTune:
             "peak_rss_bytes": max(peak, peak_rss_bytes() or 0) or None,
             "skipped_steps": history.skipped if self.run.step.scale else None,
         }
-        written.close()
+        exported.close()
         label = label_of(self.settings.backend)
-        record = {"backend": label, "engine": self.method.engine, **self._shared}
+        result = {"format_version": RECORD_VERSION, "backend": label, "engine": self.method.engine}
         notes = self.method.notes() + self.run.step.loss.notes()
         notes += history.notes(self.method.blocks()) + self._source.notes()
         if any_failed:
-            failure = failure or "Compiling failed on another rank, which went on uncompiled."
-            record["compile_failure"] = failure
+            failure = failure or "Compiling failed on another rank, which continued uncompiled."
+            result["compile_failure"] = failure
             notes.append(failure)
         if not self.settings.rotates:
             notes += results.export_adapter(
                 self.method.model, self._source, self._weights, folder.partial / "adapter"
             )
-        record.update(metrics=metrics, notes=notes, versions=environment.versions())
-        record.update(export_dtype=dtype, shard=sharded)
-        record["hardware"] = environment.hardware(self.run.device)
-        record["model_files"] = sorted(path.name for path in partial.iterdir())
-        if earlier := folder.make_way(train_results(self.settings.rotates)):
-            self._listener.say(f"The earlier results are now in {earlier}.")
+        result.update(self._shared, metrics=metrics, notes=notes, versions=environment.versions())
+        result.update(shard=sharded, hardware=environment.hardware(self.run.device))
+        result["model_files"] = sorted(path.name for path in partial.iterdir())
+        record = TrainRecord.from_json(upgrade_train_record(result))
+        if earlier := folder.archive_results(train_results(self.settings.rotates)):
+            self._listener.say(f"The earlier results have moved to {earlier}.")
         heldout = cast(CausalLm, self.run.task).held_out("heldout", 1)
         results.write_results(folder.path, heldout, record, history.steps)
         if not self.settings.rotates:
@@ -320,7 +312,7 @@ class FineTune:
         publish(partial, folder.model)
         return record
 
-    def _steps(self, writer: EventLog | None, stop: DeferredStop) -> None:
+    def _steps(self, writer: EventLog | None, stop: _DeferredStop) -> None:
         settings, saved_at, failure = self.settings, time.monotonic(), None
         for record in self.run.train(self.history):
             if failure != self.run.compile_failure:
@@ -331,15 +323,15 @@ class FineTune:
             self._rescue.after_step()
             if writer:
                 self._log(writer, record)
-            if last or _due(step, settings.eval_every):
+            if last or _is_due(step, settings.eval_every):
                 self._evaluate(writer, record)
             if writer:
                 writer.flush()
             late = not settings.save_every and time.monotonic() - saved_at > _SAVE_SECONDS
-            stopping, overdue = self.ranks.all_reduce_max(stop.asked, late)
-            if stopping or overdue or last or _due(step, settings.save_every):
+            stopping, overdue = self.ranks.all_reduce_max(stop.requested, late)
+            if stopping or overdue or last or _is_due(step, settings.save_every):
                 path, saved_at = self._save(), time.monotonic()
-                if self.ranks.all_reduce_max(stop.asked)[0]:
+                if self.ranks.all_reduce_max(stop.requested)[0]:
                     raise StoppedError(f"Stopped, and saved {path}.")
 
     def _log(self, writer: EventLog, record: dict[str, Any]) -> None:
@@ -352,14 +344,14 @@ class FineTune:
         self._listener.progress(self.history.done, 1, step_text(record))
 
     def _evaluate(self, writer: EventLog | None, record: dict[str, Any]) -> None:
-        loss = self._shipped_loss()
+        loss = self._export_loss()
         if writer and loss is not None:
             record["export_loss"] = loss
             writer.add_scalar("eval/export_loss", loss, record["step"])
             self._listener.say(f"Step {record['step']}: held-out loss {loss:.4f}")
 
     def _original_loss(self) -> float:
-        """From the model's own files, since without masters the run holds only rounded weights."""
+        """Evaluate the model's files, since without master weights a run has only rounded ones."""
 
         def measure() -> float:
             with self._start.evaluating(self.settings.batch_size):
@@ -367,32 +359,33 @@ class FineTune:
 
         return self.ranks.all_reduce_sum(self.ranks.together(measure))[0]
 
-    def _shipped_loss(self) -> float | None:
-        """On rank 0."""
+    def _export_loss(self) -> float | None:
+        """Return the held-out loss of the weights that would be exported, on rank 0."""
         method = self.method
         if self.ranks.rank and not method.rotary.shard:
             return None
         return at_first_rank(method.model, lambda: self.run.evaluate(method.shipped).loss)
 
     def _save(self) -> Path:
-        self._saved = len(self.history.steps)  # One that fails is not tried again.
-        return self._checkpoints.save(self._saved, self._shared, self._write)
+        self._saved_step = len(self.history.steps)  # A save that fails is not tried again.
+        return self._checkpoints.save(self._saved_step, self._shared, self._write)
 
-    def _salvage(self, error: Exception, is_sound: bool) -> None:
+    def _save_on_error(self, error: Exception, matches_history: bool) -> None:
         steps, sharded = self.history.steps, bool(self.method.rotary.shard)
         if not steps:
             return
-        step = len(steps) if is_sound and len(steps) > self._saved else None
+        step = len(steps) if matches_history and len(steps) > self._saved_step else None
         step = DIVERGED if isinstance(error, NonFiniteError) else step
-        patience = _FAILED_SECONDS if isinstance(error, LostRankError) else _WORKING_SECONDS
-        patience += 2 * steps[-1]["seconds"]
-        if path := self._checkpoints.salvage(step, self._shared, self._write, sharded, patience):
-            self._listener.say(f"The run fails, and is saved in {path}. Add --resume to go on.")
+        timeout = _FAILED_SECONDS if isinstance(error, LostRankError) else _WORKING_SECONDS
+        timeout += 2 * steps[-1]["seconds"]
+        path = self._checkpoints.save_on_error(step, self._shared, self._write, sharded, timeout)
+        if path:
+            self._listener.say(f"The run failed, and is saved in {path}. Add --resume to continue.")
 
     def _write(self, folder: Path, rank: int | None = None) -> None:
         state = self.run.step, self.method.driver, self.history, self._inherited
         write_snapshot(folder, *state, self.ranks.rank if rank is None else rank)
 
 
-def _due(step: int, every: int | None) -> bool:
+def _is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0

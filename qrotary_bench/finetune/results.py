@@ -1,21 +1,25 @@
-"""What a finished fine-tune leaves: the model, its card, the held-out tokens and the figures."""
+"""What a finished fine-tune leaves: the model, its card, the held-out tokens and the figures.
+
+The card is made to be uploaded. The samples quote the data, so they stay outside `model/`.
+"""
 
 import dataclasses
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 
 from qrotary_bench.backends.spec import MapSpec, is_map
 from qrotary_bench.data.corpus import Batch
-from qrotary_bench.errors import InputError, one_line
+from qrotary_bench.errors import InputError
 from qrotary_bench.files import atomic_write
 from qrotary_bench.finetune.settings import DEFAULT_SAMPLES, TrainSettings
 from qrotary_bench.machine.devices import Precision
-from qrotary_bench.migrations import readable_version
+from qrotary_bench.migrations import upgrade_train_record
 from qrotary_bench.models.choice import ModelChoice, has_tokenizer, save_byte_tokenizer
 from qrotary_bench.models.export import Origin
 from qrotary_bench.models.files import WeightFiles
@@ -24,19 +28,15 @@ from qrotary_bench.models.pretrained import export_model
 from qrotary_bench.models.pretrained_weights import RenewedWeights
 from qrotary_bench.options import flags
 from qrotary_bench.reports import columns
-from qrotary_bench.reports.records import repeating_options
-from qrotary_bench.reports.sharing import shareable
+from qrotary_bench.reports.records import DamagedError, TrainRecord, read_stored
+from qrotary_bench.reports.sharing import redact
 from qrotary_bench.units import as_markdown, printable
-
-# What a finished fine-tune leaves: the model, the held-out tokens and its figures.
-
-FORMAT_VERSION = 1
 
 
 def export(
     model: Any, origin: Origin, tokenizer: Any, stops: Sequence[int], folder: Path, dtype: str
 ) -> None:
-    """`stops` are the tokens that the answers ended on, at which generation must now end too."""
+    """Export the model. `stops` are the tokens that answers ended on, where generation must end."""
     if stops and (generation := getattr(model, "generation_config", None)) is not None:
         known = generation.eos_token_id
         known = known if isinstance(known, list) else [] if known is None else [known]
@@ -52,7 +52,7 @@ def export(
 def export_adapter(
     model: Any, base: ModelChoice, weights: RenewedWeights, folder: Path
 ) -> list[str]:
-    """Returns notes on whatever keeps PEFT from simply loading it."""
+    """Export the LoRA adapter, and return notes on whatever keeps PEFT from simply loading it."""
     commit = None if weights.has_adapter else base.commit
     name = base.name if commit else None
     notes = write_adapter(model, folder, name, commit, weights.config, weights.new_rows())
@@ -64,11 +64,11 @@ def export_adapter(
     return [*notes, f"The adapter folder names no base model, because that {cause}."]
 
 
-def model_damage(folder: Path, record: dict[str, Any]) -> str | None:
-    """Of an export, such as by a copy that was cut short. Its owner may well have edited it."""
+def model_damage(folder: Path, record: TrainRecord) -> str | None:
+    """Return how an export is damaged, as by a truncated copy, or None. Edits are no damage."""
     try:
         WeightFiles(folder)
-        for name in record.get("model_files", ()):
+        for name in record.model_files:
             if name.endswith(".json"):
                 json.loads((folder / name).read_bytes())
             elif not (folder / name).stat().st_size and name.endswith((".jinja", ".txt", ".model")):
@@ -76,106 +76,74 @@ def model_damage(folder: Path, record: dict[str, Any]) -> str | None:
     except InputError as error:
         return str(error).partition(" (")[0].partition(". ")[0] + "."
     except (OSError, ValueError):
-        return f"{name} is missing or cut short."
+        return f"{name} is missing or truncated."
     return None
 
 
 def write_results(
-    folder: Path, heldout: Sequence[Batch], record: dict[str, Any], steps: list[dict[str, Any]]
+    folder: Path, heldout: Sequence[Batch], record: TrainRecord, steps: list[dict[str, Any]]
 ) -> None:
-    """`heldout` has a batch for each sequence."""
-    import pandas as pd
-
-    from qrotary_bench.reports.tables import csv_bytes
-
+    """Write the record, the CSV files and `heldout`, which has a batch for each sequence."""
     lines = []
     for batch in heldout:
-        labels = torch.full_like(batch.ids[0], -100).index_put_(
-            (batch.label_positions + 1,), batch.targets
-        )
+        labels = torch.full_like(batch.ids[0], -100)
+        labels[batch.label_positions + 1] = batch.targets
         lines.append(json.dumps({"input_ids": batch.ids[0].tolist(), "labels": labels.tolist()}))
+    rows = [{**step, "active": " ".join(step["active"])} for step in steps]
     files = {  # The record is first, as it marks the others as ours.
         "run.json": record_bytes(record),
         "heldout.jsonl": "".join(f"{line}\n" for line in lines).encode(),
-        "steps.csv": csv_bytes(pd.DataFrame(map(_step_row, steps))),
+        "steps.csv": columns.csv_bytes(pd.DataFrame(rows)),
         "summary.csv": summary_bytes(record),
     }
     for name, content in files.items():
         atomic_write(folder / name, content)
 
 
-def record_bytes(record: dict[str, Any]) -> bytes:
-    return json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1).encode()
+def record_bytes(record: TrainRecord) -> bytes:
+    return json.dumps(record.to_json(), indent=1).encode()
 
 
-def summary_bytes(record: dict[str, Any]) -> bytes:
-    import pandas as pd
-
-    from qrotary_bench.reports.tables import csv_bytes
-
-    summary = {key: record[key] for key in ("backend", "engine")} | record["metrics"]
-    return csv_bytes(pd.DataFrame([summary]))
+def summary_bytes(record: TrainRecord) -> bytes:
+    summary = {"backend": record.backend, "engine": record.engine, **record.metrics}
+    return columns.csv_bytes(pd.DataFrame([summary]))
 
 
-def _step_row(step: dict[str, Any]) -> dict[str, Any]:
-    # Steps from an older checkpoint do not say whether they compiled.
-    return {**step, "active": " ".join(step["active"]), "compiled": step.get("compiled", False)}
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    """Of a folder that has a `model`."""
+def read_record(folder: Path) -> TrainRecord:
+    """Read the record of a run whose folder has a `model`."""
     try:
-        record = json.loads((folder / "run.json").read_bytes())
-        if readable_version(record, FORMAT_VERSION, folder / "run.json") is None:
-            raise ValueError("it has no format version")
-        float(record["metrics"]["export_loss"]), dict(record["settings"])
-        record["model"]["digest"], record["data"]["digest"]
-    except InputError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        return read_stored(folder / "run.json", TrainRecord, upgrade_train_record)
+    except DamagedError as error:
         raise InputError(
-            f"{folder / 'model'} exists, without a readable run.json beside it "
-            f"({one_line(error)[:80]}). Give another --out."
+            f"{folder / 'model'} exists, but {folder / 'run.json'} is missing or damaged "
+            f"({error}). Give another --out."
         ) from error
-    return record
 
 
-# `OUT/model/README.md` and `OUT/samples.md`, from the run's record alone.
-#
-# The card is made to be uploaded. The samples quote the data, so they stay outside `model/`.
-
-# Each line of a card that quoted the data, as bbff008 wrote it, outside its code blocks.
-_OLD_LINE = re.compile(
-    r"|---|(library_name|pipeline_tag|base_model\w*): .*|# A fine-tune of .*|- .*"
-    r"|## (The backend of each matrix|Command|Results)|The first glob that matches decides\."
-    r"|Before is the base .* greedily\.|### Held-out sample \d+|(Prompt|Reference|Before|After):"
-)
-
-
-def model_card(record: Mapping[str, Any]) -> bytes:
-    record = shareable(record)
-    settings, model, data, metrics = (record[k] for k in ("settings", "model", "data", "metrics"))
-    base, commit = settings["model"], model.get("commit")  # Only a Hub model has a commit.
+def model_card(record: TrainRecord) -> bytes:
+    record = redact(record)
+    settings, model, data, metrics = record.settings, record.model, record.data, record.metrics
+    base, commit = settings["model"], model.commit
     front = {"library_name": "transformers", "pipeline_tag": "text-generation"}
     front |= {"base_model": base, "base_model_relation": "finetune"} if commit else {}
     facts = {
-        "Base model": base + " (random weights)" * (not model["pretrained"]),
+        "Base model": base + " (random weights)" * (not model.pretrained),
         "Base model's commit": commit,
-        "Base weights' SHA-256": model["digest"],
-        "Data": data["source"],
-        "Held-out data": data.get("heldout_source"),
-        "Data's digest (SHA-256 of its tokens)": data["digest"],
+        "Base weights' SHA-256": model.digest,
+        "Data": data.source,
+        "Held-out data": data.heldout_source,
+        "Data's digest (SHA-256 of its tokens)": data.digest,
         "Training": f"{metrics['steps']:,} steps on {metrics['tokens']:,} tokens",
-        "Frozen blocks were held as": record["backend"],
-        "Versions": ", ".join(f"{name} {version}" for name, version in record["versions"].items()),
+        "Backend of the frozen blocks": record.backend,
+        "Versions": ", ".join(f"{name} {version}" for name, version in record.versions.items()),
     }
     loss = f"Held-out loss went from {metrics['initial_loss']:.4f} to {metrics['export_loss']:.4f}."
-    results = [loss, *columns.findings(record), *columns.check_notes(record)]
+    results = [loss, *columns.describe_checks(record), *columns.check_notes(record)]
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "---"]),
         f"# A fine-tune of {as_markdown(Path(base).name or base)}",
         "\n".join(f"- {name}: {as_markdown(fact)}" for name, fact in facts.items() if fact),
-        *_map_section(settings.get("backend")),
+        *_map_section(settings["backend"]),
         "## Command",
         _fenced(_command(record), "sh"),
         "## Results",
@@ -185,28 +153,22 @@ def model_card(record: Mapping[str, Any]) -> bytes:
     return ("\n\n".join(parts) + "\n").encode()
 
 
-def is_old_card(card: bytes) -> bool:
-    """Whether it has the samples and the paths that cards once had, and no text of its owner's."""
-    text = re.sub(r"(?ms)^(`{3,})\w+$.*?^\1$", "", card.decode(errors="replace"))
-    return "decoded greedily" in text and all(map(_OLD_LINE.fullmatch, text.split("\n")))
-
-
-def samples_page(record: Mapping[str, Any]) -> bytes:
-    """Empty if the run has none."""
-    if not columns.samples(record):
+def samples_page(record: TrainRecord) -> bytes:
+    """Return `samples.md`, which is empty if the run has no samples."""
+    if not (samples := record.check("samples").shown):
         return b""
     parts = [
         "# Held-out samples",
         "Before is the base model, and after is the fine-tune. Answers are decoded greedily.",
     ]
-    for number, sample in enumerate(columns.samples(record), 1):
+    for number, sample in enumerate(samples, 1):
         parts.append(f"## Sample {number}")
         for title, text in columns.sample_texts(sample).items():
             parts += [f"{title}:", _fenced(text, "text")]
     return ("\n\n".join(parts) + "\n").encode()
 
 
-def _map_section(backend: str | None) -> list[str]:
+def _map_section(backend: str) -> list[str]:
     if not is_map(backend):
         return []
     return [
@@ -216,32 +178,29 @@ def _map_section(backend: str | None) -> list[str]:
     ]
 
 
-def _command(record: Mapping[str, Any]) -> str:
-    """Every recorded option that is not at its default, so a new option needs no line here."""
-    values = {**repeating_options(record), **columns.check_options(record)}
-    values.update(revision=record["model"].get("commit"), export_dtype=record.get("export_dtype"))
-    values["export_dtype"] = None if values["export_dtype"] == "fp32" else values["export_dtype"]
-    values.update(shard=record.get("shard"))
-    count = record.get("checks", {}).get("samples", {}).get("asked")
+def _command(record: TrainRecord) -> str:
+    """Return the command that repeats the run, with every option that is not at its default."""
+    values = {**record.repeat_options(), **columns.check_options(record)}
+    values.update(revision=record.model.commit, shard=record.shard)
+    values["export_dtype"] = None if record.export_dtype == "fp32" else record.export_dtype
+    count = record.check("samples").asked
     values["samples"] = None if count == DEFAULT_SAMPLES else count
-    if record.get("epochs"):  # They read all the data, and the same number of steps may not.
-        values.update(epochs=record["epochs"], steps=None)
-    if values.get("active_blocks") == 0:  # Nothing rotates, so `train` would warn of it.
+    if record.epochs:  # They read all the data, and the same number of steps may not.
+        values.update(epochs=record.epochs, steps=None)
+    if values["active_blocks"] == 0:  # Nothing rotates, so `train` would warn of it.
         values["interval"] = None
     chosen = {"model": values["model"]}
     for field in dataclasses.fields(TrainSettings):
         value = values.get(field.name)
         if (tuple(value) if isinstance(value, list) else value) != field.default:
             chosen[field.name] = value
-    ranks = values.get("ranks", 1)
-    program = (
-        f"torchrun --nproc-per-node {ranks} -m qrotary_bench" if ranks > 1 else "qrotary-bench"
-    )
+    torchrun = f"torchrun --nproc-per-node {values['ranks']} -m qrotary_bench"
+    program = torchrun if values["ranks"] > 1 else "qrotary-bench"
     return " \\\n  ".join([f"{program} train", *flags(chosen)])
 
 
 def _fenced(text: str, language: str) -> str:
-    """The fence is longer than any run of backticks in the text, which so cannot close it."""
+    """Return a code block, with a fence longer than any run of backticks in the text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     lines = ("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
     return "\n".join([fence + language, *lines, fence])

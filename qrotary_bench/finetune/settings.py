@@ -15,14 +15,14 @@ DEFAULT_KEEP = 2
 class TrainSettings(RunSettings):
     backend: str = option(
         "bnb-blockwise",
-        "A name with any options (bnb-nf4:double_quant=true), or a .json file of {glob: backend}.",
+        "A backend with options (bnb-nf4:double_quant=true), or a .json file of {glob: backend}.",
         read=read_spec,
     )
-    epochs: float | None = option(None, "Times through the data. Default: 1.")
-    steps: int | None = option(None, "Instead, this many optimizer steps.")
-    lr: tuple[float, ...] = option((), "The highest rate. Default: as in compare.")
+    epochs: float | None = option(None, "Epochs to train for. Default: 1.")
+    steps: int | None = option(None, "Optimizer steps, instead of --epochs.")
+    lr: tuple[float, ...] = option((), "The peak learning rate. Default: as in compare.")
     seeds: tuple[int, ...] = option((0,), "One seed.", minimum=0)
-    weight_decay: float = option(0.0, "AdamW's, on matrices only.", minimum=0)
+    weight_decay: float = option(0.0, "AdamW's weight decay, on matrices only.", minimum=0)
     eval_every: int | None = option(
         None, "Steps between evaluations. Default: only at the ends.", recorded=False
     )
@@ -39,14 +39,14 @@ class TrainSettings(RunSettings):
         None, f"Checkpoints to keep. Default: {DEFAULT_KEEP}, or a resumed run's.", recorded=False
     )
     resume: bool = option(
-        False, "Go on from the newest whole checkpoint in --out, if any.", recorded=False
+        False, "Resume from the newest intact checkpoint in --out, if any.", recorded=False
     )
     accept_changed_data: bool = option(
-        False, "With --resume, go on though the data gives other tokens now.", recorded=False
+        False, "With --resume, continue even if the data gives other tokens.", recorded=False
     )
     export_dtype: str | None = option(
         None,
-        "Of OUT/model. Default: fp32, or a resumed run's.",
+        "The dtype of OUT/model. Default: fp32, or a resumed run's.",
         choices=("fp32", "bf16", "fp16"),
         recorded=False,
     )
@@ -63,7 +63,7 @@ class TrainSettings(RunSettings):
             if len(getattr(self, name)) > 1:
                 raise InputError(f"train makes one run. Give --{name} one value, or use compare.")
         if self.accept_changed_data and not self.resume:
-            raise InputError("--accept-changed-data is for a run that goes on. Add --resume.")
+            raise InputError("--accept-changed-data is for a resumed run. Add --resume.")
 
     @property
     def text_len(self) -> int:
@@ -75,10 +75,10 @@ class TrainSettings(RunSettings):
 
     @property
     def may_compile_unasked(self) -> bool:
-        return not self.shard  # A rank cannot take a step again while the others wait inside it.
+        return not self.shard  # A rank cannot retry a step while the others wait inside it.
 
-    def checked_epochs(self) -> float | None:
-        """None if steps or time set the length of the run."""
+    def resolve_epochs(self) -> float | None:
+        """Return the number of epochs, or None if steps or time set the length of the run."""
         if self.epochs and (self.steps or self.time_budget):
             raise InputError("Give --epochs, or --steps or --time-budget, but not both.")
         return None if self.steps or self.time_budget else self.epochs or 1.0

@@ -12,7 +12,7 @@ from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import Shape
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import timed
-from qrotary_bench.reports.records import says_emulated
+from qrotary_bench.migrations import says_emulated
 from qrotary_bench.reports.report import load_report, rows_of
 from qrotary_bench.reports.verdict import choose, loss_counts
 
@@ -104,14 +104,10 @@ def bounded(score: Score, tokens_per_s: float | None) -> Score:
 
 def from_report(folder: str) -> tuple[dict[str, Score], str]:
     """Scores by backend, and the model that they were measured on."""
-    rows = [
-        row
-        for row in rows_of(load_report(folder))
-        if not row.failure and not row.chosen[0]["baseline"]
-    ]
+    rows = [r for r in rows_of(load_report(folder)) if not r.failure and not r.first.baseline]
     if not rows:
         raise InputError(f"No backend finished in {folder}. Give another report, or none.")
-    if rows[0].chosen[0]["settings"].get("task"):
+    if rows[0].first.is_custom_task:
         raise InputError(f"{folder} is of a --task, and not of a language model. Give another.")
     best = choose(rows).leader
     fastest = max(rows, key=lambda row: statistics.fmean(row.speeds or [0]))
@@ -122,9 +118,9 @@ def from_report(folder: str) -> tuple[dict[str, Score], str]:
         # A loss that cannot be told from the best leaves it to KL, which every record has.
         by_outcome = {"equivalent": 0.0, "worse": _APART + loss}
         behind = by_outcome.get(str(outcome) if loss_counts(best) else "", row.metric("kl") or 0.0)
-        score = Score(behind, f"an export loss of {loss:.4f}", None, emulated=row.emulated)
+        score = Score(behind, f"an export loss of {loss:.4f}", None, emulated=row.first.emulated)
         if ratio:
             text = f"{statistics.geometric_mean(row.speeds):,.0f} tokens/s"
             score = score._replace(time=1.0 if ratio.covers(1) else 1 / ratio.value, time_text=text)
-        scores.setdefault(row.chosen[0]["spec"], score)
-    return scores, best.chosen[0]["settings"]["model"]
+        scores.setdefault(row.first.spec, score)
+    return scores, best.first.settings["model"]

@@ -1,1 +1,1 @@
-"""From records to statistics, tables and pages. Nothing here touches a model."""
+"""Statistics, tables and pages from the records of runs. Nothing here touches a model."""

@@ -1,23 +1,18 @@
-"""The columns of `summary.csv`, with those of the checks and of a custom task."""
+"""The columns of the CSV files, with the figures and the sentences of checks and custom tasks."""
 
 import re
 import shlex
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
+from qrotary_bench.reports.records import CHECK_FIGURES, Check, Record, RunRecord, Sample
+from qrotary_bench.units import printable
 
-from qrotary_bench.reports.records import RecordView, is_own_task
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
 
-# The figures of `summary.csv`, in order. A new one is a line here, and one in `docs/measuring.md`.
-#
-# A `MEASURED` figure is read from each run's `metrics` under the same name, and combined over
-# seeds. `tables.py` works out the others.
-
-MEASURED, DERIVED = "measured", "derived"
-
-# What the peak of memory is divided into.
+# What the peak memory is divided into.
 COMPONENTS = [
     "packed_weights",
     "dense_weights",
@@ -28,7 +23,9 @@ COMPONENTS = [
     "logits",
     "other",
 ]
-
+# The numeric columns, in order. A new one needs a line here and one in the manual. A MEASURED one
+# is read from each run's `metrics` and combined over seeds. `tables.py` computes the DERIVED ones.
+MEASURED, DERIVED = "measured", "derived"
 FIGURES = {
     "frozen_bytes_per_param": MEASURED,
     "peak_device_bytes": MEASURED,
@@ -63,59 +60,64 @@ FIGURES = {
     "gradient_error_high": DERIVED,
     "padding_share": MEASURED,
 }
+# None of our columns begins with `task_`, so a custom task's metric cannot replace one.
+_TASK_COLUMN = re.compile(r"task_(.*)_(before|after)")
+_NO_TOKENS = "No kl or tokens_per_s: a task gives no logits or tokens, so speed is in examples."
 
 
-# A record's exact match, forgetting and samples: their columns, their words and their flags.
+def counted(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count:,} {noun}{ending * (count != 1)}"
 
 
-# A check's figures in `metrics`. A summary has the columns of those that its runs were asked for.
-CHECK_FIGURES = {
-    "exact_match": [
-        f"{when}exact_match{end}" for when in ("initial_", "") for end in ("", "_low", "_high")
-    ],
-    "forgetting": ["initial_general_loss", "general_loss", "forgetting"],
-}
+def csv_bytes(table: "DataFrame") -> bytes:
+    """Return the table as CSV, in which a spreadsheet takes no text for a formula."""
+
+    def escape(text: Any) -> Any:
+        return re.sub(r"^(?=\s*[=+\-@])", "'", printable(text)) if isinstance(text, str) else text
+
+    return table.map(escape).to_csv(index=False, lineterminator="\n", float_format="%.12g").encode()
 
 
-def asked_checks(records: Sequence[RecordView]) -> list[str]:
-    return [name for name in CHECK_FIGURES if any(_entry(record, name) for record in records)]
+def requested_checks(records: Sequence[Record]) -> list[str]:
+    """Return the checks with columns that any of the runs was asked for."""
+    return [name for name in CHECK_FIGURES if any(name in record.checks for record in records)]
 
 
-def measured_alike(records: Sequence[RecordView], name: str) -> bool:
-    """Whether all have that check, with the same expression or on the same text."""
-    asked = {_entry(record, name).get("asked") for record in records}
-    return len(asked) == 1 and None not in asked
+def have_same_check(records: Sequence[Record], name: str) -> bool:
+    """Return whether all runs have that check, with the same expression or on the same text."""
+    requests = {record.check(name).asked for record in records}
+    return len(requests) == 1 and None not in requests
 
 
-def check_options(record: RecordView) -> dict[str, Any]:
-    """Those that ask for the same exact match, and the same general text."""
-    pattern, text = _entry(record, "exact_match").get("asked"), _entry(record, "forgetting")
-    return {"exact_match": pattern, "general_data": text.get("given")}
+def check_options(record: Record) -> dict[str, Any]:
+    """Return the options that ask for the run's exact match and its general text."""
+    pattern, text = record.check("exact_match").asked, record.check("forgetting").given
+    return {"exact_match": pattern, "general_data": text}
 
 
-def check_notes(record: RecordView) -> list[str]:
-    return [note for entry in record.get("checks", {}).values() for note in entry["notes"]]
+def check_notes(record: Record) -> list[str]:
+    return [note for check in record.checks.values() for note in check.notes]
 
 
-def row_notes(records: Sequence[RecordView], names: Sequence[str]) -> list[str]:
-    """What one row's figures are over, since a merged report's rows may differ in that."""
+def check_coverage(records: Sequence[Record], names: Sequence[str]) -> list[str]:
+    """Say what one configuration's checks covered, which may differ within a merged report."""
     notes = []
     for name in names:
-        entry = _entry(records[0], name)
-        if not measured_alike(records, name):
+        check = records[0].check(name)
+        if not have_same_check(records, name):
             notes.append(f"No {name}: not every run was asked for it, or not in the same way.")
-        elif failed := [_entry(r, name) for r in records if _entry(r, name).get("failed")]:
-            notes += failed[0]["notes"]
+        elif failed := [r.check(name) for r in records if r.check(name).failed]:
+            notes += failed[0].notes
         elif name == "forgetting":
-            notes += [f"Forgetting is the rise in loss on {_text(entry)}.", *entry["notes"]]
+            notes += [f"Forgetting is the rise in loss on {_general_text(check)}.", *check.notes]
         else:
-            notes += [f"Exact match is over {_answers(entry)}.", *entry["notes"]]
+            notes += [f"Exact match is over {_answers(check)}.", *check.notes]
     return notes
 
 
-def findings(record: RecordView) -> list[str]:
-    """A sentence for each check of a fine-tune that has figures."""
-    metrics, sentences = record["metrics"], []
+def describe_checks(record: Record) -> list[str]:
+    """Return a sentence for each check of a fine-tune that has figures."""
+    metrics, sentences = record.metrics, []
     if "exact_match" in metrics:
         before, after = (
             f"{metrics[n]:.1%} ({metrics[f'{n}_low']:.1%} to {metrics[f'{n}_high']:.1%})"
@@ -123,99 +125,84 @@ def findings(record: RecordView) -> list[str]:
         )
         sentences.append(
             f"Exact match went from {before} to {after}, with 95% intervals, over "
-            f"{_answers(_entry(record, 'exact_match'))}."
+            f"{_answers(record.check('exact_match'))}."
         )
     if "forgetting" in metrics:
         sentences.append(
-            f"Forgetting: the loss on {_text(_entry(record, 'forgetting'))} went from "
+            f"Forgetting: the loss on {_general_text(record.check('forgetting'))} went from "
             f"{metrics['initial_general_loss']:.4f} to {metrics['general_loss']:.4f} "
             f"({metrics['forgetting']:+.4f})."
         )
     return sentences
 
 
-def samples(record: RecordView) -> list[dict[str, Any]]:
-    return _entry(record, "samples").get("shown", [])
-
-
-def sample_texts(sample: Mapping[str, Any]) -> dict[str, str]:
-    """By title. These are users' and models' texts, still to be made safe to show."""
+def sample_texts(sample: Sample) -> dict[str, str]:
+    """Return a sample's texts by title. They come from the data and the model, unescaped."""
     names = ("prompt", "reference", "before", "after")
-    return {name.title(): sample[name] + " [...]" * (name in sample["cut"]) for name in names}
+    return {name.title(): getattr(sample, name) + " [...]" * (name in sample.cut) for name in names}
 
 
-def _entry(record: RecordView, name: str) -> dict[str, Any]:
-    return record.get("checks", {}).get(name, {})
+def _answers(check: Check) -> str:
+    how = "taken whole" if check.asked is True else f"picked by {shlex.quote(str(check.asked))}"
+    return f"{counted(check.answers, 'held-out answer')}, {how}"
 
 
-def _answers(entry: Mapping[str, Any]) -> str:
-    how = "taken whole" if entry["asked"] is True else f"picked by {shlex.quote(entry['asked'])}"
-    return f"{entry['answers']:,} held-out answer{'s' * (entry['answers'] != 1)}, {how}"
+def _general_text(check: Check) -> str:
+    return f"{counted(check.sequences, 'sequence')} of {check.source}"
 
 
-def _text(entry: Mapping[str, Any]) -> str:
-    return f"{entry['sequences']:,} sequence{'s' * (entry['sequences'] != 1)} of {entry['source']}"
+def speed_unit(record: Record) -> str:
+    """Return what the `tokens` of a record's steps count."""
+    return "examples" if record.is_custom_task else "tokens"
 
 
-# A task's own metrics as columns, and its speed in examples.
-
-# None of our columns begins with `task_`, so no name of the user's can take the place of one.
-_COLUMN = re.compile(r"task_(.*)_(before|after)")
-_NO_TOKENS = "No kl or tokens_per_s: a task gives no logits or tokens, so speed is in examples."
+def held_out_unit(record: Record, plural: bool = False) -> str:
+    """Return what losses are paired by."""
+    return (("sequence", "sequences"), ("batch", "batches"))[record.is_custom_task][plural]
 
 
-def speed_unit(record: RecordView) -> str:
-    """What a record's `tokens` count."""
-    return "examples" if is_own_task(record) else "tokens"
-
-
-def held_out_unit(record: RecordView, plural: bool = False) -> str:
-    """What losses are paired by."""
-    return (("sequence", "sequences"), ("batch", "batches"))[is_own_task(record)][plural]
-
-
-def with_task_figures(summary: pd.DataFrame, runs: Sequence[Sequence[RecordView]]) -> pd.DataFrame:
-    """`runs` are each row's, one for a seed."""
-    summary, finished = summary.copy(), summary["status"] == "ok"
+def add_task_figures(summary: "DataFrame", runs: Sequence[Sequence[RunRecord]]) -> None:
+    """Add a custom task's metrics and its speed in examples, from each row's run per seed."""
+    finished = summary["status"] == "ok"
     for end in ("", "_low", "_high"):
         summary[f"examples_per_s{end}"] = summary[f"tokens_per_s{end}"]
         summary[f"tokens_per_s{end}"] = float("nan")
-    _explain(summary, finished, _NO_TOKENS)
-    for name in runs[0][0]["data"]["metrics"]:
+    _add_detail(summary, finished, _NO_TOKENS)
+    for name in runs[0][0].data.metrics:
         columns = {when: f"task_{name}_{when}" for when in ("before", "after")}
         for when, column in columns.items():
-            means = pd.Series([_mean(records, when, name) for records in runs], dtype=float)
-            summary[column] = means.where(finished)
+            summary[column] = [_mean(records, when, name) for records in runs]
+            summary[column] = summary[column].astype(float).where(finished)
         lacking = finished & summary[list(columns.values())].isna().any(axis=1)
-        _explain(summary, lacking, f"No {name}: it was not finite on some held-out batch.")
-    return summary
+        _add_detail(summary, lacking, f"No {name}: it was not finite on some held-out batch.")
 
 
-def task_warnings(record: RecordView) -> list[str]:
-    data, model, found = record["data"], record["model"], []
-    if data.get("trains_on_heldout"):
-        found.append("A held-out batch is also trained on, which flatters every held-out figure.")
-    if data.get("doubtful_examples"):
-        each = data["examples"]["train"] / data["sequences"]["train"]
-        found.append(
+def task_warnings(record: Record) -> list[str]:
+    data, model, warnings = record.data, record.model, []
+    if data.trains_on_heldout:
+        warnings.append("A held-out batch is also trained on, which flatters all held-out figures.")
+    if data.doubtful_examples:
+        each = data.examples.get("train", 0) / data.sequences["train"]
+        warnings.append(
             f"A batch's tensors differ in their first dimension, and {each:.3g} was taken for its "
             "examples. If that is wrong, so is the speed: put the examples first in each tensor."
         )
-    if (share := model.get("packed_parameters", model["parameters"]) / model["parameters"]) < 0.5:
-        found.append(f"Only {share:.1%} of the parameters are packed. The rest stay in float32.")
-    return found
+    quantized = model.parameters if model.packed_parameters is None else model.packed_parameters
+    if (share := quantized / model.parameters) < 0.5:
+        warnings.append(f"Only {share:.1%} of the parameters are quantized. The rest stay float32.")
+    return warnings
 
 
-def metric_titles(columns: Iterable[Any]) -> dict[str, str]:
-    """By column. None of our titles has brackets."""
-    matches = filter(None, map(_COLUMN.fullmatch, columns))
+def task_metric_titles(columns: Iterable[Any]) -> dict[str, str]:
+    """Return a title for each custom metric's column. None of our own titles has brackets."""
+    matches = filter(None, map(_TASK_COLUMN.fullmatch, columns))
     return {match[0]: f"{match[1]} ({match[2]})" for match in matches}
 
 
-def _mean(records: Sequence[RecordView], when: str, name: str) -> float | None:
-    values = [record.get("task_metrics", {}).get(when, {}).get(name) for record in records]
-    return None if None in values else statistics.fmean(values)
+def _mean(records: Sequence[RunRecord], when: str, name: str) -> float | None:
+    values = [record.task_metrics.get(when, {}).get(name) for record in records]
+    return None if None in values else statistics.fmean(value or 0 for value in values)
 
 
-def _explain(summary: pd.DataFrame, rows: "pd.Series[bool]", reason: str) -> None:
+def _add_detail(summary: "DataFrame", rows: "Series[bool]", reason: str) -> None:
     summary.loc[rows, "detail"] = (summary.loc[rows, "detail"] + f" {reason}").str.strip()

@@ -9,9 +9,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
-from qrotary_bench.reports.records import Record
+from qrotary_bench.reports.records import RunRecord
 
-# An estimate with its interval.
+# One noise-floor run can stay close by luck. Over many seeds at stable learning rates, the ratio
+# was about this.
+_MIN_NOISE_RATIO = 0.5
+# A process keeps its own speed throughout, which its rounds cannot show. This is the standard
+# deviation of that in the log of a ratio.
+_BETWEEN_PROCESSES = 0.01
+_MIN_FREEDOM = 8  # If fewer degrees of freedom would remain, the rounds' workloads are not fitted.
 
 
 class Interval(NamedTuple):
@@ -20,27 +26,24 @@ class Interval(NamedTuple):
     high: float | None = None
 
     def covers(self, point: float) -> bool | None:
-        """None when there was too little to make an interval."""
+        """Return whether the point lies inside, or None if there is no interval."""
         if self.low is None or self.high is None:
             return None
         return self.low <= point <= self.high
 
 
-def student(freedom: int, comparisons: int = 1) -> float:
-    """The quantile at which so many intervals all hold, 95 times in 100 (Bonferroni)."""
+def _t_quantile(freedom: int, comparisons: int = 1) -> float:
+    """Return the quantile at which that many intervals all hold with 95% (Bonferroni)."""
     return float(stats.t.ppf(1 - 0.025 / comparisons, freedom))
 
 
 def mean_distance(values: Sequence[float]) -> Interval:
-    """The mean of a sample that cannot be negative."""
+    """Return the mean of values that cannot be negative, with its t interval."""
     mean, count = statistics.fmean(values), len(values)
     if count < 2:
         return Interval(mean)
-    margin = student(count - 1) * statistics.stdev(values) / math.sqrt(count)
+    margin = _t_quantile(count - 1) * statistics.stdev(values) / math.sqrt(count)
     return Interval(mean, max(0.0, mean - margin), mean + margin)
-
-
-# Speeds of runs that were timed apart, between which the machine drifts.
 
 
 class Drift(NamedTuple):
@@ -51,7 +54,7 @@ class Drift(NamedTuple):
 
 
 def pooled_drift(groups: Sequence[Sequence[float]]) -> Drift | None:
-    """From groups of timings, each of one piece of work in different processes."""
+    """Estimate the drift from groups of timings, each of the same work in different processes."""
     logs = [np.log(group) for group in groups if len(group) > 1]
     freedom = sum(len(group) - 1 for group in logs)
     if not freedom:
@@ -59,31 +62,25 @@ def pooled_drift(groups: Sequence[Sequence[float]]) -> Drift | None:
     return Drift(math.sqrt(sum(group.var() * len(group) for group in logs) / freedom), freedom)
 
 
-def speed(own: Sequence[float], drift: Drift | None, over: Sequence[float] = ()) -> Interval:
-    """The geometric mean of runs' speeds, or its ratio to that of the runs in `over`."""
-    value = float(stats.gmean(own) / (stats.gmean(over) if over else 1))
+def speed(runs: Sequence[float], drift: Drift | None, over: Sequence[float] = ()) -> Interval:
+    """Return the geometric mean of separately timed speeds, or its ratio to that of `over`."""
+    value = float(stats.gmean(runs) / (stats.gmean(over) if over else 1))
     if drift is None:
         return Interval(value)
-    spread = drift.deviation * math.sqrt(1 / len(own) + (1 / len(over) if over else 0))
-    factor = math.exp(student(drift.freedom) * spread)
+    spread = drift.deviation * math.sqrt(1 / len(runs) + (1 / len(over) if over else 0))
+    factor = math.exp(_t_quantile(drift.freedom) * spread)
     return Interval(value, value / factor, value * factor)
 
 
-# A difference in held-out loss, with the noise of training in its interval.
-
-# One twin can stay close by luck. Over many seeds at calm rates, the ratio was about this.
-_LEAST_NOISE_RATIO = 0.5
-
-
 class LossGap(NamedTuple):
-    """The mean difference per token, and what its variance is made of."""
+    """The mean difference in held-out loss per token, and the components of its variance."""
 
     value: float
     seeds: int
     sequences: int
     by_sequence: float = 0.0  # The variance that more sequences would shrink.
     by_seed: float | None = None  # Training noise, which more seeds would; None if not measured.
-    from_twin: bool = False
+    from_noise_floor: bool = False
 
     def interval(self, comparisons: int = 1) -> Interval:
         if self.by_seed is None:
@@ -91,15 +88,15 @@ class LossGap(NamedTuple):
         variance = self.by_sequence + self.by_seed
         if variance == 0:
             return Interval(self.value, self.value, self.value)
-        sequences = student(self.sequences - 1, comparisons)
-        seeds = sequences if self.from_twin else student(self.seeds - 1, comparisons)
+        sequences = _t_quantile(self.sequences - 1, comparisons)
+        seeds = sequences if self.from_noise_floor else _t_quantile(self.seeds - 1, comparisons)
         # Each part at its own t, combined (Cochran and Cox). Satterthwaite's pooled degrees of
         # freedom cover too seldom with two or three seeds.
         margin = (self.by_sequence * sequences + self.by_seed * seeds) / math.sqrt(variance)
         return Interval(self.value, self.value - margin, self.value + margin)
 
     def with_more(self, seeds: int, sequences: int) -> "LossGap":
-        """As it would be with so many in all, if the estimates held."""
+        """Return the gap as it would be with those totals, if the estimates held."""
         return self._replace(
             seeds=seeds,
             sequences=sequences,
@@ -109,9 +106,9 @@ class LossGap(NamedTuple):
 
 
 def loss_gap(differences: ArrayLike, tokens: ArrayLike, noise_ratio: float | None) -> LossGap:
-    """From differences of summed loss as (seeds, sequences), which are crossed random effects.
+    """Estimate the gap from differences of summed loss, shaped (seeds, sequences).
 
-    `noise_ratio` is that of `twin_ratio`, if there is a twin.
+    The two are crossed random effects. `noise_ratio` is that of `noise_floor_ratio`, if any.
     """
     value, scores = _scores(differences, tokens)
     seeds, sequences = scores.shape
@@ -121,15 +118,15 @@ def loss_gap(differences: ArrayLike, tokens: ArrayLike, noise_ratio: float | Non
     spread = float(by_sequence.var(ddof=1))
     gap = LossGap(value, seeds, sequences, spread / sequences)
     if seeds == 1:
-        if noise_ratio is None and (spread or value):  # Equal runs need no twin.
+        if noise_ratio is None and (spread or value):  # Equal runs need no noise floor.
             return gap
-        return gap._replace(by_seed=(noise_ratio or 0) ** 2 * spread, from_twin=True)
+        return gap._replace(by_seed=(noise_ratio or 0) ** 2 * spread, from_noise_floor=True)
     residual = float(np.square(scores - by_sequence - by_seed[:, None]).sum())
     residual /= (seeds - 1) * (sequences - 1)
     seen, expected = float(by_seed.var(ddof=1)), (noise_ratio or 0) ** 2 * residual
-    # Two or three seeds alone give a very wide interval, so the twin counts unless they belie it.
+    # Two or three seeds give a very wide interval, so the noise floor counts unless they refute it.
     if seen < expected * stats.f.ppf(0.9, seeds - 1, sequences - 1):
-        return gap._replace(by_seed=max(seen, expected) / seeds, from_twin=True)
+        return gap._replace(by_seed=max(seen, expected) / seeds, from_noise_floor=True)
     # Both parts hold the residual's share, so it is taken off once.
     shared = min(residual / scores.size, gap.by_sequence, seen / seeds)
     kept = 1 - shared / (gap.by_sequence + seen / seeds) if shared else 1
@@ -139,9 +136,11 @@ def loss_gap(differences: ArrayLike, tokens: ArrayLike, noise_ratio: float | Non
 def side_by_side(
     differences: Sequence[ArrayLike], tokens: Sequence[Sequence[int]]
 ) -> tuple[ArrayLike, ArrayLike]:
-    """The arguments of `loss_gap`, from each seed's own. A user's task may hold out other data
-    for each seed: then each seed's are gathered into as many groups as the shortest has, so that
-    its mean stays as it is."""
+    """Stack each seed's values into the arguments of `loss_gap`.
+
+    A custom task may hold out other data for each seed. Each seed's values are then summed into as
+    many groups as the shortest has, which keeps its mean.
+    """
     if all(counts == tokens[0] for counts in tokens):
         return np.asarray(differences), tokens[0]
     groups, rows = min(map(len, tokens)), []
@@ -152,13 +151,13 @@ def side_by_side(
     return np.asarray(rows), np.ones(groups)
 
 
-def twin_ratio(
+def noise_floor_ratio(
     differences: ArrayLike, tokens: ArrayLike, step_differences: ArrayLike
 ) -> float | None:
-    """Training noise, over the spread of the held-out differences, for the reference and its twin.
+    """Return training noise over the spread of held-out differences, from the noise-floor run.
 
-    Two runs that have parted further differ more in both, so the ratio carries over to other pairs.
-    The twin's final difference is one draw of the noise, and its later steps' losses are others.
+    Two runs that drift further apart differ more in both, so the ratio carries over to other pairs.
+    The final difference from the reference is one draw of the noise, and the later steps' are more.
     """
     value, scores = _scores(np.atleast_2d(differences), tokens)
     spread = float(scores.std(ddof=1)) if scores.size > 1 else 0.0
@@ -166,11 +165,11 @@ def twin_ratio(
         return None
     squares = np.square(step_differences)
     late = math.sqrt(squares[len(squares) // 2 :].mean())
-    return max(_LEAST_NOISE_RATIO, abs(value) / spread, late / spread)
+    return max(_MIN_NOISE_RATIO, abs(value) / spread, late / spread)
 
 
 def outcome(interval: Interval, tolerance: float) -> str:
-    """`tolerance` is in loss. An interval that merely covers zero decides nothing."""
+    """Classify a loss gap, with `tolerance` in loss. Merely covering zero decides nothing."""
     if interval.low is None or interval.high is None:
         return "undecided"
     if -tolerance <= interval.low and interval.high <= tolerance:
@@ -179,72 +178,49 @@ def outcome(interval: Interval, tolerance: float) -> str:
 
 
 def _scores(differences: ArrayLike, tokens: ArrayLike) -> tuple[float, NDArray[np.float64]]:
-    """The ratio of the sums, and its linearization, whose mean is 0."""
+    """Return the ratio of the sums, and its linearization, whose mean is 0."""
     sums, counts = np.asarray(differences, dtype=float), np.asarray(tokens, dtype=float)
     value = float(sums.sum() / (len(sums) * counts.sum()))
     return value, (sums - value * counts) / counts.mean()
 
 
-# Speeds of runs that took turns, paired round by round so that the machine's drift cancels.
+def speed_ratio(pairs: Sequence[tuple[RunRecord, RunRecord]]) -> Interval:
+    """Return the geometric mean of the first run's speed over the second's, for interleaved pairs.
 
-# A process keeps a pace of its own throughout, which its rounds cannot show. This is the standard
-# deviation of that in the log of a ratio.
-_BETWEEN_PROCESSES = 0.01
-_LEAST_FREEDOM = 8  # With fewer left, the rounds' known differences are not taken out.
-
-
-class _Scatter(NamedTuple):
-    variance: float  # Of the sum over the rounds.
-    freedom: int
-
-
-def timed_together(ours: Sequence[Record], theirs: Sequence[Record]) -> list[tuple[Record, Record]]:
-    """The pairs of runs that took turns with each other, and have a speed."""
-    ours, theirs = ([r for r in runs if _took_turns(r)] for runs in (ours, theirs))
-    return [(a, b) for a in ours for b in theirs if a is not b and a["turns"] == b["turns"]]
-
-
-def speed_ratio(pairs: Sequence[tuple[Record, Record]]) -> Interval:
-    """The geometric mean over the pairs of the first run's speed over the second's."""
-    speeds = [[run["metrics"]["tokens_per_s"] for run in pair] for pair in pairs]
+    They are compared round by round, so that the machine's drift cancels.
+    """
+    speeds = [[run.metrics["tokens_per_s"] or 0 for run in pair] for pair in pairs]
     value = statistics.geometric_mean([ours / theirs for ours, theirs in speeds])
-    scatters = [_scatter(pair, (1, -1)) for pair in pairs]
-    freedom = sum(scatter.freedom for scatter in scatters)
-    if not all(scatter.freedom for scatter in scatters):
+    variances, freedoms = zip(*(_scatter(pair, (1, -1)) for pair in pairs), strict=True)
+    if not all(freedoms):
         return Interval(value)
-    variance = sum(s.variance + _BETWEEN_PROCESSES**2 for s in scatters) / len(pairs) ** 2
-    factor = math.exp(student(freedom) * math.sqrt(variance))
+    variance = sum(each + _BETWEEN_PROCESSES**2 for each in variances) / len(pairs) ** 2
+    factor = math.exp(_t_quantile(sum(freedoms)) * math.sqrt(variance))
     return Interval(value, value / factor, value * factor)
 
 
-def drift_in_turns(records: Sequence[Record]) -> Drift | None:
-    """How the pace of a round varied, for comparing these runs with others."""
-    groups: dict[str, list[Record]] = {}
-    for record in filter(_took_turns, records):
-        groups.setdefault(record["turns"], []).append(record)
-    found = []
-    for runs in groups.values():
-        scatter = _scatter(runs, [1 / len(runs)] * len(runs))
-        if scatter.freedom:
-            found.append(Drift(math.sqrt(scatter.variance * _rounds(runs)), scatter.freedom))
-    return max(found, default=None)
+def interleaved_drift(records: Sequence[RunRecord]) -> Drift | None:
+    """Estimate the drift from how the speed of interleaved runs varied between rounds."""
+    drifts = []
+    for group in {record.turns for record in records if record.is_interleaved}:
+        runs = [record for record in records if record.is_interleaved and record.turns == group]
+        variance, freedom = _scatter(runs, [1 / len(runs)] * len(runs))
+        if freedom:
+            drifts.append(Drift(math.sqrt(variance * _num_rounds(runs)), freedom))
+    return max(drifts, default=None)
 
 
-def _took_turns(record: Record) -> bool:
-    return record["status"] == "ok" and bool(record.get("turns") and record.get("timed_steps"))
+def _num_rounds(runs: Sequence[RunRecord]) -> int:
+    return max(run.steps[run.timed_steps - 1].round for run in runs)
 
 
-def _rounds(runs: Sequence[Record]) -> int:
-    return max(run["steps"][run["timed_steps"] - 1]["round"] for run in runs)
-
-
-def _scatter(runs: Sequence[Record], weights: Sequence[float]) -> _Scatter:
-    """Of the weighted sum of the logs of the runs' speeds.
+def _scatter(runs: Sequence[RunRecord], weights: Sequence[float]) -> tuple[float, int]:
+    """Return the variance of the weighted sum of the runs' log speeds, and its degrees of freedom.
 
     A round takes longer if it rotates or its blocks lie deep. That is the same in every repeat, so
     it is fitted, and only the rest is noise.
     """
-    count = _rounds(runs)
+    count = _num_rounds(runs)
     tables = [_by_round(run, count) for run in runs]
     excess = np.zeros(count)
     for weight, (seconds, tokens, *_) in zip(weights, tables, strict=True):
@@ -252,25 +228,25 @@ def _scatter(runs: Sequence[Record], weights: Sequence[float]) -> _Scatter:
     known = np.vstack([np.ones(count), *(table[1:] for table in tables)]).T
     timed = np.any([table[0] > 0 for table in tables], axis=0)
     excess, known = excess[timed], known[timed]
-    if len(known) - np.linalg.matrix_rank(known) < _LEAST_FREEDOM:
+    if len(known) - np.linalg.matrix_rank(known) < _MIN_FREEDOM:
         known = known[:, :1]
     fit, _, rank, _ = np.linalg.lstsq(known, excess, rcond=None)
     freedom = len(excess) - int(rank)
     squares = float(np.square(excess - known @ fit).sum())
-    return _Scatter(squares * len(excess) / freedom if freedom else 0.0, freedom)
+    return squares * len(excess) / freedom if freedom else 0.0, freedom
 
 
-def _by_round(run: Record, count: int) -> NDArray[np.float64]:
-    """The seconds, tokens, rotations and depth of the steps that count in its speed."""
-    places: dict[str, int] = {}
-    for place, layer in enumerate(run["layers"]):
-        parts = layer["layer"].split(".")
+def _by_round(run: RunRecord, count: int) -> NDArray[np.float64]:
+    """Sum the seconds, tokens, rotations and depth of the timed steps in each round."""
+    depths: dict[str, int] = {}
+    for index, layer in enumerate(run.layers):
+        parts = layer.layer.split(".")
         for end in range(len(parts)):
-            places.setdefault(".".join(parts[: end + 1]), place)
+            depths.setdefault(".".join(parts[: end + 1]), index)
     table = np.zeros((4, count))
-    for step in run["steps"][: run["timed_steps"]]:
-        if not step["compiled"]:
-            rotates = step["step"] % run["settings"]["interval"] == 0
-            depth = min((places.get(block, 0) for block in step["active"]), default=0)
-            table[:, step["round"] - 1] += step["seconds"], step["tokens"], rotates, depth
+    for step in run.steps[: run.timed_steps]:
+        if not step.compiled:
+            rotates = step.step % run.settings["interval"] == 0
+            depth = min((depths.get(block, 0) for block in step.active), default=0)
+            table[:, step.round - 1] += step.seconds, step.tokens, rotates, depth
     return table

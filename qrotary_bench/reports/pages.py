@@ -8,18 +8,18 @@ import jinja2
 import pandas as pd
 
 from qrotary_bench.reports import tables
+from qrotary_bench.reports.columns import counted
 from qrotary_bench.reports.plots import row_colour
-from qrotary_bench.reports.records import Record, is_own_task
+from qrotary_bench.reports.records import RunRecord
 from qrotary_bench.reports.rows import SummaryRow
-from qrotary_bench.reports.tables import hardware_name
-from qrotary_bench.reports.wording import Verdict
+from qrotary_bench.reports.verdict import Verdict
 from qrotary_bench.units import as_markdown, printable
 
 
 def render(
     template: str, summary: pd.DataFrame, rows: Sequence[SummaryRow], verdict: Verdict, **parts: Any
 ) -> str:
-    """`template` is `report.md` or `report.html`. Every value is escaped for that format."""
+    """Render `report.md` or `report.html`, with every value escaped for that format."""
     is_html = template.endswith(".html")
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("qrotary_bench.reports"),
@@ -31,17 +31,16 @@ def render(
         keep_trailing_newline=True,
     )
     environment.filters.update(base64=lambda data: base64.b64encode(data).decode(), code=_Code)
-    titles, cells = tables.headline(summary)
+    titles, cells = tables.headline(summary, rows)
     records = [record for row in rows for record in row.records]
-    first = records[0]
     return environment.get_template(f"{template}.jinja").render(
-        model=printable(first["settings"].get("task") or first["settings"]["model"]),
-        setting={name: printable(fact) for name, fact in _setting(records).items()},
+        model=printable(records[0].settings.get("task") or records[0].settings["model"]),
+        setting={name: printable(fact) for name, fact in _describe_setting(records).items()},
         verdict=verdict,
         answers={
             "What it costs": verdict.cost,
             "How sure that is": verdict.certainty,
-            "The other rows": verdict.alternatives,
+            "Alternatives": verdict.alternatives,
             "To know more": verdict.next_step,
         },
         titles=titles,
@@ -49,66 +48,60 @@ def render(
         rows=cells,
         colours=[row_colour(index) for index in range(len(rows))],
         remarks=tables.remarks(summary),
-        facts={name: printable(fact) for name, fact in _facts(records, summary).items()},
+        facts={name: printable(fact) for name, fact in _provenance(records, summary).items()},
         command=tables.command(records, rows[0].tolerance),
         **parts,
     )
 
 
-def _setting(records: Sequence[Record]) -> dict[str, str]:
-    """What a reader who has not seen the command must know."""
-    settings, model, data = (records[0][part] for part in ("settings", "model", "data"))
+def _describe_setting(records: Sequence[RunRecord]) -> dict[str, str]:
+    """Return what a reader who has not seen the command must know."""
+    settings, model, data = records[0].settings, records[0].model, records[0].data
     steps, budget = settings["steps"], settings["time_budget"]
     length = f"{steps:,} steps" if not budget else f"up to {budget:g} s of steps"
-    if is_own_task(records[0]):
-        name, weights, count = (
-            f"{model['class']}, of {settings['task']}",
-            "",
-            settings["grad_accum"],
-        )
-        batch = f"{count} batch{'es' * (count > 1)}"
+    if records[0].is_custom_task:
+        name, weights = f"{model.class_}, of {settings['task']}", ""
+        batch = counted(settings["grad_accum"], "batch", "es")
     else:
-        name, weights = settings["model"], "pretrained " if model["pretrained"] else "random "
-        rows, most = settings["batch_size"] * settings["grad_accum"], "up to " * ("longest" in data)
+        name, weights = settings["model"], "pretrained " if model.pretrained else "random "
+        rows, most = settings["batch_size"] * settings["grad_accum"], "up to " * bool(data.longest)
         batch = f"{rows} x {most}{settings['seq_len']:,} tokens"
-    renewed = ", and new rows in its head for untrained tokens" * ("renewed_tokens" in model)
-    outside = {"Always trained": model.get("heads"), "Trained only by full": model.get("fixed")}
-    own_options = any(part in r["spec"] for r in records for part in (":adapter", ":active"))
+    renewed = ", and new rows in its head for untrained tokens" * bool(model.renewed_tokens)
+    outside = {"Always trained": model.heads, "Trained only by full": model.fixed}
+    overridden = any(part in r.spec for r in records for part in (":adapter", ":active"))
     return {
-        "Hardware": "; ".join({hardware_name(r["hardware"]): 0 for r in records if r["hardware"]}),
-        "Model": f"{name}, with {model['parameters']:,} {weights}parameters{renewed}",
-        "Data": data["source"],
-        "Training": (
-            f"{length} of {batch}, in "
-            f"{settings['compute_dtype']}, {'with' if settings['checkpointing'] else 'without'} "
-            f"checkpointing. Each format trains {_trained(settings)}, and holds the rest frozen "
-            "and compressed. dense does the same with no compression."
-            + " An option in a row's name overrides this."
-            * own_options
-        ),
+        "Hardware": "; ".join(filter(None, dict.fromkeys(str(r.hardware) for r in records))),
+        "Model": f"{name}, with {model.parameters:,} {weights}parameters{renewed}",
+        "Data": data.source,
+        "Training": f"{length} of {batch}, in {settings['compute_dtype']}, "
+        f"{'with' if settings['checkpointing'] else 'without'} activation checkpointing. Each "
+        f"backend trains {_describe_trained(settings)}, and holds the rest frozen and quantized. "
+        "dense does the same without quantization."
+        + " An option in a configuration's name overrides this."
+        * overridden,
         **{title: ", ".join(names) for title, names in outside.items() if names},
     }
 
 
-def _trained(settings: Record) -> str:
-    blocks, rank, parts = settings["active_blocks"], settings.get("adapter_rank"), []
+def _describe_trained(settings: dict[str, Any]) -> str:
+    blocks, rank, parts = settings["active_blocks"], settings["adapter_rank"], []
     if blocks:
-        parts.append(f"{blocks} block{'s' * (blocks != 1)} at a time")
+        parts.append(f"{counted(blocks, 'block')} at a time")
     elif blocks is None:
         parts.append(f"{settings['active_params']:,} parameters at a time")
-    return " and ".join(parts + [f"adapters of rank {rank}"] * bool(rank))
+    return " and ".join(parts + [f"LoRA adapters of rank {rank}"] * bool(rank))
 
 
-def _facts(records: Sequence[Record], summary: pd.DataFrame) -> dict[str, str]:
-    first = records[0]
-    versions = dict.fromkeys(f"{k} {v}" for r in records for k, v in r["versions"].items())
-    kind = "Task" if is_own_task(first) else "Token"
-    facts = {f"{kind} digest": first["data"]["digest"][:16], "Versions": ", ".join(versions)}
-    if guessed := first["data"].get("guessed_encodings"):
-        facts["Encoding"] = f"guessed as {' and '.join(guessed)}"
-    rates = zip(summary["backend"], summary["lr"], strict=True)
-    each = ", ".join(f"{backend} {lr:g}" for backend, lr in rates)
-    return {**facts, "Rates": each if summary["lr"].nunique() > 1 else f"{summary['lr'][0]:g}"}
+def _provenance(records: Sequence[RunRecord], summary: pd.DataFrame) -> dict[str, str]:
+    data, kind = records[0].data, "Task" if records[0].is_custom_task else "Token"
+    versions = dict.fromkeys(f"{k} {v}" for r in records for k, v in r.versions.items())
+    facts = {f"{kind} digest": data.digest[:16], "Versions": ", ".join(versions)}
+    if data.guessed_encodings:
+        facts["Encoding"] = f"guessed as {' and '.join(data.guessed_encodings)}"
+    pairs = zip(summary["backend"], summary["lr"], strict=True)
+    each = ", ".join(f"{backend} {lr:g}" for backend, lr in pairs)
+    facts["Learning rates"] = each if summary["lr"].nunique() > 1 else f"{summary['lr'][0]:g}"
+    return facts
 
 
 class _Code(str):

@@ -1,340 +1,540 @@
-"""The record of one run, which every later release must go on reading, and the folder that holds
-it."""
+"""The stored records of runs: their types, reading them, and which ones can be paired.
 
-import contextlib
-import hashlib
-import itertools
+Every later release must go on reading them: `migrations` upgrades the JSON, and the types below
+then validate it. Workers import this module, so it needs no pandas.
+"""
+
+import dataclasses
+import functools
 import json
 import math
-import re
-from collections.abc import Mapping, Sequence
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
-import qrotary_bench
-from qrotary_bench.backends.spec import TODAYS_DEFAULTS, as_stored, is_map, with_former_defaults
+from qrotary_bench import migrations
+from qrotary_bench.backends.spec import brief, unused_label
 from qrotary_bench.errors import InputError, one_line
-from qrotary_bench.files import REPORT_FILES, atomic_write, refuse_foreign, slug
-from qrotary_bench.migrations import readable_version
-from qrotary_bench.text_files import read_text
+from qrotary_bench.migrations import CURRENT_DEFAULTS, RECORD_VERSION, Json
 
-# Whether runs were made on the same task, whose model and data may differ by seed.
-
-RecordView = Mapping[str, Any]
-
-
-def is_own_task(record: RecordView) -> bool:
-    return bool(record["settings"].get("task"))
-
-
-def changed(a: RecordView, b: RecordView, part: str) -> bool:
-    """On any seed that both know. `task` is all but the training batches, and `train` is those."""
-    ours, theirs = a["data"]["by_seed"], b["data"]["by_seed"]
-    return any(ours[seed][part] != theirs[seed][part] for seed in ours if seed in theirs)
-
-
-def task_differences(a: RecordView, b: RecordView) -> list[str]:
-    if a["data"]["by_seed"].keys().isdisjoint(b["data"]["by_seed"]):
-        return ["every seed, so that nothing shows their task to be the same"]
-    names = {"task": "the task", "train": "the training batches"}
-    return [name for part, name in names.items() if changed(a, b, part)]
-
-
-# The record of one run: a JSON file that every later release must go on reading.
-
-FORMAT_VERSION = 1
 REFERENCE = "dense"
 TOLERANCE = 0.05
-
-Record = dict[str, Any]
-
-_SHAPE: dict[str, Any] = {
-    "label": str,
-    "spec": str,
-    "baseline": bool,
-    "seed": int,
-    "lr": float | int,
-    "status": str,
-    "detail": str,
-    "engine": str | None,
-    **dict.fromkeys(("settings", "model", "data", "versions", "hardware"), dict),
-    **dict.fromkeys(("metrics", "memory", "heldout"), dict),
-    **dict.fromkeys(("notes", "probe_seconds", "steps", "layers"), list),
+RESULTS = Path("qrotary-results")
+# The `metrics` that each check adds.
+CHECK_FIGURES = {
+    "exact_match": [
+        f"{when}exact_match{end}" for when in ("initial_", "") for end in ("", "_low", "_high")
+    ],
+    "forgetting": ["initial_general_loss", "general_loss", "forgetting"],
 }
 # Settings that need not be equal for losses to pair. The digests stand for the model and the data.
 _FREE = {"model", "data", "eval_data", "engine", "device", "seeds", "encoding", "trust_remote_code"}
-_FREE |= {"revision", "task"}
-_FREE |= {f"{kind}_column" for kind in ("text", "prompt", "answer", "messages")}
-# What a record ran with if it is older than the option.
-_LATER_SETTINGS: dict[str, Any] = {"compile": False, "adapter_rank": None, "adapter_lr": None}
-_LATER_SETTINGS |= {"clip": 0.0, "warmup_steps": 0, "schedule": "constant"}
-_EARLY_ADAPTER_LR = 5e-4
+_FREE |= {"revision", "task", "text_column", "prompt_column", "answer_column", "messages_column"}
+# The settings that code reads by name. Any others are only compared and printed.
+_SETTING_TYPES = {
+    "model data eval_data": str | None,
+    "compute_dtype engine master schedule": str,
+    "seq_len batch_size eval_sequences steps active_blocks active_params": int | None,
+    "grad_accum interval adapter_rank warmup_steps": int,
+    "time_budget adapter_lr clip": float | None,
+    "compile checkpointing": bool,
+    "lr seeds": list[float],
+}
+
+# No run writes a number beyond these bounds, and the statistics would overflow on one.
+Figure = Annotated[float, -1e100, 1e100]
+Magnitude = Annotated[float, 0, 1e100]
+Positive = Annotated[float, 1e-9, 1e15]
+Count = Annotated[int, 0, 1e15]
+StoredT = TypeVar("StoredT", bound="Stored")
+
+
+class DamagedError(InputError):
+    """A stored file is not as any release writes it. The caller adds its path and the remedy."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stored:
+    """A JSON object, typed. The field `class_` is the key `class`."""
+
+    # The object as it was read, so that keys without a field survive a rewrite.
+    original: Json = field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def from_json(cls: type[StoredT], stored: Json, prefix: str = "") -> StoredT:
+        """Build and validate the object, or raise a DamagedError that names the key."""
+        values = {
+            spec.name: _parse_key(spec.type, stored, key, prefix)
+            for key, (spec, default) in _fields(cls).items()
+            if key in stored or default is dataclasses.MISSING
+        }
+        (parsed := cls(**values, original=stored)).validate()
+        return parsed
+
+    def to_json(self) -> Json:
+        """Return plain JSON values. A key that was absent stays so while it has its default."""
+        stored = dict(self.original)
+        for key, (spec, default) in _fields(type(self)).items():
+            if (value := getattr(self, spec.name)) != default or key in stored:
+                stored[key] = _dump(value)
+        return stored
+
+    def validate(self) -> None:
+        """Raise DamagedError if values that have the right types do not fit together."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelIdentity(Stored):
+    digest: str
+    parameters: Count
+    pretrained: bool | None  # None for a custom task, where only the user knows.
+    byte_tokens: bool = False  # It has no tokenizer, so text was read as bytes.
+    config_digest: str | None = None
+    commit: str | None = None  # Only a Hub model has one.
+    renewed_tokens: list[int] = field(default_factory=list)  # They got new rows in the head.
+    # The rest is a custom task's.
+    class_: str = ""
+    packed_parameters: Count | None = None
+    heads: list[str] = field(default_factory=list)  # Modules that train at every step.
+    fixed: list[str] = field(default_factory=list)  # Modules that a rotation never trains.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskDigests(Stored):
+    task: str  # Of everything but the training batches.
+    train: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataIdentity(Stored):
+    digest: str
+    source: str
+    rules: int  # The version of the rules by which it was read and split.
+    sequences: dict[str, Count]  # By split.
+    whole: bool = False  # The source was read to its end.
+    longest: Count | None = None  # Set only if rows were not cut to a --seq-len.
+    text_len: Count | None = None
+    pool: Count | None = None
+    special_tokens: list[Count] = field(default_factory=list)
+    date: str | None = None  # What the chat template took for today.
+    heldout_source: str | None = None
+    heldout: Json = field(default_factory=dict)
+    guessed_encodings: list[str] = field(default_factory=list)
+    # The rest is a custom task's, whose model and data may differ by seed.
+    by_seed: dict[str, TaskDigests] = field(default_factory=dict)
+    examples: dict[str, Count] = field(default_factory=dict)
+    metrics: list[str] = field(default_factory=list)
+    doubtful_examples: bool = False
+    trains_on_heldout: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware(Stored):
+    """Times are compared only on equal hardware. It is all defaults for a run that died early."""
+
+    cpu: str = ""
+    instructions: str = ""
+    cores: int | None = None
+    threads: int = 0
+    gpu: str | None = None
+
+    def __str__(self) -> str:
+        cpu = f"{self.cpu} ({self.instructions}, {self.threads} threads)" if self.threads else ""
+        return f"{self.gpu}, with {cpu}" if self.gpu else cpu
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(Stored):
+    prompt: str
+    reference: str
+    before: str
+    after: str
+    cut: list[str]  # The names of the texts that were truncated.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(Stored):
+    """What exact match, forgetting or the samples covered. Their figures are in `metrics`."""
+
+    asked: str | bool | int | None = None  # Equal wherever the same thing was measured.
+    notes: list[str] = field(default_factory=list)
+    failed: bool = False
+    answers: int = 0
+    sequences: int = 0
+    source: str = ""
+    given: str | None = None  # --general-data
+    shown: list[Sample] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRecord(Stored):
+    step: Count
+    loss: Figure | None  # A step that overflowed in fp16 may have none.
+    seconds: Positive
+    tokens: Count
+    active: list[str]
+    compiled: bool
+    round: Count = 0  # Of interleaved timing, from 1.
+    loss_scale: Magnitude | None = None  # This and the next are set only under fp16.
+    skipped: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerRecord(Stored):
+    layer: str
+    parameters: Count
+    weight_error: Magnitude | None
+    distance: Magnitude
+    sensitivity: Figure | None = None
+    input_underflow: Magnitude | None = None
+    input_saturation: Magnitude | None = None
+    gradient_underflow: Magnitude | None = None
+    gradient_saturation: Magnitude | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldOutSums(Stored):
+    """Each list has an item for each held-out sequence, by which runs' losses are paired."""
+
+    tokens: list[Count] = field(default_factory=list)
+    initial_loss_sums: list[Figure] = field(default_factory=list)
+    export_loss_sums: list[Figure] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoiseFloorRun(Stored):
+    """The reference run repeated with perturbed gradients, which shows the noise of training."""
+
+    losses: list[Figure | None]
+    export_loss_sums: list[Figure]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunIdentity(Stored):
+    """What was run. Records and checkpoints begin with it."""
+
+    settings: Json
+    model: ModelIdentity
+    data: DataIdentity
+
+    @property
+    def is_custom_task(self) -> bool:
+        return bool(self.settings.get("task"))
+
+    def validate(self) -> None:
+        settings = self.settings
+        for names, kind in _SETTING_TYPES.items():
+            for name in names.split():
+                _parse_key(kind, settings, name, "settings.")
+        _parse(str | None, settings.get("task"), "settings.task")
+        needed = ["interval", "time_budget" if settings["steps"] is None else "steps"]
+        needed += ["active_params"] * (settings["active_blocks"] is None)
+        needed += ["model", "seq_len", "batch_size", "eval_sequences"] * (not self.is_custom_task)
+        for name in needed:
+            _require(settings[name], f"settings.{name}")
+        _require(self.model.parameters, "model.parameters")
+        _require(all(map(self.data.sequences.get, ("train", "heldout"))), "data.sequences")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record(RunIdentity):
+    """What the records of `compare` and `train` have in common."""
+
+    engine: str | None  # None for a run that died early.
+    emulated: bool  # Its times are not those of hardware with this format.
+    notes: list[str]
+    metrics: dict[str, Figure | None]
+    versions: dict[str, str]
+    hardware: Hardware
+    checks: dict[str, Check] = field(default_factory=dict)
+    compile_failure: str | None = None
+    # These two come from `migrations`.
+    predates: list[str] = field(default_factory=list)  # Keys that the record is too old to have.
+    implied_adapter_lr: float | None = None  # What the run used without --adapter-lr.
+
+    def check(self, name: str) -> Check:
+        return self.checks.get(name, Check())
+
+    def repeat_options(self) -> Json:
+        """Return the options that repeat this run under the current defaults."""
+        options = dict(self.settings)
+        if self.data.longest:  # Its rows were whole. A length would cut any longer ones.
+            options["seq_len"] = None
+        options["adapter_lr"] = options["adapter_lr"] or self.implied_adapter_lr
+        options["warmup_steps"] = options["warmup_steps"] or None
+        options["schedule"] = None if options["schedule"] == "constant" else options["schedule"]
+        return {**options, "no_compile": bool(self.hardware.gpu) and not options["compile"]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainIdentity(RunIdentity):
+    """What a fine-tune resumes from, in its record and in each checkpoint."""
+
+    export_dtype: str
+    keep: Count | None = None
+
+    def validate(self) -> None:
+        super().validate()
+        _require(self.export_dtype in ("fp32", "bf16", "fp16"), "export_dtype")
+        _parse_key(str, self.settings, "backend", "settings.")
+        for name in ("ranks", "batch_size", "grad_accum"):
+            _parse_key(Annotated[int, 1, 1e15], self.settings, name, "settings.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainRecord(Record, TrainIdentity):
+    """The `run.json` of a fine-tune."""
+
+    backend: str
+    shard: bool
+    epochs: float | None
+    model_files: list[str]
+
+    def validate(self) -> None:
+        super().validate()
+        needed = ["initial_loss", "export_loss", "steps", "tokens"]
+        for check in CHECK_FIGURES.keys() & self.metrics.keys():
+            needed += CHECK_FIGURES[check]
+        for name in needed:
+            _parse_key(float, self.metrics, name, "metrics.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord(Record):
+    """One run of a comparison. Unless its `status` is "ok", it holds only what it got to."""
+
+    label: str
+    spec: str
+    baseline: bool
+    seed: int
+    lr: float
+    status: str
+    detail: str
+    steps: list[StepRecord]
+    layers: list[LayerRecord]
+    heldout: HeldOutSums
+    memory: dict[str, Figure]  # The peak's bytes, by component.
+    probe_seconds: list[Positive]  # Timings of one fixed step, each in its own process.
+    gradient_errors: list[Magnitude] = field(default_factory=list)
+    task_metrics: dict[str, dict[str, Figure | None]] = field(default_factory=dict)
+    update_survival: Figure | None = None
+    estimated_padding_share: float = 0.0  # From `migrations`, where none was measured.
+    twin: NoiseFloorRun | None = None
+    turns: str | None = None  # Runs with the same value had interleaved timing.
+    timed_steps: Count = 0  # The speed is that of the first so many steps.
+    shared_device: bool = False
+    own_interpreter: bool = False
+    code: dict[str, str] = field(default_factory=dict)  # Digests of our code and any plug-ins'.
+    outdated: bool = False
+    log: str = ""
+    traceback: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+    @property
+    def key(self) -> tuple[str, int, float]:
+        return self.label, self.seed, self.lr
+
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether it has a speed from interleaved timing."""
+        return self.ok and bool(self.turns and self.timed_steps)
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether padding took enough of the time to show in a speed."""
+        return (self.metrics.get("padding_share") or self.estimated_padding_share) > 0.02
+
+    @property
+    def master_location(self) -> str | None:
+        """`host` or `disk`, if the run stored master weights that its peak memory leaves out."""
+        on_gpu, kind = bool(self.hardware.gpu), self.settings["master"]
+        place = kind if kind in ("host", "disk") else "host" if on_gpu else "disk"
+        return place if self.metrics.get("master_bytes") and (on_gpu or place == "disk") else None
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.ok:
+            return
+        metrics, heldout, count = self.metrics, self.heldout, len(self.heldout.tokens)
+        for name in ("initial_loss", "export_loss"):
+            _parse_key(float, metrics, name, "metrics.")
+        _parse_key(Positive, metrics, "peak_device_bytes", "metrics.")
+        for name in ("tokens_per_s", "master_bytes"):
+            _parse(Positive | None, metrics.get(name) or None, f"metrics.{name}")
+        _require(self.steps, "steps")
+        _require(sum(heldout.tokens), "heldout.tokens")
+        _require(len(heldout.export_loss_sums) == count, "heldout.export_loss_sums")
+        _require(len(heldout.initial_loss_sums) in (0, count), "heldout.initial_loss_sums")
+        if self.twin:
+            _require(len(self.twin.losses) == len(self.steps), "twin.losses")
+            _require(len(self.twin.export_loss_sums) == count, "twin.export_loss_sums")
+        if self.is_interleaved:
+            timed = self.steps[: self.timed_steps]
+            rounds = [1, *(step.round for step in timed), len(self.steps) + 100]
+            _require(rounds == sorted(rounds), "steps[].round")
+            _require(any(step.tokens and not step.compiled for step in timed), "timed_steps")
+            _require(len(timed) == self.timed_steps, "timed_steps")
+            _require(metrics.get("tokens_per_s"), "metrics.tokens_per_s")
+
+
+@functools.cache
+def _fields(cls: type) -> dict[str, tuple[dataclasses.Field[Any], Any]]:
+    """Return each field with its default, by its key in the JSON."""
+    return {
+        f.name.rstrip("_"): (f, f.default_factory() if callable(f.default_factory) else f.default)
+        for f in dataclasses.fields(cls)[1:]
+    }
+
+
+def _parse_key(kind: Any, stored: Json, key: str, prefix: str) -> Any:
+    if key not in stored:
+        raise DamagedError(f"{prefix}{key} is missing")
+    return _parse(kind, stored[key], prefix + key)
+
+
+def _parse(annotation: Any, value: Any, key: str) -> Any:
+    """Return the JSON `value` as the annotated type."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    for kind in typing.get_args(annotation) if is_union else [annotation]:
+        base, args = typing.get_origin(kind) or kind, typing.get_args(kind)
+        base, low, high = args if base is Annotated else (base, -1e308, 1e308)
+        if base is Any:
+            return value
+        if type(value) is dict and issubclass(base, Stored):
+            return base.from_json(value, f"{key}.")
+        if type(value) is base is dict:
+            return {name: _parse(args[1], item, f"{key}.{name}") for name, item in value.items()}
+        if type(value) is base is list:
+            return [_parse(args[0], item, f"{key}[{i}]") for i, item in enumerate(value)]
+        is_whole = base is float and type(value) is int and abs(value) < 2**63
+        if is_whole or type(value) is base:
+            if base not in (int, float) or low <= value <= high:
+                return value
+    raise DamagedError(f"{key} cannot be {brief(value)}")
+
+
+def _require(condition: object, key: str) -> None:
+    if not condition:
+        raise DamagedError(f"{key} is empty, or does not fit the rest")
+
+
+def _dump(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_dump(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _dump(item) for key, item in value.items()}
+    return value.to_json() if isinstance(value, Stored) else value
+
+
+def read_stored(
+    path: Path, cls: type[StoredT], upgrade: Callable[[Json], Json], newest: int = RECORD_VERSION
+) -> StoredT:
+    """Read, upgrade and validate a file. Raise DamagedError, or InputError if it is too new."""
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise DamagedError(one_line(error)) from error
+    if not migrations.has_version(stored, newest, path):
+        raise DamagedError("it has no format_version")
+    try:
+        parsed = cls.from_json(upgrade(stored))
+        json.dumps(parsed.to_json(), allow_nan=False)  # Unknown keys must be writable too.
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(str(error)) from error
+    return parsed
+
+
+def identity_of(shared: Mapping[str, Any]) -> RunIdentity:
+    """Return the typed form of `PreparedInputs.shared`."""
+    return RunIdentity.from_json(migrations.upgrade_identity(shared))
 
 
 def new_record(
-    method: Mapping[str, Any],
-    seed: int,
-    lr: float,
-    shared: Mapping[str, Any],
-    result: Mapping[str, Any],
-) -> Record:
-    blank = {key: kind() if kind in (dict, list) else None for key, kind in _SHAPE.items()}
-    head = {"format_version": FORMAT_VERSION, **blank, **method, "seed": seed, "lr": lr}
-    return {**head, "adapter_lr": None, **TODAYS_DEFAULTS, **shared, **result}
+    method: Mapping[str, Any], seed: int, lr: float, shared: Json, result: Mapping[str, Any]
+) -> RunRecord:
+    """Build a record from a worker's `result`, which lacks whatever a failed run did not reach."""
+    record = {"format_version": RECORD_VERSION, **method, "seed": seed, "lr": lr, "engine": None}
+    record |= {key: {} for key in ("versions", "hardware", "metrics", "memory", "heldout")}
+    record |= {key: [] for key in ("notes", "probe_seconds", "steps", "layers")}
+    record |= {"adapter_lr": None, **CURRENT_DEFAULTS, **shared, **result}
+    return RunRecord.from_json(migrations.upgrade_run_record(record))
 
 
 def record_paths(folder: Path) -> list[Path]:
-    """In the order in which they were first made."""
+    """Return the files of a comparison's records, in the order in which the runs were planned."""
     return sorted((folder / "runs").glob("[!.]*.json"))
 
 
-def read_records(folder: Path) -> list[Record]:
-    return [_read(path) for path in record_paths(folder)]
+def read_records(folder: Path) -> list[RunRecord]:
+    records = []
+    for path in record_paths(folder):
+        try:
+            records.append(read_stored(path, RunRecord, migrations.upgrade_run_record))
+        except DamagedError as error:
+            raise InputError(
+                f"{path} is damaged, or is not a run's record ({error}). Move it out of the "
+                "folder, and run the comparison again to replace it."
+            ) from error
+    return records
 
 
-def with_distinct_labels(records: Sequence[Record]) -> list[Record]:
-    """Two folders may each have a `plan.json` of their own, and those are two rows."""
-    rows = dict.fromkeys((record["label"], record["spec"]) for record in records)
+def with_distinct_labels(records: Sequence[RunRecord]) -> list[RunRecord]:
+    """Number the labels that stand for several specs, as two folders' `plan.json` may."""
+    pairs = dict.fromkeys((record.label, record.spec) for record in records)
     labels: dict[tuple[str, str], str] = {}
-    for label, spec in rows:
-        taken = {*labels.values(), *(other for other, _ in rows if other != label)}
-        numbered = itertools.chain([label], (f"{label}#{number}" for number in itertools.count(2)))
-        labels[label, spec] = next(each for each in numbered if each not in taken)
-    return [{**record, "label": labels[record["label"], record["spec"]]} for record in records]
+    for label, spec in pairs:
+        taken = {*labels.values(), *(other for other, _ in pairs if other != label)}
+        labels[label, spec] = unused_label(label, taken)
+    return [dataclasses.replace(r, label=labels[r.label, r.spec]) for r in records]
 
 
-def best_rate(records: Sequence[Record]) -> float:
-    """Among one row's runs, the rate with the lowest validation loss on the sweep's seed."""
-    swept = [record for record in records if record["seed"] == records[0]["seed"]]
-    scores = {
-        record["lr"]: (record["status"] != "ok", record["metrics"].get("validation_loss", math.inf))
-        for record in swept
-    }
+def best_rate(records: Sequence[RunRecord]) -> float:
+    """Return a configuration's learning rate with the lowest validation loss on its first seed."""
+    losses = [(r, r.metrics.get("validation_loss")) for r in records if r.seed == records[0].seed]
+    scores = {r.lr: (not r.ok, math.inf if loss is None else loss) for r, loss in losses}
     return min(scores, key=scores.__getitem__)
 
 
-def says_emulated(engine: str | None, notes: str) -> bool:
-    """Whether a time is a stand-in's. The engines' notes say so, in the oldest records too."""
-    said = re.search("is emulated|Triton's interpreter|the time is not", notes)
-    return "emulated" in str(engine).split("+") or bool(said)
-
-
-def padded(record: Record) -> bool:
-    """Whether padding took a share of its time that would show in a speed.
-
-    A record without `padding_share` padded every batch, to at most the sequence length.
-    """
-    settings, share = record["settings"], record["metrics"].get("padding_share")
-    if "padding_share" not in record["metrics"] and (settings.get("batch_size") or 1) > 1:
-        room = (
-            len(record["steps"])
-            * settings["batch_size"]
-            * settings["grad_accum"]
-            * settings["seq_len"]
-        )
-        share = 1 - sum(step["tokens"] for step in record["steps"]) / room if room else 0
-    return (share or 0) > 0.02
-
-
-def repeating_options(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that make a run again, under today's defaults."""
-    settings = _settings(record)
-    if "longest" in record["data"]:  # Its rows were whole. A length would cut any longer ones.
-        settings["seq_len"] = None
-    beside = settings["adapter_rank"] and settings.get("active_blocks") != 0
-    if beside and settings["lr"] and record["data"].get("rules", 1) < 3:  # It did not follow `lr`.
-        settings["adapter_lr"] = settings["adapter_lr"] or _EARLY_ADAPTER_LR
-    for name in ("warmup_steps", "schedule"):
-        settings[name] = None if settings[name] == _LATER_SETTINGS[name] else settings[name]
-    on_gpu = bool(record.get("hardware", {}).get("gpu"))
-    return {**settings, "no_compile": on_gpu and not settings["compile"]}
-
-
-def masters_place(record: Record) -> str | None:
-    """`host` or `disk`, if the run stored masters that its peak of tensors does not count."""
-    on_gpu, kind = bool(record["hardware"].get("gpu")), record["settings"].get("master")
-    place = kind if kind in ("host", "disk") else "host" if on_gpu else "disk"
-    return place if record["metrics"].get("master_bytes") and (on_gpu or place == "disk") else None
-
-
-def differences(a: Mapping[str, Any], b: Mapping[str, Any], strict: bool = False) -> list[str]:
-    """Why two runs cannot be paired. With `strict`, why they cannot share a folder."""
-    found = [part for part in ("model", "data") if a[part]["digest"] != b[part]["digest"]]
-    configs = {run["model"].get("config_digest") for run in (a, b)} - {None}
-    found += ["the model's config"] * (len(configs) > 1 and "model" not in found)
-    if is_own_task(a) and is_own_task(b):
-        found = task_differences(a, b)
-    elif is_own_task(a) or is_own_task(b):
+def differences(
+    a: RunIdentity, b: RunIdentity, strict: bool = False, ignored: Collection[str] = ()
+) -> list[str]:
+    """Return why two runs cannot be paired or, if `strict`, cannot share a folder."""
+    if a.is_custom_task != b.is_custom_task:
         return ["the task"]
-    return found + setting_differences(a, b, strict)
+    if not a.is_custom_task:
+        parts = ["model"] * (a.model.digest != b.model.digest)
+        parts += ["data"] * (a.data.digest != b.data.digest)
+        configs = {a.model.config_digest, b.model.config_digest} - {None}
+        parts += ["the model's config"] * (len(configs) > 1 and "model" not in parts)
+    elif a.data.by_seed.keys().isdisjoint(b.data.by_seed):
+        parts = ["every seed, so that nothing shows their task to be the same"]
+    else:
+        task, train = _task_changes(a, b)
+        parts = ["the task"] * task + ["the training batches"] * train
+    return parts + _setting_differences(a, b, strict, ignored)
 
 
-def setting_differences(a: Mapping[str, Any], b: Mapping[str, Any], strict: bool) -> list[str]:
-    found = []
-    free = _FREE - {"engine", "device", "seeds"} if strict else _FREE
-    ours, theirs = _settings(a), _settings(b)
-    for key in [key for key in ours if key in theirs and key not in free]:
-        if ours[key] != theirs[key]:
-            found.append(f"{key} ({ours[key]} and {theirs[key]})")
-    return found
+def _setting_differences(
+    a: RunIdentity, b: RunIdentity, strict: bool, ignored: Collection[str]
+) -> list[str]:
+    free = {*ignored, *(_FREE - {"engine", "device", "seeds"} if strict else _FREE)}
+    pairs = ((key, value, b.settings.get(key, value)) for key, value in a.settings.items())
+    return [f"{key} ({x} and {y})" for key, x, y in pairs if x != y and key not in free]
 
 
-def _settings(record: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {**_LATER_SETTINGS, **record["settings"]}
-    return {**settings, "adapter_rank": settings["adapter_rank"] or 0}
+def _task_changes(a: RunIdentity, b: RunIdentity) -> tuple[bool, bool]:
+    """Return whether a custom task, and whether its training batches, differ on any common seed."""
+    pairs = [(x, b.data.by_seed.get(seed, x)) for seed, x in a.data.by_seed.items()]
+    return any(x.task != y.task for x, y in pairs), any(x.train != y.train for x, y in pairs)
 
 
-def _read(path: Path) -> Record:
-    remedy = "Remove it, and run the comparison again to replace it."
-    try:
-        record = json.loads(path.read_bytes(), parse_constant=_refuse)
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged ({one_line(error)}). {remedy}") from error
-    if readable_version(record, FORMAT_VERSION, path) is None:
-        raise InputError(f"{path} is not a run's record. Move it out of the folder.")
-    for key, kind in _SHAPE.items():
-        if key not in record or not isinstance(record[key], kind):
-            raise InputError(f"{path} is damaged: its {key} is missing or misshapen. {remedy}")
-    record["spec"] = as_stored(record["spec"], record)
-    if _has_former_default(record):
-        note = f"It ran as {record['spec']}, the default of the release that began it."
-        record["notes"] += [note] * (note not in record["notes"])
-    return record
-
-
-def _has_former_default(record: Record) -> bool:
-    """One that its label does not show."""
-    typed, spec = record["label"].partition("#")[0], record["spec"]
-    return not is_map(spec) and typed != spec and with_former_defaults(typed) == spec
-
-
-def _refuse(constant: str) -> None:
-    raise ValueError(f"it holds {constant}, which no run writes")
-
-
-# The results' folder while a comparison writes to it.
-
-RESULTS = Path("qrotary-results")
-_TOLERANCE_FILE = "tolerance.json"
-
-
-class ResultsFolder:
-    """For a folder that is `held`, and only for the settings that its records were made with."""
-
-    def __init__(self, path: Path, shared: Mapping[str, Any]) -> None:
-        if (path / "checkpoints").exists() or (path / "run.json").exists():
-            raise InputError(f"{path} holds a run of train. Give another --out.")
-        refuse_foreign(path, (*REPORT_FILES, _TOLERANCE_FILE))
-        self.path, self.records = path, read_records(path)
-        self._paths: dict[tuple[str, int, float], Path] = {}
-        # The caller sets these aside, so their settings bind nothing.
-        self.of_changed_task = [r for r in self.records if _has_changed_task(r, shared)]
-        kept = [record for record in self.records if record not in self.of_changed_task]
-        for record in kept:
-            if found := differences(record, _with_seeds(shared, 0), strict=True):
-                raise InputError(
-                    f"{path} holds results that differ in {', '.join(found)}. Give another --out."
-                )
-        seed = kept[0]["seed"] if kept else None
-        if len(shared["settings"]["lr"]) > 1 and seed not in (None, shared["settings"]["seeds"][0]):
-            raise InputError(
-                f"{path} holds a sweep of rates on seed {seed}. Begin --seeds with {seed}, or give "
-                "another --out."
-            )
-
-    def finished(self, label: str, seed: int, lr: float) -> Record | None:
-        """A run that need not be made again. One that diverged would only diverge again."""
-        found = (r for r in self.records if _key(r) == (label, seed, lr))
-        return next((record for record in found if record["status"] in ("ok", "diverged")), None)
-
-    def set_aside(self, stale: Sequence[Record]) -> Path:
-        """Move records into a new folder under `earlier`, which `report` can read."""
-        numbered = (self.path / "earlier" / str(number) for number in itertools.count(1))
-        target = next(path for path in numbered if not path.exists())
-        (target / "runs").mkdir(parents=True)
-        for path, record in zip(record_paths(self.path), read_records(self.path), strict=True):
-            if record in stale:
-                self._paths[_key(record)] = path  # Its successor keeps its place.
-                path.rename(target / "runs" / path.name)
-        self.records = [record for record in self.records if record not in stale]
-        return target
-
-    def reserve(self, label: str, seed: int, lr: float) -> Path:
-        """Files are numbered as the runs are planned, so that rows keep their order."""
-        key, runs = (label, seed, lr), self.path / "runs"
-        if key not in self._paths:
-            name = f"{slug(label)}-seed{seed}-{hashlib.sha256(repr(key).encode()).hexdigest()[:6]}"
-            known = [*runs.glob("[0-9][0-9][0-9][0-9]-*.json"), *self._paths.values()]
-            number = max((int(file.name[:4]) for file in known), default=0) + 1
-            self._paths[key] = next(runs.glob(f"*-{name}.json"), runs / f"{number:04d}-{name}.json")
-        return self._paths[key]
-
-    def save(self, record: Record) -> None:
-        path = self.reserve(*_key(record))
-        path.parent.mkdir(exist_ok=True)
-        atomic_write(path, json.dumps(record, allow_nan=False).encode())
-        self.records = [r for r in self.records if _key(r) != _key(record)] + [record]
-
-
-def default_folder(shared: Mapping[str, Any]) -> Path:
-    """The same command finds its folder again, also with more seeds. Any other gets a new one."""
-    # Not the whole account of the data: a folder that was read may have gained these results.
-    facts = {**_with_seeds(shared, 1), "data": shared["data"]["digest"]}
-    identity = json.dumps([qrotary_bench.__version__, facts], sort_keys=True).encode()
-    model = slug(Path(shared["settings"].get("task") or shared["settings"]["model"]).name)
-    return RESULTS / f"{model}-{hashlib.sha256(identity).hexdigest()[:8]}"
-
-
-def default_date(model: str) -> str | None:
-    """The day that this model's chat template printed for the default folders that exist.
-
-    The date is among the tokens, so only with it does a command find its folder on another day.
-    """
-    dates = []
-    for folder in RESULTS.glob(f"{slug(Path(model).name)}-{'[0-9a-f]' * 8}"):
-        with contextlib.suppress(InputError):  # A damaged folder stops only its own command.
-            dates += [record["data"].get("date") for record in read_records(folder)]
-    return max(filter(None, dates), default=None)
-
-
-def store_tolerance(folder: Path, tolerance: float) -> None:
-    """It changes no run, so it is no part of a record. The default needs no file."""
-    if tolerance != TOLERANCE or (folder / _TOLERANCE_FILE).exists():
-        atomic_write(folder / _TOLERANCE_FILE, json.dumps(tolerance).encode())
-
-
-def stored_tolerance(folder: Path) -> float | None:
-    path = folder / _TOLERANCE_FILE
-    try:
-        return checked_tolerance(json.loads(read_text(path))) if path.exists() else None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged ({one_line(error)}). Remove it.") from error
-
-
-def checked_tolerance(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
-        raise InputError(
-            f"--tolerance is a share of the reference's gain, above 0 and at most 1, not "
-            f"{value!r}. For 5%, give 0.05."
-        )
-    return float(value)
-
-
-def _has_changed_task(record: Record, shared: Mapping[str, Any]) -> bool:
-    """Other steps read other training batches, and that is no change of the task."""
-    if not (is_own_task(record) and is_own_task(shared)):
-        return False
-    alike = not setting_differences(record, _with_seeds(shared, 0), strict=True)
-    return changed(record, shared, "task") or (alike and changed(record, shared, "train"))
-
-
-def _with_seeds(shared: Mapping[str, Any], count: int) -> dict[str, Any]:
-    """With only its first so many seeds, or with no such setting."""
-    settings = dict(shared["settings"])
-    if seeds := settings.pop("seeds")[:count]:
-        settings["seeds"] = seeds
-    return {**shared, "settings": settings}
-
-
-def _key(record: Record) -> tuple[str, int, float]:
-    return record["label"], record["seed"], record["lr"]
+def has_changed_task(record: RunIdentity, current: RunIdentity) -> bool:
+    """Return whether a custom task has changed. Other settings alone read other batches too."""
+    task, train = _task_changes(record, current)
+    return task or (train and not _setting_differences(record, current, True, ["seeds"]))

@@ -2,6 +2,7 @@
 
 import functools
 import html
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,26 +12,23 @@ import pandas as pd
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import atomic_write, check_free_for_report
-from qrotary_bench.reports.columns import metric_titles, speed_unit, with_task_figures
+from qrotary_bench.reports import columns, tables
 from qrotary_bench.reports.intervals import speed
 from qrotary_bench.reports.records import (
     TOLERANCE,
-    Record,
-    checked_tolerance,
+    RunRecord,
     differences,
-    is_own_task,
     read_records,
-    stored_tolerance,
     with_distinct_labels,
 )
+from qrotary_bench.reports.results_folder import checked_tolerance, read_tolerance
 from qrotary_bench.reports.rows import SummaryRow, make_rows
-from qrotary_bench.reports.sharing import bare_name, shareable_runs
-from qrotary_bench.reports.tables import csv_bytes, record_table, summary_table
-from qrotary_bench.reports.verdict import coverage, warnings
-from qrotary_bench.reports.wording import Verdict, verdict
+from qrotary_bench.reports.sharing import bare_name, redact_runs
+from qrotary_bench.reports.verdict import Verdict, interval_notes, list_warnings, make_verdict
 from qrotary_bench.units import printable
 
-# `Report`, and loading one from the records of one or more folders.
+# A change since an earlier report counts if it exceeds these and any interval excludes a tie.
+_MEMORY_TOLERANCE, _SPEED_TOLERANCE, _LOSS_TOLERANCE = 0.02, 0.05, 0.002
 
 
 class Report:
@@ -40,27 +38,28 @@ class Report:
         summary: A row per backend or baseline.
         steps: A row per optimizer step of every run.
         layers: A row per matrix of every run.
-        verdict: What the runs support, in a paragraph. It ends with a command if more would.
+        verdict: What the runs support, in a paragraph. If more runs would decide something, it
+            ends with the command that makes them.
         caveats: What limits the verdict, and what the intervals cover.
         directory: The folder that it was loaded from; the first, if several.
     """
 
     def __init__(
-        self, records: Sequence[Record], directory: Path, tolerance: float | None = None
+        self, records: Sequence[RunRecord], directory: Path, tolerance: float | None = None
     ) -> None:
         self.directory, self._records, self._tolerance = directory, records, tolerance
         self._rows = make_rows(records, tolerance or TOLERANCE)
-        # The first records have no digest of their code, and were made with no tolerance.
-        judged = tolerance is not None or any("code" in record for record in records)
-        self.summary = summary_table(self._rows, judged)
-        self.steps, self.layers = (record_table(records, part) for part in ("steps", "layers"))
-        self._unit = speed_unit(records[0])
-        if is_own_task(records[0]):
-            self.summary = with_task_figures(self.summary, [row.chosen for row in self._rows])
+        # Tolerances came with the digest of the code, so runs without one were given none.
+        has_tolerance = tolerance is not None or any(record.code for record in records)
+        self.summary = tables.summary_table(self._rows, has_tolerance)
+        self.steps, self.layers = tables.step_table(records), tables.layer_table(records)
+        self._unit = columns.speed_unit(records[0])
+        if records[0].is_custom_task:
+            columns.add_task_figures(self.summary, [row.best_runs for row in self._rows])
             self.steps = self.steps.rename(columns={"tokens": self._unit})
-        self._verdict = Verdict(*map(printable, verdict(self._rows, directory)))
+        self._verdict = Verdict(*map(printable, make_verdict(self._rows, directory)))
         self.verdict = " ".join(filter(None, self._verdict))
-        self._warnings, self._coverage = warnings(self._rows), coverage(self._rows)
+        self._warnings, self._coverage = list_warnings(self._rows), interval_notes(self._rows)
         self.caveats = [*map(printable, self._warnings), *self._coverage]
 
     def save(self, directory: str | os.PathLike[str]) -> None:
@@ -69,9 +68,8 @@ class Report:
         The pages and the plots are for others to read, so they have no path of this machine.
         """
         check_free_for_report(Path(directory))
-        files = {
-            f"{name}.csv": csv_bytes(getattr(self, name)) for name in ("summary", "steps", "layers")
-        }
+        names = ("summary", "steps", "layers")
+        files = {f"{name}.csv": columns.csv_bytes(getattr(self, name)) for name in names}
         files.update({f"plots/{plot.name}.svg": plot.svg for plot in self._plots})
         files.update({name: self._page(name).encode() for name in ("report.md", "report.html")})
         try:
@@ -84,16 +82,9 @@ class Report:
             ) from error
 
     def __repr__(self) -> str:
-        columns = [
-            "backend",
-            "engine",
-            "status",
-            "peak_device_bytes",
-            f"{self._unit}_per_s",
-            "export_loss",
-            *metric_titles(self.summary.columns),
-        ]
-        return f"{self.verdict}\n{self.summary[columns].to_string(index=False)}"
+        names = ["backend", "engine", "status", "peak_device_bytes", f"{self._unit}_per_s"]
+        names += ["export_loss", *columns.task_metric_titles(self.summary.columns)]
+        return f"{self.verdict}\n{self.summary[names].to_string(index=False)}"
 
     def _repr_html_(self) -> str:
         # In a frame, so that the page's styles and script stay out of the notebook's.
@@ -101,26 +92,26 @@ class Report:
         return f'<iframe srcdoc="{page}" style="width:100%;height:40rem;border:0"></iframe>'
 
     @functools.cached_property
-    def _shared(self) -> "Report":
+    def _redacted(self) -> "Report":
         folder = Path(bare_name(str(self.directory), "OUT", is_folder=True))
-        return Report(shareable_runs(self._records), folder, self._tolerance)
+        return Report(redact_runs(self._records), folder, self._tolerance)
 
     @functools.cached_property
     def _plots(self) -> list[Any]:
         from qrotary_bench.reports.plots import make_plots
 
-        return make_plots(self._shared._rows)
+        return make_plots(self._redacted._rows)
 
     def _page(self, name: str) -> str:
         from qrotary_bench.reports.pages import render
 
-        shared = self._shared
-        parts = {"warnings": shared._warnings, "coverage": shared._coverage, "plots": self._plots}
-        return render(name, shared.summary, shared._rows, verdict=shared._verdict, **parts)
+        report = self._redacted
+        parts = {"warnings": report._warnings, "coverage": report._coverage, "plots": self._plots}
+        return render(name, report.summary, report._rows, verdict=report._verdict, **parts)
 
 
 def rows_of(report: Report) -> list[SummaryRow]:
-    """For code that needs more of a report than we promise to keep."""
+    """Return the runs behind each row of the summary. This is not public API."""
     return report._rows
 
 
@@ -129,98 +120,89 @@ def load_report(
     *more: str | os.PathLike[str],
     tolerance: float | None = None,
 ) -> Report:
-    """The report of a results' folder. Several are merged, if their runs can be paired.
+    """Load the report of a results folder. Several are merged, if their runs can be paired.
 
     `tolerance` is as for `compare`, and by default the one that the first folder was made with.
     """
     folders = list(dict.fromkeys(Path(path).expanduser() for path in (directory, *more)))
-    records: list[Record] = []
+    records: list[RunRecord] = []
     for folder in folders:
-        found = read_records(folder)
-        if not found:
-            raise InputError(
-                f"{folder} holds no runs/*.json. Give the --out folder of a comparison."
-            )
-        for record in found:
+        if not (stored := read_records(folder)):
+            raise InputError(f"{folder} holds no runs/*.json. Give the --out of a comparison.")
+        for record in map(_without_surrogates, stored):
             if record not in records:
                 records.append(record)
-            paired = next(other for other in records if other["seed"] == record["seed"])
-            if differing := differences(records[0], record) or differences(paired, record):
-                raise InputError(
-                    f"The runs in {folders[0]} and {folder} cannot be paired: they differ in "
-                    f"{', '.join(differing)}. Run them with the same model, data and settings."
-                )
-    chosen = stored_tolerance(folders[0]) if tolerance is None else checked_tolerance(tolerance)
-    try:
-        return Report(with_distinct_labels(records), folders[0], chosen)
-    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+            _check_paired(records[0], record, folders[0], folder)
+            same_seed = next(other for other in records if other.seed == record.seed)
+            _check_paired(same_seed, record, folders[0], folder)
+    _check_heldout(records, folders)
+    tolerance = read_tolerance(folders[0]) if tolerance is None else checked_tolerance(tolerance)
+    return Report(with_distinct_labels(records), folders[0], tolerance)
+
+
+def _without_surrogates(record: RunRecord) -> RunRecord:
+    """Replace what stands for the bytes of a path that is not UTF-8, since pandas refuses it."""
+    text = json.dumps(record.to_json(), ensure_ascii=False)
+    return RunRecord.from_json(json.loads(text.encode(errors="replace")))
+
+
+def _check_paired(a: RunRecord, b: RunRecord, *folders: Path) -> None:
+    if parts := differences(a, b):
         raise InputError(
-            f"A record in {', '.join(map(str, folders))} is damaged ({error!r}). Remove it, and "
-            "run the comparison again to replace it."
-        ) from error
+            f"The runs in {folders[0]} and {folders[1]} cannot be paired: they differ in "
+            f"{', '.join(parts)}. Run them with the same model, data and settings."
+        )
 
 
-# One report against an earlier one.
-
-# A change counts when it is both larger than this and, where it has an interval, no tie.
-MEMORY_TOLERANCE = 0.02
-SPEED_TOLERANCE = 0.05
-LOSS_TOLERANCE = 0.002
+def _check_heldout(records: Sequence[RunRecord], folders: Sequence[Path]) -> None:
+    """Refuse runs on the same held-out data that have losses for different amounts of it."""
+    counts = {(r.seed * r.is_custom_task, len(r.heldout.tokens)) for r in records if r.ok}
+    if len(counts) > len(dict(counts)):
+        raise InputError(
+            f"A record in {', '.join(map(str, folders))} is damaged: the runs' heldout.tokens "
+            "differ in length. Run the comparison again in another --out."
+        )
 
 
 def changes(new: Report, old: Report) -> pd.DataFrame:
-    """A row per backend and figure, whose `result` may be `regression`."""
-    new_rows, old_rows = rows_of(new), rows_of(old)
-    if differing := differences(new_rows[0].records[0], old_rows[0].records[0]):
-        raise InputError(
-            f"{new.directory} and {old.directory} cannot be compared: they differ in "
-            f"{', '.join(differing)}. Run them with the same model, data and settings."
-        )
+    """Compare two reports: a row per backend and figure, whose `result` may be `regression`."""
+    _check_paired(new._records[0], old._records[0], new.directory, old.directory)
+    _check_heldout([*new._records, *old._records], [new.directory, old.directory])
     rows = []
-    for before in old_rows:
-        alike = [row for row in new_rows if row.label == before.label]
-        after = min(alike, key=lambda row: row.hardware != before.hardware, default=None)
-        rows += [(before.label, *change) for change in _changes(before, after)]
+    for before in old._rows:
+        same_label = [row for row in new._rows if row.label == before.label]
+        after = min(same_label, key=lambda row: row.hardware != before.hardware, default=None)
+        rows += [(before.label, *change) for change in _row_changes(before, after)]
     return pd.DataFrame(rows, columns=["backend", "figure", "old", "new", "result"])
 
 
-def _changes(old: SummaryRow, new: SummaryRow | None) -> list[tuple[str, Any, Any, str]]:
+def _row_changes(old: SummaryRow, new: SummaryRow | None) -> list[tuple[str, Any, Any, str]]:
     if new is None:
-        return [("status", _status(old), "not run", "not compared")]
+        return [("status", old.status, "not run", "not compared")]
     if old.failure or new.failure:
-        result = (
-            "same" if old.failure and new.failure else "regression" if new.failure else "better"
-        )
-        return [("status", _status(old), _status(new), result)]
-    before, after = (row.metric("peak_device_bytes") or 0 for row in (old, new))
-    found = [
-        ("peak_device_bytes", before, after, _judge(after / before - 1, MEMORY_TOLERANCE, False))
-    ]
+        result = "better" if not new.failure else "same" if old.failure else "regression"
+        return [("status", old.status, new.status, result)]
+    result = _judge(new.peak_bytes / old.peak_bytes - 1, _MEMORY_TOLERANCE, False)
+    figures = [("peak_device_bytes", old.peak_bytes, new.peak_bytes, result)]
     result = "not compared: other seeds"
     if gap := new.gap_over(old):
         if gap.by_seed is None:  # With no measure of training noise, the sequences' still counts.
-            gap = gap._replace(by_seed=0.0, from_twin=True)
-        result = _judge(gap.value, LOSS_TOLERANCE, gap.interval(new.comparisons).covers(0))
-    found.append(
-        ("export_loss", old.metric("export_loss") or 0, new.metric("export_loss") or 0, result)
-    )
-    if old.speeds and new.speeds and not old.unlike(new):
+            gap = gap._replace(by_seed=0.0, from_noise_floor=True)
+        result = _judge(gap.value, _LOSS_TOLERANCE, gap.interval(new.comparisons).covers(0))
+    figures.append(("export_loss", old.export_loss, new.export_loss, result))
+    if old.speeds and new.speeds and not old.timing_mismatch(new):
         drift = max(filter(None, (old.drift, new.drift)), default=None)
         ratio = speed(new.speeds, drift, old.speeds)
-        result = _judge(1 - ratio.value, SPEED_TOLERANCE, ratio.covers(1))
+        result = _judge(1 - ratio.value, _SPEED_TOLERANCE, ratio.covers(1))
         if old.hardware != new.hardware or drift is None:
             cause = "drift not measured" if old.hardware == new.hardware else "other hardware"
             result = f"not compared: {cause}"
-        figure = f"{speed_unit(new.chosen[0])}_per_s"
-        found.append((figure, speed(old.speeds, None).value, speed(new.speeds, None).value, result))
-    return found
+        before, after = (speed(row.speeds, None).value for row in (old, new))
+        figures.append((f"{columns.speed_unit(new.first)}_per_s", before, after, result))
+    return figures
 
 
 def _judge(worse_by: float, tolerance: float, tied: bool | None) -> str:
     if tied or abs(worse_by) <= tolerance:
         return "same"
     return "regression" if worse_by > 0 else "better"
-
-
-def _status(row: SummaryRow) -> str:
-    return row.failure["status"] if row.failure else "ok"

@@ -15,7 +15,7 @@ from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.registry import Plugin, as_saved, default_options, plain_options
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.distributed import Ranks, fingerprint
-from qrotary_bench.migrations import readable_version
+from qrotary_bench.migrations import ROTATION_STATE_VERSION, has_version, upgrade_rotation_state
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.schedule import Position, RotationSettings
 from qrotary_bench.rotary.weights.weight import RotaryWeight
@@ -51,8 +51,6 @@ def regrouped(
 
 # What a rotation must save, beyond the model's `state_dict()`, to go on exactly.
 
-FORMAT_VERSION = 2
-
 _SCHEDULE = ("active_blocks", "active_params", "interval", "order", "churn", "seed")
 
 
@@ -65,7 +63,7 @@ def save_state(rotary: RotaryModel, position: Position, steps: int) -> dict[str,
             weights[weight.name]["packing"] = own
     return {
         # Version 2 adds one key. A state without it stays one that earlier releases can read.
-        "format_version": FORMAT_VERSION if rotary.adapters.experts else 1,
+        "format_version": ROTATION_STATE_VERSION if rotary.adapters.experts else 1,
         **({"expert_adapters": True} if rotary.adapters.experts else {}),
         "schedule": schedule_settings(rotary),
         "packing": packing,
@@ -81,19 +79,19 @@ def save_state(rotary: RotaryModel, position: Position, steps: int) -> dict[str,
 
 def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, int]:
     """Move the model to the saved position, and return that with the steps taken there."""
-    if readable_version(state, FORMAT_VERSION, "This state") is None:
+    if not has_version(state, ROTATION_STATE_VERSION, "This state"):
         raise InputError(
             "This is not a rotation's state: it has no format_version. Give what "
             "Rotation.state_dict() returned."
         )
-    state = _without_idle_blocks(_for_this_rank(state, rotary), rotary)
+    state = _without_idle_blocks(_for_this_rank(upgrade_rotation_state(state), rotary), rotary)
     for key, now in {"adapter_rank": None, **schedule_settings(rotary)}.items():
         if (then := state["schedule"].get(key)) != now:
             raise InputError(
                 f"The state was saved with {key}={then!r}, but this rotation "
                 f"has {key}={now!r}. Rotate with the saved settings."
             )
-    if not state.get("expert_adapters"):  # A run that had none goes on as it was.
+    if not state["expert_adapters"]:  # Legacy: a run that had none must lose the live model's.
         rotary.remove_expert_adapters()
     elif not rotary.adapters.experts:
         raise InputError(
@@ -106,6 +104,7 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
     saved = {weight: state["weights"].get(weight.name, {}) for weight in rotary.weights.values()}
     backends: dict[Backend, Backend] = {}  # Layers share an input's cast if they share a backend.
     for weight, own in saved.items():
+        # Legacy: only the live backend knows which options the user left to a changed default.
         backend = as_saved(weight.backend, own.get("packing", state["packing"]))
         if backend is not weight.backend:
             weight.switch_to(backends.setdefault(backend, backend))
@@ -145,6 +144,7 @@ def _for_this_rank(state: dict[str, Any], rotary: RotaryModel) -> dict[str, Any]
 
 def _without_idle_blocks(state: dict[str, Any], rotary: RotaryModel) -> dict[str, Any]:
     """A state may have rotated blocks that now never train, such as a vision tower's."""
+    # Legacy: only the live model shows which blocks those are.
     saved, now = state["schedule"]["blocks"], [block.name for block in rotary.blocks]
     idle = {block.name for block in rotary.plan.blocks if not block.parameters}
     if saved == now or [name for name in saved if name not in idle] != now:
@@ -173,6 +173,7 @@ def _packing(backend: Backend, settings: RotationSettings) -> dict[str, Any]:
 
 def _packs_alike(saved: dict[str, Any], backend: Backend, settings: RotationSettings) -> bool:
     """A state from before an option existed was packed as that option's default packs."""
+    # Legacy: only the live backend, which may be a plug-in, knows its defaults.
     return {**default_options(backend), **saved} == _packing(backend, settings)
 
 
@@ -193,7 +194,7 @@ def _save_weight(weight: RotaryWeight) -> dict[str, Any]:
 
 def _load_weight(weight: RotaryWeight, state: dict[str, Any]) -> None:
     device = weight.parameter.device
-    # An older state may go on with the windows of an active FP8 layer, which now needs none.
+    # Legacy: an older state has more windows than the live weight, for an active FP8 layer.
     for window, tensors in zip(_windows(weight), state.get("windows", ()), strict=False):
         window.load(tensors)
     if "packed" in state:

@@ -121,10 +121,9 @@ class CheckPlan:
     seq_len: int
     decode: Callable[[Sequence[int]], str]
 
-    def lacking(self, record: Mapping[str, Any]) -> list[str]:
-        """The checks that the record does not hold as they are asked for now."""
-        held = record.get("checks", {})
-        return [n for n, e in self.entries.items() if held.get(n, {}).get("asked") != e["asked"]]
+    def lacking(self, done: Mapping[str, object]) -> list[str]:
+        """Return the checks that are not `done`, which has the `asked` of a record's, by name."""
+        return [name for name, entry in self.entries.items() if done.get(name) != entry["asked"]]
 
     def only(self, names: Collection[str]) -> "CheckPlan":
         entries = {name: entry for name, entry in self.entries.items() if name in names}

@@ -14,6 +14,7 @@ from qrotary_bench.backends.registry import backend_names, build_backend_map, ru
 from qrotary_bench.backends.spec import ROW_OPTIONS, is_map, label_of, parse_spec, split_options
 from qrotary_bench.errors import InputError, UnavailableError, check_choice
 from qrotary_bench.machine.devices import DTYPES, Placement
+from qrotary_bench.migrations import has_early_adapters
 from qrotary_bench.options import build, recorded_values
 from qrotary_bench.rotary.plan import make_plan, model_names
 from qrotary_bench.rotary.schedule import ADAPTER_LR, Schedule, adapter_rate, make_schedule
@@ -27,8 +28,6 @@ from qrotary_bench.training.tasks.causal_lm import task_inputs
 StepSettingsT = TypeVar("StepSettingsT", bound=StepSettings)
 R = TypeVar("R", bound=RunSettings)
 
-# What a stored run had if its record lacks the option.
-_BEFORE_DEFAULTS = {"adapter_rank": 0, "clip": 0.0, "warmup_steps": 0, "schedule": "constant"}
 _PASS_STEPS = 20
 _TIMED_INTERVAL = 5
 _LEAST_SHARE, _RATE_AT_LEAST_SHARE = 0.1, 2e-4
@@ -58,17 +57,17 @@ def with_stored(settings: R, stored: Mapping[str, Any] | None) -> R:
     """Before `placed`. A stored run keeps its settings, whatever the defaults are here and now."""
     if not stored:
         return settings
-    then, dtype = stored["settings"], str(stored["settings"].get("compute_dtype"))
+    then, dtype = stored["settings"], stored["settings"]["compute_dtype"]
     own: dict[str, Any] = {"compute_dtype": settings.compute_dtype}
     if not settings.compute_dtype and dtype in DTYPES:
         own["compute_dtype"] = dtype
-    for name, unset in _BEFORE_DEFAULTS.items():
+    for name in ("adapter_rank", "clip", "warmup_steps", "schedule"):
         if getattr(settings, name) is None:
-            own[name] = then.get(name) or unset
+            own[name] = then[name]
     if own.get("adapter_rank", settings.adapter_rank) and settings.rotates:
-        own["adapter_lr"] = settings.adapter_lr or then.get("adapter_lr")
+        own["adapter_lr"] = settings.adapter_lr or then["adapter_lr"]
     if "longest" not in stored["data"]:
-        own["seq_len"] = settings.seq_len or then.get("seq_len") or 0
+        own["seq_len"] = settings.seq_len or then["seq_len"] or 0
     elif settings.seq_len in (0, then["seq_len"]):  # Its rows were whole, and that is the longest.
         own["seq_len"] = 0
     return dataclasses.replace(settings, **own)
@@ -125,7 +124,7 @@ def with_compile(
     if settings.compile is not None or settings.no_compile:
         return dataclasses.replace(settings, compile=bool(settings.compile))
     if earlier:
-        return dataclasses.replace(settings, compile=bool(earlier["settings"].get("compile")))
+        return dataclasses.replace(settings, compile=earlier["settings"]["compile"])
     length = min(settings.seq_len, data.get("tokens", math.inf) / sum(data["sequences"].values()))
     arithmetic = 4 * sum(schedule.sizes) * settings.batch_size * length / _OPERATIONS_PER_SECOND
     step = settings.grad_accum * max(arithmetic, _BLOCK_SECONDS * len(schedule.sizes))
@@ -256,7 +255,7 @@ class PreparedInputs(Generic[RunSettingsT]):
     @property
     def begun_early(self) -> bool:
         """By a release whose adapters left experts out, and did not follow `--lr`."""
-        return self.shared["data"].get("rules", 3) < 3
+        return has_early_adapters(self.shared["data"])
 
     def schedule_of(self, spec: str) -> Schedule:
         """Under the row's own options."""
@@ -294,7 +293,7 @@ def prepare(
 ) -> PreparedInputs[RunSettingsT]:
     """With `epochs`, all the data is read, and it sets the steps.
 
-    `earlier` is the record of a run that this one continues or joins. `specs` are the backends
+    `earlier` is the `to_json()` of a run that this one continues or joins. `specs` are the backends
     that will run. `make_source` gives the user's own task, and the settings that it implies.
     """
     if not settings.seeds or len(set(settings.seeds)) < len(settings.seeds):
