@@ -78,7 +78,7 @@ def upgrade_run_record(stored: Json) -> Json:
 def upgrade_train_record(stored: Json) -> Json:
     """Upgrade `train`'s `run.json`."""
     record = _upgrade_record(upgrade_manifest(stored), [])
-    later = {"epochs": None, "shard": False, "model_files": []}
+    later: Json = {"epochs": None, "shard": False, "model_files": []}
     return {**record, **{key: value for key, value in later.items() if key not in record}}
 
 

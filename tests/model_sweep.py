@@ -191,7 +191,7 @@ def check_train(folder):
     ids = torch.tensor([json.loads((folder / "run/heldout.jsonl").read_text())["input_ids"]])
     scores = stock(exported)(input_ids=ids, use_cache=False).logits[0, :-1]
     loss = torch.nn.functional.cross_entropy(scores, ids[0, 1:]).item()
-    assert abs(loss - record["metrics"]["export_loss"]) < 1e-3, (loss, record["metrics"])
+    assert abs(loss - record.metrics["export_loss"]) < 1e-3, (loss, record.metrics)
     assert stored(exported).keys() == stored(folder / "in").keys()
 
 

@@ -5,7 +5,6 @@ then validate it. Workers import this module, so it needs no pandas.
 """
 
 import dataclasses
-import functools
 import json
 import math
 import types
@@ -383,7 +382,6 @@ class RunRecord(Record):
             _require(metrics.get("tokens_per_s"), "metrics.tokens_per_s")
 
 
-@functools.cache
 def _fields(cls: type) -> dict[str, tuple[dataclasses.Field[Any], Any]]:
     """Return each field with its default, by its key in the JSON."""
     return {

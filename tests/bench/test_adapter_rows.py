@@ -76,7 +76,7 @@ def test_a_comparison_of_adapters_alone_has_its_page(cli, forked_workers):
     words += " --backends fp16 --eval-sequences 2 --timing-runs 1 --out out"
     assert cli(*words.split())[0] == 0
     page = Path("out/report.md").read_text()
-    assert "trains adapters of rank 2, and holds" in page and "--active-blocks 0" in page
+    assert "trains LoRA adapters of rank 2, and holds" in page and "--active-blocks 0" in page
 
 
 def test_beside_a_rotation_with_adapters_the_rate_is_the_blocks_alone(tmp_path):

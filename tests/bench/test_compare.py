@@ -71,7 +71,7 @@ def test_a_comparison_its_files_and_running_it_again(cli, monkeypatch):
     assert report.verdict in out and "Read " in err
     record = json.loads(min(Path("out/runs").iterdir()).read_text())
     assert (
-        record["format_version"] == 1 and record["versions"]["torch"] and record["hardware"]["cpu"]
+        record["format_version"] == 2 and record["versions"]["torch"] and record["hardware"]["cpu"]
     )
 
     files = {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
@@ -119,7 +119,7 @@ def test_a_sweep_seeds_and_timing_runs_from_python(tmp_path):
     assert (row["status"], row["lr"], row["seeds"]) == ("ok", 1e-3, 2)
     assert row["validation_loss"] != row["export_loss"]
     assert row["tokens_per_s_low"] < row["tokens_per_s"] < row["tokens_per_s_high"]
-    assert [(r["status"], len(r["probe_seconds"])) for r in read_records(tmp_path)] == [
+    assert [(r.status, len(r.probe_seconds)) for r in read_records(tmp_path)] == [
         ("diverged", 0),
         ("ok", 2),
         ("ok", 1),
@@ -190,7 +190,7 @@ def test_a_worker_in_another_interpreter_that_hangs_times_out(cli, tmp_path):
     ]
     assert cli(*QUICK, *options)[0] == 1
     (record,) = read_records(Path("out"))
-    assert (record["status"], record["log"]) == (
+    assert (record.status, record.log) == (
         "timeout",
         "asked for qrotary_bench.bench.worker\n",
     )
@@ -230,8 +230,8 @@ def test_an_interpreter_that_builds_another_model_is_refused(cli, tmp_path):
     options = ["--model", "base", "--no-reference", "--backends", "fp16", "--python"]
     assert cli(*QUICK, *options, "fp16=./python")[0] == 1
     (record,) = read_records(Path("out"))
-    assert record["status"] == "unavailable" and not record["steps"]
-    assert "builds another model" in record["detail"]
+    assert record.status == "unavailable" and not record.steps
+    assert "builds another model" in record.detail
 
 
 def test_a_comparison_goes_on_in_its_own_dtype_where_the_default_is_now_fp16(cli, monkeypatch):

@@ -12,7 +12,7 @@ from support import backend_or_skip
 import qrotary_bench as qr
 from qrotary_bench.machine import compat
 from qrotary_bench.memory import compiled_peaks
-from qrotary_bench.reports.records import differences
+from qrotary_bench.reports.records import differences, identity_of
 
 FORMAT_1 = Path(__file__).parents[1] / "reports/format-1"
 TOY = Path(__file__).parents[1] / "benchmarks/llama_toy.json"
@@ -77,10 +77,11 @@ def test_a_gpus_compiled_peak_is_that_of_a_round_that_compiled_nothing(
 def test_a_record_from_before_the_option_is_an_uncompiled_one():
     old = json.loads(next(FORMAT_1.glob("runs/*.json")).read_text())
     new = {
-        flag: {**old, "settings": {**old["settings"], "compile": flag}} for flag in (False, True)
+        flag: identity_of({**old, "settings": {**old["settings"], "compile": flag}})
+        for flag in (False, True)
     }
-    assert differences(old, new[False], strict=True) == []
-    assert differences(old, new[True]) == ["compile (False and True)"]
+    assert differences(identity_of(old), new[False], strict=True) == []
+    assert differences(identity_of(old), new[True]) == ["compile (False and True)"]
 
 
 def test_the_report_gives_compile_time_apart(tmp_path):

@@ -27,8 +27,8 @@ def test_a_row_follows_its_files_content_and_is_estimated(cli, forked_workers):
     for same in ("frozen_bytes_per_param", "master_bytes", "engine"):
         assert guess[same] == pytest.approx(row[same])
     (first,) = read_records(Path("out"))
-    for layer in (layer for layer in first["layers"] if ".layers." in layer["layer"]):
-        name, error = layer["layer"], layer["weight_error"]
+    for layer in (layer for layer in first.layers if ".layers." in layer.layer):
+        name, error = layer.layer, layer.weight_error
         assert (
             error == 0 if "0.mlp.down" in name else error > 0.05 if "attn" in name else error < 1e-3
         )

@@ -45,11 +45,13 @@ def test_turns_change_no_result_and_a_short_run_is_timed_again(tmp_path, monkeyp
     same = ["export_loss", "loss_delta_low", "kl", "gradient_error", "peak_device_bytes"]
     assert together[same].equals(apart[same])
     first, second = read_records(tmp_path / "a")
-    assert first["turns"] == second["turns"] and first["timings"] == second["timings"] == 3
-    assert not first["probe_seconds"] and together["speed_ratio_low"].notna().all()
-    seconds = sum(step["seconds"] for step in first["steps"])
+    assert (
+        first.turns == second.turns and first.original["timings"] == second.original["timings"] == 3
+    )
+    assert not first.probe_seconds and together["speed_ratio_low"].notna().all()
+    seconds = sum(step.seconds for step in first.steps)
     assert together["tokens_per_s"][0] == pytest.approx(4 * 2 * 16 / seconds)
-    assert not any("turns" in record for record in read_records(tmp_path / "b"))
+    assert not any(record.turns for record in read_records(tmp_path / "b"))
 
 
 def test_a_run_that_lacks_memory_beside_the_others_is_made_alone(tmp_path, monkeypatch):
@@ -61,4 +63,4 @@ def test_a_run_that_lacks_memory_beside_the_others_is_made_alone(tmp_path, monke
 
     monkeypatch.setattr(Launcher, "run", run)
     row = qr.compare(backends="fp16", out=tmp_path, timing_runs=1, **QUICK).summary.iloc[1]
-    assert row["status"] == "ok" and "did not take turns with dense" in row["detail"]
+    assert row["status"] == "ok" and "interleaved" in row["detail"]

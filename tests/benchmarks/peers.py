@@ -17,7 +17,7 @@ from qrotary_bench.bench.settings import CompareSettings, Job
 from qrotary_bench.machine.environment import hardware
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.memory import measure_memory
-from qrotary_bench.reports.tables import hardware_name
+from qrotary_bench.reports.records import Hardware
 from qrotary_bench.training.inputs import placed, prepare
 from qrotary_bench.training.loop import History
 from qrotary_bench.training.spec import MethodSpec
@@ -106,7 +106,7 @@ def main(out=Path("qrotary-results/peers")):
         changed = dataclasses.replace(settings, checkpointing=checkpointing)
         parts.append(race(methods, changed, placement))
         print(*parts[-2:], sep="\n\n", flush=True)
-    text = "\n\n".join([*parts, hardware_name(hardware(placement.device))]) + "\n"
+    text = "\n\n".join([*parts, str(Hardware.from_json(hardware(placement.device)))]) + "\n"
     out.mkdir(parents=True, exist_ok=True)
     (out / "peers.md").write_text(text)
 

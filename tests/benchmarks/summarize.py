@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from qrotary_bench.reports.tables import hardware_name, remarks
+from qrotary_bench.reports.records import Hardware
+from qrotary_bench.reports.tables import remarks
 
 # (backend, shape, tokens) -> the most that forward plus input gradient may take, over dense fp32.
 CPU_TARGETS = {
@@ -43,7 +44,7 @@ def summarize(source, folder):
     ratios = both.assign(ratio=both["seconds"] / both["dense_seconds"])
     parts = [
         "# One frozen layer",
-        f"{hardware_name(hardware)}, computing in {dtype}.",
+        f"{Hardware.from_json(hardware)}, computing in {dtype}.",
         "## Forward plus input gradient, over a dense layer's time in the same rounds",
         wide(ratios, "ratio").to_markdown(index=False, floatfmt=".2f"),
     ]

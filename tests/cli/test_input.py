@@ -130,7 +130,7 @@ def test_a_revision_is_pinned_and_its_commit_recorded(cli, monkeypatch, tmp_path
     command = "compare --model someone/model --backends dense --steps 1 --timing-runs 1 --out out"
     assert cli(*command.split())[0] == 2
     assert cli(*command.split(), "--revision", "v1", "--seq-len", 8)[0] == 0
-    assert read_records(Path("out"))[0]["model"]["commit"] == old
+    assert read_records(Path("out"))[0].model.commit == old
     assert f"--revision {old}" in Path("out/report.md").read_text()
     assert "at revision v2" in cli(*command.split(), "--revision", "v2")[2]
     assert "pins a Hub model" in cli("compare", "--model", "tiny", "--revision", "v1")[2]

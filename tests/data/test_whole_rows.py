@@ -31,7 +31,8 @@ from qrotary_bench.data import reading, tokenizing
 from qrotary_bench.data.corpus import PAD
 from qrotary_bench.data.messages import ChatTemplate
 from qrotary_bench.progress import Silent
-from qrotary_bench.reports.records import default_folder, new_record
+from qrotary_bench.reports.records import new_record
+from qrotary_bench.reports.results_folder import default_folder
 
 MERGES = [("▁", "P"), ("a", "a"), ("aa", "aa"), ("a", "b"), ("▁", "a")]
 PIECES = ["<unk>", "</s>", "▁", "\n", *string.ascii_letters, *":?", *map("".join, MERGES)]
@@ -285,5 +286,5 @@ def test_a_comparison_has_the_same_tokens_and_folder_on_the_next_day(
         (folder / "runs").mkdir(parents=True, exist_ok=True)
         method = {"label": "dense", "spec": "dense", "baseline": False}
         record = new_record(method, 0, 1e-3, inputs.shared, {"status": "ok", "detail": ""})
-        (folder / "runs" / "0001.json").write_text(json.dumps(record))
+        (folder / "runs" / "0001.json").write_text(json.dumps(record.to_json()))
     assert seen[0] == seen[1]

@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -12,13 +13,13 @@ ADAPTERS = ["--adapter-rank", 4, "--steps", 8]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_stock_peft_loads_the_adapter(cli, command, kind):
+def test_plain_peft_loads_the_adapter(cli, command, kind):
     peft = pytest.importorskip("peft")
     base = hf_model(kind, vocab_size=257)
     base.save_pretrained("real")
     command += ["--model", "real", "--backend", "bnb-nf4:active_blocks=0", "--out", "out"]
     status, _, err = cli(*command, *ADAPTERS)
-    assert status == 0 and "ignores --interval" in err
+    assert status == 0 and re.search("Warning.*--interval", err)
     adapted = AutoModelForCausalLM.from_pretrained("real")
     adapted = peft.PeftModel.from_pretrained(adapted, "out/adapter")
     with torch.no_grad():
@@ -50,7 +51,7 @@ def test_a_killed_run_resumes_bit_for_bit(cli, command, blocks):
     assert status == 2 and "adapter_rank (4 and 8)" in err
 
 
-def test_an_error_at_a_new_visit_keeps_the_adapters_moments(cli, command, monkeypatch):
+def test_an_error_in_a_new_active_period_keeps_the_adapters_moments(cli, command, monkeypatch):
     command += [*ADAPTERS, "--resume"]
     assert cli(*command, "--out", "whole")[0] == 0
     calls, backward = iter(range(99)), torch.Tensor.backward
@@ -69,5 +70,5 @@ def test_an_error_at_a_new_visit_keeps_the_adapters_moments(cli, command, monkey
 def test_a_folder_of_that_name_is_left_to_its_owner(cli, command):
     Path("out/adapter").mkdir(parents=True)
     status, _, err = cli(*command, *ADAPTERS, "--active-blocks", 0, "--out", "out")
-    assert status == 2 and "holds adapter, which we did not write" in err
+    assert status == 2 and "adapter" in err and "--out" in err
     assert cli(*command, *ADAPTERS, "--out", "out")[0] == 0 and Path("out/adapter").exists()

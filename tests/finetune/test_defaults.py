@@ -110,7 +110,7 @@ def test_the_planners_mean_what_train_does(bare):
     ("flags", "rate"), [("--lr 1e-6", 1e-5), ("--lr 1e-6 --adapter-lr 2e-3", 2e-3)]
 )
 def test_adapters_follow_a_given_learning_rate(cli, bare, flags, rate):
-    """Adam's first update is as large as the rate, and only the adapters' `up` has a gradient."""
+    """Adam's first update is as large as the learning rate. Only LoRA's `up` has a gradient."""
     words = "--steps 1 --seq-len 16 --schedule constant --warmup-steps 0"
     assert cli(*bare, *words.split(), *flags.split())[0] == 0
     (stored,) = Path("out/checkpoints").glob("*/masters*")
@@ -157,4 +157,4 @@ def test_a_batch_that_would_not_fit_is_checkpointed_then_split_then_refused(cli,
     status, _, err = train(leanest - 1)
     assert status == 2 and not Path("out/checkpoints").exists()
     assert "--seq-len 200 --checkpointing --batch-size 1" in err
-    assert re.findall(r"\d[\d,]*", err.rpartition("cut")[2]) == ["1,100", "10", "16"]
+    assert re.findall(r"\d[\d,]*", err)[-3:] == ["1,100", "10", "16"]

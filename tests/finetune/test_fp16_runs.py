@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import signal
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from forked import command_line, outcome, overflow_at, ranks, signal_at, started
 BACKWARD = "torch:Tensor.backward"
 
 
-@pytest.mark.parametrize("stop", [3, 5])  # Just after the skipped step, and in the next visit.
+@pytest.mark.parametrize("stop", [3, 5])  # Just after the skipped step, and a period later.
 def test_a_skipped_step_is_shown_and_the_run_resumes_bit_for_bit(command, stop):
     command = [*command, "--compute-dtype", "float16", "--steps", 10, "--clip", 0.5, "--resume"]
     whole, cut = ((command_line, *command, "--out", out) for out in ("whole", "cut"))
@@ -33,7 +34,7 @@ def test_a_skipped_step_is_shown_and_the_run_resumes_bit_for_bit(command, stop):
     assert list(steps.groupby("active", sort=False).size()) == [4, 3, 3]
     record = json.loads(Path("cut/run.json").read_text())
     assert record["metrics"]["skipped_steps"] == 1
-    assert any("Skipped 1 of 10 steps" in note for note in record["notes"])
+    assert any(re.search(r"\b1\b.*\b10\b.*fp16", note) for note in record["notes"])
 
 
 def test_an_overflow_on_one_rank_is_skipped_by_all(command):

@@ -14,7 +14,7 @@ from forked import command_line, ranks
 from safetensors.torch import load_file
 
 from qrotary_bench.finetune.fine_tune import FineTune
-from qrotary_bench.finetune.results import is_old_card
+from qrotary_bench.migrations import is_old_card
 from qrotary_bench.models.files import load_tree
 
 OLDER, RELEASED = (Path(__file__).with_name(name) for name in ("format-1", "format-1-bbff008"))
@@ -30,10 +30,10 @@ def _copied(cli):
 @pytest.fixture
 def reopened(monkeypatch):
     """A folder that gets what a run holds once it has resumed, before its first step."""
-    stock, folder = FineTune.resume, Path("reopened")
+    original, folder = FineTune.resume, Path("reopened")
 
     def resume(run, *arguments):
-        stock(run, *arguments)
+        original(run, *arguments)
         folder.mkdir()
         run._write(folder)
 
@@ -42,7 +42,7 @@ def reopened(monkeypatch):
 
 
 def merged(folder, pattern, read):
-    return {name: held for path in folder.glob(pattern) for name, held in read(path).items()}
+    return {name: value for path in folder.glob(pattern) for name, value in read(path).items()}
 
 
 def assert_whole(reopened, stored):
@@ -69,7 +69,7 @@ def assert_went_on(out, stored, steps):
 def test_a_finished_run_with_adapters_and_a_map_is_exported_again_and_made_longer(cli):
     command = ["train", "--config", "adapters.toml", "--resume"]
     status, out, err = cli(*command)
-    assert status == 0 and "finished already" in err and "4.1640 to 4.1282" in out
+    assert status == 0 and "step-" not in err and "4.1640" in out and "4.1282" in out
     card, old = Path("adapters/model/README.md"), RELEASED / "adapters/model/README.md"
     assert not is_old_card(old.read_bytes() + b"My own words.\n")
     assert cli(*command, "--samples", 2)[0] == 0

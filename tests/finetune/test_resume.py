@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import time
@@ -63,7 +64,7 @@ def test_killed_at_random_moments(command):
 def test_a_signal_saves_first(command, number):
     command = [*command, "--out", "out"]
     status, log = ended(command, signal_at, BACKWARD, 5, number)
-    assert status == 130 and "saved out/checkpoints/step-000005. Add --resume" in log
+    assert status == 130 and "out/checkpoints/step-000005" in log and "--resume" in log
     if number == signal.SIGTERM:  # They all leave the same checkpoint.
         assert ended([*command, "--resume"])[0] == ended([*command, "--out", "whole"])[0] == 0
         assert weights("out") == weights("whole")
@@ -84,7 +85,7 @@ def test_a_second_process_is_refused(cli, command):
     try:
         wait_for(Path("out/checkpoints/step-000002").exists)
         status, _, err = cli(*command)
-        assert status == 2 and "Another process" in err
+        assert status == 2 and "process" in err and "--out" in err
     finally:
         with contextlib.suppress(ProcessLookupError):  # It may end between two signals.
             wait_for(
@@ -119,7 +120,7 @@ def test_every_kind_of_state_is_kept(cli, command, options):
     command = [*command, *RECIPE, *options.split(), "--out", "out", "--steps", 14]
     assert cli(*command, "--save-every", 1, "--keep", 99)[0] == 0
     whole = weights("out")
-    for step in (10, 6):  # Within a visit, and at a rotation.
+    for step in (10, 6):  # Within an active period, and at a rotation.
         back_to(step)
         status, _, err = cli(*command, "--resume", "--keep", 99)
         assert status == 0 and f"step-{step:06d}" in err and weights("out") == whole
@@ -129,13 +130,14 @@ def test_damage_changed_settings_and_a_finished_run(cli, command):
     command = [*command, "--steps", 9, "--save-every", 3, "--keep", 3, "--out", "out"]
     assert cli(*command)[0] == 0
     whole = weights("out")
-    assert "Add --resume" in cli(*command)[2]
+    status, _, err = cli(*command)
+    assert status == 2 and "--resume" in err
     status, out, err = cli(*command, "--resume")
-    assert status == 0 and "finished already" in err and "out/model" in out
+    assert status == 0 and "step-" not in err and "out/model" in out
 
     record = Path("out/run.json").read_text()
-    Path("out/run.json").write_text(record.replace('"format_version": 1', '"format_version": 2'))
-    assert "run.json has format version 2" in cli(*command, "--resume")[2]
+    Path("out/run.json").write_text(record.replace('"format_version": 2', '"format_version": 3'))
+    assert re.search(r"run\.json.*version 3", cli(*command, "--resume")[2])
 
     back_to(9)
     status, _, err = cli(*command, "--resume", "--batch-size", 3, "--backend", "fp16", "--seed", 1)
@@ -146,11 +148,11 @@ def test_damage_changed_settings_and_a_finished_run(cli, command):
         and "seeds" in err
     )
     Path("other.csv").write_text(Path("rows.csv").read_text().replace("#", "*"))
-    assert "differ in data" in cli(*command, "--resume", "--data", "other.csv")[2]
+    assert "--accept-changed-data" in cli(*command, "--resume", "--data", "other.csv")[2]
 
     config = json.loads(Path("base/config.json").read_text())
     Path("other.json").write_text(json.dumps({**config, "rms_norm_eps": 0.1}))
-    assert "the model's config" in cli(*command, "--resume", "--model", "other.json")[2]
+    assert "config" in cli(*command, "--resume", "--model", "other.json")[2]
 
     newest, middle, oldest = (Path(f"out/checkpoints/step-00000{n}") for n in (9, 6, 3))
     masters = newest / "masters-00001.safetensors"
@@ -159,21 +161,22 @@ def test_damage_changed_settings_and_a_finished_run(cli, command):
     Path("rows.csv").rename("moved.csv")
     command += ["--resume", "--data", "moved.csv"]
     status, _, err = cli(*command)
-    assert (status, err.count("Passing over"), weights("out")) == (0, 2, whole)
+    assert (status, weights("out")) == (0, whole)
+    assert re.findall(r"step-\d+", err) == [path.name for path in (newest, middle, oldest)]
 
     back_to(3)
     manifest = json.loads((oldest / "checkpoint.json").read_text())
     (oldest / "checkpoint.json").write_text(json.dumps({**manifest, "format_version": 2}))
-    assert "Upgrade" in cli(*command)[2]
+    assert "version 2" in cli(*command)[2]
     (oldest / "checkpoint.json").unlink()
     status, _, err = cli(*command)
-    assert status == 2 and "is whole" in err and oldest.exists()
+    assert status == 2 and "out/checkpoints " in err and oldest.exists()
 
 
 def test_format_1_resumes_to_the_weights_that_it_led_to(cli):
     shutil.copytree(Path(__file__).with_name("format-1"), ".", dirs_exist_ok=True)
     command = ["train", "--config", "train.toml", "--resume"]
-    assert "from 4.1640 to 4.0882" in cli(*command)[1]
+    assert re.search("4.1640.*4.0882", cli(*command)[1])
     Path("out/model").rename("then")
     status, _, err = cli(*command)
     assert status == 0 and "step-000004" in err

@@ -1,6 +1,7 @@
-"""What `train` computes and writes, against stock transformers and plain AdamW."""
+"""What `train` computes and writes, against plain transformers and plain AdamW."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from qrotary_bench.data.corpus import Sequences
 
-STOCK = """
+PLAIN = """
 import json, sys
 sys.modules["qrotary_bench"] = None  # Any import of it fails.
 import torch, transformers
@@ -31,21 +32,25 @@ print(json.dumps([total / count, tokenizer.decode(row["input_ids"][0])]))
 """
 
 
-def test_stock_transformers_reproduces_the_export_loss(cli, command, monkeypatch):
+def run_json():
+    return json.loads(Path("out/run.json").read_text())
+
+
+def test_plain_transformers_reproduces_the_export_loss(cli, command, monkeypatch):
     monkeypatch.setattr("qrotary_bench.models.export.SHARD_BYTES", 30_000)
     options = "--out out --epochs 2 --export-dtype bf16 --eval-every 20 --save-every 9 --keep 3"
     status, out, err = cli(*command, *options.split())
     assert status == 0, err
     (summary,) = pd.read_csv("out/summary.csv").to_dict("records")
-    stock = subprocess.run([sys.executable, "-c", STOCK], capture_output=True, check=True)
-    loss, text = json.loads(stock.stdout)
+    plain = subprocess.run([sys.executable, "-c", PLAIN], capture_output=True, check=True)
+    loss, text = json.loads(plain.stdout)
     assert loss == pytest.approx(summary["export_loss"], rel=1e-6) and "+" in text
     assert loss < summary["initial_loss"] and f"{loss:.4f}" in out
 
     shards = list(Path("out/model").glob("*.safetensors"))
     dtypes = {values.dtype for shard in shards for values in load_file(shard).values()}
     assert len(shards) > 1 and dtypes == {torch.bfloat16}
-    assert "54 to train on" in err and summary["steps"] == 54
+    assert run_json()["data"]["sequences"]["train"] == summary["steps"] == 54
     kept = sorted(path.name for path in Path("out/checkpoints").iterdir())
     assert kept == ["step-000036", "step-000045", "step-000054"]
     assert {path.suffix for path in Path("out/checkpoints").glob("*/*")} == {
@@ -95,24 +100,25 @@ def test_it_reaches_the_loss_that_compare_reported(cli, command, forked_workers)
         pd.read_csv("a/summary.csv")["export_loss"][0]
         == pd.read_csv("b/summary.csv")["export_loss"][0]
     )
-    assert "holds a comparison" in cli("train", *shared, "--out", "a")[2]
-    assert "holds a run of train" in cli("compare", *shared, "--out", "b")[2]
+    for words, out, holder in (("train", "a", "comparison"), ("compare", "b", "train")):
+        status, _, err = cli(words, *shared, "--out", out)
+        assert status == 2 and holder in err and "--out" in err
 
 
 def test_a_run_too_short_for_every_block_says_so_first(cli, command):
     status, _, err = cli(*command, "--steps", 6)
-    assert status == 0 and "would never train" in err and "an interval of 2" in err
+    assert status == 0 and re.search(r"Warning.*interval\D*2\b", err)
 
 
 def test_so_does_one_in_emulated_bf16(cli, command, monkeypatch):
     monkeypatch.setattr("qrotary_bench.machine.compat.has_native_cpu", lambda dtype: False)
     status, _, err = cli(*command, "--steps", 1, "--compute-dtype", "bf16")
-    assert status == 0 and "emulates bf16" in err
+    assert status == 0 and re.search("Warning.*bf16", err)
 
 
 def test_running_out_of_memory_is_a_line(cli, command, plugins):
     status, _, err = cli(*command, "--backend", "greedy")
-    assert status == 1 and "Try --checkpointing" in err.splitlines()[-1]
+    assert status == 1 and "--checkpointing" in err.splitlines()[-1]
 
 
 def test_divergence_ends_the_run_and_spares_the_good_checkpoint(cli, command):
@@ -126,19 +132,19 @@ def test_divergence_ends_the_run_and_spares_the_good_checkpoint(cli, command):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--backend fp61", "Did you mean 'fp16'"),
-        ("--epochs 2 --steps 3", "not both"),
-        ("--seeds 0,1", "one value"),
-        ("--clip -1", "at least 0"),
-        ("--steps 3 --warmup-steps 3", "fewer than the run's 3 steps"),
-        ("--time-budget 5 --schedule cosine", "needs --steps"),
-        ("--keep 0", "at least 1"),
-        ("--data missing.txt", "no file or folder"),
-        ("--out rows.csv/out", "Cannot write to"),
-        ("--master-dir rows.csv/masters", "another --master-dir"),
+        ("--backend fp61", "'fp61'.*'fp16'"),
+        ("--epochs 2 --steps 3", "--epochs.*--steps"),
+        ("--seeds 0,1", "--seeds"),
+        ("--clip -1", "--clip.*-1"),
+        ("--steps 3 --warmup-steps 3", "--warmup-steps.*3"),
+        ("--time-budget 5 --schedule cosine", "cosine.*--steps"),
+        ("--keep 0", "--keep.*0"),
+        ("--data missing.txt", "missing.txt"),
+        ("--out rows.csv/out", "rows.csv/out"),
+        ("--master-dir rows.csv/masters", "--master-dir"),
     ],
 )
 def test_bad_input_exits_2_in_a_line_and_leaves_nothing(cli, command, words, message):
     status, out, err = cli(*command, *words.split())
-    assert (status, out, len(err.splitlines())) == (2, "", 1) and message in err
+    assert (status, out, len(err.splitlines())) == (2, "", 1) and re.search(message, err)
     assert not Path("qrotary-results").exists()

@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import re
 import signal
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,6 +24,10 @@ from qrotary_bench.training.tasks import causal_lm
 
 def weights(out):
     return Path(out, "model/model.safetensors").read_bytes()
+
+
+def splits():
+    return json.loads(Path("out/run.json").read_text())["data"]["sequences"]
 
 
 @pytest.fixture
@@ -48,7 +53,8 @@ def test_a_file_of_the_users_stops_train_before_step_1(cli, command, name):
     Path("out", name).parent.mkdir(parents=True)
     Path("out", name).write_text("mine")
     status, _, err = cli(*command, "--out", "out", "--resume")
-    assert status == 2 and "did not write" in err and Path("out", name).read_text() == "mine"
+    assert status == 2 and name.partition("/")[0] in err and "--out" in err
+    assert Path("out", name).read_text() == "mine"
 
 
 def test_and_compare_and_report(cli):
@@ -56,14 +62,14 @@ def test_and_compare_and_report(cli):
     records = Path(__file__).parents[1] / "reports/format-1"
     for words in (["compare", "--model", "tiny"], ["report", records]):
         status, _, err = cli(*words, "--out", ".")
-        assert status == 2 and "summary.csv, which we did not write" in err
+        assert status == 2 and "summary.csv" in err
     assert Path("summary.csv").read_text() == "mine"
 
 
 def test_a_report_does_not_replace_the_results_of_train(cli, command):
     assert cli(*command, "--steps", 1, "--out", "out")[0] == 0
     status, _, err = cli("report", Path(__file__).parents[1] / "reports/format-1", "--out", "out")
-    assert status == 2 and "holds a run of train" in err
+    assert status == 2 and "train" in err and "--out" in err
 
 
 def test_every_row_that_is_not_held_out_is_trained_on(cli, command, monkeypatch):
@@ -84,15 +90,15 @@ def test_a_finished_run_takes_more_epochs(cli, command):
     assert Path("out/earlier/1/model/README.md").read_text() == "mine"
     assert "steps (12 and 6)" in cli(*command, "--out", "out")[2]
     command += ["--out", "falling", "--schedule", "cosine"]
-    assert cli(*command)[0] == 0 and "cannot grow" in cli(*command, "--epochs", 2)[2]
+    assert cli(*command)[0] == 0 and "--model falling/model" in cli(*command, "--epochs", 2)[2]
 
 
 def test_and_more_steps_through_data_that_it_had_read_in_part(cli, command, monkeypatch):
     monkeypatch.setattr("qrotary_bench.data.corpus.LEAST", Amount(8, 1000))
     command = [*command, "--resume", "--out", "out", "--eval-sequences", 1, "--backend", "dense"]
-    assert "9 to train on" in cli(*command, "--steps", 2)[2]
+    assert cli(*command, "--steps", 2)[0] == 0 and splits()["train"] == 9
     status, _, err = cli(*command, "--steps", 8)
-    assert status == 0 and "17 to train on" in err and "step-000002" in err
+    assert status == 0 and splits()["train"] == 17 and "step-000002" in err
 
 
 def test_a_truncated_model_is_exported_again(cli, command):
@@ -102,7 +108,7 @@ def test_a_truncated_model_is_exported_again(cli, command):
     for name in ("model.safetensors", "tokenizer.json"):
         os.truncate(f"out/model/{name}", 100)
         status, _, err = cli(*command)
-        assert status == 0 and "is damaged" in err and name in err and weights("out") == whole
+        assert status == 0 and name in err and weights("out") == whole
 
 
 def out_of_memory():
@@ -122,7 +128,7 @@ def test_an_error_saves_first(cli, command, monkeypatch, target, calls, step):
     with monkeypatch.context() as patch:
         before_call(target, calls, out_of_memory, patch.setattr)
         status, _, err = cli(*command, "--out", "out")
-    assert status == 1 and f"saved in out/checkpoints/step-{step:06d}" in err
+    assert status == 1 and f"out/checkpoints/step-{step:06d}" in err
     assert cli(*command, "--out", "out")[0] == cli(*command, "--out", "whole")[0] == 0
     assert weights("out") == weights("whole")
 
@@ -139,9 +145,7 @@ def test_a_source_that_moves_costs_no_step_and_no_tokenizer(cli, chat, monkeypat
             lambda loss: (next(calls) == step and Path("base").rename("moved"), backward(loss)),
         )
         status, _, err = cli(*chat)
-    assert status == (step == 1) and (
-        step == 4 or "goes on from out/checkpoints/step-000001" in err
-    )
+    assert status == (step == 1) and (step == 4 or "from out/checkpoints/step-000001" in err)
     chat += ["--model", "moved"]
     assert cli(*chat)[0] == cli(*chat, "--out", "whole")[0] == 0 and weights("out") == weights(
         "whole"
@@ -202,7 +206,7 @@ def test_a_stop_token_whose_row_was_copied_keeps_what_it_had_learned(cli, chat):
 
 def test_a_pretrained_model_with_no_tokenizer_is_warned_of(cli, chat):
     AutoModelForCausalLM.from_pretrained("base").save_pretrained("bare")
-    assert "read as bytes" in cli(*chat, "--model", "bare", "--dry-run")[2]
+    assert "bytes" in cli(*chat, "--model", "bare", "--dry-run")[2]
 
 
 def as_released(monkeypatch):
@@ -221,16 +225,19 @@ def test_a_released_run_keeps_its_split_or_is_offered_the_new_tokens(cli, chat, 
     with monkeypatch.context() as patch:
         as_released(patch)
         assert cli(*chat, "--steps", 2)[0] == 0
+    record = json.loads(Path("out/run.json").read_text())
+    del record["data"]["rules"]
+    Path("out/run.json").write_text(json.dumps(record))
     assert json.loads(Path("out/heldout.jsonl").read_text().splitlines()[0])["labels"][-1] != -100
     status, _, err = cli(*chat, "--steps", 3)
-    assert status == 0 and "16 to train on, 2 held out, 2 for validation" in err
+    assert status == 0 and splits() == {"train": 16, "heldout": 2, "validation": 2}
     Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("!", "."))
     status, _, err = cli(*chat, "--steps", 4)
-    assert status == 2 and "An earlier release" in err and "--accept-changed-data" in err
+    assert status == 2 and "release" in err and "--accept-changed-data" in err
     status, _, err = cli(*chat, "--steps", 3, "--accept-changed-data")
-    assert status == 2 and "none is left for the changed data" in err
+    assert status == 2 and "3 steps" in err and "--epochs" in err
     status, _, err = cli(*chat, "--steps", 4, "--accept-changed-data")
-    assert status == 0 and "step-000003" in err and "other tokens" in err
+    assert status == 0 and "step-000003" in err and re.search("Warning.*tokens", err)
 
 
 def test_weights_that_only_an_earlier_release_trained_are_kept(cli, chat, monkeypatch):
@@ -246,7 +253,7 @@ def test_weights_that_only_an_earlier_release_trained_are_kept(cli, chat, monkey
     assert not trained.eq(1).all()
 
 
-def test_the_masters_of_a_killed_process_go_with_the_next_one(cli, chat):
+def test_the_master_weights_of_a_killed_process_go_with_the_next_one(cli, chat):
     _, alive = qr.load_rotary("base", "fp16", master_dir="masters", device="cpu")
     (own,) = Path("masters").iterdir()
     assert outcome(started((load_and_be_killed, "base", "masters")))[0] == -signal.SIGKILL

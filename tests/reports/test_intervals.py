@@ -1,5 +1,7 @@
 """Each kind of interval, on made-up runs whose true effect is known."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,12 +12,13 @@ from qrotary_bench.reports.intervals import (
     Interval,
     loss_gap,
     mean_distance,
+    noise_floor_ratio,
     outcome,
     pooled_drift,
     speed,
     speed_ratio,
-    twin_ratio,
 )
+from qrotary_bench.reports.records import StepRecord
 
 TRIALS = 1000
 
@@ -34,12 +37,12 @@ def test_long_sequences_weigh_more_and_unmeasured_noise_gives_no_interval():
     assert loss_gap([[0.0, 0.0]], [4, 4], None).interval() == (0, 0, 0)
 
 
-@pytest.mark.parametrize("twin", [False, True])
+@pytest.mark.parametrize("noise_floor", [False, True])
 @pytest.mark.parametrize(
     ("seeds", "seed_noise", "sequence_noise"),
     [(1, 0.3, 0), (1, 1.5, 0), (2, 1, 1), (3, 0, 1), (3, 0.3, 1), (3, 1, 0.2), (5, 0.2, 0.5)],
 )
-def test_loss_intervals_cover_a_known_effect(seeds, seed_noise, sequence_noise, twin):
+def test_loss_intervals_cover_a_known_effect(seeds, seed_noise, sequence_noise, noise_floor):
     random, covered = np.random.default_rng(1), []
 
     def noise(count):
@@ -48,12 +51,14 @@ def test_loss_intervals_cover_a_known_effect(seeds, seed_noise, sequence_noise, 
     for _ in range(TRIALS // 2):
         tokens = random.integers(40, 200, size=16)
         gaps = 0.3 + noise(seeds) + random.normal(0, sequence_noise, 16)
-        ratio = twin_ratio(noise(1) * tokens, tokens, noise(20)[:, 0]) if twin else None
+        ratio = (
+            noise_floor_ratio(noise(1) * tokens, tokens, noise(20)[:, 0]) if noise_floor else None
+        )
         covered.append(loss_gap(gaps * tokens, tokens, ratio).interval().covers(0.3))
-    if seeds == 1 and not twin:
+    if seeds == 1 and not noise_floor:
         assert set(covered) == {None}
-    else:  # A twin errs wide, since it stands in for seeds that were never run.
-        assert 0.93 <= np.mean(covered) <= (1 if twin else 0.99)
+    else:  # A noise-floor run errs wide, since it stands in for seeds that were never run.
+        assert 0.93 <= np.mean(covered) <= (1 if noise_floor else 0.99)
 
 
 @pytest.mark.parametrize(
@@ -101,15 +106,15 @@ def test_speed_intervals_cover_a_known_ratio_under_drift(rows, runs):
 
 def timed(seconds):
     steps = [
-        {"step": n, "round": n, "seconds": s, "tokens": 64, "active": [], "compiled": False}
+        StepRecord(step=n, loss=1, round=n, seconds=s, tokens=64, active=[], compiled=False)
         for n, s in enumerate(seconds, 1)
     ]
     metrics = {"tokens_per_s": 64 / np.mean(seconds)}
     fixed = {"timed_steps": len(steps), "layers": [], "settings": {"interval": 2}}
-    return {"steps": steps, "metrics": metrics, **fixed}
+    return SimpleNamespace(steps=steps, metrics=metrics, **fixed)
 
 
-def test_turns_cancel_the_drift_and_the_rotations_and_cover_a_known_ratio():
+def test_interleaving_cancels_the_drift_and_the_rotations_and_covers_a_known_ratio():
     random, intervals, rotating = np.random.default_rng(3), [], np.tile([0.6, 1.4], 10)
     for _ in range(TRIALS // 2):
         machine = np.repeat(random.lognormal(0, 0.2, 5), 4)

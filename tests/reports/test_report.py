@@ -54,22 +54,23 @@ def test_the_records_of_real_studies_open():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text[:-40], "damaged"),
-        (lambda text: text.replace('"lr":', '"lr": NaN, "other":'), "damaged.*NaN"),
-        (lambda text: "[]", "not a run's record"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 9'), "Upgrade"),
-        (lambda text: text.replace('"heldout":', '"other":'), "heldout is missing"),
-        (lambda text: text.replace('"peak_device_bytes":', '"other":'), "damaged"),
+        (lambda text: text[:-40], "JSONDecodeError"),
+        (lambda text: text.replace('"lr":', '"lr": NaN, "other":'), "lr.*nan"),
+        (lambda text: text.replace('"lr":', '"other": 1e999, "lr":'), "float"),
+        (lambda text: "[]", "format_version"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 9'), "version 9"),
+        (lambda text: text.replace('"heldout":', '"other":'), "heldout"),
+        (lambda text: text.replace('"peak_device_bytes":', '"other":'), "peak_device_bytes"),
     ],
 )
 def test_a_damaged_record_is_named(results, damage, message):
     file = results("a", DENSE) / "runs" / "0000.json"
     file.write_text(damage(file.read_text()))
-    with pytest.raises(qr.InputError, match=message):
+    with pytest.raises(qr.InputError, match=f"0000.json.*{message}"):
         qr.load_report(file.parents[1])
 
 
-def test_the_rate_is_chosen_on_validation_not_on_the_reported_loss(results):
+def test_the_learning_rate_is_chosen_on_validation_not_on_the_reported_loss(results):
     runs = [(1e-4, 1.0, 3.0), (1e-3, 2.0, 2.5)]
     rows = [
         {**DENSE, "lr": lr, "loss": loss, "more": {"validation_loss": v}} for lr, loss, v in runs
@@ -98,15 +99,16 @@ def test_merging_pairs_losses_but_not_times_across_hardware(results):
     folders = results("a", DENSE), results("b", {"label": "b", "loss": 2.5, "hardware": GPU})
     row = qr.load_report(*folders).summary.iloc[1]
     assert row["loss_delta"] == pytest.approx(0.5) and row["loss_delta_low"] < 0.5
-    assert pd.isna(row["speed_ratio"]) and "other hardware" in row["detail"]
+    assert pd.isna(row["speed_ratio"]) and "hardware" in row["detail"]
 
 
 @pytest.mark.parametrize(
-    ("part", "key"), [("model", "digest"), ("data", "digest"), ("settings", "steps")]
+    ("part", "key", "value"),
+    [("model", "digest", "other"), ("data", "digest", "other"), ("settings", "steps", 99)],
 )
-def test_runs_that_differ_are_not_paired(results, part, key):
-    other = results("b", {"label": "b", part: {**results.template[part], key: "other"}})
-    with pytest.raises(qr.InputError, match=f"differ in {part if key == 'digest' else key}"):
+def test_runs_that_differ_are_not_paired(results, part, key, value):
+    other = results("b", {"label": "b", part: {**results.template[part], key: value}})
+    with pytest.raises(qr.InputError, match=rf"in {part}\." if key == "digest" else "4 and 99"):
         qr.load_report(results("a", DENSE), other)
 
 
@@ -144,11 +146,11 @@ def test_users_text_stays_text(results):
 
 def test_the_page_opens_with_the_verdict_and_17_rows_keep_their_colours(results):
     model = {"model": {**results.template["model"], "pretrained": False}}
-    rows = [{"label": f"row-{n}", "memory": 50 + n, "bend": n / 20, **model} for n in range(16)]
+    rows = [{"label": f"row-{n}", "memory": 50 + n, "error": n / 20, **model} for n in range(16)]
     folder = results("a", {**DENSE, "status": "oom", **model}, *rows)
     qr.load_report(folder).save(folder)
     page = (folder / "report.html").read_text().partition("<body>")[2]
-    parts = ["no row is recommended", "say little about", "AMD EPYC", "Fidelity against", "<table>"]
+    parts = ['id="verdict"', 'id="warnings"', "AMD EPYC", "<picture>", "<table>"]
     assert sorted(parts, key=page.index) == parts
     colours = re.findall(r"--row: (#\w+)", page)
     assert len(set(colours)) == 17

@@ -1,7 +1,9 @@
 import pytest
 
 import qrotary_bench as qr
-from qrotary_bench.reports.sharing import bare_name, shareable
+from qrotary_bench.migrations import upgrade_run_record
+from qrotary_bench.reports.records import RunRecord
+from qrotary_bench.reports.sharing import bare_name, redact
 
 HOME = "/home/ada/secret work"
 
@@ -10,6 +12,10 @@ HOME = "/home/ada/secret work"
 def _known_machine(monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "engine7.lab.example")
     monkeypatch.setattr("getpass.getuser", lambda: "lovelace")
+
+
+def redacted(stored):
+    return redact(RunRecord.from_json(upgrade_run_record(stored))).to_json()
 
 
 def test_an_old_records_pages_have_no_path_and_no_row(results, tmp_path, monkeypatch):
@@ -55,7 +61,7 @@ def test_an_old_records_pages_have_no_path_and_no_row(results, tmp_path, monkeyp
     ],
 )
 def test_paths_in_messages(results, given, shown):
-    assert shareable({**results.template, "notes": [given]})["notes"] == [shown]
+    assert redacted({**results.template, "notes": [given]})["notes"] == [shown]
 
 
 def test_names(results):
@@ -65,9 +71,9 @@ def test_names(results):
     record["settings"]["model"] = "org/name"
     for commit, shown in (("abc", "org/name"), (None, "MODEL")):
         record["model"]["commit"] = commit
-        assert shareable(record)["settings"]["model"] == shown
+        assert redacted(record)["settings"]["model"] == shown
     record["settings"].update(model=None, task=f"{HOME}/task.py:make")
     record["data"]["source"] = f"the batches of {HOME}/task.py:make"
-    shown = shareable({**record, "status": "unavailable", "detail": "loss failed: Odd: Patient"})
+    shown = redacted({**record, "status": "unavailable", "detail": "loss failed: Odd: Patient"})
     assert shown["settings"]["task"] == "task.py:make"
     assert "secret" not in str(shown) and "Patient" not in str(shown)

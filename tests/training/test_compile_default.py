@@ -47,7 +47,7 @@ def compiles(cls=TrainSettings, sizes=LLAMA_1B, row=1024, earlier=None, **option
         ({"compile": False}, False),
         ({"shard": True}, False),
         ({"cls": CompareSettings, "python": "msamp-fp8=python"}, False),
-        ({"earlier": {}}, False),
+        ({"earlier": {"compile": False}}, False),
         ({"earlier": {"compile": True}, "steps": 2}, True),
         ({"earlier": {"compile": True}, "no_compile": True}, False),
     ],

@@ -11,8 +11,10 @@ from runs import measured
 
 import qrotary_bench as qr
 from qrotary_bench.errors import NonFiniteError
+from qrotary_bench.options import recorded_values
 from qrotary_bench.reports import tables
 from qrotary_bench.reports.records import new_record
+from qrotary_bench.reports.report import rows_of
 from qrotary_bench.training.loop import History
 from qrotary_bench.training.optimizers import GROWTH_STEPS, LossScale
 
@@ -128,16 +130,17 @@ def test_the_report_counts_skipped_steps_and_keeps_the_speed(start, tmp_path, mo
     assert result["timed_steps"] == clean["timed_steps"] == 8
     assert result["gradient_errors"] == pytest.approx(clean["gradient_errors"], rel=0.02)
 
-    shared = {"settings": {**FP16, "model": "tiny", "lr": []}, "data": {"digest": ""}}
+    shared = {"settings": recorded_values(run.job.settings)}
+    shared["data"] = {"digest": "", "source": "", "sequences": {"train": 1, "heldout": 1}}
     shared["model"] = {"digest": "", "pretrained": False, "parameters": 1}
     method = {"label": "bnb-nf4", "spec": "bnb-nf4", "baseline": False}
     record = new_record(method, 0, 1e-3, shared, {"status": "ok", "detail": "", **result})
     (tmp_path / "runs").mkdir()
-    (tmp_path / "runs/1.json").write_text(json.dumps(record, allow_nan=False))
+    (tmp_path / "runs/1.json").write_text(json.dumps(record.to_json(), allow_nan=False))
     report = qr.load_report(tmp_path)
     (row,) = report.summary.to_dict("records")
     assert row["skipped_steps"] == 1 and "Skipped 1 of 8 steps" in row["detail"]
-    assert "Skipped steps" in tables.headline(report.summary)[0]
+    assert "Skipped steps" in tables.headline(report.summary, rows_of(report))[0]
     assert list(report.steps["skipped"]) == list(report.steps["loss"].isna())
 
 

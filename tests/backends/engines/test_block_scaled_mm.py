@@ -12,7 +12,7 @@ import qrotary_bench as qr
 from qrotary_bench.backends.engines import self_check, triton
 from qrotary_bench.backends.engines import torch_mm as engine
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.reports.records import says_emulated
+from qrotary_bench.migrations import says_emulated
 from qrotary_bench.testing import check_backend
 
 CPU = torch.device("cpu")

@@ -12,7 +12,7 @@ import qrotary_bench as qr
 from qrotary_bench.backends.engines.base import QuantizedWeight
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.memory import AllocationLog
-from qrotary_bench.reports.records import says_emulated
+from qrotary_bench.migrations import says_emulated
 
 CPU = torch.device("cpu")
 ENGINES = ["emulated", "fused", "triton"]

@@ -157,7 +157,7 @@ def test_seeds_join_a_folder_only_on_the_same_task_and_settings(tmp_path, quick_
     with pytest.raises(qr.InputError, match="steps"):
         run_cell(CELL, tmp_path, steps=1)
     run_cell(CELL.replace("relu", "tanh"), tmp_path, seeds=[2])
-    assert [record["seed"] for record in read_records(tmp_path)] == [2]
+    assert [record.seed for record in read_records(tmp_path)] == [2]
     with pytest.raises(qr.InputError, match="cannot be paired"):
         qr.load_report(tmp_path, tmp_path / "earlier/1")
 

@@ -9,6 +9,7 @@ from torch import nn
 import qrotary_bench as qr
 from qrotary_bench.reports import tables
 from qrotary_bench.reports.records import read_records
+from qrotary_bench.reports.report import rows_of
 from qrotary_bench.training.tasks.custom.task import examples_in
 
 
@@ -75,7 +76,7 @@ def test_the_verdict_and_the_table_do_not_depend_on_the_unit_of_the_loss(tmp_pat
 
     report = qr.compare(task=task, backends="fp16", out=tmp_path, **QUICK)
     assert "lower" not in report.verdict.partition(".")[0]
-    titles, rows = tables.headline(report.summary)
+    titles, rows = tables.headline(report.summary, rows_of(report))
     shown = float(rows[0][titles.index("Export loss")].text)
     assert shown == pytest.approx(report.summary["export_loss"][0], rel=0.01)
 

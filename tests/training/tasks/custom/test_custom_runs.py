@@ -72,7 +72,7 @@ def test_a_sweep_chooses_on_batches_that_are_neither_trained_on_nor_held_out(tmp
     report = qr.compare(task=stateless, out=tmp_path, **options)
     torch.manual_seed(0)
     made = task(0)
-    untrained = read_records(tmp_path)[0]["metrics"]["validation_loss"]
+    untrained = read_records(tmp_path)[0].metrics["validation_loss"]
     assert untrained == pytest.approx(loss(made.model.eval(), made.train[3]).item(), rel=1e-4)
     assert list(report.steps["examples"][:4]) == [16, 9, 12, 16] and report.summary["lr"][0] == 1e-2
     assert report.steps["examples"][4] == 9
