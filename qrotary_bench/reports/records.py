@@ -67,7 +67,7 @@ class Stored:
         """Build and validate the object, or raise a DamagedError that names the key."""
         values = {
             spec.name: _parse_key(spec.type, stored, key, prefix)
-            for key, (spec, default) in _fields(cls).items()
+            for key, (spec, default) in _json_fields(cls).items()
             if key in stored or default is dataclasses.MISSING
         }
         (parsed := cls(**values, original=stored)).validate()
@@ -76,7 +76,7 @@ class Stored:
     def to_json(self) -> Json:
         """Return plain JSON values. A key that was absent stays so while it has its default."""
         stored = dict(self.original)
-        for key, (spec, default) in _fields(type(self)).items():
+        for key, (spec, default) in _json_fields(type(self)).items():
             if (value := getattr(self, spec.name)) != default or key in stored:
                 stored[key] = _dump(value)
         return stored
@@ -382,7 +382,7 @@ class RunRecord(Record):
             _require(metrics.get("tokens_per_s"), "metrics.tokens_per_s")
 
 
-def _fields(cls: type) -> dict[str, tuple[dataclasses.Field[Any], Any]]:
+def _json_fields(cls: type) -> dict[str, tuple[dataclasses.Field[Any], Any]]:
     """Return each field with its default, by its key in the JSON."""
     return {
         f.name.rstrip("_"): (f, f.default_factory() if callable(f.default_factory) else f.default)

@@ -285,6 +285,6 @@ def test_a_comparison_has_the_same_tokens_and_folder_on_the_next_day(
             seen.append((folder, inputs.shared["data"], (scratch / "general").read_bytes()))
         (folder / "runs").mkdir(parents=True, exist_ok=True)
         method = {"label": "dense", "spec": "dense", "baseline": False}
-        record = new_record(method, 0, 1e-3, inputs.shared, {"status": "ok", "detail": ""})
+        record = new_record(method, 0, 1e-3, inputs.shared, {"status": "oom", "detail": ""})
         (folder / "runs" / "0001.json").write_text(json.dumps(record.to_json()))
     assert seen[0] == seen[1]
