@@ -49,7 +49,7 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
-def out_of_memory(error: BaseException) -> str | None:
+def oom_message(error: BaseException) -> str | None:
     """Return a message with a remedy if `error` is any allocator's out-of-memory error."""
     phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
     if isinstance(error, MemoryError) or any(phrase in str(error).lower() for phrase in phrases):

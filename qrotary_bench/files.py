@@ -60,12 +60,12 @@ def atomic_write(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.write_bytes(content)
-        publish(partial, path)
+        atomic_rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def publish(partial: Path, target: Path) -> None:
+def atomic_rename(partial: Path, target: Path) -> None:
     """Flush a file or folder to disk, so that it survives a power cut, and rename it into place."""
     for path in (*partial.rglob("*"), partial):
         _sync(path)
@@ -74,7 +74,7 @@ def publish(partial: Path, target: Path) -> None:
     _sync(target.parent)
 
 
-def digest_of(paths: list[Path]) -> str:
+def hash_files(paths: list[Path]) -> str:
     """Return the SHA-256 of the files' concatenated contents."""
     digest = hashlib.sha256()
     for path in paths:
@@ -84,7 +84,7 @@ def digest_of(paths: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def slug(text: str) -> str:
+def slugify(text: str) -> str:
     """Make any text safe to use as part of a file name."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", text)[:60]
 
@@ -105,12 +105,12 @@ def _fsync_and_close(descriptor: int) -> None:
         os.close(descriptor)
 
 
-def train_results(rotates: bool) -> list[str]:
+def train_outputs(rotates: bool) -> list[str]:
     """Return the names that `train` writes. If a run rotates, any `adapter` is the user's."""
     return [name for name in _TRAIN_OUTPUTS if name != "adapter" or not rotates]
 
 
-def own_entries(folder: Path) -> set[str]:
+def generated_names(folder: Path) -> set[str]:
     """Return the names in `folder` that belong to our commands, judging by the records there."""
     names = {"qrotary-results"}
     finished = _is_record(folder / "run.json")
@@ -128,9 +128,9 @@ def own_entries(folder: Path) -> set[str]:
     return names
 
 
-def refuse_foreign(folder: Path, names: Iterable[str]) -> None:
+def check_no_user_files(folder: Path, names: Iterable[str]) -> None:
     """Raise `InputError` if writing `names` in `folder` would replace a file of the user's."""
-    generated = own_entries(folder)
+    generated = generated_names(folder)
     existing = [name for name in names if (folder / name).exists() or (folder / name).is_symlink()]
     if user_files := [name for name in existing if name not in generated]:
         raise InputError(
@@ -142,7 +142,7 @@ def refuse_foreign(folder: Path, names: Iterable[str]) -> None:
 def check_free_for_report(folder: Path) -> None:
     if _is_record(folder / "run.json"):  # Two of its files have the names of a report's.
         raise InputError(f"{folder} contains a run of train. Give another --out.")
-    refuse_foreign(folder, REPORT_FILES)
+    check_no_user_files(folder, REPORT_FILES)
 
 
 def _is_record(path: Path) -> bool:

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from qrotary_bench.machine import compat
-from qrotary_bench.rotary.weights.gradients import held_gradients
+from qrotary_bench.rotary.weights.gradients import gradient_tensors
 from qrotary_bench.training.loop import TrainingStep
 from qrotary_bench.training.tasks.base import Task, TaskBatch
 
@@ -51,7 +51,7 @@ class Event(NamedTuple):
     sign: int  # 1 for an allocation, and -1 for a release.
 
 
-def highest(
+def peak_by_component(
     events: Sequence[Event], size: Callable[[Allocation], int], start: int = 0
 ) -> dict[str, int]:
     """Return the bytes by component at the peak of their total, from event `start` on."""
@@ -91,7 +91,7 @@ class AllocationLog(TorchDispatchMode):
 
     def peak(self) -> dict[str, int]:
         """Return the bytes by component at the peak of their total."""
-        return highest(self.events, lambda allocation: allocation.nbytes)
+        return peak_by_component(self.events, lambda allocation: allocation.nbytes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.execute(func, args, kwargs or {})
@@ -169,7 +169,7 @@ class StepMeter:
         self.step, self.log = step, log
         self.optimizer_bytes_per_param: float | None = None
 
-    def steps(
+    def run_steps(
         self, batches: Sequence[TaskBatch], num_steps: int, progress: Callable[[], None]
     ) -> None:
         loss, original_mark = self.step.loss, self.step.loss.mark
@@ -187,7 +187,7 @@ class StepMeter:
             self._tag_weights()
         elif phase == "update":
             parameters = self.step.method.model.parameters()
-            self.log.tag((t for p in parameters for t in held_gradients(p)), "gradients")
+            self.log.tag((t for p in parameters for t in gradient_tensors(p)), "gradients")
             self.log.tag(self.step.method.calibration_tensors(), "other")
         elif phase == "rotation":
             states = {p: state for p, state in self.step.inner_optimizer.state.items() if state}
@@ -204,7 +204,7 @@ class StepMeter:
         self.log.tag((p for p in parameters if p.requires_grad), "active_weights")
 
 
-def full_batches(task: Task, batch_size: int, grad_accum: int) -> list[TaskBatch]:
+def worst_case_batches(task: Task, batch_size: int, grad_accum: int) -> list[TaskBatch]:
     """Return the batches of the most demanding step. More than two would not raise the peak."""
     return [task.largest_batch(batch_size)] * min(grad_accum, 2)
 
@@ -226,13 +226,13 @@ def measure_memory(
     if step.device.type == "cuda":  # Loading and evaluation are not part of this figure.
         torch.cuda.reset_peak_memory_stats(step.device)
         if compiled:  # First, before uncompiled steps make the allocator reserve more.
-            peaks = compiled_peaks(step, batches, steps, progress)
+            peaks = measure_compiled_peaks(step, batches, steps, progress)
     for num_steps in step.method.heavy_positions(steps):
         meters.append(StepMeter(step, AllocationLog(step.device)))
         meters[-1].log.add_existing()
         with meters[-1].log, _uncompiled() if compiled else contextlib.nullcontext():
-            meters[-1].steps(warmup_batches or batches, num_steps - 1, progress)
-            meters[-1].steps(batches, 1, progress)
+            meters[-1].run_steps(warmup_batches or batches, num_steps - 1, progress)
+            meters[-1].run_steps(batches, 1, progress)
     meter = max(meters, key=lambda meter: sum(meter.log.peak().values()))
     parts = meter.log.peak()
     result: dict[str, Any] = {
@@ -261,7 +261,7 @@ def _uncompiled() -> contextlib.AbstractContextManager[None]:
     return torch.compiler.set_stance("force_eager")
 
 
-def compiled_peaks(
+def measure_compiled_peaks(
     step: TrainingStep, batches: Sequence[TaskBatch], steps: int, progress: Callable[[], None]
 ) -> tuple[int, int]:
     """Return the CUDA allocator's peak allocated and reserved bytes over compiled steps."""

@@ -58,25 +58,25 @@ def option(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def option_of(cls: Any, name: str) -> Any:
+def reuse_option(cls: Any, name: str) -> Any:
     """Redeclare an option of `cls`, for a command that takes only some of its options."""
     (field,) = (field for field in dataclasses.fields(cls) if field.name == name)
     return dataclasses.field(default=field.default, metadata=field.metadata)
 
 
-def flag(name: str) -> str:
+def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def flags(values: dict[str, Any]) -> list[str]:
+def format_flags(values: dict[str, Any]) -> list[str]:
     """Return the command line that sets `values`, as one string for each flag and its value."""
     words = []
     for name, value in values.items():
         if value is True:
-            words.append(flag(name))
+            words.append(flag_name(name))
         elif value is not None and value is not False and value not in ([], ()):
             text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-            words.append(f"{flag(name)} {shlex.quote(text)}")
+            words.append(f"{flag_name(name)} {shlex.quote(text)}")
     return words
 
 
@@ -103,12 +103,12 @@ def is_list(field: dataclasses.Field[Any]) -> bool:
     return typing.get_origin(field.type) is tuple
 
 
-def is_bare(field: dataclasses.Field[Any]) -> bool:
+def is_switch_or_string(field: dataclasses.Field[Any]) -> bool:
     """Return whether the option is an on/off switch that can also take a string."""
     return field.type == str | bool
 
 
-def build(cls: type[T], given: Mapping[str, Any], known: Iterable[str] = ()) -> T:
+def build_settings(cls: type[T], given: Mapping[str, Any], known: Iterable[str] = ()) -> T:
     """Build the settings class `cls` from arguments, which override the TOML file in `config`.
 
     The file may also contain the `known` keys, so that one file can serve several commands.
@@ -128,9 +128,11 @@ def build(cls: type[T], given: Mapping[str, Any], known: Iterable[str] = ()) -> 
         raise InputError(f"{config} names a task, which only compare takes. Give another file.")
     for name in values:
         others = fields[name].metadata.get("replaces", ())
-        if unused := [flag(other) for other in others if values.get(other, False) is not False]:
+        if unused := [
+            flag_name(other) for other in others if values.get(other, False) is not False
+        ]:
             raise InputError(
-                f"{', '.join(unused)} cannot apply with {flag(name)}, which supplies the "
+                f"{', '.join(unused)} cannot apply with {flag_name(name)}, which supplies the "
                 f"model, the batches and the loss itself. Drop {'them' if unused[1:] else 'it'}."
             )
     return cls(**{name: _coerce(fields[name], value) for name, value in values.items()})
@@ -194,12 +196,12 @@ def split_list(value: Any) -> list[Any]:
 
 
 def _parse(field: dataclasses.Field[Any], value: Any) -> Any:
-    kind, name, text = item_type(field), flag(field.name), str(value).strip()
+    kind, name, text = item_type(field), flag_name(field.name), str(value).strip()
     if kind is bool:
         if text.lower() not in ("true", "false"):
             raise InputError(f"{name} must be true or false, not {value!r}.")
         return text.lower() == "true"
-    if is_bare(field) and isinstance(value, bool | str):
+    if is_switch_or_string(field) and isinstance(value, bool | str):
         return value if value != "" else True  # Not stripped: a pattern's spaces count.
     if kind is str:
         if not isinstance(value, str | os.PathLike) and type(value).__module__ != "torch":

@@ -8,27 +8,27 @@ from typing import Protocol
 
 
 class ProgressListener(Protocol):
-    def say(self, message: str) -> None: ...
+    def log(self, message: str) -> None: ...
     def progress(self, done: float, total: float, description: str) -> None: ...
 
 
-class Silent:
-    def say(self, message: str) -> None:
+class SilentListener:
+    def log(self, message: str) -> None:
         pass
 
     def progress(self, done: float, total: float, description: str) -> None:
         pass
 
 
-class ToStandardError(Silent):
+class StderrListener(SilentListener):
     """A listener that prints messages to stderr, and ignores progress."""
 
-    def say(self, message: str) -> None:
+    def log(self, message: str) -> None:
         with contextlib.suppress(OSError):  # A full disk or a closed pipe must not end a run.
             print(message, file=sys.stderr)
 
 
-class Tally:
+class ProgressTotal:
     """The total progress of jobs that may run concurrently, reported to one listener."""
 
     def __init__(self, listener: ProgressListener) -> None:
@@ -36,12 +36,12 @@ class Tally:
         self._done: list[float] = []
         self._expected = 0.0
 
-    def expect(self, *work: float) -> None:
+    def add_work(self, *work: float) -> None:
         with self._lock:
             self._expected += sum(work)
 
     @contextlib.contextmanager
-    def part(self, name: str, work: float) -> Iterator[Callable[[str, float], None]]:
+    def track(self, name: str, work: float) -> Iterator[Callable[[str, float], None]]:
         """Yield a callback that takes a job's current phase, and how much of its `work` is done."""
         with self._lock:
             index = len(self._done)

@@ -23,7 +23,7 @@ from qrotary_bench.errors import InputError, one_line
 MAX_ROW_CHARACTERS = 64 * 2**20
 MAX_BLANK = 2**24
 # A file may decompress to this much unused data, plus this many times its size.
-MAX_UNPACKED, MAX_RATIO = 2**27, 100
+MAX_DECOMPRESSED, MAX_RATIO = 2**27, 100
 _BLOCK = 2**18
 
 
@@ -40,14 +40,14 @@ class TextFile:
     strict: bool = True
 
     @property
-    def stored(self) -> Path:
+    def local_path(self) -> Path:
         return self.temp_copy or self.path
 
     @property
     def size(self) -> int:
-        return self.stored.stat().st_size
+        return self.local_path.stat().st_size
 
-    def pieces(self) -> Iterator[str]:
+    def chunks(self) -> Iterator[str]:
         """Yield the text in chunks, with LF line endings and no byte-order marks."""
         blank = nonblank = 0
         pending: list[str] = []  # Held back, so that no reader works on endless white space.
@@ -81,13 +81,13 @@ class TextFile:
                 raise self._decode_error(error, line) from error
             except UnicodeError as error:
                 remedy = "Leave --encoding out, or add the byte order, as in utf-16-le."
-                raise problem(self.path, line, f"{one_line(error)}. {remedy}") from error
+                raise line_error(self.path, line, f"{one_line(error)}. {remedy}") from error
             undecided = undecided and text.isascii()  # The first accent may come late.
             # Files joined with `cat` have a BOM at each join. Old Windows tools end with Ctrl-Z.
             text = newlines.decode(text, final).replace("\ufeff", "").removesuffix("\x1a")
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
-                raise problem(
+                raise line_error(
                     self.path, line, "this is binary data. Give text, JSON, CSV or Parquet."
                 )
             line += text.count("\n")
@@ -110,25 +110,25 @@ class TextFile:
     @functools.cached_property
     def _code_page(self) -> str:
         """Detect the code page from the whole file, as its first accents may fit several."""
-        return _detect_code_page(_split_at_words(unpacked(self), MAX_ROW_CHARACTERS))
+        return _detect_code_page(_split_at_words(decompressed_blocks(self), MAX_ROW_CHARACTERS))
 
     def _decode_error(self, error: UnicodeDecodeError, line: int, detail: str = "") -> InputError:
         line += error.object[: error.start].count(b"\n")
         cause = f"the byte 0x{error.object[error.start]:02x} is not valid {error.encoding}{detail}."
         remedy = "Save the file as UTF-8, or name its encoding with --encoding."
-        return problem(self.path, line, f"{cause} {remedy}")
+        return line_error(self.path, line, f"{cause} {remedy}")
 
     def lines(self) -> Iterator[str]:
         """Yield lines with their endings. Only LF ends one: a row may contain U+2028 and such."""
         rest, number = "", 1
-        for piece in self.pieces():
+        for piece in self.chunks():
             *complete, tail = piece.split("\n")
             for line in complete:
                 yield f"{rest}{line}\n"
                 rest, number = "", number + 1
             rest += tail
             if len(rest) > MAX_ROW_CHARACTERS:
-                raise too_long(self.path, number)
+                raise row_too_long_error(self.path, number)
         if rest:
             yield rest
 
@@ -154,13 +154,13 @@ def first_bytes(file: TextFile) -> bytes:
     return next(_read_blocks(file))[:4096]
 
 
-def unpacked(file: TextFile) -> Iterator[bytes]:
+def decompressed_blocks(file: TextFile) -> Iterator[bytes]:
     """Yield the decompressed bytes, up to a limit, for a reader that cannot stop early."""
-    allowance = MAX_UNPACKED + MAX_RATIO * file.size
+    allowance = MAX_DECOMPRESSED + MAX_RATIO * file.size
     for block in _read_blocks(file):
         if (allowance := allowance - len(block)) < 0 and file.strict:
             raise InputError(
-                f"{file.path} decompresses to over the limit of {MAX_UNPACKED:,} bytes plus "
+                f"{file.path} decompresses to over the limit of {MAX_DECOMPRESSED:,} bytes plus "
                 f"{MAX_RATIO} times its size. Check the file, or decompress it first."
             )
         yield block
@@ -169,7 +169,7 @@ def unpacked(file: TextFile) -> Iterator[bytes]:
 def read_text(path: Path) -> str:
     """Return the whole text of a small file, such as a config."""
     text = ""
-    for piece in TextFile(path).pieces():
+    for piece in TextFile(path).chunks():
         text += piece
         if len(text) > MAX_ROW_CHARACTERS:
             raise InputError(f"{path} is far too large for a config. Check the path.")
@@ -187,13 +187,13 @@ def _open_decompressed(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
-def problem(path: Path | str, line: int, cause: str) -> InputError:
+def line_error(path: Path | str, line: int, cause: str) -> InputError:
     return InputError(f"{path}, line {line}: {cause}")
 
 
-def too_long(path: Path, line: int) -> InputError:
+def row_too_long_error(path: Path, line: int) -> InputError:
     limit = f"{MAX_ROW_CHARACTERS:,} characters"
-    return problem(
+    return line_error(
         path, line, f"one row is over the limit of {limit}. Put each row on its own line."
     )
 
@@ -201,7 +201,7 @@ def too_long(path: Path, line: int) -> InputError:
 def _read_blocks(source: TextFile) -> Iterator[bytes]:
     """Yield the decompressed bytes in blocks, and then an empty block."""
     try:
-        with _open_decompressed(source.stored) as file:
+        with _open_decompressed(source.local_path) as file:
             while block := file.read(_BLOCK):
                 yield block
     except Exception as error:  # Each compression library raises its own kind.

@@ -7,13 +7,13 @@ import re
 from qrotary_bench.errors import InputError
 
 
-def unit_for(nbytes: float) -> tuple[int, str]:
+def display_unit(nbytes: float) -> tuple[int, str]:
     """Return the unit to display a size in, as (bytes per unit, name)."""
     return (2**30, "GiB") if nbytes >= 10 * 2**30 else (2**20, "MiB")
 
 
-def size(nbytes: float) -> str:
-    unit, name = unit_for(nbytes)
+def format_size(nbytes: float) -> str:
+    unit, name = display_unit(nbytes)
     if 0 < nbytes < unit / 20:
         return f"{math.ceil(nbytes / 2**10)} KiB"
     return f"{nbytes / unit:,.{int(name == 'GiB' or nbytes < 100 * unit)}f} {name}"
@@ -32,7 +32,7 @@ def parse_size(text: str) -> int:
     )
 
 
-def as_markdown(text: object) -> str:
+def escape_markdown(text: object) -> str:
     """Escape text so that Markdown renders it literally, on one line."""
     # An underscore inside a word is not markup, and names are full of them.
     plain = re.sub(r"[\\`*\[\]|~$!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))

@@ -5,7 +5,7 @@ import re
 
 from transformers import LlamaConfig
 
-from qrotary_bench.data.corpus import Reader, Vocabulary
+from qrotary_bench.data.corpus import SequenceReader, Vocabulary
 from qrotary_bench.data.reading import ReadOptions, Rules
 from qrotary_bench.models.choice import byte_tokenizer
 
@@ -55,13 +55,13 @@ def call(name, arguments, **more):
 def make_reader(path, tokenizer, stops=(), seq_len=4096, version=3, **options):
     ids = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
     vocabulary = Vocabulary(tokenizer, len(tokenizer), False, "model", ids)
-    return Reader(str(path), vocabulary, seq_len, ReadOptions(**options), Rules(version))
+    return SequenceReader(str(path), vocabulary, seq_len, ReadOptions(**options), Rules(version))
 
 
 def read_file(path, tokenizer, **options):
     """Return each sequence as (text, carries loss) segments, and the data summary."""
     reader = make_reader(path, tokenizer, **options)
-    return [reader.decoded(row) for row in reader], reader.account()
+    return [reader.decode_row(row) for row in reader], reader.summary()
 
 
 def read(folder, tokenizer, *rows, **options):

@@ -10,8 +10,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import qrotary_bench as qr
 from qrotary_bench.finetune.command import run_training
 from qrotary_bench.finetune.settings import TrainSettings
-from qrotary_bench.options import build
-from qrotary_bench.progress import Silent
+from qrotary_bench.options import build_settings
+from qrotary_bench.progress import SilentListener
 
 KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 _SIZES = {
@@ -187,7 +187,7 @@ def check_train(folder):
     (folder / "text.txt").write_text(" ".join(f"Bed {n} is dry." for n in range(12)))
     options = {"model": folder / "in", "data": folder / "text.txt", "out": folder / "run"}
     options.update(backend="fp16", seq_len=16, steps=2, batch_size=1, device="cpu")
-    exported, record = run_training(build(TrainSettings, options), Silent())
+    exported, record = run_training(build_settings(TrainSettings, options), SilentListener())
     ids = torch.tensor([json.loads((folder / "run/heldout.jsonl").read_text())["input_ids"]])
     scores = load_plain(exported)(input_ids=ids, use_cache=False).logits[0, :-1]
     loss = torch.nn.functional.cross_entropy(scores, ids[0, 1:]).item()

@@ -8,9 +8,9 @@ from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.memory import full_batches
+from qrotary_bench.memory import worst_case_batches
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
-from qrotary_bench.options import build
+from qrotary_bench.options import build_settings
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.training.inputs import placed, prepare, with_rotation
 from qrotary_bench.training.loop import TrainingStep
@@ -22,7 +22,7 @@ from qrotary_bench.training.tasks.causal_lm import CausalLm, task_spec
 
 
 def prepared(folder, **options):
-    return prepare(*placed(build(CompareSettings, {"clip": 0, **options})), folder)
+    return prepare(*placed(build_settings(CompareSettings, {"clip": 0, **options})), folder)
 
 
 def run_maker(folder, device, model="tiny"):
@@ -67,10 +67,10 @@ def rotary_step(folder, spec, **options):
     """(step, its largest batches) for a model's folder, with no data."""
     settings, placement = placed(StepSettings(**options))
     weights = PretrainedWeights(folder)
-    skeleton, backends = weights.skeleton(placement.device), as_backend_map(spec)
+    skeleton, backends = weights.empty_model(placement.device), as_backend_map(spec)
     rotation = with_rotation(settings, skeleton)[0].rotation()
     method = RotaryMethod(RotaryModel(skeleton, backends, rotation), weights, None)
     task = CausalLm(weights, settings.seq_len, placement.precision)
     update = UpdateSettings(optimizer=settings.optimizer, lr=1e-3)
     step = TrainingStep(method, task, update, settings.checkpointing)
-    return step, full_batches(task, settings.batch_size, settings.grad_accum)
+    return step, worst_case_batches(task, settings.batch_size, settings.grad_accum)

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from forked import ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qrotary_bench.machine.distributed import join
-from qrotary_bench.memory import AllocationLog, full_batches, leaves, storage_bytes
+from qrotary_bench.machine.distributed import init_distributed
+from qrotary_bench.memory import AllocationLog, leaves, storage_bytes, worst_case_batches
 from qrotary_bench.models.choice import ModelChoice
-from qrotary_bench.models.empty import build_skeleton
+from qrotary_bench.models.empty import build_empty_model
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.training.inputs import placed, prepare, with_rotation
 from qrotary_bench.training.optimizers import UpdateSettings
@@ -61,7 +61,7 @@ def measured(count, function, *arguments):
 
 
 def _report(folder, function, *arguments):
-    rank = join(torch.device("cpu")).rank
+    rank = init_distributed(torch.device("cpu")).rank
     Path(folder, str(rank)).write_text(json.dumps(function(*arguments)))
 
 
@@ -79,9 +79,9 @@ def whole_pass(backend, **options):
         task, method = inputs.task.open(placement.precision), MethodSpec(backend, backend, False)
         update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
         run = TrainingRun(
-            task, method, settings, placement, update, 0, join(placement.device), True
+            task, method, settings, placement, update, 0, init_distributed(placement.device), True
         )
-        batches = full_batches(task, settings.batch_size, 1) * settings.grad_accum
+        batches = worst_case_batches(task, settings.batch_size, 1) * settings.grad_accum
         steps, log = 2 * len(list(inputs.schedule.positions())), AllocationLog(placement.device)
         log.add_existing()
         with log, Collectives() as collectives:
@@ -131,5 +131,5 @@ def fsdp2_step(model, trains=None):
 def fsdp2_rotating(model):
     """The mean over the active sets of a default pass, were FSDP2 set up anew for each."""
     config = ModelChoice.find(model, False, weights=False).config
-    _, schedule = with_rotation(RunSettings(), build_skeleton(config))
+    _, schedule = with_rotation(RunSettings(), build_empty_model(config))
     return statistics.fmean(fsdp2_step(model, each.active) for each in schedule.positions())

@@ -48,10 +48,10 @@ OUTCOMES = {
     "library-0": saved_what_it_trained,
     "library-1": lambda s: s["packed"][0].dtype == torch.uint8 and s["layer"].weight.requires_grad,
     "library-2": lambda s: s["choice"].backend == "fp16" and len(s["report"].steps) == 4,
-    "own-task-0": lambda s: s["report"].summary.eval("export_loss < initial_loss").all(),
+    "custom-task-0": lambda s: s["report"].summary.eval("export_loss < initial_loss").all(),
     "planning-0": lambda s: 0.65 < s["memory"]["frozen_bytes_per_param"].item() <= 0.7,
     "sharding-0": lambda s: s["rotation"].state_dict()["steps"] == 2 and Path("tuned").exists(),
-    "training-1": lambda s: s["trainer"].state.global_step == 3 and s["rotation"].passes == 1,
+    "training-0": lambda s: s["trainer"].state.global_step == 3 and s["rotation"].passes == 1,
     "writing-a-backend-0": lambda s: qr.rotate(Net(), s["Halves"]()).active != [],
 }
 

@@ -12,7 +12,7 @@ def test_hessians_are_not_counted_as_activations(start):
     for name in ("gptq-int4", "bnb-nf4"):
         run = start(name, interval=3)
         with AllocationLog(torch.device("cpu")) as log:
-            StepMeter(run.training.step, log).steps(run.full_batches, 1, lambda: None)
+            StepMeter(run.training.step, log).run_steps(run.full_batches, 1, lambda: None)
         kept = [log.allocation(tensor) for tensor in run.training.method.calibration_tensors()]
         sizes[name] = sum(item.nbytes for item in kept if item.component == "other")
     config = run.training.task.weights.config

@@ -14,8 +14,8 @@ from qrotary_bench import migrations
 from qrotary_bench.finetune.checkpoints import Manifest
 from qrotary_bench.finetune.results import model_card, read_record, samples_page, summary_bytes
 from qrotary_bench.reports.records import RunRecord, TrainRecord, read_records
-from qrotary_bench.reports.report import changes, rows_of
-from qrotary_bench.reports.tables import headline
+from qrotary_bench.reports.report import compare_reports, summary_rows
+from qrotary_bench.reports.tables import display_table
 
 TESTS = Path(__file__).parent
 RELEASED = TESTS / "reports/format-1-bbff008"
@@ -93,7 +93,7 @@ def test_unknown_keys_survive_at_every_level(pattern):
 )
 def test_the_flag_says_what_is_emulated_and_the_notes_only_without_it(tmp_path, fields, emulated):
     report = qr.load_report(write(tmp_path, released(), {**released(1), **fields}))
-    titles, cells = headline(report.summary, rows_of(report))
+    titles, cells = display_table(report.summary, summary_rows(report))
     assert [row[titles.index("Engine")].interval for row in cells] == ["", "emulated" * emulated]
     train = migrations.upgrade_train_record(
         {**json.loads(RUN_JSON.read_text()), "notes": []} | fields
@@ -161,7 +161,7 @@ def test_any_damage_to_a_record_gives_a_report_or_an_error_that_says_where(tmp_p
         try:
             report = qr.load_report(write(tmp_path, *records))
             vars(report)["_plots"] = []  # They take seconds.
-            report._page("report.md"), changes(report, whole)
+            report._page("report.md"), compare_reports(report, whole)
         except qr.InputError as error:
             refused += 1
             assert str(tmp_path) in str(error), keys

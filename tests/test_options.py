@@ -5,26 +5,34 @@ from hypothesis import strategies as st
 import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.finetune.settings import TrainSettings
-from qrotary_bench.options import build
+from qrotary_bench.options import build_settings
 from qrotary_bench.training.settings import StepSettings
-from qrotary_bench.units import size
+from qrotary_bench.units import format_size
 
 
 @given(st.integers(1, 99_999), st.sampled_from([("k", 1), ("M", 10**3), ("b", 10**6)]))
 def test_a_count_with_a_suffix_is_parsed_exactly(thousandths, suffix):
     for number in (thousandths, 4100):
         typed = f"{number // 1000}.{number % 1000:03d}{suffix[0]}"
-        assert build(StepSettings, {"active_params": typed}).active_params == number * suffix[1]
+        assert (
+            build_settings(StepSettings, {"active_params": typed}).active_params
+            == number * suffix[1]
+        )
 
 
 @pytest.mark.parametrize("name", ["batch_size", "grad_accum"])
 def test_a_step_of_a_million_sequences_is_refused_at_once(name):
     with pytest.raises(qr.InputError, match=f"--{name.replace('_', '-')}.*65,536.*'1m'"):
-        build(StepSettings, {name: "1m"})
+        build_settings(StepSettings, {name: "1m"})
 
 
 def test_a_small_size_is_not_shown_as_zero():
-    assert [size(n) for n in (0, 1, 40_000, 2**19)] == ["0.0 MiB", "1 KiB", "40 KiB", "0.5 MiB"]
+    assert [format_size(n) for n in (0, 1, 40_000, 2**19)] == [
+        "0.0 MiB",
+        "1 KiB",
+        "40 KiB",
+        "0.5 MiB",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -55,5 +63,5 @@ def test_a_small_size_is_not_shown_as_zero():
 def test_an_argument_overrides_conflicting_keys_in_the_file(tmp_path, lines, given, expected):
     (config := tmp_path / "run.toml").write_text(lines)
     cls = CompareSettings if {"task", "device"} & set(given) else TrainSettings
-    settings = build(cls, {"config": config, **given}, ["seed"])
+    settings = build_settings(cls, {"config": config, **given}, ["seed"])
     assert {name: getattr(settings, name) for name in expected} == expected

@@ -31,7 +31,7 @@ def read(path, content):
     """Write `content`, and return its decoded text and the encodings that were detected."""
     path.write_bytes(content)
     guesses = []
-    return "".join(TextFile(path, on_guess=guesses.append).pieces()), guesses
+    return "".join(TextFile(path, on_guess=guesses.append).chunks()), guesses
 
 
 @pytest.mark.parametrize("text", WESTERN, ids=lambda text: ascii(text[:12]))

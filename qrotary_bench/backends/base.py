@@ -11,10 +11,10 @@ from qrotary_bench.backends.engines import ENGINE_NAMES, engines_for
 from qrotary_bench.backends.engines.base import Cast, Engine, QuantizedWeight, join_notes
 from qrotary_bench.backends.fp8 import DelayedScaling
 from qrotary_bench.backends.packed import Packed, Shape, dequantize_rows
-from qrotary_bench.backends.rounding import ActivationQuantizer
+from qrotary_bench.backends.quantizers import ActivationQuantizer
 from qrotary_bench.errors import UnavailableError, check_choice
 from qrotary_bench.kernels.coded import Coded
-from qrotary_bench.machine.devices import import_problem
+from qrotary_bench.machine.devices import import_unavailable_reason
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class Backend:
         raise NotImplementedError
 
     @functools.cached_property
-    def rounding(self) -> ActivationQuantizer | None:
+    def quantizer(self) -> ActivationQuantizer | None:
         """The quantizer of activations and gradients, or None for a weight-only format."""
         return None
 
@@ -63,9 +63,11 @@ class Backend:
     def unpack(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Tensor:
         """Dequantize the whole matrix."""
         weight = QuantizedWeight(self, packed, (shape[0], shape[1]))
-        return self.runner(packed[0].device).unpack(weight, dtype)
+        return self.resolve_engine(packed[0].device).unpack(weight, dtype)
 
-    def rows(self, chunks: Packed, chunk_shape: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    def gather_rows(
+        self, chunks: Packed, chunk_shape: Shape, ids: Tensor, dtype: torch.dtype
+    ) -> Tensor:
         """Dequantize some rows of a vocabulary, given its chunks as `merge_chunks` returns them."""
         stored = self.stored(chunks, chunk_shape)
         if isinstance(stored, Coded):
@@ -73,19 +75,21 @@ class Backend:
         return stored.index_select(0, ids).to(dtype)
 
     @property
-    def joins_bands(self) -> bool:
+    def can_merge_chunks(self) -> bool:
         """Whether merged chunks are a valid matrix too, which per-tensor scales rule out."""
         return not self.opaque
 
-    def joins_bands_on(self, device: torch.device) -> bool:
+    def merges_chunks_on(self, device: torch.device) -> bool:
         """Return whether to merge a head's chunks: a GPU outruns the host that launches them."""
-        return device.type == "cuda" and self.joins_bands
+        return device.type == "cuda" and self.can_merge_chunks
 
     def cast(
         self, x: Tensor, dtype: torch.dtype, scaling: DelayedScaling | None = None
     ) -> Tensor | Cast:
         """Do the part of `linear` in `dtype` that needs no weight, so that layers can share it."""
-        return self.runner(x.device).cast(self, x, dtype, scaling.input if scaling else None)
+        return self.resolve_engine(x.device).cast(
+            self, x, dtype, scaling.input if scaling else None
+        )
 
     def linear(
         self,
@@ -97,14 +101,14 @@ class Backend:
     ) -> Tensor:
         """Compute `x @ weight.T + bias` for a 2-D `x` or its `cast`, in its dtype."""
         weight = QuantizedWeight(self, packed, shape, scaling)
-        return self.runner(packed[0].device).linear(x, weight, bias)
+        return self.resolve_engine(packed[0].device).linear(x, weight, bias)
 
     def input_grad(
         self, grad: Any, packed: Packed, shape: Shape, scaling: DelayedScaling | None = None
     ) -> Tensor:
         """Compute `grad @ weight` for a 2-D `grad`, or for the engine's `traced_grad` of one."""
         weight = QuantizedWeight(self, packed, shape, scaling)
-        return self.runner(packed[0].device).input_grad(grad, weight)
+        return self.resolve_engine(packed[0].device).input_grad(grad, weight)
 
     @functools.cached_property
     def candidates(self) -> dict[str, Engine]:
@@ -116,15 +120,15 @@ class Backend:
         return tuple(self.candidates)
 
     def engine_on(self, device: torch.device) -> str:
-        return self.runner(device).name
+        return self.resolve_engine(device).name
 
-    def runner(self, device: torch.device) -> Engine:
+    def resolve_engine(self, device: torch.device) -> Engine:
         """Return the engine that runs on `device`. One that the user named never falls back."""
         if device not in self._resolved:
             self._resolved[device] = self._first_available(self._allowed_engines(), device)
         return self._resolved[device]
 
-    def planned_runner(self, capability: tuple[int, int]) -> Engine:
+    def planned_engine(self, capability: tuple[int, int]) -> Engine:
         """Return the engine that would run on a GPU of that compute capability."""
         for engine in map(self.candidates.get, self._allowed_engines()):
             if engine and engine.runs_on(self, capability):
@@ -143,17 +147,17 @@ class Backend:
         """Return why `engine` cannot run on `device`, with the remedy, or None if it can."""
         if engine not in self.candidates:
             return f"it has no such engine. Use auto, {', '.join(self.engines)}."
-        if self.library and (reason := import_problem(self.library)):
+        if self.library and (reason := import_unavailable_reason(self.library)):
             return reason
         return self.candidates[engine].unavailable_reason(self, device)
 
     def is_emulated(self, device: torch.device) -> bool:
         """Return whether a time measured on `device` is that of an emulation of this format."""
-        return self.runner(device).is_emulated(self, device)
+        return self.resolve_engine(device).is_emulated(self, device)
 
     def caveat(self, device: torch.device) -> str | None:
         """Return what a reader of this backend's timings on `device` must know."""
-        chosen, allowed = self.runner(device), self._allowed_engines()
+        chosen, allowed = self.resolve_engine(device), self._allowed_engines()
         skipped = allowed[: allowed.index(chosen.name)]
         notes = [self.candidates[name].fallback_note(self, device) for name in skipped]
         return join_notes(*notes, chosen.caveat(self, device))

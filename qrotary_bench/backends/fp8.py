@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qrotary_bench.backends.packed import crop, pad
 from qrotary_bench.kernels.coded import amax, expand_grid, group_amax
-from qrotary_bench.kernels.trial import trial_problem
+from qrotary_bench.kernels.trial import self_check_failure
 from qrotary_bench.machine import compat
 
 E4M3 = torch.float8_e4m3fn
@@ -58,7 +58,7 @@ def flag_overflow(scale: Tensor, amax: Tensor) -> Tensor:
     return scale + (amax - amax)
 
 
-def encode(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def saturating_cast(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast `x * scale` with saturation. Without the clamp, torch overflows to NaN or infinity."""
     largest = torch.finfo(dtype).max
     return (x.float() * scale).clamp_(-largest, largest).to(dtype)
@@ -138,7 +138,7 @@ def _advance(windows: Sequence[AmaxWindow]) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Fp8Rounding:
+class Fp8Quantizer:
     """Quantizes activations to E4M3, and gradients to `grad_dtype`.
 
     The weight's scales have the same granularity. Per row, they lie along the axis that backward
@@ -146,14 +146,14 @@ class Fp8Rounding:
     """
 
     rule: ScaleRule
-    span: Literal["tensor", "row", "block"]
+    granularity: Literal["tensor", "row", "block"]
     grad_dtype: torch.dtype = E5M2
 
     def scale(self, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None = None) -> Tensor:
         """Return the factors that bring `x` into the range of `dtype`, to broadcast over it."""
-        if self.span == "tensor":
+        if self.granularity == "tensor":
             return window.scale_for(x) if window else compute_scale(amax(x), self.rule, dtype)
-        group_size = x.shape[1] if self.span == "row" else FP8_BLOCK
+        group_size = x.shape[1] if self.granularity == "row" else FP8_BLOCK
         largest = group_amax(x, 1, group_size)
         grid = compute_scale(largest, self.rule, dtype)
         return expand_grid(grid, (len(x), x.shape[1]), 1, group_size)
@@ -164,14 +164,16 @@ class Fp8Rounding:
         The compiler fuses these few operations with whatever computes `x`.
         """
         largest = x.abs().amax(1, keepdim=True).float()
-        largest = largest if self.span == "row" else largest.amax(0, keepdim=True)
+        largest = largest if self.granularity == "row" else largest.amax(0, keepdim=True)
         scale = compute_scale(largest, self.rule, dtype)
-        return encode(x, scale, dtype), scale.reciprocal().view(-1)
+        return saturating_cast(x, scale, dtype), scale.reciprocal().view(-1)
 
-    def rounded(self, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None = None) -> Tensor:
+    def fake_quantize(
+        self, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None = None
+    ) -> Tensor:
         """Quantize `x` to `dtype`, and dequantize it to fp32."""
         scale = self.scale(x, dtype, window)
-        return encode(x, scale, dtype).float().mul_(scale.reciprocal())
+        return saturating_cast(x, scale, dtype).float().mul_(scale.reciprocal())
 
 
 def matmul(
@@ -224,7 +226,9 @@ def _fuses_row_scales(device: torch.device, dtype: torch.dtype) -> bool:
 
 @functools.cache
 def _passes_self_check(device: torch.device, dtype: torch.dtype) -> bool:
-    return trial_problem(functools.partial(_row_scale_errors, device, dtype), "float64") is None
+    return (
+        self_check_failure(functools.partial(_row_scale_errors, device, dtype), "float64") is None
+    )
 
 
 def _row_scale_errors(device: torch.device, dtype: torch.dtype) -> list[tuple[float, float]]:

@@ -45,7 +45,7 @@ def weight_amax(weight: Tensor) -> float:
     return largest
 
 
-def checked(weight: Tensor) -> Tensor:
+def check_weight(weight: Tensor) -> Tensor:
     """Return `weight` detached, or raise unless it is a finite matrix.
 
     Quantizers hide faults: bitsandbytes turns NaN into a finite number.
@@ -117,7 +117,7 @@ def locate_scales(chunks: Coded, ids: Tensor) -> tuple[Tensor, Tensor, int]:
     chunk, row = (ids // height).unsqueeze(1), (ids % height).unsqueeze(1)
     if chunks.wraps:
         starts = row * columns + torch.arange(0, columns, step, device=ids.device)
-        return chunk, starts // chunks.run, -(-height * columns // chunks.run)
+        return chunk, starts // chunks.group_size, -(-height * columns // chunks.group_size)
     per_row = -(-columns // step)
     indices = row // chunks.group_rows * per_row + torch.arange(per_row, device=ids.device)
     return chunk, indices, -(-height // chunks.group_rows) * per_row
@@ -148,7 +148,7 @@ def _gather_scales(chunks: Coded, ids: Tensor) -> Tensor:
 
 def _columns_per_scale(matrix: Coded) -> int:
     """Return how many neighbours share a scale in every row, even if groups cross rows."""
-    return math.gcd(matrix.run, matrix.shape[1]) if matrix.wraps else matrix.run
+    return math.gcd(matrix.group_size, matrix.shape[1]) if matrix.wraps else matrix.group_size
 
 
 def _copy_into(buffer: Tensor, start: int, tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from qrotary_bench.backends.engines import ENGINE_NAMES
 from qrotary_bench.backends.engines.base import PLAIN_TORCH, Engine
 from qrotary_bench.backends.formats import BUILT_IN
 from qrotary_bench.backends.mapping import BackendMap
-from qrotary_bench.backends.packed import Packed, Shape, checked
+from qrotary_bench.backends.packed import Packed, Shape, check_weight
 from qrotary_bench.backends.spec import (
     UNNAMED,
     MapSpec,
@@ -72,12 +72,12 @@ class Plugin(Backend):
         return {label: _Label(label)}
 
     def pack(self, weight: Tensor) -> Packed:
-        return self._plain(self.inner.pack(checked(weight)))
+        return self._plain(self.inner.pack(check_weight(weight)))
 
     def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:
         if hessian is None or not self.calibrates:
             return self.pack(weight)
-        return self._plain(self.inner.pack_calibrated(checked(weight), hessian))
+        return self._plain(self.inner.pack_calibrated(check_weight(weight), hessian))
 
     def unpack(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Tensor:
         return self.inner.unpack(packed, torch.Size(shape), dtype)

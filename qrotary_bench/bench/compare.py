@@ -23,26 +23,31 @@ from qrotary_bench.bench.settings import LANGUAGE_OPTIONS, CompareSettings
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import lock_directory
 from qrotary_bench.machine.host import scratch_folder, scratch_root
-from qrotary_bench.options import build
+from qrotary_bench.options import build_settings
 from qrotary_bench.planning.costs import rough_need
 from qrotary_bench.planning.estimate import listed_runs, predictions
 from qrotary_bench.planning.fitting_rows import fitted
-from qrotary_bench.progress import ProgressListener, Silent, ToStandardError
+from qrotary_bench.progress import ProgressListener, SilentListener, StderrListener
 from qrotary_bench.reports.records import RunRecord, read_records, record_paths
 from qrotary_bench.reports.report import Report, load_report
 from qrotary_bench.reports.results_folder import (
     ResultsFolder,
-    checked_tolerance,
     default_date,
     default_folder,
-    store_tolerance,
+    validate_tolerance,
+    write_tolerance,
 )
 from qrotary_bench.training.checks import CheckPlan, plan_checks
 from qrotary_bench.training.inputs import PreparedInputs, prepare, with_method, with_stored
 from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.base import TaskInputs
 from qrotary_bench.training.tasks.causal_lm import task_inputs
-from qrotary_bench.training.tasks.custom.inputs import OwnInputs, TaskFunction, found, name_of
+from qrotary_bench.training.tasks.custom.inputs import (
+    CustomInputs,
+    TaskFunction,
+    load_task_function,
+    task_name,
+)
 from qrotary_bench.training.tasks.custom.task import Task
 
 _ROUGH = "Its peak is a rough figure from the shapes, as if nothing were packed."
@@ -67,8 +72,10 @@ def compare(**options: Any) -> Report | pd.DataFrame:
     if isinstance(task, Task):
         raise InputError("task takes a function of the seed. Give task=lambda seed: qr.Task(...).")
     function = task if callable(task) else None
-    settings = build(CompareSettings, {**options, "task": name_of(function) if function else task})
-    listener = ToStandardError() if settings.task else Silent()
+    settings = build_settings(
+        CompareSettings, {**options, "task": task_name(function) if function else task}
+    )
+    listener = StderrListener() if settings.task else SilentListener()
     if settings.dry_run:
         return list_runs(settings, listener, function)
     return run_comparison(settings, listener, function)[0]
@@ -88,7 +95,7 @@ def run_comparison(
                 finished = Comparison(inputs, scratch, folder, notes, listener, checks).run()
             finally:
                 if folder.records:
-                    store_tolerance(out, given.tolerance)
+                    write_tolerance(out, given.tolerance)
                     report = load_report(out)
                     report.save(out)
     return report, finished
@@ -101,9 +108,9 @@ def list_runs(
     with _prepared(given, listener, function) as (inputs, methods, _, _):
         settings, rows = inputs.settings, []
         if given.out and record_paths(Path(given.out).expanduser()):
-            listener.say(f"The list includes any runs that {given.out} holds, and would keep.")
+            listener.log(f"The list includes any runs that {given.out} holds, and would keep.")
         if given.python:
-            listener.say("Every row is predicted in this interpreter, and not in that of --python.")
+            listener.log("Every row is predicted in this interpreter, and not in that of --python.")
         specs = [m.spec for m in methods if not m.baseline]
         predicted = {} if settings.task else predictions(settings, specs, settings.baselines)
         for method in methods:
@@ -134,15 +141,19 @@ def _prepared(
     given: CompareSettings, listener: ProgressListener, function: TaskFunction | None
 ) -> Iterator[tuple[PreparedInputs[CompareSettings], list[MethodSpec], Path, CheckPlan | None]]:
     """Everything checked, and the scratch folder."""
-    checked_tolerance(given.tolerance)
+    validate_tolerance(given.tolerance)
     earlier = read_records(Path(given.out).expanduser()) if given.out else []
     first = earlier[0].to_json() if earlier else None
     settings, placement = with_devices(with_stored(given, first))
     settings = with_method(settings, settings.backends)
-    methods = method_specs(settings, placement.device, listener.say)
+    methods = method_specs(settings, placement.device, listener.log)
     interpreters(settings.python, methods)
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
-    named = found(given.task) if given.task and not function else contextlib.nullcontext(function)
+    named = (
+        load_task_function(given.task)
+        if given.task and not function
+        else contextlib.nullcontext(function)
+    )
     with named as function, scratch_folder(root) as scratch:
         specs = [m.spec for m in methods if not m.baseline]
         own = functools.partial(_language_model, first)
@@ -152,10 +163,10 @@ def _prepared(
         if function:
             _finish_own_task(inputs, methods)
         inputs = fitted(inputs, methods, scratch, first)
-        inputs.announce(listener.say)
+        inputs.announce(listener.log)
         forgetting, checks = given.forgetting or bool(given.general_data), None
         if forgetting or given.exact_match:
-            checks = plan_checks(inputs, scratch, listener.say, forgetting)
+            checks = plan_checks(inputs, scratch, listener.log, forgetting)
         yield inputs, labelled(methods, earlier), scratch, checks
 
 
@@ -170,7 +181,7 @@ def _own_task(
     function: TaskFunction, earlier: list[RunRecord], settings: CompareSettings
 ) -> tuple[CompareSettings, TaskInputs]:
     """To a run, and to the count of what fits, each of the user's batches is one long sequence."""
-    source = OwnInputs(settings, str(settings.task), function, [r.seed for r in earlier])
+    source = CustomInputs(settings, str(settings.task), function, [r.seed for r in earlier])
     return dataclasses.replace(settings, batch_size=1, seq_len=max(2, source.positions)), source
 
 

@@ -18,10 +18,10 @@ from qrotary_bench.bench.job import Job, JobKind
 from qrotary_bench.bench.launcher import Launcher, SameModelCheck, are_shared, spread
 from qrotary_bench.bench.scheduling import PlannedRun, Turns, interpreters, rates, sweep, together
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.files import digest_of
-from qrotary_bench.machine.environment import CODE, files_of, with_imports
-from qrotary_bench.progress import ProgressListener, Tally
-from qrotary_bench.reports.records import REFERENCE, RunRecord, best_rate, new_record
+from qrotary_bench.files import hash_files
+from qrotary_bench.machine.environment import CODE_SUFFIXES, import_closure, package_files
+from qrotary_bench.progress import ProgressListener, ProgressTotal
+from qrotary_bench.reports.records import REFERENCE, RunRecord, best_learning_rate, new_record
 from qrotary_bench.reports.results_folder import ResultsFolder
 from qrotary_bench.training.checks import CheckPlan, scored
 from qrotary_bench.training.inputs import PreparedInputs
@@ -45,16 +45,16 @@ def code_digests(spec: str, baseline: bool) -> dict[str, str]:
 def _our_digest() -> str:
     root = Path(qrotary_bench.__file__).parent
     files = sorted(root.rglob("*.py"))
-    return digest_of([f for f in files if f.relative_to(root).parts[0] not in _NO_PART_OF_A_RUN])
+    return hash_files([f for f in files if f.relative_to(root).parts[0] not in _NO_PART_OF_A_RUN])
 
 
 def _plugin_digest(entry: EntryPoint) -> str:
     """Its version, its package, and the modules beside it that it imports."""
     version = entry.dist.version if entry.dist else ""
     own = [Path(str(file.locate())) for file in (entry.dist and entry.dist.files) or ()]
-    files = {file for file in own if file.suffix in CODE and file.is_file()}
-    files |= with_imports(files_of(entry.module, installed=True))
-    contents = sorted(digest_of([file]) for file in files)
+    files = {file for file in own if file.suffix in CODE_SUFFIXES and file.is_file()}
+    files |= import_closure(package_files(entry.module, installed=True))
+    contents = sorted(hash_files([file]) for file in files)
     return hashlib.sha256(repr([entry.value, version, contents]).encode()).hexdigest()
 
 
@@ -76,7 +76,11 @@ class Comparison:
         self._settings = settings = self.inputs.settings
         self._pythons = interpreters(settings.python, list(self.methods))
         self._code = {method: code_digests(method.spec, method.baseline) for method in self.methods}
-        self._launcher, self._tally, self._lock = Launcher(), Tally(self.listener), threading.Lock()
+        self._launcher, self._tally, self._lock = (
+            Launcher(),
+            ProgressTotal(self.listener),
+            threading.Lock(),
+        )
         self._timed = not are_shared(settings.devices)
         self._runs: dict[MethodSpec, list[RunRecord]] = {method: [] for method in self.methods}
         self._same_model = SameModelCheck(self._launcher)
@@ -91,7 +95,7 @@ class Comparison:
         first = sweep(methods, self.inputs)
         self._expect(first)
         self._train_all(first)
-        chosen = {method: best_rate(records) for method, records in self._runs.items()}
+        chosen = {method: best_learning_rate(records) for method, records in self._runs.items()}
         self._train_all([PlannedRun(m, s, chosen[m]) for s in settings.seeds[1:] for m in methods])
         self._time_all()
         return all(
@@ -101,10 +105,10 @@ class Comparison:
         )
 
     def _set_changed_task_aside(self) -> None:
-        if runs := self.folder.of_changed_task:
-            self.listener.say(
+        if runs := self.folder.changed_task_records:
+            self.listener.log(
                 "The task's model, data or code has changed, so it runs again. Old runs are in "
-                f"{self.folder.set_aside(runs)}."
+                f"{self.folder.archive(runs)}."
             )
 
     def _set_edited_maps_aside(self) -> None:
@@ -113,9 +117,9 @@ class Comparison:
         runs = [r for r in self.folder.records if specs.get(r.label, r.spec) != r.spec]
         if runs:
             labels = ", ".join(dict.fromkeys(record.label for record in runs))
-            self.listener.say(
+            self.listener.log(
                 f"The map in {labels} has changed, so it runs again. Old runs are in "
-                f"{self.folder.set_aside(runs)}."
+                f"{self.folder.archive(runs)}."
             )
 
     def _set_unchecked_runs_aside(self) -> None:
@@ -129,13 +133,13 @@ class Comparison:
         ]
         if runs:
             labels = ", ".join(dict.fromkeys(record.label for record in runs))
-            self.listener.say(
+            self.listener.log(
                 f"The runs of {labels} lack the exact match or the forgetting that is asked for, "
-                f"so they are made again. Old runs are in {self.folder.set_aside(runs)}."
+                f"so they are made again. Old runs are in {self.folder.archive(runs)}."
             )
 
     def _set_stale_runs_aside(self) -> None:
-        asked, say = {method.label for method in self.methods}, self.listener.say
+        asked, say = {method.label for method in self.methods}, self.listener.log
         stale = [
             record
             for record in self.folder.records
@@ -145,7 +149,7 @@ class Comparison:
             runs = [record for record in stale if (record.label in asked) == wanted]
             labels = ", ".join(dict.fromkeys(record.label for record in runs))
             if runs and wanted:
-                place = self.folder.set_aside(runs)
+                place = self.folder.archive(runs)
                 say(f"The code of {labels} has changed, so it runs again. Old runs are in {place}.")
             elif runs:
                 say(f"Warning: the code of {labels} has changed. Name it to have it run again.")
@@ -161,7 +165,7 @@ class Comparison:
         later = [
             (method.label, seed) for method in self.methods for seed in self._settings.seeds[1:]
         ]
-        self._tally.expect(*work, *(1.0 for run in later if run not in made))
+        self._tally.add_work(*work, *(1.0 for run in later if run not in made))
 
     def _train_all(self, planned: Sequence[PlannedRun]) -> None:
         settings = self._settings
@@ -170,7 +174,7 @@ class Comparison:
         missing = [run for run in planned if not self._kept(run)]
         records: dict[PlannedRun, RunRecord | None] = {}
         if len(settings.devices) == 1 and not settings.no_turns:
-            for group in together(missing, self.inputs, str(self.scratch), self.listener.say):
+            for group in together(missing, self.inputs, str(self.scratch), self.listener.log):
                 turns = Turns(len(group))
                 tasks = [
                     functools.partial(self._take_turns, turns, *run) for run in enumerate(group)
@@ -195,8 +199,8 @@ class Comparison:
         finally:
             turns.leave(place)
         if result["status"] == "oom" or (result["status"] == "crashed" and device != "cpu"):
-            self.listener.say(f"{run.method.label} failed beside the others, and will run alone.")
-            self._tally.expect(1.0)
+            self.listener.log(f"{run.method.label} failed beside the others, and will run alone.")
+            self._tally.add_work(1.0)
             return None
         return self._save(run, {**result, "turns": turns.name})
 
@@ -219,9 +223,9 @@ class Comparison:
             record = new_record(method._asdict(), run.seed, run.lr, self.inputs.shared, result)
             self.folder.save(record)
         for line in record.traceback.splitlines():
-            self.listener.say(line)
+            self.listener.log(line)
         if not record.ok:
-            self.listener.say(f"{run.method.label}: {record.status}. {record.detail}")
+            self.listener.log(f"{run.method.label}: {record.status}. {record.detail}")
         return record
 
     def _time_all(self) -> None:
@@ -229,7 +233,7 @@ class Comparison:
         settings = self._settings
         apart = [m for m, runs in self._runs.items() if not any(r.turns for r in runs)]
         if not apart and settings.timing_runs > CompareSettings.timing_runs:
-            self.listener.say("Every row took turns, so --timing-runs was not needed.")
+            self.listener.log("Every row took turns, so --timing-runs was not needed.")
         for number in range(settings.timing_runs - 1 if self._timed else 0):
             tasks = [functools.partial(self._time, m) for m in apart[:: 1 if number % 2 else -1]]
             spread(tasks, settings.devices, self._launcher)
@@ -238,7 +242,7 @@ class Comparison:
         good = [record for record in self._runs[method] if record.ok]
         if good and sum(len(r.probe_seconds) for r in good) < self._settings.timing_runs:
             record = good[0]
-            self._tally.expect(_PROBE_WORK)
+            self._tally.add_work(_PROBE_WORK)
             run = PlannedRun(method, record.seed, record.lr)
             result = self._work(run, device, kind=JobKind.TIME_STEP)
             if result["status"] == "ok" and result["hardware"] == record.hardware.to_json():
@@ -271,11 +275,11 @@ class Comparison:
                 if job.kind is JobKind.TIME_STEP
                 else 1 + _TWIN_WORK * job.also_noise_floor
             )
-            with self._tally.part(method.label, work) as progress:
+            with self._tally.track(method.label, work) as progress:
                 return self._launcher.run(job, python, progress, *wait)
 
     def _has_twin(self, run: PlannedRun) -> bool:
         return run.method.label == REFERENCE and run.seed == self._settings.seeds[0]
 
     def _kept(self, run: PlannedRun) -> RunRecord | None:
-        return self.folder.finished(run.method.label, run.seed, run.lr)
+        return self.folder.finished_record(run.method.label, run.seed, run.lr)

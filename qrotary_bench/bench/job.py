@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.options import build
+from qrotary_bench.options import build_settings
 from qrotary_bench.training.spec import MethodSpec, TaskSpec
 
 
@@ -46,7 +46,7 @@ class Job:
     def from_json(cls, text: str) -> "Job":
         fields = json.loads(text)
         fields.update(
-            settings=build(CompareSettings, fields["settings"]),
+            settings=build_settings(CompareSettings, fields["settings"]),
             method=MethodSpec(*fields["method"]),
             task=TaskSpec(*fields["task"]),
             kind=JobKind(fields["kind"]),

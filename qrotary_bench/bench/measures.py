@@ -20,10 +20,10 @@ from torch import Tensor, nn
 
 from qrotary_bench.bench.job import Job
 from qrotary_bench.errors import NonFiniteError
-from qrotary_bench.machine.devices import clock_stopped, timed
-from qrotary_bench.machine.host import lack_of_room
+from qrotary_bench.machine.devices import pause_timer, timed
+from qrotary_bench.machine.host import disk_shortfall
 from qrotary_bench.rotary.discovery import find_blocks
-from qrotary_bench.rotary.weights.gradients import gradient
+from qrotary_bench.rotary.weights.gradients import get_gradient
 from qrotary_bench.training.loop import History, TrainingStep
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.methods.rotary import RotaryMethod
@@ -57,7 +57,7 @@ class References:
 
     def _keep(self, values: Tensor, path: Path) -> None:
         kept = sum(file.stat().st_size for file in self._folder.iterdir())
-        if kept + values.nbytes < _MOST_BYTES and not lack_of_room(self._folder, _MOST_BYTES):
+        if kept + values.nbytes < _MOST_BYTES and not disk_shortfall(self._folder, _MOST_BYTES):
             partial = path.with_suffix(f".{os.getpid()}")  # A run on another device may be reading.
             torch.save(values, partial)
             partial.replace(path)
@@ -146,7 +146,9 @@ def gradient_errors(
             _backward(
                 loss, batch, run.device, starting_scale(batch.num_loss_terms) if scaled else 1
             )
-            rows.append(torch.cat([sketch(gradient(loss.model.get_parameter(n))) for n in names]))
+            rows.append(
+                torch.cat([sketch(get_gradient(loss.model.get_parameter(n))) for n in names])
+            )
             loss.model.zero_grad()
             run.step.discard_gradients()
             progress()
@@ -250,7 +252,7 @@ class Pacing:
             self._pause()
 
     def _pause(self) -> None:
-        with clock_stopped():
+        with pause_timer():
             self._wait(self._round + 1 - 1 / (1 + self._blocks_passed))
         self._since = time.perf_counter()
 

@@ -24,13 +24,13 @@ from qrotary_bench.bench.scheduling import LOADING, MEASURING, REPEATS, TRAINING
 from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import Placement, timed
-from qrotary_bench.machine.environment import hardware
+from qrotary_bench.machine.environment import describe_hardware
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.memory import (
     compiled_memory_note,
     frozen_bytes_per_param,
-    full_batches,
     measure_memory,
+    worst_case_batches,
 )
 from qrotary_bench.training.generation import Examiner, Work
 from qrotary_bench.training.loop import History, buffers_kept, step_text
@@ -58,12 +58,12 @@ class MeasuredRun:
         self._wait(LOADING, 0)
         self._report("loading", 0.0)
         settings = job.settings
-        self._placement = Placement.named(str(settings.device), str(settings.compute_dtype))
+        self._placement = Placement.from_name(str(settings.device), str(settings.compute_dtype))
         self._placement.make_current()
-        result["hardware"] = hardware(self._placement.device)
+        result["hardware"] = describe_hardware(self._placement.device)
         self.training = self._load(settings)
         task = self.training.task
-        self.full_batches = full_batches(task, settings.batch_size, settings.grad_accum)
+        self.full_batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)
         result["engine"] = self.training.method.engine
 
     def measure(self) -> None:

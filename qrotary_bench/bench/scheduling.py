@@ -15,9 +15,9 @@ import torch
 from qrotary_bench.backends.spec import distinct_labels, is_map, names_in
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.errors import InputError, check_choice
-from qrotary_bench.machine.host import available_bytes
+from qrotary_bench.machine.host import available_host_bytes
 from qrotary_bench.migrations import with_former_defaults
-from qrotary_bench.options import flag
+from qrotary_bench.options import flag_name
 from qrotary_bench.planning.costs import Bytes, rough_need
 from qrotary_bench.reports.records import REFERENCE, RunRecord
 from qrotary_bench.rotary.schedule import ADAPTER_LR, RotationOptions
@@ -141,7 +141,7 @@ def left_out(
     own = _own_rates(method, settings, inputs.begun_early)
     if own and "lr" not in (*options, *lost) and not set(given.lr) <= set(own):
         lost.append("lr")
-    return [f"It cannot take {', '.join(map(flag, lost))}."] * bool(lost) + notes
+    return [f"It cannot take {', '.join(map(flag_name, lost))}."] * bool(lost) + notes
 
 
 def interpreters(pairs: Sequence[str], methods: Sequence[MethodSpec]) -> dict[str, str]:
@@ -182,7 +182,7 @@ def together(
     say: Callable[[str], None],
 ) -> list[list[PlannedRun]]:
     """Groups of two or more runs that fit. Only those of one seed and one place in a sweep meet."""
-    device, free = inputs.placement.device, available_bytes()
+    device, free = inputs.placement.device, available_host_bytes()
     # The card's size and not what is free, which only a process with a CUDA context may ask.
     card = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else free
     room = Bytes(card, free, shutil.disk_usage(scratch).free)

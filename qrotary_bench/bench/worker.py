@@ -29,7 +29,7 @@ from qrotary_bench.errors import (
     TaskError,
     UnavailableError,
     one_line,
-    out_of_memory,
+    oom_message,
 )
 
 _IDLE_SECONDS, _IDLE_CHECKS = 0.01, 30
@@ -93,7 +93,7 @@ def _work(
         result["status"], result["detail"] = _failure(error, started="steps" in result)
         if isinstance(error, TaskError):
             result.update(status="crashed", traceback=error.trace)
-    return {**result, "versions": environment.versions()}
+    return {**result, "versions": environment.library_versions()}
 
 
 def _failure(error: Exception, started: bool) -> tuple[str, str]:
@@ -101,7 +101,7 @@ def _failure(error: Exception, started: bool) -> tuple[str, str]:
         return "diverged", str(error)
     if isinstance(error, UnavailableError | InputError):
         return "unavailable", str(error)
-    if message := out_of_memory(error):
+    if message := oom_message(error):
         return "oom", message
     return "crashed", one_line(error)
 

@@ -19,13 +19,13 @@ from qrotary_bench.cli.common import (
     quiet_flag,
     settings_flags,
 )
-from qrotary_bench.errors import FailedError, out_of_memory
+from qrotary_bench.errors import FailedError, oom_message
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.planning.settings import EstimateSettings, MixSettings, PickSettings
 from qrotary_bench.reports import columns
 from qrotary_bench.reports.records import TrainRecord
 from qrotary_bench.training.settings import DataSettings
-from qrotary_bench.units import size, unit_for
+from qrotary_bench.units import display_unit, format_size
 
 if TYPE_CHECKING:
     from qrotary_bench.planning.mix import Mix
@@ -73,10 +73,10 @@ def report(
     folders: tuple[str, ...], out: str | None, against: str | None, tolerance: float | None
 ) -> int:
     """Render a report again from its records, or merge several."""
-    from qrotary_bench.reports.report import changes, load_report
+    from qrotary_bench.reports.report import compare_reports, load_report
 
     result = load_report(*folders, tolerance=tolerance)
-    table = changes(result, load_report(against)) if against else None
+    table = compare_reports(result, load_report(against)) if against else None
     out = out or (folders[0] if len(folders) == 1 else None)
     if out:
         result.save(out)
@@ -125,7 +125,7 @@ def train(as_json: bool, quiet: bool, **options: Any) -> int:
     except (StoppedError, KeyboardInterrupt) as stop:
         raise click.Abort(f"{str(stop) or 'Interrupted.'} Add --resume to go on.") from stop
     except (MemoryError, RuntimeError) as error:
-        if message := out_of_memory(error):
+        if message := oom_message(error):
             raise FailedError(message) from error
         raise
     if outcome:
@@ -192,12 +192,12 @@ def estimate(as_json: bool, **options: Any) -> int:
     """Predict each backend's memory from the config alone."""
     from qrotary_bench.planning.estimate import estimates
 
-    table = estimates(_resolved(EstimateSettings, options), ProgressBar().say)
+    table = estimates(_resolved(EstimateSettings, options), ProgressBar().log)
     good = table[table["status"] == "ok"]
     if as_json:
         common.show_json(common.plain_rows(table))
     else:
-        unit, name = unit_for(good["peak_device_bytes"].max())
+        unit, name = display_unit(good["peak_device_bytes"].max())
         rows = [
             [
                 row["backend"],
@@ -224,7 +224,7 @@ def pick(as_json: bool, **options: Any) -> int:
     """Choose the backend and the settings for a memory budget."""
     from qrotary_bench.planning.pick import Search
 
-    search = Search(_resolved(PickSettings, options), ProgressBar().say)
+    search = Search(_resolved(PickSettings, options), ProgressBar().log)
     choice, rows = search.choice, common.plain_rows(search.table)
     peers = common.plain_rows(search.baselines)
     if as_json:
@@ -239,7 +239,7 @@ def pick(as_json: bool, **options: Any) -> int:
         click.echo(search.shortfall(), err=True)
         return 1
     if not as_json:
-        need, budget = size(choice.need_bytes), size(choice.budget_bytes)
+        need, budget = format_size(choice.need_bytes), format_size(choice.budget_bytes)
         common.say("")
         common.say(f"Use {label_of(choice.backend)}: it needs up to {need} of {budget}.", "bold")
         for line in ("", choice.command, "", *choice.python.splitlines(), "", *choice.notes):
@@ -249,7 +249,7 @@ def pick(as_json: bool, **options: Any) -> int:
 
 def _show_sharding(rows: list[dict[str, Any]]) -> None:
     cells = [
-        [row["backend"], *(size(row[column]) for column in _SHARDED.values())]
+        [row["backend"], *(format_size(row[column]) for column in _SHARDED.values())]
         for row in rows
         if row["sent_bytes_per_step"] is not None
     ]
@@ -279,7 +279,7 @@ def _need_titles(rows: list[dict[str, Any]]) -> list[str]:
 
 def _needs(row: dict[str, Any]) -> list[str]:
     need, bound = row["need_bytes"], row.get("tokens_per_s_bound")
-    return [size(need) if need else "", *([f"under {bound:,.0f}"] if bound else [])]
+    return [format_size(need) if need else "", *([f"under {bound:,.0f}"] if bound else [])]
 
 
 def _resolved(cls: Any, options: dict[str, Any]) -> Any:
@@ -391,7 +391,7 @@ def backends(as_json: bool) -> None:
 def data(as_json: bool, **options: Any) -> None:
     """Show what would be read from the data, without training."""
     settings = built(DataSettings, options)
-    from qrotary_bench.data.reading import Rules, describe
+    from qrotary_bench.data.reading import Rules, format_summary
     from qrotary_bench.models.choice import ModelChoice
     from qrotary_bench.training.tasks.causal_lm import open_reader, reading_rules
 
@@ -402,13 +402,13 @@ def data(as_json: bool, **options: Any) -> None:
     limit, rules = reading_rules(model, settings, Rules())
     reader = open_reader(model, limit, settings.read_options(), settings.data, rules)
     rows = iter(reader)
-    sample = reader.decoded(next(rows))
+    sample = reader.decode_row(next(rows))
     for _ in rows:
         pass
-    account = reader.account()
+    account = reader.summary()
     if as_json:
         return common.show_json({key: account[key] for key in account if key != "source"})
-    for line in describe(account).splitlines():
+    for line in format_summary(account).splitlines():
         common.say(line)
     for text, has_loss in sample:
         common.say(f"{'Loss on' if has_loss else 'Context'}: {text!r}")

@@ -19,9 +19,9 @@ from rich.table import Table
 
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.finetune.settings import TrainSettings
-from qrotary_bench.options import build, flag, is_bare, is_list, item_type
+from qrotary_bench.options import build_settings, flag_name, is_list, is_switch_or_string, item_type
 from qrotary_bench.planning.settings import MixSettings, PickSettings
-from qrotary_bench.units import printable, size
+from qrotary_bench.units import format_size, printable
 
 if TYPE_CHECKING:
     from qrotary_bench.reports.report import Report
@@ -59,13 +59,13 @@ class SettingsCommand(click.Command):
 
 
 def settings_flags(cls: Any) -> Callable[[Command], Command]:
-    """Values stay text, and None when not given: `options.build` converts and checks them."""
+    """Values stay text, and None when not given: `options.build_settings` converts and checks them."""
 
     def decorate(command: Command) -> Command:
         help = "A TOML file of these options. Flags override it."
         command = click.option("--config", metavar="FILE", help=help)(command)
         for field in reversed(dataclasses.fields(cls)):
-            names = [flag(field.name), *["--seed"] * (field.name == "seeds"), field.name]
+            names = [flag_name(field.name), *["--seed"] * (field.name == "seeds"), field.name]
             command = click.option(*names, **_details(field))(command)
         return command
 
@@ -77,14 +77,14 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def built(cls: type[T], values: dict[str, Any]) -> T:
-    return build(cls, given(values), CONFIG_KEYS)
+    return build_settings(cls, given(values), CONFIG_KEYS)
 
 
 def _details(field: dataclasses.Field[Any]) -> dict[str, Any]:
     kind, help, default = item_type(field), field.metadata["help"], field.default
     if kind is bool:
         return {"is_flag": True, "default": None, "help": help}
-    if is_bare(field):
+    if is_switch_or_string(field):
         return {"metavar": "[REGEX]", "help": help}
     if default not in (None, ()) and "Default:" not in help:
         help += (
@@ -165,9 +165,9 @@ def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]], text_column
 
 
 def show_remarks(table: Any, more: Sequence[str] = ()) -> None:
-    from qrotary_bench.reports.tables import remarks
+    from qrotary_bench.reports.tables import group_details
 
-    for index, note in enumerate((*remarks(table), *more)):
+    for index, note in enumerate((*group_details(table), *more)):
         console().line(index == 0)
         say(f"- {note}", "dim")
 
@@ -185,7 +185,10 @@ def show_runs(table: Any, as_json: bool) -> int:
                 str(row["seed"]),
                 f"{row['lr']:g}" if row["lr"] else "best",
                 str(row["steps"] or ""),
-                *("" if row[name] is None else size(row[name]) for name in _PREDICTED.values()),
+                *(
+                    "" if row[name] is None else format_size(row[name])
+                    for name in _PREDICTED.values()
+                ),
             ]
             for row in rows
         ]
@@ -196,9 +199,9 @@ def show_runs(table: Any, as_json: bool) -> int:
 
 def show_report(report: "Report") -> None:
     from qrotary_bench.reports import tables
-    from qrotary_bench.reports.report import rows_of
+    from qrotary_bench.reports.report import summary_rows
 
-    titles, rows = tables.headline(report.summary, rows_of(report))
+    titles, rows = tables.display_table(report.summary, summary_rows(report))
     shown = [i for i, title in enumerate(titles) if title not in _ONLY_ON_THE_PAGE]
     cells = [[f"{row[i].text}\n{row[i].interval}".strip() for i in shown] for row in rows]
     # An interval's ends go on two lines, so that the table fits 80 columns.
@@ -239,7 +242,7 @@ class ProgressBar:
             with self._output_may_close():
                 self._bar.stop()
 
-    def say(self, message: str) -> None:
+    def log(self, message: str) -> None:
         with self._output_may_close():
             self._console.print(printable(message), soft_wrap=True)
 
@@ -258,7 +261,7 @@ class ProgressBar:
             description.endswith(": starting") or time.monotonic() - self._logged_at > _LOG_SECONDS
         ):
             self._logged_at = time.monotonic()
-            self.say(f"[{done / total:.0%}{', ' * bool(left)}{left}] {description}")
+            self.log(f"[{done / total:.0%}{', ' * bool(left)}{left}] {description}")
 
     @contextlib.contextmanager
     def _output_may_close(self) -> Iterator[None]:

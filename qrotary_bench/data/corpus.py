@@ -50,7 +50,7 @@ class Batch(NamedTuple):
     layout: Layout = "masked"
 
     @classmethod
-    def of(cls, rows: NDArray[np.int32]) -> "Batch":
+    def from_rows(cls, rows: NDArray[np.int32]) -> "Batch":
         real = rows != PAD
         lengths, seq_len = tuple(real.sum(axis=1).tolist()), rows.shape[1]
         length = max(lengths)
@@ -93,12 +93,12 @@ def row_lengths(path: Path) -> NDArray[np.int64]:
     return np.diff(np.fromfile(path.with_suffix(".ends"), "<i8"), prepend=0)
 
 
-def stored_rows(path: Path) -> Iterator[bytes]:
+def read_rows(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         yield from (file.read(4 * length) for length in row_lengths(path))
 
 
-class Sequences:
+class StoredSplit:
     """A split on disk. Rows are padded to `seq_len`, or to the longest row if that is longer."""
 
     def __init__(self, path: Path, seq_len: int = 0) -> None:
@@ -126,14 +126,14 @@ class Sequences:
     def has_short_rows(self) -> bool:
         return bool((self.lengths < self.seq_len).any())
 
-    def in_order(self, batch_size: int) -> list[Batch]:
+    def batches_in_order(self, batch_size: int) -> list[Batch]:
         chunks = (range(i, min(i + batch_size, len(self))) for i in range(0, len(self), batch_size))
-        return [Batch.of(self.rows([*chunk])) for chunk in chunks]
+        return [Batch.from_rows(self.rows([*chunk])) for chunk in chunks]
 
-    def shuffled(self, seed: int, start: int, count: int) -> Batch:
+    def shuffled_batch(self, seed: int, start: int, count: int) -> Batch:
         """Return `count` sequences from `start` in an endless stream, reshuffled each epoch."""
         positions = (divmod(index, len(self)) for index in range(start, start + count))
-        return Batch.of(self.rows([self._shuffled_index(seed, *each) for each in positions]))
+        return Batch.from_rows(self.rows([self._shuffled_index(seed, *each) for each in positions]))
 
     def _shuffled_index(self, seed: int, epoch: int, position: int) -> int:
         count = len(self) if epoch else self._first_spare
@@ -156,7 +156,7 @@ class Vocabulary(NamedTuple):
     stops: tuple[int, ...] = ()  # The ids at which the model ends generation.
 
 
-class Reader:
+class SequenceReader:
     """Streams one data source as rows in the stored format, and summarizes what it has read."""
 
     def __init__(
@@ -169,26 +169,26 @@ class Reader:
         held_out: bool = False,  # Read the held-out part of a folder or a data set.
     ) -> None:
         self.name = data or "the built-in text"
-        self.tokenizer, self.tally = vocabulary.tokenizer, ReadStats()
+        self.tokenizer, self.stats = vocabulary.tokenizer, ReadStats()
         self.num_sequences, self.num_tokens, self.exhausted = 0, 0, False
         self.rules = rules = rules or Rules()
         self.digest_width = None if rules.text_len else seq_len  # Uncut rows are hashed unpadded.
         self._data, self._vocabulary = data, vocabulary
         self._options, self._held_out = options, held_out
         self._encoder = ExampleTokenizer(
-            self.tokenizer, vocabulary.stops, seq_len, options, rules, self.tally
+            self.tokenizer, vocabulary.stops, seq_len, options, rules, self.stats
         )
         self._digest, self._targets = hashlib.sha256(), set[int]()
 
     def __iter__(self) -> Iterator[bytes]:
-        stats = self.tally
+        stats = self.stats
         for item in read_examples(self._data, self._options, stats, self._held_out, self.rules):
             for tokens in self._encoder.tokenize(item):
                 row = self._to_bytes(tokens)
                 self.num_sequences += 1
                 self.num_tokens += len(tokens)
                 self._targets.update(tokens)
-                self._digest.update(digested(row, self.digest_width))
+                self._digest.update(pad_for_digest(row, self.digest_width))
                 yield row
         self.exhausted = True
         if not self.num_tokens:
@@ -197,18 +197,18 @@ class Reader:
             cause += f". Ignored: {join_names([*stats.ignored])}" if stats.ignored else ""
             raise InputError(f"There is too little data in {self.name}: {cause}.")
 
-    def account(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
         """Return the summary of what was read so far, as records and checkpoints store it."""
         template = self._encoder.template
-        summary = {"source": self.name, **self.tally.to_dict()}
-        summary["chat_template"] = bool(template) and self.tally.columns not in ((), ("text",))
+        summary = {"source": self.name, **self.stats.to_dict()}
+        summary["chat_template"] = bool(template) and self.stats.columns not in ((), ("text",))
         summary.update(tokens=self.num_tokens, digest=self._digest.hexdigest())
         summary.update(whole=self.exhausted, rules=self.rules.version)
         if self.rules.text_len:
             summary["text_len"] = self.rules.text_len
         if template and template.has_date:  # Held-out or general data may use the template.
             summary["date"] = self.rules.date
-        if (encoding := self._options.encoding) and self.tally.files:
+        if (encoding := self._options.encoding) and self.stats.files:
             with contextlib.suppress(LookupError):  # Parquet ignores it, so it may be unknown.
                 if not codecs.lookup(encoding).name.startswith("utf-8"):
                     summary["encoding"] = encoding
@@ -217,9 +217,9 @@ class Reader:
     def special_targets(self) -> list[int]:
         """Return the special and added tokens that have carried loss so far."""
         special = {*self.tokenizer.all_special_ids, *self.tokenizer.get_added_vocab().values()}
-        return sorted(self._targets & {*special, *self.tally.stop_tokens})
+        return sorted(self._targets & {*special, *self.stats.stop_tokens})
 
-    def decoded(self, row: bytes) -> list[tuple[str, bool]]:
+    def decode_row(self, row: bytes) -> list[tuple[str, bool]]:
         """Decode a stored row into segments of text, each with whether it carries loss."""
         tokens = np.frombuffer(row, "<i4").tolist()
         segments = itertools.groupby(tokens, key=lambda token: token >= 0)
@@ -238,26 +238,26 @@ class Reader:
         return np.where(masked < 0, ~ids, ids).astype("<i4").tobytes()
 
 
-def digested(row: bytes, width: int | None) -> bytes:
+def pad_for_digest(row: bytes, width: int | None) -> bytes:
     """Return a row as it is hashed: padded to `width` tokens, or else ended by one `PAD`."""
     return row + PAD.to_bytes(4, "little", signed=True) * (width - len(row) // 4 if width else 1)
 
 
-class Amount(NamedTuple):
+class DataAmount(NamedTuple):
     sequences: int = 0
     tokens: int = 0
 
 
 # Even a short run reads until it reaches one of these, and samples from all that it read. So a
 # sorted file does not give it a single topic, and an endless stream does not hold it up.
-LEAST = Amount(100_000, 10_000_000)
+MIN_READ = DataAmount(100_000, 10_000_000)
 
 
 def write_splits(
     folder: Path,
-    training: Reader,
-    held_out: Reader | None,
-    wanted: Amount | None,
+    training: SequenceReader,
+    held_out: SequenceReader | None,
+    wanted: DataAmount | None,
     num_eval: int,
     validate: bool = True,
     pool_size: int | None = None,
@@ -277,7 +277,7 @@ def write_splits(
     if held_out is None:
         heldout = [*itertools.islice(pool.distinct_rows(), count)]
     else:
-        rows = iter(held_out) if legacy else _read_enough(held_out, Amount(), num_eval)
+        rows = iter(held_out) if legacy else _read_enough(held_out, DataAmount(), num_eval)
         eval_pool = _Pool(folder / "others", rows, max(_LEGACY_POOL, num_eval) if legacy else None)
         heldout = [*itertools.islice(eval_pool.distinct_rows(), num_eval)]
     remaining = itertools.filterfalse(set(heldout).__contains__, pool.distinct_rows())
@@ -299,9 +299,9 @@ def write_splits(
             else:
                 copies[row] += 1
 
-    train, later = drop_reserved(stored_rows(pool.path)), drop_reserved(stream)
+    train, later = drop_reserved(read_rows(pool.path)), drop_reserved(stream)
     if legacy:  # Legacy: rows beyond the pool went into `train`, up to the number that was wanted.
-        in_pool = sum(row not in reserved for row in stored_rows(pool.path))
+        in_pool = sum(row not in reserved for row in read_rows(pool.path))
         limit = None if wanted is None else max(wanted.sequences, in_pool)
         train, later = itertools.islice(itertools.chain(train, later), limit), iter(())
     splits = {"train": train, "heldout": heldout, "validation": validation if validate else []}
@@ -310,7 +310,7 @@ def write_splits(
     sizes = {name: write_rows(folder / name, rows) for name, rows in splits.items()}
     sizes["train"] += sizes.pop(SPARE, 0)
     pool.path.unlink()
-    summary = {**training.account(), "sequences": sizes}
+    summary = {**training.summary(), "sequences": sizes}
     summary["digest"] = splits_digest(folder, training.digest_width)
     # A sequence that was taken from this data is not a duplicate of itself.
     if (dropped := copies.total() - len(validation) - len(heldout) * (held_out is None)) > 0:
@@ -320,10 +320,10 @@ def write_splits(
     if not training.digest_width:
         summary["longest"] = max(int(row_lengths(folder / n).max(initial=2)) for n in splits)
     readers = filter(None, (training, held_out))
-    if guessed := dict.fromkeys(name for r in readers for name in r.tally.guessed_encodings):
+    if guessed := dict.fromkeys(name for r in readers for name in r.stats.guessed_encodings):
         summary["guessed_encodings"] = list(guessed)
     if held_out:
-        summary["heldout"] = held_out.account()
+        summary["heldout"] = held_out.summary()
     return {**summary, "heldout_source": held_out.name if held_out else None}
 
 
@@ -332,20 +332,22 @@ def splits_digest(folder: Path, width: int | None, shorter: Mapping[str, Any] | 
     counts = {n: len(row_lengths(folder / n)) for n in SPLITS if (folder / n).exists()}
     if shorter:
         grown = SPARE if "pool" in shorter else "train"  # Legacy: `train` grew before version 3.
-        counts[grown] -= len(Sequences(folder / "train")) - shorter["sequences"]["train"]
+        counts[grown] -= len(StoredSplit(folder / "train")) - shorter["sequences"]["train"]
     digest = hashlib.sha256()
     for name, count in counts.items():
         digest.update(name.encode())
-        for row in itertools.islice(stored_rows(folder / name), max(0, count)):
-            digest.update(digested(row, width))
+        for row in itertools.islice(read_rows(folder / name), max(0, count)):
+            digest.update(pad_for_digest(row, width))
     return digest.hexdigest()
 
 
-def _read_enough(reader: Reader, wanted: Amount | None, num_eval: int) -> Iterator[bytes]:
+def _read_enough(
+    reader: SequenceReader, wanted: DataAmount | None, num_eval: int
+) -> Iterator[bytes]:
     for row in reader:
         yield row
         sequences, tokens = reader.num_sequences - 2 * num_eval, reader.num_tokens
-        has_minimum = sequences >= LEAST.sequences or tokens >= LEAST.tokens
+        has_minimum = sequences >= MIN_READ.sequences or tokens >= MIN_READ.tokens
         if has_minimum and wanted and sequences >= wanted.sequences and tokens >= wanted.tokens:
             return
 
@@ -367,5 +369,5 @@ class _Pool:
 
     def distinct_rows(self) -> Iterator[bytes]:
         """Return the distinct rows in a random order that is the same in every run."""
-        stored = Sequences(self.path)
+        stored = StoredSplit(self.path)
         return (stored.row(index).tobytes() for index in self.order)

@@ -27,7 +27,7 @@ from qrotary_bench.data.reading import (
     too_many_values,
 )
 from qrotary_bench.errors import InputError
-from qrotary_bench.text_files import MAX_ROW_CHARACTERS, TextFile, problem, too_long
+from qrotary_bench.text_files import MAX_ROW_CHARACTERS, TextFile, line_error, row_too_long_error
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 500, 2**21
@@ -78,7 +78,7 @@ def csv_rows(
         if _is_too_wide(file, cells, table):
             cause = f"the row has {len(cells)} cells, but the header has {width}."
             remedy = f"Put quotes around any cell that holds {table.separator!r}."
-            raise problem(path, line, f"{cause} {remedy}")
+            raise line_error(path, line, f"{cause} {remedy}")
         if file.strict:  # Legacy: before version 3, an ambiguous record was accepted.
             checker.check(record)
         fields = {n: cell for n, cell in zip(names, cells, strict=False) if cell or n in empty}
@@ -100,7 +100,7 @@ def _parse(
             size, separators = size + len(text), separators + text.count(separator)
             consumed.append(text)
             if size > MAX_ROW_CHARACTERS:
-                raise too_long(file.path, line)
+                raise row_too_long_error(file.path, line)
             if separators + len(consumed) > MAX_VALUES and budget.enforced:  # Legacy: no limit.
                 raise too_many_values(f"{file.path}, line {line}")
             budget.count_read(len(text))
@@ -115,7 +115,7 @@ def _parse(
             line, consumed = line + len(consumed), []
     except csv.Error as error:
         cause = f"a quoted cell is not closed properly ({error})."
-        raise problem(file.path, line, f'{cause} Write a quote inside a cell as "".') from error
+        raise line_error(file.path, line, f'{cause} Write a quote inside a cell as "".') from error
 
 
 def _read_sample(file: TextFile, budget: ReadBudget) -> tuple[int, list[str]]:
@@ -157,7 +157,7 @@ def _detect_table(
         widest = max(tables, key=lambda table: (_width(table), -table.offset))
         find_columns(f"{file.path}, line {blanks + widest.offset + 1}", widest.header, options)
         remedy = "Add a header such as prompt,answer."
-        raise problem(file.path, 1, f"no line names the columns. {remedy}")
+        raise line_error(file.path, 1, f"no line names the columns. {remedy}")
     first = known[0]
     # A title can be one word that is also a column's name.
     plausible = [t for t in known if t.offset == first.offset or _has_split_rows(sample, t)]
@@ -303,7 +303,7 @@ class _AmbiguityChecker:
         return multiline > 2 and balance > 0  # Quotes in prose would not join most of the rows.
 
     def _error(self, line: int, cause: str) -> InputError:
-        return problem(self._file.path, line, cause)
+        return line_error(self._file.path, line, cause)
 
 
 def _quotes_are_text(records: Iterable[_Record], table: _Table) -> bool:

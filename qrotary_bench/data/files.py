@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from qrotary_bench.data.columns import has_known_layout
 from qrotary_bench.data.reading import ReadOptions, ReadStats, join_names
 from qrotary_bench.errors import InputError
-from qrotary_bench.files import own_entries
+from qrotary_bench.files import generated_names
 from qrotary_bench.text_files import TextFile, first_bytes
 
 FORMATS = {
@@ -67,7 +67,7 @@ def detect_format(file: TextFile, options: ReadOptions) -> str:
     if kind != "text":
         return kind
     # Spreadsheets save tables as .txt, JSON Lines come under any name, and a pipe has none.
-    text = next(filter(str.strip, file.pieces()), "").lstrip()
+    text = next(filter(str.strip, file.chunks()), "").lstrip()
     if re.match(r'(\[\s*)?\{\s*"[^"\n]+"\s*:', text):
         return "json"
     line = text.partition("\n")[0].replace('"', "")
@@ -162,7 +162,11 @@ def _words(name: str) -> list[str]:
 
 def _walk(folder: Path, ancestors: list[Path]) -> Iterator[tuple[Path, str]]:
     """Yield each file and each excluded folder, with the reason to leave it out, or else ""."""
-    outputs, shards, paths = own_entries(folder), _saved_shards(folder), sorted(folder.iterdir())
+    outputs, shards, paths = (
+        generated_names(folder),
+        _saved_shards(folder),
+        sorted(folder.iterdir()),
+    )
     splits = [p.name for p in paths if p.is_dir()] * (folder / "dataset_dict.json").exists()
     unnamed, has_model = _unnamed_splits(splits), _has_model(folder)
     for path in paths:

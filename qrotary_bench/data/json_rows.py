@@ -15,7 +15,7 @@ from qrotary_bench.data.reading import (
     may_exceed_max_values,
     too_deep,
 )
-from qrotary_bench.text_files import MAX_ROW_CHARACTERS, TextFile, problem, too_long
+from qrotary_bench.text_files import MAX_ROW_CHARACTERS, TextFile, line_error, row_too_long_error
 
 # What may stand between rows: commas, comment lines, and the fence of a pasted Markdown block.
 _GAP = re.compile(r"(?:[\s,]+|(?:```|//|#)[^\n]*\n|```\Z)*")
@@ -79,14 +79,14 @@ def _stream_values(file: TextFile, budget: ReadBudget) -> Iterator[tuple[int, An
         parse_float=RawNumber,
         parse_constant=lambda _: None,
     )
-    path, source, text, at, line = file.path, file.pieces(), "", 0, 1
+    path, source, text, at, line = file.path, file.chunks(), "", 0, 1
     first, in_list, ended, check_size = True, False, False, False
 
     def read_more() -> None:
         nonlocal text, at, ended, check_size
         text, at = text[at:], 0
         if len(text) > MAX_ROW_CHARACTERS:
-            raise too_long(path, line)
+            raise row_too_long_error(path, line)
         goal = min(2 * len(text), MAX_ROW_CHARACTERS)  # Doubling parses a long row in linear time.
         pieces, size = [text], len(text)
         while not ended and size <= goal:
@@ -127,14 +127,16 @@ def _stream_values(file: TextFile, budget: ReadBudget) -> Iterator[tuple[int, An
             cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
             later = text.count("\n", at, error.pos)
             cause += f" of line {line + later}" if later else ""
-            raise problem(path, line, f"not valid JSON ({cause}). Repair this row.") from error
+            raise line_error(path, line, f"not valid JSON ({cause}). Repair this row.") from error
         except RecursionError as error:
             raise too_deep(f"{path}, line {line}") from error
         except ValueError as error:
-            raise problem(path, line, f"{error}. Keep one of the two.") from error
+            raise line_error(path, line, f"{error}. Keep one of the two.") from error
         if end - at > MAX_ROW_CHARACTERS and file.strict:  # Legacy: only `read_more` checked this.
-            raise too_long(path, line)
+            raise row_too_long_error(path, line)
         yield line, value
         first, line, at = False, line + text.count("\n", at, end), end
     if in_list:
-        raise problem(path, line, "the list never ends, so the file is truncated. Copy it again.")
+        raise line_error(
+            path, line, "the list never ends, so the file is truncated. Copy it again."
+        )

@@ -14,7 +14,7 @@ from typing import Any
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.options import option
-from qrotary_bench.text_files import MAX_RATIO, MAX_UNPACKED
+from qrotary_bench.text_files import MAX_DECOMPRESSED, MAX_RATIO
 
 MAX_NESTING = 100
 MAX_VALUES = 2**21  # In one row. Each takes about 100 bytes as a Python object.
@@ -58,7 +58,7 @@ class Rules:
     text_len: int | None = None
 
     @classmethod
-    def of(cls, summary: Mapping[str, Any]) -> "Rules":
+    def from_summary(cls, summary: Mapping[str, Any]) -> "Rules":
         """Return the rules under which the data of a stored summary was read."""
         date = summary.get("date") or summary.get("heldout", {}).get("date") or cls().date
         # Legacy: version 1 did not store its number.
@@ -79,10 +79,10 @@ class ReadBudget:
 
     def count_read(self, characters: int) -> None:
         self._read_chars += characters
-        allowed = MAX_UNPACKED + MAX_RATIO * (self.size + self._kept_chars)
+        allowed = MAX_DECOMPRESSED + MAX_RATIO * (self.size + self._kept_chars)
         if self._read_chars > allowed and self.enforced:
             raise InputError(
-                f"{self.name} decompresses to over the limit of {MAX_UNPACKED:,} characters "
+                f"{self.name} decompresses to over the limit of {MAX_DECOMPRESSED:,} characters "
                 f"plus {MAX_RATIO} times its size, and little of that is text to train on. Check "
                 "the file, or remove the columns and rows that are not needed."
             )
@@ -185,7 +185,7 @@ class ReadStats:
         return {k: v for k, v in fields.items() if v or k == "columns" or v == 0}
 
 
-def describe(summary: dict[str, Any]) -> str:
+def format_summary(summary: dict[str, Any]) -> str:
     """Return the data summary as text for the user, with one line for each topic."""
     lines = _source_lines(summary)
     if sizes := summary.get("sequences"):

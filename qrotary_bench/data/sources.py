@@ -66,7 +66,7 @@ def _from_file(
     kind = detect_format(file, options)
     if kind == "text":
         stats.rows += 1
-        yield file.pieces()
+        yield file.chunks()
         return
     budget = ReadBudget(str(file.path), file.size, file.strict)
     if kind == "json":

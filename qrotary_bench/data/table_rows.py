@@ -29,12 +29,12 @@ from qrotary_bench.data.reading import (
 )
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.text_files import (
+    MAX_DECOMPRESSED,
     MAX_RATIO,
     MAX_ROW_CHARACTERS,
-    MAX_UNPACKED,
     TextFile,
+    decompressed_blocks,
     first_bytes,
-    unpacked,
 )
 
 _SLICE_ROWS, _SLICE_BYTES = 256, 2**22  # How much is converted to Python objects at once.
@@ -105,14 +105,14 @@ def hub_rows(name: str, stats: ReadStats, held_out: bool, strict: bool) -> Itera
 @contextlib.contextmanager
 def _seekable_path(source: TextFile) -> Iterator[Path]:
     """Decompress a file to a temporary one if needed, since both formats are read from the end."""
-    with source.stored.open("rb") as file:
+    with source.local_path.open("rb") as file:
         is_uncompressed = file.read(8) == first_bytes(source)[:8]
     if is_uncompressed:
-        yield source.stored
+        yield source.local_path
         return
     with tempfile.NamedTemporaryFile() as copy:
         try:
-            copy.writelines(unpacked(source))
+            copy.writelines(decompressed_blocks(source))
             copy.flush()
         except OSError as error:
             raise InputError(
@@ -201,14 +201,14 @@ def _check_each_batch(content: pa.Buffer, budget: ReadBudget) -> Iterator[None]:
 
 
 def _max_size(compressed: int) -> int:
-    return MAX_UNPACKED + MAX_RATIO * compressed
+    return MAX_DECOMPRESSED + MAX_RATIO * compressed
 
 
 def _check_expansion(budget: ReadBudget, size: int, compressed: int, unit: str) -> None:
     if size > _max_size(compressed) and budget.enforced:  # Legacy: no limit before version 3.
         raise InputError(
             f"{budget.name}: one of its {unit} decompresses from {compressed:,} bytes to {size:,}, "
-            f"over the limit of {MAX_UNPACKED:,} plus {MAX_RATIO} times its size. Check the "
+            f"over the limit of {MAX_DECOMPRESSED:,} plus {MAX_RATIO} times its size. Check the "
             f"file, or save it in smaller {unit}."
         )
 

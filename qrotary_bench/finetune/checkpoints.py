@@ -22,16 +22,22 @@ import torch
 from safetensors import safe_open
 
 from qrotary_bench.errors import InputError, NonFiniteError
-from qrotary_bench.files import atomic_write, digest_of, lock_directory, publish, refuse_foreign
-from qrotary_bench.machine.devices import generator_states, restore_generators
-from qrotary_bench.machine.distributed import Ranks, leave
-from qrotary_bench.machine.host import clear_stale, scratch_folder
+from qrotary_bench.files import (
+    atomic_rename,
+    atomic_write,
+    check_no_user_files,
+    hash_files,
+    lock_directory,
+)
+from qrotary_bench.machine.devices import get_rng_states, set_rng_states
+from qrotary_bench.machine.distributed import Ranks, destroy_distributed
+from qrotary_bench.machine.host import remove_stale_scratch, scratch_folder
 from qrotary_bench.migrations import CHECKPOINT_VERSION, Json, upgrade_manifest, upgrade_progress
-from qrotary_bench.models.export import saved_buffers, shard_names
+from qrotary_bench.models.export import persistent_buffers, split_into_shards
 from qrotary_bench.models.files import (
     SourceChangedError,
-    copied,
-    mapped_tree,
+    clone_tree,
+    mmap_tree,
     save_tensors,
     save_tree,
 )
@@ -81,7 +87,7 @@ class RunFolder:
             if master_dir:
                 mark = hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:12]
                 root = Path(master_dir).expanduser() / f"qrotary-{mark}-{self.ranks.rank}"
-                clear_stale(root.parent)
+                remove_stale_scratch(root.parent)
                 stack.enter_context(_temporary_folder(root))
             yield stack.enter_context(scratch_folder(root))
 
@@ -91,7 +97,7 @@ class RunFolder:
 
     def archive_results(self, names: Sequence[str]) -> Path | None:
         """Move earlier results aside, with any edits. Return where to, if they had a model."""
-        refuse_foreign(self.path, names)
+        check_no_user_files(self.path, names)
         target = next_archive(self.path)
         for name in names:
             if (self.path / name).exists():
@@ -106,7 +112,7 @@ class RunFolder:
         if self.ranks.rank == 0:
             mark.write_text(uuid.uuid4().hex)
         self.ranks.barrier()
-        if self.ranks.differing({"mark": mark.exists() and mark.read_text()}):
+        if self.ranks.mismatched_keys({"mark": mark.exists() and mark.read_text()}):
             raise InputError(f"Not every rank sees {self.path}. Give an --out that they share.")
 
 
@@ -147,7 +153,7 @@ class _FileRendezvous:
         self._path.mkdir(exist_ok=True)
         self._send(f"step-{rank}", step)
         if self._ranks.device.type != "cuda":  # That wakes the others. NCCL would wait for them.
-            leave()
+            destroy_distributed()
         try:
             (self._path / "leader").mkdir()
         except FileExistsError:
@@ -188,7 +194,7 @@ class _FileRendezvous:
         with contextlib.suppress(Exception):  # The error that ended the run is the one to show.
             (folder := self._path / f"files-{rank}").mkdir()
             write(folder, writers.index(rank))
-            digests = {path.name: digest_of([path]) for path in folder.iterdir()}
+            digests = {path.name: hash_files([path]) for path in folder.iterdir()}
         self._send(f"digests-{rank}", digests)
 
     def _send(self, name: str, value: object) -> None:
@@ -246,9 +252,9 @@ class Checkpoints:
         target = self._path(step)
         try:
             partial.mkdir(exist_ok=True)
-            ranks.together(lambda: write(partial))
+            ranks.run_on_all(lambda: write(partial))
             mine = sorted(partial.iterdir())[ranks.rank :: ranks.world_size]
-            digests = ranks.all_gather_object({path.name: digest_of([path]) for path in mine})
+            digests = ranks.all_gather_object({path.name: hash_files([path]) for path in mine})
             if ranks.rank == 0:
                 self._commit(facts, step, partial, {k: v for d in digests for k, v in d.items()})
         except OSError as error:
@@ -286,7 +292,7 @@ class Checkpoints:
         if target in self._damaged:
             self._folder.discard(target)
             self._damaged.remove(target)
-        publish(partial, target)
+        atomic_rename(partial, target)
         self.prune(facts["keep"])
 
 
@@ -301,7 +307,7 @@ def _verify(path: Path, ranks: Ranks) -> Manifest:
         manifest = read_stored(path / _MANIFEST, Manifest, upgrade_manifest, CHECKPOINT_VERSION)
         for name, digest in list(manifest.files.items())[ranks.rank :: ranks.world_size]:
             file = path / Path(name).name
-            if not file.is_file() or digest_of([file]) != digest:
+            if not file.is_file() or hash_files([file]) != digest:
                 damage = damage or f"{name} is missing, or has changed since it was written"
     except (DamagedError, OSError) as error:
         damage = f"its {_MANIFEST} or a file that it lists is damaged ({error})"
@@ -323,10 +329,10 @@ def write_snapshot(
     `inherited` is as `read_snapshot` returns it. A rank that saves alone does so as `rank` 0.
     """
     rotary = driver.rotary
-    state = {"rotation": driver.state(), "generators": generator_states(step.device)}
+    state = {"rotation": driver.state(), "generators": get_rng_states(step.device)}
     if step.scale:
         state["loss_scale"] = dataclasses.asdict(step.scale)
-    save_tree({**state, "buffers": saved_buffers(rotary.model)}, _rank_file(folder, rank))
+    save_tree({**state, "buffers": persistent_buffers(rotary.model)}, _rank_file(folder, rank))
     if rank == 0:
         (folder / "progress.json").write_text(json.dumps(dataclasses.asdict(history)))
     elif not rotary.shard:
@@ -338,7 +344,7 @@ def write_snapshot(
         if parameter.requires_grad and not parameter.isfinite().all():
             raise NonFiniteError(f"{name} is not finite. Lower --lr, or add --clip 1.")
     sizes = {name: 4 * parameter.numel() for name, parameter in trained.items()}
-    for number, shard in enumerate(shard_names(sizes, _SHARD_BYTES), 1):
+    for number, shard in enumerate(split_into_shards(sizes, _SHARD_BYTES), 1):
         tensors = {}
         for name in shard:
             # It has not trained then, and resuming needs the original model anyway.
@@ -366,9 +372,9 @@ def read_snapshot(
                 if rotary.keeps(parameter := rotary.model.get_parameter(name)):
                     rotary.assign(parameter, file.get_tensor(name).clone())
     rank, writers = step.ranks.rank, len(list(folder.glob("rank-*.safetensors")))
-    saved = [mapped_tree(_rank_file(folder, writer)) for writer in range(writers)]
+    saved = [mmap_tree(_rank_file(folder, writer)) for writer in range(writers)]
     rotation = regrouped([each["rotation"] for each in saved], rotary, rank, step.ranks.world_size)
-    state = copied({**saved[rank % writers], "rotation": rotation})
+    state = clone_tree({**saved[rank % writers], "rotation": rotation})
     for name, values in state["buffers"].items():
         rotary.model.get_buffer(name).copy_(values)
     driver.load(state["rotation"])
@@ -376,7 +382,7 @@ def read_snapshot(
         step.scale = LossScale(**state["loss_scale"])
     # Not through load_state_dict, which would upcast 8-bit moments to the weights' dtype.
     for path in folder.glob("optimizer*.safetensors"):
-        for name, stored in mapped_tree(path).items():
+        for name, stored in mmap_tree(path).items():
             if name in trained and rotary.updates(trained[name]):
                 step.inner_optimizer.state[trained[name]] = {
                     key: value.to(device, copy=True) if torch.is_tensor(value) else value
@@ -385,7 +391,7 @@ def read_snapshot(
     if driver.steps >= rotary.settings.interval:  # The run ended as it failed to rotate.
         driver.advance()
     if rank < writers:  # A new rank keeps its own seed, or two would draw the same dropout.
-        restore_generators(state["generators"], device)
+        set_rng_states(state["generators"], device)
     progress = upgrade_progress(json.loads((folder / "progress.json").read_bytes()))
     return History(**progress), inherited
 

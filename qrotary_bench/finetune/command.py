@@ -10,7 +10,7 @@ import pandas as pd
 from qrotary_bench.backends.registry import build_backend_map
 from qrotary_bench.backends.spec import content_of, label_of
 from qrotary_bench.errors import FailedError, InputError, NonFiniteError
-from qrotary_bench.files import atomic_write, publish, slug
+from qrotary_bench.files import atomic_rename, atomic_write, slugify
 from qrotary_bench.finetune.checkpoints import RunFolder
 from qrotary_bench.finetune.fine_tune import FineTune
 from qrotary_bench.finetune.results import model_card, record_bytes, samples_page, summary_bytes
@@ -19,13 +19,13 @@ from qrotary_bench.finetune.settings import DEFAULT_SAMPLES, TrainSettings
 from qrotary_bench.machine.distributed import (
     LostRankError,
     Ranks,
-    joined,
-    leave,
-    own_device,
-    started_count,
+    destroy_distributed,
+    env_world_size,
+    process_group,
+    rank_device,
 )
 from qrotary_bench.machine.host import (
-    lack_of_room,
+    disk_shortfall,
     peak_rss_bytes,
     release_freed_memory,
     scratch_folder,
@@ -33,10 +33,10 @@ from qrotary_bench.machine.host import (
 )
 from qrotary_bench.migrations import is_old_card, upgrade_card
 from qrotary_bench.models.files import SourceChangedError
-from qrotary_bench.options import flag
+from qrotary_bench.options import flag_name
 from qrotary_bench.planning.estimate import listed_runs, predictions
 from qrotary_bench.planning.fitting_rows import fitted
-from qrotary_bench.progress import ProgressListener, Silent
+from qrotary_bench.progress import ProgressListener, SilentListener
 from qrotary_bench.reports.records import CHECK_FIGURES, RESULTS, Check, TrainRecord
 from qrotary_bench.training.checks import CheckPlan, plan_checks, scored
 from qrotary_bench.training.generation import Examiner, Outputs
@@ -73,7 +73,7 @@ class _Checker:
 
     def announce(self) -> None:
         while self._notes:
-            self._listener.say(self._notes.pop(0))
+            self._listener.log(self._notes.pop(0))
 
     def complete(self, record: TrainRecord, folder: RunFolder) -> TrainRecord:
         """Run the checks that the record lacks, write them to the folder, and return the result."""
@@ -92,8 +92,8 @@ class _Checker:
         try:
             card = folder.model / "README.md"
             if card.exists() and is_old_card(card.read_bytes()):
-                publish(card, kept := folder.path / "earlier" / "model-card.md")
-                self._listener.say(f"The old model card quotes the data, so it moves to {kept}.")
+                atomic_rename(card, kept := folder.path / "earlier" / "model-card.md")
+                self._listener.log(f"The old model card quotes the data, so it moves to {kept}.")
             self._rewrite(card, model_card(record), model_card(new))
             self._rewrite(folder.path / "samples.md", samples_page(record), samples_page(new))
             self._rewrite(folder.path / "summary.csv", summary_bytes(record), summary_bytes(new))
@@ -127,7 +127,7 @@ class _Checker:
     def _rewrite(self, path: Path, old: bytes, new: bytes) -> None:
         """Replace a file's `old` content, unless it has been edited. An empty `new` deletes it."""
         if path.exists() and old not in (text := path.read_bytes(), upgrade_card(text)):
-            self._listener.say(f"{path} has been edited, so it is left without the new results.")
+            self._listener.log(f"{path} has been edited, so it is left without the new results.")
         elif new:
             atomic_write(path, new)
         else:
@@ -139,19 +139,19 @@ def run_training(
 ) -> tuple[Path, TrainRecord] | None:
     """Run or resume a fine-tune. Return the model's folder and the record, on rank 0 only."""
     epochs = settings.resolve_epochs()
-    name = slug(f"train-{Path(settings.model).name}-{label_of(settings.backend)}")
+    name = slugify(f"train-{Path(settings.model).name}-{label_of(settings.backend)}")
     out = Path(settings.out).expanduser() if settings.out else RESULTS / name
-    given, device = _with_spec_options(settings), own_device(settings.device)
+    given, device = _with_spec_options(settings), rank_device(settings.device)
     settings, placement = placed(given, device)
     placement.make_current()
-    with joined(placement.device, settings.timeout) as ranks:
+    with process_group(placement.device, settings.timeout) as ranks:
         build_backend_map(settings.backend, settings.engine).engine_on(placement.device)
         folder = RunFolder(out, ranks)
         with folder.open(settings.master_dir) as scratch:
             settings = dataclasses.replace(given, master_dir=str(scratch))
-            listener = Silent() if ranks.rank else listener
+            listener = SilentListener() if ranks.rank else listener
             _warn_of_ignored_options(settings, listener)
-            stored = StoredRun.find(folder, settings, listener.say)
+            stored = StoredRun.find(folder, settings, listener.log)
             settings = stored.with_file_options(settings)
             settings = with_method(with_stored_defaults(settings, stored.identity))
             settings, placement = placed(settings, device)
@@ -173,14 +173,14 @@ def run_training(
 def list_run(settings: TrainSettings, listener: ProgressListener) -> pd.DataFrame:
     """Predict the run for `--dry-run`, as a single process unless it is sharded. Write nothing."""
     epochs = settings.resolve_epochs()
-    ranks, specs = started_count() if settings.shard else 1, [settings.backend]
+    ranks, specs = env_world_size() if settings.shard else 1, [settings.backend]
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
         resolved = placed(with_method(_with_spec_options(settings)))
         inputs = prepare(*resolved, scratch, epochs, ranks, specs=specs)
         inputs = fitted(inputs, [_method(inputs.settings)] * (ranks == 1), scratch)
         checker = _Checker(inputs, scratch, listener)
-    inputs.announce(listener.say)
+    inputs.announce(listener.log)
     checker.announce()
     _warn_of_ignored_options(_with_spec_options(settings), listener)
     settings = inputs.settings
@@ -201,10 +201,10 @@ def _with_spec_options(settings: TrainSettings) -> TrainSettings:
 
 
 def _warn_of_ignored_options(settings: TrainSettings, listener: ProgressListener) -> None:
-    if ignored := ", ".join(map(flag, settings.idle_options())):
-        listener.say(f"Warning: with no active block, this ignores {ignored}.")
-    if settings.shard and started_count() == 1:
-        listener.say(
+    if ignored := ", ".join(map(flag_name, settings.idle_options())):
+        listener.log(f"Warning: with no active block, this ignores {ignored}.")
+    if settings.shard and env_world_size() == 1:
+        listener.log(
             "Warning: --shard does nothing in one process. Use torchrun, or plan for that with "
             "`estimate --ranks`."
         )
@@ -223,7 +223,7 @@ def _resolve(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInp
     facts = {k: v for k, v in recorded.items() if k not in ("model", "data", "eval_data")}
     facts.update({part: inputs.shared[part]["digest"] for part in ("model", "data")})
     facts.update({name: getattr(settings, name) for name in _SYNCHRONIZED})
-    if parts := ranks.differing(facts):
+    if parts := ranks.mismatched_keys(facts):
         raise InputError(f"The ranks differ in {', '.join(parts)}. Give all the same command.")
     return dataclasses.replace(inputs, settings=settings)
 
@@ -237,10 +237,10 @@ def _run(
 ) -> TrainRecord | None:
     folder, checkpoints = stored.folder, stored.checkpoints
     if record := stored.finished(inputs, scratch):
-        listener.say(f"The run in {folder.path} has finished already.")
-        if ignored := ", ".join(map(flag, _options_without_effect(inputs.settings, record))):
-            listener.say(f"Warning: with no step left, this ignores {ignored}.")
-        leave()
+        listener.log(f"The run in {folder.path} has finished already.")
+        if ignored := ", ".join(map(flag_name, _options_without_effect(inputs.settings, record))):
+            listener.log(f"Warning: with no step left, this ignores {ignored}.")
+        destroy_distributed()
         return record
     start = stored.resume_point(inputs, scratch)
     _announce(inputs, folder, listener, fresh=start is None)
@@ -274,30 +274,30 @@ def _announce(
     fresh: bool,
 ) -> None:
     settings = inputs.settings
-    inputs.announce(listener.say)
+    inputs.announce(listener.log)
     length = f"{settings.steps:,} steps" if settings.steps else f"{settings.time_budget:g} s"
     parts = [f"rotating every {settings.interval}"] * settings.rotates
     if rank := settings.adapter_rank:
         how = f"at {settings.adapter_lr:.3g}" if settings.rotates else "alone"
         parts.append(f"with LoRA adapters of rank {rank} {how}")
-    listener.say(
+    listener.log(
         f"Training for {length} at a learning rate of {settings.lr[0]:.3g}, {', '.join(parts)}, "
         f"into {folder.path}."
     )
     if not fresh:
         return
     if settings.resume:
-        listener.say("There is no checkpoint yet, so this starts from the beginning.")
+        listener.log("There is no checkpoint yet, so this starts from the beginning.")
     # A new checkpoint, or the export, is written beside those that are kept.
     export = inputs.shared["model"]["parameters"] * (4 if settings.export_dtype == "fp32" else 2)
     checkpoint = 4 * sum(inputs.schedule.sizes) * settings.rotates
-    if lack := lack_of_room(folder.path, checkpoint + export):
+    if lack := disk_shortfall(folder.path, checkpoint + export):
         raise InputError(
             f"A checkpoint and the export need {lack}. Give an --out on a larger disk."
         )
     most = (settings.keep or 0) * checkpoint + max(checkpoint, export)
-    if lack := lack_of_room(folder.path, most):
-        listener.say(
+    if lack := disk_shortfall(folder.path, most):
+        listener.log(
             f"Warning: checkpoints and the export may need {lack}. Lower --keep, or give an --out "
             "on a larger disk."
         )

@@ -17,7 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from qrotary_bench.backends.spec import label_of
 from qrotary_bench.errors import InputError, NonFiniteError
-from qrotary_bench.files import publish, train_results
+from qrotary_bench.files import atomic_rename, train_outputs
 from qrotary_bench.finetune import results
 from qrotary_bench.finetune.checkpoints import (
     DIVERGED,
@@ -28,12 +28,12 @@ from qrotary_bench.finetune.checkpoints import (
 )
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.machine import environment
-from qrotary_bench.machine.devices import generator_states, restore_generators
-from qrotary_bench.machine.distributed import LostRankError, Ranks, leave
+from qrotary_bench.machine.devices import get_rng_states, set_rng_states
+from qrotary_bench.machine.distributed import LostRankError, Ranks, destroy_distributed
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.migrations import CURRENT_DEFAULTS, RECORD_VERSION, upgrade_train_record
 from qrotary_bench.models.export import Origin
-from qrotary_bench.models.pretrained_weights import PretrainedWeights, RenewedWeights
+from qrotary_bench.models.pretrained_weights import PretrainedWeights, ReinitializedWeights
 from qrotary_bench.progress import ProgressListener
 from qrotary_bench.reports.records import TrainRecord
 from qrotary_bench.rotary.rotation import RotationDriver
@@ -122,14 +122,14 @@ class _Rescue:
         state = self._step.inner_optimizer.state
         for parameter in state.keys() - self._with_state:  # It may be half initialized.
             del state[parameter]
-        restore_generators(self._generators, self._step.device)
+        set_rng_states(self._generators, self._step.device)
 
     def _after_update(self, *arguments: object) -> None:
         self._updated = True
 
     def _mark(self) -> None:
         """Remember the point to roll back to."""
-        self._generators = generator_states(self._step.device)
+        self._generators = get_rng_states(self._step.device)
         self._with_state, self._updated = set(self._step.inner_optimizer.state), False
 
     def _end_active_period(self, driver: RotationDriver) -> None:
@@ -210,7 +210,7 @@ class FineTune:
         )
         self.method = cast(RotaryMethod, self.run.method)
         self.ranks, self.history, self._saved_step = ranks, History(), 0
-        self._weights = cast(RenewedWeights, task.weights)
+        self._weights = cast(ReinitializedWeights, task.weights)
         self._origin = Origin(self._weights, self.method.model, self._source)
         self._inherited: list[str] = []
         self._start = StartCheck(self.run, inputs.task, inputs.placement.precision)
@@ -221,14 +221,14 @@ class FineTune:
 
     def resume(self, checkpoint: Path, data_changed: bool) -> None:
         self.history, self._inherited = read_snapshot(checkpoint, self.run.step, self.method.driver)
-        if self.ranks.differing({"step": len(self.history.steps)}):
+        if self.ranks.mismatched_keys({"step": len(self.history.steps)}):
             raise InputError(f"The ranks find different checkpoints in {checkpoint.parent}. Retry.")
         self.run.tidy()
         self._saved_step = len(self.history.steps)
         self.history.measure(self.settings.steps, self.settings.time_budget)
-        self._listener.say(f"Resuming from {checkpoint}.")
+        self._listener.log(f"Resuming from {checkpoint}.")
         if data_changed:
-            self._listener.say(
+            self._listener.log(
                 "Warning: the data gives other tokens than it did. The first loss is measured "
                 "again, and some of what is held out may have been trained on."
             )
@@ -240,7 +240,7 @@ class FineTune:
         """Train to the end and save a checkpoint there, so that a failed export loses nothing."""
         first, writer = len(self.history.steps), None
         if self.ranks.rank == 0:  # Steps that a killed run logged after its checkpoint are hidden.
-            writer = EventLog(logs, first + 1 if first else 0, self._listener.say)
+            writer = EventLog(logs, first + 1 if first else 0, self._listener.log)
         try:
             if not first:
                 self.history.initial_loss = loss = self._original_loss()
@@ -259,7 +259,7 @@ class FineTune:
         peak, any_failed = map(int, self.ranks.all_reduce_max(peak_rss_bytes() or 0, bool(failure)))
         sharded = bool(self.method.rotary.shard)
         if not sharded:
-            leave()
+            destroy_distributed()
         if self.ranks.rank and not sharded:
             return None
         self._listener.progress(1, 1, "exporting")
@@ -271,7 +271,7 @@ class FineTune:
         at_first_rank(
             model, lambda: results.export(model, self._origin, tokenizer, stops, partial, dtype)
         )
-        leave()
+        destroy_distributed()
         if self.ranks.rank:
             return None
         exported = PretrainedWeights(partial, trust_remote_code=self.settings.trust_remote_code)
@@ -299,17 +299,19 @@ class FineTune:
             notes += results.export_adapter(
                 self.method.model, self._source, self._weights, folder.partial / "adapter"
             )
-        result.update(self._shared, metrics=metrics, notes=notes, versions=environment.versions())
-        result.update(shard=sharded, hardware=environment.hardware(self.run.device))
+        result.update(
+            self._shared, metrics=metrics, notes=notes, versions=environment.library_versions()
+        )
+        result.update(shard=sharded, hardware=environment.describe_hardware(self.run.device))
         result["model_files"] = sorted(path.name for path in partial.iterdir())
         record = TrainRecord.from_json(upgrade_train_record(result))
-        if earlier := folder.archive_results(train_results(self.settings.rotates)):
-            self._listener.say(f"The earlier results have moved to {earlier}.")
+        if earlier := folder.archive_results(train_outputs(self.settings.rotates)):
+            self._listener.log(f"The earlier results have moved to {earlier}.")
         heldout = cast(CausalLm, self.run.task).held_out("heldout", 1)
         results.write_results(folder.path, heldout, record, history.steps)
         if not self.settings.rotates:
-            publish(folder.partial / "adapter", folder.path / "adapter")
-        publish(partial, folder.model)
+            atomic_rename(folder.partial / "adapter", folder.path / "adapter")
+        atomic_rename(partial, folder.model)
         return record
 
     def _steps(self, writer: EventLog | None, stop: _DeferredStop) -> None:
@@ -317,7 +319,7 @@ class FineTune:
         for record in self.run.train(self.history):
             if failure != self.run.compile_failure:
                 record["compile_failure"] = failure = self.run.compile_failure  # For a resumed run.
-                self._listener.say(f"Warning: {failure}")
+                self._listener.log(f"Warning: {failure}")
             step, last = record["step"], self.history.done >= 1
             record["lr"] = self.run.step.update.rate(step - 1)
             self._rescue.after_step()
@@ -348,16 +350,16 @@ class FineTune:
         if writer and loss is not None:
             record["export_loss"] = loss
             writer.add_scalar("eval/export_loss", loss, record["step"])
-            self._listener.say(f"Step {record['step']}: held-out loss {loss:.4f}")
+            self._listener.log(f"Step {record['step']}: held-out loss {loss:.4f}")
 
     def _original_loss(self) -> float:
         """Evaluate the model's files, since without master weights a run has only rounded ones."""
 
         def measure() -> float:
             with self._start.evaluating(self.settings.batch_size):
-                return 0 if self.ranks.rank else self.run.evaluate(self._weights.original).loss
+                return 0 if self.ranks.rank else self.run.evaluate(self._weights.read_original).loss
 
-        return self.ranks.all_reduce_sum(self.ranks.together(measure))[0]
+        return self.ranks.all_reduce_sum(self.ranks.run_on_all(measure))[0]
 
     def _export_loss(self) -> float | None:
         """Return the held-out loss of the weights that would be exported, on rank 0."""
@@ -380,7 +382,7 @@ class FineTune:
         timeout += 2 * steps[-1]["seconds"]
         path = self._checkpoints.save_on_error(step, self._shared, self._write, sharded, timeout)
         if path:
-            self._listener.say(f"The run failed, and is saved in {path}. Add --resume to continue.")
+            self._listener.log(f"The run failed, and is saved in {path}. Add --resume to continue.")
 
     def _write(self, folder: Path, rank: int | None = None) -> None:
         state = self.run.step, self.method.driver, self.history, self._inherited

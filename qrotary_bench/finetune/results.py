@@ -25,12 +25,12 @@ from qrotary_bench.models.export import Origin
 from qrotary_bench.models.files import WeightFiles
 from qrotary_bench.models.peft import write_adapter
 from qrotary_bench.models.pretrained import export_model
-from qrotary_bench.models.pretrained_weights import RenewedWeights
-from qrotary_bench.options import flags
+from qrotary_bench.models.pretrained_weights import ReinitializedWeights
+from qrotary_bench.options import format_flags
 from qrotary_bench.reports import columns
 from qrotary_bench.reports.records import DamagedError, TrainRecord, read_stored
 from qrotary_bench.reports.sharing import redact
-from qrotary_bench.units import as_markdown, printable
+from qrotary_bench.units import escape_markdown, printable
 
 
 def export(
@@ -43,14 +43,14 @@ def export(
         if not set(stops) <= set(known):
             generation.eos_token_id = list(dict.fromkeys([*known, *stops]))
             generation._from_model_config = False  # Or loading would take the config's own.
-    export_model(model, folder, Precision.named(dtype).dtype, origin)
-    origin.carry_files(folder)
+    export_model(model, folder, Precision.from_name(dtype).dtype, origin)
+    origin.copy_files(folder)
     if not has_tokenizer(folder):  # The data was read as bytes.
         save_byte_tokenizer(tokenizer, folder)
 
 
 def export_adapter(
-    model: Any, base: ModelChoice, weights: RenewedWeights, folder: Path
+    model: Any, base: ModelChoice, weights: ReinitializedWeights, folder: Path
 ) -> list[str]:
     """Export the LoRA adapter, and return notes on whatever keeps PEFT from simply loading it."""
     commit = None if weights.has_adapter else base.commit
@@ -141,14 +141,14 @@ def model_card(record: TrainRecord) -> bytes:
     results = [loss, *columns.describe_checks(record), *columns.check_notes(record)]
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "---"]),
-        f"# A fine-tune of {as_markdown(Path(base).name or base)}",
-        "\n".join(f"- {name}: {as_markdown(fact)}" for name, fact in facts.items() if fact),
+        f"# A fine-tune of {escape_markdown(Path(base).name or base)}",
+        "\n".join(f"- {name}: {escape_markdown(fact)}" for name, fact in facts.items() if fact),
         *_map_section(settings["backend"]),
         "## Command",
         _fenced(_command(record), "sh"),
         "## Results",
         "Before is the base model, and after is this one.",
-        "\n".join(f"- {as_markdown(sentence)}" for sentence in results),
+        "\n".join(f"- {escape_markdown(sentence)}" for sentence in results),
     ]
     return ("\n\n".join(parts) + "\n").encode()
 
@@ -196,7 +196,7 @@ def _command(record: TrainRecord) -> str:
             chosen[field.name] = value
     torchrun = f"torchrun --nproc-per-node {values['ranks']} -m qrotary_bench"
     program = torchrun if values["ranks"] > 1 else "qrotary-bench"
-    return " \\\n  ".join([f"{program} train", *flags(chosen)])
+    return " \\\n  ".join([f"{program} train", *format_flags(chosen)])
 
 
 def _fenced(text: str, language: str) -> str:

@@ -12,12 +12,17 @@ from typing import Any
 from qrotary_bench.backends.spec import MapSpec, content_of, is_map, label_of
 from qrotary_bench.data.corpus import splits_digest
 from qrotary_bench.errors import InputError
-from qrotary_bench.files import refuse_foreign, train_results
+from qrotary_bench.files import check_no_user_files, train_outputs
 from qrotary_bench.finetune.checkpoints import Checkpoints, Manifest, RunFolder, step_of
 from qrotary_bench.finetune.results import model_damage, read_record
 from qrotary_bench.finetune.settings import DEFAULT_KEEP, TrainSettings
 from qrotary_bench.migrations import with_former_defaults
-from qrotary_bench.reports.records import TrainIdentity, TrainRecord, differences, identity_of
+from qrotary_bench.reports.records import (
+    TrainIdentity,
+    TrainRecord,
+    identity_of,
+    pairing_differences,
+)
 from qrotary_bench.training.inputs import PreparedInputs, with_stored
 
 _LENGTHS = ("steps", "time_budget")
@@ -38,7 +43,7 @@ class StoredRun:
         cls, folder: RunFolder, settings: TrainSettings, log: Callable[[str], None]
     ) -> "StoredRun":
         stored = cls(folder, Checkpoints(folder), log)
-        refuse_foreign(folder.path, train_results(settings.rotates))
+        check_no_user_files(folder.path, train_outputs(settings.rotates))
         if not settings.resume and (stored.checkpoints.paths() or folder.model.exists()):
             raise InputError(
                 f"{folder.path} holds a run. Add --resume to continue it, or give another --out."
@@ -150,7 +155,9 @@ def _check_changes(
     if whole_rows and stored.data.longest:  # These follow from the data and the free memory.
         ignored += ["seq_len", "checkpointing"]
     parts = ["data"] * (data_changed and not accepted)
-    parts += differences(stored, dataclasses.replace(current, data=stored.data), True, ignored)
+    parts += pairing_differences(
+        stored, dataclasses.replace(current, data=stored.data), True, ignored
+    )
     if not parts:
         return bool(longer), data_changed
     remedy = "Resume with its settings, or give another --out."

@@ -11,7 +11,7 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.machine.distributed import Ranks
 from qrotary_bench.rotary.rotation import Rotation, RotationDriver, driver_of
 from qrotary_bench.rotary.state import check_equal_start
-from qrotary_bench.rotary.weights.gradients import add_across_ranks
+from qrotary_bench.rotary.weights.gradients import all_reduce_gradients
 
 _CHECKED: "weakref.WeakSet[RotationDriver]" = weakref.WeakSet()
 
@@ -32,7 +32,7 @@ def reduce_gradients(rotation: Rotation, tokens: float | Tensor = 1) -> None:
     if driver not in _CHECKED:
         check_equal_start(driver.rotary, ranks)
         _CHECKED.add(driver)
-    if ranks.differing({"position": [driver.position, driver.steps]}):
+    if ranks.mismatched_keys({"position": [driver.position, driver.steps]}):
         raise InputError(
             "The ranks are at different points of the rotation. Make the same steps, advance() and "
             "load_state_dict() calls on every rank."
@@ -40,8 +40,8 @@ def reduce_gradients(rotation: Rotation, tokens: float | Tensor = 1) -> None:
     driver.reach.share(ranks)
     if not driver.rotary.shard:
         (total,) = ranks.all_reduce_sum(float(tokens))
-        add_across_ranks(parameters, ranks, float(tokens) / total if total else 0.0)
-    elif ranks.differing({"tokens": float(tokens)}):
+        all_reduce_gradients(parameters, ranks, float(tokens) / total if total else 0.0)
+    elif ranks.mismatched_keys({"tokens": float(tokens)}):
         raise InputError(
             "The ranks' tokens differ, but a sharded model averages gradients during backward, so "
             "they cannot be weighted afterwards. Before backward, multiply each rank's loss by its "

@@ -23,7 +23,7 @@ from qrotary_bench.models.export import Origin
 from qrotary_bench.models.files import WeightFiles, load_tree, save_tree
 from qrotary_bench.models.pretrained import restore_original_configs
 from qrotary_bench.rotary.layers import RotaryEmbedding
-from qrotary_bench.rotary.lora import stock_parameters
+from qrotary_bench.rotary.lora import base_parameters
 from qrotary_bench.rotary.rotation import Rotation, driver_of
 
 _RESUME = "resume"
@@ -153,7 +153,7 @@ def _state_folder(model: Any, checkpoint: str) -> str:
     folder = Path(checkpoint, _RESUME) if Path(checkpoint, _RESUME).is_dir() else Path(checkpoint)
     if not any(folder.glob("model*.safetensors")):
         return checkpoint
-    missing, base = _missing_parameters(model, folder), stock_parameters(model).keys()
+    missing, base = _missing_parameters(model, folder), base_parameters(model).keys()
     adapters = dict(model.named_parameters()).keys() - base
     if missing & base or (adapters and adapters <= missing):
         raise InputError(

@@ -21,7 +21,7 @@ class Coded(NamedTuple):
     table: Tensor
     scales: Tensor
     shape: tuple[int, int]
-    run: int
+    group_size: int
     group_rows: int = 1
     wraps: bool = False
     factor: float = 1.0
@@ -48,10 +48,10 @@ class Coded(NamedTuple):
         by_byte = self.byte_scales()
         scales = self.scales if by_byte is None else by_byte[self.scales.long()]
         if self.wraps:
-            scales = scales.flatten().repeat_interleave(self.run)[: rows * columns]
+            scales = scales.flatten().repeat_interleave(self.group_size)[: rows * columns]
             values = values.mul_(scales).view(rows, columns)
         else:
-            height, width = self.group_rows, self.run
+            height, width = self.group_rows, self.group_size
             grid = scales.view(-(-rows // height), -(-columns // width))
             values = values.view(rows, columns).mul_(expand_grid(grid, self.shape, height, width))
         return values if self.factor == 1.0 else values.mul_(self.factor)

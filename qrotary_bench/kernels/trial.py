@@ -6,27 +6,31 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from qrotary_bench.errors import one_line, out_of_memory
+from qrotary_bench.errors import one_line, oom_message
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.devices import gpu_problem, import_problem
+from qrotary_bench.machine.devices import gpu_unavailable_reason, import_unavailable_reason
 
 _INTERPRETER_HINT = "To check it on a CPU, start with TRITON_INTERPRET=1 and name the engine."
 _UPGRADE_HINT = "Try a newer torch with its own Triton, or use engine auto."
 
 
-def triton_problem(device: torch.device, capability: tuple[int, int], named: bool) -> str | None:
+def triton_unavailable_reason(
+    device: torch.device, capability: tuple[int, int], named: bool
+) -> str | None:
     """Return why Triton kernels cannot run on `device`, with a remedy, or None if they can.
 
     Triton's interpreter is only for testing, so it counts only if the user `named` the engine.
     """
-    reason = gpu_problem(device, capability)
+    reason = gpu_unavailable_reason(device, capability)
     if reason and device.type == "cpu":
         reason = f"{reason} {_INTERPRETER_HINT}"
     if reason and not (named and device.type == "cpu"):
         return reason
     if not compat.HAS_TRITON_KERNELS:
         return "it needs torch 2.11 or newer. Upgrade torch, or use engine auto."
-    missing = import_problem("triton") or import_problem("qrotary_bench.kernels.gpu.launch")
+    missing = import_unavailable_reason("triton") or import_unavailable_reason(
+        "qrotary_bench.kernels.gpu.launch"
+    )
     if missing:
         return f"{reason} {missing}" if reason else missing
     from qrotary_bench.kernels.gpu.launch import INTERPRETED
@@ -43,7 +47,9 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def trial_problem(check: Callable[[], list[tuple[float, float]]], reference: str) -> str | None:
+def self_check_failure(
+    check: Callable[[], list[tuple[float, float]]], reference: str
+) -> str | None:
     """Run a self-check, and return why it failed, or None. This is safe in the middle of a step.
 
     `check` returns (relative error, tolerance) pairs, measured against what `reference` names.
@@ -52,7 +58,7 @@ def trial_problem(check: Callable[[], list[tuple[float, float]]], reference: str
         with unobserved():
             errors = check()
     except Exception as error:
-        if out_of_memory(error):  # That says nothing about the kernels.
+        if oom_message(error):  # That says nothing about the kernels.
             raise
         cause = f"its kernels could not be compiled or run ({one_line(error)})."
     else:

@@ -21,8 +21,8 @@ HAS_TRITON_KERNELS = _VERSION >= (2, 11)
 HAS_VARLEN_ATTENTION = _VERSION >= (2, 11)
 HAS_CPU_ROW_SCALES = _VERSION >= (2, 13)  # In `torch._scaled_mm`.
 
-KERNELS: set[object] = set()  # Every compiled Triton kernel that we have launched.
-FAILURES: list[str] = []  # Attempts to compile that failed, which took their time too.
+COMPILED_KERNELS: set[object] = set()  # Every compiled Triton kernel that we have launched.
+COMPILE_FAILURES: list[str] = []  # Attempts to compile that failed, which took their time too.
 
 
 def _old_is_autocast_enabled(device_type: str, /) -> bool:
@@ -118,7 +118,7 @@ def num_compilations() -> int:
     """Count what this process has compiled, so that a timer can tell which steps included that."""
     dynamo = sys.modules.get("torch._dynamo.utils")
     graphs = dynamo.counters["stats"]["unique_graphs"] if dynamo else 0
-    return len(KERNELS) + len(FAILURES) + graphs
+    return len(COMPILED_KERNELS) + len(COMPILE_FAILURES) + graphs
 
 
 @contextlib.contextmanager

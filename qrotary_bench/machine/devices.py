@@ -27,7 +27,7 @@ _INSTALL_HINTS = {
     "transformer_engine": 'Run: pip install --no-build-isolation "transformer_engine[pytorch]"',
 }
 # From torch 2.11 on, only the build for CUDA 12.6 has kernels for older GPUs, and it is not PyPI's.
-OLDEST_IN_PYPI_TORCH = (7, 5)
+PYPI_MIN_CAPABILITY = (7, 5)
 # These have a T4's compute capability: GTX 16xx, MX450 and MX550, and T400 to T2000.
 _NO_TENSOR_CORES = re.compile(r"GTX 16|\bMX\d|\bT\d{3,4}\b")
 
@@ -40,7 +40,7 @@ class Precision:
     dtype: torch.dtype
 
     @classmethod
-    def named(cls, name: str) -> "Precision":
+    def from_name(cls, name: str) -> "Precision":
         return cls(name, DTYPES[name])
 
     @property
@@ -54,11 +54,11 @@ class Precision:
         return torch.autocast(device.type, self.dtype)
 
 
-FP32 = Precision.named("fp32")
+FP32 = Precision.from_name("fp32")
 
 
 @functools.cache
-def import_problem(module: str) -> str | None:
+def import_unavailable_reason(module: str) -> str | None:
     """Return why a module cannot be imported, with a remedy, or None if it can."""
     package = module.partition(".")[0]
     remedy = _INSTALL_HINTS.get(package, f"Run: pip install {package}")
@@ -77,7 +77,9 @@ def import_problem(module: str) -> str | None:
 
 
 @functools.cache
-def gpu_problem(device: torch.device, capability: tuple[int, int] = (0, 0)) -> str | None:
+def gpu_unavailable_reason(
+    device: torch.device, capability: tuple[int, int] = (0, 0)
+) -> str | None:
     """Return why `device` is not a GPU of at least that capability, with a remedy, or None."""
     remedy = "Use such a GPU, or engine auto for the same format here."
     need = "an NVIDIA GPU"
@@ -109,13 +111,13 @@ class Placement(NamedTuple):
                 f"There is no device {name}: torch sees {gpus} GPUs. Use --device cpu."
             )
         if must_exist:
-            require_kernels(resolved)
-        return cls(resolved, Precision.named(dtype or _default_dtype(resolved)))
+            check_gpu_supported(resolved)
+        return cls(resolved, Precision.from_name(dtype or _default_dtype(resolved)))
 
     @classmethod
-    def named(cls, device: str, dtype: str) -> "Placement":
+    def from_name(cls, device: str, dtype: str) -> "Placement":
         """Rebuild a placement that another process has already resolved."""
-        return cls(torch.device(device), Precision.named(dtype))
+        return cls(torch.device(device), Precision.from_name(dtype))
 
     def make_current(self) -> None:
         """Set the GPU that libraries allocate on. Call this only in a process that we own."""
@@ -133,7 +135,7 @@ class Placement(NamedTuple):
         return None
 
 
-def gpu_dtype(capability: tuple[int, int], name: str) -> str:
+def default_gpu_dtype(capability: tuple[int, int], name: str) -> str:
     """Return the dtype that a GPU's tensor cores compute in. Emulated bf16 is slower than fp32."""
     if capability >= (8, 0):
         return "bf16"
@@ -145,7 +147,9 @@ def _default_dtype(device: torch.device) -> str:
         return "fp32"
     if not is_present(device):
         return "bf16"
-    return gpu_dtype(torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device))
+    return default_gpu_dtype(
+        torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device)
+    )
 
 
 def default_device() -> torch.device:
@@ -164,7 +168,7 @@ def is_present(device: torch.device) -> bool:
     return device.type == "cpu" or (device.index or 0) < torch.cuda.device_count()
 
 
-def require_kernels(device: torch.device) -> None:
+def check_gpu_supported(device: torch.device) -> None:
     """Raise if torch was not built for this GPU. torch itself only warns, and fails at a launch."""
     if device.type != "cuda" or not is_present(device):
         return
@@ -172,7 +176,7 @@ def require_kernels(device: torch.device) -> None:
     if not archs or any(_arch_supports(arch, capability) for arch in archs):
         return
     remedy = "Install a build for this GPU from https://pytorch.org/get-started/locally/"
-    if (5, 0) <= capability < OLDEST_IN_PYPI_TORCH:
+    if (5, 0) <= capability < PYPI_MIN_CAPABILITY:
         remedy = (
             "Install the build for CUDA 12.6: pip install "
             f"torch=={torch.__version__.partition('+')[0]}+cu126 "
@@ -200,18 +204,18 @@ def _arch_supports(arch: str, capability: tuple[int, int]) -> bool:
     return capability >= built and (capability[0] == built[0] or (kind, suffix) == ("compute", ""))
 
 
-_SIDE: dict[int, "torch.cuda.Stream"] = {}  # For copies to the host, by GPU index.
+_COPY_STREAMS: dict[int, "torch.cuda.Stream"] = {}  # For copies to the host, by GPU index.
 
 
-def download(values: Tensor, pinned: Tensor) -> "torch.cuda.Event":
+def start_copy_to_host(values: Tensor, pinned: Tensor) -> "torch.cuda.Event":
     """Start copying `values` to the host on a side stream, while the GPU quantizes and trains on.
 
     Return the event that marks the end of the copy. Until then `values` must not be written.
     """
     main = torch.cuda.current_stream(values.device)
-    if main.device_index not in _SIDE:
-        _SIDE[main.device_index] = torch.cuda.Stream(values.device)
-    copy_stream = _SIDE[main.device_index]
+    if main.device_index not in _COPY_STREAMS:
+        _COPY_STREAMS[main.device_index] = torch.cuda.Stream(values.device)
+    copy_stream = _COPY_STREAMS[main.device_index]
     copy_stream.wait_stream(main)
     with torch.cuda.stream(copy_stream):
         pinned.copy_(values, non_blocking=True)
@@ -219,12 +223,12 @@ def download(values: Tensor, pinned: Tensor) -> "torch.cuda.Event":
     return copy_stream.record_event()
 
 
-def join_downloads(device: torch.device) -> None:
+def wait_for_host_copies(device: torch.device) -> None:
     """Make the current stream wait for all copies to the host. The CPU does not wait."""
-    if _SIDE and device.type == "cuda":
+    if _COPY_STREAMS and device.type == "cuda":
         main = torch.cuda.current_stream(device)
-        if main.device_index in _SIDE:
-            main.wait_stream(_SIDE[main.device_index])
+        if main.device_index in _COPY_STREAMS:
+            main.wait_stream(_COPY_STREAMS[main.device_index])
 
 
 _paused_seconds = 0.0
@@ -240,14 +244,14 @@ def timed(device: torch.device, work: Callable[[], T]) -> tuple[T, float]:
         torch.cuda.synchronize()
         start.record()
         result = work()
-        join_downloads(device)
+        wait_for_host_copies(device)
         end.record()
         end.synchronize()
     return result, start.elapsed_time(end) / 1000
 
 
 @contextlib.contextmanager
-def clock_stopped() -> Iterator[None]:
+def pause_timer() -> Iterator[None]:
     """Exclude the enclosed code from what `timed` measures on a CPU."""
     global _paused_seconds
     start_time = time.perf_counter()
@@ -261,13 +265,13 @@ def _now() -> float:
     return time.perf_counter() - _paused_seconds
 
 
-def generator_states(device: torch.device) -> dict[str, torch.Tensor]:
+def get_rng_states(device: torch.device) -> dict[str, torch.Tensor]:
     """Return the states of the RNGs that a step draws from, so that it can be repeated."""
     on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
     return {"cpu": torch.get_rng_state(), **on_gpu}
 
 
-def restore_generators(states: dict[str, torch.Tensor], device: torch.device) -> None:
+def set_rng_states(states: dict[str, torch.Tensor], device: torch.device) -> None:
     torch.set_rng_state(states["cpu"])
     if device.type == "cuda" and "cuda" in states:
         torch.cuda.set_rng_state(states["cuda"], device)

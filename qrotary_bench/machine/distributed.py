@@ -44,7 +44,7 @@ class Ranks:
     def barrier(self) -> None:
         self.all_reduce_sum(0)
 
-    def differing(self, values: Mapping[str, Any]) -> list[str]:
+    def mismatched_keys(self, values: Mapping[str, Any]) -> list[str]:
         """Return the keys whose values are not the same on every rank."""
         hashes = [fingerprint(json.dumps(v, sort_keys=True).encode()) for v in values.values()]
         maxima = self.all_reduce_max(*hashes, *(-value for value in hashes))
@@ -82,7 +82,7 @@ class Ranks:
                 dist.all_gather_object(gathered, value)
         return gathered
 
-    def together(self, work: Callable[[], T]) -> T:
+    def run_on_all(self, work: Callable[[], T]) -> T:
         """Call `work` on every rank. If it raises on one rank, all of them raise."""
         try:
             result = work()
@@ -119,7 +119,7 @@ def _detect_lost_rank() -> Iterator[None]:
         ) from error
 
 
-def started_count() -> int:
+def env_world_size() -> int:
     """Return the world size that torchrun set, whether or not the process group exists yet."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
@@ -129,21 +129,21 @@ def local_world_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def own_device(name: str | None) -> str | None:
+def rank_device(name: str | None) -> str | None:
     """Return the value of `--device`, or under torchrun this rank's GPU."""
-    if started_count() == 1:
+    if env_world_size() == 1:
         return name
     if not (name := (name or default_device().type).lower()).startswith("cuda"):
         return name
     if name != "cuda":
         raise InputError("Under torchrun each rank takes its own GPU. Use --device cuda.")
-    # A launcher may show each process only one GPU. `join` checks the GPU count.
+    # A launcher may show each process only one GPU. `init_distributed` checks the GPU count.
     return f"cuda:{0 if torch.cuda.device_count() == 1 else os.environ.get('LOCAL_RANK', 0)}"
 
 
-def join(device: torch.device, timeout: float = _TIMEOUT) -> Ranks:
+def init_distributed(device: torch.device, timeout: float = _TIMEOUT) -> Ranks:
     """Initialize the default process group, if torchrun started several ranks and none exists."""
-    if started_count() == 1 or dist.is_initialized():
+    if env_world_size() == 1 or dist.is_initialized():
         return Ranks(device)
     if device.type == "cuda":
         gpus, restricted = torch.cuda.device_count(), "CUDA_VISIBLE_DEVICES" in os.environ
@@ -159,27 +159,27 @@ def join(device: torch.device, timeout: float = _TIMEOUT) -> Ranks:
     return Ranks(device)
 
 
-def leave() -> None:
+def destroy_distributed() -> None:
     """Destroy the process group. Call it last on every rank, as NCCL waits for the others."""
-    if started_count() > 1 and dist.is_initialized():
+    if env_world_size() > 1 and dist.is_initialized():
         dist.destroy_process_group()
 
 
 @contextlib.contextmanager
-def joined(device: torch.device, timeout: float) -> Iterator[Ranks]:
+def process_group(device: torch.device, timeout: float) -> Iterator[Ranks]:
     """Run the body in a process group, and abort that on an error. The process must then exit."""
-    ranks = join(device, timeout)
+    ranks = init_distributed(device, timeout)
     try:
         yield ranks
     except BaseException:
-        _abort() if device.type == "cuda" else leave()
+        _abort() if device.type == "cuda" else destroy_distributed()
         raise
-    leave()
+    destroy_distributed()
 
 
 def _abort() -> None:
     """Abort the group with a timeout: other ranks may be blocked, and NCCL's abort may hang too."""
-    if started_count() == 1 or not dist.is_initialized():
+    if env_world_size() == 1 or not dist.is_initialized():
         return
     thread = threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True)
     thread.start()

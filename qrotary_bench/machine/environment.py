@@ -16,7 +16,7 @@ import torch
 
 import qrotary_bench
 
-CODE = {".py", ".so", ".pyd", ".cu", ".cuh", ".cpp", ".c", ".h"}
+CODE_SUFFIXES = {".py", ".so", ".pyd", ".cu", ".cuh", ".cpp", ".c", ".h"}
 _PACKAGE_DIR = Path(__file__).parents[1]
 _LIBRARIES = [
     "torch",
@@ -33,7 +33,7 @@ _LIBRARIES = [
 ]
 
 
-def versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     """Return the versions of Python, this package, and the libraries that this process imported."""
     result = {"python": platform.python_version(), "qrotary-bench": qrotary_bench.__version__}
     for name in filter(sys.modules.__contains__, _LIBRARIES):
@@ -42,7 +42,7 @@ def versions() -> dict[str, str]:
     return result
 
 
-def hardware(device: torch.device) -> dict[str, Any]:
+def describe_hardware(device: torch.device) -> dict[str, Any]:
     """Describe the hardware. Times are compared only between runs whose descriptions are equal."""
     return {
         "cpu": _cpu_name(),
@@ -61,13 +61,13 @@ def _cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def is_users(file: Path) -> bool:
+def is_user_code(file: Path) -> bool:
     """Return whether a file is the user's code, and not a library's, ours or generated."""
     generated = file.name.startswith(("<frozen", "<string"))
     return not (_is_library(file) or file.is_relative_to(_PACKAGE_DIR) or generated)
 
 
-def loose_modules() -> list[str]:
+def user_modules() -> list[str]:
     """Return the names of the user's imported modules that no installed distribution provides."""
     namespaces = {name: getattr(m, "__dict__", {}) for name, m in list(sys.modules.items())}
     return [
@@ -77,17 +77,19 @@ def loose_modules() -> list[str]:
     ]
 
 
-def with_imports(start: set[Path]) -> set[Path]:
+def import_closure(start: set[Path]) -> set[Path]:
     """Return the files in `start`, and all the user's files that they import, transitively."""
     files, pending = set(), start
     while pending:
         files.update(pending)
         imported = {name for file in pending for name in _imported_modules(file)}
-        pending = {file for name in imported for file in files_of(name, installed=False)} - files
+        pending = {
+            file for name in imported for file in package_files(name, installed=False)
+        } - files
     return files
 
 
-def files_of(module: str, installed: bool) -> set[Path]:
+def package_files(module: str, installed: bool) -> set[Path]:
     """Return the code files of a module's top-level package, without importing it."""
     spec = None
     with contextlib.suppress(ImportError, ValueError):
@@ -101,7 +103,7 @@ def files_of(module: str, installed: bool) -> set[Path]:
     files = (
         [f for d in folders for f in Path(d).rglob("*")] if folders else [Path(str(spec.origin))]
     )
-    return {file for file in files if file.suffix in CODE and file.is_file()}
+    return {file for file in files if file.suffix in CODE_SUFFIXES and file.is_file()}
 
 
 def _imported_modules(file: Path) -> set[str]:
@@ -124,7 +126,7 @@ def _is_library(file: Path) -> bool:
 def _is_user_module(name: str, file: str) -> bool:
     return (
         file.endswith(".py")
-        and is_users(Path(file))
+        and is_user_code(Path(file))
         and name.split(".")[0] not in _installed_packages()
     )
 

@@ -17,11 +17,11 @@ import psutil
 from filelock import BaseFileLock, FileLock
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.files import slug
-from qrotary_bench.units import size
+from qrotary_bench.files import slugify
+from qrotary_bench.units import format_size
 
 # Named for the host, because on a shared disk one machine may not see another's locks.
-_LOCK_NAME = f"in-use-{slug(socket.gethostname())}.lock"
+_LOCK_NAME = f"in-use-{slugify(socket.gethostname())}.lock"
 
 
 def release_freed_memory() -> None:
@@ -30,7 +30,7 @@ def release_freed_memory() -> None:
         trim(0)
 
 
-class MemoryKeeper:
+class HeapTrimmer:
     """A policy that releases freed pages at a rotation, only if RSS has outgrown the working set.
 
     The next steps must fault released pages in again, which cost a seventh of the training time at
@@ -40,7 +40,7 @@ class MemoryKeeper:
     def __init__(self) -> None:
         self._working_set, self._just_released = 0, False
 
-    def tidy(self) -> None:
+    def trim_if_needed(self) -> None:
         rss = psutil.Process().memory_info().rss
         if self._just_released:
             self._working_set = max(self._working_set, rss)
@@ -64,7 +64,7 @@ def peak_rss_bytes() -> int | None:
     return None
 
 
-def available_bytes() -> int:
+def available_host_bytes() -> int:
     """Return the available host memory, within any cgroup limit, which psutil does not read."""
     available = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError, KeyError):  # No limit reads as "max".
@@ -79,7 +79,7 @@ def _malloc_trim() -> Callable[[int], int] | None:
     return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-class OwnFolder:
+class ScratchFolder:
     """A temporary folder that is removed with this object. Creating one also removes stale ones.
 
     Each is marked as in use by a file lock, which the OS releases even if the process is killed.
@@ -87,7 +87,7 @@ class OwnFolder:
 
     def __init__(self, parent: Path, prefix: str) -> None:
         parent.mkdir(parents=True, exist_ok=True)
-        clear_stale(parent)
+        remove_stale_scratch(parent)
         self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).resolve()
         # Lock first and rename after, or another process could take the folder for stale.
         lock = _file_lock(self.path / "starting.lock")
@@ -97,8 +97,8 @@ class OwnFolder:
         self.remove = weakref.finalize(self, _remove, os.getpid(), self.path, lock)
 
 
-def clear_stale(parent: Path) -> None:
-    """Remove each `OwnFolder` in `parent` whose process has ended, two levels deep."""
+def remove_stale_scratch(parent: Path) -> None:
+    """Remove each `ScratchFolder` in `parent` whose process has ended, two levels deep."""
     for depth in (1, 2):  # `train` nests its scratch folders.
         # Unlike `Path.glob`, this skips a folder that another process removes meanwhile.
         for name in glob.glob("qrotary-*/" * depth + _LOCK_NAME, root_dir=parent):  # noqa: PTH207
@@ -117,7 +117,7 @@ def scratch_root() -> Path:
 @contextlib.contextmanager
 def scratch_folder(root: Path) -> Iterator[Path]:
     try:
-        folder = OwnFolder(root, "qrotary-")
+        folder = ScratchFolder(root, "qrotary-")
     except OSError as error:
         raise InputError(
             f"Cannot write in {root}: {error.strerror}. Give another --master-dir."
@@ -128,10 +128,14 @@ def scratch_folder(root: Path) -> Iterator[Path]:
         folder.remove()
 
 
-def lack_of_room(folder: Path, nbytes: int) -> str | None:
+def disk_shortfall(folder: Path, nbytes: int) -> str | None:
     """If `folder` lacks room for `nbytes`, return the end of a sentence that says so."""
     free = shutil.disk_usage(folder).free
-    return f"{size(nbytes)}, but {folder} has {size(free)} free" if free < nbytes else None
+    return (
+        f"{format_size(nbytes)}, but {folder} has {format_size(free)} free"
+        if free < nbytes
+        else None
+    )
 
 
 def _file_lock(file: Path) -> BaseFileLock:

@@ -131,7 +131,7 @@ class ModelChoice:
         return None if local or self.folder is None else commit_of(self.folder)
 
     @functools.cached_property
-    def reads_bytes(self) -> bool:
+    def uses_byte_tokenizer(self) -> bool:
         return self.folder is None or not has_tokenizer(self.folder)
 
     def tokenizer(self) -> Any:
@@ -154,7 +154,7 @@ class ModelChoice:
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        if self.folder is None or self.reads_bytes:
+        if self.folder is None or self.uses_byte_tokenizer:
             return byte_tokenizer()
         return load_tokenizer(self.folder, self.trust_remote_code)
 
@@ -168,14 +168,14 @@ class ModelChoice:
         return self.config.get_text_config().vocab_size
 
     @property
-    def context(self) -> int:
+    def max_seq_len(self) -> int:
         """Return the maximum sequence length. Without position embeddings there may be none."""
         config = self.config.get_text_config()
         limits = (getattr(config, name, None) for name in _CONTEXT_FIELDS)
         return next((n for n in limits if isinstance(n, int) and n > 0), _UNLIMITED)
 
     def check_length(self, seq_len: int) -> None:
-        if (limit := self.context) < seq_len and limit != _UNLIMITED:
+        if (limit := self.max_seq_len) < seq_len and limit != _UNLIMITED:
             raise InputError(
                 f"--seq-len {seq_len} is more than the {limit} positions that {self.name} allows. "
                 f"Use {limit} or less."

@@ -40,7 +40,7 @@ def _is_media(name: str) -> bool:
     return any(kind in name for kind in ("vis", "image", "video", "audio", "speech", "vq"))
 
 
-def build_skeleton(
+def build_empty_model(
     config: Any,
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,

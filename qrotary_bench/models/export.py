@@ -25,11 +25,11 @@ from qrotary_bench.models.configs import (
     fields_of,
     without_paths,
 )
-from qrotary_bench.models.empty import build_skeleton, tensor_dtype
+from qrotary_bench.models.empty import build_empty_model, tensor_dtype
 from qrotary_bench.models.files import save_tensors
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
-from qrotary_bench.rotary.linear import exact_shape
-from qrotary_bench.rotary.lora import stock_parameters
+from qrotary_bench.rotary.linear import full_shape
+from qrotary_bench.rotary.lora import base_parameters
 
 SHARD_BYTES = 512 * 2**20
 # Files are copied by name, because a model's folder may also hold its owner's data and logs.
@@ -62,7 +62,9 @@ class Origin:
         for part in (loaded, loaded.get("text_config") or {}) if weights.untied else ():
             part["tie_word_embeddings"] = True  # As the file has it.
         if choice and choice.folder and not choice.pretrained:
-            self._files = _read_small_files(choice.folder, [_TOKENIZER] * (not choice.reads_bytes))
+            self._files = _read_small_files(
+                choice.folder, [_TOKENIZER] * (not choice.uses_byte_tokenizer)
+            )
             if choice.config.model_type == loaded["model_type"]:
                 file = Path(choice.name).expanduser()
         else:
@@ -103,7 +105,7 @@ class Origin:
             original.tie_word_embeddings = False
         return original
 
-    def carry_files(self, folder: Path, with_tokenizer: bool = True) -> None:
+    def copy_files(self, folder: Path, with_tokenizer: bool = True) -> None:
         """Write the original's small files, without replacing a file or mixing two tokenizers."""
         left_out = (
             [_TOKENIZER] * has_tokenizer(folder) if with_tokenizer else [_TOKENIZER, _PROCESSOR]
@@ -117,7 +119,7 @@ class Origin:
         """Replace a saved tokenizer's files with the original's, if the two are equivalent."""
         if self._tokenizer_state is None:
             with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(InputError):
-                self.carry_files(Path(scratch))
+                self.copy_files(Path(scratch))
                 Path(scratch, "config.json").write_bytes(self.stored_config.content)
                 if has_tokenizer(Path(scratch)):
                     original = load_tokenizer(Path(scratch), self.weights.trust_remote_code)
@@ -127,7 +129,7 @@ class Origin:
                 if _TOKENIZER.fullmatch(name):
                     (folder / name).unlink(missing_ok=True)
             (folder / "tokenizer_config.json").unlink(missing_ok=True)
-            self.carry_files(folder)
+            self.copy_files(folder)
 
     def _read_generation(self, settings: Any) -> StoredConfig | None:
         """Read generation_config.json, or without it the settings that config.json implies."""
@@ -218,7 +220,7 @@ def _shard_builders(
     """Return a function for each weight file, which builds its tensors."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    buffers, source = saved_buffers(model), origin.weights if origin else None
+    buffers, source = persistent_buffers(model), origin.weights if origin else None
 
     def cast(name: str, values: Tensor) -> Tensor:
         target = tensor_dtype(model, name, dtype) if values.is_floating_point() else None
@@ -233,10 +235,12 @@ def _shard_builders(
             **source.to_checkpoint_layout(model, tensors),
         }
 
-    tensors = {**stock_parameters(model), **buffers}
-    sizes = {name: exact_shape(model, name).numel() * dtype.itemsize for name in tensors}
+    tensors = {**base_parameters(model), **buffers}
+    sizes = {name: full_shape(model, name).numel() * dtype.itemsize for name in tensors}
     if source is None:
-        return [functools.partial(build, names, []) for names in shard_names(sizes, SHARD_BYTES)]
+        return [
+            functools.partial(build, names, []) for names in split_into_shards(sizes, SHARD_BYTES)
+        ]
     # Tensors that are fused in the file must be written together. Unused keys follow them.
     groups: dict[str, list[str]] = collections.defaultdict(list)
     for name in tensors:
@@ -249,14 +253,14 @@ def _shard_builders(
             [n for key in keys for n in groups.get(key, ())],
             [k for k in keys if k not in groups],
         )
-        for keys in shard_names(sizes, SHARD_BYTES)
+        for keys in split_into_shards(sizes, SHARD_BYTES)
     ]
 
 
 def write_random_model(config: Any, folder: Path, trust_remote_code: bool = False) -> None:
     """Write freshly initialized weights in the config's dtype, the same every time."""
     dtype = config.dtype or torch.float32
-    model = build_skeleton(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    model = build_empty_model(copy.deepcopy(config), trust_remote_code=trust_remote_code)
 
     def initialize(name: str) -> Tensor:
         path, _, attribute = name.rpartition(".")
@@ -276,7 +280,7 @@ def write_random_model(config: Any, folder: Path, trust_remote_code: bool = Fals
     write_model(model, initialize, folder, dtype)
 
 
-def saved_buffers(model: Any) -> dict[str, Tensor]:
+def persistent_buffers(model: Any) -> dict[str, Tensor]:
     return {
         f"{path}.{name}".lstrip("."): buffer
         for path, module in model.named_modules()
@@ -285,7 +289,7 @@ def saved_buffers(model: Any) -> dict[str, Tensor]:
     }
 
 
-def shard_names(sizes: Mapping[str, int], limit: int) -> Iterator[list[str]]:
+def split_into_shards(sizes: Mapping[str, int], limit: int) -> Iterator[list[str]]:
     """Group tensor names into shards of at most `limit` bytes, or of one larger tensor."""
     names: list[str] = []
     size = 0

@@ -210,14 +210,14 @@ def save_tree(tree: Any, path: Path) -> None:
 
 def load_tree(path: Path) -> Any:
     """Load what `save_tree` wrote, with tensors copied out of the file to the CPU."""
-    return copied(mapped_tree(path))
+    return clone_tree(mmap_tree(path))
 
 
-def copied(tree: Any) -> Any:
+def clone_tree(tree: Any) -> Any:
     return tree_map_only(Tensor, Tensor.clone, tree)
 
 
-def mapped_tree(path: Path) -> Any:
+def mmap_tree(path: Path) -> Any:
     """Load what `save_tree` wrote, with memory-mapped tensors. Clone any part that you keep."""
     try:
         with safe_open(path, framework="pt") as file:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.models.files import WeightFiles, save_tensors
-from qrotary_bench.rotary.layers import RotaryExperts, stock_layout
-from qrotary_bench.rotary.lora import adapted_layers, adapter_path, merged, peft_factors
+from qrotary_bench.rotary.layers import RotaryExperts, matrix_layout
+from qrotary_bench.rotary.lora import adapted_layers, adapter_path, merge_adapter, peft_factors
 from qrotary_bench.rotary.weights.lora_ops import SCALE
 
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.(lora_[AB])(?:\.default)?\.weight)?")
@@ -105,7 +105,7 @@ class PeftAdapter:
             up = up.unflatten(1, (-1, len(values))).permute(2, 0, 1)
             transposed = getattr(layer, "is_transposed", False)
         else:
-            transposed = stock_layout(layer).transposed
+            transposed = matrix_layout(layer).transposed
         rank = math.sqrt(up.shape[-1]) if self._config.get("use_rslora") else up.shape[-1]
         delta = (down.mT @ up.mT if transposed else up @ down).mul_(self._alpha(name) / rank)
         if delta.shape != values.shape:
@@ -144,8 +144,8 @@ class UnmergedAdapters:
     def merge_into(self, name: str, values: Tensor) -> Tensor:
         if name not in self._pairs:
             return values
-        layout = stock_layout(self._model.get_submodule(name.rpartition(".")[0]))
-        return merged(values, layout, *map(self._files.read, self._pairs[name]))
+        layout = matrix_layout(self._model.get_submodule(name.rpartition(".")[0]))
+        return merge_adapter(values, layout, *map(self._files.read, self._pairs[name]))
 
 
 def write_adapter(

@@ -14,8 +14,8 @@ import torch
 
 from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.errors import InputError, check_choice
-from qrotary_bench.machine.devices import local_device, require_kernels
-from qrotary_bench.machine.distributed import Ranks, join
+from qrotary_bench.machine.devices import check_gpu_supported, local_device
+from qrotary_bench.machine.distributed import Ranks, init_distributed
 from qrotary_bench.models.configs import INCIDENTAL, fields_of, generation_json, model_folder
 from qrotary_bench.models.empty import non_text_parameters
 from qrotary_bench.models.export import (
@@ -27,7 +27,7 @@ from qrotary_bench.models.export import (
 )
 from qrotary_bench.models.files import SourceChangedError
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
-from qrotary_bench.rotary.linear import exact_values
+from qrotary_bench.rotary.linear import exported_values
 from qrotary_bench.rotary.plan import selected
 from qrotary_bench.rotary.rotation import Rotation, RotationDriver
 from qrotary_bench.rotary.schedule import RotationSettings
@@ -63,10 +63,10 @@ def load_rotary(
     settings, backends = RotationSettings(**options), as_backend_map(backend)
     if shard and str(device) == "cuda" and torch.cuda.is_available():
         device = None  # Or every rank would take the first GPU.
-    require_kernels(device := torch.device(device or local_device()))
+    check_gpu_supported(device := torch.device(device or local_device()))
     folder = model_folder(os.fspath(name_or_path), True, trust_remote_code, revision)
     weights = PretrainedWeights(folder, dtype, trust_remote_code)
-    model = weights.skeleton(device)
+    model = weights.empty_model(device)
     if not Path(name_or_path).expanduser().exists():
         model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     for option in ("blocks", "train"):  # These may ask for a vision tower, to train on images.
@@ -74,7 +74,7 @@ def load_rotary(
         for parameter in named & non_text_parameters(model):
             parameter.requires_grad_(True)
     Origin(weights, model).attach(model)
-    ranks = join(model.device) if shard else Ranks(model.device, alone=True)
+    ranks = init_distributed(model.device) if shard else Ranks(model.device, alone=True)
     if shard and ranks.world_size == 1:
         warnings.warn("shard=True does nothing in one process. Use torchrun.", stacklevel=2)
     rotary = rotary_model(model, backends, settings, ranks)
@@ -115,7 +115,7 @@ def restore_original_configs(
     if origin and (file := folder / "generation_config.json").exists():
         file.write_bytes(generation_json(model.generation_config, origin.stored_generation))
     if origin:
-        origin.carry_files(folder, with_tokenizer=False)
+        origin.copy_files(folder, with_tokenizer=False)
 
 
 def _save(model: Any, folder: Path, dtype: torch.dtype) -> None:
@@ -125,13 +125,13 @@ def _save(model: Any, folder: Path, dtype: torch.dtype) -> None:
     _check_no_model_in(folder, fields)
     export_model(model, folder, dtype, origin if origin and _can_copy_unused(origin) else None)
     if origin:
-        origin.carry_files(folder)
+        origin.copy_files(folder)
 
 
 def export_model(model: Any, folder: Path, dtype: torch.dtype, origin: Origin | None) -> None:
     """Write the master weights, config.json and generation_config.json."""
     try:
-        write_model(model, lambda name: exact_values(model, name), folder, dtype, origin)
+        write_model(model, lambda name: exported_values(model, name), folder, dtype, origin)
     except BaseException:  # Or the next try would take the shards so far for a model.
         for shard in folder.glob("model*.safetensors*"):
             shard.unlink()

@@ -20,9 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from qrotary_bench.errors import InputError, one_line
-from qrotary_bench.machine.host import OwnFolder, scratch_root
+from qrotary_bench.machine.host import ScratchFolder, scratch_root
 from qrotary_bench.models.configs import read_config
-from qrotary_bench.models.empty import build_skeleton, tensor_dtype
+from qrotary_bench.models.empty import build_empty_model, tensor_dtype
 from qrotary_bench.models.files import WeightFiles
 from qrotary_bench.models.peft import PeftAdapter, UnmergedAdapters
 
@@ -42,8 +42,8 @@ class PretrainedWeights:
         self.config = read_config(folder, trust_remote_code)
         self.files = WeightFiles(folder)
         self.source_folder: Path | None = folder.resolve()  # Until `relocate`.
-        self._scratch_folders: list[OwnFolder] = []
-        self._model = build_skeleton(self.config, "cpu", dtype, trust_remote_code)
+        self._scratch_folders: list[ScratchFolder] = []
+        self._model = build_empty_model(self.config, "cpu", dtype, trust_remote_code)
         self._shapes = {name: values.shape for name, values in self._model.state_dict().items()}
         # A name in the model -> each (file key, converter or None, matched pattern) behind it.
         self._keys: dict[str, list[tuple[str, Any, str | None]]] = collections.defaultdict(list)
@@ -60,7 +60,7 @@ class PretrainedWeights:
         if self.untied:
             self.config.tie_word_embeddings = False
             self.config.get_text_config().tie_word_embeddings = False
-            self._model = build_skeleton(self.config, "cpu", dtype, trust_remote_code)
+            self._model = build_empty_model(self.config, "cpu", dtype, trust_remote_code)
         self.names = [name for name, _ in self._model.named_parameters()]
         for name in self.names:
             self._check(name)
@@ -74,7 +74,7 @@ class PretrainedWeights:
         """Link or copy the weight files to a scratch folder, so the source may be overwritten."""
         parent = Path(scratch or scratch_root())
         try:
-            target = OwnFolder(parent, "qrotary-source-")
+            target = ScratchFolder(parent, "qrotary-source-")
             self._scratch_folders.append(target)  # Some files may be there even if this fails.
             for files in filter(None, (self.files, self._adapter.files)):
                 files.link_into(target.path)
@@ -85,10 +85,10 @@ class PretrainedWeights:
             ) from error
         self.source_folder = None
 
-    def skeleton(self, device: torch.device | str) -> Any:
+    def empty_model(self, device: torch.device | str) -> Any:
         """Build an empty model, with this checkpoint's buffers but no values in its Parameters."""
         config = copy.deepcopy(self.config)
-        model = build_skeleton(config, device, self.dtype, self.trust_remote_code)
+        model = build_empty_model(config, device, self.dtype, self.trust_remote_code)
         for name, buffer in model.named_buffers():
             if name in self._keys and name in self._shapes:
                 buffer.copy_(self.read(name))
@@ -97,7 +97,7 @@ class PretrainedWeights:
         return model
 
     def dense_model(self, device: torch.device | str) -> Any:
-        model = self.skeleton(device)
+        model = self.empty_model(device)
         for name, parameter in model.named_parameters():
             parameter.data = self.read(name).to(device)
         return model
@@ -249,7 +249,7 @@ def _natural_order(key: str) -> list[str]:
     return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", key)]
 
 
-def untrained(
+def find_untrained_tokens(
     weights: PretrainedWeights, tokens: Sequence[int], stops: Collection[int]
 ) -> list[int]:
     """Return the `tokens` that pretraining never saw, such as a base model's end of turn.
@@ -257,7 +257,7 @@ def untrained(
     Their rows of the head nearly equal another token's, so a model with a frozen head can never
     learn to prefer them. It does no harm if only `stops` share a row.
     """
-    name = _head_name(weights.skeleton("cpu")) if tokens else None
+    name = _head_name(weights.empty_model("cpu")) if tokens else None
     if name is None:
         return []
     rows = weights.read(name)
@@ -268,7 +268,7 @@ def untrained(
     return [t for t, d in zip(tokens, duplicates, strict=True) if len(d) > 1 and not d <= {*stops}]
 
 
-class RenewedWeights(PretrainedWeights):
+class ReinitializedWeights(PretrainedWeights):
     """Weights in which each of `tokens` gets a distinct row of the head, the same every time."""
 
     def __init__(self, folder: Path, tokens: Sequence[int], trust_remote_code: bool) -> None:
@@ -277,7 +277,7 @@ class RenewedWeights(PretrainedWeights):
         self.tokens = tokens
 
     def read(self, name: str) -> Tensor:
-        values = self.original(name)
+        values = self.read_original(name)
         if not self.tokens or name not in self._head_names:
             return values
         values = values.clone()  # It may be mapped from the file.
@@ -290,12 +290,12 @@ class RenewedWeights(PretrainedWeights):
         head = self.read(min(self._head_names))
         return {token: head[token].clone() for token in self.tokens}
 
-    def original(self, name: str) -> Tensor:
+    def read_original(self, name: str) -> Tensor:
         return super().read(name)
 
     @functools.cached_property
     def _head_names(self) -> set[str]:
-        model = self.skeleton("cpu")
+        model = self.empty_model("cpu")
         head = model.get_output_embeddings().weight
         return {name for name, p in model.named_parameters(remove_duplicate=False) if p is head}
 

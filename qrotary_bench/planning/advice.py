@@ -11,7 +11,7 @@ from qrotary_bench.planning.gpus import BOUND, CARDS, find_card
 from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.planning.sharded import planner_for
 from qrotary_bench.planning.target import UNFUSED_ATTENTION, Target
-from qrotary_bench.units import size
+from qrotary_bench.units import format_size
 
 # The smallest changes that would make a set-up fit the device.
 
@@ -47,7 +47,7 @@ def next_card(need: int) -> str | None:
     if least is None:
         return None
     names = [card.name for card in able if least <= card.memory_bytes < _ALIKE * least]
-    return f"a card of {size(least)} ({', '.join(names)})"
+    return f"a card of {format_size(least)} ({', '.join(names)})"
 
 
 def _first(shrinking: Sequence[PickSettings], fits: Fits) -> PickSettings | None:
@@ -77,7 +77,7 @@ def statement(fitter: Fitter, candidate: Candidate) -> list[str]:
     )
     name = target.card.name if target.card else str(target.device)
     ranks, kept = target.ranks, row.get("all_ranks_master_bytes", row["master_bytes"])
-    masters = f", with {size(kept)} of masters" * (kept > need.disk)
+    masters = f", with {format_size(kept)} of masters" * (kept > need.disk)
     most = limits.host or limits.device if target.on_cpu else limits.host
     host = _of(need.host, most, "--host-memory")
     disk = (
@@ -85,21 +85,21 @@ def statement(fitter: Fitter, candidate: Candidate) -> list[str]:
         if need.disk
         else "nothing for masters"
     )
-    weights = 4 * sum(parameter.numel() for parameter in fitter.planner.skeleton.parameters())
+    weights = 4 * sum(parameter.numel() for parameter in fitter.planner.empty_model.parameters())
     lines = [
-        f"Device: {size(need.device)} of {size(limits.device or 0)} on the {name}.",
+        f"Device: {format_size(need.device)} of {format_size(limits.device or 0)} on the {name}.",
         f"Host: {host}{masters}{', which is the same memory' * target.on_cpu}.",
         f"Disk: {disk}. The model's own files come on top, and so do train's export "
-        f"({size(weights)}) and its checkpoints{', each as large' * settings.rotates}.",
+        f"({format_size(weights)}) and its checkpoints{', each as large' * settings.rotates}.",
     ]
     if ranks > 1:
-        sent = size(row["sent_bytes_per_step"])
+        sent = format_size(row["sent_bytes_per_step"])
         lines.append(
             f"Ranks: the device's figure is for each of {ranks}, and the others for all on one "
             f"machine. Each takes its own batches, and sends {sent} a step."
         )
     if need.disk and not target.on_cpu and candidate.settings.master == "auto":
-        roomy = size(fitter.placed(candidate, "host").need.host)
+        roomy = format_size(fitter.placed(candidate, "host").need.host)
         lines.append(f"With {roomy} of --host-memory, the masters would stay off the disk.")
     if bound := row["tokens_per_s_bound"]:
         each = " on each rank, if sending took no time" * (ranks > 1)
@@ -114,11 +114,11 @@ def statement(fitter: Fitter, candidate: Candidate) -> list[str]:
 
 def shortfall(fitter: Fitter, nearest: Candidate, label: str, peers: pd.DataFrame) -> str:
     (settings, _, need, excess), budget = fitter.fitted(nearest), fitter.limits.device or 0
-    where = f"in {size(budget)}" if "device" in excess else f"the {' and the '.join(excess)}"
+    where = f"in {format_size(budget)}" if "device" in excess else f"the {' and the '.join(excess)}"
     parts = [
         f"Nothing fits {where}. The leanest set-up, {label} with {describe(settings)}, needs "
-        f"{size(need.device)} on the device, {size(need.host)} of host memory and "
-        f"{size(need.disk) if need.disk else 'nothing'} on disk: {excess_text(excess)}."
+        f"{format_size(need.device)} on the device, {format_size(need.host)} of host memory and "
+        f"{format_size(need.disk) if need.disk else 'nothing'} on disk: {excess_text(excess)}."
     ]
     if "device" in excess:
         parts.append(_device_remedy(fitter, nearest))
@@ -162,4 +162,8 @@ def _modern_need(fitter: Fitter, candidate: Candidate) -> int:
 
 
 def _of(need: int, limit: int | None, flag: str) -> str:
-    return f"{size(need)} of {size(limit)}" if limit else f"{size(need)} (no {flag} was given)"
+    return (
+        f"{format_size(need)} of {format_size(limit)}"
+        if limit
+        else f"{format_size(need)} (no {flag} was given)"
+    )

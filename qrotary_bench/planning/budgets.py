@@ -12,13 +12,13 @@ import pandas as pd
 import torch
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.host import available_bytes, scratch_root
+from qrotary_bench.machine.host import available_host_bytes, scratch_root
 from qrotary_bench.planning.planner import DENSE_EXPERTS, Baseline, Planner, lost_options
 from qrotary_bench.planning.settings import EstimateSettings, PickSettings
 from qrotary_bench.planning.sharded import UNSHARDED
 from qrotary_bench.planning.target import Target, cuda_need
 from qrotary_bench.training.inputs import check_map, row_settings, with_rotation
-from qrotary_bench.units import parse_size, size
+from qrotary_bench.units import format_size, parse_size
 
 # What a run needs in each place, and what each place has.
 
@@ -66,7 +66,7 @@ class Limits(NamedTuple):
         asked = parse_size(settings.memory) if settings.memory else device
         if device and asked and asked > device:
             owner = f"The {target.card.name} has" if target.card else "--host-memory allows"
-            say(f"{owner} {size(device)}, so that is the budget, and not --memory.")
+            say(f"{owner} {format_size(device)}, so that is the budget, and not --memory.")
         device = min(filter(None, (asked, device)), default=None)
         if not target.is_here and device is None:
             raise InputError(
@@ -77,10 +77,10 @@ class Limits(NamedTuple):
             return cls(device, host, disk)
         disk = disk or shutil.disk_usage(scratch_root()).free
         if target.on_cpu:
-            shared = (host or available_bytes()) if target.ranks > 1 else None
-            return cls(device or available_bytes(), shared, disk)
+            shared = (host or available_host_bytes()) if target.ranks > 1 else None
+            return cls(device or available_host_bytes(), shared, disk)
         device = device or torch.cuda.mem_get_info(target.device.index or 0)[0]
-        return cls(device, host or available_bytes(), disk)
+        return cls(device, host or available_host_bytes(), disk)
 
     def excess(self, need: Need) -> dict[str, int]:
         """By place, where it does not fit."""
@@ -91,8 +91,10 @@ class Limits(NamedTuple):
 def excess_text(excess: Mapping[str, int]) -> str:
     """`3 GiB more`, with the places unless it is the device alone."""
     if list(excess) == ["device"]:
-        return f"{size(excess['device'])} more"
-    return " and ".join(f"{size(over)} more {PLACES[place]}" for place, over in excess.items())
+        return f"{format_size(excess['device'])} more"
+    return " and ".join(
+        f"{format_size(over)} more {PLACES[place]}" for place, over in excess.items()
+    )
 
 
 # Whether a set-up fits every budget, and where its masters go.
@@ -192,8 +194,8 @@ def peer_table(fitter: Fitter, ours: PickSettings) -> pd.DataFrame:
 def _row(fitter: Fitter, spec: str, settings: PickSettings) -> dict[str, Any]:
     planner, recomputing = fitter.planner, dataclasses.replace(settings, checkpointing=True)
     free = planner.settings.checkpointing is None and not settings.checkpointing
-    free = free and planner.skeleton.supports_gradient_checkpointing
-    weights = sum(parameter.numel() for parameter in planner.skeleton.parameters())
+    free = free and planner.empty_model.supports_gradient_checkpointing
+    weights = sum(parameter.numel() for parameter in planner.empty_model.parameters())
     least = fitter.seen(round(weights * _LEAST_BYTES[Baseline.of(spec, settings).name]))
     if free and fitter.limits.excess(Need(least, 0, 0)):  # That saves a trace.
         return _row(fitter, spec, recomputing)

@@ -65,7 +65,9 @@ class Costs:
             return self._scratch(lambda: (backend.unpack(packed, shape, torch.float32),))[1]
         if kind == "rows":
             ids = torch.zeros(tokens, dtype=torch.long, device=self._device)
-            return self._scratch(lambda: (backend.rows(packed, shape, ids, torch.float32),))[1]
+            return self._scratch(lambda: (backend.gather_rows(packed, shape, ids, torch.float32),))[
+                1
+            ]
         x = self._random(tokens, columns if kind == "forward" else rows).to(self._dtype)
         if kind == "forward":
             return self._scratch(lambda: (backend.linear(x, packed, shape, None),))[1]
@@ -89,7 +91,7 @@ class Costs:
 
 
 class DecoderCosts(Costs):
-    """For an engine that `decodes_whole` on a GPU, where this CPU's would take more."""
+    """For an engine that `dequantizes_whole_matrix` on a GPU, where this CPU's would take more."""
 
     def _extend(self, kind: str, rows: int, columns: int, tokens: int) -> int:
         if kind in ("forward", "backward"):
@@ -197,7 +199,7 @@ class Bytes(NamedTuple):
 def rough_need(method: MethodSpec, inputs: PreparedInputs[Any]) -> Bytes:
     """From the shapes alone, as if nothing were packed. `estimate` is closer, but takes seconds."""
     settings, schedule, device = inputs.settings, inputs.schedule, inputs.placement.device
-    shapes = [parameter.shape for parameter in inputs.source.skeleton.parameters()]
+    shapes = [parameter.shape for parameter in inputs.source.empty_model.parameters()]
     weights = sum(shape.numel() for shape in shapes)
     trained = max(sum(schedule.sizes[i] for i in p.active) for p in schedule.positions())
     rank = (

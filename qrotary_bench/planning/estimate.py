@@ -48,9 +48,9 @@ def estimate(model: Any = None, **options: Any) -> pd.DataFrame:
 def estimates(request: Request, say: Callable[[str], None]) -> pd.DataFrame:
     """With a card or a budget, also what each row needs of the device, and whether it fits."""
     limits, planner = Limits.given(request.settings, request.target), planner_for(request, say)
-    settings, target = with_rotation(planner.settings, planner.skeleton)[0], planner.target
+    settings, target = with_rotation(planner.settings, planner.empty_model)[0], planner.target
     for spec in planner.specs:
-        check_map(spec, settings, planner.skeleton)
+        check_map(spec, settings, planner.empty_model)
     rows = [planner.row(spec, settings) for spec in planner.specs]
     for row in (planner.baseline_row(spec, settings) for spec in planner.baselines):
         rows.append({**row, "detail": " ".join([row["detail"], *lost_options(settings)]).strip()})

@@ -14,8 +14,8 @@ import torch
 from qrotary_bench.data.corpus import SPLITS, row_lengths
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.distributed import Ranks, local_world_size
-from qrotary_bench.machine.host import available_bytes
-from qrotary_bench.options import flags
+from qrotary_bench.machine.host import available_host_bytes
+from qrotary_bench.options import format_flags
 from qrotary_bench.planning.budgets import Need
 from qrotary_bench.planning.costs import rough_need
 from qrotary_bench.planning.estimate import planner_of
@@ -23,7 +23,7 @@ from qrotary_bench.planning.target import cuda_need
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.training.spec import MethodSpec
-from qrotary_bench.units import size
+from qrotary_bench.units import format_size
 
 S = TypeVar("S", bound=RunSettings)
 
@@ -73,18 +73,18 @@ def fitted(
         count = sum(need <= room for need in needs(setup))
         return -int(ranks.all_reduce_max(-count)[0]) if ranks else count
 
-    setups = _setups(inputs.settings, inputs.source.skeleton.supports_gradient_checkpointing)
+    setups = _setups(inputs.settings, inputs.source.empty_model.supports_gradient_checkpointing)
     if fitting(setups[0]) == len(needs(setups[0])):
         return inputs
     if not (most := fitting(setups[-1])):
-        lack = f"needs {size(min(needs(setups[-1])))}, and {size(room)} is free"
+        lack = f"needs {format_size(min(needs(setups[-1])))}, and {format_size(room)} is free"
         raise InputError(_refusal(inputs, setups[-1], lack, fitting, scratch))
     chosen = next(setup for setup in setups if fitting(setup) >= most)
     if chosen is setups[0]:
         return inputs
     note = (
         f"A batch of the longest rows ({chosen.seq_len:,} tokens) needs "
-        f"{size(max(needs(setups[0])))}, and {size(room)} is free. So this runs with "
+        f"{format_size(max(needs(setups[0])))}, and {format_size(room)} is free. So this runs with "
         f"{_flags(chosen, setups[0])}, which is slower and trains the same."
     )
     return dataclasses.replace(_changed(inputs, chosen), notes=(note,))
@@ -93,7 +93,7 @@ def fitted(
 def free_bytes(device: torch.device, asks_driver: bool) -> int:
     """For a whole process. Only one that trains may ask the driver, which makes a CUDA context."""
     if device.type == "cpu":
-        return available_bytes() // local_world_size() + psutil.Process().memory_info().rss
+        return available_host_bytes() // local_world_size() + psutil.Process().memory_info().rss
     total = torch.cuda.get_device_properties(device).total_memory
     return min(total, torch.cuda.mem_get_info(device)[0] + cuda_need(0)) if asks_driver else total
 
@@ -101,7 +101,7 @@ def free_bytes(device: torch.device, asks_driver: bool) -> int:
 def _upper_bound(inputs: PreparedInputs[S], method: MethodSpec) -> float:
     """With every matrix of attention scores kept. It spares most runs a trace of some seconds."""
     settings, need = inputs.settings, rough_need(method, inputs)
-    config = inputs.source.skeleton.config.get_text_config()
+    config = inputs.source.empty_model.config.get_text_config()
     heads = len(inputs.schedule.sizes) * (getattr(config, "num_attention_heads", None) or 1)
     scores = 16 * heads * settings.batch_size * settings.seq_len**2
     own = need.host if inputs.placement.device.type == "cpu" else cuda_need(round(need.device))
@@ -131,7 +131,7 @@ def _changed(inputs: PreparedInputs[S], settings: S) -> PreparedInputs[S]:
 
 def _flags(setup: S, asked: S) -> str:
     changes = {n: getattr(setup, n) for n in _CHANGED if getattr(setup, n) != getattr(asked, n)}
-    return " ".join(flags(changes))
+    return " ".join(format_flags(changes))
 
 
 def _refusal(

@@ -23,15 +23,15 @@ from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.backends.registry import backend_names, build_backend
 from qrotary_bench.backends.spec import is_map, label_of, names_in, read_spec
 from qrotary_bench.errors import FailedError, InputError, one_line
-from qrotary_bench.files import atomic_write, slug
+from qrotary_bench.files import atomic_write, slugify
 from qrotary_bench.machine.devices import Placement
 from qrotary_bench.machine.host import release_freed_memory, scratch_folder, scratch_root
 from qrotary_bench.memory import storage_bytes
 from qrotary_bench.models.empty import streamed_model
-from qrotary_bench.options import build, flags, shared_fields
+from qrotary_bench.options import build_settings, format_flags, shared_fields
 from qrotary_bench.planning.costs import Costs, take_inventory
 from qrotary_bench.planning.settings import MixSettings
-from qrotary_bench.progress import ProgressListener, Silent, Tally
+from qrotary_bench.progress import ProgressListener, ProgressTotal, SilentListener
 from qrotary_bench.reports.records import RESULTS
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.plan import make_plan
@@ -204,13 +204,13 @@ class Trials:
     ) -> Trial:
         settings, task, found = self.settings, self.task, {}
         self._tidy()
-        rotary = RotaryModel(task.weights.skeleton(self.device), backends, self.rotation)
+        rotary = RotaryModel(task.weights.empty_model(self.device), backends, self.rotation)
         calibration = task.calibration(settings.seed, settings.batch_size)
         rotary.install((), calibration if backends.calibrating() else None, task.weights)
 
         def stock() -> Loss:
             self._tidy()
-            skeleton = task.weights.skeleton(self.device)
+            skeleton = task.weights.empty_model(self.device)
             return task.loss(streamed_model(skeleton, read, self.device))
 
         def read(name: str) -> Tensor:
@@ -294,7 +294,7 @@ def result_notes(mix: Mix, budget: float, pretrained: bool) -> list[str]:
 def needed_flags(given: MixSettings) -> list[str]:
     """A map holds only formats, and these decide which matrices are packed at all."""
     embeddings = None if given.embeddings == MixSettings.embeddings else given.embeddings
-    words = " ".join(flags({"embeddings": embeddings, "skip": given.skip}))
+    words = " ".join(format_flags({"embeddings": embeddings, "skip": given.skip}))
     return [f"Give {words} wherever you use this plan."] if words else []
 
 
@@ -309,30 +309,30 @@ def mix_backends(model: Any = None, **options: Any) -> Mix:
     The arguments are the flags of `qrotary-bench mix`, with underscores. Returns the
     `{glob: backend}` that the file holds, with its `path`, `summary`, `matrices` and `notes`.
     """
-    return run_mix(build(MixSettings, {**options, "model": model}), Silent())
+    return run_mix(build_settings(MixSettings, {**options, "model": model}), SilentListener())
 
 
 def run_mix(given: MixSettings, listener: ProgressListener) -> Mix:
     settings, placement = placed(RunSettings(**shared_fields(given, RunSettings), master="none"))
-    backends, budget = candidates(given, settings, placement.device, listener.say)
-    source, rotation, tally = task_inputs(settings), settings.rotation(), Tally(listener)
-    sizes = {name: p.numel() for p, name in make_plan(source.skeleton, rotation).packed.items()}
+    backends, budget = candidates(given, settings, placement.device, listener.log)
+    source, rotation, tally = task_inputs(settings), settings.rotation(), ProgressTotal(listener)
+    sizes = {name: p.numel() for p, name in make_plan(source.empty_model, rotation).packed.items()}
     weights = sum(sizes.values())
-    check_budget(budget, least_bytes(backends, source.skeleton, rotation, placement), weights)
+    check_budget(budget, least_bytes(backends, source.empty_model, rotation, placement), weights)
     check_target(path := _path(given))
     root = Path(given.master_dir).expanduser() if given.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
         data, model = source.write_data(scratch, given.sequences, None), source.write_model(scratch)
         for line in (notes := source.describe(data).splitlines()):
-            listener.say(line)
+            listener.log(line)
         task, available = source.spec(scratch).open(placement.precision), data["sequences"]["train"]
         calibrates = any(backend.calibrates for backend in backends.values())
         notes += data_notes(given.sequences, available, calibrates * len(task.calibration(0, 1)))
         possible = dataclasses.replace(given, sequences=min(given.sequences, available))
         trials, pure = Trials(task, possible, rotation, placement.device), {}
-        tally.expect(len(backends), _CHECK_WORK)
+        tally.add_work(len(backends), _CHECK_WORK)
         for spec, backend in backends.items():
-            with tally.part(spec, 1.0) as progress:
+            with tally.track(spec, 1.0) as progress:
                 pure[spec] = trials.run(BackendMap.uniform(backend), progress)
         offers = {
             name: [Offer(t.nbytes[name], t.sensitivity[name] or 0.0, s) for s, t in pure.items()]
@@ -341,7 +341,7 @@ def run_mix(given: MixSettings, listener: ProgressListener) -> Mix:
         check_budget(budget, sum(min(own).nbytes for own in offers.values()), weights)
         chosen = {name: own.backend for name, own in allocate(offers, budget * weights).items()}
         mix = Mix(as_globs(chosen))
-        with tally.part("the mix", _CHECK_WORK) as progress:
+        with tally.track("the mix", _CHECK_WORK) as progress:
             mixed = BackendMap({glob: backends[spec] for glob, spec in mix.items()})
             checked = trials.run(mixed, progress, by_matrix=False)
     mix.path, mix.matrices = path, _matrices(pure, sizes, chosen)
@@ -355,7 +355,7 @@ def _path(given: MixSettings) -> Path:
     if given.out:
         return Path(given.out).expanduser()
     digest = hashlib.sha256(ascii(dataclasses.astuple(given)).encode()).hexdigest()
-    return RESULTS / f"mix-{slug(Path(given.model).name)}-{digest[:8]}.json"
+    return RESULTS / f"mix-{slugify(Path(given.model).name)}-{digest[:8]}.json"
 
 
 def _matrices(

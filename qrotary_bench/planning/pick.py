@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from qrotary_bench.backends.spec import content_of, shortest
 from qrotary_bench.errors import InputError, UnavailableError, one_line
-from qrotary_bench.options import flags, shared_fields
+from qrotary_bench.options import format_flags, shared_fields
 from qrotary_bench.planning.advice import shortfall, statement
 from qrotary_bench.planning.budgets import (
     Candidate,
@@ -75,9 +75,15 @@ def make_choice(
     }
     options = {k: v for k, v in values.items() if hasattr(RotationSettings, k)}
     compare = " ".join(
-        ["qrotary-bench compare", *flags({**values, "backends": backend, "no_reference": True})]
+        [
+            "qrotary-bench compare",
+            *format_flags({**values, "backends": backend, "no_reference": True}),
+        ]
     )
-    train, ranks = " ".join(["train", *flags({**values, "backend": backend})]), fitter.target.ranks
+    train, ranks = (
+        " ".join(["train", *format_flags({**values, "backend": backend})]),
+        fitter.target.ranks,
+    )
     if ranks > 1:  # A comparison cannot shard.
         values["shard"] = options["shard"] = True
     sharded = f"torchrun --nproc-per-node {ranks} -m qrotary_bench {train} --shard"
@@ -169,7 +175,7 @@ class Search:
         self._planner = planner = planner_for(request._replace(settings=settings), say)
         self._fitter, self._labels = Fitter(planner, limits), planner.labels
         self._prefer, self._excluded = settings.prefer, dict[str, str]()
-        self._setups = {s: search_space(s, settings, planner.skeleton) for s in planner.specs}
+        self._setups = {s: search_space(s, settings, planner.empty_model) for s in planner.specs}
         measured = measured and {content_of(spec): score for spec, score in measured.items()}
         self._scores = {s: score for s in planner.specs if (score := self._score(s, measured))}
         if not self._scores:

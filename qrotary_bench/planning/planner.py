@@ -12,8 +12,8 @@ from qrotary_bench.backends.registry import build_backend_map
 from qrotary_bench.backends.spec import distinct_labels, members_of, parse_spec
 from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.models.choice import ModelChoice
-from qrotary_bench.models.empty import build_skeleton
-from qrotary_bench.options import build, flag, shared_fields
+from qrotary_bench.models.empty import build_empty_model
+from qrotary_bench.options import build_settings, flag_name, shared_fields
 from qrotary_bench.planning.costs import Costs, Inventory, take_inventory
 from qrotary_bench.planning.gpus import Matrices, Products, speed_bound, weights_met
 from qrotary_bench.planning.settings import PREDICTED_BASELINES
@@ -89,7 +89,9 @@ def without_rotation(settings: StepSettings) -> StepSettings:
 
 def lost_options(settings: StepSettings) -> list[str]:
     """A note on those that save our rows memory."""
-    lost = [flag(name) for name, usual in _LOST.items() if getattr(settings, name) not in usual]
+    lost = [
+        flag_name(name) for name, usual in _LOST.items() if getattr(settings, name) not in usual
+    ]
     return [f"It cannot take {', '.join(lost)}."] * bool(lost)
 
 
@@ -109,18 +111,18 @@ def resolve(cls: Any, model: Any, options: dict[str, Any], known: Any = ()) -> R
     config = getattr(model, "config", model)
     if hasattr(config, "model_type"):
         name = config.name_or_path or "MODEL"
-        settings, target = targeted(build(cls, {**options, "model": name}, known))
+        settings, target = targeted(build_settings(cls, {**options, "model": name}, known))
         choice = ModelChoice(name, config, None, False, settings.trust_remote_code)
     elif isinstance(model, torch.nn.Module):
         raise InputError(
             "Only a Hugging Face language model can be planned for. Give one, or its name."
         )
     else:
-        settings, target = targeted(build(cls, {**options, "model": model}, known))
+        settings, target = targeted(build_settings(cls, {**options, "model": model}, known))
         choice = ModelChoice.find(
             settings.model, settings.trust_remote_code, weights=False, revision=settings.revision
         )
-    seq_len = settings.seq_len or min(TEXT_LEN, choice.context)
+    seq_len = settings.seq_len or min(TEXT_LEN, choice.max_seq_len)
     settled = with_method(dataclasses.replace(settings, seq_len=seq_len), settings.backends)
     return Request(choice, settled, target, settings)
 
@@ -136,8 +138,8 @@ class Planner:
         self.labels = dict(zip(self.specs, distinct_labels(self.specs), strict=True))
         self.baselines = predictable(self.settings.baselines, say)
         trust = self.settings.trust_remote_code
-        self.skeleton = build_skeleton(model.config, trust_remote_code=trust)
-        self._inventory = functools.cache(functools.partial(take_inventory, self.skeleton))
+        self.empty_model = build_empty_model(model.config, trust_remote_code=trust)
+        self._inventory = functools.cache(functools.partial(take_inventory, self.empty_model))
         self._trace = functools.cache(self._make_trace)
         self._last: Trace | None = None
 
@@ -171,7 +173,10 @@ class Planner:
         )
         banded = settings.embeddings != "dense"
         names = tuple(
-            (tuple(share.packed), Habits(b.calibrates, banded and b.joins_bands_on(target.device)))
+            (
+                tuple(share.packed),
+                Habits(b.calibrates, banded and b.merges_chunks_on(target.device)),
+            )
             for b, share in backends
         )
         parts = self._peak(traced, names, [target.costs(member) for member in shares])
@@ -225,7 +230,7 @@ class Planner:
         for member, share in self.shares(spec, settings).items():
             nbytes = self.packed_bytes({member: share}) / max(1, share.packed_weights)
             weights = weights_met(share.block_matrices, self._config)
-            groups.append((weights, nbytes, self.target.units(member)))
+            groups.append((weights, nbytes, self.target.gemm_dtypes(member)))
         schedule = make_schedule(self.inventory(settings).block_sizes, settings.rotation())
         return self._bound(settings, Products.rotating(schedule, settings.checkpointing), groups)
 

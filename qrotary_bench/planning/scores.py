@@ -13,8 +13,8 @@ from qrotary_bench.backends.packed import Shape
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import timed
 from qrotary_bench.migrations import says_emulated
-from qrotary_bench.reports.report import load_report, rows_of
-from qrotary_bench.reports.verdict import choose, loss_counts
+from qrotary_bench.reports.report import load_report, summary_rows
+from qrotary_bench.reports.verdict import choose, losses_are_meaningful
 
 # An output error below this counts as none, so that fp16 ties with dense.
 _NEGLIGIBLE_ERROR = 1e-3
@@ -104,7 +104,7 @@ def bounded(score: Score, tokens_per_s: float | None) -> Score:
 
 def from_report(folder: str) -> tuple[dict[str, Score], str]:
     """Scores by backend, and the model that they were measured on."""
-    rows = [r for r in rows_of(load_report(folder)) if not r.failure and not r.first.baseline]
+    rows = [r for r in summary_rows(load_report(folder)) if not r.failure and not r.first.baseline]
     if not rows:
         raise InputError(f"No backend finished in {folder}. Give another report, or none.")
     if rows[0].first.is_custom_task:
@@ -117,7 +117,9 @@ def from_report(folder: str) -> tuple[dict[str, Score], str]:
         loss = row.metric("export_loss") or 0
         # A loss that cannot be told from the best leaves it to KL, which every record has.
         by_outcome = {"equivalent": 0.0, "worse": _APART + loss}
-        behind = by_outcome.get(str(outcome) if loss_counts(best) else "", row.metric("kl") or 0.0)
+        behind = by_outcome.get(
+            str(outcome) if losses_are_meaningful(best) else "", row.metric("kl") or 0.0
+        )
         score = Score(behind, f"an export loss of {loss:.4f}", None, emulated=row.first.emulated)
         if ratio:
             text = f"{statistics.geometric_mean(row.speeds):,.0f} tokens/s"

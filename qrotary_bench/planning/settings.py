@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from qrotary_bench.backends.spec import read_specs
-from qrotary_bench.options import option, option_of, split_list
+from qrotary_bench.options import option, reuse_option, split_list
 from qrotary_bench.rotary.schedule import EMBEDDINGS
 from qrotary_bench.training.settings import DataSettings, RunSettings, StepSettings
 
@@ -66,12 +66,12 @@ class MixSettings(DataSettings):
     out: str | None = option(None, "The .json file to write. Default: one under qrotary-results/.")
     sequences: int = option(8, "Training sequences to measure each matrix on.")
     seed: int = option(0, "Which sequences those are.", minimum=0)
-    eval_data: str | None = option_of(RunSettings, "eval_data")
-    eval_sequences: int = option_of(RunSettings, "eval_sequences")
-    batch_size: int = option_of(RunSettings, "batch_size")
-    embeddings: str = option_of(RunSettings, "embeddings")
-    skip: tuple[str, ...] = option_of(RunSettings, "skip")
-    engine: str = option_of(RunSettings, "engine")
-    device: str | None = option_of(RunSettings, "device")
-    compute_dtype: str | None = option_of(RunSettings, "compute_dtype")
+    eval_data: str | None = reuse_option(RunSettings, "eval_data")
+    eval_sequences: int = reuse_option(RunSettings, "eval_sequences")
+    batch_size: int = reuse_option(RunSettings, "batch_size")
+    embeddings: str = reuse_option(RunSettings, "embeddings")
+    skip: tuple[str, ...] = reuse_option(RunSettings, "skip")
+    engine: str = reuse_option(RunSettings, "engine")
+    device: str | None = reuse_option(RunSettings, "device")
+    compute_dtype: str | None = reuse_option(RunSettings, "compute_dtype")
     master_dir: str | None = option(None, "The folder for scratch files.")

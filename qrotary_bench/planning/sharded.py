@@ -149,8 +149,8 @@ def planner_for(request: Request, say: Callable[[str], None]) -> Planner:
 class ShardedPlanner(Planner):
     def __init__(self, request: Request, say: Callable[[str], None]) -> None:
         super().__init__(request, say)
-        check_shardable(self.skeleton)
-        self._plan = functools.cache(functools.partial(make_plan, self.skeleton))
+        check_shardable(self.empty_model)
+        self._plan = functools.cache(functools.partial(make_plan, self.empty_model))
 
     def row(self, spec: str, settings: StepSettings) -> Row:
         row, settings = super().row(spec, settings), row_settings(spec, settings)

@@ -17,11 +17,11 @@ from qrotary_bench.backends.engines.base import Engine
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.errors import InputError, UnavailableError
 from qrotary_bench.machine.devices import (
-    OLDEST_IN_PYPI_TORCH,
+    PYPI_MIN_CAPABILITY,
     Placement,
-    gpu_dtype,
+    check_gpu_supported,
+    default_gpu_dtype,
     is_present,
-    require_kernels,
 )
 from qrotary_bench.planning.costs import Costs, DecoderCosts
 from qrotary_bench.planning.gpus import Card, find_card
@@ -53,7 +53,7 @@ class Target:
         self.local = self.device if self.is_here else torch.device("cpu")
         self.capability = card.capability if card else _UNNAMED
         if self.is_here and not self.on_cpu:
-            require_kernels(self.device)
+            check_gpu_supported(self.device)
             self.capability = torch.cuda.get_device_capability(self.device)
         self.costs = functools.cache(self._costs)
 
@@ -75,8 +75,8 @@ class Target:
         """For a GPU that is not here, on the engine of this CPU that allocates most like one."""
         backend = build_backend(backend_part(spec), self._engine)
         if not self.is_here:
-            engines = [backend.planned_runner(self.capability), *backend.candidates.values()]
-            names = [e.name for e in engines if e.stands_in_for_gpu and e.name in ENGINE_NAMES]
+            engines = [backend.planned_engine(self.capability), *backend.candidates.values()]
+            names = [e.name for e in engines if e.allocates_like_gpu and e.name in ENGINE_NAMES]
             named = (dataclasses.replace(backend, engine=name) for name in names)
             backend = next(
                 (b for b in named if not b.unavailable_reason(b.engine, self.local)), backend
@@ -87,19 +87,19 @@ class Target:
     def engine(self, spec: str) -> Engine:
         backend = build_backend(backend_part(spec), self._engine)
         if self.is_here:
-            return backend.runner(self.device)
-        return backend.planned_runner(self.capability)
+            return backend.resolve_engine(self.device)
+        return backend.planned_engine(self.capability)
 
     def is_lossless(self, spec: str) -> bool:
         return build_backend(backend_part(spec), self._engine).lossless
 
-    def units(self, spec: str) -> tuple[str, ...]:
-        return self.engine(spec).units(self.backend(spec))
+    def gemm_dtypes(self, spec: str) -> tuple[str, ...]:
+        return self.engine(spec).gemm_dtypes(self.backend(spec))
 
     def emulates(self, spec: str) -> bool:
         """Whether the GPU has no kernel for the format, or no unit for its arithmetic."""
-        rounds = self.backend(spec).rounding is not None
-        return self.engine(spec).name == "emulated" or (rounds and not self.units(spec))
+        rounds = self.backend(spec).quantizer is not None
+        return self.engine(spec).name == "emulated" or (rounds and not self.gemm_dtypes(spec))
 
     def notes(self, specs: Collection[str], settings: StepSettings, config: Any) -> list[str]:
         """What the reader of a row with these backends must know."""
@@ -112,7 +112,7 @@ class Target:
             "The engines are a Hopper card's: name yours with --gpu.": bool(specs) and unnamed,
             "This format is emulated on that GPU.": any(map(self.emulates, specs)),
             "The active layers' FP8 is emulated on that GPU.": lacks_fp8,
-            _OLD_CARD: not self.is_here and self.capability < OLDEST_IN_PYPI_TORCH,
+            _OLD_CARD: not self.is_here and self.capability < PYPI_MIN_CAPABILITY,
             _STAND_IN: any(map(self._overstates, specs)),
             UNFUSED_ATTENTION: self.unfused_attention(config),
         }
@@ -132,10 +132,14 @@ class Target:
 
     def _overstates(self, spec: str) -> bool:
         engine, stand_in = self.engine(spec), self.backend(spec).engine_on(self.local)
-        return stand_in == "emulated" != engine.name and not engine.decodes_whole
+        return stand_in == "emulated" != engine.name and not engine.dequantizes_whole_matrix
 
     def _costs(self, spec: str) -> Costs:
-        kind = DecoderCosts if not self.is_here and self.engine(spec).decodes_whole else Costs
+        kind = (
+            DecoderCosts
+            if not self.is_here and self.engine(spec).dequantizes_whole_matrix
+            else Costs
+        )
         return kind(self.backend(spec), self.local, self.dtype)
 
 
@@ -145,7 +149,7 @@ def targeted(settings: EstimateSettings) -> tuple[Any, Target]:
     if card:
         if (settings.device or "").lower() == "cpu":
             raise InputError("--gpu plans for a GPU, and --device for the CPU. Drop one of them.")
-        dtype = settings.compute_dtype or gpu_dtype(card.capability, card.name)
+        dtype = settings.compute_dtype or default_gpu_dtype(card.capability, card.name)
         if dtype not in card.rates:
             raise InputError(f"The {card.name} has no {dtype}. Use --compute-dtype fp16.")
         device = settings.device or "cuda"
@@ -177,9 +181,9 @@ NCCL_BYTES = 2**30
 _SCRIPT = """
 import torch, transformers.models.llama.modeling_llama
 import qrotary_bench as qr, qrotary_bench.memory, qrotary_bench.training.run
-from qrotary_bench.machine.devices import import_problem
+from qrotary_bench.machine.devices import import_unavailable_reason
 from qrotary_bench.machine.host import peak_rss_bytes
-import_problem("bitsandbytes")
+import_unavailable_reason("bitsandbytes")
 layer = qr.RotaryLinear.from_linear(torch.nn.Linear(64, 64), "msamp-fp8", master="none")
 layer.freeze()
 layer(torch.ones(64, 64, requires_grad=True)).sum().backward()

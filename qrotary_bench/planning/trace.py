@@ -18,12 +18,19 @@ from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.backends.packed import Packed, Shape
 from qrotary_bench.data.corpus import Layout
 from qrotary_bench.machine import compat
-from qrotary_bench.memory import Allocation, DryRunLog, Event, StepMeter, full_batches, highest
-from qrotary_bench.models.empty import build_skeleton
+from qrotary_bench.memory import (
+    Allocation,
+    DryRunLog,
+    Event,
+    StepMeter,
+    peak_by_component,
+    worst_case_batches,
+)
+from qrotary_bench.models.empty import build_empty_model
 from qrotary_bench.planning.costs import Costs
 from qrotary_bench.planning.target import Target
 from qrotary_bench.rotary.discovery import find_blocks
-from qrotary_bench.rotary.layers import expert_tensors
+from qrotary_bench.rotary.layers import expert_tensor_names
 from qrotary_bench.rotary.linear import plain_layout
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.schedule import RotationSettings
@@ -53,7 +60,7 @@ class Habits(NamedTuple):
     """What decides the calls that a backend gets. Backends that are alike in it share a trace."""
 
     calibrates: bool = False
-    joins_bands: bool = False
+    can_merge_chunks: bool = False
 
 
 class Trace:
@@ -74,10 +81,15 @@ class Trace:
         def stand_in(place: int, habits: Habits) -> Backend:
             notes = _Notes(log, self._calls, place)
             return _StandIn(
-                notes=notes, place=place, calibrates=habits.calibrates, joins=habits.joins_bands
+                notes=notes,
+                place=place,
+                calibrates=habits.calibrates,
+                joins=habits.can_merge_chunks,
             )
 
-        model = build_skeleton(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
+        model = build_empty_model(
+            copy.deepcopy(config), trust_remote_code=settings.trust_remote_code
+        )
         weights, precision = Unread(model, settings.trust_remote_code), target.placement.precision
         joined: Layout = "joined" if target.has_flash_attention else "gathered"
         unfused = target.unfused_attention(config)
@@ -96,12 +108,12 @@ class Trace:
             meter = StepMeter(TrainingStep(method, task, update, settings.checkpointing), log)
             log.tag(model.buffers(), "other")
             self._since = len(log.events)
-            batches = full_batches(task, settings.batch_size, settings.grad_accum)
+            batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)
             # A first step only makes the optimizer's state. But E4M3 gradients need a backward.
             opening = batches if settings.optimizer == "adamw-fp8" else []
             for count in method.heavy_positions(0):
-                meter.steps(opening, count - 1, lambda: None)
-                meter.steps(batches, 1, lambda: None)
+                meter.run_steps(opening, count - 1, lambda: None)
+                meter.run_steps(batches, 1, lambda: None)
             self._events, self.frozen_weights = list(log.events), method.frozen_tensors()[1]
 
     def peak(self, costs: Sequence[Costs]) -> dict[str, int]:
@@ -110,7 +122,9 @@ class Trace:
             item: sum(costs[call[0]].bytes(*call[1:]) for call in calls)
             for item, calls in self._calls.items()
         }
-        return highest(self._events, lambda item: item.nbytes + sizes.get(item, 0), self._since)
+        return peak_by_component(
+            self._events, lambda item: item.nbytes + sizes.get(item, 0), self._since
+        )
 
 
 def rotation_of(settings: StepSettings, shares: Shares, model: Any, stand_in: StandIns) -> Method:
@@ -169,10 +183,10 @@ class _StandIn(Backend):
     calibrates: bool  # type: ignore[misc]
     joins: bool
 
-    def joins_bands_on(self, device: torch.device) -> bool:
+    def merges_chunks_on(self, device: torch.device) -> bool:
         return self.joins
 
-    def rows(self, bands: Packed, band: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    def gather_rows(self, bands: Packed, band: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
         shape = len(ids), band[1]
         return self._result(torch.zeros(shape, dtype=dtype), "rows", band, len(ids))
 
@@ -256,7 +270,7 @@ class TracedLora(Method):
                 if plain_layout(module):
                     self._layers.append(_LoraLayer(module, rank, dtype, backend, widens))
                     model.set_submodule(path, self._layers[-1])
-                elif expert_tensors(module):
+                elif expert_tensor_names(module):
                     model.set_submodule(path, _LoraExperts(module, rank))
         for parameter in model.parameters():
             if parameter.untyped_storage().nbytes() < parameter.nbytes:  # It has no values yet.
@@ -297,7 +311,7 @@ class _LoraExperts(nn.Module):
 
     def __init__(self, experts: nn.Module, rank: int) -> None:
         super().__init__()
-        self.experts, self._names = experts, expert_tensors(experts)
+        self.experts, self._names = experts, expert_tensor_names(experts)
         shapes = [experts.get_parameter(name).shape for name in self._names]
         self.lefts = nn.ParameterList(torch.zeros(count, rows, rank) for count, rows, _ in shapes)
         self.rights = nn.ParameterList(torch.zeros(count, rank, last) for count, _, last in shapes)

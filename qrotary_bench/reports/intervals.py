@@ -133,7 +133,7 @@ def loss_gap(differences: ArrayLike, tokens: ArrayLike, noise_ratio: float | Non
     return gap._replace(by_sequence=gap.by_sequence * kept, by_seed=seen / seeds * kept)
 
 
-def side_by_side(
+def stack_seeds(
     differences: Sequence[ArrayLike], tokens: Sequence[Sequence[int]]
 ) -> tuple[ArrayLike, ArrayLike]:
     """Stack each seed's values into the arguments of `loss_gap`.

@@ -13,7 +13,7 @@ from qrotary_bench.reports.plots import row_colour
 from qrotary_bench.reports.records import RunRecord
 from qrotary_bench.reports.rows import SummaryRow
 from qrotary_bench.reports.verdict import Verdict
-from qrotary_bench.units import as_markdown, printable
+from qrotary_bench.units import escape_markdown, printable
 
 
 def render(
@@ -31,7 +31,7 @@ def render(
         keep_trailing_newline=True,
     )
     environment.filters.update(base64=lambda data: base64.b64encode(data).decode(), code=_Code)
-    titles, cells = tables.headline(summary, rows)
+    titles, cells = tables.display_table(summary, rows)
     records = [record for row in rows for record in row.records]
     return environment.get_template(f"{template}.jinja").render(
         model=printable(records[0].settings.get("task") or records[0].settings["model"]),
@@ -47,9 +47,9 @@ def render(
         legend=tables.LEGEND,
         rows=cells,
         colours=[row_colour(index) for index in range(len(rows))],
-        remarks=tables.remarks(summary),
+        remarks=tables.group_details(summary),
         facts={name: printable(fact) for name, fact in _provenance(records, summary).items()},
-        command=tables.command(records, rows[0].tolerance),
+        command=tables.repeat_command(records, rows[0].tolerance),
         **parts,
     )
 
@@ -109,4 +109,4 @@ class _Code(str):
 
 
 def _as_markdown(value: Any) -> str:
-    return printable(value) if isinstance(value, _Code) else as_markdown(value)
+    return printable(value) if isinstance(value, _Code) else escape_markdown(value)

@@ -492,14 +492,14 @@ def with_distinct_labels(records: Sequence[RunRecord]) -> list[RunRecord]:
     return [dataclasses.replace(r, label=labels[r.label, r.spec]) for r in records]
 
 
-def best_rate(records: Sequence[RunRecord]) -> float:
+def best_learning_rate(records: Sequence[RunRecord]) -> float:
     """Return a configuration's learning rate with the lowest validation loss on its first seed."""
     losses = [(r, r.metrics.get("validation_loss")) for r in records if r.seed == records[0].seed]
     scores = {r.lr: (not r.ok, math.inf if loss is None else loss) for r, loss in losses}
     return min(scores, key=scores.__getitem__)
 
 
-def differences(
+def pairing_differences(
     a: RunIdentity, b: RunIdentity, strict: bool = False, ignored: Collection[str] = ()
 ) -> list[str]:
     """Return why two runs cannot be paired or, if `strict`, cannot share a folder."""

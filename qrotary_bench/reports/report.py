@@ -17,11 +17,11 @@ from qrotary_bench.reports.intervals import speed
 from qrotary_bench.reports.records import (
     TOLERANCE,
     RunRecord,
-    differences,
+    pairing_differences,
     read_records,
     with_distinct_labels,
 )
-from qrotary_bench.reports.results_folder import checked_tolerance, read_tolerance
+from qrotary_bench.reports.results_folder import read_tolerance, validate_tolerance
 from qrotary_bench.reports.rows import SummaryRow, make_rows
 from qrotary_bench.reports.sharing import bare_name, redact_runs
 from qrotary_bench.reports.verdict import Verdict, interval_notes, list_warnings, make_verdict
@@ -110,7 +110,7 @@ class Report:
         return render(name, report.summary, report._rows, verdict=report._verdict, **parts)
 
 
-def rows_of(report: Report) -> list[SummaryRow]:
+def summary_rows(report: Report) -> list[SummaryRow]:
     """Return the runs behind each row of the summary. This is not public API."""
     return report._rows
 
@@ -136,7 +136,7 @@ def load_report(
             same_seed = next(other for other in records if other.seed == record.seed)
             _check_paired(same_seed, record, folders[0], folder)
     _check_heldout(records, folders)
-    tolerance = read_tolerance(folders[0]) if tolerance is None else checked_tolerance(tolerance)
+    tolerance = read_tolerance(folders[0]) if tolerance is None else validate_tolerance(tolerance)
     return Report(with_distinct_labels(records), folders[0], tolerance)
 
 
@@ -147,7 +147,7 @@ def _without_surrogates(record: RunRecord) -> RunRecord:
 
 
 def _check_paired(a: RunRecord, b: RunRecord, *folders: Path) -> None:
-    if parts := differences(a, b):
+    if parts := pairing_differences(a, b):
         raise InputError(
             f"The runs in {folders[0]} and {folders[1]} cannot be paired: they differ in "
             f"{', '.join(parts)}. Run them with the same model, data and settings."
@@ -164,7 +164,7 @@ def _check_heldout(records: Sequence[RunRecord], folders: Sequence[Path]) -> Non
         )
 
 
-def changes(new: Report, old: Report) -> pd.DataFrame:
+def compare_reports(new: Report, old: Report) -> pd.DataFrame:
     """Compare two reports: a row per backend and figure, whose `result` may be `regression`."""
     _check_paired(new._records[0], old._records[0], new.directory, old.directory)
     _check_heldout([*new._records, *old._records], [new.directory, old.directory])

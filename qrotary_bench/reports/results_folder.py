@@ -10,14 +10,14 @@ from typing import Any
 
 import qrotary_bench
 from qrotary_bench.errors import InputError, one_line
-from qrotary_bench.files import REPORT_FILES, atomic_write, refuse_foreign, slug
+from qrotary_bench.files import REPORT_FILES, atomic_write, check_no_user_files, slugify
 from qrotary_bench.reports.records import (
     RESULTS,
     TOLERANCE,
     RunRecord,
-    differences,
     has_changed_task,
     identity_of,
+    pairing_differences,
     read_records,
     record_paths,
 )
@@ -35,14 +35,14 @@ class ResultsFolder:
     def __init__(self, path: Path, shared: Mapping[str, Any]) -> None:
         if (path / "checkpoints").exists() or (path / "run.json").exists():
             raise InputError(f"{path} holds a run of train. Give another --out.")
-        refuse_foreign(path, (*REPORT_FILES, _TOLERANCE_FILE))
+        check_no_user_files(path, (*REPORT_FILES, _TOLERANCE_FILE))
         self.path, self.records, current = path, read_records(path), identity_of(shared)
         self._paths: dict[tuple[str, int, float], Path] = {}
         # The caller archives these, so their settings need not match.
-        self.of_changed_task = [r for r in self.records if has_changed_task(r, current)]
-        kept = [record for record in self.records if record not in self.of_changed_task]
+        self.changed_task_records = [r for r in self.records if has_changed_task(r, current)]
+        kept = [record for record in self.records if record not in self.changed_task_records]
         for record in kept:
-            if parts := differences(record, current, strict=True, ignored=["seeds"]):
+            if parts := pairing_differences(record, current, strict=True, ignored=["seeds"]):
                 raise InputError(
                     f"{path} holds results that differ in {', '.join(parts)}. Give another --out."
                 )
@@ -56,12 +56,12 @@ class ResultsFolder:
                 f"{kept[0].seed}, or give another --out."
             )
 
-    def finished(self, label: str, seed: int, lr: float) -> RunRecord | None:
+    def finished_record(self, label: str, seed: int, lr: float) -> RunRecord | None:
         """Return a run's record if it need not be repeated. One that diverged would do so again."""
         matches = (record for record in self.records if record.key == (label, seed, lr))
         return next((record for record in matches if record.status in ("ok", "diverged")), None)
 
-    def set_aside(self, stale: Sequence[RunRecord]) -> Path:
+    def archive(self, stale: Sequence[RunRecord]) -> Path:
         """Move records into a new folder under `earlier`, which `report` can read."""
         target = next_archive(self.path)
         (target / "runs").mkdir(parents=True)
@@ -76,7 +76,9 @@ class ResultsFolder:
         """Return a run's file. Numbering them as they are planned keeps the report's order."""
         key, runs = (label, seed, lr), self.path / "runs"
         if key not in self._paths:
-            name = f"{slug(label)}-seed{seed}-{hashlib.sha256(repr(key).encode()).hexdigest()[:6]}"
+            name = (
+                f"{slugify(label)}-seed{seed}-{hashlib.sha256(repr(key).encode()).hexdigest()[:6]}"
+            )
             known = [*runs.glob("[0-9][0-9][0-9][0-9]-*.json"), *self._paths.values()]
             number = max((int(file.name[:4]) for file in known), default=0) + 1
             self._paths[key] = next(runs.glob(f"*-{name}.json"), runs / f"{number:04d}-{name}.json")
@@ -101,7 +103,7 @@ def default_folder(shared: Mapping[str, Any]) -> Path:
     # Only the data's digest counts: a folder that was read may have gained these results.
     facts = {**shared, "settings": settings, "data": shared["data"]["digest"]}
     identity = json.dumps([qrotary_bench.__version__, facts], sort_keys=True).encode()
-    model = slug(Path(settings.get("task") or settings["model"]).name)
+    model = slugify(Path(settings.get("task") or settings["model"]).name)
     return RESULTS / f"{model}-{hashlib.sha256(identity).hexdigest()[:8]}"
 
 
@@ -111,13 +113,13 @@ def default_date(model: str) -> str | None:
     The date is among the tokens, so a command needs it to find its folder on another day.
     """
     dates = []
-    for folder in RESULTS.glob(f"{slug(Path(model).name)}-{'[0-9a-f]' * 8}"):
+    for folder in RESULTS.glob(f"{slugify(Path(model).name)}-{'[0-9a-f]' * 8}"):
         with contextlib.suppress(InputError):  # A damaged folder stops only its own command.
             dates += [record.data.date for record in read_records(folder)]
     return max(filter(None, dates), default=None)
 
 
-def store_tolerance(folder: Path, tolerance: float) -> None:
+def write_tolerance(folder: Path, tolerance: float) -> None:
     """Write the tolerance to its own file, since it changes no run. The default needs none."""
     if tolerance != TOLERANCE or (folder / _TOLERANCE_FILE).exists():
         atomic_write(folder / _TOLERANCE_FILE, json.dumps(tolerance).encode())
@@ -126,12 +128,12 @@ def store_tolerance(folder: Path, tolerance: float) -> None:
 def read_tolerance(folder: Path) -> float | None:
     path = folder / _TOLERANCE_FILE
     try:
-        return checked_tolerance(json.loads(read_text(path))) if path.exists() else None
+        return validate_tolerance(json.loads(read_text(path))) if path.exists() else None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({one_line(error)}). Remove it.") from error
 
 
-def checked_tolerance(value: object) -> float:
+def validate_tolerance(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
         raise InputError(
             f"--tolerance is a share of the loss that dense gains, above 0 and at most 1, not "

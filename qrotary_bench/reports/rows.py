@@ -10,7 +10,13 @@ import numpy as np
 
 from qrotary_bench.reports import intervals
 from qrotary_bench.reports.intervals import Drift, Interval, LossGap
-from qrotary_bench.reports.records import REFERENCE, TOLERANCE, Hardware, RunRecord, best_rate
+from qrotary_bench.reports.records import (
+    REFERENCE,
+    TOLERANCE,
+    Hardware,
+    RunRecord,
+    best_learning_rate,
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,7 +34,7 @@ class SummaryRow:
     @functools.cached_property
     def best_runs(self) -> list[RunRecord]:
         """One run per seed, at the best learning rate."""
-        lr, by_seed = best_rate(self.records), dict[int, RunRecord]()
+        lr, by_seed = best_learning_rate(self.records), dict[int, RunRecord]()
         for record in sorted(self.records, key=lambda record: not record.ok):
             if record.lr == lr:
                 by_seed.setdefault(record.seed, record)
@@ -119,7 +125,7 @@ class SummaryRow:
         if self.failure or other.failure or not pairs:
             return None
         gaps = [np.subtract(a.export_loss_sums, b.export_loss_sums) for a, b in pairs]
-        sums, tokens = intervals.side_by_side(gaps, [a.tokens for a, _ in pairs])
+        sums, tokens = intervals.stack_seeds(gaps, [a.tokens for a, _ in pairs])
         return intervals.loss_gap(sums, tokens, self.noise_ratio)
 
     def loss_over(self, other: "SummaryRow") -> Interval | None:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from qrotary_bench.options import flags
+from qrotary_bench.options import format_flags
 from qrotary_bench.reports import columns
 from qrotary_bench.reports.columns import COMPONENTS, FIGURES, MEASURED
 from qrotary_bench.reports.records import CHECK_FIGURES, TOLERANCE, RunRecord
 from qrotary_bench.reports.rows import SummaryRow
-from qrotary_bench.units import printable, size
+from qrotary_bench.units import format_size, printable
 
 OPERANDS, RANGE_ERRORS = ("input", "gradient"), ("underflow", "saturation")
 LAYER_FIGURES = ["sensitivity", *(f"{op}_{error}" for op in OPERANDS for error in RANGE_ERRORS)]
@@ -194,7 +194,7 @@ def _explain_gaps(values: dict[str, Any], row: SummaryRow) -> list[str]:
     return reasons
 
 
-def headline(
+def display_table(
     summary: pd.DataFrame, rows: Sequence[SummaryRow]
 ) -> tuple[list[str], list[list[Cell]]]:
     """Return the titles and the cells of the short table that the terminal and the pages show."""
@@ -203,7 +203,7 @@ def headline(
     return list(table[0]), [list(cells.values()) for cells in table]
 
 
-def remarks(summary: pd.DataFrame) -> list[str]:
+def group_details(summary: pd.DataFrame) -> list[str]:
     """Return each sentence of the `detail` column once, after the labels that it is true of."""
     labels: dict[str, list[str]] = {}
     for label, detail in zip(summary["backend"], summary["detail"], strict=True):
@@ -217,7 +217,7 @@ def remarks(summary: pd.DataFrame) -> list[str]:
     return [printable(f"{names}: {' '.join(sentences)}") for names, sentences in notes.items()]
 
 
-def command(
+def repeat_command(
     records: Sequence[RunRecord], tolerance: float, changes: Mapping[str, Any] | None = None
 ) -> str:
     """Return a command that repeats these runs, with any `changes` to its options."""
@@ -232,11 +232,11 @@ def command(
     values = {k: v for k, v in {**values, **(changes or {})}.items() if (k, v) not in _DEFAULTS}
     task = str(values.get("task"))
     if task.startswith("__main__:") or "<" in task:  # A command line cannot name that function.
-        given = [(k, v) for k, v in values.items() if k != "task" and flags({k: v})]
+        given = [(k, v) for k, v in values.items() if k != "task" and format_flags({k: v})]
         arguments = ", ".join(f"{name}={value!r}" for name, value in given)
         name = re.split("[:.]", task)[-1]
         return printable(f"qr.compare(task={name if name.isidentifier() else '...'}, {arguments})")
-    return printable(" ".join(["qrotary-bench compare", *flags(values)]))
+    return printable(" ".join(["qrotary-bench compare", *format_flags(values)]))
 
 
 def loss_decimals(initial: float | None) -> int:
@@ -262,9 +262,9 @@ def _cells(row: dict[Any, Any], emulated: bool) -> dict[str, Cell]:
         "Backend": Cell(printable(row["backend"])),
         "Engine": Cell(printable(engine), interval=mark if engine != mark else ""),
         "Bytes per weight": cell("frozen_bytes_per_param", ".2f"),
-        "Peak tensors": cell("peak_device_bytes", size),
-        "Peak RSS": cell("peak_rss_bytes", size),
-        "Masters": cell("master_bytes", lambda nbytes: size(nbytes) if nbytes else "none"),
+        "Peak tensors": cell("peak_device_bytes", format_size),
+        "Peak RSS": cell("peak_rss_bytes", format_size),
+        "Masters": cell("master_bytes", lambda nbytes: format_size(nbytes) if nbytes else "none"),
         f"{unit.title()}/s": cell(f"{unit}_per_s", pace, pace),
         "Speed over dense": cell("speed_ratio", ".2f", ".2f"),
         "Loss before": cell("initial_loss", loss),

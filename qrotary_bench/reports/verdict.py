@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from qrotary_bench.reports.columns import counted, held_out_unit, task_warnings
-from qrotary_bench.reports.intervals import LossGap, loss_gap, outcome, side_by_side
+from qrotary_bench.reports.intervals import LossGap, loss_gap, outcome, stack_seeds
 from qrotary_bench.reports.records import REFERENCE
 from qrotary_bench.reports.rows import SummaryRow
-from qrotary_bench.reports.tables import command, loss_decimals
-from qrotary_bench.units import size
+from qrotary_bench.reports.tables import loss_decimals, repeat_command
+from qrotary_bench.units import format_size
 
 _OFF_DEVICE_WEIGHT = 0.25  # What a byte of host memory or disk counts for, in device bytes.
 _SAME_MEMORY = 1.01
@@ -58,7 +58,7 @@ def make_verdict(rows: Sequence[SummaryRow], folder: Path) -> Verdict:
         form = f".{loss_decimals(row.metric('initial_loss'))}f"
         change = f"{row.metric('initial_loss'):{form}} to {row.export_loss:{form}}"
         return Verdict(
-            f"Only {row.label} {state}: held-out loss went from {change} in {size(row.peak_bytes)}."
+            f"Only {row.label} {state}: held-out loss went from {change} in {format_size(row.peak_bytes)}."
         )
     choice = choose(good)
     leader, winner, lighter, challenger, _ = choice
@@ -73,7 +73,7 @@ def make_verdict(rows: Sequence[SummaryRow], folder: Path) -> Verdict:
     cost = f"Compared with {rival.label}, it {_costs(winner, rival)}."
     return Verdict(
         _advice(choice, good),
-        f"It peaks at {size(winner.peak_bytes)}. {cost}",
+        f"It peaks at {format_size(winner.peak_bytes)}. {cost}",
         _certainty(choice, rival),
         " ".join(filter(None, alternatives)),
         *(_next_step(open_row, leader, rows, folder) if open_row else ()),
@@ -100,7 +100,7 @@ def choose(rows: Sequence[SummaryRow]) -> Choice:
     return Choice(leader, winner, lighter, challenger, passed_over)
 
 
-def loss_counts(leader: SummaryRow) -> bool:
+def losses_are_meaningful(leader: SummaryRow) -> bool:
     """Return whether the losses say anything about fine-tuning a pretrained model."""
     return leader.first.model.pretrained is not False and _has_learned(leader)
 
@@ -114,7 +114,7 @@ def _has_learned(row: SummaryRow) -> bool:
     if all(each.initial_loss_sums for each in starts):
         pairs = zip(ends, starts, strict=True)
         falls = [np.subtract(a.export_loss_sums, b.initial_loss_sums) for a, b in pairs]
-        sums, counts = side_by_side(falls, [end.tokens for end in ends])
+        sums, counts = stack_seeds(falls, [end.tokens for end in ends])
         change = loss_gap([np.asarray(sums).mean(axis=0)], counts, 0.0).interval()
         margin = 0.0 if change.high is None else change.high - change.value
     return row.gain > max(_MIN_GAIN * unit, margin)
@@ -145,7 +145,7 @@ def _lightest(rows: Sequence[SummaryRow], count_masters: bool = False) -> Summar
 
 def _why_loss_says_nothing(rows: Sequence[SummaryRow], leader: SummaryRow) -> str | None:
     ending = "so no configuration is recommended for its loss."
-    if loss_counts(leader):
+    if losses_are_meaningful(leader):
         return None
     if all(row.gain <= 0 for row in rows):
         return f"No run lowered the held-out loss, {ending} Try other learning rates with --lr."
@@ -194,7 +194,7 @@ def _alternatives(choice: Choice) -> list[str]:
         sentences.append(f"{passed_over.label} learns as well. It {_costs(passed_over, winner)}.")
     if lighter:
         sentences.append(
-            f"If {size(winner.peak_bytes)} do not fit, {lighter.label} {_costs(lighter, winner)}. "
+            f"If {format_size(winner.peak_bytes)} do not fit, {lighter.label} {_costs(lighter, winner)}. "
             f"Compared with {leader.label}, it {_loss(lighter, leader)}."
         )
     return sentences
@@ -209,7 +209,7 @@ def _ranking(rows: Sequence[SummaryRow], with_memory: bool = False) -> str:
         return ""
     formats.sort(key=lambda row: _error(row)[by_kl:])
     names = ", ".join(
-        f"{row.label} ({_error(row)[by_kl]:.2g}{f', {size(row.peak_bytes)}' * with_memory})"
+        f"{row.label} ({_error(row)[by_kl]:.2g}{f', {format_size(row.peak_bytes)}' * with_memory})"
         for row in formats[:_MAX_RANKED]
     )
     rest = f", and {len(formats) - _MAX_RANKED} more" * (len(formats) > _MAX_RANKED)
@@ -222,7 +222,7 @@ def _memory_range(rows: Sequence[SummaryRow]) -> str:
     others = [row for row in rows if row is not lightest]
     plain = [row for row in others if not _off_device_bytes(row)]
     rival = (min if plain else max)(plain or others, key=lambda row: row.peak_bytes)
-    peak = f"{lightest.label} peaks at {size(lightest.peak_bytes)}, and nothing needs clearly less."
+    peak = f"{lightest.label} peaks at {format_size(lightest.peak_bytes)}, and nothing needs clearly less."
     return f"{peak} Compared with {rival.label}, it {_costs(lightest, rival)}."
 
 
@@ -234,7 +234,7 @@ def _costs(row: SummaryRow, other: SummaryRow) -> str:
     if abs(extra) > _NOTABLE_MASTERS * row.peak_bytes:
         verb, holder = ("takes", row) if extra > 0 else ("saves", other)
         place = "host memory" if holder.first.master_location == "host" else "disk"
-        parts.append(f"{verb} {size(abs(extra))} of {place} for master weights")
+        parts.append(f"{verb} {format_size(abs(extra))} of {place} for master weights")
     parts += _speed(row, other)
     return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
 
@@ -268,7 +268,7 @@ def _next_step(
     records = [record for each in rows for record in each.records]
     if row.first.is_custom_task and gap.sequences == 1:
         text = f"To give {row.label} an interval, split the task's heldout into a dozen batches:"
-        return text, command(records, row.tolerance)
+        return text, repeat_command(records, row.tolerance)
     if gap.by_seed is None:
         count = max(gap.seeds, _SEEDS_TO_MEASURE)
         sequences = gap.sequences if gap.sequences > 1 else 12
@@ -288,9 +288,9 @@ def _next_step(
     changes = {"seeds": [*seeds, *itertools.islice(unused, count - gap.seeds)]}
     text += " Add your --python to the command." * any(r.own_interpreter for r in records)
     if sequences == gap.sequences:
-        again = command(records, row.tolerance, {**changes, "out": str(folder)})
+        again = repeat_command(records, row.tolerance, {**changes, "out": str(folder)})
         return f"{text} Unless the code has changed, this keeps the runs so far:", again
-    again = command(records, row.tolerance, {**changes, "eval_sequences": sequences})
+    again = repeat_command(records, row.tolerance, {**changes, "eval_sequences": sequences})
     return f"{text} With other sequences, every run is repeated:", again
 
 

@@ -19,19 +19,19 @@ from torch.autograd.function import once_differentiable
 from qrotary_bench.backends import fp8
 from qrotary_bench.backends.engines.triton import kernel_dtype, kernel_input
 from qrotary_bench.backends.formats.fp8 import Fp8Rowwise
-from qrotary_bench.backends.fp8 import E4M3, Fp8Rounding, te_block_scale
-from qrotary_bench.kernels.trial import trial_problem
+from qrotary_bench.backends.fp8 import E4M3, Fp8Quantizer, te_block_scale
+from qrotary_bench.kernels.trial import self_check_failure
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.devices import gpu_problem
-from qrotary_bench.rotary.weights.gradients import Scaled
+from qrotary_bench.machine.devices import gpu_unavailable_reason
+from qrotary_bench.rotary.weights.gradients import ScaledTensor
 from qrotary_bench.rotary.weights.ops import OPS, define_op
 
-_QUANTIZER = Fp8Rounding(te_block_scale, "row", grad_dtype=E4M3)
+_QUANTIZER = Fp8Quantizer(te_block_scale, "row", grad_dtype=E4M3)
 _Operand = Sequence[Tensor]  # The codes, and each row's inverse scale.
 
 
 def has_fp8_gemm(device: torch.device) -> bool:
-    return compat.HAS_SCALED_MM and gpu_problem(device, (8, 9)) is None
+    return compat.HAS_SCALED_MM and gpu_unavailable_reason(device, (8, 9)) is None
 
 
 def is_emulated(device: torch.device) -> bool:
@@ -133,7 +133,7 @@ def _matmul(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, *rest: Any
             return fp8.matmul(a, a_scales, b, b_scales, dtype, bias, fast_accum=forward)
         one = fp8.cached_ones((), a.device)
         left, right = (
-            Scaled(codes, one).values().mul_(scales[:, None]).to(dtype)
+            ScaledTensor(codes, one).dequantize().mul_(scales[:, None]).to(dtype)
             for codes, scales in ((a, a_scales), (b, b_scales))
         )
         return F.linear(left, right, bias)
@@ -148,7 +148,7 @@ def _kernels_work(engine: str, device: torch.device) -> bool:
     """Check the Triton kernels of a frozen `fp8-rowwise` layer, and the transposing cast."""
     if Fp8Rowwise(engine=engine).unavailable_reason("triton", device):
         return False
-    return trial_problem(functools.partial(_compare_casts, device), "plain torch") is None
+    return self_check_failure(functools.partial(_compare_casts, device), "plain torch") is None
 
 
 def _compare_casts(device: torch.device) -> list[tuple[float, float]]:

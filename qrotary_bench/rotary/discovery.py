@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
-from qrotary_bench.rotary.linear import RotaryModule, linear_layout, stock_module
-from qrotary_bench.rotary.weights.masters import parallel_error
+from qrotary_bench.rotary.linear import RotaryModule, linear_layout, original_module
+from qrotary_bench.rotary.weights.masters import data_parallel_error
 from qrotary_bench.rotary.weights.weight import Layout
 
 # Finding a model's blocks, its vocabulary matrices and its task heads.
@@ -137,7 +137,7 @@ def _stacks(module: nn.Module, prefix: str) -> Iterator[Named]:
 
 def _layout(module: nn.Module) -> Layout | None:
     """A rotary layer counts as the one it stands for, so a model keeps its blocks as it rotates."""
-    return linear_layout(stock_module(module))
+    return linear_layout(original_module(module))
 
 
 def _holds_matrix(module: nn.Module) -> bool:
@@ -188,7 +188,7 @@ def check_model(model: nn.Module) -> None:
             raise InputError("This model already rotates. Call unwrap() on its rotation first.")
         for cls in type(module).__mro__:
             if cls.__name__ in _WRAPPERS:
-                raise parallel_error(cls.__name__)
+                raise data_parallel_error(cls.__name__)
     for name, parameter in model.named_parameters():
         if parameter.is_meta or isinstance(parameter, nn.UninitializedParameter):
             raise InputError(f"{name} has no values yet. Load the weights, or use load_rotary().")
@@ -210,7 +210,7 @@ def before_stack(owner: nn.Module, args: Any) -> None:
     if compat.is_compiling() or not torch.is_grad_enabled():
         return
     if DistributedDataParallel._get_active_ddp_module() is not None:
-        raise parallel_error("DistributedDataParallel")
+        raise data_parallel_error("DistributedDataParallel")
     holders = owner.modules() if vars(owner).get("_require_grads_hooks") else [owner]
     found = [getattr(module, "_gradient_checkpointing_func", None) for module in holders]
     checkpoints = [

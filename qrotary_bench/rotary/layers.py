@@ -42,7 +42,7 @@ class RotaryEmbedding(RotaryModule):
         if weight.backend.opaque:
             return _look_up_in_chunks(weight, ids)
         dtype = weight.parameter.dtype
-        return weight.backend.rows(weight.all_chunks, weight.shapes[0], ids.long(), dtype)
+        return weight.backend.gather_rows(weight.all_chunks, weight.shapes[0], ids.long(), dtype)
 
 
 def _look_up_in_chunks(weight: RotaryWeight, ids: Tensor) -> Tensor:
@@ -283,7 +283,7 @@ _SPECIAL_EXPERTS = {
 }
 
 
-def experts_kind(module: nn.Module) -> tuple[type[RotaryExperts], Layout] | None:
+def match_experts(module: nn.Module) -> tuple[type[RotaryExperts], Layout] | None:
     """Return the class that replaces a module of experts and their layout, or None if none can."""
     if "forward" in vars(module):
         return None
@@ -299,15 +299,15 @@ def experts_kind(module: nn.Module) -> tuple[type[RotaryExperts], Layout] | None
     return RotaryExperts, Layout(transposed=bool(getattr(module, "is_transposed", False)))
 
 
-def expert_tensors(module: nn.Module) -> list[str]:
+def expert_tensor_names(module: nn.Module) -> list[str]:
     """Return the names of an original module's tensors of experts, if they can be quantized."""
-    named = module.named_parameters(recurse=False) if experts_kind(module) else ()
+    named = module.named_parameters(recurse=False) if match_experts(module) else ()
     return [name for name, parameter in named if parameter.dim() == 3]
 
 
-def stock_layout(module: nn.Module) -> Layout:
+def matrix_layout(module: nn.Module) -> Layout:
     """Return how an original linear layer, or module of experts, stores its matrices."""
-    kind = experts_kind(module)
+    kind = match_experts(module)
     return kind[1] if kind else linear_layout(module) or Layout()
 
 

@@ -11,14 +11,14 @@ from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.engines.base import Cast, QuantizedWeight
 from qrotary_bench.backends.fp8 import DelayedScaling
 from qrotary_bench.backends.packed import Packed, Shape
+from qrotary_bench.backends.quantizers import Int8Quantizer, MicroQuantizer
 from qrotary_bench.backends.registry import as_backend
-from qrotary_bench.backends.rounding import Int8Rounding, MicroRounding
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
 from qrotary_bench.rotary.active_fp8 import fp8_linear
 from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.weights import ops
-from qrotary_bench.rotary.weights.masters import MasterStore, set_placeholder, unpark
+from qrotary_bench.rotary.weights.masters import MasterStore, replace_placeholder, set_placeholder
 from qrotary_bench.rotary.weights.weight import Layout, RotaryWeight
 
 
@@ -44,7 +44,7 @@ class RotaryModule(nn.Module):
         """Return the exact values of one of its Parameters, with any LoRA adapter merged."""
         weight, adapter = self._weights.get(attribute), self.adapters().get(attribute)
         values = weight.exact() if weight else self.get_parameter(attribute).detach()
-        return values if adapter is None else adapter.added_to(values)
+        return values if adapter is None else adapter.merged_with(values)
 
     def adapters(self) -> dict[str, Any]:
         """Return its LoRA adapters, by the name of the Parameter that each is added to."""
@@ -59,7 +59,7 @@ class RotaryModule(nn.Module):
         for name, weight in self._weights.items():
             self._parameters[name] = weight.parameter
             if weight.frozen:  # Converting the placeholder itself would fill a whole matrix.
-                unpark(weight.parameter, weight.parameter.new_zeros(()))
+                replace_placeholder(weight.parameter, weight.parameter.new_zeros(()))
         try:
             super()._apply(fn, recurse)
         finally:
@@ -75,7 +75,7 @@ class RotaryModule(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self._weights.items():
-            if not weight.is_here:
+            if not weight.is_local:
                 del destination[prefix + name]
             elif weight.frozen and not weight.parameter.is_meta:
                 destination[prefix + name] = weight.exact()
@@ -88,7 +88,7 @@ class RotaryModule(nn.Module):
         state, withheld = dict(state), {}
         for name, weight in self._weights.items():
             values = state.get(prefix + name)
-            if (isinstance(values, Tensor) and values.shape == weight.shape) or not weight.is_here:
+            if (isinstance(values, Tensor) and values.shape == weight.shape) or not weight.is_local:
                 weight.assign(state.pop(prefix + name, None))
                 withheld[name], self._parameters[name] = weight.parameter, None
         try:
@@ -98,7 +98,7 @@ class RotaryModule(nn.Module):
             self._parameters.update(withheld)
 
 
-def exact_values(model: nn.Module, name: str) -> Tensor:
+def exported_values(model: nn.Module, name: str) -> Tensor:
     """Return one Parameter as it is exported, with any adapter merged, without loading others."""
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
@@ -107,7 +107,7 @@ def exact_values(model: nn.Module, name: str) -> Tensor:
     return model.get_parameter(name).detach()
 
 
-def exact_shape(model: nn.Module, name: str) -> torch.Size:
+def full_shape(model: nn.Module, name: str) -> torch.Size:
     """Return the shape of a Parameter or a buffer, even if another rank has the values."""
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
@@ -115,7 +115,7 @@ def exact_shape(model: nn.Module, name: str) -> torch.Size:
     return (weight or getattr(module, attribute)).shape
 
 
-def stock_module(module: nn.Module) -> nn.Module:
+def original_module(module: nn.Module) -> nn.Module:
     """Return the module that a rotary one replaced. Any other is returned as it is."""
     return module._original if isinstance(module, RotaryModule) else module
 
@@ -125,7 +125,7 @@ def frozen_linear(x: Tensor, weight: RotaryWeight, part: int, bias: Tensor | Non
     if not compat.is_compiling():
         return _eager_linear(x, weight, part, bias)
     # A graph cannot hold an amax window's state, and the compiled op always quantizes gradients.
-    if weight.scaling[part] is not None or not rounds_gradient(weight):
+    if weight.scaling[part] is not None or not quantizes_gradient(weight):
         return torch.compiler.disable(_eager_linear)(x, weight, part, bias)
     packed, shape = weight.packed[part], weight.shapes[part]
     return ops.compiled_linear(x, weight.backend_key, packed, shape, bias, ops.compute_dtype(x))
@@ -140,19 +140,19 @@ def quantized_part(weight: RotaryWeight, part: int) -> ops.Weight:
     scaling = weight.scaling[part]
     if scaling is not None:
         scaling.input.recording = torch.is_grad_enabled()
-    backend = weight.backend if rounds_gradient(weight) else _UnquantizedGradient(weight.backend)
+    backend = weight.backend if quantizes_gradient(weight) else _UnquantizedGradient(weight.backend)
     return QuantizedWeight(backend, weight.packed[part], weight.shapes[part], scaling)
 
 
-def rounds_gradient(weight: RotaryWeight) -> bool:
+def quantizes_gradient(weight: RotaryWeight) -> bool:
     """Return False for a head whose format would quantize the logits' gradient too coarsely.
 
     That gradient is a few large values and a long tail of one sign. int8 or 4-bit codes would round
     the tail to zero, and MX's `floor` would clip the large values, which lie just under a power of
     two. Training would drift.
     """
-    coarse = (Int8Rounding, MicroRounding)
-    return weight.layout.chunk_rows is None or not isinstance(weight.backend.rounding, coarse)
+    coarse = (Int8Quantizer, MicroQuantizer)
+    return weight.layout.chunk_rows is None or not isinstance(weight.backend.quantizer, coarse)
 
 
 class _UnquantizedGradient(NamedTuple):

@@ -39,7 +39,7 @@ class Adapter(nn.Module):
         super().__init__()
         like, experts, (outputs, inputs) = weight.parameter, weight.shape[:-2], weight.shapes[0]
         dtype = torch.promote_types(like.dtype, torch.float32)  # 16 bits would lose the updates.
-        initial = starting_down(weight.name, math.prod(experts) * rank, inputs, seed)
+        initial = init_down(weight.name, math.prod(experts) * rank, inputs, seed)
         self.down = nn.Parameter(initial.view(*experts, rank, inputs).to(like.device, dtype))
         self.up = nn.Parameter(self.down.new_zeros(*experts, outputs, rank))
         self.layout = weight.layout
@@ -48,14 +48,14 @@ class Adapter(nn.Module):
     def rank(self) -> int:
         return self.up.shape[-1]
 
-    def added_to(self, values: Tensor) -> Tensor:
-        return merged(values, self.layout, self.down, self.up)
+    def merged_with(self, values: Tensor) -> Tensor:
+        return merge_adapter(values, self.layout, self.down, self.up)
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}"
 
 
-def starting_down(name: str, rank: int, inputs: int, seed: int) -> Tensor:
+def init_down(name: str, rank: int, inputs: int, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}:{name}".encode()))
     values = torch.empty(rank, inputs, dtype=torch.float32, device="cpu")
     return values.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
@@ -112,7 +112,7 @@ def _guess_siblings(parent: nn.Module) -> list[list[AdaptedLinear]]:
     return list(groups.values())
 
 
-def merged(values: Tensor, layout: Layout, down: Tensor, up: Tensor) -> Tensor:
+def merge_adapter(values: Tensor, layout: Layout, down: Tensor, up: Tensor) -> Tensor:
     """Return `values + SCALE * up @ down` as a new tensor, laid out as `values` is."""
     factors = (down.mT, up.mT) if layout.transposed else (up, down)
     left, right = (factor.detach().to(values.device) for factor in factors)
@@ -141,23 +141,31 @@ class Adapters:
 
     def __init__(self, weights: Collection[RotaryWeight], settings: RotationSettings) -> None:
         self._settings, rank = settings, settings.adapter_rank or 0
-        self.of = {weight.parameter: Adapter(weight, rank, settings.seed) for weight in weights}
+        self.by_parameter = {
+            weight.parameter: Adapter(weight, rank, settings.seed) for weight in weights
+        }
         self._removed: set[nn.Parameter] = set()
 
     @property
     def experts(self) -> list[nn.Parameter]:
         """The tensors of experts that have adapters."""
-        return [parameter for parameter, adapter in self.of.items() if adapter.up.dim() == 3]
+        return [
+            parameter for parameter, adapter in self.by_parameter.items() if adapter.up.dim() == 3
+        ]
 
     def parameters(self) -> list[nn.Parameter]:
-        return [parameter for adapter in self.of.values() for parameter in adapter.parameters()]
+        return [
+            parameter
+            for adapter in self.by_parameter.values()
+            for parameter in adapter.parameters()
+        ]
 
     def mount(self, model: Any, undo: contextlib.ExitStack) -> None:
-        if not self.of:
+        if not self.by_parameter:
             return
         for layer in list(model.modules()):
             if isinstance(layer, AdaptedLinear):
-                layer.adapter = self.of[layer.weight]
+                layer.adapter = self.by_parameter[layer.weight]
                 undo.callback(delattr, layer, "adapter")
             elif isinstance(layer, RotaryExperts):
                 self._mount_on_experts(layer)
@@ -174,12 +182,14 @@ class Adapters:
     def remove_from_experts(self, model: nn.Module) -> set[nn.Parameter]:
         """Remove the experts' adapters, and return their Parameters, which optimizers must drop."""
         for parameter in self.experts:
-            self._removed.update(self.of.pop(parameter).requires_grad_(False).parameters())
+            self._removed.update(
+                self.by_parameter.pop(parameter).requires_grad_(False).parameters()
+            )
         for layer in [module for module in model.modules() if isinstance(module, RotaryExperts)]:
             layer._modules.pop("adapted", None)
         return self._removed
 
-    def forget(self, optimizer: Optimizer) -> None:
+    def drop_removed(self, optimizer: Optimizer) -> None:
         """Take the adapters that were removed out of an optimizer's groups and state."""
         for group in optimizer.param_groups if self._removed else ():
             group.update(_select(group, [p not in self._removed for p in group["params"]]))
@@ -187,13 +197,15 @@ class Adapters:
             optimizer.state.pop(parameter, None)
 
     def _mount_on_experts(self, layer: RotaryExperts) -> None:
-        adapters = {name: self.of.get(weight.parameter) for name, weight in layer._weights.items()}
+        adapters = {
+            name: self.by_parameter.get(weight.parameter) for name, weight in layer._weights.items()
+        }
         holders = {name: nn.ModuleDict({"adapter": a}) for name, a in adapters.items() if a}
         if holders:
             layer.adapted = nn.ModuleDict(holders)
             layer.adapted.register_load_state_dict_post_hook(_excuse_missing_keys)
 
-    def set_rate(self, optimizer: Optimizer) -> None:
+    def set_learning_rate(self, optimizer: Optimizer) -> None:
         """Give the adapters their learning rate, moving them out of any group that they share."""
         parameters, given = set(self.parameters()), self._settings.adapter_lr
         for group in list(optimizer.param_groups):
@@ -228,7 +240,7 @@ def adapted_layers(model: nn.Module) -> dict[str, RotaryModule]:
     }
 
 
-def stock_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+def base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return `named_parameters()` without those of the adapters."""
     lora = {p for each in model.modules() if isinstance(each, Adapter) for p in each.parameters()}
     return {name: p for name, p in model.named_parameters() if p not in lora}
@@ -271,7 +283,7 @@ def _merge(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: An
             key = f"{prefix}{path}.{name}"
             keys = [f"{adapter_path(key, adapter.up.dim())}.{side}" for side in ("down", "up")]
             if keys[0] in state:
-                state[key] = merged(state[key], adapter.layout, *map(state.pop, keys))
+                state[key] = merge_adapter(state[key], adapter.layout, *map(state.pop, keys))
 
 
 def _excuse_missing_keys(adapted: nn.Module, incompatible: Any) -> None:

@@ -10,8 +10,8 @@ from torch import nn
 
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.devices import require_kernels
-from qrotary_bench.machine.host import MemoryKeeper, release_freed_memory
+from qrotary_bench.machine.devices import check_gpu_supported
+from qrotary_bench.machine.host import HeapTrimmer, release_freed_memory
 from qrotary_bench.rotary import discovery
 from qrotary_bench.rotary.layers import VOCABULARY_LAYOUT
 from qrotary_bench.rotary.linear import RotaryLinear, RotaryModule
@@ -19,8 +19,8 @@ from qrotary_bench.rotary.lora import Adapters, adapted_layers
 from qrotary_bench.rotary.plan import make_plan, model_names
 from qrotary_bench.rotary.schedule import RotationSettings, make_schedule
 from qrotary_bench.rotary.weights.calibration import calibrate
-from qrotary_bench.rotary.weights.masters import MasterStore, Source, SourceMaster
-from qrotary_bench.rotary.weights.weight import Frozen, RotaryWeight, read_back
+from qrotary_bench.rotary.weights.masters import CheckpointMaster, MasterStore, WeightSource
+from qrotary_bench.rotary.weights.weight import FrozenState, RotaryWeight, read_back
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class RotaryModel:
     ) -> None:
         discovery.check_model(model)
         for device in {parameter.device for parameter in model.parameters()}:
-            require_kernels(device)
+            check_gpu_supported(device)
         self.model, self.settings = model, settings
         self.plan = make_plan(model, settings)
         self._names = model_names(model, self.plan)
@@ -56,7 +56,7 @@ class RotaryModel:
         adapted = [w for w in self.weights.values() if w.name not in self.plan.unadapted]
         self.adapters = Adapters(adapted if settings.adapter_rank else [], settings)
         self._trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
-        self._undo, self._memory = contextlib.ExitStack(), MemoryKeeper()
+        self._undo, self._memory = contextlib.ExitStack(), HeapTrimmer()
         for parameter, weight in self.weights.items():
             weight.backend.engine_on(parameter.device)
 
@@ -67,7 +67,7 @@ class RotaryModel:
 
     def keeps(self, parameter: nn.Parameter) -> bool:
         """Whether this rank has its exact values."""
-        return parameter not in self.weights or self.weights[parameter].is_here
+        return parameter not in self.weights or self.weights[parameter].is_local
 
     def updates(self, parameter: nn.Parameter) -> bool:
         """Whether this rank's optimizer has its real state."""
@@ -92,7 +92,10 @@ class RotaryModel:
             parameter.detach().copy_(values)
 
     def install(
-        self, active: Sequence[int], calibration: Iterable[Any] | None, source: Source | None = None
+        self,
+        active: Sequence[int],
+        calibration: Iterable[Any] | None,
+        source: WeightSource | None = None,
     ) -> None:
         """Mount the rotary modules and freeze all but `active`. A failure restores the model."""
         stores_masters = source is None or self.settings.rotates  # Or the source holds them all.
@@ -101,7 +104,7 @@ class RotaryModel:
         batches = self._calibration_batches(calibration)
         if source is None and self.store.kind == "none":
             for weight in self.weights.values():  # Once one is packed there is no way back.
-                weight.pack(weight.parameter.detach(), quiet=True)
+                weight.quantize(weight.parameter.detach(), quiet=True)
         self._mount()
         try:
             if source is not None:
@@ -139,7 +142,7 @@ class RotaryModel:
         for parameter in self._trainable:
             if parameter not in wanted:
                 parameter.requires_grad_(False).grad = None
-        self._memory.tidy()
+        self._memory.trim_if_needed()
         self._attempt(lambda: self._activate(wanted))
 
     def remove_expert_adapters(self) -> None:
@@ -166,7 +169,7 @@ class RotaryModel:
         layers = adapted_layers(self.model).values()
         mounted = {getattr(w, name): each for w in layers for name, each in w.adapters().items()}
         for parameter, adapter in mounted.items():
-            parameter.data = adapter.added_to(parameter.detach())
+            parameter.data = adapter.merged_with(parameter.detach())
         for parameter, trainable in self._trainable.items():
             parameter.requires_grad_(trainable)
         for module, wrapper in self._wrappers.items():
@@ -190,7 +193,7 @@ class RotaryModel:
     def _check_room(self) -> None:
         mastered = [p for p, weight in self.weights.items() if not weight.backend.lossless]
         for device in {parameter.device for parameter in mastered}:
-            self.store.check_room(self._master_bytes(mastered), device)
+            self.store.check_disk_space(self._master_bytes(mastered), device)
 
     def _master_bytes(self, mastered: Sequence[nn.Parameter]) -> int:
         """A block's new masters are written before its old ones go."""
@@ -232,11 +235,11 @@ class RotaryModel:
         setattr(owner, name, new)
         self._undo.callback(setattr, owner, name, old)
 
-    def _fill(self, source: Source) -> None:
+    def _fill(self, source: WeightSource) -> None:
         read = 0
         for name, parameter in self.model.named_parameters():
             weight = self.weights.get(parameter)
-            if weight and not weight.is_here:
+            if weight and not weight.is_local:
                 weight.commit(weight.prepare())
                 continue
             values = source.read(name).to(parameter.device, parameter.dtype)
@@ -248,8 +251,8 @@ class RotaryModel:
             elif self.store.kind_for(values.device) == "host" and self.settings.copies_masters:
                 master = self.store.save(values)
             else:
-                master = SourceMaster(source, name)
-            weight.commit(Frozen(weight.pack(values, quiet=True), master))
+                master = CheckpointMaster(source, name)
+            weight.commit(FrozenState(weight.quantize(values, quiet=True), master))
             read += values.nbytes
             if read > _RELEASE_AFTER_BYTES:
                 read = 0

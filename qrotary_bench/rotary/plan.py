@@ -19,9 +19,9 @@ from qrotary_bench.rotary import discovery
 from qrotary_bench.rotary.layers import (
     VOCABULARY_LAYOUT,
     RotaryEmbedding,
-    experts_kind,
     is_bias,
     is_plain_embedding,
+    match_experts,
 )
 from qrotary_bench.rotary.linear import RotaryLinear, RotaryModule, computes_linear, linear_layout
 from qrotary_bench.rotary.lora import AdaptedLinear
@@ -209,7 +209,7 @@ def _mounts(
 
 
 def _block_mount(path: str, module: nn.Module, parent: nn.Module) -> Mount | str:
-    if kind := experts_kind(module):
+    if kind := match_experts(module):
         return Mount(path, module, *kind)
     layout = linear_layout(module)
     if layout is None:

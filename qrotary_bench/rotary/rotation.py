@@ -16,14 +16,17 @@ from qrotary_bench.rotary.optimizer_hooks import OptimizerHooks
 from qrotary_bench.rotary.plan import DenseTensor, Reach
 from qrotary_bench.rotary.schedule import Globs, Position, RotationSettings
 from qrotary_bench.rotary.state import guard_saving, load_state, save_state
-from qrotary_bench.rotary.weights.masters import Source
+from qrotary_bench.rotary.weights.masters import WeightSource
 
 # Moving a rotary model along its schedule. `Rotation` is the part of this that users see.
 
 
 class RotationDriver:
     def __init__(
-        self, rotary: RotaryModel, calibration: Iterable[Any] | None, source: Source | None = None
+        self,
+        rotary: RotaryModel,
+        calibration: Iterable[Any] | None,
+        source: WeightSource | None = None,
     ) -> None:
         self.reach = Reach(rotary.blocks * rotary.settings.rotates, not rotary.settings.blocks)
         self.rotary, self.position = rotary, rotary.schedule.first(self.reach.idle(0))
@@ -61,8 +64,8 @@ class RotationDriver:
             self._hooks.remove()
         self._hooks = hooks
         for optimizer in hooks.optimizers:
-            self.rotary.adapters.forget(optimizer)
-            self.rotary.adapters.set_rate(optimizer)
+            self.rotary.adapters.drop_removed(optimizer)
+            self.rotary.adapters.set_learning_rate(optimizer)
         optimizer_hooks.allow(self.rotary.model, hooks.optimizers)
 
     def advance(self) -> None:
@@ -95,7 +98,7 @@ class RotationDriver:
     def load(self, state: dict[str, Any]) -> None:
         self.position, self.steps = load_state(self.rotary, state)
         for optimizer in self._hooks.optimizers if self._hooks else ():
-            self.rotary.adapters.forget(optimizer)
+            self.rotary.adapters.drop_removed(optimizer)
         self.reach.load(state.get("reached", {}))
         self._moved()
 

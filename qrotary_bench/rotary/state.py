@@ -40,7 +40,7 @@ def regrouped(
         saved = [state["weights"].get(weight.name, {}) for state in states]
         mine = saved[rank % len(states)]
         merged = {k: v for k, v in mine.items() if k not in (*_OF_THE_OWNER, "hessian")}
-        if weight.is_here:
+        if weight.is_local:
             whole = next((each for each in (mine, *saved) if "packed" in each), mine)
             merged.update({key: whole[key] for key in _OF_THE_OWNER if key in whole})
             if hessians := [each["hessian"] for each in saved if "hessian" in each]:
@@ -181,12 +181,12 @@ def _save_weight(weight: RotaryWeight) -> dict[str, Any]:
     state: dict[str, Any] = {}
     if windows := _windows(weight):
         state["windows"] = [[tensor.clone() for tensor in window.tensors()] for window in windows]
-    if not weight.repackable:
+    if not weight.can_requantize:
         state["packed"] = [list(part) for part in weight.packed]
         state["survival"] = list(weight.survival)
     if weight.input_moments and weight.input_moments.hessian is not None:
         state["hessian"] = weight.input_moments.hessian.clone()
-    if not weight.frozen and not weight.repackable and weight.master is None:
+    if not weight.frozen and not weight.can_requantize and weight.master is None:
         # Loaded into a layer that is frozen at the time, these values would only be packed.
         state["values"] = weight.parameter.detach().clone()
     return state
@@ -225,7 +225,7 @@ def check_equal_start(rotary: RotaryModel, ranks: Ranks) -> None:
     check_equal_settings(rotary, ranks)
     named = rotary.model.named_parameters()
     shared = {name: p for name, p in named if not rotary.shard or p not in rotary.weights}
-    _refuse(ranks.differing({n: _fingerprint_of(rotary.exact(p)) for n, p in shared.items()}))
+    _refuse(ranks.mismatched_keys({n: _fingerprint_of(rotary.exact(p)) for n, p in shared.items()}))
 
 
 def check_equal_settings(rotary: RotaryModel, ranks: Ranks) -> None:
@@ -239,7 +239,7 @@ def check_equal_settings(rotary: RotaryModel, ranks: Ranks) -> None:
         "backend": [_format_of(weight.backend) for weight in rotary.weights.values()],
         "active_precision": rotary.settings.active_precision,
     }
-    _refuse(ranks.differing(facts))
+    _refuse(ranks.mismatched_keys(facts))
 
 
 def _refuse(differing: list[str]) -> None:

@@ -167,7 +167,7 @@ def plan_checks(
     tokenizer = model.tokenizer()
     ends = [n for part in (data, data.get("heldout", {})) for n in part.get("stop_tokens", ())]
     stops = sorted({*ends, *model.stop_tokens(), tokenizer.eos_token_id} - {None})
-    room = min(model.context, settings.seq_len + _SPARE_TOKENS * ("longest" in data))
+    room = min(model.max_seq_len, settings.seq_len + _SPARE_TOKENS * ("longest" in data))
     prompts = held_out_prompts(scratch / "heldout", room, stops)
 
     def decode(ids: Sequence[int]) -> str:

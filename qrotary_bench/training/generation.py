@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qrotary_bench.data.corpus import SPARE, Sequences, digested, stored_rows, write_rows
-from qrotary_bench.data.reading import ReadOptions, Rules, describe
+from qrotary_bench.data.corpus import SPARE, StoredSplit, pad_for_digest, read_rows, write_rows
+from qrotary_bench.data.reading import ReadOptions, Rules, format_summary
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.machine.compat import without_cudnn_attention
 from qrotary_bench.machine.devices import Placement
@@ -44,7 +44,7 @@ class Prompt(NamedTuple):
 
 def held_out_prompts(path: Path, seq_len: int, stops: Collection[int]) -> list[Prompt]:
     """One for each sequence. In a chat it is all that stands before the last answer."""
-    split = Sequences(path)
+    split = StoredSplit(path)
     return [_prompt(split.row(index).tolist(), seq_len, stops) for index in range(len(split))]
 
 
@@ -78,15 +78,15 @@ def write_general_text(
     say: Callable[[str], None],
 ) -> dict[str, Any]:
     """Its first `eval_sequences`, as a split beside those of `data`. Returns facts for a record."""
-    rules, length = Rules.of(data), settings.seq_len
+    rules, length = Rules.from_summary(data), settings.seq_len
     if rules.text_len:
         length = min(rules.text_len, max(length, _LEAST_TOKENS))
     rows, account = _read(model, settings, length, dataclasses.replace(rules, text_len=None))
-    content = b"".join(digested(row, length) for row in rows)
+    content = b"".join(pad_for_digest(row, length) for row in rows)
     write_rows(folder / SPLIT, rows)
     if settings.general_data:
         new = [text for text in account.get("warnings", ()) if text not in data.get("warnings", ())]
-        for line in describe({**account, "warnings": new}).splitlines():
+        for line in format_summary({**account, "warnings": new}).splitlines():
             say(f"--general-data: {line}")
     facts: dict[str, Any] = {"asked": hashlib.sha256(content).hexdigest(), "notes": []}
     facts.update(given=settings.general_data, source=account["source"], sequences=len(rows))
@@ -107,7 +107,7 @@ def _read(
     for options in dict.fromkeys([own(encoding=settings.encoding), settings.read_options(), own()]):
         reader = open_reader(model, length, options, settings.general_data, rules)
         try:
-            return list(itertools.islice(reader, settings.eval_sequences)), reader.account()
+            return list(itertools.islice(reader, settings.eval_sequences)), reader.summary()
         except InputError as error:
             errors.append(error)
     raise InputError(f"--general-data: {errors[0]}") from errors[0]
@@ -115,7 +115,7 @@ def _read(
 
 def _trained_on(folder: Path, rows: set[bytes]) -> bool:
     paths = filter(Path.exists, (folder / "train", folder / SPARE))
-    return not all(rows.isdisjoint(stored_rows(path)) for path in paths)
+    return not all(rows.isdisjoint(read_rows(path)) for path in paths)
 
 
 # Greedy answers from a stock model, as many at once as training's memory allows.
@@ -227,7 +227,7 @@ class Examiner:
 
         @functools.cache
         def model() -> Any:
-            return streamed_model(task.weights.skeleton(device), read, device).eval()
+            return streamed_model(task.weights.empty_model(device), read, device).eval()
 
         def general_loss() -> torch.Tensor:
             text = task.held_out(SPLIT, self.settings.batch_size)

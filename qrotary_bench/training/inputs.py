@@ -15,7 +15,7 @@ from qrotary_bench.backends.spec import ROW_OPTIONS, is_map, label_of, parse_spe
 from qrotary_bench.errors import InputError, UnavailableError, check_choice
 from qrotary_bench.machine.devices import DTYPES, Placement
 from qrotary_bench.migrations import has_early_adapters
-from qrotary_bench.options import build, recorded_values
+from qrotary_bench.options import build_settings, recorded_values
 from qrotary_bench.rotary.plan import make_plan, model_names
 from qrotary_bench.rotary.schedule import ADAPTER_LR, Schedule, adapter_rate, make_schedule
 from qrotary_bench.training.settings import ADAPTER_RANK, CLIP, RunSettings, StepSettings
@@ -167,7 +167,7 @@ def row_settings(spec: str, settings: StepSettingsT) -> StepSettingsT:
     """`settings`, with the row's own options over them."""
     given = _own_options(spec, split_options(spec)[1])
     try:
-        checked = build(StepSettings, given)
+        checked = build_settings(StepSettings, given)
         changes: dict[str, Any] = {name: getattr(checked, name) for name in given}
         if changes.get("active_blocks"):
             raise InputError(
@@ -301,9 +301,9 @@ def prepare(
     settings, source = (
         make_source(settings) if make_source else (settings, task_inputs(settings, earlier))
     )
-    settings, schedule = with_rotation(settings, source.skeleton)
+    settings, schedule = with_rotation(settings, source.empty_model)
     for spec in specs:
-        check_map(spec, settings, source.skeleton)
+        check_map(spec, settings, source.empty_model)
     per_step, wanted = settings.batch_size * settings.grad_accum * ranks, None
     if epochs is None:
         settings = with_length(settings, schedule)

@@ -16,8 +16,8 @@ from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import (
     FP32,
     Precision,
-    generator_states,
-    restore_generators,
+    get_rng_states,
+    set_rng_states,
     timed,
 )
 from qrotary_bench.machine.distributed import Ranks
@@ -145,13 +145,13 @@ class TrainingStep:
         terms = self.ranks.all_reduce_sum(sum(batch.num_loss_terms for batch in batches))[0]
         self._factor = self.scale.factor(terms) if self.scale else 1.0
         if self.before_retry:
-            generators, buffers = generator_states(self.device), copied_buffers(self.method.model)
+            generators, buffers = get_rng_states(self.device), copied_buffers(self.method.model)
             try:
                 return self._backward(batches, terms)
             except Exception as error:
                 self.before_retry(error)
             self.discard_gradients()
-            restore_generators(generators, self.device)
+            set_rng_states(generators, self.device)
             set_buffers(self.method.model, buffers)
         return self._backward(batches, terms)
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from qrotary_bench.data.corpus import Batch
-from qrotary_bench.errors import InputError, UnavailableError, out_of_memory
-from qrotary_bench.kernels.trial import trial_problem, triton_problem
+from qrotary_bench.errors import InputError, UnavailableError, oom_message
+from qrotary_bench.kernels.trial import self_check_failure, triton_unavailable_reason
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import FP32, Precision
 from qrotary_bench.rotary.linear import RotaryLinear
@@ -82,10 +82,10 @@ class ChunkedLoss(torch.autograd.Function):
 
 
 @functools.cache
-def kernel_problem(device: torch.device) -> str | None:
+def kernel_unavailable_reason(device: torch.device) -> str | None:
     """Return why the fused Triton cross-entropy cannot run on `device`, or None if it can."""
-    reason = triton_problem(device, (8, 0), named=False)
-    return reason or trial_problem(functools.partial(_compare_kernel, device), "torch")
+    reason = triton_unavailable_reason(device, (8, 0), named=False)
+    return reason or self_check_failure(functools.partial(_compare_kernel, device), "torch")
 
 
 def _add_gradients(head: Head, rows: Tensor, targets: Tensor, sums: Sequence[Tensor]) -> Tensor:
@@ -94,7 +94,7 @@ def _add_gradients(head: Head, rows: Tensor, targets: Tensor, sums: Sequence[Ten
     with torch.enable_grad():
         logits = head.logits(rows)
     scores = logits.detach().contiguous()
-    plain = scores.dtype == torch.float64 or kernel_problem(scores.device)
+    plain = scores.dtype == torch.float64 or kernel_unavailable_reason(scores.device)
     losses = (_plain_cross_entropy_ if plain else _fused_cross_entropy_)(scores, targets)
     grads = torch.autograd.grad(logits, (rows, *head.leaves), scores)
     for total, grad in zip(sums, grads, strict=True):
@@ -181,7 +181,7 @@ def _run_with_labels(model: Any, ids: Tensor, **more: Any) -> Any:
     try:
         result = model(input_ids=ids, labels=ids, use_cache=False, **more)
     except (RuntimeError, ValueError, TypeError) as error:
-        if isinstance(error, InputError | UnavailableError) or out_of_memory(error):
+        if isinstance(error, InputError | UnavailableError) or oom_message(error):
             raise
         return None
     return None if result.loss is None else result
@@ -312,7 +312,7 @@ class NextTokenLoss:
     def notes(self) -> list[str]:
         if not self.chunked:
             return ["The model computes its own loss, on the full logits.", *self._attention_notes]
-        reason = kernel_problem(self._device) if self._device.type == "cuda" else None
+        reason = kernel_unavailable_reason(self._device) if self._device.type == "cuda" else None
         return [f"The loss is not fused: {reason}"] * bool(reason) + self._attention_notes
 
     def _log_softmax(self, rows: Tensor, logits: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
@@ -332,11 +332,15 @@ class NextTokenLoss:
         """Return a call of the model on `batch`, and the flat output positions that carry loss."""
         ids, positions, inputs = batch.ids, batch.label_positions, dict(batch.inputs or {})
         if batch.layout != "masked":
-            from qrotary_bench.training.padding_free import Rows, attention_notes, run_joined
+            from qrotary_bench.training.padding_free import (
+                RowLayout,
+                attention_notes,
+                run_padding_free,
+            )
 
             self._attention_notes = attention_notes(ids.device)
-            rows = Rows.of(batch.lengths, batch.limit, ids.device, batch.layout == "joined")
-            call = functools.partial(run_joined, self.model, ids, rows)
+            rows = RowLayout.of(batch.lengths, batch.limit, ids.device, batch.layout == "joined")
+            call = functools.partial(run_padding_free, self.model, ids, rows)
             positions = rows.pad_index.flatten().index_select(0, positions)
         else:
             if batch.lengths and batch.padding:

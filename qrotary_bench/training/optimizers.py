@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from qrotary_bench.backends.fp8 import E4M3
 from qrotary_bench.errors import NonFiniteError, UnavailableError
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.devices import import_problem
+from qrotary_bench.machine.devices import import_unavailable_reason
 from qrotary_bench.options import shared_fields
-from qrotary_bench.rotary.weights.gradients import PackedGrad, Scaled
+from qrotary_bench.rotary.weights.gradients import Fp8Gradient, ScaledTensor
 
 # The factor on the loss that keeps fp16 gradients from vanishing.
 #
@@ -92,7 +92,7 @@ def make_optimizer(
     if name == "adamw-fp8":
         return AdamWFp8(groups, lr)
     if name == "adamw-8bit":
-        if problem := import_problem("bitsandbytes"):
+        if problem := import_unavailable_reason("bitsandbytes"):
             raise UnavailableError(f"adamw-8bit cannot run: {problem}")
         from bitsandbytes.optim import AdamW8bit
 
@@ -126,14 +126,14 @@ class AdamWFp8(torch.optim.Optimizer):
         super().__init__(params, defaults)
         for group in self.param_groups:
             for parameter in group["params"]:
-                parameter.packed_grad = PackedGrad()
+                parameter.fp8_grad = Fp8Gradient()
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for parameter in group["params"]:
                 # A wrapper such as BAdam's puts copies of its own in the groups.
-                packed = getattr(parameter, "packed_grad", None)
+                packed = getattr(parameter, "fp8_grad", None)
                 grad = packed.take(parameter.grad) if packed else parameter.grad
                 if grad is not None:
                     self._update(parameter, grad.float(), group)
@@ -142,7 +142,7 @@ class AdamWFp8(torch.optim.Optimizer):
         super().zero_grad(set_to_none)
         for group in self.param_groups:
             for parameter in group["params"]:
-                if packed := getattr(parameter, "packed_grad", None):
+                if packed := getattr(parameter, "fp8_grad", None):
                     packed.total = None
 
     def _update(self, parameter: nn.Parameter, grad: Tensor, group: dict[str, Any]) -> None:
@@ -151,7 +151,7 @@ class AdamWFp8(torch.optim.Optimizer):
         first = _load(state, "exp_avg", grad).lerp_(grad, 1 - beta1)
         second = _load(state, "exp_avg_sq", grad).mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
         for key, values, dtype in (("exp_avg", first, E4M3), ("exp_avg_sq", second, torch.float16)):
-            state[key], state[f"{key}_inverse"] = Scaled.of(values, dtype)
+            state[key], state[f"{key}_inverse"] = ScaledTensor.of(values, dtype)
         denominator = second.div_(1 - beta2**step).sqrt_().add_(group["eps"])
         parameter.mul_(1 - group["lr"] * group["weight_decay"])
         parameter.addcdiv_(first, denominator, value=-group["lr"] / (1 - beta1**step))
@@ -160,4 +160,4 @@ class AdamWFp8(torch.optim.Optimizer):
 def _load(state: dict[str, Any], key: str, like: Tensor) -> Tensor:
     if key not in state:
         return torch.zeros_like(like)
-    return Scaled(state[key], state[f"{key}_inverse"]).values()
+    return ScaledTensor(state[key], state[f"{key}_inverse"]).dequantize()

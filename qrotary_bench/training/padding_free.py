@@ -1,7 +1,7 @@
 """Padding-free batches: a transformers model on concatenated rows that attend only to themselves.
 
 The model gets an attention implementation of ours, through transformers' registry. Where it would
-build a mask it builds `Rows`, and hands that to its attention layers as it would the mask. Any
+build a mask it builds `RowLayout`, and hands that to its attention layers as it would the mask. Any
 other input goes to the original implementation.
 
 On CUDA the kernel is torch's variable-length FlashAttention. torch has none for a CPU, so there its
@@ -22,9 +22,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
-from qrotary_bench.kernels.trial import trial_problem
+from qrotary_bench.kernels.trial import self_check_failure
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.devices import gpu_problem
+from qrotary_bench.machine.devices import gpu_unavailable_reason
 from qrotary_bench.rotary.compiling import mark_varying
 
 _aten = torch.ops.aten
@@ -33,7 +33,7 @@ _GQA_OPTION = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 )
 _SUFFIX = "-by-rows"
-_ROWS: contextvars.ContextVar["Rows | None"] = contextvars.ContextVar("rows", default=None)
+_ROWS: contextvars.ContextVar["RowLayout | None"] = contextvars.ContextVar("rows", default=None)
 
 
 def attend(
@@ -61,15 +61,15 @@ def _kernel_supports(query: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
 @functools.cache
 def varlen_unavailable_reason(device: torch.device) -> str | None:
     """Return why `attend` cannot be used on `device`, or None if it can."""
-    if device.type != "cpu" and (reason := gpu_problem(device, (8, 0))):
+    if device.type != "cpu" and (reason := gpu_unavailable_reason(device, (8, 0))):
         return reason
     trial = functools.partial(_compare_kernel, device)
-    return trial_problem(trial, "attention over each row alone")
+    return self_check_failure(trial, "attention over each row alone")
 
 
 def attention_notes(device: torch.device) -> list[str]:
     """Return a note for the report if the kernel failed on a device that should support it."""
-    expected = device.type == "cpu" or not gpu_problem(device, (8, 0))
+    expected = device.type == "cpu" or not gpu_unavailable_reason(device, (8, 0))
     failure = varlen_unavailable_reason(device) if expected else None
     note = f"Attention ran on padded rows, and not on the variable-length kernel: {failure}"
     return [note] if failure else []
@@ -175,7 +175,7 @@ def _compare_kernel(device: torch.device) -> list[tuple[float, float]]:
     return errors
 
 
-class Rows(NamedTuple):
+class RowLayout(NamedTuple):
     """Where each row lies in the concatenated sequence, and where it would in a padded batch."""
 
     bounds: Tensor  # The start of each row, and the end of the last: `cu_seqlens`.
@@ -186,7 +186,9 @@ class Rows(NamedTuple):
     mask: Tensor | None = None  # The model's mask for the longest row, unless plainly causal.
 
     @classmethod
-    def of(cls, lengths: Sequence[int], max_len: int, device: torch.device, fused: bool) -> "Rows":
+    def of(
+        cls, lengths: Sequence[int], max_len: int, device: torch.device, fused: bool
+    ) -> "RowLayout":
         sizes = torch.tensor([0, *lengths])
         bounds, steps = sizes.cumsum(0), torch.arange(max(lengths))
         inside = steps < sizes[1:, None]
@@ -203,14 +205,14 @@ class Rows(NamedTuple):
         """Return the token count, which `compile_blocks` treats as a dynamic size."""
         return self.unpad_index.shape[0]
 
-    def joined(self, padded: Tensor) -> Tensor:
+    def concatenate(self, padded: Tensor) -> Tensor:
         return padded.flatten().index_select(0, self.unpad_index).unsqueeze(0)
 
 
-def run_joined(model: Any, ids: Tensor, rows: Rows, **more: Any) -> Any:
+def run_padding_free(model: Any, ids: Tensor, rows: RowLayout, **more: Any) -> Any:
     """Run the model on the padded `ids` as one sequence, without the padding."""
     _install(model.config)
-    ids, token = rows.joined(ids), _ROWS.set(rows)
+    ids, token = rows.concatenate(ids), _ROWS.set(rows)
     positions = rows.unpad_index % rows.pad_index.shape[1]
     inputs = {"position_ids": positions.unsqueeze(0), "use_cache": False}
     try:
@@ -258,7 +260,7 @@ def _make_attention(sdpa: Callable[..., Any] | None) -> Callable[..., Any]:
         module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
     ) -> tuple[Tensor, Any]:
         original = sdpa or sys.modules[type(module).__module__].eager_attention_forward
-        if not isinstance(attention_mask, Rows):
+        if not isinstance(attention_mask, RowLayout):
             return original(module, query, key, value, attention_mask, **options)
         rows, dtype = attention_mask, compat.autocast_dtype(query.device) or query.dtype
         tokens = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
@@ -278,7 +280,7 @@ def _make_attention(sdpa: Callable[..., Any] | None) -> Callable[..., Any]:
     return attention
 
 
-def _is_only_causal(module: Any, rows: Rows, options: dict[str, Any]) -> bool:
+def _is_only_causal(module: Any, rows: RowLayout, options: dict[str, Any]) -> bool:
     """Return whether this is causal attention and nothing more, as the fused kernel computes."""
     asked = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if asked is None else asked

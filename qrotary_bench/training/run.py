@@ -136,7 +136,7 @@ class TrainingRun:
 
     def stock_loss(self, read: Read, trained: Sequence[str] = ()) -> Loss:
         """On the stock model, a block at a time. Backward gives the gradients of `trained`."""
-        skeleton = self.task.weights.skeleton(self.device)
+        skeleton = self.task.weights.empty_model(self.device)
         return self.task.loss(streamed_model(skeleton, read, self.device, trained))
 
     def _compile(self, unasked: bool) -> None:
@@ -153,7 +153,7 @@ class TrainingRun:
         uncompile_blocks(self.method.model)
         self.step.before_retry = None
         self.compile_failure = f"Compiling failed, so the run went on uncompiled: {one_line(error)}"
-        compat.FAILURES.append(self.compile_failure)
+        compat.COMPILE_FAILURES.append(self.compile_failure)
 
     def _baseline(self, spec: str, dtype: torch.dtype) -> Method:
         cls, options = parse_baseline(spec)
@@ -176,7 +176,7 @@ class TrainingRun:
         rank, count = (over.rank, over.world_size) if over else (0, 1)
         if backends.calibrating():
             calibration = self.task.calibration(self._seed, settings.batch_size, rank, count)
-        skeleton, rotation = weights.skeleton(self.device), settings.rotation(seed=self._seed)
+        skeleton, rotation = weights.empty_model(self.device), settings.rotation(seed=self._seed)
         rotary = rotary_model(skeleton, backends, rotation, over)
         if self._begun_early:
             rotary.remove_expert_adapters()
@@ -239,7 +239,7 @@ class StartCheck:
 def _is_finite(
     task: Task, device: torch.device, batches: Sequence[TaskBatch], backward: bool
 ) -> bool:
-    skeleton = task.weights.skeleton(device)
+    skeleton = task.weights.empty_model(device)
     # Norms and biases lie at every depth, and their gradients take next to no memory.
     small = [n for n, p in skeleton.named_parameters() if p.dim() < 2 and p.requires_grad]
     model = streamed_model(skeleton, task.weights.read, device, small if backward else ())

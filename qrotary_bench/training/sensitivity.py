@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qrotary_bench.backends.engines.base import QuantizedWeight
-from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, Fp8Rounding, advance_together
-from qrotary_bench.backends.rounding import Int8Rounding, LlmInt8Rounding, MicroRounding
+from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, Fp8Quantizer, advance_together
+from qrotary_bench.backends.quantizers import Int8Quantizer, LlmInt8Quantizer, MicroQuantizer
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.rotary.layers import RotaryEmbedding, RotaryExperts
-from qrotary_bench.rotary.linear import rounds_gradient
+from qrotary_bench.rotary.linear import quantizes_gradient
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 from qrotary_bench.training.tasks.base import Loss, Task
@@ -37,41 +37,41 @@ class Lost(NamedTuple):
 
 def lost_inputs(x: Tensor, weight: QuantizedWeight) -> Lost | None:
     """For a 2-D fp32 `x`, by the format's reference rounding. None if it rounds no input."""
-    rounding = weight.backend.rounding
-    if isinstance(rounding, Fp8Rounding):
-        return _fp8(x, rounding, E4M3, weight.input_window)
-    if isinstance(rounding, Int8Rounding):
-        return _int8(x, rounding, x.new_ones(x.shape[1]))
-    if isinstance(rounding, LlmInt8Rounding):
-        return _counted(x, rounding.rounded(x) == 0)
-    return _micro(x, rounding) if isinstance(rounding, MicroRounding) else None
+    quantizer = weight.backend.quantizer
+    if isinstance(quantizer, Fp8Quantizer):
+        return _fp8(x, quantizer, E4M3, weight.input_window)
+    if isinstance(quantizer, Int8Quantizer):
+        return _int8(x, quantizer, x.new_ones(x.shape[1]))
+    if isinstance(quantizer, LlmInt8Quantizer):
+        return _counted(x, quantizer.fake_quantize(x) == 0)
+    return _micro(x, quantizer) if isinstance(quantizer, MicroQuantizer) else None
 
 
 def lost_gradients(grad: Tensor, weight: QuantizedWeight) -> Lost | None:
     """The same for the gradient of the output, into which a scale per row goes first."""
-    rounding = weight.backend.rounding
-    if isinstance(rounding, Fp8Rounding):
-        values = grad * weight.packed[1] if rounding.span == "row" else grad
-        return _fp8(values, rounding, rounding.grad_dtype, weight.grad_window)
-    if isinstance(rounding, Int8Rounding):
-        return _int8(grad, rounding, weight.packed[1])
-    return _micro(grad, rounding) if isinstance(rounding, MicroRounding) else None
+    quantizer = weight.backend.quantizer
+    if isinstance(quantizer, Fp8Quantizer):
+        values = grad * weight.packed[1] if quantizer.granularity == "row" else grad
+        return _fp8(values, quantizer, quantizer.grad_dtype, weight.grad_window)
+    if isinstance(quantizer, Int8Quantizer):
+        return _int8(grad, quantizer, weight.packed[1])
+    return _micro(grad, quantizer) if isinstance(quantizer, MicroQuantizer) else None
 
 
-def _fp8(x: Tensor, rounding: Fp8Rounding, dtype: torch.dtype, window: AmaxWindow | None) -> Lost:
-    info, sizes = torch.finfo(dtype), (x * rounding.scale(x, dtype, window)).abs_()
+def _fp8(x: Tensor, quantizer: Fp8Quantizer, dtype: torch.dtype, window: AmaxWindow | None) -> Lost:
+    info, sizes = torch.finfo(dtype), (x * quantizer.scale(x, dtype, window)).abs_()
     least = torch.ones((), dtype=torch.uint8).view(dtype).item()
     return _counted(x, sizes <= least / 2, sizes > info.max * _OVERSHOOT)
 
 
-def _micro(x: Tensor, rounding: MicroRounding) -> Lost:
-    sizes = rounding.scaled_sizes(x)
-    least = rounding.micro.least_normal / 2**rounding.micro.mantissa
-    return _counted(x, sizes <= least / 2, sizes > rounding.micro.largest * _OVERSHOOT)
+def _micro(x: Tensor, quantizer: MicroQuantizer) -> Lost:
+    sizes = quantizer.scaled_magnitudes(x)
+    least = quantizer.micro.min_normal / 2**quantizer.micro.mantissa
+    return _counted(x, sizes <= least / 2, sizes > quantizer.micro.max_value * _OVERSHOOT)
 
 
-def _int8(x: Tensor, rounding: Int8Rounding, factors: Tensor) -> Lost:
-    levels, _, wide, _ = rounding.split(x, factors)
+def _int8(x: Tensor, quantizer: Int8Quantizer, factors: Tensor) -> Lost:
+    levels, _, wide, _ = quantizer.quantize(x, factors)
     return _counted(x, (levels == 0).index_fill_(1, wide, False))
 
 
@@ -118,7 +118,9 @@ class Gauge:
             moves.append(torch.linalg.vecdot(rounded - F.linear(x, values.float()), share))
             if lost := lost_inputs(x, part):
                 self._lost["input"].append(lost)
-            if rounds_gradient(self.weight) and (lost := lost_gradients(share.contiguous(), part)):
+            if quantizes_gradient(self.weight) and (
+                lost := lost_gradients(share.contiguous(), part)
+            ):
                 self._lost["gradient"].append(lost)
         self._add(torch.stack(moves).sum(0))
 

@@ -71,7 +71,7 @@ def test_members_may_be_objects_and_experts_go_by_their_module():
     assert any("experts" in name for name in weights)
     for name, weight in weights.items():
         dtype = torch.bfloat16 if "experts" in name else torch.half if "q_proj" in name else None
-        assert torch.equal(weight.unpacked(), before[name].to(dtype).float())
+        assert torch.equal(weight.dequantize(), before[name].to(dtype).float())
 
 
 @uncalibrated
@@ -84,8 +84,8 @@ def test_a_calibrating_member_packs_as_it_does_alone():
         )
         packed.append(next(iter(frozen_weights(rotation).values())))
     plain = round_trip("gptq-int4", stock.get_parameter(packed[0].name).detach())
-    assert torch.equal(packed[0].unpacked(), packed[1].unpacked())
-    assert not torch.equal(packed[1].unpacked(), plain)
+    assert torch.equal(packed[0].dequantize(), packed[1].dequantize())
+    assert not torch.equal(packed[1].dequantize(), plain)
 
 
 @pytest.mark.filterwarnings("error")

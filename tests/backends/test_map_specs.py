@@ -11,7 +11,7 @@ from qrotary_bench.backends.registry import build_backend_map
 from qrotary_bench.backends.spec import MapSpec, distinct_labels, is_map, label_of
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.finetune.settings import TrainSettings
-from qrotary_bench.options import build
+from qrotary_bench.options import build_settings
 from qrotary_bench.training.inputs import backend_part, row_settings
 
 PLAN = {"*.down_proj": "bnb-nf4:double_quant=true", "*": "int8"}
@@ -24,7 +24,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def specs(given):
-    return build(CompareSettings, {"backends": given}).backends
+    return build_settings(CompareSettings, {"backends": given}).backends
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,8 @@ def test_json_a_dict_and_a_toml_table_give_the_same_row():
     (spec,) = specs(PLAN)
     assert specs(f"fp16,{TEXT}:adapter_rank=2, {TEXT}") == ("fp16", f"{spec}:adapter_rank=2", spec)
     assert specs(["fp16", PLAN]) == ("fp16", spec)
-    assert build(CompareSettings, {"config": "both.toml"}, ["backend"]).backends == (spec,)
-    assert build(TrainSettings, {"config": "both.toml"}, ["backends"]).backend == spec
+    assert build_settings(CompareSettings, {"config": "both.toml"}, ["backend"]).backends == (spec,)
+    assert build_settings(TrainSettings, {"config": "both.toml"}, ["backends"]).backend == spec
 
 
 def test_a_plug_ins_option_that_names_a_json_file_is_no_map():

@@ -48,7 +48,7 @@ def test_a_named_engine_never_falls_back(name):
 def test_a_library_that_raises_on_import_is_a_reason(tmp_path, monkeypatch):
     (tmp_path / "half_installed.py").write_text("raise RuntimeError('no binaries')")
     monkeypatch.syspath_prepend(tmp_path)
-    assert "RuntimeError: no binaries" in devices.import_problem("half_installed")
+    assert "RuntimeError: no binaries" in devices.import_unavailable_reason("half_installed")
 
 
 def test_any_object_with_pack_and_unpack_trains():

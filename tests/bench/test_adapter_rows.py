@@ -7,7 +7,7 @@ from runs import measured, prepared
 import qrotary_bench as qr
 from qrotary_bench.bench.scheduling import left_out, method_specs, rates
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.options import build
+from qrotary_bench.options import build_settings
 
 ALONE = "dense:adapter_rank=16:active_blocks=0"
 
@@ -57,7 +57,11 @@ def test_lora_gets_our_adapters_rate(tmp_path, options, ours, loras, idle):
     inputs = prepared(tmp_path, **options)
     methods = method_specs(inputs.settings, torch.device("cpu"), print)
     assert [rates(method, inputs) for method in methods] == [ours, loras]
-    notes = [note for m in methods for note in left_out(m, build(CompareSettings, options), inputs)]
+    notes = [
+        note
+        for m in methods
+        for note in left_out(m, build_settings(CompareSettings, options), inputs)
+    ]
     assert notes == ["It cannot take --lr."] * idle
 
 

@@ -11,8 +11,8 @@ from support import backend_or_skip
 
 import qrotary_bench as qr
 from qrotary_bench.machine import compat
-from qrotary_bench.memory import compiled_peaks
-from qrotary_bench.reports.records import differences, identity_of
+from qrotary_bench.memory import measure_compiled_peaks
+from qrotary_bench.reports.records import identity_of, pairing_differences
 
 FORMAT_1 = Path(__file__).parents[1] / "reports/format-1"
 TOY = Path(__file__).parents[1] / "benchmarks/llama_toy.json"
@@ -71,7 +71,10 @@ def test_a_gpus_compiled_peak_is_that_of_a_round_that_compiled_nothing(
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: rounds[-1])
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: len(rounds))
     steps = sum(run.training.method.heavy_positions(0))
-    assert compiled_peaks(run.training.step, run.full_batches, 0, progress) == (steps, 1 + compiles)
+    assert measure_compiled_peaks(run.training.step, run.full_batches, 0, progress) == (
+        steps,
+        1 + compiles,
+    )
 
 
 def test_a_record_from_before_the_option_is_an_uncompiled_one():
@@ -80,8 +83,8 @@ def test_a_record_from_before_the_option_is_an_uncompiled_one():
         flag: identity_of({**old, "settings": {**old["settings"], "compile": flag}})
         for flag in (False, True)
     }
-    assert differences(identity_of(old), new[False], strict=True) == []
-    assert differences(identity_of(old), new[True]) == ["compile (False and True)"]
+    assert pairing_differences(identity_of(old), new[False], strict=True) == []
+    assert pairing_differences(identity_of(old), new[True]) == ["compile (False and True)"]
 
 
 def test_the_report_gives_compile_time_apart(tmp_path):

@@ -40,7 +40,7 @@ def test_turns_change_no_result_and_a_short_run_is_timed_again(tmp_path, monkeyp
     monkeypatch.setattr(scheduling, "_MOST_REPEATS", 2)
     monkeypatch.setattr(scheduling, "_TIMING_SECONDS", 1e6)
     together = qr.compare(backends="msamp-fp8", out=tmp_path / "a", **QUICK).summary
-    monkeypatch.setattr(scheduling, "available_bytes", lambda: 2**30)
+    monkeypatch.setattr(scheduling, "available_host_bytes", lambda: 2**30)
     apart = qr.compare(backends="msamp-fp8", out=tmp_path / "b", timing_runs=1, **QUICK).summary
     same = ["export_loss", "loss_delta_low", "kl", "gradient_error", "peak_device_bytes"]
     assert together[same].equals(apart[same])

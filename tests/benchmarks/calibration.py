@@ -20,7 +20,7 @@ if __name__ == "__main__":
         dense = task.loss(task.weights.dense_model("cpu"))
         for name, calibration in (("rounded", None), ("calibrated", task.calibration(0, 2))):
             rotary = RotaryModel(
-                task.weights.skeleton("cpu"), as_backend_map("gptq-int4"), rotation
+                task.weights.empty_model("cpu"), as_backend_map("gptq-int4"), rotation
             )
             RotaryMethod(rotary, task.weights, calibration).freeze_all()
             scores = evaluate(task.loss(rotary.model), task.held_out("heldout", 2), reference=dense)

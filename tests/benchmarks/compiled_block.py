@@ -31,7 +31,7 @@ from qrotary_bench.kernels.gpu.launch import Kernel
 from qrotary_bench.kernels.trial import unobserved
 from qrotary_bench.memory import DryRunLog, is_view, leaves
 from qrotary_bench.models.configs import read_config
-from qrotary_bench.models.empty import build_skeleton
+from qrotary_bench.models.empty import build_empty_model
 from qrotary_bench.planning.trace import Nowhere, Unread
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.rotation import RotationDriver
@@ -142,7 +142,7 @@ def as_on_a_gpu():
 def counted(backend, **options):
     config = read_config(Path(__file__).with_name("llama_1b.json"))
     config.num_hidden_layers, counts = 2, Counts()
-    model, backends = build_skeleton(config), as_backend_map(qr.get_backend(backend, "triton"))
+    model, backends = build_empty_model(config), as_backend_map(qr.get_backend(backend, "triton"))
     settings = RotationSettings(order="ascending", **(options or ACTIVE))
     with DryRunLog():
         RotationDriver(RotaryModel(model, backends, settings, Nowhere("host")), None, Unread(model))

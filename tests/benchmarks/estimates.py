@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 import qrotary_bench as qr
-from qrotary_bench.memory import full_batches, measure_memory
+from qrotary_bench.memory import measure_memory, worst_case_batches
 from qrotary_bench.training.inputs import placed, prepare
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
@@ -33,7 +33,7 @@ def measured(backend, baseline, **options):
         task, method = inputs.task.open(placement.precision), MethodSpec(backend, backend, baseline)
         update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
         step = TrainingRun(task, method, settings, placement, update, seed=0).step
-        batches = full_batches(task, settings.batch_size, settings.grad_accum)
+        batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)
         return measure_memory(step, batches, 0, lambda: None)["peak_device_bytes"]
 
 

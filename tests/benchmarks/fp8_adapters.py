@@ -32,7 +32,7 @@ def gradient(model, parameters, ids):
 
 
 def rounded(values):
-    codes, inverses = FORMAT.rounding.cast(values.flatten(0, -2), E4M3)
+    codes, inverses = FORMAT.quantizer.cast(values.flatten(0, -2), E4M3)
     return codes.float() * inverses[:, None]
 
 

@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 from qrotary_bench.machine.devices import FP32
-from qrotary_bench.options import build
+from qrotary_bench.options import build_settings
 from qrotary_bench.training.inputs import placed, prepare
 from qrotary_bench.training.loop import History
 from qrotary_bench.training.optimizers import UpdateSettings
@@ -52,7 +52,9 @@ def keep_moments(step):
 
 def losses(data, lr, ramp=1, keep=False, seed=0, method=None, **options):
     """Before and after. On the validation split, so that nothing is chosen on the reported one."""
-    settings = build(RunSettings, {**DEFAULTS, "data": data, "eval_sequences": 16, **options})
+    settings = build_settings(
+        RunSettings, {**DEFAULTS, "data": data, "eval_sequences": 16, **options}
+    )
     with tempfile.TemporaryDirectory() as scratch:
         inputs = prepare(*placed(settings), Path(scratch))
         usual = dataclasses.asdict(UpdateSettings.of(inputs.settings, lr))

@@ -27,7 +27,7 @@ from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import Precision
 from qrotary_bench.memory import DryRunLog, is_view, leaves
 from qrotary_bench.models.configs import read_config
-from qrotary_bench.models.empty import build_skeleton
+from qrotary_bench.models.empty import build_empty_model
 from qrotary_bench.planning.trace import Nowhere, Unread
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.rotation import RotationDriver
@@ -102,17 +102,19 @@ def step(backend, counter):
     """Forward and backward with blocks 10 and 11 active, and no optimizer."""
     config = read_config(Path(__file__).with_name("llama_1b.json"))
     method = Method()
-    method.model = model = build_skeleton(config)
+    method.model = model = build_empty_model(config)
     weights = Unread(model)
     with counter:
         rotary = RotaryModel(model, as_backend_map(backend), STEP.rotation(), Nowhere("host"))
         rotary.install((10, 11), None, weights)
         task = CausalLm(
-            weights, STEP.seq_len, Precision.named(STEP.compute_dtype), None, True, "cuda"
+            weights, STEP.seq_len, Precision.from_name(STEP.compute_dtype), None, True, "cuda"
         )
         update = UpdateSettings(optimizer=STEP.optimizer, lr=1e-4)
         taken = TrainingStep(method, task, update, STEP.checkpointing)
-        batches = [Batch.of(np.ones((STEP.batch_size, STEP.seq_len), np.int32))]  # Plain text.
+        batches = [
+            Batch.from_rows(np.ones((STEP.batch_size, STEP.seq_len), np.int32))
+        ]  # Plain text.
         return counter.count(lambda: (taken.accumulate(batches), taken.discard_gradients()))
 
 
@@ -120,7 +122,7 @@ def vocabulary(backend, counter):
     """A packed embedding and head of Llama 3 8B's size, and the ids of 4,096 tokens."""
     config = read_config(Path(__file__).with_name("llama_toy.json"))
     config.vocab_size, config.hidden_size = 128_256, 4096
-    model, settings = build_skeleton(config), RotationSettings(embeddings="packed")
+    model, settings = build_empty_model(config), RotationSettings(embeddings="packed")
     with counter:
         rotary = RotaryModel(model, as_backend_map(backend), settings, Nowhere("host"))
         rotary.install((), None, Unread(model))
@@ -144,7 +146,7 @@ def loss(backend, counter):
 
 def windows(backend, counter):
     """What follows an optimizer's step within a visit, which is advancing the amax windows."""
-    model = build_skeleton(read_config(Path(__file__).with_name("llama_1b.json")))
+    model = build_empty_model(read_config(Path(__file__).with_name("llama_1b.json")))
     with counter:
         settings = RotationSettings(active_blocks=1, interval=9)
         rotary = RotaryModel(model, as_backend_map(backend), settings, Nowhere("host"))
@@ -158,8 +160,10 @@ def counted(work, backend):
     counter = Counter()
     with (
         mock.patch.object(Kernel, "launch", lambda kernel, grid, args, *rest: counter.add(args)),
-        mock.patch.object(head_loss, "kernel_problem", lambda device: None),
-        mock.patch.object(Backend, "joins_bands_on", lambda backend, device: backend.joins_bands),
+        mock.patch.object(head_loss, "kernel_unavailable_reason", lambda device: None),
+        mock.patch.object(
+            Backend, "merges_chunks_on", lambda backend, device: backend.can_merge_chunks
+        ),
         mock.patch.object(compat, "HAS_CPU_ROW_SCALES", True),
     ):
         return work(backend, counter)

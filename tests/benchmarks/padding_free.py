@@ -21,7 +21,7 @@ import runs
 
 from qrotary_bench.training.loop import History
 from qrotary_bench.training.optimizers import UpdateSettings
-from qrotary_bench.training.padding_free import Rows, run_joined
+from qrotary_bench.training.padding_free import RowLayout, run_padding_free
 from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import keeps_rows_apart
@@ -41,7 +41,7 @@ def outcome(kind):
     mask = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
     ids = torch.randint(3, 250, mask.shape) * mask
     stock = model(input_ids=ids, attention_mask=mask.long(), use_cache=False).logits[mask]
-    ours = run_joined(model, ids, Rows.of(LENGTHS, 64, ids.device, fused=True)).logits[0]
+    ours = run_padding_free(model, ids, RowLayout.of(LENGTHS, 64, ids.device, fused=True)).logits[0]
     return "joined" if (ours - stock).norm() < 1e-5 * stock.norm() else "DIFFERS"
 
 

@@ -15,7 +15,7 @@ import pandas as pd
 from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.machine.environment import hardware
+from qrotary_bench.machine.environment import describe_hardware
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.memory import measure_memory
 from qrotary_bench.reports.records import Hardware
@@ -107,7 +107,9 @@ def main(out=Path("qrotary-results/peers")):
         changed = dataclasses.replace(settings, checkpointing=checkpointing)
         parts.append(race(methods, changed, placement))
         print(*parts[-2:], sep="\n\n", flush=True)
-    text = "\n\n".join([*parts, str(Hardware.from_json(hardware(placement.device)))]) + "\n"
+    text = (
+        "\n\n".join([*parts, str(Hardware.from_json(describe_hardware(placement.device)))]) + "\n"
+    )
     out.mkdir(parents=True, exist_ok=True)
     (out / "peers.md").write_text(text)
 

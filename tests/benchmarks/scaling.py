@@ -11,7 +11,7 @@ import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.models.configs import tiny_config
-from qrotary_bench.options import build
+from qrotary_bench.options import build_settings
 from qrotary_bench.training.tasks.causal_lm import open_reader
 
 CASES = {
@@ -34,7 +34,7 @@ def measure(folder, blocks=4, steps=40, words=100_000):
     began = time.perf_counter()
     report = qr.compare(**options, timing_runs=1, out=folder / "out")
     middle = time.perf_counter()
-    settings = build(CompareSettings, options)
+    settings = build_settings(CompareSettings, options)
     for _ in open_reader(ModelChoice.find("tiny"), 128, settings.read_options(), settings.data):
         pass
     return {

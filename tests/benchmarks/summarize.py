@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from qrotary_bench.reports.records import Hardware
-from qrotary_bench.reports.tables import remarks
+from qrotary_bench.reports.tables import group_details
 
 # (backend, shape, tokens) -> the most that forward plus input gradient may take, over dense fp32.
 CPU_TARGETS = {
@@ -62,7 +62,9 @@ def summarize(source, folder):
     parts += [
         "## Freezing and activating, in milliseconds",
         wide(moves, "ms").to_markdown(index=False, floatfmt=".0f"),
-        "\n".join(f"- {note}" for note in remarks(notes.rename(columns={"caveat": "detail"}))),
+        "\n".join(
+            f"- {note}" for note in group_details(notes.rename(columns={"caveat": "detail"}))
+        ),
     ]
     if hardware["gpu"] is None:
         parts += targets(ratios, "fused", CPU_TARGETS, "## Targets of the fused engine")

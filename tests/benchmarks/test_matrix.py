@@ -14,8 +14,8 @@ from torch import nn
 import qrotary_bench as qr
 from qrotary_bench.backends.registry import backend_names, build_backend
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.devices import default_device, gpu_problem, timed
-from qrotary_bench.machine.environment import hardware
+from qrotary_bench.machine.devices import default_device, gpu_unavailable_reason, timed
+from qrotary_bench.machine.environment import describe_hardware
 
 pytestmark = [pytest.mark.matrix, pytest.mark.filterwarnings("ignore:.*no calibration data")]
 
@@ -125,7 +125,7 @@ def measure(benchmark, work, before, rounds, **info):
         warmup_rounds=1,
     )
     benchmark.extra_info.update(info, seconds=statistics.median(own[1:]), dtype=str(DTYPE))
-    benchmark.extra_info["hardware"] = hardware(DEVICE)
+    benchmark.extra_info["hardware"] = describe_hardware(DEVICE)
     if dense[0] is not None:
         benchmark.extra_info["dense_seconds"] = statistics.median(dense[1:])
 
@@ -189,7 +189,7 @@ def test_matmul(benchmark, backend, shape, tokens, operation, queued):
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_peer(benchmark, peer, shape, tokens, operation, queued):
-    if DEVICE.type == "cuda" and (problem := gpu_problem(DEVICE, (8, 9))):
+    if DEVICE.type == "cuda" and (problem := gpu_unavailable_reason(DEVICE, (8, 9))):
         pytest.skip(problem)
     (library, recipe, how), (linear, dense) = peer, linears(shape)
     build = torchao_layer if library == "torchao" else transformer_engine_layer

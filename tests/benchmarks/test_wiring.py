@@ -17,7 +17,7 @@ import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.cli.common import built
 from qrotary_bench.cli.main import cli as group
-from qrotary_bench.machine.environment import hardware
+from qrotary_bench.machine.environment import describe_hardware
 
 pytest.importorskip("triton", "3.6")
 
@@ -113,7 +113,7 @@ def test_a_part_that_fails_costs_no_other_its_results(tmp_path, monkeypatch):
 def test_a_gpus_matrix_is_held_to_its_targets_back_to_back(tmp_path):
     case = {"engine": "triton", "shape": "4096 x 4096", "dtype": "bf16", "caveat": None}
     case.update(seconds=9, dense_seconds=1, dense_queued_seconds=1)
-    case["hardware"] = {**hardware(torch.device("cpu")), "gpu": "H100"}
+    case["hardware"] = {**describe_hardware(torch.device("cpu")), "gpu": "H100"}
     both = {"operation": "both", "tokens": 8192, "queued_seconds": 0.8}
     rows = [{"backend": "fp8-rowwise", **both}, {"backend": "int8", **both}]
     rows.append({"backend": "int8", "operation": "freeze"})

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import qrotary_bench as qr
-from qrotary_bench.reports.report import rows_of
+from qrotary_bench.reports.report import summary_rows
 
 SLOWER = """
 import time
@@ -49,7 +49,7 @@ def install(site):
 
 def trial(out, options):
     report = qr.compare(backends="same,same,slower", no_reference=True, out=out, **options)
-    first, *others = rows_of(report)
+    first, *others = summary_rows(report)
     twice, slower = (row.speed_over(first) for row in others)
     print(
         "twice {:.2f} ({:.2f} to {:.2f}), slower {:.2f} ({:.2f} to {:.2f})".format(*twice, *slower)

@@ -12,7 +12,7 @@ from support import hf_config, hf_model
 from transformers import AutoModelForCausalLM
 
 from qrotary_bench.cli.main import cli as group
-from qrotary_bench.data.corpus import Amount
+from qrotary_bench.data.corpus import DataAmount
 from qrotary_bench.models.configs import tiny_config
 from qrotary_bench.reports.records import read_records
 
@@ -143,7 +143,9 @@ def test_a_line_past_the_limit_is_refused(cli):
 
 
 def test_a_large_corpus_is_read_only_as_far_as_the_run_needs(cli, monkeypatch):
-    monkeypatch.setattr("qrotary_bench.data.corpus.LEAST", Amount(tokens=65_000, sequences=10**6))
+    monkeypatch.setattr(
+        "qrotary_bench.data.corpus.MIN_READ", DataAmount(tokens=65_000, sequences=10**6)
+    )
     with Path("a.txt").open("w") as file:
         file.writelines(f"Line {number} of many.\n" for number in range(100_000))
         file.truncate(10**9)  # Zero bytes, which would be refused.

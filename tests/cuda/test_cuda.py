@@ -143,7 +143,7 @@ def test_auto_does_not_fall_back_from_triton(name):
     if torch.cuda.get_device_capability() < backend.candidates["triton"].capability:
         pytest.skip("this GPU is too old for the format")
     assert backend.engine_on(GPU) == "triton", backend.caveat(GPU)
-    assert loss.kernel_problem(GPU) is None
+    assert loss.kernel_unavailable_reason(GPU) is None
 
 
 @pytest.mark.parametrize("name", ALL_OPERANDS)

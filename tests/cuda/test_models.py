@@ -104,12 +104,12 @@ def test_joined_rows_give_the_masked_loss_and_compile_once(dtype):
     torch.compiler.reset()
     model = hf_model(hidden_size=128, num_key_value_heads=2).cuda().train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    masked = NextTokenLoss(copy.deepcopy(model), Precision.named(dtype))
+    masked = NextTokenLoss(copy.deepcopy(model), Precision.from_name(dtype))
     qr.compile_blocks(model)
-    joined, counts = NextTokenLoss(model, Precision.named(dtype)), []
+    joined, counts = NextTokenLoss(model, Precision.from_name(dtype)), []
     for length in (9, 16, 31, 40):
         rows = np.random.RandomState(length).randint(3, 64, (3, 48), np.int32)
-        batch = Batch.of(np.where(np.arange(48) < [[length], [7], [20]], rows, PAD)).to(
+        batch = Batch.from_rows(np.where(np.arange(48) < [[length], [7], [20]], rows, PAD)).to(
             model.device
         )
         ours, exact = joined.total(batch._replace(layout="joined")), masked.total(batch)

@@ -39,7 +39,7 @@ def reader(folder, name, content, seq_len=64, model=TINY, **options):
 
 
 def decoded(source):
-    return [source.decoded(row) for row in source]
+    return [source.decode_row(row) for row in source]
 
 
 FORMS = {
@@ -79,7 +79,7 @@ def test_every_form_gives_the_same_tokens(name, save, tmp_path, cli):
     source = reader(tmp_path, name, ENCODINGS[save](FORMS[name]))
     assert decoded(source) == EXPECTED
     out = json.loads(cli("data", "--model", "tiny", "--seq-len", 64, "--data", name, "--json")[1])
-    assert (out["tokens"], out["digest"]) == (source.num_tokens, source.account()["digest"])
+    assert (out["tokens"], out["digest"]) == (source.num_tokens, source.summary()["digest"])
 
 
 def test_parquet_a_folder_and_a_saved_data_set(tmp_path):
@@ -215,7 +215,7 @@ def test_a_guessed_encoding_is_named_before_training_and_in_the_record(cli):
 
 
 def test_moving_a_batch_moves_its_extra_inputs():
-    batch = Batch.of(np.array([[1, 2]], dtype=np.int32))
+    batch = Batch.from_rows(np.array([[1, 2]], dtype=np.int32))
     moved = batch._replace(inputs={"mask": batch.ids, "flag": True}).to("meta")
     assert moved.inputs["mask"].is_meta and moved.inputs["flag"] is True
 
@@ -225,7 +225,7 @@ def test_skipped_and_cut_rows_are_counted(tmp_path):
         tmp_path, "a.csv", table([("q", "a"), ("q", ""), ("q" * 9, "a"), ("q", "a" * 9)]), 8
     )
     assert len(list(source)) == 2
-    assert [source.account()[key] for key in ("rows", "skipped", "cut", "tokens")] == [4, 2, 1, 12]
+    assert [source.summary()[key] for key in ("rows", "skipped", "cut", "tokens")] == [4, 2, 1, 12]
 
 
 @pytest.mark.hub
@@ -246,7 +246,9 @@ def test_chats_use_the_template_and_only_answers_carry_loss(tmp_path):
 
 
 def test_padding_is_masked_by_position_not_by_id():
-    batch = Batch.of(np.array([[~7, ~0, 0, 256, PAD], [5, 0, PAD, PAD, PAD]], dtype=np.int32))
+    batch = Batch.from_rows(
+        np.array([[~7, ~0, 0, 256, PAD], [5, 0, PAD, PAD, PAD]], dtype=np.int32)
+    )
     assert batch.ids.tolist() == [[7, 0, 0, 256], [5, 0, 0, 0]]
     assert (batch.label_positions.tolist(), batch.targets.tolist(), batch.tokens) == (
         [1, 2, 4],

@@ -15,7 +15,7 @@ import pyarrow
 import pytest
 
 import qrotary_bench as qr
-from qrotary_bench.data.reading import ReadOptions, Rules, describe
+from qrotary_bench.data.reading import ReadOptions, Rules, format_summary
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.training.tasks.causal_lm import open_reader
 
@@ -24,8 +24,8 @@ TINY = ModelChoice.find("tiny")
 
 def texts(path, held_out=False):
     reader = open_reader(TINY, 128, ReadOptions(), str(path), held_out=held_out)
-    found = ["".join(text for text, _ in reader.decoded(row)) for row in reader]
-    return [text.removesuffix("<|endoftext|>") for text in found], reader.account()
+    found = ["".join(text for text, _ in reader.decode_row(row)) for row in reader]
+    return [text.removesuffix("<|endoftext|>") for text in found], reader.summary()
 
 
 def left_out(summary):
@@ -61,7 +61,7 @@ def test_data_and_eval_data_split_a_folder_by_the_same_rule(training, held, tmp_
     for held_out, expected in ((False, training), (True, held)):
         found, summary = texts(tmp_path, held_out)
         assert found == [expected]
-        parts, printed = summary["parts"], describe(summary)
+        parts, printed = summary["parts"], format_summary(summary)
         assert (parts["Training data"], parts["Held out from training"]) == ([training], [held])
         assert left_out(summary)["a.xlsx"] == "a workbook"
         assert all(name in printed for name in (training, held, "README.md", ".cache", "a.xlsx"))

@@ -100,7 +100,7 @@ def test_a_stored_run_gets_the_rows_that_it_began_with(tmp_path):
 @pytest.fixture
 def small_limits(monkeypatch):
     small = {"MAX_VALUES": 2**12, "MAX_SKIPPED": 2**10, "MAX_BLANK": 2**19}
-    small |= {"MAX_UNPACKED": 2**21, "MAX_ROW_CHARACTERS": 2**20}
+    small |= {"MAX_DECOMPRESSED": 2**21, "MAX_ROW_CHARACTERS": 2**20}
     modules = text_files, reading, table_rows, csv_rows
     assert small.keys() <= {name for module in modules for name in vars(module)}
     for module in modules:

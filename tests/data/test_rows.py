@@ -13,7 +13,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import ByT5Tokenizer
 
 import qrotary_bench as qr
-from qrotary_bench.data.reading import describe
+from qrotary_bench.data.reading import format_summary
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def test_a_layout_in_each_kind_of_file(name, form, tokenizer, tmp_path):
     (sequence,), summary = read_file(path, tokenizer)
     assert show(sequence).replace("\n", "") == expected
     assert re.search(ignored, " ".join(summary["ignored"])) if ignored else "ignored" not in summary
-    assert all(entry in describe(summary) for entry in summary.get("ignored", ()))
+    assert all(entry in format_summary(summary) for entry in summary.get("ignored", ()))
 
 
 @pytest.mark.parametrize("bad", [False, 0, "False"])
@@ -51,7 +51,7 @@ def test_a_bad_answer_is_skipped_and_counted(label, bad, tokenizer, tmp_path):
     (sequence,), summary = read(tmp_path, tokenizer, *rows, loss_on="all")
     assert show(sequence) == "«[user]q<end>\n[assistant]a<end>\n»"
     reason = f"a false {label}, which marks a bad answer"
-    assert summary["skips"] == {reason: 1} and reason in describe(summary)
+    assert summary["skips"] == {reason: 1} and reason in format_summary(summary)
 
 
 def test_a_data_set_that_keeps_turns_and_tools_as_json(tokenizer, tmp_path):

@@ -6,7 +6,13 @@ import numpy as np
 import pytest
 
 from qrotary_bench.data import corpus
-from qrotary_bench.data.corpus import Amount, Sequences, splits_digest, write_rows, write_splits
+from qrotary_bench.data.corpus import (
+    DataAmount,
+    StoredSplit,
+    splits_digest,
+    write_rows,
+    write_splits,
+)
 from qrotary_bench.data.reading import ReadOptions, Rules
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.training.tasks.causal_lm import open_reader
@@ -24,7 +30,7 @@ def number(ids):
 
 
 def prompts_in(folder, name):
-    split = Sequences(folder / name)
+    split = StoredSplit(folder / name)
     rows = (split.row(index) for index in range(len(split)))
     return [number(~row[row < 0]) for row in rows]
 
@@ -35,7 +41,9 @@ def test_only_copies_of_reserved_rows_are_dropped_and_counted(tmp_path, validate
     draw = random.Random(0)
     prompts = [n for n in range(60) for _ in range(draw.randint(1, 5))]
     held_out = reader(tmp_path, range(55, 65), "other.csv") if eval_file else None
-    summary = write_splits(tmp_path, reader(tmp_path, prompts), held_out, Amount(10), 16, validate)
+    summary = write_splits(
+        tmp_path, reader(tmp_path, prompts), held_out, DataAmount(10), 16, validate
+    )
     train, heldout, validation = (prompts_in(tmp_path, name) for name in corpus.SPLITS[:3])
 
     reserved = {*heldout, *validation}
@@ -49,8 +57,8 @@ def test_a_short_run_draws_from_all_of_a_sorted_file(tmp_path, monkeypatch):
     monkeypatch.setattr(corpus, "_LEGACY_POOL", 100)
     for version, reach in ((3, 1000), (2, 160)):
         source = reader(tmp_path, range(1000), version=version)
-        write_splits(tmp_path, source, None, Amount(16), 16)
-        batch = Sequences(tmp_path / "train").shuffled(0, 0, 16)
+        write_splits(tmp_path, source, None, DataAmount(16), 16)
+        batch = StoredSplit(tmp_path / "train").shuffled_batch(0, 0, 16)
         drawn = [*map(number, batch.ids)]
         for numbers in (drawn, prompts_in(tmp_path, "heldout")):
             assert 0.7 * reach < max(numbers) < reach
@@ -58,27 +66,27 @@ def test_a_short_run_draws_from_all_of_a_sorted_file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("text_len", [None, 64])
 def test_an_extended_run_keeps_its_split_and_repeats_no_row(tmp_path, monkeypatch, text_len):
-    monkeypatch.setattr(corpus, "LEAST", Amount(50, 10**6))
+    monkeypatch.setattr(corpus, "MIN_READ", DataAmount(50, 10**6))
 
     def write(wanted, pool_size=None):
         source = reader(tmp_path, range(900), end='"broken at the very end', text_len=text_len)
         summary = write_splits(tmp_path, source, None, wanted, 4, False, pool_size)
-        train = Sequences(tmp_path / "train")
-        order = [tuple(train.shuffled(1, n, 1).ids[0].tolist()) for n in range(len(train))]
+        train = StoredSplit(tmp_path / "train")
+        order = [tuple(train.shuffled_batch(1, n, 1).ids[0].tolist()) for n in range(len(train))]
         return summary, source.digest_width, prompts_in(tmp_path, "heldout"), order
 
-    first, width, heldout, order = write(Amount(10))
+    first, width, heldout, order = write(DataAmount(10))
     assert (first["rows"], first["pool"], first["whole"]) == (58, 58, False)
-    second, _, later_heldout, later_order = write(Amount(tokens=1500), first["pool"])
+    second, _, later_heldout, later_order = write(DataAmount(tokens=1500), first["pool"])
     assert 1500 <= second["tokens"] < 1510 and later_heldout == heldout
     assert later_order[: len(order)] == order and len(set(later_order)) == len(later_order) > 200
     assert splits_digest(tmp_path, width, first) == first["digest"] != second["digest"]
 
 
 def test_a_run_extended_to_all_the_data_keeps_its_split(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "LEAST", Amount(50, 10**6))
+    monkeypatch.setattr(corpus, "MIN_READ", DataAmount(50, 10**6))
     summary, found = {}, []
-    for wanted in (Amount(10), None, None):
+    for wanted in (DataAmount(10), None, None):
         source = reader(tmp_path, range(200))
         summary = write_splits(tmp_path, source, None, wanted, 4, False, summary.get("pool"))
         found.append((summary["whole"], prompts_in(tmp_path, "heldout")))
@@ -88,7 +96,7 @@ def test_a_run_extended_to_all_the_data_keeps_its_split(tmp_path, monkeypatch):
 def test_an_epoch_draws_every_sequence_once(tmp_path):
     rows = [np.full(2 + n % 3, n, "<i4") for n in range(10)]
     write_rows(tmp_path / "train", (row.tobytes() for row in rows))
-    batch = Sequences(tmp_path / "train").shuffled(seed=3, start=0, count=20)
+    batch = StoredSplit(tmp_path / "train").shuffled_batch(seed=3, start=0, count=20)
     drawn = batch.ids[:, 0].tolist()
     assert sorted(drawn[:10]) == sorted(drawn[10:]) == [*range(10)] and drawn[:10] != drawn[10:]
     assert batch.lengths == tuple(2 + n % 3 for n in drawn)

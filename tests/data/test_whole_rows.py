@@ -30,7 +30,7 @@ from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.data import reading, tokenizing
 from qrotary_bench.data.corpus import PAD
 from qrotary_bench.data.messages import ChatTemplate
-from qrotary_bench.progress import Silent
+from qrotary_bench.progress import SilentListener
 from qrotary_bench.reports.records import new_record
 from qrotary_bench.reports.results_folder import default_folder
 
@@ -81,7 +81,7 @@ def tokenize(folder, tokenizer, row, **more):
     (folder / "rows.jsonl").write_text(json.dumps(row))
     reader = make_reader(folder / "rows.jsonl", tokenizer, **more)
     tokens = np.frombuffer(b"".join(reader), "<i4")
-    return tokens[tokens != PAD].tolist(), reader.tally.cut
+    return tokens[tokens != PAD].tolist(), reader.stats.cut
 
 
 def ids(tokenizer, text):
@@ -281,7 +281,7 @@ def test_a_comparison_has_the_same_tokens_and_folder_on_the_next_day(
     for day in (1, 2):
         dates = types.SimpleNamespace(today=lambda day=day: datetime.date(2020, 1, day))
         monkeypatch.setattr(reading, "datetime", types.SimpleNamespace(date=dates))
-        with _prepared(settings, Silent(), None) as (inputs, _, scratch, _):
+        with _prepared(settings, SilentListener(), None) as (inputs, _, scratch, _):
             folder = Path(out or default_folder(inputs.shared))
             seen.append((folder, inputs.shared["data"], (scratch / "general").read_bytes()))
         (folder / "runs").mkdir(parents=True, exist_ok=True)

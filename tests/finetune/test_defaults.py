@@ -12,8 +12,8 @@ from support import hf_config, hf_model
 
 import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.data.corpus import Amount
-from qrotary_bench.options import build
+from qrotary_bench.data.corpus import DataAmount
+from qrotary_bench.options import build_settings
 from qrotary_bench.planning import fitting_rows
 from qrotary_bench.planning.estimate import predictions
 from qrotary_bench.training.inputs import row_settings, with_method
@@ -92,7 +92,7 @@ def test_the_length_follows_the_data(cli, bare, monkeypatch, command, data, cont
     ],
 )
 def test_a_command_that_names_a_method_keeps_it(options, ranks):
-    given = build(CompareSettings, options)
+    given = build_settings(CompareSettings, options)
     settings = with_method(given, given.backends)
     assert [row_settings(spec, settings).adapter_rank for spec in given.backends] == ranks
 
@@ -119,7 +119,7 @@ def test_adapters_follow_a_given_learning_rate(cli, bare, flags, rate):
 
 
 def test_a_time_budget_reads_more_than_it_can_train_on(cli, bare, monkeypatch):
-    monkeypatch.setattr("qrotary_bench.data.corpus.LEAST", Amount(4, 4))
+    monkeypatch.setattr("qrotary_bench.data.corpus.MIN_READ", DataAmount(4, 4))
     Path("rows.csv").write_text("prompt,answer\n" + "".join(f"{n},y\n" for n in range(2000)))
     words = "--time-budget 0.2 --batch-size 256 --seq-len 512 --eval-sequences 1"
     assert cli(*bare, *words.split())[0] == 0

@@ -24,7 +24,7 @@ MOMENTS = [
     (BACKWARD, 8),
     ("qrotary_bench.rotary.weights.weight:RotaryWeight.prepare", 20),
     ("qrotary_bench.finetune.checkpoints.save_tensors", 3),
-    ("qrotary_bench.finetune.checkpoints.publish", 3),
+    ("qrotary_bench.finetune.checkpoints.atomic_rename", 3),
     ("qrotary_bench.finetune.checkpoints:RunFolder.discard", 3),
 ]
 

@@ -29,7 +29,7 @@ IN_STEPS = {BACKWARD: 3, "qrotary_bench.machine.distributed:Ranks.start_broadcas
 IN_SAVES = {
     "qrotary_bench.finetune:checkpoints.save_tensors": 2,
     "qrotary_bench.finetune:checkpoints.save_tree": 4,
-    "qrotary_bench.finetune:checkpoints.digest_of": 1,
+    "qrotary_bench.finetune:checkpoints.hash_files": 1,
 }
 
 

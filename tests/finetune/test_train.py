@@ -15,7 +15,7 @@ from support import hf_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
-from qrotary_bench.data.corpus import Sequences
+from qrotary_bench.data.corpus import StoredSplit
 
 PLAIN = """
 import json, sys
@@ -71,14 +71,14 @@ def test_it_is_adamw_with_a_schedule_clipping_and_decay(cli, command, tmp_path):
     assert cli(*command, *options.split())[0] == 0
 
     prepared(tmp_path, model="plain", data="rows.csv", seq_len=24, device="cpu")
-    data, model = Sequences(tmp_path / "train", 24), AutoModelForCausalLM.from_pretrained("plain")
+    data, model = StoredSplit(tmp_path / "train", 24), AutoModelForCausalLM.from_pretrained("plain")
     trained = list(model.model.layers.parameters())
     matrices, others = ([p for p in trained if (p.dim() == 2) == kind] for kind in (True, False))
     optimizer = torch.optim.AdamW(
         [{"params": matrices, "weight_decay": 0.5}, {"params": others, "weight_decay": 0}]
     )
     for step, rate in enumerate(pd.read_csv("out/steps.csv")["lr"]):
-        batch = data.shuffled(0, 2 * step, 2)
+        batch = data.shuffled_batch(0, 2 * step, 2)
         logits = model(batch.ids).logits.flatten(0, 1)[batch.label_positions]
         torch.nn.functional.cross_entropy(logits, batch.targets).backward()
         assert torch.nn.utils.clip_grad_norm_(trained, 0.05) > 0.05

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import qrotary_bench as qr
-from qrotary_bench.data.corpus import Amount, Sequences
+from qrotary_bench.data.corpus import DataAmount, StoredSplit
 from qrotary_bench.training.tasks import causal_lm
 
 
@@ -73,8 +73,8 @@ def test_a_report_does_not_replace_the_results_of_train(cli, command):
 
 
 def test_every_row_that_is_not_held_out_is_trained_on(cli, command, monkeypatch):
-    drawn, rows = [], Sequences.rows
-    monkeypatch.setattr(Sequences, "rows", lambda *args: drawn.extend(rows(*args)) or rows(*args))
+    drawn, rows = [], StoredSplit.rows
+    monkeypatch.setattr(StoredSplit, "rows", lambda *args: drawn.extend(rows(*args)) or rows(*args))
     assert cli(*command, "--backend", "dense", "--out", "out")[0] == 0
     assert len({row.tobytes() for row in drawn}) == 60 + 1  # With the general text.
 
@@ -94,7 +94,7 @@ def test_a_finished_run_takes_more_epochs(cli, command):
 
 
 def test_and_more_steps_through_data_that_it_had_read_in_part(cli, command, monkeypatch):
-    monkeypatch.setattr("qrotary_bench.data.corpus.LEAST", Amount(8, 1000))
+    monkeypatch.setattr("qrotary_bench.data.corpus.MIN_READ", DataAmount(8, 1000))
     command = [*command, "--resume", "--out", "out", "--eval-sequences", 1, "--backend", "dense"]
     assert cli(*command, "--steps", 2)[0] == 0 and splits()["train"] == 9
     status, _, err = cli(*command, "--steps", 8)

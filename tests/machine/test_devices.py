@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import qrotary_bench as qr
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine import distributed
-from qrotary_bench.machine.devices import Placement, Precision, gpu_problem, local_device
+from qrotary_bench.machine.devices import Placement, Precision, gpu_unavailable_reason, local_device
 from qrotary_bench.planning.gpus import CARDS
 from qrotary_bench.planning.settings import EstimateSettings
 from qrotary_bench.planning.target import targeted
@@ -18,7 +18,7 @@ from qrotary_bench.planning.target import targeted
 
 @pytest.mark.parametrize("name", ["fp32", "bf16", "fp16"])
 def test_a_precision_computes_in_its_own_dtype(name):
-    precision, x = Precision.named(name), torch.ones(2, 2)
+    precision, x = Precision.from_name(name), torch.ones(2, 2)
     with precision.autocast(x.device):
         assert (x @ x).dtype == precision.dtype
     assert torch.finfo(precision.dtype).bits == int(name[2:])
@@ -38,10 +38,10 @@ def test_a_precision_computes_in_its_own_dtype(name):
 )
 def test_the_default_dtype_is_that_of_the_tensor_cores(gpu, capability, name, monkeypatch):
     simulate_gpu(monkeypatch, capability, gpu)
-    assert Placement.resolve("CUDA:0", None) == Placement.named("cuda:0", name)
-    assert Placement.resolve("cuda", "fp32") == Placement.named("cuda", "fp32")
-    assert Placement.resolve("cpu", None) == Placement.named("cpu", "fp32")
-    assert (Placement.named("cuda", "bf16").warning() is None) == (name == "bf16")
+    assert Placement.resolve("CUDA:0", None) == Placement.from_name("cuda:0", name)
+    assert Placement.resolve("cuda", "fp32") == Placement.from_name("cuda", "fp32")
+    assert Placement.resolve("cpu", None) == Placement.from_name("cpu", "fp32")
+    assert (Placement.from_name("cuda", "bf16").warning() is None) == (name == "bf16")
 
 
 def test_a_run_on_each_gpu_takes_the_dtype_that_was_planned_for_it(monkeypatch):
@@ -54,12 +54,12 @@ def test_a_run_on_each_gpu_takes_the_dtype_that_was_planned_for_it(monkeypatch):
 
 def test_under_torchrun_each_rank_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert distributed.own_device("cuda:3") == "cuda:3"
+    assert distributed.rank_device("cuda:3") == "cuda:3"
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", "1")
-    assert (distributed.own_device("cuda"), distributed.own_device("cpu")) == ("cuda:1", "cpu")
+    assert (distributed.rank_device("cuda"), distributed.rank_device("cpu")) == ("cuda:1", "cpu")
     with pytest.raises(qr.InputError, match=r"torchrun.*--device cuda"):
-        distributed.own_device("cuda:0")
+        distributed.rank_device("cuda:0")
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_an_amd_gpus_number_is_not_taken_for_fp8_hardware(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *device, answer=answer: answer)
     monkeypatch.setattr(torch.version, "hip", "6.4")
-    problem, gpu = gpu_problem.__wrapped__, torch.device("cuda")
+    problem, gpu = gpu_unavailable_reason.__wrapped__, torch.device("cuda")
     assert "MI250" in problem(gpu, (8, 9)) and problem(gpu) is None
 
 
@@ -106,7 +106,7 @@ def nccl(monkeypatch):
 
 @pytest.mark.parametrize(("error", "end"), [(None, "destroyed"), (KeyError, "aborted")])
 def test_a_rank_that_fails_does_not_wait_for_the_others(error, end, nccl):
-    with contextlib.suppress(KeyError), distributed.joined(torch.device("cuda:1"), 1):
+    with contextlib.suppress(KeyError), distributed.process_group(torch.device("cuda:1"), 1):
         if error:
             raise error
     assert nccl == [torch.device("cuda:1"), "nccl", end]
@@ -117,7 +117,7 @@ def test_an_abort_that_hangs_does_not_hide_the_error(nccl, monkeypatch):
     monkeypatch.setattr(torch.distributed.distributed_c10d, "_abort_process_group", others.wait)
     monkeypatch.setattr(distributed, "_ABORT_SECONDS", 0)
     monkeypatch.setattr(signal, "alarm", lambda seconds: nccl.append("alarm"))
-    with pytest.raises(KeyError), distributed.joined(torch.device("cuda:1"), 1):
+    with pytest.raises(KeyError), distributed.process_group(torch.device("cuda:1"), 1):
         raise KeyError
     others.set()
     assert nccl[-1] == "alarm"
@@ -126,7 +126,7 @@ def test_an_abort_that_hangs_does_not_hide_the_error(nccl, monkeypatch):
 def test_more_ranks_than_gpus_are_refused(nccl, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     with pytest.raises(InputError, match=r"\b3\b.*\b2\b.*--nproc-per-node"):
-        distributed.join(torch.device("cuda:0"))
+        distributed.init_distributed(torch.device("cuda:0"))
 
 
 def test_a_rank_that_is_shown_one_gpu_takes_it_unless_all_would_share_it(nccl, monkeypatch):
@@ -134,11 +134,14 @@ def test_a_rank_that_is_shown_one_gpu_takes_it_unless_all_would_share_it(nccl, m
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    device = torch.device(distributed.own_device("cuda"))
+    device = torch.device(distributed.rank_device("cuda"))
     with pytest.raises(InputError, match=r"\b2\b.*\b1\b.*--nproc-per-node"):
-        distributed.join(device)
+        distributed.init_distributed(device)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
-    assert distributed.join(device).rank == 1 and nccl == [torch.device("cuda:0"), "nccl"]
+    assert distributed.init_distributed(device).rank == 1 and nccl == [
+        torch.device("cuda:0"),
+        "nccl",
+    ]
 
 
 PYPI = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from qrotary_bench.machine.host import clear_stale, scratch_root
+from qrotary_bench.machine.host import remove_stale_scratch, scratch_root
 
 
 def test_another_process_may_remove_its_folder_during_the_search_for_stale_ones(
@@ -20,7 +20,7 @@ def test_another_process_may_remove_its_folder_during_the_search_for_stale_ones(
         return original(path)
 
     monkeypatch.setattr(os, "scandir", scandir)
-    clear_stale(tmp_path)
+    remove_stale_scratch(tmp_path)
     assert not leaving.exists()
 
 

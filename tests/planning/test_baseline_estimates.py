@@ -8,7 +8,7 @@ import torch
 from support import hf_model
 
 import qrotary_bench as qr
-from qrotary_bench.memory import AllocationLog, StepMeter, full_batches
+from qrotary_bench.memory import AllocationLog, StepMeter, worst_case_batches
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.training.inputs import placed
 from qrotary_bench.training.optimizers import UpdateSettings
@@ -28,7 +28,9 @@ def real_peak(folder, spec, options):
     with AllocationLog(torch.device("cpu")) as log:
         log.tag([*run.method.model.parameters(), *run.method.model.buffers()], "other")
         meter = StepMeter(run.step, log)
-        meter.steps(full_batches(task, settings.batch_size, settings.grad_accum), 2, lambda: None)
+        meter.run_steps(
+            worst_case_batches(task, settings.batch_size, settings.grad_accum), 2, lambda: None
+        )
     return sum(log.peak().values())
 
 

@@ -53,8 +53,10 @@ def test_a_planned_engine_has_the_limits_that_the_real_one_checks(capability, mo
         return "too old" if capability < needed else None
 
     for module in (torch_mm, torch_mm):
-        monkeypatch.setattr(module, "gpu_problem", gpu_problem)
-    monkeypatch.setattr(triton, "triton_problem", lambda d, needed, named: gpu_problem(d, needed))
+        monkeypatch.setattr(module, "gpu_unavailable_reason", gpu_problem)
+    monkeypatch.setattr(
+        triton, "triton_unavailable_reason", lambda d, needed, named: gpu_problem(d, needed)
+    )
     for spec in ("int8", "int8:outliers=65", "te-fp8", "te-fp8:scaling=block", "gptq-int4"):
         backend = build_backend(spec)
         for engine in backend.candidates.values():
@@ -98,7 +100,7 @@ def test_the_speed_is_a_labelled_bound_from_the_cards_rates(model):
 
 def test_pick_for_a_t4_states_every_place_and_shows_the_peers(cli, model, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", None)  # This machine's own room does not count.
-    monkeypatch.setattr("qrotary_bench.planning.budgets.available_bytes", None)
+    monkeypatch.setattr("qrotary_bench.planning.budgets.available_host_bytes", None)
     command = ["pick", "--model", model, "--gpu", "tesla-t4", "--backends", "int8,bnb-nf4"]
     status, out, _ = cli(*command)
     assert status == 0 and "Use bnb-nf4" in out and "emulated on that card" in out

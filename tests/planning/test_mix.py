@@ -160,7 +160,7 @@ def test_it_holds_less_than_training_under_the_larger_format(monkeypatch):
     with AllocationLog(cpu) as log:
         step, batches = rotary_step(Path("model"), "bnb-blockwise", checkpointing=True, **options)
         for count in step.method.heavy_positions(0):
-            StepMeter(step, log).steps(batches, count, lambda: None)
+            StepMeter(step, log).run_steps(batches, count, lambda: None)
     peaks = []
 
     def logged(*args, **kwargs):

@@ -11,7 +11,7 @@ from support import hf_config, hf_model
 import qrotary_bench as qr
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.memory import AllocationLog, StepMeter, highest
+from qrotary_bench.memory import AllocationLog, StepMeter, peak_by_component
 from qrotary_bench.planning import target
 from qrotary_bench.planning.costs import Costs
 from qrotary_bench.planning.pick import Search
@@ -31,8 +31,8 @@ def real_peak(folder, spec, options, with_loading=True):
         step, batches = rotary_step(folder, spec, **options)
         since = 0 if with_loading else len(log.events)
         for count in step.method.heavy_positions(0):
-            StepMeter(step, log).steps(batches, count, lambda: None)
-    return sum(highest(log.events, lambda allocation: allocation.nbytes, since).values())
+            StepMeter(step, log).run_steps(batches, count, lambda: None)
+    return sum(peak_by_component(log.events, lambda allocation: allocation.nbytes, since).values())
 
 
 def test_a_workers_own_memory_is_measured_in_a_process_like_it(monkeypatch):
@@ -66,7 +66,9 @@ def test_the_estimate_is_within_five_percent_of_a_real_step(kind, spec, options,
 @pytest.mark.parametrize("spec", ["bnb-nf4:engine=emulated", "nvfp4:engine=emulated"])
 def test_the_estimate_follows_a_head_that_is_multiplied_as_on_a_gpu(spec, tmp_path, monkeypatch):
     """The first format's bands are joined, and the second's cannot be."""
-    monkeypatch.setattr(Backend, "joins_bands_on", lambda backend, device: backend.joins_bands)
+    monkeypatch.setattr(
+        Backend, "merges_chunks_on", lambda backend, device: backend.can_merge_chunks
+    )
     hf_model(hidden_size=128, vocab_size=8 * 2048, num_hidden_layers=2).save_pretrained(tmp_path)
     options = {"device": "cpu", "seq_len": 8, "interval": 2, "embeddings": "packed"}
     options["adapter_rank"] = 0

@@ -9,7 +9,7 @@ from shard_meters import fsdp2_step, measured, whole_passes
 from support import hf_config
 
 import qrotary_bench as qr
-from qrotary_bench.units import size
+from qrotary_bench.units import format_size
 
 SHAPE = {"model": "base/config.json", "batch_size": 1, "seq_len": 8, "adapter_rank": 0}
 CASES = [
@@ -63,7 +63,7 @@ def test_a_baseline_is_not_charged_for_our_ranks(device):
     options = {"backends": "fp16", "baselines": "lora", "host_memory": "3GB", **SHAPE, **device}
     (_, alone), (ours, beside) = (qr.estimate(ranks=n, **options).itertuples() for n in (1, 4))
     assert (beside.need_bytes, beside.fits) == (alone.need_bytes, True)
-    lack = size(ours.all_ranks_host_bytes - 3e9)
+    lack = format_size(ours.all_ranks_host_bytes - 3e9)
     assert not ours.fits and f"{lack} more of host memory" in ours.detail
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import qrotary_bench as qr
 from qrotary_bench.reports.plots import pareto_front
-from qrotary_bench.reports.report import changes
+from qrotary_bench.reports.report import compare_reports
 
 RECORDED = Path(__file__).with_name("recorded")
 DENSE = {"label": "dense"}
@@ -124,7 +124,7 @@ def test_runs_that_differ_are_not_paired(results, part, key, value):
     ],
 )
 def test_regressions(results, change, worse):
-    table = changes(
+    table = compare_reports(
         qr.load_report(results("new", {**DENSE, **change})), qr.load_report(results("old", DENSE))
     )
     assert list(table[table["result"] == "regression"]["figure"]) == worse

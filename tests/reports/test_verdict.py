@@ -11,7 +11,7 @@ import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.planning.scores import from_report
 from qrotary_bench.reports import tables
-from qrotary_bench.reports.report import rows_of
+from qrotary_bench.reports.report import summary_rows
 from qrotary_bench.reports.results_folder import ResultsFolder, default_folder
 from qrotary_bench.reports.verdict import choose
 
@@ -188,7 +188,7 @@ def test_a_sliver_of_memory_does_not_outweigh_a_much_lower_kl():
     assert (
         table["peak_device_bytes"].is_monotonic_increasing and table["kl"].is_monotonic_decreasing
     )
-    assert choose(rows_of(report)).lighter.label == "bnb-blockwise"
+    assert choose(summary_rows(report)).lighter.label == "bnb-blockwise"
 
 
 def test_caveats_say_what_intervals_cover(results):

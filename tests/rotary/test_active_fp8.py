@@ -70,7 +70,9 @@ def test_it_computes_what_torchaos_rowwise_recipe_does():
 def test_it_is_emulated_where_there_is_no_fp8_gemm(gpu_lacks_fp8, monkeypatch):
     assert active_fp8.is_emulated(torch.device("cpu"))
     monkeypatch.setattr(active_fp8.compat, "HAS_SCALED_MM", True)
-    monkeypatch.setattr(active_fp8, "gpu_problem", lambda *args: "old" if gpu_lacks_fp8 else None)
+    monkeypatch.setattr(
+        active_fp8, "gpu_unavailable_reason", lambda *args: "old" if gpu_lacks_fp8 else None
+    )
     assert active_fp8.is_emulated(torch.device("cuda")) == gpu_lacks_fp8
 
 
@@ -107,7 +109,7 @@ def test_a_compiled_block_is_one_graph_for_all_lengths(engine, graphs):
         loss.backward()
     assert graphs.calls == 2 * 4 and graphs.compiled <= 2 * 2
     weight = model.model.layers[0].mlp.up_proj.weight
-    assert weight.grad is None and weight.packed_grad.total.values().any()
+    assert weight.grad is None and weight.fp8_grad.total.dequantize().any()
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -143,7 +145,7 @@ def test_with_adamw_fp8_gradients_take_one_byte_and_the_loss_falls():
     rotation.attach(optimizer)
     model(torch.tensor([[1, 2]])).sum().backward()
     weight = model.blocks[0].fc.weight
-    assert weight.grad is None and weight.packed_grad.total.codes.nbytes == weight.numel()
+    assert weight.grad is None and weight.fp8_grad.total.codes.nbytes == weight.numel()
     optimizer.zero_grad()
     losses = [train(model, optimizer, 1)[0] for _ in range(20)]
     assert losses[-1] < 0.8 * losses[0]

@@ -227,7 +227,7 @@ def test_a_rotation_with_no_place_for_them_goes_on_without():
 
 def test_a_loaded_model_needs_no_disk_for_master_weights(tmp_path, monkeypatch):
     hf_model().save_pretrained(tmp_path)
-    monkeypatch.setattr("qrotary_bench.rotary.weights.masters.lack_of_room", lambda *_: "room")
+    monkeypatch.setattr("qrotary_bench.rotary.weights.masters.disk_shortfall", lambda *_: "room")
     model, rotation = qr.load_rotary(tmp_path, "int8", device="cpu", **ALONE)
     loss_of(model).backward()
     assert not any(weight.master.nbytes for weight in driver_of(rotation).rotary.weights.values())

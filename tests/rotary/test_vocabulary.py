@@ -36,7 +36,9 @@ def quantized(backend, rows, width):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(Backend, "joins_bands_on", lambda backend, device: backend.joins_bands)
+    monkeypatch.setattr(
+        Backend, "merges_chunks_on", lambda backend, device: backend.can_merge_chunks
+    )
 
 
 @pytest.mark.parametrize("name", [*VARIANTS, "gptq-int4:group_size=10"])
@@ -93,7 +95,7 @@ def test_on_a_gpu_a_head_is_four_matmuls_unless_each_chunk_has_one_scale(
     expected = torch.cat([original(backend, x.detach(), *chunk) for chunk in each], dim=1)
     assert error(logits, expected) < 1e-6
     (x_grad,) = torch.autograd.grad(logits, x, grad)
-    assert error(x_grad, grad.double() @ values.double()) < (0.1 if backend.rounding else 1e-5)
+    assert error(x_grad, grad.double() @ values.double()) < (0.1 if backend.quantizer else 1e-5)
 
 
 @pytest.mark.cuda

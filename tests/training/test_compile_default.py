@@ -13,7 +13,7 @@ import qrotary_bench as qr
 from qrotary_bench.bench.run import MeasuredRun
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.finetune.settings import TrainSettings
-from qrotary_bench.options import build
+from qrotary_bench.options import build_settings
 from qrotary_bench.rotary.schedule import make_schedule
 from qrotary_bench.training import inputs
 from qrotary_bench.training.inputs import with_compile
@@ -24,7 +24,7 @@ LLAMA_1B, LLAMA_8B = [44 * 10**6] * 22, [218 * 10**6] * 32
 
 
 def compiles(cls=TrainSettings, sizes=LLAMA_1B, row=1024, earlier=None, **options):
-    settings = build(cls, {**LONG, **options})
+    settings = build_settings(cls, {**LONG, **options})
     data = {"tokens": 100 * row, "sequences": {"train": 90, "heldout": 10}}
     earlier = None if earlier is None else {"settings": earlier}
     return with_compile(settings, make_schedule(sizes, settings.rotation()), data, earlier).compile

@@ -14,7 +14,7 @@ from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.options import recorded_values
 from qrotary_bench.reports import tables
 from qrotary_bench.reports.records import new_record
-from qrotary_bench.reports.report import rows_of
+from qrotary_bench.reports.report import summary_rows
 from qrotary_bench.training.loop import History
 from qrotary_bench.training.optimizers import GROWTH_STEPS, LossScale
 
@@ -140,7 +140,7 @@ def test_the_report_counts_skipped_steps_and_keeps_the_speed(start, tmp_path, mo
     report = qr.load_report(tmp_path)
     (row,) = report.summary.to_dict("records")
     assert row["skipped_steps"] == 1 and "Skipped 1 of 8 steps" in row["detail"]
-    assert "Skipped steps" in tables.headline(report.summary, rows_of(report))[0]
+    assert "Skipped steps" in tables.display_table(report.summary, summary_rows(report))[0]
     assert list(report.steps["skipped"]) == list(report.steps["loss"].isna())
 
 

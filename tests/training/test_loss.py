@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qrotary_bench as qr
 from qrotary_bench.data.corpus import Batch
-from qrotary_bench.kernels.trial import trial_problem
+from qrotary_bench.kernels.trial import self_check_failure
 from qrotary_bench.machine.devices import Precision
 from qrotary_bench.memory import AllocationLog
 from qrotary_bench.training import loss as head_loss
@@ -89,13 +89,15 @@ def test_the_head_is_cast_once_for_all_chunks(embeddings, grad):
 def test_a_gpus_chunks_and_kernel_give_the_models_own_loss(fused, dtype, monkeypatch):
     if fused:
         backend_or_skip("int8", "triton")
-        assert trial_problem(lambda: head_loss._compare_kernel(torch.device("cpu")), "") is None
-        monkeypatch.setattr(head_loss, "kernel_problem", lambda device: None)
+        assert (
+            self_check_failure(lambda: head_loss._compare_kernel(torch.device("cpu")), "") is None
+        )
+        monkeypatch.setattr(head_loss, "kernel_unavailable_reason", lambda device: None)
     monkeypatch.setattr(head_loss, "_GPU_LOGITS", 300 * 64)
     model, ids, sizes = hf_model("gpt2"), tokens(shape=(4, 100)), []
-    loss = NextTokenLoss(model, Precision.named(dtype), sized_for="cuda")
+    loss = NextTokenLoss(model, Precision.from_name(dtype), sized_for="cuda")
     with model.lm_head.register_forward_hook(lambda _, x, out: sizes.append(len(out))):
-        ours = loss.total(Batch.of(ids.int().numpy())) / 396
+        ours = loss.total(Batch.from_rows(ids.int().numpy())) / 396
     with loss.autocast():
         own = model(ids, labels=ids).loss
     assert sizes == [256, 140]

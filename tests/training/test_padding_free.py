@@ -34,7 +34,7 @@ def task_of(model, limit=24, **options):
 
 
 def laid_out(model, rows, **options):
-    return task_of(model, **options)._laid_out(Batch.of(rows))
+    return task_of(model, **options)._laid_out(Batch.from_rows(rows))
 
 
 def padded_output(model, rows):
@@ -138,7 +138,8 @@ def test_no_batch_takes_more_memory_than_the_largest(kind, layout):
 
     lengths = [(24, 24, 24), (24, 24, 23), (24, 3, 3)]
     batches = [
-        task._laid_out(Batch.of(np.where(r == PAD, r, 5))) for r in (rows_of(*n) for n in lengths)
+        task._laid_out(Batch.from_rows(np.where(r == PAD, r, 5)))
+        for r in (rows_of(*n) for n in lengths)
     ]
     assert max(map(peak, batches)) <= peak(task.largest_batch(3))
 
@@ -170,7 +171,11 @@ def test_cudnn_attention_is_left_out_just_where_lengths_vary():
     task_of(model).enable_checkpointing(model)
     loss, enabled = NextTokenLoss(model), torch.backends.cuda.cudnn_sdp_enabled
     model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: seen.append(enabled()))
-    for batch in (laid_out(model, rows_of(9, 5)), Batch.of(rows_of(9)), Batch.of(rows_of(24, 24))):
+    for batch in (
+        laid_out(model, rows_of(9, 5)),
+        Batch.from_rows(rows_of(9)),
+        Batch.from_rows(rows_of(24, 24)),
+    ):
         loss.total(batch).backward()
     greedy(model.eval(), [Request([3, 4], 2)], [], lambda: None)
     assert seen == [False] * 4 + [True] * 2 + [False] * 2 and enabled()

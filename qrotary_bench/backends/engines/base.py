@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, DelayedScaling, Fp8Rounding
+from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, DelayedScaling, Fp8Quantizer
 from qrotary_bench.backends.packed import Packed, Shape
-from qrotary_bench.backends.rounding import Int8Rounding, LlmInt8Rounding, MicroRounding
+from qrotary_bench.backends.quantizers import Int8Quantizer, LlmInt8Quantizer, MicroQuantizer
 from qrotary_bench.kernels.coded import Coded
 from qrotary_bench.kernels.micro import Recast
 
@@ -101,9 +101,11 @@ class Engine(Generic[B]):
 
     name: str
     # Whether a run on a CPU allocates about what it would on a GPU, for `estimate` to go by.
-    stands_in_for_gpu = True
+    allocates_like_gpu = True
     capability = (0, 0)  # The compute capability of the oldest GPU that it runs on.
-    decodes_whole = False  # Whether on a GPU its only workspace is one dequantized matrix.
+    dequantizes_whole_matrix = (
+        False  # Whether on a GPU its only workspace is one dequantized matrix.
+    )
     makes_casts = False  # Whether `cast` returns a `Cast`, or only changes the dtype.
     traces_casts = False  # Whether the compiler gets its casts in plain torch, to fuse them.
     has_block_scaled_gemm = False  # Whether the hardware applies microscaling's scales.
@@ -119,7 +121,7 @@ class Engine(Generic[B]):
         """Predict whether it would run on such a GPU, with only what our own install brings."""
         return capability >= self.capability
 
-    def units(self, backend: B) -> tuple[str, ...]:
+    def gemm_dtypes(self, backend: B) -> tuple[str, ...]:
         """Name a GPU's GEMM dtypes in forward and backward, unless they are the compute dtype."""
         return ()
 
@@ -174,10 +176,10 @@ class Emulated(Engine["Backend"]):
     name = "emulated"
 
     def supports(self, backend: Backend) -> bool:
-        return not backend.lossless and not isinstance(backend.rounding, Int8Rounding)
+        return not backend.lossless and not isinstance(backend.quantizer, Int8Quantizer)
 
     def caveat(self, backend: Backend, device: torch.device) -> str | None:
-        return FP8_EMULATED if isinstance(backend.rounding, Fp8Rounding) else PLAIN_TORCH
+        return FP8_EMULATED if isinstance(backend.quantizer, Fp8Quantizer) else PLAIN_TORCH
 
     def linear(self, x: Tensor, weight: QuantizedWeight[Backend], bias: Tensor | None) -> Tensor:
         return super().linear(self.quantize_input(x, weight), weight, bias)
@@ -188,32 +190,32 @@ class Emulated(Engine["Backend"]):
 
     def quantize_input(self, x: Tensor, weight: QuantizedWeight[Backend]) -> Tensor:
         """Return the values that `x` has once it is quantized, in its own dtype."""
-        quantizer = weight.backend.rounding
-        if isinstance(quantizer, MicroRounding):
+        quantizer = weight.backend.quantizer
+        if isinstance(quantizer, MicroQuantizer):
             return self._fake_micro(quantizer, x).to(x.dtype)
-        if isinstance(quantizer, Fp8Rounding):
+        if isinstance(quantizer, Fp8Quantizer):
             return self._fake_fp8(quantizer, x, E4M3, weight.input_window).to(x.dtype)
-        return quantizer.rounded(x) if isinstance(quantizer, LlmInt8Rounding) else x
+        return quantizer.fake_quantize(x) if isinstance(quantizer, LlmInt8Quantizer) else x
 
     def quantize_grad(self, grad: Tensor, weight: QuantizedWeight[Backend]) -> Tensor:
-        quantizer = weight.backend.rounding
-        if isinstance(quantizer, MicroRounding):
+        quantizer = weight.backend.quantizer
+        if isinstance(quantizer, MicroQuantizer):
             return self._fake_micro(quantizer, grad).to(grad.dtype)
-        if not isinstance(quantizer, Fp8Rounding):
+        if not isinstance(quantizer, Fp8Quantizer):
             return grad
         dtype = quantizer.grad_dtype
-        if quantizer.span != "row":
+        if quantizer.granularity != "row":
             return self._fake_fp8(quantizer, grad, dtype, weight.grad_window).to(grad.dtype)
         scales = weight.packed[1]  # Powers of two, so dividing them out again is exact.
         return self._fake_fp8(quantizer, grad * scales, dtype, None).div_(scales).to(grad.dtype)
 
     def _fake_fp8(
-        self, quantizer: Fp8Rounding, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
+        self, quantizer: Fp8Quantizer, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
     ) -> Tensor:
-        return quantizer.rounded(x, dtype, window)
+        return quantizer.fake_quantize(x, dtype, window)
 
-    def _fake_micro(self, quantizer: MicroRounding, x: Tensor) -> Tensor:
-        return quantizer.rounded(x)
+    def _fake_micro(self, quantizer: MicroQuantizer, x: Tensor) -> Tensor:
+        return quantizer.fake_quantize(x)
 
 
 class EmulatedInt8(Engine["Int8"]):
@@ -222,26 +224,26 @@ class EmulatedInt8(Engine["Int8"]):
     name = "emulated"
 
     def supports(self, backend: Backend) -> bool:
-        return isinstance(backend.rounding, Int8Rounding)
+        return isinstance(backend.quantizer, Int8Quantizer)
 
     def caveat(self, backend: Int8, device: torch.device) -> str | None:
         return "Integer arithmetic is emulated in floating point, so it is slower than dense."
 
     def linear(self, x: Tensor, weight: QuantizedWeight[Int8], bias: Tensor | None) -> Tensor:
-        (codes, scales), quantizer = weight.packed, weight.backend.rounding
+        (codes, scales), quantizer = weight.packed, weight.backend.quantizer
         out = self.matmul(quantizer, x, scales.new_ones(weight.shape[1]), codes.t(), scales)
         return (out if bias is None else out.add_(bias)).to(x.dtype)
 
     def input_grad(self, grad: Tensor, weight: QuantizedWeight[Int8]) -> Tensor:
-        (codes, scales), quantizer = weight.packed, weight.backend.rounding
+        (codes, scales), quantizer = weight.packed, weight.backend.quantizer
         ones = scales.new_ones(weight.shape[1])
         return self.matmul(quantizer, grad, scales, codes, ones).to(grad.dtype)
 
     def matmul(
-        self, quantizer: Int8Rounding, x: Tensor, before: Tensor, codes: Tensor, after: Tensor
+        self, quantizer: Int8Quantizer, x: Tensor, before: Tensor, codes: Tensor, after: Tensor
     ) -> Tensor:
         """Compute `((x * before) @ codes) * after` in fp32, quantizing `x * before`."""
-        x_codes, x_scales, channels, outliers = quantizer.split(x.float().contiguous(), before)
+        x_codes, x_scales, channels, outliers = quantizer.quantize(x.float().contiguous(), before)
         out = (self.integer_matmul(x_codes, codes) * x_scales).mul_(after)
         return out.addmm_(outliers, codes[channels] * after)
 
@@ -251,7 +253,7 @@ class EmulatedInt8(Engine["Int8"]):
 
 def backward_recast(weight: QuantizedWeight[Backend]) -> Recast | None:
     """Return what backward multiplies by, if that is not the stored matrix."""
-    quantizer = weight.backend.rounding
-    if isinstance(quantizer, MicroRounding) and isinstance(stored := weight.stored(), Coded):
+    quantizer = weight.backend.quantizer
+    if isinstance(quantizer, MicroQuantizer) and isinstance(stored := weight.stored(), Coded):
         return Recast(stored, quantizer.micro)
     return None

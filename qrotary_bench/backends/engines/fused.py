@@ -17,23 +17,23 @@ from qrotary_bench.backends.engines.base import (
     backward_recast,
     join_notes,
 )
-from qrotary_bench.backends.fp8 import AmaxWindow, Fp8Rounding
-from qrotary_bench.backends.rounding import (
-    Int8Rounding,
-    LlmInt8Rounding,
-    MicroRounding,
+from qrotary_bench.backends.fp8 import AmaxWindow, Fp8Quantizer
+from qrotary_bench.backends.quantizers import (
+    Int8Quantizer,
+    LlmInt8Quantizer,
+    MicroQuantizer,
     global_scale,
 )
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.devices import import_problem
+from qrotary_bench.machine.devices import import_unavailable_reason
 
 if TYPE_CHECKING:
     from qrotary_bench.backends.base import Backend
     from qrotary_bench.backends.formats.integers import Int8
 
 _EMULATION_NOTES: dict[type, str] = {
-    Fp8Rounding: FP8_EMULATED,
-    LlmInt8Rounding: "Integer arithmetic is emulated. Engine vendor times bitsandbytes' matmul.",
+    Fp8Quantizer: FP8_EMULATED,
+    LlmInt8Quantizer: "Integer arithmetic is emulated. Engine vendor times bitsandbytes' matmul.",
 }
 _ONEDNN_NOTE = (
     "In fp32 the fused engine multiplies with oneDNN, which on this CPU is faster than the MKL "
@@ -89,7 +89,7 @@ class Fused(Emulated):
     """Dequantizes a tile of rows at a time, and multiplies in floating point."""
 
     name = "fused"
-    stands_in_for_gpu = False
+    allocates_like_gpu = False
 
     def unavailable_reason(self, backend: Backend, device: torch.device) -> str | None:
         return _unavailable_reason(device)
@@ -98,11 +98,11 @@ class Fused(Emulated):
         return False
 
     def is_emulated(self, backend: Backend, device: torch.device) -> bool:
-        return type(backend.rounding) in _EMULATION_NOTES or super().is_emulated(backend, device)
+        return type(backend.quantizer) in _EMULATION_NOTES or super().is_emulated(backend, device)
 
     def caveat(self, backend: Backend, device: torch.device) -> str | None:
         onednn_note = _ONEDNN_NOTE if compat.onednn_beats_mkl() else None
-        return join_notes(_EMULATION_NOTES.get(type(backend.rounding)), onednn_note)
+        return join_notes(_EMULATION_NOTES.get(type(backend.quantizer)), onednn_note)
 
     def unpack(self, weight: QuantizedWeight[Backend], dtype: torch.dtype) -> Tensor:
         return _dequantize(weight, dtype)
@@ -119,25 +119,25 @@ class Fused(Emulated):
         return float_matmul.input_grad(self.quantize_grad(grad, weight), matrix)
 
     def _fake_fp8(
-        self, quantizer: Fp8Rounding, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
+        self, quantizer: Fp8Quantizer, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
     ) -> Tensor:
-        from qrotary_bench.kernels.cpu.float_matmul import round_to_fp8
+        from qrotary_bench.kernels.cpu.float_matmul import fake_quantize_fp8
 
-        if quantizer.span == "block":
-            return quantizer.rounded(x, dtype)
-        return round_to_fp8(x, quantizer.scale(x, dtype, window), dtype)
+        if quantizer.granularity == "block":
+            return quantizer.fake_quantize(x, dtype)
+        return fake_quantize_fp8(x, quantizer.scale(x, dtype, window), dtype)
 
-    def _fake_micro(self, quantizer: MicroRounding, x: Tensor) -> Tensor:
-        from qrotary_bench.kernels.cpu.float_matmul import round_rows
+    def _fake_micro(self, quantizer: MicroQuantizer, x: Tensor) -> Tensor:
+        from qrotary_bench.kernels.cpu.float_matmul import fake_quantize_micro
 
-        return round_rows(quantizer.micro, x, global_scale(quantizer.micro, x))
+        return fake_quantize_micro(quantizer.micro, x, global_scale(quantizer.micro, x))
 
 
 class FusedInt8(EmulatedInt8):
     """Runs oneDNN's integer GEMM between our kernels, or without VNNI a GEMM of our own."""
 
     name = "fused"
-    stands_in_for_gpu = False
+    allocates_like_gpu = False
 
     def unavailable_reason(self, backend: Int8, device: torch.device) -> str | None:
         reason = _unavailable_reason(device)
@@ -157,7 +157,7 @@ class FusedInt8(EmulatedInt8):
         return _dequantize(weight, dtype)
 
     def matmul(
-        self, quantizer: Int8Rounding, x: Tensor, before: Tensor, codes: Tensor, after: Tensor
+        self, quantizer: Int8Quantizer, x: Tensor, before: Tensor, codes: Tensor, after: Tensor
     ) -> Tensor:
         from qrotary_bench.kernels.cpu import int8_matmul
 
@@ -167,21 +167,21 @@ class FusedInt8(EmulatedInt8):
             return super().matmul(quantizer, x, before, codes, after)
         x = x.float().contiguous()
         largest = int8_matmul.column_amax(x) * before
-        channels = largest.topk(quantizer.count(len(codes)), sorted=False).indices
+        channels = largest.topk(quantizer.num_outliers(len(codes)), sorted=False).indices
         x_codes, x_scales = int8_matmul.quantize_rows(
             x, before.index_fill(0, channels, 0.0), gemm.max_code
         )
         outliers = int8_matmul.scaled_columns(x, channels, before)
-        if gemm.max_code == int8_matmul.LEVELS and int8_matmul.supports(len(x), codes):
-            return int8_matmul.product(x_codes, x_scales, outliers, channels, codes, after)
-        out = int8_matmul.rescaled(gemm.multiply(x_codes, codes), x_scales, after)
+        if gemm.max_code == int8_matmul.MAX_CODE and int8_matmul.supports(len(x), codes):
+            return int8_matmul.matmul(x_codes, x_scales, outliers, channels, codes, after)
+        out = int8_matmul.rescale_(gemm.multiply(x_codes, codes), x_scales, after)
         return out.addmm_(outliers, codes[channels] * after)
 
 
 def _unavailable_reason(device: torch.device) -> str | None:
     if device.type != "cpu":
         return "the fused kernels run only on a CPU. Use engine auto."
-    return import_problem("numba")
+    return import_unavailable_reason("numba")
 
 
 def _dequantize(weight: QuantizedWeight[Backend], dtype: torch.dtype) -> Tensor:

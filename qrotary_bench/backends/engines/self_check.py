@@ -14,9 +14,9 @@ from torch import Tensor
 
 from qrotary_bench.backends.engines.base import B, Engine, QuantizedWeight
 from qrotary_bench.backends.packed import Shape
-from qrotary_bench.backends.rounding import Int8Rounding
-from qrotary_bench.kernels.trial import trial_problem, unobserved
-from qrotary_bench.machine.devices import gpu_problem, timed
+from qrotary_bench.backends.quantizers import Int8Quantizer
+from qrotary_bench.kernels.trial import self_check_failure, unobserved
+from qrotary_bench.machine.devices import gpu_unavailable_reason, timed
 
 if TYPE_CHECKING:
     from qrotary_bench.backends.base import Backend
@@ -49,7 +49,7 @@ class SelfChecked(Engine[B]):
 
     def unavailable_reason(self, backend: B, device: torch.device) -> str | None:
         reason = self.unmet_requirement(backend, device) or run_self_check(self, backend, device)
-        if reason is None and "int8" in self.units(backend):
+        if reason is None and "int8" in self.gemm_dtypes(backend):
             slow_int8_note(device)  # So that it warns before any training.
         return reason
 
@@ -64,7 +64,7 @@ class SelfChecked(Engine[B]):
 @functools.cache
 def run_self_check(engine: Engine, backend: Backend, device: torch.device) -> str | None:
     """Return why `engine` cannot be trusted with that format on `device`, or None."""
-    return trial_problem(functools.partial(_compare, engine, backend, device), "emulated")
+    return self_check_failure(functools.partial(_compare, engine, backend, device), "emulated")
 
 
 @functools.cache
@@ -74,7 +74,7 @@ def slow_int8_note(device: torch.device) -> str | None:
     No engine is skipped for it. Ranks and workers could then choose differently, and the one
     that is left, `emulated`, multiplies in fp32.
     """
-    if gpu_problem(device):
+    if gpu_unavailable_reason(device):
         return None
 
     def seconds(matmul: Callable[[Tensor, Tensor], Tensor], dtype: torch.dtype) -> float:
@@ -105,7 +105,7 @@ def _compare_wide_rows(
     """Check the extra loops that a cast kernel takes for columns beyond its first block."""
     from qrotary_bench.kernels.gpu.launch import WIDEST_BLOCK
 
-    if isinstance(backend.rounding, Int8Rounding):
+    if isinstance(backend.quantizer, Int8Quantizer):
         # The outliers would be taken from those columns, and so bypass the loops.
         backend = dataclasses.replace(backend, outliers=0)  # type: ignore[call-arg]
     trial, width = _Comparison(engine, backend, device), WIDEST_BLOCK + _SHAPE[0]
@@ -123,7 +123,7 @@ class _Comparison:
     def __init__(self, engine: Engine, backend: Backend, device: torch.device) -> None:
         self.backend, self.device, self.generator = backend, device, torch.Generator()
         self.reference = dataclasses.replace(backend, engine="emulated")
-        self.engines = engine, self.reference.runner(device)
+        self.engines = engine, self.reference.resolve_engine(device)
 
     def gaussian(self, *shape: int) -> Tensor:
         values = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")

@@ -18,12 +18,18 @@ from qrotary_bench.backends.engines.base import (
 )
 from qrotary_bench.backends.engines.self_check import SelfChecked, slow_int8_note
 from qrotary_bench.backends.engines.triton import TritonEngine, kernel_dtype, kernel_input
-from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, Fp8Rounding, encode, matmul
+from qrotary_bench.backends.fp8 import E4M3, AmaxWindow, Fp8Quantizer, matmul, saturating_cast
 from qrotary_bench.backends.packed import crop, pad
-from qrotary_bench.backends.rounding import MicroRounding
-from qrotary_bench.kernels.micro import Micro, Operand, Recast, empty_operand, stored_operand
+from qrotary_bench.backends.quantizers import MicroQuantizer
+from qrotary_bench.kernels.micro import (
+    GemmOperand,
+    MicroFormat,
+    Recast,
+    empty_operand,
+    weight_operand,
+)
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.devices import gpu_problem
+from qrotary_bench.machine.devices import gpu_unavailable_reason
 
 if TYPE_CHECKING:
     from qrotary_bench.backends.base import Backend
@@ -45,22 +51,22 @@ class ScaledMm(SelfChecked["Fp8Backend"]):
     capability = (8, 9)
 
     def supports(self, backend: Backend) -> bool:
-        return isinstance(backend.rounding, Fp8Rounding)
+        return isinstance(backend.quantizer, Fp8Quantizer)
 
     def unmet_requirement(self, backend: Fp8Backend, device: torch.device) -> str | None:
-        if backend.rounding.span == "block":
+        if backend.quantizer.granularity == "block":
             return "it has no block scaling. Use scaling=current, or engine auto."
         if not compat.HAS_SCALED_MM:
             return "it needs torch 2.5 or newer. Upgrade torch, or use engine auto."
         # A CPU runs torch's reference GEMM, which is for checking: only when asked for by name.
         if device.type == "cpu" and backend.engine == self.name:
             return None
-        return gpu_problem(device, self.capability)
+        return gpu_unavailable_reason(device, self.capability)
 
     def runs_on(self, backend: Fp8Backend, capability: tuple[int, int]) -> bool:
-        return backend.rounding.span != "block" and super().runs_on(backend, capability)
+        return backend.quantizer.granularity != "block" and super().runs_on(backend, capability)
 
-    def units(self, backend: Fp8Backend) -> tuple[str, ...]:
+    def gemm_dtypes(self, backend: Fp8Backend) -> tuple[str, ...]:
         return ("fp8",) * 2
 
     def is_emulated(self, backend: Fp8Backend, device: torch.device) -> bool:
@@ -71,18 +77,18 @@ class ScaledMm(SelfChecked["Fp8Backend"]):
 
     def linear(self, x: Tensor, weight: QuantizedWeight[Fp8Backend], bias: Tensor | None) -> Tensor:
         codes, inverse = weight.packed
-        scale = weight.backend.rounding.scale(x, E4M3, weight.input_window)
-        cast = encode(x, scale, E4M3)
+        scale = weight.backend.quantizer.scale(x, E4M3, weight.input_window)
+        cast = saturating_cast(x, scale, E4M3)
         return matmul(cast, scale.reciprocal(), codes.view(E4M3), inverse, x.dtype, bias)
 
     def input_grad(self, grad: Tensor, weight: QuantizedWeight[Fp8Backend]) -> Tensor:
-        (codes, inverse), quantizer = weight.packed, weight.backend.rounding
+        (codes, inverse), quantizer = weight.packed, weight.backend.quantizer
         values, dtype = grad, quantizer.grad_dtype
-        if quantizer.span == "row":
+        if quantizer.granularity == "row":
             values, inverse = grad * inverse, inverse.new_ones(weight.shape[1])
         scale = quantizer.scale(values, dtype, weight.grad_window)
         # The transposed copy lives for this call alone; keeping it would double the weight's bytes.
-        cast, columns = encode(values, scale, dtype), codes.t().view(E4M3)
+        cast, columns = saturating_cast(values, scale, dtype), codes.t().view(E4M3)
         return matmul(cast, scale.reciprocal(), columns, inverse, grad.dtype)
 
 
@@ -95,9 +101,9 @@ class IntMm(SelfChecked["Int8"], EmulatedInt8):
     def unmet_requirement(self, backend: Int8, device: torch.device) -> str | None:
         # On a CPU it is for checking: only when asked for by name.
         checking = device.type == "cpu" and backend.engine == self.name and compat.HAS_CPU_INT_MM
-        return None if checking else gpu_problem(device, self.capability)
+        return None if checking else gpu_unavailable_reason(device, self.capability)
 
-    def units(self, backend: Int8) -> tuple[str, ...]:
+    def gemm_dtypes(self, backend: Int8) -> tuple[str, ...]:
         return ("int8",) * 2
 
     def caveat(self, backend: Int8, device: torch.device) -> str | None:
@@ -118,7 +124,7 @@ class BlockScaledMm(TritonEngine["MicroBackend"]):
     has_block_scaled_gemm = True
 
     def supports(self, backend: Backend) -> bool:
-        return isinstance(backend.rounding, MicroRounding)
+        return isinstance(backend.quantizer, MicroQuantizer)
 
     def unmet_requirement(self, backend: MicroBackend, device: torch.device) -> str | None:
         return self._missing_gemm(backend, device) or super().unmet_requirement(backend, device)
@@ -127,7 +133,7 @@ class BlockScaledMm(TritonEngine["MicroBackend"]):
         lacking = _is_mxfp4(backend.micro) and capability[0] != 10
         return not lacking and super().runs_on(backend, capability)
 
-    def units(self, backend: MicroBackend) -> tuple[str, ...]:
+    def gemm_dtypes(self, backend: MicroBackend) -> tuple[str, ...]:
         return (f"fp{backend.micro.bits}",) * 2
 
     def is_expected(self, backend: MicroBackend, device: torch.device) -> bool:
@@ -153,7 +159,7 @@ class BlockScaledMm(TritonEngine["MicroBackend"]):
         if isinstance(x, Tensor):
             x = self.cast(weight.backend, x, x.dtype, None)
         micro = weight.backend.micro
-        out = _block_scaled_matmul(micro, x, stored_operand(weight.stored()), weight.shape[0])
+        out = _block_scaled_matmul(micro, x, weight_operand(weight.stored()), weight.shape[0])
         # torch's MXFP4 GEMM ignores a bias, and the others refuse one in fp32.
         return out if bias is None else out.add_(bias)
 
@@ -166,16 +172,20 @@ class BlockScaledMm(TritonEngine["MicroBackend"]):
         return _block_scaled_matmul(micro, cast, columns, weight.shape[1])
 
     def _missing_gemm(self, backend: MicroBackend, device: torch.device) -> str | None:
-        if reason := gpu_problem(device, self.capability):
+        if reason := gpu_unavailable_reason(device, self.capability):
             return reason
         if not self.runs_on(backend, torch.cuda.get_device_capability(device)):
             return "torch multiplies MXFP4 only at compute capability 10.x. Use engine auto."
         return None
 
 
-def _block_scaled_matmul(micro: Micro, x: Cast, right: Operand, outputs: int) -> Tensor:
+def _block_scaled_matmul(micro: MicroFormat, x: Cast, right: GemmOperand, outputs: int) -> Tensor:
     """Compute `x @ right.T`, and crop the padding."""
-    left, kinds, orders = Operand.of(micro, x.codes, x.scales), F.ScalingType, F.SwizzleType
+    left, kinds, orders = (
+        GemmOperand.from_buffers(micro, x.codes, x.scales),
+        F.ScalingType,
+        F.SwizzleType,
+    )
     if micro.has_tensor_scale:
         recipe = [kinds.BlockWise1x16, kinds.TensorWise]
         swizzle = [orders.SWIZZLE_32_4_4, orders.NO_SWIZZLE]
@@ -197,11 +207,11 @@ def _block_scaled_matmul(micro: Micro, x: Cast, right: Operand, outputs: int) ->
     return as_dtype(crop(out, x.tokens, outputs), x.dtype)
 
 
-def _scales(operand: Operand) -> list[Tensor]:
+def _scales(operand: GemmOperand) -> list[Tensor]:
     if operand.tensor_scale is None:
         return [operand.scales.view(torch.float8_e8m0fnu)]
     return [operand.scales.view(E4M3), operand.tensor_scale.view(1)]
 
 
-def _is_mxfp4(micro: Micro) -> bool:
+def _is_mxfp4(micro: MicroFormat) -> bool:
     return micro.bits == 4 and not micro.has_tensor_scale

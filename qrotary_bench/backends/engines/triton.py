@@ -16,7 +16,7 @@ from qrotary_bench.backends.fp8 import (
     E4M3,
     FP8_BLOCK,
     AmaxWindow,
-    Fp8Rounding,
+    Fp8Quantizer,
     ScaleRule,
     cached_ones,
     matmul,
@@ -25,10 +25,10 @@ from qrotary_bench.backends.fp8 import (
     te_scale,
 )
 from qrotary_bench.backends.packed import crop, pad
-from qrotary_bench.backends.rounding import Int8Rounding, MicroRounding
+from qrotary_bench.backends.quantizers import Int8Quantizer, MicroQuantizer
 from qrotary_bench.kernels.coded import Coded, byte_table
 from qrotary_bench.kernels.micro import Recast
-from qrotary_bench.kernels.trial import triton_problem
+from qrotary_bench.kernels.trial import triton_unavailable_reason
 
 if TYPE_CHECKING:
     from qrotary_bench.backends.base import Backend
@@ -48,10 +48,10 @@ _ROW_SCALES = (
 class TritonEngine(SelfChecked[B]):
     name = "triton"
     capability = (8, 0)
-    stands_in_for_gpu = False  # On a CPU it would need the interpreter.
+    allocates_like_gpu = False  # On a CPU it would need the interpreter.
 
     def unmet_requirement(self, backend: B, device: torch.device) -> str | None:
-        reason = triton_problem(device, self.capability, backend.engine == self.name)
+        reason = triton_unavailable_reason(device, self.capability, backend.engine == self.name)
         return reason or self._unsupported_option(backend)
 
     def _unsupported_option(self, backend: B) -> str | None:
@@ -68,7 +68,9 @@ class TritonEngine(SelfChecked[B]):
         return note if _is_interpreted() else None
 
     def is_expected(self, backend: B, device: torch.device) -> bool:
-        return device.type != "cpu" or not triton_problem(device, self.capability, named=False)
+        return device.type != "cpu" or not triton_unavailable_reason(
+            device, self.capability, named=False
+        )
 
     def unpack(self, weight: QuantizedWeight[B], dtype: torch.dtype) -> Tensor:
         stored = weight.stored()
@@ -78,10 +80,10 @@ class TritonEngine(SelfChecked[B]):
 class TritonWeightOnly(TritonEngine["Backend"]):
     """Dequantizes the matrix in one launch, for that call alone."""
 
-    decodes_whole = True
+    dequantizes_whole_matrix = True
 
     def supports(self, backend: Backend) -> bool:
-        return backend.coded and backend.rounding is None
+        return backend.coded and backend.quantizer is None
 
 
 class TritonFloats(TritonEngine["Backend"]):
@@ -106,24 +108,24 @@ class TritonFp8(TritonEngine["Fp8Backend"]):
     def supports(self, backend: Backend) -> bool:
         return fp8_granularity(backend) in ("tensor", "row")
 
-    def units(self, backend: Fp8Backend) -> tuple[str, ...]:
+    def gemm_dtypes(self, backend: Fp8Backend) -> tuple[str, ...]:
         return ("fp8",) * 2
 
     def caveat(self, backend: Fp8Backend, device: torch.device) -> str | None:
-        by_row = backend.rounding.span == "row"
+        by_row = backend.quantizer.granularity == "row"
         return super().caveat(backend, device) or (_ROW_SCALES if by_row else None)
 
     def cast(
         self, backend: Fp8Backend, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None
     ) -> Cast:
-        return _cast_fp8(backend.rounding, x, dtype, E4M3, window, None)
+        return _cast_fp8(backend.quantizer, x, dtype, E4M3, window, None)
 
     def traced_cast(self, backend: Fp8Backend, x: Tensor) -> Cast:
-        codes, scales = backend.rounding.cast(x, E4M3)
+        codes, scales = backend.quantizer.cast(x, E4M3)
         return Cast(codes, scales, x.shape[0], x.dtype)
 
     def traced_grad(self, grad: Tensor, weight: QuantizedWeight[Fp8Backend]) -> Cast:
-        inverse, quantizer = weight.packed[1], weight.backend.rounding
+        inverse, quantizer = weight.packed[1], weight.backend.quantizer
         values = grad * inverse if inverse.dim() else grad
         codes, scales = quantizer.cast(values, quantizer.grad_dtype)
         return Cast(codes, scales, grad.shape[0], grad.dtype)
@@ -141,7 +143,7 @@ class TritonFp8(TritonEngine["Fp8Backend"]):
     def input_grad(self, grad: Tensor | Cast, weight: QuantizedWeight[Fp8Backend]) -> Tensor:
         from qrotary_bench.kernels.gpu.decode import transposed
 
-        (codes, inverse), quantizer = weight.packed, weight.backend.rounding
+        (codes, inverse), quantizer = weight.packed, weight.backend.quantizer
         fp8, factors = quantizer.grad_dtype, inverse if inverse.dim() else None
         if isinstance(grad, Tensor):
             grad = _cast_fp8(quantizer, grad, grad.dtype, fp8, weight.grad_window, factors)
@@ -168,12 +170,12 @@ class TritonFp8Blocks(TritonEngine["Fp8Backend"]):
         return super().caveat(backend, device) or note
 
     def linear(self, x: Tensor, weight: QuantizedWeight[Fp8Backend], bias: Tensor | None) -> Tensor:
-        return super().linear(self._fake_quantize(x, weight.backend.rounding), weight, bias)
+        return super().linear(self._fake_quantize(x, weight.backend.quantizer), weight, bias)
 
     def input_grad(self, grad: Tensor, weight: QuantizedWeight[Fp8Backend]) -> Tensor:
-        return super().input_grad(self._fake_quantize(grad, weight.backend.rounding), weight)
+        return super().input_grad(self._fake_quantize(grad, weight.backend.quantizer), weight)
 
-    def _fake_quantize(self, x: Tensor, quantizer: Fp8Rounding) -> Tensor:
+    def _fake_quantize(self, x: Tensor, quantizer: Fp8Quantizer) -> Tensor:
         padded = pad(x, 1, FP8_BLOCK)
         cast = _cast_fp8(quantizer, padded.view(-1, FP8_BLOCK), x.dtype, E4M3, None, None)
         shape, table = (padded.shape[0], padded.shape[1]), byte_table(E4M3, x.device)
@@ -187,26 +189,26 @@ class TritonInt8(TritonEngine["Int8"]):
     makes_casts = True
 
     def supports(self, backend: Backend) -> bool:
-        return isinstance(backend.rounding, Int8Rounding)
+        return isinstance(backend.quantizer, Int8Quantizer)
 
-    def units(self, backend: Int8) -> tuple[str, ...]:
+    def gemm_dtypes(self, backend: Int8) -> tuple[str, ...]:
         return ("int8",) * 2
 
     def caveat(self, backend: Int8, device: torch.device) -> str | None:
         return join_notes(super().caveat(backend, device), slow_int8_note(device))
 
     def _unsupported_option(self, backend: Int8) -> str | None:
-        if backend.rounding.outliers > _MAX_OUTLIERS:
+        if backend.quantizer.outliers > _MAX_OUTLIERS:
             return f"it takes at most {_MAX_OUTLIERS} outliers. Give fewer, or use engine int-mm."
         return None
 
     def cast(self, backend: Int8, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None) -> Cast:
-        return self._cast(backend.rounding, x, dtype, cached_ones((x.shape[1],), x.device))
+        return self._cast(backend.quantizer, x, dtype, cached_ones((x.shape[1],), x.device))
 
     def empty_cast(self, backend: Int8, x: Tensor) -> tuple[Tensor, Tensor]:
         from qrotary_bench.kernels.gpu.int8 import empty_int8
 
-        return empty_int8(x, backend.rounding.count(x.shape[1]))
+        return empty_int8(x, backend.quantizer.num_outliers(x.shape[1]))
 
     def linear(
         self, x: Tensor | Cast, weight: QuantizedWeight[Int8], bias: Tensor | None
@@ -214,21 +216,25 @@ class TritonInt8(TritonEngine["Int8"]):
         if isinstance(x, Tensor):
             x = self.cast(weight.backend, x, x.dtype, None)
         (codes, scales), (outputs, inputs) = weight.packed, weight.shape
-        count = weight.backend.rounding.count(inputs)
+        count = weight.backend.quantizer.num_outliers(inputs)
         return self._matmul(x, count, pad(codes, 16, 16), outputs, scales, bias)
 
     def input_grad(self, grad: Tensor, weight: QuantizedWeight[Int8]) -> Tensor:
         from qrotary_bench.kernels.gpu.decode import transposed
 
         (codes, scales), (outputs, inputs) = weight.packed, weight.shape
-        quantizer = weight.backend.rounding
+        quantizer = weight.backend.quantizer
         cast = self._cast(quantizer, grad, grad.dtype, scales)
-        return self._matmul(cast, quantizer.count(outputs), transposed(codes), inputs, None, None)
+        return self._matmul(
+            cast, quantizer.num_outliers(outputs), transposed(codes), inputs, None, None
+        )
 
-    def _cast(self, quantizer: Int8Rounding, x: Tensor, dtype: torch.dtype, before: Tensor) -> Cast:
+    def _cast(
+        self, quantizer: Int8Quantizer, x: Tensor, dtype: torch.dtype, before: Tensor
+    ) -> Cast:
         from qrotary_bench.kernels.gpu.int8 import cast_int8
 
-        count = quantizer.count(x.shape[1])
+        count = quantizer.num_outliers(x.shape[1])
         parts = cast_int8(kernel_input(x), kernel_dtype(dtype), before, count)
         return Cast(*parts, x.shape[0], dtype)
 
@@ -241,11 +247,14 @@ class TritonInt8(TritonEngine["Int8"]):
         after: Tensor | None,
         bias: Tensor | None,
     ) -> Tensor:
-        from qrotary_bench.kernels.gpu.int8 import Extras, rescaled
+        from qrotary_bench.kernels.gpu.int8 import Extras, rescale
 
-        sums, extras = torch._int_mm(x.codes, codes.t()), Extras.of(x.scales, x.codes, count)
+        sums, extras = (
+            torch._int_mm(x.codes, codes.t()),
+            Extras.from_buffers(x.scales, x.codes, count),
+        )
         bias, shape = None if bias is None else kernel_input(bias), (x.tokens, outputs)
-        out = rescaled(sums, extras, codes, after, bias, shape, kernel_dtype(x.dtype))
+        out = rescale(sums, extras, codes, after, bias, shape, kernel_dtype(x.dtype))
         return as_dtype(out, x.dtype)
 
 
@@ -254,7 +263,7 @@ class TritonMicro(TritonEngine["MicroBackend"]):
     dequantized again, and cuBLAS multiplies them."""
 
     def supports(self, backend: Backend) -> bool:
-        return isinstance(backend.rounding, MicroRounding)
+        return isinstance(backend.quantizer, MicroQuantizer)
 
     def linear(
         self, x: Tensor, weight: QuantizedWeight[MicroBackend], bias: Tensor | None
@@ -269,9 +278,9 @@ class TritonMicro(TritonEngine["MicroBackend"]):
         return self._fake_quantize(grad, weight) @ values
 
     def _fake_quantize(self, x: Tensor, weight: QuantizedWeight[MicroBackend]) -> Tensor:
-        from qrotary_bench.kernels.gpu.micro import rounded
+        from qrotary_bench.kernels.gpu.micro import fake_quantize
 
-        return as_dtype(rounded(weight.backend.micro, kernel_input(x)), x.dtype)
+        return as_dtype(fake_quantize(weight.backend.micro, kernel_input(x)), x.dtype)
 
 
 def _is_interpreted() -> bool:
@@ -281,8 +290,8 @@ def _is_interpreted() -> bool:
 
 
 def fp8_granularity(backend: Backend) -> str | None:
-    quantizer = backend.rounding
-    return quantizer.span if isinstance(quantizer, Fp8Rounding) else None
+    quantizer = backend.quantizer
+    return quantizer.granularity if isinstance(quantizer, Fp8Quantizer) else None
 
 
 def _dequantize(matrix: Coded, dtype: torch.dtype) -> Tensor:
@@ -292,21 +301,23 @@ def _dequantize(matrix: Coded, dtype: torch.dtype) -> Tensor:
 
 
 def _cast_fp8(
-    quantizer: Fp8Rounding,
+    quantizer: Fp8Quantizer,
     x: Tensor,
     dtype: torch.dtype,
     fp8: torch.dtype,
     window: AmaxWindow | None,
     factors: Tensor | None,
 ) -> Cast:
-    from qrotary_bench.kernels.gpu.fp8 import Window, cast_fp8
+    from qrotary_bench.kernels.gpu.fp8 import DelayedScaling, cast_fp8
 
     state = None
     if window is not None:
         window.move_to(x.device)
         history, warm_up = window.history, len(window.history) * window.warm_up
-        state = Window(history if window.recording else None, window.scale, window.steps, warm_up)
-    rule, by_row = _RULES[quantizer.rule], quantizer.span != "tensor"
+        state = DelayedScaling(
+            history if window.recording else None, window.scale, window.steps, warm_up
+        )
+    rule, by_row = _RULES[quantizer.rule], quantizer.granularity != "tensor"
     parts = cast_fp8(kernel_input(x), kernel_dtype(dtype), fp8, rule, by_row, factors, state)
     return Cast(*parts, x.shape[0], dtype)
 

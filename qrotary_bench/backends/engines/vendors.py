@@ -15,7 +15,7 @@ from qrotary_bench.backends.engines.triton import fp8_granularity, kernel_dtype
 from qrotary_bench.backends.fp8 import AmaxWindow, flag_overflow
 from qrotary_bench.backends.packed import Packed, Shape, crop, pad
 from qrotary_bench.kernels.coded import amax
-from qrotary_bench.machine.devices import gpu_problem, import_problem
+from qrotary_bench.machine.devices import gpu_unavailable_reason, import_unavailable_reason
 
 if TYPE_CHECKING:
     from qrotary_bench.backends.base import Backend
@@ -49,7 +49,7 @@ class TorchVendor(Engine["Backend"]):
 
 class BnbBlockwiseVendor(Engine["BnbBlockwise"]):
     name = "vendor"
-    decodes_whole = True
+    dequantizes_whole_matrix = True
 
     def supports(self, backend: Backend) -> bool:
         return backend.name == "bnb-blockwise"
@@ -58,13 +58,15 @@ class BnbBlockwiseVendor(Engine["BnbBlockwise"]):
         from bitsandbytes.functional import QuantState, dequantize_blockwise
 
         coded, out_dtype = weight.stored(), kernel_dtype(dtype)
-        state = QuantState(coded.scales, code=coded.table, blocksize=coded.run, dtype=out_dtype)
+        state = QuantState(
+            coded.scales, code=coded.table, blocksize=coded.group_size, dtype=out_dtype
+        )
         return dequantize_blockwise(coded.codes, state).to(dtype)
 
 
 class Bnb4bitVendor(Engine["Bnb4bit"]):
     name = "vendor"
-    decodes_whole = True
+    dequantizes_whole_matrix = True
 
     def supports(self, backend: Backend) -> bool:
         return backend.name in ("bnb-nf4", "bnb-fp4")
@@ -91,7 +93,9 @@ class Bnb4bitVendor(Engine["Bnb4bit"]):
         from bitsandbytes.functional import QuantState
 
         coded, kind = weight.stored(), weight.backend.quant_type
-        return QuantState(coded.scales, torch.Size(layout), coded.table, coded.run, kind, dtype)
+        return QuantState(
+            coded.scales, torch.Size(layout), coded.table, coded.group_size, kind, dtype
+        )
 
 
 class BnbInt8Vendor(Engine["BnbInt8"]):
@@ -100,7 +104,7 @@ class BnbInt8Vendor(Engine["BnbInt8"]):
     def supports(self, backend: Backend) -> bool:
         return backend.name == "bnb-int8"
 
-    def units(self, backend: BnbInt8) -> tuple[str, ...]:
+    def gemm_dtypes(self, backend: BnbInt8) -> tuple[str, ...]:
         return ("int8",)
 
     def unpack(self, weight: QuantizedWeight[BnbInt8], dtype: torch.dtype) -> Tensor:
@@ -109,11 +113,11 @@ class BnbInt8Vendor(Engine["BnbInt8"]):
         return int8_vectorwise_dequant(*weight.packed).to(dtype)
 
     def linear(self, x: Tensor, weight: QuantizedWeight[BnbInt8], bias: Tensor | None) -> Tensor:
-        quantizer, (weight_codes, scales) = weight.backend.rounding, weight.packed
+        quantizer, (weight_codes, scales) = weight.backend.quantizer, weight.packed
         # oneDNN's integer GEMM misreads the strides of a matrix with a single column.
         if x.dtype == torch.float64 or weight.shape[1] == 1:
-            return super().linear(quantizer.rounded(x), weight, bias)
-        codes, absmax, outliers = quantizer.split(x)
+            return super().linear(quantizer.fake_quantize(x), weight, bias)
+        codes, absmax, outliers = quantizer.quantize(x)
         mixed = torch.ops.bitsandbytes.int8_mixed_scaled_mm
         out = mixed(x, codes, weight_codes, absmax, scales, outliers, None)[0]
         return out if bias is None else out.add_(bias)  # CUDA's kernel would round it to fp16.
@@ -146,7 +150,7 @@ class _Fp8Vendor(Engine["Backend"]):
         # Its library is installed separately, which a plan assumes only if the user named it.
         return backend.engine == self.name and super().runs_on(backend, capability)
 
-    def units(self, backend: Backend) -> tuple[str, ...]:
+    def gemm_dtypes(self, backend: Backend) -> tuple[str, ...]:
         return ("fp8",) * 2
 
 
@@ -157,7 +161,7 @@ class MsampVendor(_Fp8Vendor):
         return backend.name == "msamp-fp8"
 
     def unavailable_reason(self, backend: Backend, device: torch.device) -> str | None:
-        return gpu_problem(device) or import_problem("msamp")
+        return gpu_unavailable_reason(device) or import_unavailable_reason("msamp")
 
     def caveat(self, backend: Backend, device: torch.device) -> str | None:
         if "h100" in torch.cuda.get_device_name(device).lower():
@@ -232,7 +236,9 @@ class TeVendor(_Fp8Vendor):
         return backend.name == "te-fp8" and fp8_granularity(backend) == self.granularity
 
     def unavailable_reason(self, backend: Backend, device: torch.device) -> str | None:
-        reason = gpu_problem(device, self.capability) or import_problem(_TE_MODULE)
+        reason = gpu_unavailable_reason(device, self.capability) or import_unavailable_reason(
+            _TE_MODULE
+        )
         return reason or _te_unavailable_reason(self.granularity == "block")
 
     def caveat(self, backend: Backend, device: torch.device) -> str | None:

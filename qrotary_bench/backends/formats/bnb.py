@@ -13,12 +13,12 @@ from qrotary_bench.backends.packed import (
     FP16_OVERFLOW,
     Packed,
     Shape,
-    checked,
+    check_weight,
     dequantize_rows,
     locate_scales,
     weight_amax,
 )
-from qrotary_bench.backends.rounding import LlmInt8Rounding
+from qrotary_bench.backends.quantizers import LlmInt8Quantizer
 from qrotary_bench.errors import InputError, NonFiniteError
 from qrotary_bench.kernels.coded import Coded, byte_table
 
@@ -39,14 +39,14 @@ class BnbBlockwise(Backend):
         _check_block_size(self.block_size, smallest=64)
 
     @property
-    def joins_bands(self) -> bool:
+    def can_merge_chunks(self) -> bool:
         return self.block_size <= CHUNK_ROWS  # Otherwise a chunk may end inside a block.
 
     def pack(self, weight: Tensor) -> Packed:
         self.require(weight.device)
         from bitsandbytes.functional import quantize_blockwise
 
-        values = checked(weight).float().contiguous()
+        values = check_weight(weight).float().contiguous()
         codes, state = quantize_blockwise(values, blocksize=self.block_size)
         return codes, state.absmax
 
@@ -92,15 +92,15 @@ class BnbInt8(Backend):
         self.require(weight.device)
         from bitsandbytes.functional import int8_vectorwise_quant
 
-        half = checked(weight).half().contiguous()
+        half = check_weight(weight).half().contiguous()
         if weight_amax(weight) >= FP16_OVERFLOW:
             raise NonFiniteError("The weight overflows LLM.int8's fp16 step. Use another format.")
         codes, absmax, _ = int8_vectorwise_quant(half)
         return codes, absmax
 
     @functools.cached_property
-    def rounding(self) -> LlmInt8Rounding:
-        return LlmInt8Rounding(float(self.threshold))
+    def quantizer(self) -> LlmInt8Quantizer:
+        return LlmInt8Quantizer(float(self.threshold))
 
     def stored(self, packed: Packed, shape: Shape) -> Coded:
         codes, absmax = packed
@@ -128,7 +128,7 @@ class Bnb4bit(Backend):
             raise InputError(f"double_quant must be true or false, not {self.double_quant!r}.")
 
     @property
-    def joins_bands(self) -> bool:
+    def can_merge_chunks(self) -> bool:
         return self.block_size <= CHUNK_ROWS and not self.double_quant
 
     def pack(self, weight: Tensor) -> Packed:
@@ -136,7 +136,7 @@ class Bnb4bit(Backend):
         from bitsandbytes.functional import quantize_4bit
 
         codes, state = quantize_4bit(
-            checked(weight).float().contiguous(),
+            check_weight(weight).float().contiguous(),
             blocksize=self.block_size,
             compress_statistics=self.double_quant,
             quant_type=self.quant_type,
@@ -149,9 +149,11 @@ class Bnb4bit(Backend):
         table = _4bit_table(self.quant_type, packed[0].device)
         return Coded(packed[0], table, self._absmax(packed), shape, self.block_size, wraps=True)
 
-    def rows(self, chunks: Packed, chunk_shape: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    def gather_rows(
+        self, chunks: Packed, chunk_shape: Shape, ids: Tensor, dtype: torch.dtype
+    ) -> Tensor:
         if not self.double_quant:
-            return super().rows(chunks, chunk_shape, ids, dtype)
+            return super().gather_rows(chunks, chunk_shape, ids, dtype)
         codes, scale_codes, absmax, offsets = chunks
         table = _4bit_table(self.quant_type, codes.device)
         coded = Coded(codes, table, scale_codes, chunk_shape, self.block_size, wraps=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.packed import FP16_OVERFLOW, Packed, Shape, checked, weight_amax
+from qrotary_bench.backends.packed import FP16_OVERFLOW, Packed, Shape, check_weight, weight_amax
 from qrotary_bench.errors import NonFiniteError
 
 
@@ -18,7 +18,7 @@ class Dense(Backend):
     lossless = True
 
     def pack(self, weight: Tensor) -> Packed:
-        return (checked(weight).clone(),)
+        return (check_weight(weight).clone(),)
 
     def stored(self, packed: Packed, shape: Shape) -> Tensor:
         return packed[0]
@@ -34,7 +34,7 @@ class _Half(Backend):
     overflow: ClassVar[float]  # The smallest magnitude that rounds to infinity.
 
     def pack(self, weight: Tensor) -> Packed:
-        weight, largest = checked(weight), weight_amax(weight)
+        weight, largest = check_weight(weight), weight_amax(weight)
         if largest >= self.overflow:
             raise NonFiniteError(
                 f"A weight of {largest:.6g} is beyond {self.name}'s largest value, "

@@ -14,12 +14,12 @@ from qrotary_bench.backends.fp8 import (
     FP8_BLOCK,
     AmaxWindow,
     DelayedScaling,
-    Fp8Rounding,
+    Fp8Quantizer,
     msamp_scale,
     te_block_scale,
     te_scale,
 )
-from qrotary_bench.backends.packed import Packed, Shape, checked
+from qrotary_bench.backends.packed import Packed, Shape, check_weight
 from qrotary_bench.errors import check_choice
 from qrotary_bench.kernels.coded import Coded, byte_table, expand_grid, group_amax
 
@@ -31,20 +31,20 @@ class Fp8Backend(Backend):
     """Stores (E4M3 bytes, fp32 inverse scales). This base class has one scale per tensor."""
 
     @functools.cached_property
-    def rounding(self) -> Fp8Rounding:
+    def quantizer(self) -> Fp8Quantizer:
         raise NotImplementedError
 
     @property
-    def joins_bands(self) -> bool:
-        return self.rounding.span != "tensor"
+    def can_merge_chunks(self) -> bool:
+        return self.quantizer.granularity != "tensor"
 
     def pack(self, weight: Tensor) -> Packed:
-        weight = checked(weight).contiguous()
-        return self.runner(weight.device).pack(self, weight) or self._quantize(weight)
+        weight = check_weight(weight).contiguous()
+        return self.resolve_engine(weight.device).pack(self, weight) or self._quantize(weight)
 
     def _quantize(self, weight: Tensor) -> Packed:
-        scale = self.rounding.scale(weight, E4M3)
-        return fp8.encode(weight, scale, E4M3).view(torch.uint8), scale.reciprocal()
+        scale = self.quantizer.scale(weight, E4M3)
+        return fp8.saturating_cast(weight, scale, E4M3).view(torch.uint8), scale.reciprocal()
 
     def stored(self, packed: Packed, shape: Shape) -> Coded:
         codes, inverse = packed
@@ -68,8 +68,8 @@ class MsampFp8(Fp8Backend):
         check_choice("msamp-fp8 scaling", self.scaling, ("current", "delayed"))
 
     @functools.cached_property
-    def rounding(self) -> Fp8Rounding:
-        return Fp8Rounding(msamp_scale, "tensor")
+    def quantizer(self) -> Fp8Quantizer:
+        return Fp8Quantizer(msamp_scale, "tensor")
 
     def new_scaling(self) -> DelayedScaling | None:
         if self.scaling != "delayed":
@@ -95,10 +95,10 @@ class TeFp8(Fp8Backend):
         check_choice("te-fp8 scaling", self.scaling, ("current", "delayed", "block"))
 
     @functools.cached_property
-    def rounding(self) -> Fp8Rounding:
+    def quantizer(self) -> Fp8Quantizer:
         if self.scaling == "block":
-            return Fp8Rounding(te_block_scale, "block", grad_dtype=E4M3)
-        return Fp8Rounding(te_scale, "tensor")
+            return Fp8Quantizer(te_block_scale, "block", grad_dtype=E4M3)
+        return Fp8Quantizer(te_scale, "tensor")
 
     def new_scaling(self) -> DelayedScaling | None:
         if self.scaling != "delayed":
@@ -110,13 +110,13 @@ class TeFp8(Fp8Backend):
             return super()._quantize(weight)
         grid = te_block_scale(group_amax(weight, FP8_BLOCK, FP8_BLOCK), torch.finfo(E4M3).max)
         scales = expand_grid(grid, (len(weight), weight.shape[1]), FP8_BLOCK, FP8_BLOCK)
-        return fp8.encode(weight, scales, E4M3).view(torch.uint8), grid.reciprocal()
+        return fp8.saturating_cast(weight, scales, E4M3).view(torch.uint8), grid.reciprocal()
 
     def stored(self, packed: Packed, shape: Shape) -> Coded:
         coded = super().stored(packed, shape)
         if self.scaling != "block":
             return coded
-        return coded._replace(run=FP8_BLOCK, group_rows=FP8_BLOCK)
+        return coded._replace(group_size=FP8_BLOCK, group_rows=FP8_BLOCK)
 
 
 class Fp8Rowwise(Fp8Backend):
@@ -130,13 +130,15 @@ class Fp8Rowwise(Fp8Backend):
     name = "fp8-rowwise"
 
     @functools.cached_property
-    def rounding(self) -> Fp8Rounding:
-        return Fp8Rounding(te_block_scale, "row", grad_dtype=E4M3)
+    def quantizer(self) -> Fp8Quantizer:
+        return Fp8Quantizer(te_block_scale, "row", grad_dtype=E4M3)
 
     def _quantize(self, weight: Tensor) -> Packed:
         largest = group_amax(weight, 1, weight.shape[1]).clamp_(min=_MIN_AMAX)
         scales = te_block_scale(largest, torch.finfo(E4M3).max)
-        return fp8.encode(weight, scales, E4M3).view(torch.uint8), scales.reciprocal().view(-1)
+        return fp8.saturating_cast(weight, scales, E4M3).view(
+            torch.uint8
+        ), scales.reciprocal().view(-1)
 
     def stored(self, packed: Packed, shape: Shape) -> Coded:
         return super().stored(packed, shape)._replace(group_rows=1)

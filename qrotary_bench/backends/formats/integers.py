@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.packed import Packed, Shape, checked
-from qrotary_bench.backends.rounding import Int8Rounding
+from qrotary_bench.backends.packed import Packed, Shape, check_weight
+from qrotary_bench.backends.quantizers import Int8Quantizer
 from qrotary_bench.errors import NonFiniteError, check_count
 from qrotary_bench.kernels.coded import Coded, byte_table, expand_grid, group_amax
 
@@ -38,13 +38,13 @@ class Int8(Backend):
         check_count("outliers", self.outliers, minimum=0)
 
     def pack(self, weight: Tensor) -> Packed:
-        weight = checked(weight).float().contiguous()
+        weight = check_weight(weight).float().contiguous()
         scales = group_amax(weight, 1, weight.shape[1]) / 127
         return (weight / scales.clamp(min=1e-37)).round_().to(torch.int8), scales.view(-1)
 
     @functools.cached_property
-    def rounding(self) -> Int8Rounding:
-        return Int8Rounding(self.outliers)
+    def quantizer(self) -> Int8Quantizer:
+        return Int8Quantizer(self.outliers)
 
     def stored(self, packed: Packed, shape: Shape) -> Coded:
         codes, scales = packed
@@ -115,7 +115,7 @@ class _Gptq(Backend):
         return self.pack_calibrated(weight, None)
 
     def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:
-        weight, half = checked(weight).float().contiguous(), 2 ** (self.bits - 1)
+        weight, half = check_weight(weight).float().contiguous(), 2 ** (self.bits - 1)
         rows, columns = weight.shape
         group_size = min(self.group_size, columns)
         scales = group_amax(weight, 1, group_size) / (half - 0.5)

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.engines.base import join_notes
-from qrotary_bench.backends.packed import Packed, Shape, checked
-from qrotary_bench.backends.rounding import MicroRounding, global_scale
+from qrotary_bench.backends.packed import Packed, Shape, check_weight
+from qrotary_bench.backends.quantizers import MicroQuantizer, global_scale
 from qrotary_bench.errors import check_choice
 from qrotary_bench.kernels.coded import Coded
-from qrotary_bench.kernels.micro import Micro, element_codes, scaled, tables
+from qrotary_bench.kernels.micro import MicroFormat, code_tables, encode_elements, scale_blocks
 
 # A large weight is quantized in this many slices of rows, of at least so many weights each. More
 # would save memory, and cost launches.
@@ -35,26 +35,26 @@ class MicroBackend(Backend):
         check_choice(f"{self.name} operands", self.operands, ("weight", "all"))
 
     @functools.cached_property
-    def micro(self) -> Micro:
+    def micro(self) -> MicroFormat:
         raise NotImplementedError
 
     @functools.cached_property
-    def rounding(self) -> MicroRounding | None:
-        return MicroRounding(self.micro) if self.operands == "all" else None
+    def quantizer(self) -> MicroQuantizer | None:
+        return MicroQuantizer(self.micro) if self.operands == "all" else None
 
     @property
-    def joins_bands(self) -> bool:
+    def can_merge_chunks(self) -> bool:
         return not self.micro.has_tensor_scale
 
     def pack(self, weight: torch.Tensor) -> Packed:
-        weight, micro = checked(weight), self.micro
+        weight, micro = check_weight(weight), self.micro
         (rows, columns), overall = weight.shape, global_scale(micro, weight)
         codes = weight.new_empty(rows, columns, dtype=torch.uint8)
-        scales = codes.new_empty(rows, -(-columns // micro.block))
+        scales = codes.new_empty(rows, -(-columns // micro.block_size))
         height = max(-(-rows // _SLICES), _MIN_SLICE // columns)
         for part in (slice(first, first + height) for first in range(0, rows, height)):
-            values, scales[part] = scaled(micro, weight[part], overall)
-            codes[part] = element_codes(micro, values).flatten(1)[:, :columns]
+            values, scales[part] = scale_blocks(micro, weight[part], overall)
+            codes[part] = encode_elements(micro, values).flatten(1)[:, :columns]
             del values
         if micro.bits == 4:
             flat = F.pad(codes.view(-1), (0, 1)) if codes.numel() % 2 else codes.view(-1)
@@ -63,14 +63,14 @@ class MicroBackend(Backend):
 
     def stored(self, packed: Packed, shape: Shape) -> Coded:
         (codes, scales, *overall), micro = packed, self.micro
-        table, scale_table = tables(micro, codes.device)
-        coded = Coded(codes, table, scales, shape, micro.block, scale_table=scale_table)
+        table, scale_table = code_tables(micro, codes.device)
+        coded = Coded(codes, table, scales, shape, micro.block_size, scale_table=scale_table)
         return coded._replace(tensor_scale=overall[0]) if overall else coded
 
     def caveat(self, device: torch.device) -> str | None:
-        if self.runner(device).has_block_scaled_gemm:
+        if self.resolve_engine(device).has_block_scaled_gemm:
             return super().caveat(device)
-        what = "both operands are" if self.rounding else "the weight is"
+        what = "both operands are" if self.quantizer else "the weight is"
         note = (
             f"This format is emulated: {what} really quantized, but multiplied in the compute "
             "dtype. Hardware for it would take a different time."
@@ -111,8 +111,8 @@ class MxFp8(MxBackend):
         super().__post_init__()
 
     @functools.cached_property
-    def micro(self) -> Micro:
-        return Micro(8, self.scale_rule)
+    def micro(self) -> MicroFormat:
+        return MicroFormat(8, self.scale_rule)
 
 
 class MxFp4(MxBackend):
@@ -121,8 +121,8 @@ class MxFp4(MxBackend):
     name = "mxfp4"
 
     @functools.cached_property
-    def micro(self) -> Micro:
-        return Micro(4, self.scale_rule)
+    def micro(self) -> MicroFormat:
+        return MicroFormat(4, self.scale_rule)
 
 
 class NvFp4(MicroBackend):
@@ -135,5 +135,5 @@ class NvFp4(MicroBackend):
     name = "nvfp4"
 
     @functools.cached_property
-    def micro(self) -> Micro:
-        return Micro(4, "nearest")
+    def micro(self) -> MicroFormat:
+        return MicroFormat(4, "nearest")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.packed import Packed, Shape, checked
+from qrotary_bench.backends.packed import Packed, Shape, check_weight
 from qrotary_bench.kernels.coded import Coded, byte_table
 
 
@@ -21,7 +21,7 @@ class TorchaoBackend(Backend):
         self.require(weight.device)
         from torchao.quantization import PerRow
 
-        values = checked(weight).float().contiguous()
+        values = check_weight(weight).float().contiguous()
         # torchao would take rows of a single value for one block.
         doubled = values.repeat(1, 2) if values.shape[1] == 1 else values
         quantized = self.tensor_class().from_hp(doubled, granularity=PerRow())

@@ -19,7 +19,14 @@ from torch import Tensor
 
 from qrotary_bench.kernels.coded import Coded
 from qrotary_bench.kernels.cpu.jit import FLOATS, INTS, Vectors, address, has_avx2, kernel
-from qrotary_bench.kernels.micro import EXPONENT_MASK, LOG2_E, MAX_E4M3, MIN_E4M3, Micro, Recast
+from qrotary_bench.kernels.micro import (
+    EXPONENT_MASK,
+    LOG2_E,
+    MAX_E4M3,
+    MIN_E4M3,
+    MicroFormat,
+    Recast,
+)
 from qrotary_bench.machine import compat
 
 # A 16-bit matrix needs no table: torch's upcasting copy is already vectorized.
@@ -95,7 +102,7 @@ def _is_one_tile(matrix: _Matrix) -> bool:
 def _tiles(matrix: _Matrix, operand: Tensor) -> Iterator[tuple[slice, Tensor]]:
     rows, columns = matrix.shape
     count = -(-rows // _TILE_ROWS)
-    step = matrix.micro.block if isinstance(matrix, Recast) else 16  # No block may be cut.
+    step = matrix.micro.block_size if isinstance(matrix, Recast) else 16  # No block may be cut.
     height = min(rows, -(-rows // (count * step)) * step)  # Even tiles: a thin last one is slow.
     buffer = operand.new_empty(height, columns, dtype=torch.float32)
     for first in range(0, rows, height):
@@ -115,7 +122,7 @@ def _fill(matrix: _Matrix, first: int, out: Tensor) -> None:
 
 def _decode_rows(matrix: Coded, first: int, out: Tensor) -> None:
     """Fill the contiguous fp32 tensor `out` with the rows of `matrix` from `first` on."""
-    columns, group_size = matrix.shape[1], matrix.run
+    columns, group_size = matrix.shape[1], matrix.group_size
     stride = columns if matrix.wraps else -(-columns // group_size) * group_size
     byte_scales = matrix.byte_scales()
     _decode(
@@ -222,7 +229,7 @@ def _load_each(v: Vectors, table: ir.Value, codes: list[ir.Value]) -> ir.Value:
     return values
 
 
-def round_to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def fake_quantize_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Fake-quantize a 2-D `x` to FP8, with one scale or one per row.
 
     This equals `(x * scale).clamp(range).to(dtype).float() * (1 / scale)` bit for bit.
@@ -256,7 +263,7 @@ _E4M3 = tuple(np.float32(value) for value in (MAX_E4M3, MIN_E4M3, 2**20))
 _inline = njit(inline="always")
 
 
-def round_rows(micro: Micro, x: Tensor, global_scale: Tensor | None) -> Tensor:
+def fake_quantize_micro(micro: MicroFormat, x: Tensor, global_scale: Tensor | None) -> Tensor:
     """Fake-quantize `x` to a microscaling format, bit for bit as `kernels/micro.py` does."""
     values = x.float().contiguous()
     out = torch.empty_like(values)
@@ -275,10 +282,10 @@ def _scalar(scale: Tensor | None) -> Any:
 
 
 @functools.cache
-def _micro_constants(micro: Micro) -> tuple[Any, ...]:
-    grid = micro.largest, micro.least_normal, 2 ** (23 - micro.mantissa)
+def _micro_constants(micro: MicroFormat) -> tuple[Any, ...]:
+    grid = micro.max_value, micro.min_normal, 2 ** (23 - micro.mantissa)
     rule = ("floor", "rceil", "nearest").index(micro.rule)
-    return micro.block, rule, micro.max_exponent, tuple(map(np.float32, grid))
+    return micro.block_size, rule, micro.max_exponent, tuple(map(np.float32, grid))
 
 
 @kernel

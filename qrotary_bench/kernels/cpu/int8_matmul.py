@@ -29,7 +29,7 @@ from qrotary_bench.kernels.cpu.jit import (
 _ABS_MASK = np.int32(0x7FFFFFFF)
 # AVX2's `vpmaddubsw` multiplies unsigned by signed bytes, and adds pairs in 16 bits. So weights get
 # 128 added, activations have 7 bits, and a token's sum starts at -128 times the sum of its codes.
-LEVELS = 63
+MAX_CODE = 63
 _PLUS_128 = 0x80808080  # Flipping the sign bits of four weights adds 128 to each.
 _ROWS, _WIDTH = 4, 16  # The tokens and outputs of a tile.
 # A panel is `_WIDTH` weight columns: for every four inputs, a row with four weights of each column.
@@ -58,7 +58,7 @@ def scaled_columns(x: Tensor, columns: Tensor, factors: Tensor) -> Tensor:
     return out
 
 
-def rescaled(sums: Tensor, row_scales: Tensor, column_scales: Tensor) -> Tensor:
+def rescale_(sums: Tensor, row_scales: Tensor, column_scales: Tensor) -> Tensor:
     """Return `sums * row_scales[:, None] * column_scales` in fp32, overwriting `sums`."""
     out = sums.view(torch.float32)
     if sums.dtype == torch.float32:
@@ -131,7 +131,7 @@ def supports(tokens: int, codes: Tensor) -> bool:
     return aligned and (codes.is_contiguous() or codes.t().is_contiguous()) and has_avx2()
 
 
-def product(
+def matmul(
     x: Tensor, scales: Tensor, outliers: Tensor, channels: Tensor, codes: Tensor, post_scale: Tensor
 ) -> Tensor:
     """Return `((x @ codes) * scales[:, None] + outliers @ codes[channels]) * post_scale`.

@@ -15,7 +15,7 @@ def decode(matrix: Coded, dtype: torch.dtype) -> Tensor:
     """Dequantize a matrix of any 8-bit or 4-bit format, bit for bit as the reference does."""
     out = matrix.scales.new_empty(matrix.shape, dtype=dtype)
     # A segment lies within one row and one scale group, so its scale is looked up once.
-    segment = math.gcd(matrix.run, matrix.shape[1], 16)
+    segment = math.gcd(matrix.group_size, matrix.shape[1], 16)
     segments = out.numel() // segment
     height = tile_rows(segments, segment)
     _decode(
@@ -28,7 +28,7 @@ def decode(matrix: Coded, dtype: torch.dtype) -> Tensor:
         out,
         segments,
         COLUMNS=matrix.shape[1],
-        GROUP_SIZE=matrix.run,
+        GROUP_SIZE=matrix.group_size,
         GROUP_ROWS=matrix.group_rows,
         WRAPS=matrix.wraps,
         FACTOR=matrix.factor,

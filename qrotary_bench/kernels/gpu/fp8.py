@@ -79,7 +79,7 @@ def _amax(
         tl.atomic_max(out, tl.max(tl.max(amax, 1), 0), sem="relaxed")
 
 
-class Window(NamedTuple):
+class DelayedScaling(NamedTuple):
     """The state of delayed scaling. A cast records its amax in `history[0]`, if there is one."""
 
     history: Tensor | None
@@ -104,7 +104,7 @@ def cast_fp8(
     rule: str,
     by_row: bool,
     factors: Tensor | None = None,
-    window: Window | None = None,
+    window: DelayedScaling | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Quantize `x.to(dtype) * factors` to FP8, and return the codes and the scales.
 

@@ -40,7 +40,7 @@ class Extras(NamedTuple):
     channels: Tensor  # The indices of the outlier channels.
 
     @classmethod
-    def of(cls, buffer: Tensor, codes: Tensor, count: int) -> "Extras":
+    def from_buffers(cls, buffer: Tensor, codes: Tensor, count: int) -> "Extras":
         scales, amax, factors, outliers, channels = buffer.split_with_sizes(_sizes(codes, count))
         return cls(scales, amax, factors, outliers, channels.view(torch.int32))
 
@@ -57,7 +57,7 @@ def cast_int8(
 ) -> tuple[Tensor, Tensor]:
     """Quantize `x.to(dtype) * pre_scale`, and return the codes and the buffer of `Extras`."""
     (rows, columns), (codes, extras) = x.shape, empty_int8(x, count)
-    parts = Extras.of(extras, codes, count)
+    parts = Extras.from_buffers(extras, codes, count)
     if count:
         update_amax(parts.amax, x, dtype)
         _choose_outliers(parts.amax[:columns], pre_scale, parts.channels, parts.factors)
@@ -168,7 +168,7 @@ def _cast(
         tl.store(outliers + row * COUNT + slot, exact, used)
 
 
-def rescaled(
+def rescale(
     sums: Tensor,
     extras: Extras,
     codes: Tensor,

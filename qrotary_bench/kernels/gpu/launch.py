@@ -56,7 +56,7 @@ class Kernel:
                 self.function[grid](*args, **constants)
             return
         with torch.cuda.device(args[0].device.index):
-            compat.KERNELS.add(self.function[grid](*args, **constants, **options))
+            compat.COMPILED_KERNELS.add(self.function[grid](*args, **constants, **options))
 
 
 def has_fp8_cast(device: torch.device) -> bool:

@@ -23,14 +23,14 @@ from qrotary_bench.kernels.gpu.launch import (
     store,
     tile_rows,
 )
-from qrotary_bench.kernels.micro import Micro, Operand, Recast, empty_operand, tables
+from qrotary_bench.kernels.micro import GemmOperand, MicroFormat, Recast, code_tables, empty_operand
 
 _MAX_E4M3, _MIN_E4M3 = tl.constexpr(micro.MAX_E4M3), tl.constexpr(micro.MIN_E4M3)
 _MIN_TENSOR_SCALE = tl.constexpr(micro.MIN_TENSOR_SCALE)
 _LOG2_PER_BIT = tl.constexpr(micro.LOG2_E / 2**23)
 
 
-def rounded(micro: Micro, x: Tensor) -> Tensor:
+def fake_quantize(micro: MicroFormat, x: Tensor) -> Tensor:
     """Quantize `x` and dequantize it to its own dtype, bit for bit as the reference does."""
     out, tensor_amax = torch.empty_like(x), None
     if micro.has_tensor_scale:
@@ -48,10 +48,10 @@ def recast(matrix: Recast, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def cast_operand(micro: Micro, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def cast_operand(micro: MicroFormat, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Quantize `x.to(dtype)` into the two tensors of an `empty_operand`, and return them."""
     codes, scale_buffer = empty_operand(micro, x, *x.shape)
-    operand, tensor_amax = Operand.of(micro, codes, scale_buffer), None
+    operand, tensor_amax = GemmOperand.from_buffers(micro, codes, scale_buffer), None
     if micro.has_tensor_scale:
         tensor_amax = scale_buffer.view(torch.float32)[-1]
         update_amax(tensor_amax, x, dtype)
@@ -59,30 +59,32 @@ def cast_operand(micro: Micro, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, T
     return codes, scale_buffer
 
 
-def recast_operand(matrix: Recast) -> Operand:
+def recast_operand(matrix: Recast) -> GemmOperand:
     """Return the transpose of `matrix` as a GEMM operand."""
     x, micro = decode(matrix.unscaled, torch.bfloat16), matrix.micro
-    operand = Operand.of(micro, *empty_operand(micro, x, x.shape[1], x.shape[0], row_multiple=32))
+    operand = GemmOperand.from_buffers(
+        micro, *empty_operand(micro, x, x.shape[1], x.shape[0], row_multiple=32)
+    )
     _launch(micro, x, x.dtype, True, operand.codes, operand.scales, None, None)
     return operand._replace(tensor_scale=matrix.stored.tensor_scale)
 
 
 def _launch(
-    micro: Micro, x: Tensor, dtype: torch.dtype, transposed: bool, *tensors: Tensor | None
+    micro: MicroFormat, x: Tensor, dtype: torch.dtype, transposed: bool, *tensors: Tensor | None
 ) -> None:
     rows, columns = x.shape[::-1] if transposed else x.shape
-    blocks = cdiv(columns, 32) * 32 // micro.block
-    height = tile_rows(rows * blocks, micro.block)
+    blocks = cdiv(columns, 32) * 32 // micro.block_size
+    height = tile_rows(rows * blocks, micro.block_size)
     _cast(
         (cdiv(rows * blocks, height),),
         x,
-        tables(micro, x.device)[0],
+        code_tables(micro, x.device)[0],
         *tensors,
         rows * blocks,
         RULE=micro.rule,
         BITS=micro.bits,
         MANTISSA=micro.mantissa,
-        MAX_VALUE=micro.largest,
+        MAX_VALUE=micro.max_value,
         MAX_EXPONENT=micro.max_exponent,
         HARDWARE=micro.bits == 8 and has_fp8_cast(x.device),
         DTYPE=DTYPES[dtype],
@@ -90,7 +92,7 @@ def _launch(
         COLUMNS=columns,
         BLOCKS=blocks,
         ROWS=height,
-        SIZE=micro.block,
+        SIZE=micro.block_size,
     )
 
 

@@ -70,7 +70,7 @@ class ShardedBlock:
         if not entry.frozen:
             for layer, name in self._holders[entry.weight]:
                 layer._parameters[name] = parts[0][0]  # type: ignore[assignment]
-        elif not entry.weight.is_here:
+        elif not entry.weight.is_local:
             entry.weight.set_packed(parts)
 
     def _entry(self, weight: RotaryWeight, autocast: torch.dtype | None) -> Entry:

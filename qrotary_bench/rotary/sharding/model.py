@@ -23,7 +23,7 @@ from qrotary_bench.rotary.sharding.reducing import Reducer, add_moments
 from qrotary_bench.rotary.sharding.remote import RemoteWeight
 from qrotary_bench.rotary.sharding.serving import Server
 from qrotary_bench.rotary.state import check_equal_settings
-from qrotary_bench.rotary.weights.masters import MasterStore, Source
+from qrotary_bench.rotary.weights.masters import MasterStore, WeightSource
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
 T = TypeVar("T")
@@ -58,7 +58,10 @@ class ShardedModel(RotaryModel):
         return self.keeps(parameter) or parameter in self._ownership.mirrored
 
     def install(
-        self, active: Sequence[int], calibration: Iterable[Any] | None, source: Source | None = None
+        self,
+        active: Sequence[int],
+        calibration: Iterable[Any] | None,
+        source: WeightSource | None = None,
     ) -> None:
         super().install(active, calibration, source)
         guards.guard_methods(self.model)
@@ -96,7 +99,7 @@ class ShardedModel(RotaryModel):
                 weight.survival,
             )
             for weight in weights
-            if weight.is_here
+            if weight.is_local
         }
         return {
             name: told for each in self.ranks.all_gather_object(own) for name, told in each.items()
@@ -108,7 +111,7 @@ class ShardedModel(RotaryModel):
         return [p for p in among if self.weights.get(p) not in self.spread]
 
     def _attempt(self, work: Callable[[], T]) -> T:
-        return self.ranks.together(work)
+        return self.ranks.run_on_all(work)
 
     def _after_loading(self, model: nn.Module, incompatible: Any) -> None:
         self.loaded()
@@ -156,7 +159,7 @@ class ShardedModel(RotaryModel):
         blocks = sharded_blocks(self.plan, self.spread, self._specs)
         self._gatherer = Gatherer(blocks, InFlight(self.ranks, self.buffer_for), self.reducer)
 
-    def _fill(self, source: Source) -> None:
+    def _fill(self, source: WeightSource) -> None:
         self._attempt(functools.partial(super()._fill, source))
         self.loaded()
 
@@ -171,7 +174,7 @@ class ShardedModel(RotaryModel):
 
     def _calibration_batches(self, calibration: Iterable[Any] | None) -> list[Any]:
         batches = super()._calibration_batches(calibration)
-        if self.ranks.differing({"batches": len(batches)}):
+        if self.ranks.mismatched_keys({"batches": len(batches)}):
             raise InputError(
                 "The ranks differ in their number of calibration batches. Even it out."
             )

@@ -43,7 +43,7 @@ class Reducer:
             self._used.add(weight)
             total.copy_(grad).mul_(self._share)
         self._ranks.reduce_to(self._owners[weight], total)
-        return total if weight.is_here else None
+        return total if weight.is_local else None
 
     def after_backward(self) -> None:
         if not self._waits:
@@ -51,7 +51,7 @@ class Reducer:
 
     @torch.no_grad()
     def finish(self) -> None:
-        gradients.add_across_ranks(self._shared(), self._ranks, self._share)
+        gradients.all_reduce_gradients(self._shared(), self._ranks, self._share)
         active = [weight for weight in self._owners if weight.parameter.requires_grad]
         if not active:
             return
@@ -60,7 +60,7 @@ class Reducer:
         for weight, norm, used in zip(active, sums, sums[len(active) :], strict=False):
             if not used and not norm:  # So that the optimizer passes it over, as in one process.
                 gradients.drop_gradient(weight.parameter)
-            elif not weight.is_here:
+            elif not weight.is_local:
                 weight.parameter.grad = torch.full_like(weight.parameter, norm)
             elif not math.isfinite(norm):  # Even if only the norm is, since the others see that.
                 gradients.scale_gradients([weight.parameter], math.nan)
@@ -68,8 +68,10 @@ class Reducer:
 
 
 def _own_norm(weight: RotaryWeight) -> Tensor:
-    if weight.is_here and gradients.has_gradient(weight.parameter):
-        return gradients.norms([weight.parameter])[0]  # As the owner will clip by it, to the bit.
+    if weight.is_local and gradients.has_gradient(weight.parameter):
+        return gradients.gradient_norms([weight.parameter])[
+            0
+        ]  # As the owner will clip by it, to the bit.
     return weight.parameter.new_zeros(())
 
 
@@ -87,5 +89,5 @@ def add_moments(
             moments.hessian = torch.zeros(inputs, inputs, dtype=torch.float32, device=device)
         moments.hessian = moments.hessian.to(device)
         ranks.reduce_to(owners[weight], moments.hessian)
-        if not weight.is_here:
+        if not weight.is_local:
             moments.hessian = None

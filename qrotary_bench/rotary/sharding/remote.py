@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qrotary_bench.rotary.weights.masters import unpark
-from qrotary_bench.rotary.weights.weight import Frozen, Readback, RotaryWeight
+from qrotary_bench.rotary.weights.masters import replace_placeholder
+from qrotary_bench.rotary.weights.weight import FrozenState, Readback, RotaryWeight
 
 
 class RemoteWeight(RotaryWeight):
@@ -18,7 +18,7 @@ class RemoteWeight(RotaryWeight):
     the owner's values are copied into it.
     """
 
-    is_here = False
+    is_local = False
 
     def __init__(
         self, *args: Any, mirrored: bool, fetch: Callable[[RotaryWeight], Tensor], **options: Any
@@ -27,20 +27,20 @@ class RemoteWeight(RotaryWeight):
         self.mirrored, self._fetch = mirrored, fetch
 
     @property
-    def repackable(self) -> bool:
+    def can_requantize(self) -> bool:
         return True
 
-    def prepare(self, readback: Readback | None = None) -> Frozen:
-        return Frozen([], None)
+    def prepare(self, readback: Readback | None = None) -> FrozenState:
+        return FrozenState([], None)
 
     def activate(self) -> None:
         if self.frozen:
             shape = self.shape if self.mirrored else (1,) * len(self.shape)
-            unpark(self.parameter, self.parameter.new_full(shape, torch.nan))
+            replace_placeholder(self.parameter, self.parameter.new_full(shape, torch.nan))
             self.parameter.requires_grad_(self.trainable)
             self.frozen = False
             self.set_packed([])
-            self._begin_visit()
+            self._begin_active_period()
 
     def assign(self, values: Tensor) -> None:
         """The owner takes them."""

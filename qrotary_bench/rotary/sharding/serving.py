@@ -26,11 +26,11 @@ class Server:
     def at_first_rank(self, work: Callable[[], T]) -> T | None:
         """Every rank calls it. `work` runs on rank 0, and if it fails they all raise."""
         if self._ranks.rank == 0:
-            return self._ranks.together(functools.partial(self._asking, work))
+            return self._ranks.run_on_all(functools.partial(self._asking, work))
         weights = list(self._owners)
         while (number := self._request(0)) != _DONE:
             self._send(weights[number])
-        return self._ranks.together(lambda: None)
+        return self._ranks.run_on_all(lambda: None)
 
     def attach(self, model: nn.Module) -> None:
         vars(model)[_ATTRIBUTE] = self
@@ -50,7 +50,7 @@ class Server:
 
     def _send(self, weight: RotaryWeight) -> Tensor:
         like = weight.parameter
-        if weight.is_here:
+        if weight.is_local:
             values = weight.exact().to(like.device).contiguous()
         else:
             values = like.new_empty(weight.shape)

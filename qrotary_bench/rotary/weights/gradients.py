@@ -19,18 +19,18 @@ T = TypeVar("T", bound=Tensor)
 BUCKET_BYTES = 25 * 2**20  # Small gradients share an all-reduce up to this size, as under DDP.
 
 
-class Scaled(NamedTuple):
+class ScaledTensor(NamedTuple):
     """A gradient or an optimizer's state in FP8 or fp16, and the factor that restores it."""
 
     codes: Tensor
     inverse: Tensor
 
     @classmethod
-    def of(cls, x: Tensor, dtype: torch.dtype) -> "Scaled":
+    def of(cls, x: Tensor, dtype: torch.dtype) -> "ScaledTensor":
         scale = compute_scale(amax(x), msamp_scale, dtype)
-        return cls(fp8.encode(x, scale, dtype), scale.reciprocal())
+        return cls(fp8.saturating_cast(x, scale, dtype), scale.reciprocal())
 
-    def values(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         if self.codes.element_size() > 1 or self.codes.is_cuda:
             return self.codes.float().mul_(self.inverse)
         # On a CPU a look-up is several times faster than torch's own cast from FP8.
@@ -38,34 +38,36 @@ class Scaled(NamedTuple):
         return table[self.codes.view(torch.uint8).int()]
 
 
-class PackedGrad:
-    """A weight gradient held in E4M3, for an optimizer that sets one as `parameter.packed_grad`.
+class Fp8Gradient:
+    """A weight gradient held in E4M3, for an optimizer that sets one as `parameter.fp8_grad`.
 
     Every other optimizer, and clipping, read `.grad`, which must have the Parameter's dtype.
     """
 
     def __init__(self) -> None:
-        self.total: Scaled | None = None
+        self.total: ScaledTensor | None = None
 
     def add(self, grad: Tensor) -> None:
-        self.total = Scaled.of(grad if self.total is None else self.total.values() + grad, E4M3)
+        self.total = ScaledTensor.of(
+            grad if self.total is None else self.total.dequantize() + grad, E4M3
+        )
 
     def take(self, dense: Tensor | None) -> Tensor | None:
         """Return and clear the gradient so far, plus any that reached `.grad` by another path."""
         total, self.total = self.total, None
         if total is None:
             return dense
-        return total.values() if dense is None else total.values().add_(dense)
+        return total.dequantize() if dense is None else total.dequantize().add_(dense)
 
 
 def hook_fp8_gradient(parameter: Tensor) -> None:
-    """Move each gradient into the Parameter's `packed_grad`, if any, as soon as it is computed."""
+    """Move each gradient into the Parameter's `fp8_grad`, if any, as soon as it is computed."""
     if _move_to_fp8 not in (parameter._post_accumulate_grad_hooks or {}).values():
         parameter.register_post_accumulate_grad_hook(_move_to_fp8)
 
 
 def _move_to_fp8(parameter: Tensor) -> None:
-    quantized = getattr(parameter, "packed_grad", None)
+    quantized = getattr(parameter, "fp8_grad", None)
     if quantized and parameter.grad is not None:
         quantized.add(parameter.grad)
         parameter.grad = None
@@ -75,12 +77,12 @@ def has_gradient(parameter: nn.Parameter) -> bool:
     return parameter.grad is not None or _fp8_part(parameter) is not None
 
 
-def gradient(parameter: nn.Parameter) -> Tensor:
+def get_gradient(parameter: nn.Parameter) -> Tensor:
     """Return the dense gradient, or zeros. If you change it, pass it to `set_gradient`."""
     quantized = _fp8_part(parameter)
     if quantized is None or quantized.total is None:
         return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    values = quantized.total.values()
+    values = quantized.total.dequantize()
     return values if parameter.grad is None else values.add_(parameter.grad)
 
 
@@ -104,19 +106,19 @@ def clip_gradients(parameters: Iterable[nn.Parameter], limit: float, scale: floa
     The gradients are `scale` times their true values, and stay so.
     """
     with_grads = list(filter(has_gradient, parameters))
-    norm = torch.stack(norms(with_grads)).norm() / scale
+    norm = torch.stack(gradient_norms(with_grads)).norm() / scale
     scale_gradients(with_grads, (limit / (norm + 1e-6)).clamp(max=1.0))
 
 
 def are_finite(parameters: Iterable[nn.Parameter]) -> bool:
     """Return whether all gradients are finite. Synchronizes once."""
-    largest = norms(list(filter(has_gradient, parameters)), math.inf)
+    largest = gradient_norms(list(filter(has_gradient, parameters)), math.inf)
     return not largest or bool(torch.stack(largest).isfinite().all())
 
 
 def zero_gradients(parameters: Iterable[nn.Parameter]) -> None:
     for parameter in filter(has_gradient, parameters):
-        set_gradient(parameter, gradient(parameter).zero_())
+        set_gradient(parameter, get_gradient(parameter).zero_())
 
 
 def scale_gradients(parameters: Iterable[nn.Parameter], factor: Tensor | float) -> None:
@@ -131,7 +133,9 @@ def scale_gradients(parameters: Iterable[nn.Parameter], factor: Tensor | float) 
         torch._foreach_mul_(group, factor)
 
 
-def add_across_ranks(parameters: Sequence[nn.Parameter], ranks: Ranks, weight: float = 1.0) -> None:
+def all_reduce_gradients(
+    parameters: Sequence[nn.Parameter], ranks: Ranks, weight: float = 1.0
+) -> None:
     """Replace each gradient with the sum over the ranks of `weight` times their own."""
     if ranks.world_size == 1:
         return
@@ -143,21 +147,23 @@ def add_across_ranks(parameters: Sequence[nn.Parameter], ranks: Ranks, weight: f
             _all_reduce_bucket(bucket, ranks, weight)
 
 
-def held_gradients(parameter: nn.Parameter) -> list[Tensor]:
+def gradient_tensors(parameter: nn.Parameter) -> list[Tensor]:
     """Return the tensors that the gradient is stored in."""
     quantized = _fp8_part(parameter)
     stored = [*quantized.total] if quantized and quantized.total else []
     return stored if parameter.grad is None else [*stored, parameter.grad]
 
 
-def norms(with_grads: Sequence[nn.Parameter], order: float = 2) -> list[Tensor]:
+def gradient_norms(with_grads: Sequence[nn.Parameter], order: float = 2) -> list[Tensor]:
     """Return each gradient's norm, dequantizing FP8 ones one at a time.
 
     The order is that of `with_grads`: sharded ranks quantize different ones, and must clip alike.
     """
-    result = {p: torch.linalg.vector_norm(gradient(p), order) for p in with_grads if _fp8_part(p)}
+    result = {
+        p: torch.linalg.vector_norm(get_gradient(p), order) for p in with_grads if _fp8_part(p)
+    }
     for group in _by_dtype(p for p in with_grads if p not in result):
-        grads = [*map(gradient, group)]
+        grads = [*map(get_gradient, group)]
         result.update(zip(group, torch._foreach_norm(grads, order), strict=True))
     return [result[parameter] for parameter in with_grads]
 
@@ -187,7 +193,7 @@ def _buckets(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]
 
 
 def _all_reduce_bucket(bucket: Sequence[nn.Parameter], ranks: Ranks, weight: float) -> None:
-    grads = [gradient(parameter).contiguous() for parameter in bucket]
+    grads = [get_gradient(parameter).contiguous() for parameter in bucket]
     parts = [grad.view(-1) for grad in grads]
     flat = torch.cat(parts) if len(parts) > 1 else parts[0]
     # A rank with no tokens has a mean loss of NaN, and must add nothing.
@@ -198,6 +204,6 @@ def _all_reduce_bucket(bucket: Sequence[nn.Parameter], ranks: Ranks, weight: flo
         set_gradient(parameter, grad)
 
 
-def _fp8_part(parameter: nn.Parameter) -> PackedGrad | None:
-    quantized = getattr(parameter, "packed_grad", None)
+def _fp8_part(parameter: nn.Parameter) -> Fp8Gradient | None:
+    quantized = getattr(parameter, "fp8_grad", None)
     return quantized if quantized and quantized.total else None

@@ -24,7 +24,7 @@ from qrotary_bench.backends.engines.base import Cast, QuantizedWeight, as_dtype
 from qrotary_bench.backends.engines.triton import fp8_granularity
 from qrotary_bench.backends.fp8 import E4M3
 from qrotary_bench.backends.packed import Packed, Shape
-from qrotary_bench.kernels.trial import trial_problem
+from qrotary_bench.kernels.trial import self_check_failure
 from qrotary_bench.machine import compat
 from qrotary_bench.rotary.weights import ops
 from qrotary_bench.rotary.weights.ops import OPS, OpaqueOps, Weight, as_matrix
@@ -98,7 +98,7 @@ _latest: _SharedResults | None = None
 def reads_fp8_codes(key: str, device: torch.device) -> bool:
     """Return whether the compiled adapters of a frozen layer under that backend read FP8 codes."""
     backend = ops.backend_for(key)
-    by_row = backend.runner(device).traces_casts and fp8_granularity(backend) == "row"
+    by_row = backend.resolve_engine(device).traces_casts and fp8_granularity(backend) == "row"
     return by_row and _kernels_work(device)
 
 
@@ -227,7 +227,7 @@ def _fake_up(codes: Tensor, scales: Tensor, undo: Any, thin: Tensor, up: Tensor)
 
 @functools.cache
 def _kernels_work(device: torch.device) -> bool:
-    reason = trial_problem(functools.partial(_compare_kernels, device), "plain torch")
+    reason = self_check_failure(functools.partial(_compare_kernels, device), "plain torch")
     if reason:
         warnings.warn(f"LoRA adapters take a slower path, without FP8: {reason}", stacklevel=2)
     return reason is None

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
-from qrotary_bench.machine.devices import download
-from qrotary_bench.machine.host import OwnFolder, lack_of_room, scratch_root
+from qrotary_bench.machine.devices import start_copy_to_host
+from qrotary_bench.machine.host import ScratchFolder, disk_shortfall, scratch_root
 
 
 class Master:
@@ -49,7 +49,7 @@ class HostMaster(Master):
             values.shape, dtype=values.dtype, device="cpu", pin_memory=values.is_cuda
         )
         self.nbytes = pinned_bytes(values.nbytes) if values.is_cuda else values.nbytes
-        self._written = download(values, self._values) if values.is_cuda else None
+        self._written = start_copy_to_host(values, self._values) if values.is_cuda else None
         if self._written is None:
             self._values.copy_(values)
 
@@ -74,17 +74,17 @@ def pinned_bytes(nbytes: int) -> int:
     return 1 << (nbytes - 1).bit_length()
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     """Where a model that was built without weights gets them, one Parameter at a time."""
 
     def read(self, name: str) -> Tensor: ...
     def prefetch(self, name: str) -> None: ...
 
 
-class SourceMaster(Master):
+class CheckpointMaster(Master):
     """A matrix that has not trained yet, read from the checkpoint that it came in."""
 
-    def __init__(self, source: Source, name: str) -> None:
+    def __init__(self, source: WeightSource, name: str) -> None:
         self._source, self._name = source, name
 
     def load(self) -> Tensor:
@@ -95,7 +95,7 @@ class SourceMaster(Master):
 
 
 class DiskMaster(Master):
-    def __init__(self, values: Tensor, folder: OwnFolder) -> None:
+    def __init__(self, values: Tensor, folder: ScratchFolder) -> None:
         self._folder, self._shape, self._dtype = folder, values.shape, values.dtype
         self.nbytes = values.nbytes
         try:
@@ -128,7 +128,7 @@ class MasterStore:
 
     def __init__(self, kind: str, directory: str | os.PathLike[str] | None = None) -> None:
         self.kind, self._directory = kind, directory
-        self._folder: OwnFolder | None = None
+        self._folder: ScratchFolder | None = None
 
     def kind_for(self, device: torch.device) -> str:
         if self.kind != "auto":
@@ -142,19 +142,19 @@ class MasterStore:
             return DiskMaster(values, self._open_folder())
         return HostMaster(values) if kind == "host" else None
 
-    def check_room(self, nbytes: int, device: torch.device) -> None:
+    def check_disk_space(self, nbytes: int, device: torch.device) -> None:
         if self.kind_for(device) != "disk":
             return
-        if lack := lack_of_room(self._open_folder().path.parent, nbytes):
+        if lack := disk_shortfall(self._open_folder().path.parent, nbytes):
             raise InputError(
                 f"The master weights need {lack}. Free some, or give a master_dir on a larger disk."
             )
 
-    def _open_folder(self) -> OwnFolder:
+    def _open_folder(self) -> ScratchFolder:
         """Return the scratch folder, which is removed with its last `DiskMaster`, or at exit."""
         parent = Path(self._directory or scratch_root())
         try:
-            self._folder = self._folder or OwnFolder(parent, "qrotary-masters-")
+            self._folder = self._folder or ScratchFolder(parent, "qrotary-masters-")
         except OSError as error:
             raise InputError(
                 f"Cannot put master weights in {parent}: {error.strerror}. Give another master_dir."
@@ -238,13 +238,13 @@ def set_placeholder(parameter: nn.Parameter, shape: torch.Size, name: str) -> No
     vars(parameter)["frozen_name"] = name
 
 
-def unpark(parameter: nn.Parameter, values: Tensor) -> None:
+def replace_placeholder(parameter: nn.Parameter, values: Tensor) -> None:
     parameter.__class__ = nn.Parameter
     vars(parameter).pop("frozen_name", None)
     parameter.data = values
 
 
-def parallel_error(wrapper: str) -> InputError:
+def data_parallel_error(wrapper: str) -> InputError:
     return InputError(
         f"A rotation cannot run inside {wrapper}: it fixes the trainable parameters once, and "
         "would stop reducing gradients after the first rotation. Use the plain model, with "
@@ -259,7 +259,7 @@ def _refuse_wrapper() -> None:
     caller = sys._getframe(2).f_globals.get("__name__")
     for module, wrapper in _WRAPPERS.items():
         if str(caller).startswith(module):
-            raise parallel_error(wrapper)
+            raise data_parallel_error(wrapper)
 
 
 def _refuse_placeholder(arguments: list[Any], verb: str) -> None:

@@ -192,7 +192,7 @@ class OpaqueOps(NamedTuple):
     key: str
 
     def cast(self, x: Tensor, dtype: torch.dtype, scaling: DelayedScaling | None) -> Tensor | Cast:
-        engine = _BACKENDS[self.key].runner(x.device)
+        engine = _BACKENDS[self.key].resolve_engine(x.device)
         if not engine.makes_casts:
             return x.to(dtype)
         if engine.traces_casts:
@@ -208,7 +208,7 @@ class OpaqueOps(NamedTuple):
 
     def cast_grad(self, grad: Tensor, packed: Packed, shape: Shape) -> Tensor | Cast:
         weight = QuantizedWeight(_BACKENDS[self.key], packed, shape)
-        engine = weight.backend.runner(grad.device)
+        engine = weight.backend.resolve_engine(grad.device)
         return engine.traced_grad(grad, weight) if engine.traces_casts else grad
 
     def input_grad(
@@ -227,7 +227,7 @@ def _cast_op(x: Tensor, key: str) -> tuple[Tensor, ...]:
 
 
 def _fake_cast(x: Tensor, key: str) -> tuple[Tensor, ...]:
-    return _BACKENDS[key].runner(x.device).empty_cast(_BACKENDS[key], x)
+    return _BACKENDS[key].resolve_engine(x.device).empty_cast(_BACKENDS[key], x)
 
 
 def _linear_op(x: Tensor, scales: Tensor | None, *rest: Any) -> Tensor:

@@ -20,7 +20,7 @@ from qrotary_bench.backends.packed import (
 )
 from qrotary_bench.errors import InputError
 from qrotary_bench.kernels.coded import amax
-from qrotary_bench.machine.devices import join_downloads
+from qrotary_bench.machine.devices import wait_for_host_copies
 from qrotary_bench.rotary.weights import masters
 from qrotary_bench.rotary.weights.calibration import InputMoments
 from qrotary_bench.rotary.weights.gradients import hook_fp8_gradient
@@ -72,7 +72,7 @@ def read_back(matrices: Sequence[Tensor]) -> list[Readback]:
     return [Readback(size.item(), row) for size, row in zip(read[::2], read[1::2], strict=True)]
 
 
-class Frozen(NamedTuple):
+class FrozenState(NamedTuple):
     """The result of `RotaryWeight.prepare`, ready to be committed."""
 
     packed: list[Packed]  # One per part of the layout.
@@ -86,7 +86,7 @@ class RotaryWeight:
     The quantized tensors are not buffers, because `.half()` would round their scales.
     """
 
-    is_here = True  # False if another rank owns it.
+    is_local = True  # False if another rank owns it.
 
     def __init__(
         self,
@@ -113,7 +113,7 @@ class RotaryWeight:
         self.active_fp8 = active_fp8 and is_linear
         self.input_moments: InputMoments | None = None
         self._last_read: weakref.ref[Tensor] | None = None
-        self._begin_visit()
+        self._begin_active_period()
 
     def set_packed(self, parts: list[Packed]) -> None:
         """Replace the quantized tensors. Never assign to `packed`: its views would go stale."""
@@ -123,7 +123,7 @@ class RotaryWeight:
             if not are_adjacent(parts):
                 parts = make_adjacent(parts.__getitem__, len(parts))
             self.all_chunks = merge_chunks(parts)
-            if len(parts) > _HEAD_PIECES and self.backend.joins_bands_on(parts[0][0].device):
+            if len(parts) > _HEAD_PIECES and self.backend.merges_chunks_on(parts[0][0].device):
                 self.coarse = self._coarse_view(parts)
         self.packed = parts
 
@@ -141,32 +141,32 @@ class RotaryWeight:
         return view
 
     @property
-    def repackable(self) -> bool:
+    def can_requantize(self) -> bool:
         """Whether the exact weights alone give the same quantized tensors again."""
         return self.backend.lossless or (self.store.kind != "none" and not self.backend.calibrates)
 
-    def prepare(self, readback: Readback | None = None) -> Frozen:
+    def prepare(self, readback: Readback | None = None) -> FrozenState:
         """Do all the work of freezing that can fail, and change nothing until `commit`."""
         values = self.parameter.detach()
         with known_amax(readback.amax if readback else None):
             row = readback.first_row if readback else _first_row(values)
             return self._frozen_state(values, row)
 
-    def _frozen_state(self, values: Tensor, row: Tensor) -> Frozen:
+    def _frozen_state(self, values: Tensor, row: Tensor) -> FrozenState:
         hessian = self.input_moments.hessian if self.input_moments else None
         if not self.packed and self.master is None:
-            return Frozen(self.pack(values, hessian), self._save_master(values))
-        before = self.master.load() if self.master else self.unpacked()
+            return FrozenState(self.quantize(values, hessian), self._save_master(values))
+        before = self.master.load() if self.master else self.dequantize()
         if not _is_equal(before, values, row):
-            packed = self.pack(values, hessian)
+            packed = self.quantize(values, hessian)
             survival = (0.0, 0.0) if self.master else self._survival(before, values, packed)
-            return Frozen(packed, self._save_master(values), survival)
+            return FrozenState(packed, self._save_master(values), survival)
         # Unchanged, so no write. Requantizing dequantized values would drift, or undo calibration.
         if self.packed and (hessian is None or self.master is None):
-            return Frozen(self.packed, self.master)
-        return Frozen(self.pack(values, hessian), self.master)
+            return FrozenState(self.packed, self.master)
+        return FrozenState(self.quantize(values, hessian), self.master)
 
-    def commit(self, state: Frozen) -> None:
+    def commit(self, state: FrozenState) -> None:
         self.set_packed(state.packed)
         self.master, self.frozen = state.master, True
         self.survival = (self.survival[0] + state.survival[0], self.survival[1] + state.survival[1])
@@ -178,15 +178,15 @@ class RotaryWeight:
             return
         parameter = self.parameter
         if self.master is None:
-            values = self.unpacked()
+            values = self.dequantize()
         else:
             values = self.master.copy_to(parameter.device, parameter.dtype)
-        masters.unpark(parameter, values)
+        masters.replace_placeholder(parameter, values)
         parameter.requires_grad_(self.trainable)
         self.frozen, self._last_read = False, None
-        if self.repackable:
+        if self.can_requantize:
             self.set_packed([])
-        self._begin_visit()
+        self._begin_active_period()
 
     def assign(self, values: Tensor) -> None:
         """Replace the values, whether the weight is active or frozen."""
@@ -201,15 +201,15 @@ class RotaryWeight:
         values = values.detach().to(self.parameter.device, self.parameter.dtype)
         # Equal values keep their quantized tensors, which another device may round differently.
         if maybe_edited or not _is_equal(current, values, _first_row(values)):
-            self.commit(Frozen(self.pack(values, quiet=True), self._save_master(values)))
-            join_downloads(values.device)  # The caller may write to its tensor next.
+            self.commit(FrozenState(self.quantize(values, quiet=True), self._save_master(values)))
+            wait_for_host_copies(values.device)  # The caller may write to its tensor next.
 
     def switch_to(self, backend: Backend) -> None:
         """Change to the same format with another option, such as its scale rule."""
         self.backend, self.backend_key = backend, key_for(backend)
-        if self.frozen and self.is_here:
+        if self.frozen and self.is_local:
             values = self.exact().to(self.parameter.device)
-            self.commit(Frozen(self.pack(values, quiet=True), self.master))
+            self.commit(FrozenState(self.quantize(values, quiet=True), self.master))
 
     def exact(self) -> Tensor:
         """Return the exact weights. Tied modules get one tensor, so that saving sees the tie."""
@@ -217,14 +217,14 @@ class RotaryWeight:
             return self.parameter.detach()
         values = self._last_read() if self._last_read else None
         if values is None or values.dtype != self.parameter.dtype:
-            values = self.master.load() if self.master else self.unpacked().cpu()
+            values = self.master.load() if self.master else self.dequantize().cpu()
             # Calibration cannot be redone, so `assign` must be able to detect an edit.
-            private = isinstance(self.master, HostMaster) and not self.repackable
+            private = isinstance(self.master, HostMaster) and not self.can_requantize
             values = values.to(self.parameter.dtype, copy=private)
             self._last_read = weakref.ref(values)
         return values
 
-    def pack(
+    def quantize(
         self, values: Tensor, hessian: Tensor | None = None, quiet: bool = False
     ) -> list[Packed]:
         """Quantize each part of `values`. With `quiet`, a missing Hessian gives no warning."""
@@ -242,7 +242,7 @@ class RotaryWeight:
         except InputError as error:
             raise type(error)(f"Cannot quantize {self.name}: {error}") from error
 
-    def unpacked(self, packed: list[Packed] | None = None) -> Tensor:
+    def dequantize(self, packed: list[Packed] | None = None) -> Tensor:
         values = self.parameter.new_empty(self.shape)
         parts = zip(self.layout.split(values), packed or self.packed, self.shapes, strict=True)
         for part, tensors, shape in parts:
@@ -253,7 +253,7 @@ class RotaryWeight:
         """Return the amax windows that are in use, which is none while the weight is active."""
         return [window for scaling in self.scaling if scaling and self.frozen for window in scaling]
 
-    def _begin_visit(self) -> None:
+    def _begin_active_period(self) -> None:
         self.input_moments = InputMoments() if self._collects_hessian else None
         if self.active_fp8 and self.parameter.requires_grad:
             hook_fp8_gradient(self.parameter)
@@ -262,7 +262,7 @@ class RotaryWeight:
         return None if self.backend.lossless else self.store.save(values)
 
     def _survival(self, before: Tensor, after: Tensor, packed: list[Packed]) -> tuple[float, float]:
-        update, kept = (after - before).float(), (self.unpacked(packed) - before).float()
+        update, kept = (after - before).float(), (self.dequantize(packed) - before).float()
         return kept.mul_(update).sum().item(), update.square_().sum().item()
 
     def __getstate__(self) -> dict[str, Any]:

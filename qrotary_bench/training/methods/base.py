@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from qrotary_bench.errors import UnavailableError
-from qrotary_bench.machine.devices import import_problem
+from qrotary_bench.machine.devices import import_unavailable_reason
 from qrotary_bench.machine.distributed import Ranks
-from qrotary_bench.rotary.weights.gradients import add_across_ranks
+from qrotary_bench.rotary.weights.gradients import all_reduce_gradients
 
 
 class Method:
@@ -31,7 +31,7 @@ class Method:
 
     def add_gradients(self, parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
         """After a step's last backward: make each gradient the sum over the ranks."""
-        add_across_ranks(parameters, ranks)
+        all_reduce_gradients(parameters, ranks)
 
     def blocks(self) -> list[str]:
         """Those that are active in turn, if any are."""
@@ -120,7 +120,7 @@ class Baseline(Method):
     def load(cls, **values: Any) -> "Baseline":
         """Every baseline is offered the run's values and its options, and takes those it names."""
         for library in cls.libraries:
-            if problem := import_problem(library):
+            if problem := import_unavailable_reason(library):
                 raise UnavailableError(problem)
         named = inspect.signature(cls).parameters
         return cls(**{name: value for name, value in values.items() if name in named})

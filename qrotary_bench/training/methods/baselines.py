@@ -12,9 +12,9 @@ from qrotary_bench.errors import UnavailableError
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.rotary.active_fp8 import has_fp8_gemm
 from qrotary_bench.rotary.discovery import find_blocks
-from qrotary_bench.rotary.layers import expert_tensors, stock_layout
+from qrotary_bench.rotary.layers import expert_tensor_names, matrix_layout
 from qrotary_bench.rotary.linear import plain_layout
-from qrotary_bench.rotary.lora import peft_factors, starting_down
+from qrotary_bench.rotary.lora import init_down, peft_factors
 from qrotary_bench.rotary.plan import marked_heads
 from qrotary_bench.rotary.schedule import ADAPTER_LR
 from qrotary_bench.training.methods.base import Baseline
@@ -92,7 +92,7 @@ class Lora(Baseline):
         from peft import LoraConfig, get_peft_model
 
         self._weights, self._device, self._dtype, rank = weights, device, dtype, rank or self.rank
-        self.model = model = weights.skeleton(device)
+        self.model = model = weights.empty_model(device)
         # Its parent reads that weight and never calls the layer, so an adapter would do nothing.
         unused = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
         modules = {
@@ -102,7 +102,9 @@ class Lora(Baseline):
             if module not in unused
         }
         layouts = {name: layout for name, m in modules.items() if (layout := plain_layout(m))}
-        experts = {f"{path}.{name}": m for path, m in modules.items() for name in expert_tensors(m)}
+        experts = {
+            f"{path}.{name}": m for path, m in modules.items() for name in expert_tensor_names(m)
+        }
         experts = experts if adapts_experts else {}
         self._transposed = {name for name, layout in layouts.items() if layout.transposed}
         for name in [name for name, _ in model.named_parameters()]:
@@ -123,7 +125,7 @@ class Lora(Baseline):
             parameter.requires_grad_(True)
         self._layers = {f"{name}.weight": model.get_submodule(name) for name in layouts}
         for name, layer in self._layers.items():
-            start = starting_down(name, rank, layer.in_features, seed)
+            start = init_down(name, rank, layer.in_features, seed)
             layer.lora_A["default"].weight.detach().copy_(start)
         self._experts = {name: _wrapper_of(model, name) for name in experts}
         for name, module in experts.items():
@@ -189,10 +191,10 @@ def _wrapper_of(model: nn.Module, name: str) -> Any:
 
 
 def _start_experts(wrapper: Any, module: nn.Module, name: str, rank: int, seed: int) -> None:
-    layout = stock_layout(module)
+    layout = matrix_layout(module)
     matrices = layout.split(wrapper.get_param())
     count, (outputs, inputs) = len(matrices), matrices[0].shape
-    down = starting_down(name, count * rank, inputs, seed).view(count, rank, inputs)
+    down = init_down(name, count * rank, inputs, seed).view(count, rank, inputs)
     factors = peft_factors(module, layout, down, down.new_zeros(count, outputs, rank))
     for side, start in zip((wrapper.lora_A, wrapper.lora_B), factors, strict=True):
         side["default"].weight.detach().copy_(start)

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from qrotary_bench.machine.distributed import Ranks
 from qrotary_bench.rotary.active_fp8 import has_fp8_gemm
-from qrotary_bench.rotary.linear import exact_values
+from qrotary_bench.rotary.linear import exported_values
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.rotation import RotationDriver
 from qrotary_bench.rotary.schedule import Group
 from qrotary_bench.rotary.sharding.model import ShardedModel
 from qrotary_bench.rotary.sharding.owners import heavy_places
-from qrotary_bench.rotary.weights.masters import Source
+from qrotary_bench.rotary.weights.masters import WeightSource
 from qrotary_bench.training.methods.base import Method
 
 # Rotation, as a `Method`.
@@ -25,7 +25,9 @@ _LEAST_DEPTHS = 3
 
 
 class RotaryMethod(Method):
-    def __init__(self, rotary: RotaryModel, source: Source, calibration: list[Any] | None) -> None:
+    def __init__(
+        self, rotary: RotaryModel, source: WeightSource, calibration: list[Any] | None
+    ) -> None:
         self.rotary, self.model = rotary, rotary.model
         self._device = next(self.model.parameters()).device
         self.engine = rotary.backends.engine_on(self._device)
@@ -33,7 +35,7 @@ class RotaryMethod(Method):
         self._weights = {weight.name: weight for weight in rotary.weights.values()}
         lossless = all(backend.lossless for backend in rotary.backends)
         self.is_exact = lossless and rotary.settings.active_precision == "full"
-        self.merges = bool(rotary.adapters.of)
+        self.merges = bool(rotary.adapters.by_parameter)
 
     def parameters(self) -> list[nn.Parameter]:
         return list(self.rotary.trained().values())
@@ -118,19 +120,19 @@ class RotaryMethod(Method):
             window.load(tensors)
 
     def shipped(self, name: str) -> Tensor:
-        return exact_values(self.model, name)
+        return exported_values(self.model, name)
 
     def trained(self, name: str) -> bool:
         weight = self._weights.get(name)
         if weight is None or weight.master or weight.backend.lossless:
             return True
-        return weight.survival[1] > 0 or weight.parameter in self.rotary.adapters.of
+        return weight.survival[1] > 0 or weight.parameter in self.rotary.adapters.by_parameter
 
     def unchanged(self, name: str) -> Tensor | None:
         return None if name in self._weights else self.shipped(name)
 
     def as_packed(self, name: str) -> Tensor | None:
-        return self._weights[name].unpacked() if name in self._weights else None
+        return self._weights[name].dequantize() if name in self._weights else None
 
     def frozen_tensors(self) -> tuple[list[Tensor], int]:
         frozen = [weight for weight in self._weights.values() if weight.frozen]

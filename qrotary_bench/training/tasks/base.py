@@ -10,18 +10,18 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from qrotary_bench.rotary.discovery import drop_input_gradients
-from qrotary_bench.rotary.weights.masters import Source
+from qrotary_bench.rotary.weights.masters import WeightSource
 from qrotary_bench.training.spec import TaskSpec
 
 # What a run needs of a task. Methods, the loop and the meters know a task only through this.
 
 
-class Weights(Source, Protocol):
+class Weights(WeightSource, Protocol):
     """The model before training, a Parameter at a time, so that a dense copy need never exist."""
 
     names: list[str]
 
-    def skeleton(self, device: torch.device) -> Any:
+    def empty_model(self, device: torch.device) -> Any:
         """The model, with Parameters that are still to be filled from `read`."""
 
     def dense_model(self, device: torch.device) -> Any: ...
@@ -108,7 +108,7 @@ class Task(Protocol):
 class TaskInputs(Protocol):
     """A task before any run: what the user named, checked, and then written out for the runs."""
 
-    skeleton: Any  # To plan the rotation on. It need not have values.
+    empty_model: Any  # To plan the rotation on. It need not have values.
 
     def write_data(
         self, folder: Path, wanted: int | None, earlier: dict[str, Any] | None

@@ -18,25 +18,29 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from qrotary_bench.data.corpus import (
     PAD,
-    Amount,
     Batch,
+    DataAmount,
     Layout,
-    Reader,
-    Sequences,
+    SequenceReader,
+    StoredSplit,
     Vocabulary,
     write_splits,
 )
-from qrotary_bench.data.reading import ReadOptions, Rules, describe
-from qrotary_bench.errors import InputError, out_of_memory
-from qrotary_bench.files import digest_of
+from qrotary_bench.data.reading import ReadOptions, Rules, format_summary
+from qrotary_bench.errors import InputError, oom_message
+from qrotary_bench.files import hash_files
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import Precision
-from qrotary_bench.machine.distributed import started_count
-from qrotary_bench.machine.host import lack_of_room
+from qrotary_bench.machine.distributed import env_world_size
+from qrotary_bench.machine.host import disk_shortfall
 from qrotary_bench.models.choice import ModelChoice
-from qrotary_bench.models.empty import build_skeleton
+from qrotary_bench.models.empty import build_empty_model
 from qrotary_bench.models.export import write_random_model
-from qrotary_bench.models.pretrained_weights import PretrainedWeights, RenewedWeights, untrained
+from qrotary_bench.models.pretrained_weights import (
+    PretrainedWeights,
+    ReinitializedWeights,
+    find_untrained_tokens,
+)
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.training.loss import NextTokenLoss
 from qrotary_bench.training.settings import DataSettings, RunSettings
@@ -63,24 +67,24 @@ def keeps_rows_apart(config: Any, trust_remote_code: bool = False) -> bool:
     key = config.to_json_string()
     if key not in _FOUND and compat.HAS_VARLEN_ATTENTION:
         with _disable_current_modes(), torch.random.fork_rng(devices=[]), torch.no_grad():
-            model = build_skeleton(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+            model = build_empty_model(copy.deepcopy(config), trust_remote_code=trust_remote_code)
             try:
                 with warnings.catch_warnings(), compat.without_autocast():
                     warnings.simplefilter("ignore")
                     _FOUND[key] = all(error < _TOLERANCE for error in _differences(model))
             except Exception as error:  # Whatever a model raises here, padding is right for it.
-                if out_of_memory(error):
+                if oom_message(error):
                     raise
                 _FOUND[key] = False
     return _FOUND.get(key, False)
 
 
 def _differences(model: Any) -> list[float]:
-    from qrotary_bench.training.padding_free import Rows, run_joined
+    from qrotary_bench.training.padding_free import RowLayout, run_padding_free
 
     torch.default_generator.manual_seed(0)
     _fill_small_parameters(model)
-    rows = Rows.of(_LENGTHS, max(_LENGTHS), torch.device("cpu"), fused=True)
+    rows = RowLayout.of(_LENGTHS, max(_LENGTHS), torch.device("cpu"), fused=True)
     mask = torch.arange(max(_LENGTHS)) < torch.tensor(_LENGTHS)[:, None]
     ids = torch.randint(3, min(256, model.config.get_text_config().vocab_size), mask.shape) * mask
     labels = ids.masked_fill(~mask, -100)
@@ -94,7 +98,7 @@ def _differences(model: Any) -> list[float]:
         stock = model(input_ids=ids, attention_mask=mask.long(), labels=labels, use_cache=False)
     padded, outputs[:] = [*outputs, stock.logits], []
     with _WithoutWeights(shifted=sum(_LENGTHS)):
-        ours = run_joined(model, ids, rows, labels=rows.joined(labels))
+        ours = run_padding_free(model, ids, rows, labels=rows.concatenate(labels))
     both = zip([*outputs, ours.logits], padded, strict=True)
     pairs = [(a[0], b[mask]) for a, b in both if b.shape[:2] == mask.shape]
     pairs += [(ours[name], stock[name]) for name in stock if name.endswith("loss")]
@@ -180,14 +184,14 @@ class CausalLmInputs:
         self._seq_len = settings.seq_len  # Or the longest row's, once the data is read.
         self._special: list[int] = []  # The special tokens that the data is to teach.
         self._renewed: list[int] = []  # Those of them that the model was never trained on.
-        self.skeleton = build_skeleton(
+        self.empty_model = build_empty_model(
             self.model.config, trust_remote_code=settings.trust_remote_code
         )
 
     def write_data(
         self, folder: Path, wanted: int | None, earlier: dict[str, Any] | None
     ) -> dict[str, Any]:
-        settings, begun = self._settings, Rules.of(earlier) if earlier else self._rules
+        settings, begun = self._settings, Rules.from_summary(earlier) if earlier else self._rules
         limit, rules = reading_rules(self.model, settings, begun)
         reader = functools.partial(
             open_reader, self.model, limit, settings.read_options(), rules=rules
@@ -195,7 +199,7 @@ class CausalLmInputs:
         training = reader(settings.data)
         held_out = reader(settings.eval_data, held_out=True) if settings.eval_data else None
         validate = settings.sweeps_rates or rules.version == 1
-        amount = None if wanted is None else Amount(wanted) if wanted else self._by_time(rules)
+        amount = None if wanted is None else DataAmount(wanted) if wanted else self._by_time(rules)
         apart, pooled = settings.eval_sequences, (earlier or {}).get("pool")
         data = write_splits(folder, training, held_out, amount, apart, validate, pooled)
         self._seq_len = settings.seq_len or data["longest"]
@@ -206,28 +210,28 @@ class CausalLmInputs:
     def write_model(self, folder: Path) -> dict[str, Any]:
         """Only random weights are written. Pretrained ones are read where they are."""
         model, trust, home = self.model, self._settings.trust_remote_code, self._home(folder)
-        parameters = sum(parameter.numel() for parameter in self.skeleton.parameters())
+        parameters = sum(parameter.numel() for parameter in self.empty_model.parameters())
         if not model.pretrained:
-            if lack := lack_of_room(folder.parent, parameters * model.dtype.itemsize):
+            if lack := disk_shortfall(folder.parent, parameters * model.dtype.itemsize):
                 raise InputError(
                     f"The random weights need {lack}. Give a --master-dir on a larger disk."
                 )
             write_random_model(model.config, home, trust)
         weights = PretrainedWeights(home, trust_remote_code=trust)
         if model.pretrained:
-            self._renewed = untrained(weights, self._special, model.stop_tokens())
+            self._renewed = find_untrained_tokens(weights, self._special, model.stop_tokens())
         return {
             **({"renewed_tokens": self._renewed} if self._renewed else {}),
-            "digest": digest_of(weights.paths),
+            "digest": hash_files(weights.paths),
             "parameters": parameters,
             "pretrained": model.pretrained,
-            "byte_tokens": model.reads_bytes,
+            "byte_tokens": model.uses_byte_tokenizer,
             "config_digest": model.config_digest(),
             "commit": model.commit,
         }
 
     def describe(self, data: dict[str, Any]) -> str:
-        text = " ".join([*self.model.notes(), describe(data)])
+        text = " ".join([*self.model.notes(), format_summary(data)])
         if not self._renewed:
             return text
         tokens = ", ".join(self.model.tokenizer().decode([token]) for token in self._renewed)
@@ -242,18 +246,20 @@ class CausalLmInputs:
         layout: Layout = "joined" if settings.may_join_rows else "masked"
         return task_spec(self._home(folder), folder, *options, layout, self._renewed)
 
-    def _by_time(self, rules: Rules) -> Amount:
+    def _by_time(self, rules: Rules) -> DataAmount:
         """More than the time budget gets through, so that no row repeats while some are unread."""
-        settings, ranks = self._settings, started_count()
+        settings, ranks = self._settings, env_world_size()
         seconds, device = settings.time_budget or 0, str(settings.device).partition(":")[0]
         if rules.version < 3:
             pace = _EARLY_TOKENS_PER_SECOND[device] * ranks
-            return Amount(int(seconds * pace / settings.seq_len))
-        config, weights = self.model.config.get_text_config(), self.skeleton.num_parameters()
+            return DataAmount(int(seconds * pace / settings.seq_len))
+        config, weights = self.model.config.get_text_config(), self.empty_model.num_parameters()
         # A token meets only some of a mixture's weights, and never fewer than its attention's.
-        if any("expert" in name for name, _ in self.skeleton.named_parameters()):
+        if any("expert" in name for name, _ in self.empty_model.named_parameters()):
             weights = config.num_hidden_layers * config.hidden_size**2
-        return Amount(tokens=int(seconds * ranks * _OPERATIONS_PER_SECOND[device] / (2 * weights)))
+        return DataAmount(
+            tokens=int(seconds * ranks * _OPERATIONS_PER_SECOND[device] / (2 * weights))
+        )
 
     def _home(self, folder: Path) -> Path:
         return (
@@ -295,27 +301,27 @@ class CausalLm:
         checkpoint_layers(model, checkpointing_switch(model))
 
     def training_batch(self, seed: int, start: int, size: int) -> Batch:
-        return self._laid_out(self.split("train").shuffled(seed, start, size))
+        return self._laid_out(self.split("train").shuffled_batch(seed, start, size))
 
     def held_out(self, split: str, size: int) -> list[Batch]:
         """Made anew each time: kept, they would count in a CPU's peak."""
-        return [*map(self._laid_out, self.split(split).in_order(size))]
+        return [*map(self._laid_out, self.split(split).batches_in_order(size))]
 
     def largest_batch(self, size: int) -> Batch:
         """Full rows with a loss on every token, laid out as unequal ones if the data has any."""
         rows = self._random_rows(size, self._seq_len)
         if self._data and not self.split("train").has_short_rows():
-            return Batch.of(rows)
+            return Batch.from_rows(rows)
         if self._layout != "masked":
-            return self._laid_out(Batch.of(rows)._replace(lengths=(self._seq_len,) * size))
+            return self._laid_out(Batch.from_rows(rows)._replace(lengths=(self._seq_len,) * size))
         if size > 1:  # A mask takes memory only if it hides something.
             rows[-1, -1] = PAD
-        return Batch.of(rows)
+        return Batch.from_rows(rows)
 
     def smallest_batch(self) -> Batch:
         """Experts may each have Parameters of their own, which few tokens would not all reach."""
         has_experts = any("expert" in name for name in self.weights.names)
-        return Batch.of(
+        return Batch.from_rows(
             self._random_rows(1, self._seq_len if has_experts else min(8, self._seq_len))
         )
 
@@ -344,10 +350,10 @@ class CausalLm:
         vocabulary = self.weights.config.get_text_config().vocab_size
         return np.random.RandomState(0).randint(vocabulary, size=shape, dtype=np.int32)
 
-    def _open_split(self, name: str) -> Sequences:
+    def _open_split(self, name: str) -> StoredSplit:
         if self._data is None:
             raise RuntimeError("This task was made without data.")
-        return Sequences(self._data / name, self._seq_len)
+        return StoredSplit(self._data / name, self._seq_len)
 
 
 def task_spec(
@@ -370,8 +376,10 @@ def task_spec(
 
 def reading_rules(model: ModelChoice, settings: DataSettings, rules: Rules) -> tuple[int, Rules]:
     """The length at which prompts and chats are cut, and all else that decides the tokens."""
-    text_len = None if settings.seq_len else rules.text_len or min(settings.text_len, model.context)
-    return settings.seq_len or model.context, dataclasses.replace(rules, text_len=text_len)
+    text_len = (
+        None if settings.seq_len else rules.text_len or min(settings.text_len, model.max_seq_len)
+    )
+    return settings.seq_len or model.max_seq_len, dataclasses.replace(rules, text_len=text_len)
 
 
 def open_reader(
@@ -381,11 +389,13 @@ def open_reader(
     data: str | None,
     rules: Rules | None = None,
     held_out: bool = False,
-) -> Reader:
-    facts = model.vocabulary_size, model.reads_bytes, model.name, model.stop_tokens()
-    reader = Reader(data, Vocabulary(model.tokenizer(), *facts), seq_len, options, rules, held_out)
-    if model.pretrained and model.reads_bytes:
-        reader.tally.warn(
+) -> SequenceReader:
+    facts = model.vocabulary_size, model.uses_byte_tokenizer, model.name, model.stop_tokens()
+    reader = SequenceReader(
+        data, Vocabulary(model.tokenizer(), *facts), seq_len, options, rules, held_out
+    )
+    if model.pretrained and model.uses_byte_tokenizer:
+        reader.stats.warn(
             f"{model.name} has no tokenizer, so the data is read as bytes, which a pretrained "
             "model has most likely never seen. Save its tokenizer into that folder."
         )
@@ -407,7 +417,7 @@ def _opened(
     joined: Layout,
     renewed: list[int],
 ) -> CausalLm:
-    weights = RenewedWeights(Path(model), renewed, trust_remote_code)
+    weights = ReinitializedWeights(Path(model), renewed, trust_remote_code)
     return CausalLm(weights, seq_len, precision, Path(data), joined=joined)
 
 

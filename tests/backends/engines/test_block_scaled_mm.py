@@ -21,11 +21,11 @@ NAMES = ALL_OPERANDS[::2]
 @pytest.fixture(scope="module")
 def blackwell():
     backend_or_skip("bnb-blockwise", "triton")
-    original = triton.triton_problem
+    original = triton.triton_unavailable_reason
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("qrotary_bench.rotary.weights.ops._BACKENDS", {})
-        patch.setattr(triton, "triton_problem", lambda d, c, named: original(d, c, True))
-        patch.setattr(engine, "gpu_problem", lambda device, capability: None)
+        patch.setattr(triton, "triton_unavailable_reason", lambda d, c, named: original(d, c, True))
+        patch.setattr(engine, "gpu_unavailable_reason", lambda device, capability: None)
         patch.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
         patch.setattr(F, "scaled_mm", block_scaled_mm(F.scaled_mm))
         self_check.run_self_check.cache_clear()

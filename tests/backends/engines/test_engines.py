@@ -51,7 +51,7 @@ def test_a_new_engine_needs_no_change_to_a_format(monkeypatch):
         name = "doubling"
 
         def supports(self, backend):
-            return backend.coded and backend.rounding is None
+            return backend.coded and backend.quantizer is None
 
         def unpack(self, weight, dtype):
             return 2 * super().unpack(weight, dtype)
@@ -93,8 +93,10 @@ def test_delayed_scales_move_under_triton_as_under_emulated(name):
 def as_on_a_gpu(monkeypatch):
     """`auto` may take the interpreted kernels, which are then checked anew."""
     backend_or_skip("bnb-blockwise", "triton")
-    original = triton.triton_problem
-    monkeypatch.setattr(triton, "triton_problem", lambda d, c, named: original(d, c, True))
+    original = triton.triton_unavailable_reason
+    monkeypatch.setattr(
+        triton, "triton_unavailable_reason", lambda d, c, named: original(d, c, True)
+    )
     self_check.run_self_check.cache_clear()
     yield
     self_check.run_self_check.cache_clear()
@@ -129,7 +131,7 @@ def test_auto_falls_back_from_kernels_that_fail_and_says_why(target, fault, caus
 )
 def test_auto_skips_every_engine_whose_gemm_fails(name, gemm, module, monkeypatch):
     monkeypatch.setattr(engines, "ENGINES", [e for e in engines.ENGINES if e.name != "fused"])
-    monkeypatch.setattr(module, "gpu_problem", lambda device, capability: None)
+    monkeypatch.setattr(module, "gpu_unavailable_reason", lambda device, capability: None)
     monkeypatch.setattr(torch, f"_{gemm.replace('-', '_')}", lambda *args, **options: refuse())
     backend = build_backend(name)
     layer, original = frozen_layer(backend)
@@ -172,8 +174,8 @@ def test_a_cast_that_is_wrong_only_in_fp16_or_in_wide_rows_is_found(name, faulty
 @pytest.mark.usefixtures("as_on_a_gpu")
 def test_auto_falls_back_without_triton_or_beyond_its_limits(monkeypatch):
     assert re.search("triton.*64.*outliers", build_backend("int8:outliers=65").caveat(CPU))
-    monkeypatch.setattr(trial, "import_problem", lambda module: "NO_MODULE")
-    monkeypatch.setattr(trial, "gpu_problem", lambda device, capability: None)
+    monkeypatch.setattr(trial, "import_unavailable_reason", lambda module: "NO_MODULE")
+    monkeypatch.setattr(trial, "gpu_unavailable_reason", lambda device, capability: None)
     backend, gpu = build_backend("bnb-nf4"), torch.device("cuda")
     assert backend.engine_on(gpu) == "vendor"
     assert re.fullmatch(".*triton.*NO_MODULE", backend.caveat(gpu))
@@ -206,8 +208,8 @@ def matmul_costs(as_on_a_gpu, monkeypatch):
         monkeypatch.setattr(torch, name, charged(name, getattr(torch, name)))
     monkeypatch.setattr(self_check, "timed", timed)
     monkeypatch.setattr(self_check, "_TIMED_SIDE", 32)
-    monkeypatch.setattr(self_check, "gpu_problem", lambda device: None)
-    monkeypatch.setattr(torch_mm, "gpu_problem", lambda device, capability: None)
+    monkeypatch.setattr(self_check, "gpu_unavailable_reason", lambda device: None)
+    monkeypatch.setattr(torch_mm, "gpu_unavailable_reason", lambda device, capability: None)
     monkeypatch.setattr(engines, "ENGINES", [e for e in engines.ENGINES if e.name != "fused"])
     self_check.slow_int8_note.cache_clear()
     yield costs

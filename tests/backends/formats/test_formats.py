@@ -89,7 +89,7 @@ def test_every_engine_dequantizes_to_the_same_values(name, rows, columns, expone
 
 
 @pytest.mark.parametrize(
-    ("name", "engine"), [c for c in ON_CPU if build_backend(c[0]).rounding is None]
+    ("name", "engine"), [c for c in ON_CPU if build_backend(c[0]).quantizer is None]
 )
 @pytest.mark.parametrize("shape", [(24, 40), (531, 77), (3, 1)])
 def test_weight_only_layers_match_float64(name, engine, shape, uncompiled):

@@ -34,7 +34,7 @@ def torchao_values(name, weight):
 def assert_torchaos(name, weight):
     backend, expected = build_backend(name, "emulated"), torchao_values(name, weight)
     assert torch.equal(backend.unpack(backend.pack(weight), weight.shape, torch.float32), expected)
-    assert torch.equal(backend.rounding.rounded(weight), expected)
+    assert torch.equal(backend.quantizer.fake_quantize(weight), expected)
 
 
 @pytest.mark.parametrize("name", ALL_OPERANDS)
@@ -65,8 +65,10 @@ def test_kernels_dequantize_and_quantize_hard_values_bit_for_bit(name, engine):
         values = (each.unpack(packed, x.shape, torch.float32) for each in (ours, reference))
         assert torch.equal(*values)
         if engine == "fused":  # Triton's casts are among its own kernels' tests.
-            rounded = ours.runner(CPU).quantize_input(x, QuantizedWeight(ours, packed, x.shape))
-            assert torch.equal(rounded, reference.rounding.rounded(x).to(x.dtype))
+            rounded = ours.resolve_engine(CPU).quantize_input(
+                x, QuantizedWeight(ours, packed, x.shape)
+            )
+            assert torch.equal(rounded, reference.quantizer.fake_quantize(x).to(x.dtype))
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -106,9 +108,9 @@ def test_quantizing_takes_less_scratch_than_the_weight_has_bytes(name):
 
 
 def test_only_mxfp8_quantizes_activations_by_default():
-    quantizes = [build_backend(name).rounding is not None for name in ("mxfp8", "mxfp4", "nvfp4")]
+    quantizes = [build_backend(name).quantizer is not None for name in ("mxfp8", "mxfp4", "nvfp4")]
     assert quantizes == [True, False, False]
-    assert build_backend("mxfp8:operands=weight").rounding is None
+    assert build_backend("mxfp8:operands=weight").quantizer is None
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from support import error, needs_new_torch
 
 from qrotary_bench.kernels.coded import Coded
 from qrotary_bench.kernels.cpu import float_matmul, int8_matmul
-from qrotary_bench.kernels.cpu.float_matmul import round_to_fp8
+from qrotary_bench.kernels.cpu.float_matmul import fake_quantize_fp8
 from qrotary_bench.kernels.cpu.jit import has_avx2
 from qrotary_bench.memory import AllocationLog
 
@@ -100,7 +100,7 @@ def test_the_avx2_int8_matmul_is_exact(tokens, fours, panels, count, row_major, 
     scales, post_scale = (2.0 ** torch.randint(-1, 1, (size,)) for size in (tokens, outputs))
     channels, outliers = torch.randperm(inputs)[:count], torch.randint(-99, 99, (tokens, count))
     assert int8_matmul.supports(tokens, stored)
-    result = int8_matmul.product(
+    result = int8_matmul.matmul(
         x_codes.to(torch.int8), scales, outliers.float(), channels, stored, post_scale
     )
     assert torch.equal(
@@ -123,7 +123,7 @@ def test_fp8_rounding_equals_torch_for_every_fp16_value(dtype, scale):
     scale, largest = torch.tensor(scale), torch.finfo(dtype).max
     expected = (x * scale).clamp(-largest, largest).to(dtype).float() * scale.reciprocal()
     torch.testing.assert_close(
-        round_to_fp8(x, scale, dtype), expected, rtol=0, atol=0, equal_nan=True
+        fake_quantize_fp8(x, scale, dtype), expected, rtol=0, atol=0, equal_nan=True
     )
 
 

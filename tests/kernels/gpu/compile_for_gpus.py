@@ -22,7 +22,7 @@ from qrotary_bench.kernels.coded import Coded
 from qrotary_bench.kernels.gpu import cross_entropy, decode, fp8, int8, launch, low_rank
 from qrotary_bench.kernels.gpu import micro as micro_cast
 from qrotary_bench.kernels.gpu.decode import transposed
-from qrotary_bench.kernels.micro import Micro, Recast, tables
+from qrotary_bench.kernels.micro import MicroFormat, Recast, code_tables
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -60,13 +60,13 @@ def launch_all():
         codes, extras = int8.cast_int8(x, dtype, empty(columns), count)
         sums, parts = (
             empty(*codes.shape, dtype=torch.int32),
-            int8.Extras.of(extras, codes, count),
+            int8.Extras.from_buffers(extras, codes, count),
         )
         post_scale, bias = (
             (empty(columns), empty(columns, dtype=dtype)) if count != 64 else (None, None)
         )
-        int8.rescaled(sums, parts, codes, post_scale, bias, (rows, columns), dtype)
-    window = fp8.Window(empty(16), empty(), empty(dtype=torch.int32), 16)
+        int8.rescale(sums, parts, codes, post_scale, bias, (rows, columns), dtype)
+    window = fp8.DelayedScaling(empty(16), empty(), empty(dtype=torch.int32), 16)
     for rows, columns, source, arguments in (
         (8192, 4096, FP32, (BF16, E4M3, "log2", False)),
         (8192, 5632, BF16, (BF16, E5M2, "exact", False, None, window)),
@@ -81,8 +81,12 @@ def launch_all():
     fp8.cast_transposed(empty(2**17 + 1, 28672, dtype=FP16), FP16)
     launch_adapters(8192, 2048, 16, BF16)
     launch_adapters(2**17, 28672, 192, FP16)
-    mxfp8, mxfp4, nvfp4 = Micro(8, "floor"), Micro(4, "rceil"), Micro(4, "nearest")
-    micro_cast.rounded(mxfp8, empty(8192, 4096, dtype=BF16))
+    mxfp8, mxfp4, nvfp4 = (
+        MicroFormat(8, "floor"),
+        MicroFormat(4, "rceil"),
+        MicroFormat(4, "nearest"),
+    )
+    micro_cast.fake_quantize(mxfp8, empty(8192, 4096, dtype=BF16))
     micro_cast.cast_operand(mxfp4, empty(2**19 + 1, 4099), FP16)
     micro_cast.cast_operand(nvfp4, empty(8192, 4096), BF16)
     micro_cast.recast(recast(nvfp4, empty()), BF16)
@@ -108,8 +112,11 @@ def launch_fp8_casts():
 
 
 def recast(micro, global_scale):
-    codes, (table, scale_table) = empty(99, dtype=torch.uint8), tables(micro, torch.device("meta"))
-    coded = Coded(codes, table, codes, (11008, 4096), micro.block)
+    codes, (table, scale_table) = (
+        empty(99, dtype=torch.uint8),
+        code_tables(micro, torch.device("meta")),
+    )
+    coded = Coded(codes, table, codes, (11008, 4096), micro.block_size)
     return Recast(coded._replace(scale_table=scale_table, tensor_scale=global_scale), micro)
 
 

@@ -11,16 +11,16 @@ from support import VARIANTS, error, uncalibrated
 
 pytest.importorskip("triton", "3.6")
 
-from qrotary_bench.backends.fp8 import E4M3, E5M2, AmaxWindow, encode, msamp_scale
+from qrotary_bench.backends.fp8 import E4M3, E5M2, AmaxWindow, msamp_scale, saturating_cast
+from qrotary_bench.backends.quantizers import Int8Quantizer
 from qrotary_bench.backends.registry import build_backend
-from qrotary_bench.backends.rounding import Int8Rounding
 from qrotary_bench.kernels.gpu import fp8 as fp8_cast
 from qrotary_bench.kernels.gpu import int8, launch, low_rank
 from qrotary_bench.kernels.gpu import micro as micro_cast
 from qrotary_bench.kernels.gpu.cross_entropy import cross_entropy_
 from qrotary_bench.kernels.gpu.decode import decode, transposed
-from qrotary_bench.kernels.gpu.int8 import rescaled
-from qrotary_bench.kernels.micro import Operand, Recast, stored_operand
+from qrotary_bench.kernels.gpu.int8 import rescale
+from qrotary_bench.kernels.micro import GemmOperand, Recast, weight_operand
 from qrotary_bench.machine.devices import default_device
 
 DEVICE = default_device()
@@ -113,22 +113,24 @@ def test_transposing_pads_with_zeros(shape):
 @pytest.mark.parametrize(("rows", "columns", "stored", "dtype"), INPUTS)
 @pytest.mark.parametrize(("name", "fp8"), [*zip(RULES, (E4M3, E5M2, E4M3), strict=True)])
 def test_the_fp8_cast_gives_the_same_bytes(name, fp8, rows, columns, stored, dtype):
-    x, rounding = gaussian(rows, columns, stored), build_backend(name).rounding
-    by_row = rounding.span == "row"
+    x, quantizer = gaussian(rows, columns, stored), build_backend(name).quantizer
+    by_row = quantizer.granularity == "row"
     factors = torch.rand(columns, device=DEVICE) if by_row and rows % 4 > 1 else None
     codes, scales = fp8_cast.cast_fp8(x, dtype, fp8, RULES[name], by_row, factors)
     values = x.to(dtype) if factors is None else x.to(dtype) * factors
-    scale = rounding.scale(values, fp8)
-    assert torch.equal(codes[:, :columns], encode(values, scale, fp8).view(torch.uint8))
+    scale = quantizer.scale(values, fp8)
+    assert torch.equal(codes[:, :columns], saturating_cast(values, scale, fp8).view(torch.uint8))
     assert not codes[:, columns:].any()
     assert torch.equal(scales if by_row else scales[:1], scale.reciprocal().flatten())
 
 
 @pytest.mark.parametrize("name", ALL_OPERANDS)
 def test_the_microscaling_cast_rounds_hard_values_bit_for_bit(name):
-    rounding = build_backend(name).rounding
+    quantizer = build_backend(name).quantizer
     for x in (*(x.to(DEVICE) for x in hard_matrices(name)), gaussian(5, 133, FP16)):
-        assert torch.equal(micro_cast.rounded(rounding.micro, x), rounding.rounded(x).to(x.dtype))
+        assert torch.equal(
+            micro_cast.fake_quantize(quantizer.micro, x), quantizer.fake_quantize(x).to(x.dtype)
+        )
 
 
 @pytest.mark.usefixtures("_offsets")
@@ -139,10 +141,10 @@ def test_the_microscaling_cast_rounds_hard_values_bit_for_bit(name):
 def test_the_microscaling_cast_gives_the_bytes_that_pack_stores(name, rows, columns, stored, dtype):
     backend, x = build_backend(name, "emulated"), gaussian(rows, columns, stored)
     matrix = backend.stored(backend.pack(x.to(dtype)), x.shape)
-    expected, micro = stored_operand(matrix), backend.micro
-    ours = Operand.of(micro, *micro_cast.cast_operand(micro, x, dtype))
+    expected, micro = weight_operand(matrix), backend.micro
+    ours = GemmOperand.from_buffers(micro, *micro_cast.cast_operand(micro, x, dtype))
     assert torch.equal(ours.codes, expected.codes[:rows])
-    unpadded = stored_operand(matrix._replace(scales=torch.ones_like(matrix.scales))).scales > 0
+    unpadded = weight_operand(matrix._replace(scales=torch.ones_like(matrix.scales))).scales > 0
     assert torch.equal(ours.scales[unpadded], expected.scales[unpadded])
     assert ours.tensor_scale == expected.tensor_scale
     recast = Recast(matrix, micro)
@@ -153,9 +155,9 @@ def test_the_microscaling_cast_gives_the_bytes_that_pack_stores(name, rows, colu
 def test_every_fp16_value_rounds_and_saturates_as_in_torch(fp8):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=DEVICE).view(FP16)
     x, one = x[x.isfinite()].view(31, -1), torch.ones((), device=DEVICE)
-    window = fp8_cast.Window(None, one, one.int(), 0)
+    window = fp8_cast.DelayedScaling(None, one, one.int(), 0)
     codes, _ = fp8_cast.cast_fp8(x, FP16, fp8, "exact", False, window=window)
-    assert torch.equal(codes, encode(x, one, fp8).view(torch.uint8))
+    assert torch.equal(codes, saturating_cast(x, one, fp8).view(torch.uint8))
 
 
 def near_every_tie():
@@ -167,7 +169,7 @@ def near_every_tie():
 
 def unscaled_cast(x, fp8):
     one = torch.ones((), device=DEVICE)
-    window = fp8_cast.Window(None, one, one.int(), 0)
+    window = fp8_cast.DelayedScaling(None, one, one.int(), 0)
     return fp8_cast.cast_fp8(x, FP32, fp8, "exact", False, window=window)
 
 
@@ -198,7 +200,7 @@ def test_the_hardwares_conversion_agrees_with_the_integer_path(fp8, monkeypatch)
             *fp8_cast.cast_fp8(wide, BF16, fp8, "power", True, factors),
             *fp8_cast.cast_fp8(wide, FP16, fp8, "log2", False),
             micro_cast.cast_operand(mxfp8, ties, FP32)[0],
-            micro_cast.rounded(mxfp8, faulty),
+            micro_cast.fake_quantize(mxfp8, faulty),
         ]
 
     hardware = results()
@@ -210,9 +212,9 @@ def test_the_hardwares_conversion_agrees_with_the_integer_path(fp8, monkeypatch)
 def test_scales_agree_at_their_boundaries_and_extremes(name):
     edges = torch.tensor([448, 3.5, 449, 1, 1e-30, 1e30, 0, math.inf, math.nan, 2e-36, 1e-37, 3e38])
     amaxes = torch.cat([edges, *(torch.nextafter(edges[:2], edges[i]) for i in (5, 6))])
-    x, rounding = amaxes.unsqueeze(1).to(DEVICE), build_backend(name).rounding
+    x, quantizer = amaxes.unsqueeze(1).to(DEVICE), build_backend(name).quantizer
     inverses = fp8_cast.cast_fp8(x, FP32, E4M3, RULES[name], True)[1]
-    expected = torch.stack([rounding.scale(row[None], E4M3).reciprocal().sum() for row in x])
+    expected = torch.stack([quantizer.scale(row[None], E4M3).reciprocal().sum() for row in x])
     torch.testing.assert_close(inverses, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -221,7 +223,7 @@ def test_the_fp8_cast_keeps_an_amax_window_as_torch_does():
     ours.move_to(DEVICE)
     for size in (1.0, 30.0, 0.01, 500.0, math.inf, 2.0, 1.0, 1.0):
         for x in (gaussian(40, 133) * size, gaussian(40, 133) * size / 4):
-            state = fp8_cast.Window(ours.history, ours.scale, ours.steps, 2)
+            state = fp8_cast.DelayedScaling(ours.history, ours.scale, ours.steps, 2)
             inverse = fp8_cast.cast_fp8(x, FP32, E4M3, "log2", False, window=state)[1][0]
             expected = theirs.scale_for(x).reciprocal()
             torch.testing.assert_close(inverse, expected, rtol=0, atol=0, equal_nan=True)
@@ -239,13 +241,18 @@ def test_the_int8_cast_gives_the_same_codes_and_outliers(
     rows, columns, stored, dtype, outliers, monkeypatch
 ):
     monkeypatch.setattr(launch, "LARGE_TILES", columns > 1000 and launch.INTERPRETED)
-    x, rounding = gaussian(rows, columns, stored), Int8Rounding(outliers)
+    x, quantizer = gaussian(rows, columns, stored), Int8Quantizer(outliers)
     x[0, ::7] = 64  # More equal channels than there are outliers.
-    pre_scale, count = torch.randint(1, 3, (columns,), device=DEVICE) / 3, rounding.count(columns)
+    pre_scale, count = (
+        torch.randint(1, 3, (columns,), device=DEVICE) / 3,
+        quantizer.num_outliers(columns),
+    )
     codes, extras = int8.cast_int8(x, dtype, pre_scale, count)
-    parts = int8.Extras.of(extras, codes, count)
+    parts = int8.Extras.from_buffers(extras, codes, count)
     # On a CPU, where torch divides by 127 and does not multiply by its reciprocal.
-    x_codes, scales, channels, exact = rounding.split(x.to(dtype).float().cpu(), pre_scale.cpu())
+    x_codes, scales, channels, exact = quantizer.quantize(
+        x.to(dtype).float().cpu(), pre_scale.cpu()
+    )
     padded = torch.nn.functional.pad(x_codes, (0, -columns % 16, 0, -rows % 32))
     assert torch.equal(codes.cpu().float(), padded)
     assert torch.equal(parts.scales[:rows].cpu(), scales.flatten())
@@ -260,12 +267,12 @@ def test_the_int8_cast_gives_the_same_codes_and_outliers(
 )
 def test_rescaling_matches_float64(rows, columns, count, dtype):
     codes, extras = int8.empty_int8(gaussian(rows, 520), count)
-    parts = int8.Extras.of(extras.normal_(), codes, count)
+    parts = int8.Extras.from_buffers(extras.normal_(), codes, count)
     parts.channels.copy_(torch.randperm(520)[:count])
     weight = torch.randint(-127, 128, (columns + 3, 528), dtype=torch.int8, device=DEVICE)
     sums = torch.randint(-999, 999, (len(codes), columns + 3), dtype=torch.int32, device=DEVICE)
     post_scale, bias = torch.rand(2, columns, device=DEVICE).unbind()
-    out = rescaled(sums, parts, weight, post_scale, bias * 99, (rows, columns), dtype)
+    out = rescale(sums, parts, weight, post_scale, bias * 99, (rows, columns), dtype)
     outliers = parts.outliers[: rows * count].view(rows, count).double()
     exact = sums[:rows, :columns].double() * parts.scales[:rows, None]
     exact += outliers @ weight[:columns, parts.channels.long()].double().t()
@@ -312,7 +319,7 @@ def test_a_row_past_two_billion_values_lands_in_its_place(monkeypatch):
     x = torch.empty(2**19 + 1, 4096, dtype=BF16)
     x[-1] = torch.randn(4096)
     codes, inverses = fp8_cast.cast_fp8(x, BF16, E4M3, "power", True)
-    assert torch.equal(codes[-1], encode(x[-1], 1 / inverses[-1], E4M3).view(torch.uint8))
+    assert torch.equal(codes[-1], saturating_cast(x[-1], 1 / inverses[-1], E4M3).view(torch.uint8))
 
 
 @pytest.mark.parametrize(("rows", "columns", "source", "dtype"), INPUTS[:4])
@@ -320,7 +327,7 @@ def test_a_transposed_cast_is_the_row_cast_of_the_transpose(rows, columns, sourc
     x = (torch.randn(rows, columns) * torch.randn(columns).mul(4).exp()).to(DEVICE, source)
     x[0, columns // 2 :: 7] = math.inf
     codes, scales = fp8_cast.cast_transposed(x, dtype)
-    exact, inverse = build_backend("fp8-rowwise", "emulated").rounding.cast(x.to(dtype).t(), E4M3)
+    exact, inverse = build_backend("fp8-rowwise", "emulated").quantizer.cast(x.to(dtype).t(), E4M3)
     finite = x.to(dtype).isfinite().all(0)
     assert torch.equal(scales.isnan(), ~finite) and torch.equal(scales[finite], inverse[finite])
     assert torch.equal(codes[finite, :rows], exact.view(torch.uint8)[finite])

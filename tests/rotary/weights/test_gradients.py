@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qrotary_bench.memory import AllocationLog
 from qrotary_bench.rotary.weights import gradients
-from qrotary_bench.rotary.weights.gradients import PackedGrad
+from qrotary_bench.rotary.weights.gradients import Fp8Gradient
 
 each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -48,8 +48,8 @@ def with_gradients(sizes, device="cpu"):
 
 
 def move_gradient_to_fp8(parameter):
-    parameter.packed_grad = PackedGrad()
-    parameter.packed_grad.add(parameter.grad)
+    parameter.fp8_grad = Fp8Gradient()
+    parameter.fp8_grad.add(parameter.grad)
     parameter.grad = None
 
 
@@ -72,9 +72,9 @@ def test_fp8_and_sixteen_bit_gradients_count_toward_the_norm():
     ours = with_gradients([5, 6, 7])
     move_gradient_to_fp8(ours[0])
     ours[1].data, ours[1].grad.data = ours[1].data.half(), ours[1].grad.half()
-    before = torch.cat([gradients.gradient(parameter).double() for parameter in ours])
+    before = torch.cat([gradients.get_gradient(parameter).double() for parameter in ours])
     gradients.clip_gradients(ours, 0.5)
-    after = torch.cat([gradients.gradient(parameter).double() for parameter in ours])
+    after = torch.cat([gradients.get_gradient(parameter).double() for parameter in ours])
     torch.testing.assert_close(after, before * 0.5 / before.norm(), atol=0, rtol=2e-3)
 
 
@@ -96,7 +96,7 @@ def test_one_overflow_is_found_anywhere_and_a_large_norm_is_none(fault, device):
     [
         lambda parameters: gradients.clip_gradients(parameters, 1.0),
         lambda parameters: gradients.scale_gradients(parameters, 0.5),
-        lambda parameters: gradients.add_across_ranks(parameters, TwoRanks()),
+        lambda parameters: gradients.all_reduce_gradients(parameters, TwoRanks()),
         gradients.are_finite,
     ],
 )
@@ -116,9 +116,9 @@ def test_small_gradients_share_bounded_buckets_and_a_large_one_is_not_copied(wei
     parameters[3].grad = None  # Only the other rank took this branch.
     parameters.append(nn.Parameter(torch.zeros(5, dtype=torch.float64)))
     parameters.append(frozen := nn.Parameter(torch.zeros(5), requires_grad=False))
-    before = copy.deepcopy([gradients.gradient(parameter) for parameter in parameters[:-1]])
+    before = copy.deepcopy([gradients.get_gradient(parameter) for parameter in parameters[:-1]])
     with AllocationLog(torch.device("cpu")) as log:
-        gradients.add_across_ranks(parameters, ranks, weight)
+        gradients.all_reduce_gradients(parameters, ranks, weight)
     assert ranks.reduced == [1440, 8000, 1440, 960, 40] and frozen.grad is None
     assert sum(log.peak().values()) <= 1600 + 2 * 480  # And the two gradients that had to be made.
     expected = [weight * grad.nan_to_num() + 1 for grad in before]
@@ -128,8 +128,8 @@ def test_small_gradients_share_bounded_buckets_and_a_large_one_is_not_copied(wei
 def test_an_fp8_gradient_stays_in_fp8_through_a_bucket():
     parameters = with_gradients([6, 6])
     move_gradient_to_fp8(parameters[0])
-    expected = [gradients.gradient(parameter) + 1 for parameter in parameters]
-    gradients.add_across_ranks(parameters, TwoRanks())
+    expected = [gradients.get_gradient(parameter) + 1 for parameter in parameters]
+    gradients.all_reduce_gradients(parameters, TwoRanks())
     assert parameters[0].grad is None
-    actual = [gradients.gradient(parameter) for parameter in parameters]
+    actual = [gradients.get_gradient(parameter) for parameter in parameters]
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=2**-4)

@@ -65,9 +65,9 @@ def test_a_download_waits_for_the_weights_and_keeps_their_memory(monkeypatch):
     log = mock.MagicMock()
     log.cuda.current_stream.return_value, log.cuda.Stream.return_value = log.main, log.side
     monkeypatch.setattr(torch, "cuda", log.cuda)
-    monkeypatch.setattr(devices, "_SIDE", {})
-    devices.download(log.values, log.pinned)
-    devices.join_downloads(torch.device("cuda"))
+    monkeypatch.setattr(devices, "_COPY_STREAMS", {})
+    devices.start_copy_to_host(log.values, log.pinned)
+    devices.wait_for_host_copies(torch.device("cuda"))
     assert [call for call in log.method_calls if not call[0].startswith("cuda")] == [
         mock.call.side.wait_stream(log.main),
         mock.call.pinned.copy_(log.values, non_blocking=True),

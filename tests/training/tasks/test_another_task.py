@@ -56,7 +56,7 @@ class Regression:
         torch.manual_seed(0)
         self.weights, self._model = self, nn.Sequential(*(Block(8) for _ in range(blocks)))
         self.names = [name for name, _ in self._model.named_parameters()]
-        self.skeleton = self.dense_model = lambda device: copy.deepcopy(self._model)
+        self.empty_model = self.dense_model = lambda device: copy.deepcopy(self._model)
         self.close = self.prefetch = lambda *name: None
 
     def read(self, name):
@@ -80,7 +80,7 @@ class Regression:
 
 class RegressionInputs:
     def __init__(self, settings, *earlier):
-        self.skeleton = Regression(None, 3).skeleton("cpu")
+        self.empty_model = Regression(None, 3).empty_model("cpu")
 
     def write_data(self, folder, wanted, earlier):
         sequences = {"train": wanted, "heldout": 64, "validation": 0}

@@ -46,7 +46,7 @@ _MAX_HELD_OUT = 10_000
 _MAX_TIMED, _MAX_TIMED_BYTES = 20_000, 2**32
 
 
-def name_of(function: TaskFunction) -> str:
+def task_name(function: TaskFunction) -> str:
     """Return the function's name as `--task` takes it. A script's function goes by its file."""
     while hasattr(function, "func"):  # A partial.
         function = function.func
@@ -57,7 +57,7 @@ def name_of(function: TaskFunction) -> str:
 
 
 @contextlib.contextmanager
-def found(name: str) -> Iterator[TaskFunction]:
+def load_task_function(name: str) -> Iterator[TaskFunction]:
     """Yield the function that `--task` names, with its folder on our and the workers' path."""
     where, _, attribute = name.rpartition(":")
     relative = where.startswith(".") and not where.endswith(".py")
@@ -210,7 +210,7 @@ def _placeholder(tensor: Tensor) -> Tensor:
     return nn.Parameter(values, tensor.requires_grad) if is_parameter else values
 
 
-class OwnInputs:
+class CustomInputs:
     """A custom task's `TaskInputs`. The `stored_seeds` in `--out` are rebuilt to detect changes."""
 
     def __init__(
@@ -220,7 +220,7 @@ class OwnInputs:
         self._stored_seeds = stored_seeds
         self._first = [_SeedTask(function, name, settings.seeds[0])]
         first = self._first[0]
-        self.skeleton, self.positions = first.empty_model, first.probe.positions
+        self.empty_model, self.positions = first.empty_model, first.probe.positions
         self._doubtful = first.probe.doubtful_examples
         self._metrics, self._model_digest = list(first.metrics), first.digest
 
@@ -232,7 +232,7 @@ class OwnInputs:
         wanted = settings.steps and settings.steps * settings.grad_accum
         for seed in dict.fromkeys([*settings.seeds, *self._stored_seeds]):
             task = self._first.pop() if self._first else _SeedTask(self._function, self._name, seed)
-            same_shapes = _shapes(task.empty_model) == _shapes(self.skeleton)
+            same_shapes = _shapes(task.empty_model) == _shapes(self.empty_model)
             if list(task.metrics) != self._metrics or not same_shapes:
                 raise InputError(
                     f"{self._name} gives other metrics, or a model of another shape, for seed "
@@ -268,11 +268,11 @@ class OwnInputs:
 
     def write_model(self, folder: Path) -> dict[str, Any]:
         """Describe the model that `write_data` wrote. Only the user knows if it is pretrained."""
-        count = sum(parameter.numel() for parameter in self.skeleton.parameters())
+        count = sum(parameter.numel() for parameter in self.empty_model.parameters())
         facts = {"digest": self._model_digest, "parameters": count, "pretrained": None}
-        quantized = make_plan(self.skeleton, self._settings.rotation()).packed
+        quantized = make_plan(self.empty_model, self._settings.rotation()).packed
         facts["packed_parameters"] = sum(parameter.numel() for parameter in quantized)
-        return {**facts, "class": type(self.skeleton).__name__, **self._outside_blocks()}
+        return {**facts, "class": type(self.empty_model).__name__, **self._outside_blocks()}
 
     def describe(self, data: dict[str, Any]) -> str:
         counts = [
@@ -294,10 +294,10 @@ class OwnInputs:
 
     def _outside_blocks(self) -> dict[str, list[str]]:
         """Return the modules that train at every step (`heads`) and never (`fixed`)."""
-        plan = make_plan(self.skeleton, self._settings.rotation())
+        plan = make_plan(self.empty_model, self._settings.rotation())
         heads, rotated = set(plan.throughout), {p for b in plan.blocks for p in b.parameters}
         modules: dict[str, dict[str, None]] = {"heads": {}, "fixed": {}}
-        for name, parameter in self.skeleton.named_parameters():
+        for name, parameter in self.empty_model.named_parameters():
             if parameter.requires_grad and parameter not in rotated:
                 owner = name.removesuffix(".weight").removesuffix(".bias")
                 modules["heads" if parameter in heads else "fixed"][owner] = None

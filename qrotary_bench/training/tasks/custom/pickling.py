@@ -23,8 +23,8 @@ import torch
 from torch import Tensor, nn
 
 from qrotary_bench.errors import InputError, UnavailableError, one_line
-from qrotary_bench.files import digest_of
-from qrotary_bench.machine.environment import files_of, loose_modules, with_imports
+from qrotary_bench.files import hash_files
+from qrotary_bench.machine.environment import import_closure, package_files, user_modules
 from qrotary_bench.models.empty import placeholder_like
 
 _PLAIN = (type(None), bool, int, float, complex, str, type(...), type(NotImplemented))
@@ -118,7 +118,7 @@ def pickle_user_code_by_value() -> Iterator[None]:
     would then bypass the one that trains.
     """
     known = cloudpickle.list_registry_pickle_by_value()
-    modules = [sys.modules[name] for name in loose_modules() if name not in known]
+    modules = [sys.modules[name] for name in user_modules() if name not in known]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -183,8 +183,10 @@ def fingerprint(value: Any) -> str:
     """
     hasher = _Hasher()
     hasher.add(value)
-    files = with_imports({file for name in hasher.imported for file in files_of(name, False)})
-    hasher.add(sorted(digest_of([file]) for file in files))
+    files = import_closure(
+        {file for name in hasher.imported for file in package_files(name, False)}
+    )
+    hasher.add(sorted(hash_files([file]) for file in files))
     return hasher.digest.hexdigest()
 
 

@@ -22,10 +22,10 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 from transformers import PreTrainedModel
 
-from qrotary_bench.errors import InputError, TaskError, UnavailableError, one_line, out_of_memory
+from qrotary_bench.errors import InputError, TaskError, UnavailableError, one_line, oom_message
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import Precision
-from qrotary_bench.machine.environment import is_users
+from qrotary_bench.machine.environment import is_user_code
 from qrotary_bench.rotary import discovery
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.plan import mark_heads
@@ -67,12 +67,12 @@ def user_code(what: str) -> Iterator[None]:
     except (InputError, UnavailableError):
         raise
     except Exception as error:
-        if out_of_memory(error):
+        if oom_message(error):
             raise
         tb = error.__traceback__
         while tb and Path(tb.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
             tb = tb.tb_next
-        frames = [frame for frame in traceback.extract_tb(tb) if is_users(Path(frame.filename))]
+        frames = [frame for frame in traceback.extract_tb(tb) if is_user_code(Path(frame.filename))]
         place = f" at {Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
         trace = "".join(traceback.format_exception(type(error), error, tb))
         raise TaskError(f"{what} failed{place}: {one_line(error)}", trace) from error
@@ -290,7 +290,7 @@ class CustomWeights:
         self._folder, self.names, self._heads = folder, names, heads
         self._files = {name: folder / f"{index}.safetensors" for index, name in enumerate(names)}
 
-    def skeleton(self, device: torch.device) -> Any:
+    def empty_model(self, device: torch.device) -> Any:
         """Unpickle the empty model together with the loss, so that a closure gets this model."""
         model, *functions = pickle.loads((self._folder / "model").read_bytes()).load(device)
         vars(model)["task_functions"] = functions
@@ -302,7 +302,7 @@ class CustomWeights:
         return model.eval()
 
     def dense_model(self, device: torch.device) -> Any:
-        model = self.skeleton(device)
+        model = self.empty_model(device)
         for name, parameter in model.named_parameters():
             parameter.data = self.read(name).to(device)
         return model

@@ -16,7 +16,7 @@ from torch import nn
 import qrotary_bench as qr
 from qrotary_bench.reports.records import read_records
 
-DOCS = Path(__file__).parents[4] / "docs/own-task.md"
+DOCS = Path(__file__).parents[4] / "docs/custom-task.md"
 FLAGS = ["--backends", "dense", "--steps", 3, "--timing-runs", 1, "--device", "cpu", "--out", "out"]
 
 

@@ -11,7 +11,7 @@ from torch import nn
 import qrotary_bench as qr
 from qrotary_bench.reports import tables
 from qrotary_bench.reports.records import read_records
-from qrotary_bench.reports.report import rows_of
+from qrotary_bench.reports.report import summary_rows
 from qrotary_bench.training.tasks.custom.task import count_examples
 
 
@@ -35,7 +35,9 @@ def test_every_hidden_layer_of_an_mlp_is_a_block(widths, tmp_path, quick_runs):
     quantized = report.layers.query("backend == 'int8'")["weight_error"].notna()
     assert list(quantized) == [True] * (len(widths) - 1) + [False]
 
-    command = tables.command(read_records(tmp_path), 0.05)  # No command line can name `task`.
+    command = tables.repeat_command(
+        read_records(tmp_path), 0.05
+    )  # No command line can name `task`.
     again = eval(command[:-1] + ", dry_run=True)", {"qr": qr, "task": task})
     assert list(again["backend"]) == ["dense", "int8", "lora"]
 
@@ -78,7 +80,7 @@ def test_the_verdict_and_the_table_do_not_depend_on_the_unit_of_the_loss(tmp_pat
 
     report = qr.compare(task=task, backends="fp16", out=tmp_path, **QUICK)
     assert "lower" not in report.verdict.partition(".")[0]
-    titles, rows = tables.headline(report.summary, rows_of(report))
+    titles, rows = tables.display_table(report.summary, summary_rows(report))
     shown = float(rows[0][titles.index("Export loss")].text)
     assert shown == pytest.approx(report.summary["export_loss"][0], rel=0.01)
 

@@ -16,7 +16,7 @@ from torch import nn
 from transformers import BatchEncoding, BertConfig, BertModel
 
 import qrotary_bench as qr
-from qrotary_bench.reports.intervals import loss_gap, side_by_side
+from qrotary_bench.reports.intervals import loss_gap, stack_seeds
 from qrotary_bench.reports.records import read_records
 from qrotary_bench.training.tasks.custom.task import CustomBatch, write_batch
 
@@ -153,7 +153,7 @@ def test_a_batch_reaches_the_device_in_its_own_shape(wrap, take, tmp_path):
 
 def test_seeds_with_other_held_out_data_each_count_once():
     sums, counts = [[1.0, 3.0], [2.0, 9.0, 1.0]], [[4, 4], [1, 2, 3]]
-    assert loss_gap(*side_by_side(sums, counts), None).value == pytest.approx((0.5 + 2) / 2)
+    assert loss_gap(*stack_seeds(sums, counts), None).value == pytest.approx((0.5 + 2) / 2)
 
 
 def test_a_data_loader_is_shuffled_alike_each_time_and_fills_a_time_budget(tmp_path, quick_runs):
