@@ -59,7 +59,7 @@ class SettingsCommand(click.Command):
 
 
 def settings_flags(cls: Any) -> Callable[[Command], Command]:
-    """Values stay text, and None when not given: `options.build_settings` converts and checks them."""
+    """Add a flag for each field. Values stay text or None, for `build_settings` to convert."""
 
     def decorate(command: Command) -> Command:
         help = "A TOML file of these options. Flags override it."

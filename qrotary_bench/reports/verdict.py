@@ -57,9 +57,8 @@ def make_verdict(rows: Sequence[SummaryRow], folder: Path) -> Verdict:
         (row,) = good
         form = f".{loss_decimals(row.metric('initial_loss'))}f"
         change = f"{row.metric('initial_loss'):{form}} to {row.export_loss:{form}}"
-        return Verdict(
-            f"Only {row.label} {state}: held-out loss went from {change} in {format_size(row.peak_bytes)}."
-        )
+        peak = format_size(row.peak_bytes)
+        return Verdict(f"Only {row.label} {state}: held-out loss went from {change} in {peak}.")
     choice = choose(good)
     leader, winner, lighter, challenger, _ = choice
     if reason := _why_loss_says_nothing(good, leader):
@@ -194,8 +193,8 @@ def _alternatives(choice: Choice) -> list[str]:
         sentences.append(f"{passed_over.label} learns as well. It {_costs(passed_over, winner)}.")
     if lighter:
         sentences.append(
-            f"If {format_size(winner.peak_bytes)} do not fit, {lighter.label} {_costs(lighter, winner)}. "
-            f"Compared with {leader.label}, it {_loss(lighter, leader)}."
+            f"If {format_size(winner.peak_bytes)} do not fit, {lighter.label} "
+            f"{_costs(lighter, winner)}. Compared with {leader.label}, it {_loss(lighter, leader)}."
         )
     return sentences
 
@@ -222,8 +221,9 @@ def _memory_range(rows: Sequence[SummaryRow]) -> str:
     others = [row for row in rows if row is not lightest]
     plain = [row for row in others if not _off_device_bytes(row)]
     rival = (min if plain else max)(plain or others, key=lambda row: row.peak_bytes)
-    peak = f"{lightest.label} peaks at {format_size(lightest.peak_bytes)}, and nothing needs clearly less."
-    return f"{peak} Compared with {rival.label}, it {_costs(lightest, rival)}."
+    peak = f"{lightest.label} peaks at {format_size(lightest.peak_bytes)}"
+    costs = f"Compared with {rival.label}, it {_costs(lightest, rival)}."
+    return f"{peak}, and nothing needs clearly less. {costs}"
 
 
 def _costs(row: SummaryRow, other: SummaryRow) -> str:
