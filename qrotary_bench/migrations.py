@@ -12,7 +12,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from qrotary_bench.backends.spec import MapSpec, is_map, parse_spec
+from qrotary_bench.backends.spec import (
+    BackendSpec,
+    MapSpec,
+    is_map,
+    parse_spec,
+)
 from qrotary_bench.errors import InputError
 
 Json = dict[str, Any]
@@ -117,13 +122,11 @@ def with_former_defaults(spec: str) -> str:
     """Return the spec with each option that has since changed its default at its former one."""
     if not any(name in spec for name in _FORMER_DEFAULTS):
         return spec
-    if is_map(spec):
-        parsed = MapSpec.of(spec)
-        entries = {glob: with_former_defaults(member) for glob, member in parsed.entries.items()}
+    parsed = parse_spec(spec)
+    if isinstance(parsed, MapSpec):
+        entries = tuple((glob, _pin_former_defaults(member)) for glob, member in parsed.entries)
         return str(dataclasses.replace(parsed, entries=entries))
-    name, options = parse_spec(spec)
-    missing = [f"{k}={v}" for k, v in _FORMER_DEFAULTS.get(name, {}).items() if k not in options]
-    return ":".join([spec.strip(), *missing]) if missing else spec
+    return str(_pin_former_defaults(parsed))
 
 
 def has_early_adapters(data: Mapping[str, Any]) -> bool:
@@ -131,7 +134,11 @@ def has_early_adapters(data: Mapping[str, Any]) -> bool:
     return data.get("rules") in (1, 2)
 
 
-def says_emulated(engine: str | None, notes: str) -> bool:
+def _pin_former_defaults(spec: BackendSpec) -> BackendSpec:
+    return spec.with_defaults(_FORMER_DEFAULTS.get(spec.name, {}))
+
+
+def _says_emulated(engine: str | None, notes: str) -> bool:
     """Return whether a run was emulated, going by the wording that engines' notes used to have."""
     phrase = re.search("is emulated|Triton's interpreter|the time is not", notes)
     return "emulated" in str(engine).split("+") or bool(phrase)
@@ -141,7 +148,7 @@ def _upgrade_record(record: Json, missing: list[str]) -> Json:
     """Upgrade what both kinds of record have. `missing` are keys that this one is too old for."""
     settings, model, data = (_get(record, part, dict) for part in ("settings", "model", "data"))
     if "emulated" not in record:
-        record["emulated"] = says_emulated(record.get("engine"), str(record.get("notes")))
+        record["emulated"] = _says_emulated(record.get("engine"), str(record.get("notes")))
     missing = missing + ["commit"] * (model.get("pretrained") is True and "commit" not in model)
     if missing:
         record["predates"] = missing

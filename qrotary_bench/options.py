@@ -90,11 +90,12 @@ def recorded_values(settings: Any) -> dict[str, Any]:
     """Return the options that can change a result, as a flat dict of JSON values."""
     names = [field.name for field in dataclasses.fields(settings) if field.metadata["recorded"]]
     values = {name: getattr(settings, name) for name in names}
+    values = {name: str(v) if dataclasses.is_dataclass(v) else v for name, v in values.items()}
     return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
 
 
 def item_type(field: dataclasses.Field[Any]) -> Any:
-    """Return int, float, bool or str, whether the field is a scalar, a tuple or optional."""
+    """Return the type of one value, whether the field is a scalar, a tuple or optional."""
     wrapped = isinstance(field.type, types.UnionType | types.GenericAlias)
     return typing.get_args(field.type)[0] if wrapped else field.type
 
@@ -203,8 +204,11 @@ def _parse(field: dataclasses.Field[Any], value: Any) -> Any:
         return text.lower() == "true"
     if is_switch_or_string(field) and isinstance(value, bool | str):
         return value if value != "" else True  # Not stripped: a pattern's spaces count.
-    if kind is str:
-        if not isinstance(value, str | os.PathLike) and type(value).__module__ != "torch":
+    if kind not in (str, int, float) and isinstance(value, kind):  # `read` has parsed it.
+        return value
+    if kind not in (int, float):
+        is_text = isinstance(value, str | os.PathLike) or type(value).__module__ == "torch"
+        if kind is not str or not is_text:
             raise InputError(f"{name} takes a name or a path, not {type(value).__name__}.")
         if choices := field.metadata["choices"]:
             text = text.lower().removeprefix("torch.")

@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from qrotary_bench.backends.registry import as_backend_map
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
 from qrotary_bench.bench.settings import CompareSettings
@@ -17,7 +18,6 @@ from qrotary_bench.training.loop import TrainingStep
 from qrotary_bench.training.methods.rotary import RotaryMethod
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.settings import StepSettings
-from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import CausalLm, task_spec
 
 
@@ -36,7 +36,7 @@ def run_maker(folder, device, model="tiny"):
     def make(spec="dense", baseline=False, lr=1e-3, model=None, **changes):
         job = Job(
             settings=dataclasses.replace(inputs.settings, **changes),
-            method=MethodSpec(spec, spec, baseline),
+            spec=RunSpec.parse(spec, baseline),
             task=task_spec(model, folder, 24) if model else inputs.task,
             seed=0,
             lr=lr,

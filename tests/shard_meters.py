@@ -11,6 +11,7 @@ import torch.distributed as dist
 from forked import ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.machine.distributed import init_distributed
 from qrotary_bench.memory import AllocationLog, leaves, storage_bytes, worst_case_batches
 from qrotary_bench.models.choice import ModelChoice
@@ -20,7 +21,6 @@ from qrotary_bench.training.inputs import placed, prepare, with_rotation
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.settings import RunSettings
-from qrotary_bench.training.spec import MethodSpec
 
 # For each collective: which argument is the whole tensor, and how often that goes to each other
 # rank. It is the least that any algorithm sends. gloo's own reduce-scatter sends twice that.
@@ -76,7 +76,7 @@ def whole_pass(backend, **options):
         settings = RunSettings(interval=2, steps=1, device="cpu", **options)
         inputs = prepare(*placed(settings), Path(folder))
         settings, placement = inputs.settings, inputs.placement
-        task, method = inputs.task.open(placement.precision), MethodSpec(backend, backend, False)
+        task, method = inputs.task.open(placement.precision), RunSpec.parse(backend)
         update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
         run = TrainingRun(
             task, method, settings, placement, update, 0, init_distributed(placement.device), True

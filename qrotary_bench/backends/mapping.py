@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 
 from qrotary_bench.backends.base import Backend
-from qrotary_bench.backends.spec import UNNAMED
+from qrotary_bench.backends.spec import (
+    UNNAMED,
+)
 from qrotary_bench.errors import InputError
 
 # Which glob decides each matrix, and why a map does not fit a model.

@@ -20,12 +20,11 @@ from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.backends.packed import Packed, Shape, check_weight
 from qrotary_bench.backends.spec import (
     UNNAMED,
-    MapSpec,
-    check_member,
-    check_shape,
+    BackendSpec,
+    Spec,
+    check_globs,
     is_map,
-    members_of,
-    parse_spec,
+    parse_member,
     read_spec,
 )
 from qrotary_bench.errors import InputError, UnavailableError, check_choice, one_line
@@ -142,7 +141,10 @@ def get_backend(name: str, engine: str = "auto", **options: Any) -> Backend:
     Raises `InputError` for an unknown name or option, and `UnavailableError` if no device of this
     machine can run it on `engine`.
     """
-    backend = build_backend(name, engine, **options)
+    return _require_available(build_backend(name, engine, **options))
+
+
+def _require_available(backend: Backend) -> Backend:
     try:
         backend.require(default_device())
     except UnavailableError:
@@ -151,11 +153,11 @@ def get_backend(name: str, engine: str = "auto", **options: Any) -> Backend:
     return backend
 
 
-def build_backend(spec: str, engine: str = "auto", **options: Any) -> Backend:
+def build_backend(spec: str | BackendSpec, engine: str = "auto", **options: Any) -> Backend:
     """Check a name and its options, without asking whether it can run in this process."""
     _refuse_map(spec)
-    name, written = parse_spec(spec)
-    options = {"engine": engine, **written, **options}
+    spec = BackendSpec.parse(spec) if isinstance(spec, str) else spec
+    name, options = spec.name, {"engine": engine, **spec.options, **options}
     if name not in BUILT_IN:
         check_choice("backend", name, backend_names())
         return load_plugin(entry_points(group=GROUP)[name], options)
@@ -182,18 +184,26 @@ def as_backend_map(backend: Any) -> BackendMap:
     if isinstance(backend, BackendMap):
         return backend
     if isinstance(backend, Mapping):  # Only here can a member be an object.
-        check_shape(backend, UNNAMED)
-        return _mapped(backend, UNNAMED, get_backend)
+        check_globs(backend, UNNAMED)
+        members = {
+            glob: member if hasattr(member, "pack") else parse_member(glob, member, UNNAMED)
+            for glob, member in backend.items()
+        }
+        return _build_members(members, UNNAMED, "auto", must_run=True)
     if is_map(backend):
-        return _from_spec(read_spec(backend), get_backend)
+        return build_backend_map(read_spec(backend), must_run=True)
     return BackendMap.uniform(as_backend(backend))
 
 
-def build_backend_map(spec: str, engine: str = "auto") -> BackendMap:
-    """`build_backend` for a spec that may be a map. `engine` is for members that name none."""
-    if is_map(spec):
-        return _from_spec(read_spec(spec), functools.partial(build_backend, engine=engine))
-    return BackendMap.uniform(build_backend(spec, engine))
+def build_backend_map(spec: Spec, engine: str = "auto", must_run: bool = False) -> BackendMap:
+    """Build a spec's backends, on `engine` unless they name one.
+
+    With `must_run`, refuse a member of a map that no device of this machine can run.
+    """
+    if isinstance(spec, BackendSpec):
+        return BackendMap.uniform(build_backend(spec, engine))
+    check_choice("engine", spec.options.get("engine", "auto"), ENGINE_NAMES)
+    return _build_members(spec.members, spec.source, engine, must_run)
 
 
 def backend_names() -> list[str]:
@@ -201,27 +211,24 @@ def backend_names() -> list[str]:
     return [*BUILT_IN, *sorted(entry_points(group=GROUP).names - BUILT_IN.keys())]
 
 
-def _from_spec(spec: str, named: Callable[[str], Backend]) -> BackendMap:
-    found = MapSpec.of(spec)
-    outer = parse_spec(f"MAP{found.options}")[1]
-    check_choice("engine", outer.get("engine", "auto"), ENGINE_NAMES)
-    return _mapped(members_of(spec), found.source, named)
-
-
-def _mapped(members: Mapping[str, Any], source: str, named: Callable[[str], Backend]) -> BackendMap:
-    """Globs with the same member share one `Backend`, and so one choice of engine and one cast."""
-    made: dict[str | int, Backend] = {}
+def _build_members(
+    members: Mapping[str, Any], source: str, engine: str, must_run: bool
+) -> BackendMap:
+    """Build one `Backend` for all globs with the same member, so that they share their casts."""
+    built: dict[BackendSpec | int, Backend] = {}
     by_glob = {}
     for glob, member in members.items():
-        key = member if isinstance(member, str) else id(member)
-        if key not in made:
-            if not hasattr(member, "pack"):
-                check_member(glob, member, source)
+        key = member if isinstance(member, BackendSpec) else id(member)
+        if key not in built:
             try:
-                made[key] = named(member) if isinstance(member, str) else as_backend(member)
+                if isinstance(member, BackendSpec):
+                    backend = build_backend(member, engine)
+                    built[key] = _require_available(backend) if must_run else backend
+                else:
+                    built[key] = as_backend(member)
             except (InputError, UnavailableError) as error:
                 raise type(error)(f"{source}, at {glob!r}: {error}") from error
-        by_glob[glob] = made[key]
+        by_glob[glob] = built[key]
     return BackendMap(by_glob, source)
 
 

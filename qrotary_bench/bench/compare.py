@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 
 import pandas as pd
 
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.bench.comparison import Comparison
 from qrotary_bench.bench.launcher import with_devices
 from qrotary_bench.bench.scheduling import (
@@ -16,8 +17,8 @@ from qrotary_bench.bench.scheduling import (
     interpreters,
     labelled,
     left_out,
-    method_specs,
     rates,
+    run_specs,
 )
 from qrotary_bench.bench.settings import LANGUAGE_OPTIONS, CompareSettings
 from qrotary_bench.errors import InputError
@@ -39,7 +40,6 @@ from qrotary_bench.reports.results_folder import (
 )
 from qrotary_bench.training.checks import CheckPlan, plan_checks
 from qrotary_bench.training.inputs import PreparedInputs, prepare, with_method, with_stored
-from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.base import TaskInputs
 from qrotary_bench.training.tasks.causal_lm import task_inputs
 from qrotary_bench.training.tasks.custom.inputs import (
@@ -111,13 +111,12 @@ def list_runs(
             listener.log(f"The list includes any runs that {given.out} holds, and would keep.")
         if given.python:
             listener.log("Every row is predicted in this interpreter, and not in that of --python.")
-        specs = [m.spec for m in methods if not m.baseline]
-        predicted = {} if settings.task else predictions(settings, specs, settings.baselines)
+        predicted = {} if settings.task else predictions(settings, methods)
         for method in methods:
             notes = left_out(method, given, inputs)
             if settings.task:
                 figures: dict[str, Any] = {"status": "ok", "detail": _NOT_PREDICTED}
-            elif method.spec not in predicted:
+            elif str(method) not in predicted:
                 detail, need = " ".join([_ROUGH, *notes]), rough_need(method, inputs)
                 figures = {
                     "status": "ok",
@@ -125,8 +124,8 @@ def list_runs(
                     "peak_device_bytes": round(need.device),
                 }
             else:
-                figures = predicted[method.spec]
-                notes = notes if method.baseline else []
+                figures = predicted[str(method)]
+                notes = notes if method.is_baseline else []
                 figures = {**figures, "detail": " ".join([figures["detail"], *notes]).strip()}
             tried = rates(method, inputs)
             runs: list[tuple[int, float | None]] = [(settings.seeds[0], lr) for lr in tried]
@@ -139,14 +138,14 @@ def list_runs(
 @contextlib.contextmanager
 def _prepared(
     given: CompareSettings, listener: ProgressListener, function: TaskFunction | None
-) -> Iterator[tuple[PreparedInputs[CompareSettings], list[MethodSpec], Path, CheckPlan | None]]:
+) -> Iterator[tuple[PreparedInputs[CompareSettings], list[RunSpec], Path, CheckPlan | None]]:
     """Everything checked, and the scratch folder."""
     validate_tolerance(given.tolerance)
     earlier = read_records(Path(given.out).expanduser()) if given.out else []
     first = earlier[0].to_json() if earlier else None
     settings, placement = with_devices(with_stored(given, first))
     settings = with_method(settings, settings.backends)
-    methods = method_specs(settings, placement.device, listener.log)
+    methods = run_specs(settings, placement.device, listener.log)
     interpreters(settings.python, methods)
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     named = (
@@ -155,7 +154,7 @@ def _prepared(
         else contextlib.nullcontext(function)
     )
     with named as function, scratch_folder(root) as scratch:
-        specs = [m.spec for m in methods if not m.baseline]
+        specs = [m for m in methods if not m.is_baseline]
         own = functools.partial(_language_model, first)
         if function:
             own = functools.partial(_own_task, function, earlier)
@@ -185,7 +184,7 @@ def _own_task(
     return dataclasses.replace(settings, batch_size=1, seq_len=max(2, source.positions)), source
 
 
-def _finish_own_task(inputs: PreparedInputs[CompareSettings], methods: list[MethodSpec]) -> None:
+def _finish_own_task(inputs: PreparedInputs[CompareSettings], methods: list[RunSpec]) -> None:
     recorded = inputs.shared["settings"]
     recorded.update(dict.fromkeys(recorded.keys() & LANGUAGE_OPTIONS), task=inputs.settings.task)
     swept = [method.label for method in methods if len(rates(method, inputs)) > 1]

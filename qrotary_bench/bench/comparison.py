@@ -13,7 +13,10 @@ from typing import Any
 import qrotary_bench
 from qrotary_bench.backends.formats import BUILT_IN
 from qrotary_bench.backends.registry import GROUP
-from qrotary_bench.backends.spec import is_map, names_in
+from qrotary_bench.backends.spec import (
+    MapSpec,
+    RunSpec,
+)
 from qrotary_bench.bench.job import Job, JobKind
 from qrotary_bench.bench.launcher import Launcher, SameModelCheck, are_shared, spread
 from qrotary_bench.bench.scheduling import PlannedRun, Turns, interpreters, rates, sweep, together
@@ -25,19 +28,19 @@ from qrotary_bench.reports.records import REFERENCE, RunRecord, best_learning_ra
 from qrotary_bench.reports.results_folder import ResultsFolder
 from qrotary_bench.training.checks import CheckPlan, scored
 from qrotary_bench.training.inputs import PreparedInputs
-from qrotary_bench.training.spec import MethodSpec
 
 # Digests of the code that makes a run, so that a run of other code is not taken for today's.
 
 _NO_PART_OF_A_RUN = {"cli", "reports", "planning", "finetune", "integrations"}
 
 
-def code_digests(spec: str, baseline: bool) -> dict[str, str]:
+def code_digests(spec: RunSpec) -> dict[str, str]:
     """Of our own code, and of each plug-in that `spec` names."""
     digests, plugins = {"ours": _our_digest()}, entry_points(group=GROUP)
-    for name in [] if baseline else names_in(spec):
+    for name in [] if spec.is_baseline else spec.given.names:
         if name not in BUILT_IN and name in plugins.names:
-            digests[f"plugin {name}" if is_map(spec) else "plugin"] = _plugin_digest(plugins[name])
+            key = f"plugin {name}" if isinstance(spec.given, MapSpec) else "plugin"
+            digests[key] = _plugin_digest(plugins[name])
     return digests
 
 
@@ -68,21 +71,21 @@ class Comparison:
     inputs: PreparedInputs[CompareSettings]
     scratch: Path
     folder: ResultsFolder
-    methods: Mapping[MethodSpec, list[str]]  # Each with the notes for its records.
+    methods: Mapping[RunSpec, list[str]]  # Each with the notes for its records.
     listener: ProgressListener
     checks: CheckPlan | None = None
 
     def __post_init__(self) -> None:
         self._settings = settings = self.inputs.settings
         self._pythons = interpreters(settings.python, list(self.methods))
-        self._code = {method: code_digests(method.spec, method.baseline) for method in self.methods}
+        self._code = {method: code_digests(method) for method in self.methods}
         self._launcher, self._tally, self._lock = (
             Launcher(),
             ProgressTotal(self.listener),
             threading.Lock(),
         )
         self._timed = not are_shared(settings.devices)
-        self._runs: dict[MethodSpec, list[RunRecord]] = {method: [] for method in self.methods}
+        self._runs: dict[RunSpec, list[RunRecord]] = {method: [] for method in self.methods}
         self._same_model = SameModelCheck(self._launcher)
 
     def run(self) -> bool:
@@ -113,7 +116,7 @@ class Comparison:
 
     def _set_edited_maps_aside(self) -> None:
         """A map's label is its file, and its spec is what that file held."""
-        specs = {method.label: method.spec for method in self.methods}
+        specs = {method.label: str(method) for method in self.methods}
         runs = [r for r in self.folder.records if specs.get(r.label, r.spec) != r.spec]
         if runs:
             labels = ", ".join(dict.fromkeys(record.label for record in runs))
@@ -141,9 +144,7 @@ class Comparison:
     def _set_stale_runs_aside(self) -> None:
         asked, say = {method.label for method in self.methods}, self.listener.log
         stale = [
-            record
-            for record in self.folder.records
-            if record.code != code_digests(record.spec, record.baseline)
+            record for record in self.folder.records if record.code != code_digests(record.run_spec)
         ]
         for wanted in (True, False):
             runs = [record for record in stale if (record.label in asked) == wanted]
@@ -220,7 +221,7 @@ class Comparison:
             if self.checks and (outputs := result.pop("check_outputs", None)):
                 figures, result["checks"] = scored(self.checks, *outputs)
                 result["metrics"].update(figures)
-            record = new_record(method._asdict(), run.seed, run.lr, self.inputs.shared, result)
+            record = new_record(method, run.seed, run.lr, self.inputs.shared, result)
             self.folder.save(record)
         for line in record.traceback.splitlines():
             self.listener.log(line)
@@ -238,7 +239,7 @@ class Comparison:
             tasks = [functools.partial(self._time, m) for m in apart[:: 1 if number % 2 else -1]]
             spread(tasks, settings.devices, self._launcher)
 
-    def _time(self, method: MethodSpec, device: str) -> None:
+    def _time(self, method: RunSpec, device: str) -> None:
         good = [record for record in self._runs[method] if record.ok]
         if good and sum(len(r.probe_seconds) for r in good) < self._settings.timing_runs:
             record = good[0]
@@ -255,7 +256,7 @@ class Comparison:
         with tempfile.TemporaryDirectory(dir=self.scratch) as masters:
             job = Job(
                 settings=dataclasses.replace(self._settings, master_dir=masters, device=device),
-                method=method,
+                spec=method,
                 task=self.inputs.source.spec(self.scratch, run.seed),
                 seed=run.seed,
                 lr=run.lr,

@@ -6,9 +6,10 @@ import json
 from collections.abc import Sequence
 from typing import Any, get_args
 
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.options import build_settings
-from qrotary_bench.training.spec import MethodSpec, TaskSpec
+from qrotary_bench.training.spec import TaskSpec
 
 
 class JobKind(str, enum.Enum):
@@ -22,7 +23,7 @@ class Job:
     """The work of one worker process."""
 
     settings: CompareSettings  # With the worker's own device, and every default resolved.
-    method: MethodSpec
+    spec: RunSpec
     task: TaskSpec
     seed: int
     lr: float
@@ -39,15 +40,17 @@ class Job:
     ends_with_launcher: bool = False
 
     def to_json(self) -> str:
-        settings = dataclasses.replace(self.settings, task=None)  # A worker goes by `self.task`.
-        return json.dumps(dataclasses.asdict(dataclasses.replace(self, settings=settings)))
+        # A worker goes by `self.task` and `self.spec`, and not by the options behind them.
+        settings = dataclasses.replace(self.settings, task=None, backends=(), baselines=())
+        spec = str(self.spec), self.spec.is_baseline, self.spec.label
+        return json.dumps({**vars(self), "settings": dataclasses.asdict(settings), "spec": spec})
 
     @classmethod
     def from_json(cls, text: str) -> "Job":
         fields = json.loads(text)
         fields.update(
             settings=build_settings(CompareSettings, fields["settings"]),
-            method=MethodSpec(*fields["method"]),
+            spec=RunSpec.parse(*fields["spec"]),
             task=TaskSpec(*fields["task"]),
             kind=JobKind(fields["kind"]),
         )

@@ -64,7 +64,7 @@ class MeasuredRun:
         self.training = self._load(settings)
         task = self.training.task
         self.full_batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)
-        result["engine"] = self.training.method.engine
+        result.update(engine=self.training.method.engine, emulated=self.training.method.is_emulated)
 
     def measure(self) -> None:
         start = StartCheck(self.training, self.job.task, self._placement.precision)
@@ -102,7 +102,7 @@ class MeasuredRun:
         update = UpdateSettings.of(settings, job.lr)
         if self.result.get("compile_failure"):  # A twin runs as the first run ended.
             settings = dataclasses.replace(settings, compile=False)
-        arguments = task, job.method, settings, self._placement, update, job.seed
+        arguments = task, job.spec, settings, self._placement, update, job.seed
         return TrainingRun(
             *arguments, compiles_unasked=job.compiles_unasked, begun_early=job.begun_early
         )

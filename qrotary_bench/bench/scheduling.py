@@ -12,7 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-from qrotary_bench.backends.spec import distinct_labels, is_map, names_in
+from qrotary_bench.backends.spec import (
+    MapSpec,
+    RunSpec,
+    with_distinct_labels,
+)
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.host import available_host_bytes
@@ -23,67 +27,68 @@ from qrotary_bench.reports.records import REFERENCE, RunRecord
 from qrotary_bench.rotary.schedule import ADAPTER_LR, RotationOptions
 from qrotary_bench.training.inputs import (
     PreparedInputs,
-    row_settings,
-    row_specs,
+    expand_specs,
     settled_adapter_rate,
+    with_overrides,
 )
-from qrotary_bench.training.spec import MethodSpec, parse_baseline
+from qrotary_bench.training.spec import baseline_class
 
 # From `--backends` and `--baselines` to the rows of a comparison.
 
 
+_REFERENCE_SPEC = RunSpec.parse(REFERENCE)
+
+
 class PlannedRun(NamedTuple):
-    method: MethodSpec
+    method: RunSpec
     seed: int
     lr: float
     place: int = 0  # Of its rate, in a sweep.
 
 
-def method_specs(
-    settings: CompareSettings, device: torch.device, say: Callable[[str], None]
-) -> list[MethodSpec]:
-    specs = row_specs(settings.backends, settings, device, say)
-    if not settings.no_reference and REFERENCE not in specs:
-        specs.insert(0, REFERENCE)
+def run_specs(
+    settings: CompareSettings, device: torch.device, log: Callable[[str], None]
+) -> list[RunSpec]:
+    """Return the checked specs of a comparison: the reference, the backends and the baselines."""
+    specs = expand_specs(settings.backends, settings, device, log)
+    if not settings.no_reference and _REFERENCE_SPEC not in specs:
+        specs.insert(0, _REFERENCE_SPEC)
     for spec in settings.baselines:
-        parse_baseline(spec)
+        baseline_class(spec)
     if not specs and not settings.baselines:
         raise InputError("There is nothing to run. Name a backend or a baseline.")
-    rows = [(s, False) for s in specs] + [(s, True) for s in settings.baselines]
-    return labelled([MethodSpec("", *row) for row in rows])
+    return labelled([*specs, *settings.baselines])
 
 
-def labelled(methods: Sequence[MethodSpec], earlier: Sequence[RunRecord] = ()) -> list[MethodSpec]:
-    """Each with a label of its own, for a folder that holds `earlier`."""
-    held = {record.label: record.spec for record in earlier}
-    labels = distinct_labels([method.spec for method in methods], held)
-    return [method._replace(label=label) for method, label in zip(methods, labels, strict=True)]
+def labelled(specs: Sequence[RunSpec], earlier: Sequence[RunRecord] = ()) -> list[RunSpec]:
+    """Give each spec a label of its own, for a folder that holds `earlier`."""
+    return with_distinct_labels(specs, {record.label: record.spec for record in earlier})
 
 
-def as_begun(method: MethodSpec, earlier: Sequence[RunRecord]) -> MethodSpec:
-    """A row that the folder holds keeps the format's defaults that it was begun with."""
-    former = with_former_defaults(method.spec)
-    begun = any((r.label, r.spec) == (method.label, former) for r in earlier)
-    return method._replace(spec=former) if begun else method
+def as_begun(spec: RunSpec, earlier: Sequence[RunRecord]) -> RunSpec:
+    """Return the spec with the format's defaults that its stored runs were begun with."""
+    former = with_former_defaults(str(spec))
+    begun = any((record.label, record.spec) == (spec.label, former) for record in earlier)
+    return RunSpec.parse(former, spec.is_baseline, spec.label) if begun else spec
 
 
-def rates(method: MethodSpec, inputs: PreparedInputs[CompareSettings]) -> tuple[float, ...]:
-    usual = inputs.settings.lr or (parse_baseline(method.spec)[0].lr,) if method.baseline else ()
+def rates(method: RunSpec, inputs: PreparedInputs[CompareSettings]) -> tuple[float, ...]:
+    usual = inputs.settings.lr or (baseline_class(method).lr,) if method.is_baseline else ()
     own = _own_rates(method, inputs.settings, inputs.begun_early)
-    return own or usual or inputs.rates(method.spec)
+    return own or usual or inputs.rates(method)
 
 
-def _own_rates(method: MethodSpec, settings: CompareSettings, early: bool) -> tuple[float, ...]:
+def _own_rates(method: RunSpec, settings: CompareSettings, early: bool) -> tuple[float, ...]:
     """Those that come before `--lr`. LoRA is tried at every rate that our adapters are."""
     rows = _adapted_rows(settings)
-    if not method.baseline:
-        own = row_settings(method.spec, settings)
-        return () if own.rotates else _adapter_rates(own, rows, early)
-    cls, options = parse_baseline(method.spec)
+    if not method.is_baseline:
+        own = with_overrides(method, settings)
+        return _adapter_rates(own, rows, early) if own.mode.lr_is_for_adapters else ()
+    cls, options = baseline_class(method), method.given.options
     if "lr" in options:
         return (float(options["lr"]),)
     found = [rate for row in rows for rate in _adapter_rates(row, rows, early)]
-    if len(settings.lr) > 1 and any(row.rotates and not row.adapter_lr for row in rows):
+    if len(settings.lr) > 1 and any(row.mode.rotates and not row.adapter_lr for row in rows):
         found.append(ADAPTER_LR)  # A sweep that suits the blocks may lie far below its own rate.
     return tuple(dict.fromkeys(found)) if "adapter_lr" in cls.follows else ()
 
@@ -92,25 +97,25 @@ def _adapter_rates(
     row: CompareSettings, rows: Sequence[CompareSettings], early: bool
 ) -> tuple[float, ...]:
     """Beside adapters a single `--lr` is the blocks', and far too low for any adapter."""
-    if row.adapter_lr and not row.rotates:
+    if row.adapter_lr and row.mode.lr_is_for_adapters:
         return (row.adapter_lr,)
-    if not any(other.rotates for other in rows):
+    if not any(other.mode.rotates for other in rows):
         return row.lr or (ADAPTER_LR,)
     swept = row.lr if len(row.lr) > 1 else ()
-    beside = next(other for other in rows if other.rotates) if not row.rotates else row
+    beside = next(other for other in rows if other.mode.rotates) if not row.mode.rotates else row
     own = (settled_adapter_rate(beside, lr, early) or ADAPTER_LR for lr in row.lr or (0,))
     return tuple(dict.fromkeys((*swept, *own)))
 
 
 def _adapted_rows(settings: CompareSettings) -> list[CompareSettings]:
-    specs = [*settings.backends, *[REFERENCE] * (not settings.no_reference)]
-    rows = [row_settings(spec, settings) for spec in specs] or [settings] * (not settings.rotates)
+    specs = [*settings.backends, *[_REFERENCE_SPEC] * (not settings.no_reference)]
+    rows = [with_overrides(spec, settings) for spec in specs] or [settings] * (
+        not settings.mode.rotates
+    )
     return [row for row in rows if row.adapter_rank]
 
 
-def sweep(
-    methods: Sequence[MethodSpec], inputs: PreparedInputs[CompareSettings]
-) -> list[PlannedRun]:
+def sweep(methods: Sequence[RunSpec], inputs: PreparedInputs[CompareSettings]) -> list[PlannedRun]:
     """The first seed's runs, a rate at a time, so that the rows can take turns at each."""
     runs = [
         PlannedRun(method, inputs.settings.seeds[0], lr, place)
@@ -121,46 +126,44 @@ def sweep(
 
 
 def left_out(
-    method: MethodSpec, given: CompareSettings, inputs: PreparedInputs[CompareSettings]
+    method: RunSpec, given: CompareSettings, inputs: PreparedInputs[CompareSettings]
 ) -> list[str]:
     """Notes on the options that the user gave and this row does not take."""
     rank = inputs.settings.adapter_rank
     notes, settings = [], dataclasses.replace(given, adapter_rank=rank)
-    if method.baseline:
-        (cls, options), usual = parse_baseline(method.spec), CompareSettings()
+    if method.is_baseline:
+        cls, options, usual = baseline_class(method), method.given.options, CompareSettings()
         names = ["engine", *(field.name for field in dataclasses.fields(RotationOptions))]
         lost = [n for n in names if n not in cls.follows and getattr(given, n) != getattr(usual, n)]
         lost = [name for name in lost if name != "adapter_rank" or given.adapter_rank]
         if "adapter_rank" in cls.follows:
-            lost = [name for name in lost if name != "active_blocks" or given.rotates]
+            lost = [name for name in lost if name != "active_blocks" or given.mode.rotates]
             rank = options.get("rank", rank or cls.rank)
             if {row.adapter_rank for row in _adapted_rows(settings)} - {rank}:
-                notes.append(f"Its rank is {rank}, unlike some rows': write {method.spec}:rank=N.")
+                notes.append(f"Its rank is {rank}, unlike some rows': write {method}:rank=N.")
     else:
-        options, lost = {}, row_settings(method.spec, settings).idle_options()
+        options, lost = {}, with_overrides(method, settings).idle_options()
     own = _own_rates(method, settings, inputs.begun_early)
     if own and "lr" not in (*options, *lost) and not set(given.lr) <= set(own):
         lost.append("lr")
     return [f"It cannot take {', '.join(map(flag_name, lost))}."] * bool(lost) + notes
 
 
-def interpreters(pairs: Sequence[str], methods: Sequence[MethodSpec]) -> dict[str, str]:
+def interpreters(pairs: Sequence[str], methods: Sequence[RunSpec]) -> dict[str, str]:
     """Each row's own interpreter, by label. A map runs in that of any of its backends."""
     chosen: dict[str, str] = {}
     for pair in pairs:
         name, equals, path = pair.partition("=")
         if not equals:
             raise InputError(f"Write --python as BACKEND=PATH, not {pair!r}.")
-        check_choice(
-            "backend in --python", name, {n: None for m in methods for n in names_in(m.spec)}
-        )
+        check_choice("backend in --python", name, {n: None for m in methods for n in m.given.names})
         found = shutil.which(str(Path(path).expanduser()) if path.startswith("~") else path)
         if found is None:
             raise InputError(f"--python {pair}: {path} is not a program. Give that python's path.")
         # Not resolved: a virtual environment's python is a link, and must be called as such.
         python = str(Path(found).absolute())
-        for method in (method for method in methods if name in names_in(method.spec)):
-            if is_map(method.spec) and chosen.get(method.label, python) != python:
+        for method in (method for method in methods if name in method.given.names):
+            if isinstance(method.given, MapSpec) and chosen.get(method.label, python) != python:
                 raise InputError(
                     f"--python gives the backends of {method.label} two interpreters, and a row "
                     "runs in one. Give them the same."

@@ -2,13 +2,16 @@
 
 import dataclasses
 
-from qrotary_bench.backends.spec import read_specs
+from qrotary_bench.backends.spec import (
+    RunSpec,
+    read_backends,
+)
 from qrotary_bench.options import option
 from qrotary_bench.reports.records import TOLERANCE
 from qrotary_bench.training.settings import DataSettings, RunSettings
-from qrotary_bench.training.spec import BASELINES
+from qrotary_bench.training.spec import BASELINES, read_baselines
 
-DEFAULT_BACKENDS = ("fp16", "bnb-blockwise", "msamp-fp8")
+DEFAULT_BACKENDS = tuple(read_backends("fp16,bnb-blockwise,msamp-fp8"))
 # The options of the language model's task, which mean nothing for the user's own.
 LANGUAGE_OPTIONS = (
     *(field.name for field in dataclasses.fields(DataSettings)),
@@ -24,16 +27,18 @@ class CompareSettings(RunSettings):
         recorded=False,  # Only a task's records have it.
         replaces=LANGUAGE_OPTIONS,
     )
-    backends: tuple[str, ...] = option(
+    backends: tuple[RunSpec, ...] = option(
         DEFAULT_BACKENDS,
         "Names with options (bnb-nf4:double_quant=true), .json files of {glob: backend}, or all.",
         recorded=False,
-        read=read_specs,
+        read=read_backends,
     )
     no_reference: bool = option(
         False, "Leave out dense, the uncompressed reference.", recorded=False
     )
-    baselines: tuple[str, ...] = option((), f"Any of {', '.join(BASELINES)}.", recorded=False)
+    baselines: tuple[RunSpec, ...] = option(
+        (), f"Any of {', '.join(BASELINES)}.", recorded=False, read=read_baselines
+    )
     tolerance: float = option(
         TOLERANCE, "Losses within this share of dense's gain are equivalent.", recorded=False
     )

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from qrotary_bench.backends.spec import label_of
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.cli import common
 from qrotary_bench.cli.common import (
@@ -241,7 +240,7 @@ def pick(as_json: bool, **options: Any) -> int:
     if not as_json:
         need, budget = format_size(choice.need_bytes), format_size(choice.budget_bytes)
         common.say("")
-        common.say(f"Use {label_of(choice.backend)}: it needs up to {need} of {budget}.", "bold")
+        common.say(f"Use {search.label}: it needs up to {need} of {budget}.", "bold")
         for line in ("", choice.command, "", *choice.python.splitlines(), "", *choice.notes):
             common.say(line)
     return 0

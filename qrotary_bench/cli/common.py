@@ -90,7 +90,7 @@ def _details(field: dataclasses.Field[Any]) -> dict[str, Any]:
         help += (
             f" Default: {','.join(map(str, default)) if isinstance(default, tuple) else default}."
         )
-    metavar = "|".join(field.metadata["choices"]) or {int: "N", float: "X", str: "TEXT"}[kind]
+    metavar = "|".join(field.metadata["choices"]) or {int: "N", float: "X"}.get(kind, "TEXT")
     metavar += ",..." * is_list(field)
     metavar = f"[{metavar}]" if field.metadata["bare"] else metavar
     return {"metavar": metavar, "multiple": is_list(field), "help": help}

@@ -62,7 +62,7 @@ class Rules:
         """Return the rules under which the data of a stored summary was read."""
         date = summary.get("date") or summary.get("heldout", {}).get("date") or cls().date
         # Legacy: version 1 did not store its number.
-        return cls(summary.get("rules", 1), date, summary.get("text_len"))
+        return cls(summary["rules"], date, summary.get("text_len"))
 
 
 @dataclasses.dataclass

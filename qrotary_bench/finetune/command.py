@@ -8,7 +8,9 @@ from pathlib import Path
 import pandas as pd
 
 from qrotary_bench.backends.registry import build_backend_map
-from qrotary_bench.backends.spec import content_of, label_of
+from qrotary_bench.backends.spec import (
+    RunSpec,
+)
 from qrotary_bench.errors import FailedError, InputError, NonFiniteError
 from qrotary_bench.files import atomic_rename, atomic_write, slugify
 from qrotary_bench.finetune.checkpoints import RunFolder
@@ -42,14 +44,12 @@ from qrotary_bench.training.checks import CheckPlan, plan_checks, scored
 from qrotary_bench.training.generation import Examiner, Outputs
 from qrotary_bench.training.inputs import (
     PreparedInputs,
-    backend_part,
     placed,
     prepare,
-    row_settings,
     settled_adapter_rate,
     with_method,
+    with_overrides,
 )
-from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import task_spec
 
 # Settings that are not recorded, but decide when the ranks wait for each other.
@@ -139,13 +139,13 @@ def run_training(
 ) -> tuple[Path, TrainRecord] | None:
     """Run or resume a fine-tune. Return the model's folder and the record, on rank 0 only."""
     epochs = settings.resolve_epochs()
-    name = slugify(f"train-{Path(settings.model).name}-{label_of(settings.backend)}")
+    name = slugify(f"train-{Path(settings.model).name}-{settings.backend.label}")
     out = Path(settings.out).expanduser() if settings.out else RESULTS / name
     given, device = _with_spec_options(settings), rank_device(settings.device)
     settings, placement = placed(given, device)
     placement.make_current()
     with process_group(placement.device, settings.timeout) as ranks:
-        build_backend_map(settings.backend, settings.engine).engine_on(placement.device)
+        build_backend_map(settings.backend.given, settings.engine).engine_on(placement.device)
         folder = RunFolder(out, ranks)
         with folder.open(settings.master_dir) as scratch:
             settings = dataclasses.replace(given, master_dir=str(scratch))
@@ -159,7 +159,7 @@ def run_training(
             earlier = stored.identity.to_json() if stored.identity else None
             inputs = prepare(settings, placement, scratch, epochs, ranks.world_size, earlier, specs)
             inputs = _resolve(inputs, ranks)
-            to_train = [] if stored.finished(inputs, scratch) else [_method(settings)]
+            to_train = [] if stored.finished(inputs, scratch) else [settings.backend]
             inputs = fitted(inputs, to_train, scratch, earlier, ranks, settings.shard)
             checker = _Checker(inputs, scratch, listener)
             record = _run(inputs, stored, scratch, listener, checker)
@@ -178,26 +178,24 @@ def list_run(settings: TrainSettings, listener: ProgressListener) -> pd.DataFram
     with scratch_folder(root) as scratch:
         resolved = placed(with_method(_with_spec_options(settings)))
         inputs = prepare(*resolved, scratch, epochs, ranks, specs=specs)
-        inputs = fitted(inputs, [_method(inputs.settings)] * (ranks == 1), scratch)
+        inputs = fitted(inputs, [inputs.settings.backend] * (ranks == 1), scratch)
         checker = _Checker(inputs, scratch, listener)
     inputs.announce(listener.log)
     checker.announce()
     _warn_of_ignored_options(_with_spec_options(settings), listener)
     settings = inputs.settings
-    build_backend_map(settings.backend, settings.engine)  # Refuses `all`, which only compare takes.
-    (row,) = predictions(settings, specs, ranks=ranks).values()
+    build_backend_map(
+        settings.backend.backend, settings.engine
+    )  # Refuses `all`, which only compare takes.
+    (row,) = predictions(settings, specs, ranks).values()
     (seed,), (lr,) = settings.seeds, inputs.rates(settings.backend)
     return listed_runs([{**row, "seed": seed, "lr": lr, "steps": settings.steps}])
 
 
-def _method(settings: TrainSettings) -> MethodSpec:
-    return MethodSpec(settings.backend, settings.backend, baseline=False)
-
-
 def _with_spec_options(settings: TrainSettings) -> TrainSettings:
     """Move options such as `:adapter_rank=8` from the backend's spec into the settings."""
-    merged = row_settings(settings.backend, settings)
-    return dataclasses.replace(merged, backend=backend_part(settings.backend))
+    merged = with_overrides(settings.backend, settings)
+    return dataclasses.replace(merged, backend=RunSpec.of(settings.backend.backend))
 
 
 def _warn_of_ignored_options(settings: TrainSettings, listener: ProgressListener) -> None:
@@ -218,7 +216,7 @@ def _resolve(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInp
     recorded = inputs.shared["settings"]
     if not inputs.begun_early:  # Legacy: such a run's checkpoints have it only if it was given.
         recorded["adapter_lr"] = adapter_lr
-    recorded.update(lr=[lr], ranks=ranks.world_size, backend=content_of(settings.backend))
+    recorded.update(lr=[lr], ranks=ranks.world_size, backend=settings.backend.given.content)
     del recorded["device"], recorded["epochs"]  # A run may move, and the steps say how long it is.
     facts = {k: v for k, v in recorded.items() if k not in ("model", "data", "eval_data")}
     facts.update({part: inputs.shared[part]["digest"] for part in ("model", "data")})
@@ -276,9 +274,9 @@ def _announce(
     settings = inputs.settings
     inputs.announce(listener.log)
     length = f"{settings.steps:,} steps" if settings.steps else f"{settings.time_budget:g} s"
-    parts = [f"rotating every {settings.interval}"] * settings.rotates
+    parts = [f"rotating every {settings.interval}"] * settings.mode.rotates
     if rank := settings.adapter_rank:
-        how = f"at {settings.adapter_lr:.3g}" if settings.rotates else "alone"
+        how = f"at {settings.adapter_lr:.3g}" if settings.mode.has_two_lrs else "alone"
         parts.append(f"with LoRA adapters of rank {rank} {how}")
     listener.log(
         f"Training for {length} at a learning rate of {settings.lr[0]:.3g}, {', '.join(parts)}, "
@@ -290,7 +288,7 @@ def _announce(
         listener.log("There is no checkpoint yet, so this starts from the beginning.")
     # A new checkpoint, or the export, is written beside those that are kept.
     export = inputs.shared["model"]["parameters"] * (4 if settings.export_dtype == "fp32" else 2)
-    checkpoint = 4 * sum(inputs.schedule.sizes) * settings.rotates
+    checkpoint = 4 * sum(inputs.schedule.sizes) * settings.mode.needs_masters
     if lack := disk_shortfall(folder.path, checkpoint + export):
         raise InputError(
             f"A checkpoint and the export need {lack}. Give an --out on a larger disk."

@@ -15,7 +15,6 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from qrotary_bench.backends.spec import label_of
 from qrotary_bench.errors import InputError, NonFiniteError
 from qrotary_bench.files import atomic_rename, train_outputs
 from qrotary_bench.finetune import results
@@ -44,7 +43,6 @@ from qrotary_bench.training.loop import History, TrainingStep, step_text
 from qrotary_bench.training.methods.rotary import RotaryMethod
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import StartCheck, TrainingRun
-from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import CausalLm, CausalLmInputs
 
 _SAVE_SECONDS = 600
@@ -196,10 +194,9 @@ class FineTune:
         (seed,), (lr,) = settings.seeds, settings.lr
         update = UpdateSettings.of(settings, lr)
         task = inputs.task.open(inputs.placement.precision)
-        method = MethodSpec(settings.backend, settings.backend, baseline=False)
         self.run = TrainingRun(
             task,
-            method,
+            settings.backend,
             settings,
             inputs.placement,
             update,
@@ -287,15 +284,15 @@ class FineTune:
             "skipped_steps": history.skipped if self.run.step.scale else None,
         }
         exported.close()
-        label = label_of(self.settings.backend)
-        result = {"format_version": RECORD_VERSION, "backend": label, "engine": self.method.engine}
+        result = {"format_version": RECORD_VERSION, "backend": self.settings.backend.label}
+        result.update(engine=self.method.engine, emulated=self.method.is_emulated)
         notes = self.method.notes() + self.run.step.loss.notes()
         notes += history.notes(self.method.blocks()) + self._source.notes()
         if any_failed:
             failure = failure or "Compiling failed on another rank, which continued uncompiled."
             result["compile_failure"] = failure
             notes.append(failure)
-        if not self.settings.rotates:
+        if not self.settings.mode.rotates:
             notes += results.export_adapter(
                 self.method.model, self._source, self._weights, folder.partial / "adapter"
             )
@@ -305,11 +302,11 @@ class FineTune:
         result.update(shard=sharded, hardware=environment.describe_hardware(self.run.device))
         result["model_files"] = sorted(path.name for path in partial.iterdir())
         record = TrainRecord.from_json(upgrade_train_record(result))
-        if earlier := folder.archive_results(train_outputs(self.settings.rotates)):
+        if earlier := folder.archive_results(train_outputs(self.settings.mode.rotates)):
             self._listener.log(f"The earlier results have moved to {earlier}.")
         heldout = cast(CausalLm, self.run.task).held_out("heldout", 1)
         results.write_results(folder.path, heldout, record, history.steps)
-        if not self.settings.rotates:
+        if not self.settings.mode.rotates:
             atomic_rename(folder.partial / "adapter", folder.path / "adapter")
         atomic_rename(partial, folder.model)
         return record

@@ -13,7 +13,11 @@ from typing import Any
 import pandas as pd
 import torch
 
-from qrotary_bench.backends.spec import MapSpec, is_map
+from qrotary_bench.backends.spec import (
+    MapSpec,
+    Spec,
+    parse_spec,
+)
 from qrotary_bench.data.corpus import Batch
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import atomic_write
@@ -143,7 +147,7 @@ def model_card(record: TrainRecord) -> bytes:
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items()), "---"]),
         f"# A fine-tune of {escape_markdown(Path(base).name or base)}",
         "\n".join(f"- {name}: {escape_markdown(fact)}" for name, fact in facts.items() if fact),
-        *_map_section(settings["backend"]),
+        *_map_section(parse_spec(settings["backend"])),
         "## Command",
         _fenced(_command(record), "sh"),
         "## Results",
@@ -168,13 +172,15 @@ def samples_page(record: TrainRecord) -> bytes:
     return ("\n\n".join(parts) + "\n").encode()
 
 
-def _map_section(backend: str) -> list[str]:
-    if not is_map(backend):
+def _map_section(backend: Spec) -> list[str]:
+    if not isinstance(backend, MapSpec):
         return []
     return [
         "## The backend of each matrix",
         "The first glob that matches decides.",
-        _fenced(json.dumps(MapSpec.of(backend).entries, indent=1), "json"),
+        _fenced(
+            json.dumps({glob: str(member) for glob, member in backend.entries}, indent=1), "json"
+        ),
     ]
 
 

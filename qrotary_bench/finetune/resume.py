@@ -9,7 +9,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from qrotary_bench.backends.spec import MapSpec, content_of, is_map, label_of
+from qrotary_bench.backends.spec import (
+    BackendSpec,
+    MapSpec,
+    RunSpec,
+    Spec,
+    parse_spec,
+)
 from qrotary_bench.data.corpus import splits_digest
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import check_no_user_files, train_outputs
@@ -43,7 +49,7 @@ class StoredRun:
         cls, folder: RunFolder, settings: TrainSettings, log: Callable[[str], None]
     ) -> "StoredRun":
         stored = cls(folder, Checkpoints(folder), log)
-        check_no_user_files(folder.path, train_outputs(settings.rotates))
+        check_no_user_files(folder.path, train_outputs(settings.mode.rotates))
         if not settings.resume and (stored.checkpoints.paths() or folder.model.exists()):
             raise InputError(
                 f"{folder.path} holds a run. Add --resume to continue it, or give another --out."
@@ -129,7 +135,8 @@ def with_stored_defaults(settings: TrainSettings, stored: TrainIdentity | None) 
     if settings.active_params is None and settings.active_blocks is None:
         # 0 is never a default, so a command that lacks it differs from the stored run.
         defaults["active_blocks"] = then["active_blocks"] or None
-    if content_of(former := with_former_defaults(settings.backend)) == then["backend"]:
+    former = RunSpec.parse(with_former_defaults(str(settings.backend)))
+    if former.given.content == then["backend"]:
         defaults["backend"] = former
     return with_stored(dataclasses.replace(settings, **defaults), stored.to_json())
 
@@ -141,7 +148,7 @@ def _check_changes(
     settings, current = inputs.settings, identity_of(inputs.shared)
     then, now = stored.settings, current.settings
     if then["backend"] != now["backend"]:
-        _refuse_other_map(then["backend"], settings.backend, out)
+        _refuse_other_map(parse_spec(then["backend"]), settings.backend.given, out)
     longer = [name for name in _LENGTHS if (now[name] or 0) > (then[name] or math.inf)]
     digest, whole_rows = current.data.digest, current.data.longest
     if longer and digest != stored.data.digest and not stored.data.whole:  # It read less.
@@ -177,17 +184,16 @@ def _check_changes(
     raise InputError(f"The run in {out} and this one differ in {', '.join(parts)}. {remedy}")
 
 
-def _refuse_other_map(then: str, now: str, out: Path) -> None:
+def _refuse_other_map(then: Spec, now: Spec, out: Path) -> None:
     """Refuse a changed backend map, quoting only the first difference, since maps are long."""
-    if not is_map(then) and not is_map(now):
+    if isinstance(then, BackendSpec) and isinstance(now, BackendSpec):
         return
-    change = f"it had {label_of(then)}, and this one has {label_of(now)}"
-    if is_map(then) and is_map(now):
-        maps = MapSpec.of(then), MapSpec.of(now)
-        entries = ([f"{g!r}: {m.strip()}" for g, m in each.entries.items()] for each in maps)
+    change = f"it had {then.label}, and this one has {now.label}"
+    if isinstance(then, MapSpec) and isinstance(now, MapSpec):
+        entries = ([f"{g!r}: {member}" for g, member in each.entries] for each in (then, now))
         for old, new in itertools.zip_longest(*entries, fillvalue="no more globs"):
             if old != new:
-                change = f"where its map had {old}, {maps[1].name or 'this one'} has {new}"
+                change = f"where its map had {old}, {now.file or 'this one'} has {new}"
                 break
     raise InputError(
         f"The run in {out} and this one differ in backend: {change}. Resume with the backend in "

@@ -2,7 +2,10 @@
 
 import dataclasses
 
-from qrotary_bench.backends.spec import read_spec
+from qrotary_bench.backends.spec import (
+    RunSpec,
+    read_backend,
+)
 from qrotary_bench.errors import InputError
 from qrotary_bench.options import option
 from qrotary_bench.training.settings import TEXT_LEN, RunSettings
@@ -13,10 +16,10 @@ DEFAULT_KEEP = 2
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainSettings(RunSettings):
-    backend: str = option(
-        "bnb-blockwise",
+    backend: RunSpec = option(
+        RunSpec.parse("bnb-blockwise"),
         "A backend with options (bnb-nf4:double_quant=true), or a .json file of {glob: backend}.",
-        read=read_spec,
+        read=read_backend,
     )
     epochs: float | None = option(None, "Epochs to train for. Default: 1.")
     steps: int | None = option(None, "Optimizer steps, instead of --epochs.")

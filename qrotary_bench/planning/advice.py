@@ -90,7 +90,7 @@ def statement(fitter: Fitter, candidate: Candidate) -> list[str]:
         f"Device: {format_size(need.device)} of {format_size(limits.device or 0)} on the {name}.",
         f"Host: {host}{masters}{', which is the same memory' * target.on_cpu}.",
         f"Disk: {disk}. The model's own files come on top, and so do train's export "
-        f"({format_size(weights)}) and its checkpoints{', each as large' * settings.rotates}.",
+        f"({format_size(weights)}) and its checkpoints{', each as large' * settings.mode.rotates}.",
     ]
     if ranks > 1:
         sent = format_size(row["sent_bytes_per_step"])

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.host import available_host_bytes, scratch_root
 from qrotary_bench.planning.planner import DENSE_EXPERTS, Baseline, Planner, lost_options
 from qrotary_bench.planning.settings import EstimateSettings, PickSettings
 from qrotary_bench.planning.sharded import UNSHARDED
 from qrotary_bench.planning.target import Target, cuda_need
-from qrotary_bench.training.inputs import check_map, row_settings, with_rotation
+from qrotary_bench.training.inputs import check_map, with_overrides, with_rotation
 from qrotary_bench.units import format_size, parse_size
 
 # What a run needs in each place, and what each place has.
@@ -103,7 +104,7 @@ _CLEARLY = 1.05  # In a small model, checkpointing or packing may add a little.
 
 
 class Candidate(NamedTuple):
-    backend: str
+    spec: RunSpec
     settings: PickSettings
 
 
@@ -154,7 +155,7 @@ class Fitter:
 
     def placed(self, candidate: Candidate, master: str) -> Fitted:
         settings = dataclasses.replace(candidate.settings, master=master)
-        row = self.planner.row(candidate.backend, settings)
+        row = self.planner.row(candidate.spec, settings)
         need = Need.of(row, self.target)
         return Fitted(settings, row, need, self.limits.excess(need))
 
@@ -191,7 +192,7 @@ def peer_table(fitter: Fitter, ours: PickSettings) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*_COLUMNS, "reason"])
 
 
-def _row(fitter: Fitter, spec: str, settings: PickSettings) -> dict[str, Any]:
+def _row(fitter: Fitter, spec: RunSpec, settings: PickSettings) -> dict[str, Any]:
     planner, recomputing = fitter.planner, dataclasses.replace(settings, checkpointing=True)
     free = planner.settings.checkpointing is None and not settings.checkpointing
     free = free and planner.empty_model.supports_gradient_checkpointing
@@ -201,7 +202,7 @@ def _row(fitter: Fitter, spec: str, settings: PickSettings) -> dict[str, Any]:
         return _row(fitter, spec, recomputing)
     row = planner.baseline_row(spec, settings)
     if row["status"] != "ok":
-        return {"baseline": spec, "fits": None, "reason": f"Not predicted: {row['detail']}"}
+        return {"baseline": str(spec), "fits": None, "reason": f"Not predicted: {row['detail']}"}
     need = Need.of(row, planner.target)
     excess = fitter.limits.excess(need)
     if excess and free:
@@ -210,16 +211,22 @@ def _row(fitter: Fitter, spec: str, settings: PickSettings) -> dict[str, Any]:
     reason = f"Does not fit: it needs {excess_text(excess)}{how}." if excess else f"Fits{how}."
     caveats = [note for note in (DENSE_EXPERTS, UNSHARDED) if note in row["detail"]]
     reason = " ".join([reason, *lost_options(settings), *caveats])
-    figures = spec, not excess, bool(settings.checkpointing), *need[:2], row["tokens_per_s_bound"]
+    figures = (
+        str(spec),
+        not excess,
+        bool(settings.checkpointing),
+        *need[:2],
+        row["tokens_per_s_bound"],
+    )
     return {**dict(zip(_COLUMNS, figures, strict=True)), "reason": reason}
 
 
 # The set-ups that `pick` searches for one backend.
 
 
-def search_space(spec: str, given: PickSettings, skeleton: Any) -> list[PickSettings]:
+def search_space(spec: RunSpec, given: PickSettings, skeleton: Any) -> list[PickSettings]:
     """Every combination of what neither `given` nor the row's own options fix."""
-    given, setups, misfits = row_settings(spec, given), [], []
+    given, setups, misfits = with_overrides(spec, given), [], []
     recomputes = [False, True][: 1 + skeleton.supports_gradient_checkpointing]
     recomputes = recomputes if given.checkpointing is None else [given.checkpointing]
     for embeddings in [given.embeddings] if given.embeddings else ["dense", "packed"]:
@@ -247,7 +254,7 @@ def describe(settings: PickSettings) -> str:
     count = settings.active_blocks
     parts = [f"{count} active block{'s' * (count != 1)}"] if count else []
     if rank := settings.adapter_rank:
-        parts.append(f"adapters of rank {rank}{'' if settings.rotates else ' alone'}")
+        parts.append(f"adapters of rank {rank}{'' if settings.mode.rotates else ' alone'}")
     parts += ["checkpointing"] * bool(settings.checkpointing)
     return ", ".join([*parts, f"embeddings {settings.embeddings}"])
 

@@ -14,12 +14,13 @@ import torch
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.mapping import ModelNames
 from qrotary_bench.backends.packed import Packed, Shape
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.memory import AllocationLog, storage_bytes
 from qrotary_bench.rotary.plan import make_plan, model_names
 from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.weights.masters import MasterStore, pinned_bytes
 from qrotary_bench.training.inputs import PreparedInputs
-from qrotary_bench.training.spec import MethodSpec, parse_baseline
+from qrotary_bench.training.spec import baseline_class
 
 # What a backend takes in bytes, found by running it on small matrices. It needs no formula.
 
@@ -196,24 +197,24 @@ class Bytes(NamedTuple):
     disk: float
 
 
-def rough_need(method: MethodSpec, inputs: PreparedInputs[Any]) -> Bytes:
+def rough_need(method: RunSpec, inputs: PreparedInputs[Any]) -> Bytes:
     """From the shapes alone, as if nothing were packed. `estimate` is closer, but takes seconds."""
     settings, schedule, device = inputs.settings, inputs.schedule, inputs.placement.device
     shapes = [parameter.shape for parameter in inputs.source.empty_model.parameters()]
     weights = sum(shape.numel() for shape in shapes)
     trained = max(sum(schedule.sizes[i] for i in p.active) for p in schedule.positions())
     rank = (
-        inputs.schedule if method.baseline else inputs.schedule_of(method.spec)
+        inputs.schedule if method.is_baseline else inputs.schedule_of(method)
     ).settings.adapter_rank
     trained += (rank or 0) * sum(sum(shape) for shape in shapes if len(shape) == 2)
-    if method.baseline and parse_baseline(method.spec)[0].trains_everything:
+    if method.is_baseline and baseline_class(method).trains_everything:
         trained = weights
     # A token leaves about each matrix's input and output behind for backward.
     widths = sum(sum(shape[-2:]) for shape in shapes if len(shape) > 1)
     if settings.checkpointing:
         widths *= min(1, 0.1 + 2 / len(schedule.sizes))
     tensors = 4 * weights + 12 * trained + 5 * widths * settings.batch_size * settings.seq_len
-    place = "none" if method.baseline else MasterStore(settings.master).kind_for(device)
+    place = "none" if method.is_baseline else MasterStore(settings.master).kind_for(device)
     # Pinned masters are rounded up to a power of two.
     host = _PROCESS_BYTES[device.type] + (place == "host") * 4 * weights * (
         1 + (device.type == "cuda")

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.options import shared_fields
 from qrotary_bench.planning.budgets import Limits, Need, excess_text
 from qrotary_bench.planning.gpus import BOUND
@@ -71,21 +72,22 @@ def estimates(request: Request, say: Callable[[str], None]) -> pd.DataFrame:
 _DRY_RUN_FIGURES = ["lr", "steps", "peak_device_bytes", "peak_rss_bytes", "disk_bytes"]
 
 
-def planner_of(
-    settings: StepSettings, specs: Sequence[str], baselines: Sequence[str] = (), ranks: int = 1
-) -> Planner:
-    options = {**shared_fields(settings, StepSettings), "backends": specs, "baselines": baselines}
+def planner_of(settings: StepSettings, specs: Sequence[RunSpec], ranks: int = 1) -> Planner:
+    distinct = [*dict.fromkeys(RunSpec.of(spec.given, spec.is_baseline) for spec in specs)]
+    options = shared_fields(settings, StepSettings)
+    options["backends"] = [spec for spec in distinct if not spec.is_baseline]
+    options["baselines"] = [spec for spec in distinct if spec.is_baseline]
     request = resolve(EstimateSettings, options.pop("model"), {**options, "ranks": ranks})
     return planner_for(request, lambda text: None)
 
 
 def predictions(
-    settings: StepSettings, specs: Sequence[str], baselines: Sequence[str] = (), ranks: int = 1
+    settings: StepSettings, specs: Sequence[RunSpec], ranks: int = 1
 ) -> dict[str, dict[str, Any]]:
-    """The row of `estimate` for each backend, and for each baseline that has one."""
-    planner = planner_of(settings, specs, baselines, ranks)
-    rows = {spec: planner.row(spec, planner.settings) for spec in planner.specs}
-    return rows | {spec: planner.baseline_row(spec, planner.settings) for spec in planner.baselines}
+    """Return `estimate`'s row by each spec's text. Some baselines have none."""
+    planner = planner_of(settings, specs, ranks)
+    rows = {str(spec): planner.row(spec, planner.settings) for spec in planner.specs}
+    return rows | {str(s): planner.baseline_row(s, planner.settings) for s in planner.baselines}
 
 
 def listed_runs(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:

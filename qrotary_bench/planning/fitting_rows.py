@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.data.corpus import SPLITS, row_lengths
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.distributed import Ranks, local_world_size
@@ -22,7 +23,6 @@ from qrotary_bench.planning.estimate import planner_of
 from qrotary_bench.planning.target import cuda_need
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.settings import RunSettings
-from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.units import format_size
 
 S = TypeVar("S", bound=RunSettings)
@@ -34,7 +34,7 @@ _ROUGH_MARGIN = 1.5
 
 def fitted(
     inputs: PreparedInputs[S],
-    methods: Sequence[MethodSpec],
+    methods: Sequence[RunSpec],
     scratch: Path,
     earlier: Mapping[str, Any] | None = None,
     ranks: Ranks | None = None,
@@ -57,10 +57,7 @@ def fitted(
         room = -int(ranks.all_reduce_max(-room)[0])
     if max(_upper_bound(inputs, method) for method in methods) <= room:
         return inputs
-    specs, baselines = ([m.spec for m in methods if m.baseline == kind] for kind in (False, True))
-    planner = planner_of(
-        inputs.settings, specs, baselines, ranks.world_size if ranks and shard else 1
-    )
+    planner = planner_of(inputs.settings, methods, ranks.world_size if ranks and shard else 1)
 
     @functools.cache
     def needs(setup: S) -> list[int]:
@@ -98,7 +95,7 @@ def free_bytes(device: torch.device, asks_driver: bool) -> int:
     return min(total, torch.cuda.mem_get_info(device)[0] + cuda_need(0)) if asks_driver else total
 
 
-def _upper_bound(inputs: PreparedInputs[S], method: MethodSpec) -> float:
+def _upper_bound(inputs: PreparedInputs[S], method: RunSpec) -> float:
     """With every matrix of attention scores kept. It spares most runs a trace of some seconds."""
     settings, need = inputs.settings, rough_need(method, inputs)
     config = inputs.source.empty_model.config.get_text_config()

@@ -181,7 +181,7 @@ class Products(NamedTuple):
 
     @classmethod
     def rotating(cls, schedule: Schedule, checkpointing: bool) -> "Products":
-        if not schedule.settings.rotates:
+        if not schedule.settings.mode.rotates:
             return cls.of(0, 1, checkpointing)
         sizes, sets = schedule.sizes, [position.active for position in schedule.positions()]
         active = statistics.fmean(sum(sizes[block] for block in each) for each in sets)

@@ -21,7 +21,10 @@ from torch import Tensor
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.backends.registry import backend_names, build_backend
-from qrotary_bench.backends.spec import is_map, label_of, names_in, read_spec
+from qrotary_bench.backends.spec import (
+    MapSpec,
+    read_spec,
+)
 from qrotary_bench.errors import FailedError, InputError, one_line
 from qrotary_bench.files import atomic_write, slugify
 from qrotary_bench.machine.devices import Placement
@@ -37,7 +40,7 @@ from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.plan import make_plan
 from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.weights.weight import RotaryWeight
-from qrotary_bench.training.inputs import backend_part, placed, row_specs
+from qrotary_bench.training.inputs import expand_specs, placed
 from qrotary_bench.training.loop import evaluate
 from qrotary_bench.training.sensitivity import sensitivities
 from qrotary_bench.training.settings import RunSettings, StepSettings
@@ -128,7 +131,7 @@ def write(mix: Mix) -> None:
 
 def _is_plan(path: Path) -> bool:
     try:
-        return set(names_in(read_spec(path))) <= set(backend_names())
+        return set(read_spec(path).names) <= set(backend_names())
     except InputError:
         return False
 
@@ -143,15 +146,15 @@ def candidates(
     if given.bytes_per_weight is None:
         raise InputError("mix needs a budget. Give --bytes-per-weight, such as 0.61.")
     backends = {}
-    for spec in row_specs(given.backends, settings, device, say):
-        if is_map(spec):
+    for spec in expand_specs(given.backends, settings, device, say):
+        if isinstance(spec.backend, MapSpec):
             raise InputError(
-                f"mix writes a map, and takes none. Replace {label_of(spec)} by its formats."
+                f"mix writes a map, and takes none. Replace {spec.label} by its formats."
             )
-        if backend_part(spec) != spec:
-            raise InputError(f"mix takes formats alone, not {spec}. Give {backend_part(spec)}.")
-        backends[spec] = build_backend(spec, given.engine)
-        backends[spec].engine_on(device)
+        if spec.overrides:
+            raise InputError(f"mix takes formats alone, not {spec}. Give {spec.backend}.")
+        backends[str(spec)] = backend = build_backend(spec.backend, given.engine)
+        backend.engine_on(device)
     if len(backends) < 2:
         raise InputError(
             f"mix needs two or more different backends, not only {', '.join(backends) or 'none'}. "

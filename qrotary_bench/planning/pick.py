@@ -7,7 +7,9 @@ from typing import Any
 import pandas as pd
 from transformers import PreTrainedModel
 
-from qrotary_bench.backends.spec import content_of, shortest
+from qrotary_bench.backends.spec import (
+    RunSpec,
+)
 from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.options import format_flags, shared_fields
 from qrotary_bench.planning.advice import shortfall, statement
@@ -27,7 +29,7 @@ from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.planning.sharded import planner_for
 from qrotary_bench.planning.target import CUDA_NOTE
 from qrotary_bench.rotary.schedule import RotationSettings
-from qrotary_bench.training.inputs import backend_part, row_settings
+from qrotary_bench.training.inputs import with_overrides
 from qrotary_bench.training.settings import StepSettings
 from qrotary_bench.training.tasks.causal_lm import checkpointing_switch
 
@@ -133,7 +135,7 @@ def make_choice(
 
 _CHECKPOINTING_TIME = 4 / 3  # One more forward through the half of the model that backward covers.
 
-_QLORA_FORMAT = "bnb-nf4"
+_QLORA_FORMAT = RunSpec.parse("bnb-nf4")
 _COLUMNS = [
     "backend",
     "chosen",
@@ -170,14 +172,16 @@ class Search:
         measured, source = from_report(settings.report) if settings.report else (None, model.name)
         if source != model.name:
             say(f"The report was measured on {source}, not on {model.name}.")
-        if measured and settings.backends == ("all",):
+        if measured and settings.backends == PickSettings.backends:
             settings = dataclasses.replace(settings, backends=tuple(measured))
         self._planner = planner = planner_for(request._replace(settings=settings), say)
-        self._fitter, self._labels = Fitter(planner, limits), planner.labels
-        self._prefer, self._excluded = settings.prefer, dict[str, str]()
+        self._fitter = Fitter(planner, limits)
+        self._prefer, self._excluded = settings.prefer, dict[RunSpec, str]()
         self._setups = {s: search_space(s, settings, planner.empty_model) for s in planner.specs}
-        measured = measured and {content_of(spec): score for spec, score in measured.items()}
-        self._scores = {s: score for s in planner.specs if (score := self._score(s, measured))}
+        by_content = {spec.given.content: score for spec, score in (measured or {}).items()}
+        self._scores = {
+            s: score for s in planner.specs if (score := self._score(s, by_content or None))
+        }
         if not self._scores:
             raise InputError(f"No backend can be weighed. {' '.join(set(self._excluded.values()))}")
         self._unreal = {spec for spec in self._scores if self._is_emulated_on_card(spec)}
@@ -189,15 +193,20 @@ class Search:
         self._best = self._winner or self._fitter.nearest(map(self._leanest, real))
         self.baselines, self.choice = peer_table(self._fitter, self._best.settings), None
         if self._winner:
-            backend = shortest(backend_part(self._winner.backend))
+            backend = self._winner.spec.backend.shortest
             self.choice = make_choice(
                 backend, self._winner, self._fitter, self.table, self.baselines
             )
 
-    def shortfall(self) -> str:
-        return shortfall(self._fitter, self._best, self._labels[self._best.backend], self.baselines)
+    @property
+    def label(self) -> str:
+        """The backend that was chosen, or that came nearest to fitting."""
+        return self._best.spec.backend.label
 
-    def _score(self, spec: str, measured: dict[str, Score] | None) -> Score | None:
+    def shortfall(self) -> str:
+        return shortfall(self._fitter, self._best, self._best.spec.label, self.baselines)
+
+    def _score(self, spec: RunSpec, measured: dict[str, Score] | None) -> Score | None:
         planner, target, setup = self._planner, self._planner.target, self._setups[spec][0]
         by_speed = self._prefer == "speed"
         if by_speed and measured is None and not (target.is_here or target.card):
@@ -218,36 +227,36 @@ class Search:
         except Exception as error:  # Unavailable, or a plug-in's own code.
             self._excluded[spec] = f"It cannot run: {one_line(error)}"
             return None
-        found = measured.get(content_of(spec))
+        found = measured.get(spec.given.content)
         if found is None or (by_speed and found.time is None):
             self._excluded[spec] = f"The report has no {self._prefer} for it."
             return None
         return found
 
-    def _bound(self, spec: str) -> float | None:
+    def _bound(self, spec: RunSpec) -> float | None:
         """With the fewest blocks active, where the format counts the most."""
         setups = [s for s in self._setups[spec] if not self._is_fallback(Candidate(spec, s))]
         return self._planner.speed_bound(spec, setups[0])
 
-    def _is_emulated_on_card(self, spec: str) -> bool:
+    def _is_emulated_on_card(self, spec: RunSpec) -> bool:
         target, members = self._planner.target, self._planner.shares(spec, self._setups[spec][0])
         return bool(target.card) and any(map(target.emulates, members))
 
     def _is_fallback(self, candidate: Candidate) -> bool:
         """Adapters alone, where no option named a method: that means a rotation with them."""
-        named = row_settings(candidate.backend, self._given).adapter_rank is not None
-        rotates = self._setups[candidate.backend][-1].rotates
-        return rotates and not named and not candidate.settings.rotates
+        named = with_overrides(candidate.spec, self._given).adapter_rank is not None
+        rotates = self._setups[candidate.spec][-1].mode.rotates
+        return rotates and not named and not candidate.settings.mode.rotates
 
     def _tier(self, candidate: Candidate) -> tuple[bool, ...]:
         """Last resorts: a format that the card emulates, one that is coarser than QLoRA's, and
         adapters alone."""
-        usual, own = self._scores.get(_QLORA_FORMAT), self._scores[candidate.backend]
+        usual, own = self._scores.get(_QLORA_FORMAT), self._scores[candidate.spec]
         coarse = self._prefer == "loss" and usual is not None and own.loss > usual.loss
-        return candidate.backend in self._unreal, coarse, self._is_fallback(candidate)
+        return candidate.spec in self._unreal, coarse, self._is_fallback(candidate)
 
     def _rank(self, candidate: Candidate) -> tuple[Any, ...]:
-        score, settings = self._scores[candidate.backend], candidate.settings
+        score, settings = self._scores[candidate.spec], candidate.settings
         packed, blocks = settings.embeddings == "packed", settings.active_blocks or 0
         time = score.time_class(_CHECKPOINTING_TIME if settings.checkpointing else 1)
         if self._prefer == "speed":
@@ -256,27 +265,29 @@ class Search:
 
     def _fits(self, candidate: Candidate) -> bool:
         spec, settings = candidate
-        alike = [setup for setup in self._setups[spec] if setup.rotates == settings.rotates]
+        alike = [
+            setup for setup in self._setups[spec] if setup.mode.rotates == settings.mode.rotates
+        ]
         return self._fitter.fits(candidate, Candidate(spec, leanest(alike)[0]))
 
-    def _leanest(self, spec: str) -> Candidate:
+    def _leanest(self, spec: RunSpec) -> Candidate:
         return self._fitter.nearest(Candidate(spec, setup) for setup in leanest(self._setups[spec]))
 
-    def _row(self, spec: str) -> dict[str, Any]:
-        label = self._labels[spec]
+    def _row(self, spec: RunSpec) -> dict[str, Any]:
+        label = spec.label
         if spec in self._excluded:
             return {"backend": label, "chosen": False, "reason": self._excluded[spec]}
         winner, own = self._winner, self._scores[spec]
         figure = {"loss": "loss_text", "speed": "speed_text"}[self._prefer]
-        if winner and spec == winner.backend:
+        if winner and spec == winner.spec:
             candidate, reason = winner, f"Chosen, with {getattr(own, figure)}."
-        elif winner and spec in self._unreal and winner.backend not in self._unreal:
+        elif winner and spec in self._unreal and winner.spec not in self._unreal:
             reason = "It is emulated on that card, which lacks its kernels or its arithmetic."
             return {"backend": label, "chosen": False, "reason": reason}
         else:
-            first = next(candidate for candidate in self._order if candidate.backend == spec)
+            first = next(candidate for candidate in self._order if candidate.spec == spec)
             if winner and self._rank(first)[0] > self._rank(winner)[0]:
-                theirs = getattr(self._scores[winner.backend], figure)
+                theirs = getattr(self._scores[winner.spec], figure)
                 reason = f"Worse in {self._prefer}: {getattr(own, figure)}, against {theirs}."
                 return {"backend": label, "chosen": False, "reason": reason}
             candidate = self._leanest(spec)
@@ -284,7 +295,7 @@ class Search:
             if excess or winner is None:
                 reason = f"Does not fit: at its leanest it needs {excess_text(excess)}."
             else:
-                candidate = next(c for c in self._order if c.backend == spec and self._fits(c))
+                candidate = next(c for c in self._order if c.spec == spec and self._fits(c))
                 reason = self._narrow_loss(candidate, winner)
         settings = {name: getattr(candidate.settings, name) for name in _SEARCHED}
         need = self._fitter.fitted(candidate).need.device
@@ -292,9 +303,9 @@ class Search:
         return {**row, **settings, "reason": reason}
 
     def _narrow_loss(self, candidate: Candidate, winner: Candidate) -> str:
-        own, theirs = self._scores[candidate.backend], self._scores[winner.backend]
+        own, theirs = self._scores[candidate.spec], self._scores[winner.spec]
         if self._rank(candidate) == self._rank(winner):
-            return f"Ties with {self._labels[winner.backend]}, which is listed first."
+            return f"Ties with {winner.spec.label}, which is listed first."
         tied = self._rank(candidate)[0] == self._rank(winner)[0]
         if tied and own.loss > theirs.loss:
             return f"Ties on speed, but has {own.loss_text}, against {theirs.loss_text}."

@@ -9,7 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from qrotary_bench.backends.registry import build_backend_map
-from qrotary_bench.backends.spec import distinct_labels, members_of, parse_spec
+from qrotary_bench.backends.spec import (
+    BackendSpec,
+    RunSpec,
+    with_distinct_labels,
+)
 from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.models.empty import build_empty_model
@@ -37,15 +41,15 @@ from qrotary_bench.planning.trace import (
 from qrotary_bench.reports.columns import COMPONENTS
 from qrotary_bench.rotary.schedule import RotationOptions, RotationSettings, make_schedule
 from qrotary_bench.rotary.weights.masters import MasterStore
-from qrotary_bench.training.inputs import backend_part, row_settings, with_method
+from qrotary_bench.training.inputs import with_method, with_overrides
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.settings import TEXT_LEN, StepSettings
-from qrotary_bench.training.spec import parse_baseline
+from qrotary_bench.training.spec import baseline_class
 
 # Which baseline a spec asks for, and which of the settings it takes.
 
 # The backend that stores and multiplies as bitsandbytes' `Linear4bit` does under QLoRA.
-QLORA_FORMAT = "bnb-nf4:double_quant=true:engine=vendor"
+QLORA_FORMAT = BackendSpec.parse("bnb-nf4:double_quant=true:engine=vendor")
 DENSE_EXPERTS = (
     "Its experts stay in float32, as in compare: bitsandbytes passes them over, and PEFT adds "
     "their adapters to a copy."
@@ -59,10 +63,10 @@ class Baseline:
     rank: int | None
 
     @classmethod
-    def of(cls, spec: str, settings: StepSettings) -> "Baseline":
-        kind, options = parse_baseline(spec)
+    def of(cls, spec: RunSpec, settings: StepSettings) -> "Baseline":
+        kind, options = baseline_class(spec), spec.given.options
         rank = options.get("rank", settings.adapter_rank or getattr(kind, "rank", None))
-        return cls(parse_spec(spec)[0], rank if "rank" in kind.options else None)
+        return cls(spec.given.names[0], rank if "rank" in kind.options else None)
 
     def traced(self, target: Target, model: Any, stand_in: StandIns) -> Method:
         if self.rank is None:
@@ -71,12 +75,12 @@ class Baseline:
         return TracedLora(model, self.rank, target.dtype, backend, not target.on_cpu)
 
 
-def predictable(specs: Sequence[str], say: Callable[[str], None]) -> list[str]:
+def predictable(specs: Sequence[RunSpec], say: Callable[[str], None]) -> list[RunSpec]:
     """The others are no error, since one config file serves `compare` too."""
     for spec in specs:
-        parse_baseline(spec)
-    known = [spec for spec in dict.fromkeys(specs) if parse_spec(spec)[0] in PREDICTED_BASELINES]
-    if others := [spec for spec in specs if spec not in known]:
+        baseline_class(spec)
+    known = [spec for spec in dict.fromkeys(specs) if spec.given.names[0] in PREDICTED_BASELINES]
+    if others := [str(spec) for spec in specs if spec not in known]:
         say(f"Leaving out {', '.join(others)}: only full, lora and qlora can be predicted.")
     return known
 
@@ -134,8 +138,7 @@ class Planner:
         model.check_length(self.settings.seq_len)
         self._config = model.config
         self._runtime = runtime_bytes() if self.target.on_cpu else None
-        self.specs = self.target.specs(self.settings, say)
-        self.labels = dict(zip(self.specs, distinct_labels(self.specs), strict=True))
+        self.specs = with_distinct_labels(self.target.specs(self.settings, say), {})
         self.baselines = predictable(self.settings.baselines, say)
         trust = self.settings.trust_remote_code
         self.empty_model = build_empty_model(model.config, trust_remote_code=trust)
@@ -146,21 +149,21 @@ class Planner:
     def inventory(self, settings: StepSettings) -> Inventory:
         return self._inventory(settings.rotation())
 
-    def shares(self, spec: str, settings: StepSettings) -> dict[str, Inventory]:
+    def shares(self, spec: RunSpec, settings: StepSettings) -> dict[BackendSpec, Inventory]:
         """The spec of each backend in a row, with the matrices that it packs."""
-        inventory, spec = self.inventory(settings), backend_part(spec)
-        members, names = members_of(spec), collections.defaultdict(list)
-        globs = build_backend_map(spec, "auto").deciding_globs(inventory.names)
+        inventory = self.inventory(settings)
+        members, names = spec.backend.members, collections.defaultdict(list)
+        globs = build_backend_map(spec.backend).deciding_globs(inventory.names)
         for name, glob in globs.items():
             names[members[glob]].append(name)
         shares = {member: inventory.narrowed_to(own) for member, own in names.items()}
         return shares or {[*members.values()][-1]: inventory}
 
-    def packed_bytes(self, shares: Mapping[str, Inventory]) -> int:
+    def packed_bytes(self, shares: Mapping[BackendSpec, Inventory]) -> int:
         return sum(share.packed_bytes(self.target.costs(each)) for each, share in shares.items())
 
-    def row(self, spec: str, settings: StepSettings) -> Row:
-        settings, label, target = row_settings(spec, settings), self.labels[spec], self.target
+    def row(self, spec: RunSpec, settings: StepSettings) -> Row:
+        settings, label, target = with_overrides(spec, settings), spec.label, self.target
         try:
             inventory, shares = self.inventory(settings), self.shares(spec, settings)
             backends = [(target.backend(member), share) for member, share in shares.items()]
@@ -196,7 +199,7 @@ class Planner:
             "tokens_per_s_bound": self.speed_bound(spec, settings),
         }
 
-    def baseline_row(self, spec: str, settings: StepSettings) -> Row:
+    def baseline_row(self, spec: RunSpec, settings: StepSettings) -> Row:
         """With every setting that it can take."""
         baseline, target = Baseline.of(spec, settings), self.target
         inventory, plain = self._inventory(RotationSettings()), without_rotation(settings)
@@ -204,7 +207,7 @@ class Planner:
             trace = self._trace(plain, baseline)
             parts = trace.peak([target.costs(QLORA_FORMAT)] if baseline.name == "qlora" else [])
         except Exception as error:  # No bitsandbytes, or a model that looks inside its layers.
-            return _failed(spec, error)
+            return _failed(str(spec), error)
         packed = parts.get("packed_weights", 0)
         per_weight = packed / trace.frozen_weights if packed else None
         products = Products.of(baseline.name == "full", 1, settings.checkpointing)
@@ -213,7 +216,7 @@ class Planner:
         groups: list[Matrices] = [(met - routed, per_weight or 2, ()), (routed, 2, ())]
         notes = target.notes((), plain, self._config)
         return {
-            "backend": spec,
+            "backend": str(spec),
             "engine": "vendor",
             "detail": " ".join(notes + [DENSE_EXPERTS] * bool(experts and baseline.rank)),
             "frozen_bytes_per_param": per_weight,
@@ -223,7 +226,7 @@ class Planner:
             "tokens_per_s_bound": self._bound(plain, products, groups),
         }
 
-    def speed_bound(self, spec: str, settings: StepSettings) -> float | None:
+    def speed_bound(self, spec: RunSpec, settings: StepSettings) -> float | None:
         if self.target.card is None:
             return None
         groups: list[Matrices] = []
@@ -241,11 +244,11 @@ class Planner:
     def _peak(self, settings: StepSettings, shares: Shares, costs: Sequence[Costs]) -> Any:
         return self._trace(settings, shares).peak(costs)
 
-    def _kept(self, shares: Mapping[str, Inventory], settings: StepSettings) -> list[Any]:
+    def _kept(self, shares: Mapping[BackendSpec, Inventory], settings: StepSettings) -> list[Any]:
         """What each process keeps of `shares`."""
         return [shares]
 
-    def _master_bytes(self, shares: Mapping[str, Inventory], place: str) -> int:
+    def _master_bytes(self, shares: Mapping[BackendSpec, Inventory], place: str) -> int:
         mastered = [share for each, share in shares.items() if not self.target.is_lossless(each)]
         if place == "host" and not self.target.on_cpu:
             return sum(share.pinned_master_bytes for share in mastered)

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import Shape
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import timed
-from qrotary_bench.migrations import says_emulated
 from qrotary_bench.reports.report import load_report, summary_rows
 from qrotary_bench.reports.verdict import choose, losses_are_meaningful
 
@@ -77,8 +77,7 @@ def probe(
         for _ in range(6)
     ]
     ratio = statistics.median(ratios[1:])
-    text, note = f"{ratio:.2f} times a dense layer's time", backend.caveat(device) or ""
-    emulated = says_emulated(backend.engine_on(device), note)
+    text, emulated = f"{ratio:.2f} times a dense layer's time", backend.is_emulated(device)
     return score._replace(time=ratio, time_text=text, emulated=emulated)
 
 
@@ -102,7 +101,7 @@ def bounded(score: Score, tokens_per_s: float | None) -> Score:
     return score._replace(time=1 / tokens_per_s, time_text=text)
 
 
-def from_report(folder: str) -> tuple[dict[str, Score], str]:
+def from_report(folder: str) -> tuple[dict[RunSpec, Score], str]:
     """Scores by backend, and the model that they were measured on."""
     rows = [r for r in summary_rows(load_report(folder)) if not r.failure and not r.first.baseline]
     if not rows:
@@ -111,7 +110,7 @@ def from_report(folder: str) -> tuple[dict[str, Score], str]:
         raise InputError(f"{folder} is of a --task, and not of a language model. Give another.")
     best = choose(rows).leader
     fastest = max(rows, key=lambda row: statistics.fmean(row.speeds or [0]))
-    scores: dict[str, Score] = {}
+    scores: dict[RunSpec, Score] = {}
     for row in rows:
         outcome, ratio = row.outcome_over(best), row.speed_over(fastest)
         loss = row.metric("export_loss") or 0
@@ -124,5 +123,5 @@ def from_report(folder: str) -> tuple[dict[str, Score], str]:
         if ratio:
             text = f"{statistics.geometric_mean(row.speeds):,.0f} tokens/s"
             score = score._replace(time=1.0 if ratio.covers(1) else 1 / ratio.value, time_text=text)
-        scores.setdefault(row.first.spec, score)
+        scores.setdefault(RunSpec.of(row.first.run_spec.given), score)
     return scores, best.first.settings["model"]

@@ -3,10 +3,15 @@
 import dataclasses
 from typing import Any
 
-from qrotary_bench.backends.spec import read_specs
+from qrotary_bench.backends.spec import (
+    ALL_BACKENDS,
+    RunSpec,
+    read_backends,
+)
 from qrotary_bench.options import option, reuse_option, split_list
 from qrotary_bench.rotary.schedule import EMBEDDINGS
 from qrotary_bench.training.settings import DataSettings, RunSettings, StepSettings
+from qrotary_bench.training.spec import read_baselines
 
 # The options of `estimate` and `pick`. This module does not import torch.
 
@@ -15,18 +20,21 @@ PREDICTED_BASELINES = ("full", "lora", "qlora")
 
 def _read_baselines(value: Any) -> list[Any]:
     if isinstance(value, bool):
-        return [*PREDICTED_BASELINES] * value
+        return read_baselines(PREDICTED_BASELINES * value)
     names = split_list(value)
     word = str(names[0]).strip().lower() if len(names) == 1 else None
-    return [*PREDICTED_BASELINES] if word in ("", "all") else [] if word == "none" else names
+    names = [*PREDICTED_BASELINES] if word in ("", "all") else [] if word == "none" else names
+    return read_baselines(names)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EstimateSettings(StepSettings):
-    backends: tuple[str, ...] = option(
-        ("all",), "Names with options, .json files of {glob: backend}, or all.", read=read_specs
+    backends: tuple[RunSpec, ...] = option(
+        (RunSpec.of(ALL_BACKENDS),),
+        "Names with options, .json files of {glob: backend}, or all.",
+        read=read_backends,
     )
-    baselines: tuple[str, ...] = option(
+    baselines: tuple[RunSpec, ...] = option(
         (), "Also predict full, lora and qlora, or those named.", read=_read_baselines, bare=True
     )
     gpu: str | None = option(None, "Plan for this card, such as T4, 4090 or 'A100 80GB'.", read=str)
@@ -44,7 +52,7 @@ class PickSettings(EstimateSettings):
     )
     embeddings: str | None = option(None, "Default: searched.", choices=EMBEDDINGS)  # type: ignore[assignment]
     checkpointing: bool | None = option(None, "Recompute activations. Default: searched.")  # type: ignore[assignment]
-    baselines: tuple[str, ...] = option(
+    baselines: tuple[RunSpec, ...] = option(
         PREDICTED_BASELINES, "Those to show beside it, or none.", read=_read_baselines, bare=True
     )
     memory: str | None = option(
@@ -59,8 +67,10 @@ class PickSettings(EstimateSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MixSettings(DataSettings):
-    backends: tuple[str, ...] = option(
-        ("bnb-nf4", "bnb-blockwise"), "Two or more names with options, or all.", read=read_specs
+    backends: tuple[RunSpec, ...] = option(
+        tuple(read_backends("bnb-nf4,bnb-blockwise")),
+        "Two or more names with options, or all.",
+        read=read_backends,
     )
     bytes_per_weight: float | None = option(None, "The budget, as a mean over the packed weights.")
     out: str | None = option(None, "The .json file to write. Default: one under qrotary-results/.")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from qrotary_bench.backends.spec import BackendSpec, RunSpec
 from qrotary_bench.machine.distributed import Ranks
 from qrotary_bench.planning.costs import Costs, Inventory
 from qrotary_bench.planning.planner import Planner, Request, Row
@@ -29,7 +30,7 @@ from qrotary_bench.rotary.sharding.guards import check_shardable
 from qrotary_bench.rotary.sharding.model import ShardedModel
 from qrotary_bench.rotary.sharding.owners import heavy_places, share_out
 from qrotary_bench.rotary.weights.weight import RotaryWeight
-from qrotary_bench.training.inputs import row_settings
+from qrotary_bench.training.inputs import with_overrides
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.methods.rotary import ShardedMethod
 from qrotary_bench.training.settings import StepSettings
@@ -152,8 +153,8 @@ class ShardedPlanner(Planner):
         check_shardable(self.empty_model)
         self._plan = functools.cache(functools.partial(make_plan, self.empty_model))
 
-    def row(self, spec: str, settings: StepSettings) -> Row:
-        row, settings = super().row(spec, settings), row_settings(spec, settings)
+    def row(self, spec: RunSpec, settings: StepSettings) -> Row:
+        row, settings = super().row(spec, settings), with_overrides(spec, settings)
         if row["status"] != "ok":
             return row
         packed = {
@@ -165,11 +166,11 @@ class ShardedPlanner(Planner):
         row.update(self._totals(row, spec, settings), sent_bytes_per_step=sent)
         return row if self.target.on_cpu else {**row, **self._on_gpus(row, settings)}
 
-    def baseline_row(self, spec: str, settings: StepSettings) -> Row:
+    def baseline_row(self, spec: RunSpec, settings: StepSettings) -> Row:
         row = super().baseline_row(spec, settings)
         return {**row, "detail": f"{row['detail']} {UNSHARDED}".strip()}
 
-    def _totals(self, row: Row, spec: str, settings: StepSettings) -> Row:
+    def _totals(self, row: Row, spec: RunSpec, settings: StepSettings) -> Row:
         """Of all the ranks, some of which keep fewer masters than the fullest."""
         count, place = self.target.ranks, "disk" if row["disk_bytes"] else "host"
         kept = self._kept(self.shares(spec, settings), settings) if row["master_bytes"] else []
@@ -203,7 +204,7 @@ class ShardedPlanner(Planner):
         peaks = [self._trace(settings, rank).peak(costs) for rank in ranks]
         return max(peaks, key=lambda parts: sum(parts.values()))
 
-    def _kept(self, shares: Mapping[str, Inventory], settings: StepSettings) -> list[Any]:
+    def _kept(self, shares: Mapping[BackendSpec, Inventory], settings: StepSettings) -> list[Any]:
         plan = self._plan(settings.rotation())
         owners = {plan.packed[p]: rank for p, rank in share_out(plan, self.target.ranks)[0].items()}
         return [

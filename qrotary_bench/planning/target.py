@@ -15,6 +15,7 @@ from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.engines import ENGINE_NAMES
 from qrotary_bench.backends.engines.base import Engine
 from qrotary_bench.backends.registry import build_backend
+from qrotary_bench.backends.spec import BackendSpec, RunSpec
 from qrotary_bench.errors import InputError, UnavailableError
 from qrotary_bench.machine.devices import (
     PYPI_MIN_CAPABILITY,
@@ -26,7 +27,7 @@ from qrotary_bench.machine.devices import (
 from qrotary_bench.planning.costs import Costs, DecoderCosts
 from qrotary_bench.planning.gpus import Card, find_card
 from qrotary_bench.planning.settings import EstimateSettings
-from qrotary_bench.training.inputs import backend_part, placed, row_specs
+from qrotary_bench.training.inputs import expand_specs, placed
 from qrotary_bench.training.settings import StepSettings
 
 # The device that a plan is for, which need not be here, and what each backend does on it.
@@ -57,23 +58,23 @@ class Target:
             self.capability = torch.cuda.get_device_capability(self.device)
         self.costs = functools.cache(self._costs)
 
-    def specs(self, settings: EstimateSettings, say: Callable[[str], None]) -> list[str]:
+    def specs(self, settings: EstimateSettings, say: Callable[[str], None]) -> list[RunSpec]:
         """`--backends`, with `all` spelled out as those that would run there."""
         if self.is_here:
-            return list(dict.fromkeys(row_specs(settings.backends, settings, self.local, say)))
+            return list(dict.fromkeys(expand_specs(settings.backends, settings, self.local, say)))
         anywhere, found = dataclasses.replace(settings, engine="auto"), []
-        for spec in row_specs(settings.backends, anywhere, self.local, say):
+        for spec in expand_specs(settings.backends, anywhere, self.local, say):
             try:
                 if spec not in settings.backends:
-                    self.engine(spec)
+                    self.engine(spec.backend.members["*"])
                 found.append(spec)
             except UnavailableError as error:
                 say(f"Leaving out {spec}. {error}")
         return list(dict.fromkeys(found))
 
-    def backend(self, spec: str) -> Backend:
+    def backend(self, spec: BackendSpec) -> Backend:
         """For a GPU that is not here, on the engine of this CPU that allocates most like one."""
-        backend = build_backend(backend_part(spec), self._engine)
+        backend = build_backend(spec, self._engine)
         if not self.is_here:
             engines = [backend.planned_engine(self.capability), *backend.candidates.values()]
             names = [e.name for e in engines if e.allocates_like_gpu and e.name in ENGINE_NAMES]
@@ -84,24 +85,26 @@ class Target:
         backend.engine_on(self.local)
         return backend
 
-    def engine(self, spec: str) -> Engine:
-        backend = build_backend(backend_part(spec), self._engine)
+    def engine(self, spec: BackendSpec) -> Engine:
+        backend = build_backend(spec, self._engine)
         if self.is_here:
             return backend.resolve_engine(self.device)
         return backend.planned_engine(self.capability)
 
-    def is_lossless(self, spec: str) -> bool:
-        return build_backend(backend_part(spec), self._engine).lossless
+    def is_lossless(self, spec: BackendSpec) -> bool:
+        return build_backend(spec, self._engine).lossless
 
-    def gemm_dtypes(self, spec: str) -> tuple[str, ...]:
+    def gemm_dtypes(self, spec: BackendSpec) -> tuple[str, ...]:
         return self.engine(spec).gemm_dtypes(self.backend(spec))
 
-    def emulates(self, spec: str) -> bool:
+    def emulates(self, spec: BackendSpec) -> bool:
         """Whether the GPU has no kernel for the format, or no unit for its arithmetic."""
         rounds = self.backend(spec).quantizer is not None
         return self.engine(spec).name == "emulated" or (rounds and not self.gemm_dtypes(spec))
 
-    def notes(self, specs: Collection[str], settings: StepSettings, config: Any) -> list[str]:
+    def notes(
+        self, specs: Collection[BackendSpec], settings: StepSettings, config: Any
+    ) -> list[str]:
         """What the reader of a row with these backends must know."""
         if self.on_cpu:
             return []
@@ -130,11 +133,11 @@ class Target:
         """On a GPU it needs 16 bits, and Ampere or newer."""
         return self.on_cpu or (self.capability >= (8, 0) and self.dtype != torch.float32)
 
-    def _overstates(self, spec: str) -> bool:
+    def _overstates(self, spec: BackendSpec) -> bool:
         engine, stand_in = self.engine(spec), self.backend(spec).engine_on(self.local)
         return stand_in == "emulated" != engine.name and not engine.dequantizes_whole_matrix
 
-    def _costs(self, spec: str) -> Costs:
+    def _costs(self, spec: BackendSpec) -> Costs:
         kind = (
             DecoderCosts
             if not self.is_here and self.engine(spec).dequantizes_whole_matrix

@@ -68,7 +68,7 @@ def _describe_setting(records: Sequence[RunRecord]) -> dict[str, str]:
         batch = f"{rows} x {most}{settings['seq_len']:,} tokens"
     renewed = ", and new rows in its head for untrained tokens" * bool(model.renewed_tokens)
     outside = {"Always trained": model.heads, "Trained only by full": model.fixed}
-    overridden = any(part in r.spec for r in records for part in (":adapter", ":active"))
+    overridden = any(r.run_spec.overrides.keys() - {"embeddings"} for r in records)
     return {
         "Hardware": "; ".join(filter(None, dict.fromkeys(str(r.hardware) for r in records))),
         "Model": f"{name}, with {model.parameters:,} {weights}parameters{renewed}",

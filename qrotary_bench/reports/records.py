@@ -5,6 +5,7 @@ then validate it. Workers import this module, so it needs no pandas.
 """
 
 import dataclasses
+import functools
 import json
 import math
 import types
@@ -15,7 +16,11 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from qrotary_bench import migrations
-from qrotary_bench.backends.spec import brief, unused_label
+from qrotary_bench.backends.spec import (
+    RunSpec,
+    brief,
+    unused_label,
+)
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.migrations import CURRENT_DEFAULTS, RECORD_VERSION, Json
 
@@ -331,6 +336,10 @@ class RunRecord(Record):
     log: str = ""
     traceback: str = ""
 
+    @functools.cached_property
+    def run_spec(self) -> RunSpec:
+        return RunSpec.parse(self.spec, self.baseline, self.label)
+
     @property
     def ok(self) -> bool:
         return self.status == "ok"
@@ -358,6 +367,10 @@ class RunRecord(Record):
 
     def validate(self) -> None:
         super().validate()
+        try:
+            _require(self.run_spec, "spec")
+        except InputError as error:
+            raise DamagedError(f"spec cannot be parsed: {str(error).partition('. ')[0]}") from error
         if not self.ok:
             return
         metrics, heldout, count = self.metrics, self.heldout, len(self.heldout.tokens)
@@ -454,10 +467,12 @@ def identity_of(shared: Mapping[str, Any]) -> RunIdentity:
 
 
 def new_record(
-    method: Mapping[str, Any], seed: int, lr: float, shared: Json, result: Mapping[str, Any]
+    spec: RunSpec, seed: int, lr: float, shared: Json, result: Mapping[str, Any]
 ) -> RunRecord:
     """Build a record from a worker's `result`, which lacks whatever a failed run did not reach."""
-    record = {"format_version": RECORD_VERSION, **method, "seed": seed, "lr": lr, "engine": None}
+    record = {"format_version": RECORD_VERSION, "label": spec.label, "spec": str(spec)}
+    record |= {"baseline": spec.is_baseline, "seed": seed, "lr": lr}
+    record |= {"engine": None, "emulated": False}
     record |= {key: {} for key in ("versions", "hardware", "metrics", "memory", "heldout")}
     record |= {key: [] for key in ("notes", "probe_seconds", "steps", "layers")}
     record |= {"adapter_lr": None, **CURRENT_DEFAULTS, **shared, **result}

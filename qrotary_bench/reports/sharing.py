@@ -13,7 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from qrotary_bench.backends.spec import unused_label
+from qrotary_bench.backends.spec import (
+    unused_label,
+)
 from qrotary_bench.reports.records import Record, RunRecord, TrainRecord
 
 RecordT = TypeVar("RecordT", bound=Record)

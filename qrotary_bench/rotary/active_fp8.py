@@ -34,11 +34,6 @@ def has_fp8_gemm(device: torch.device) -> bool:
     return compat.HAS_SCALED_MM and gpu_unavailable_reason(device, (8, 9)) is None
 
 
-def is_emulated(device: torch.device) -> bool:
-    """Return whether the active layers' FP8 arithmetic is emulated on `device`."""
-    return not has_fp8_gemm(device)
-
-
 def fp8_linear(
     x: Tensor,
     weight: Tensor,

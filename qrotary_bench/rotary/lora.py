@@ -212,7 +212,7 @@ class Adapters:
             is_adapter = [parameter in parameters for parameter in group["params"]]
             shared = not all(is_adapter)
             lr = given
-            if not given and shared and self._settings.rotates:
+            if not given and shared and self._settings.mode.rotates:
                 # An optimizer that sets its own learning rate, as Adafactor can, has None.
                 lr = ADAPTER_LR if group["lr"] is None else adapter_rate(float(group["lr"]))
             if not any(is_adapter) or lr is None:

@@ -98,7 +98,7 @@ class RotaryModel:
         source: WeightSource | None = None,
     ) -> None:
         """Mount the rotary modules and freeze all but `active`. A failure restores the model."""
-        stores_masters = source is None or self.settings.rotates  # Or the source holds them all.
+        stores_masters = source is None or self.settings.mode.needs_masters
         if stores_masters:
             self._attempt(self._check_room)
         batches = self._calibration_batches(calibration)
@@ -122,7 +122,7 @@ class RotaryModel:
             if source is None:
                 self.restore()
             raise
-        trained = self._parameters(range(len(self.blocks) * self.settings.rotates))
+        trained = self._parameters(range(len(self.blocks) * self.settings.mode.rotates))
         self._trained = {name: p for name, p in self.model.named_parameters() if p in trained}
         if self.store.kind == "none" and stores_masters:
             for weight in self.weights.values():

@@ -140,7 +140,7 @@ def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
     packed = {p: name for p, name in names.items() if p not in reasons}
     unadapted: dict[str, str] = {}
     if settings.adapter_rank:
-        mounts, unadapted = with_adapters(mounts, packed, settings.rotates)
+        mounts, unadapted = with_adapters(mounts, packed, settings.mode.rotates)
     return Plan(
         blocks=blocks,
         mounts=mounts,

@@ -28,7 +28,7 @@ class RotationDriver:
         calibration: Iterable[Any] | None,
         source: WeightSource | None = None,
     ) -> None:
-        self.reach = Reach(rotary.blocks * rotary.settings.rotates, not rotary.settings.blocks)
+        self.reach = Reach(rotary.blocks * rotary.settings.mode.rotates, not rotary.settings.blocks)
         self.rotary, self.position = rotary, rotary.schedule.first(self.reach.idle(0))
         self.steps = 0  # Taken at this position.
         self._hooks: OptimizerHooks | None = None
@@ -36,7 +36,10 @@ class RotationDriver:
         self.end_visit: Callable[[RotationDriver], None] = RotationDriver.advance
         rotary.install(self.position.active, calibration, source)
         self._watching = self.reach.watch(rotary.blocks)
-        blocks, rotates = [block.parameters for block in rotary.blocks], rotary.settings.rotates
+        blocks, rotates = (
+            [block.parameters for block in rotary.blocks],
+            rotary.settings.mode.rotates,
+        )
         watched = blocks if rotates else [rotary.adapters.parameters()]
         optimizer_hooks.guard(rotary.model, watched, rotary.settings.interval, rotates)
         if any(p.element_size() == 2 for p in rotary.trained().values()):
@@ -118,7 +121,7 @@ class RotationDriver:
         advance_together(window for weight in weights for window in weight.windows())
         self.steps += 1
         interval = self.rotary.settings.interval
-        if (self.steps >= interval or self._is_in_vain()) and self.rotary.settings.rotates:
+        if (self.steps >= interval or self._is_in_vain()) and self.rotary.settings.mode.rotates:
             self.end_visit(self)
         if self.steps == interval - 1:
             self.rotary.prefetch(self._next().active)

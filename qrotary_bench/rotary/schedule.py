@@ -1,6 +1,7 @@
 """The options of a rotation, and the order of active blocks that they give. It needs no torch."""
 
 import dataclasses
+import enum
 import math
 import os
 import random
@@ -21,6 +22,33 @@ ADAPTER_LR = 5e-4
 
 
 Globs = str | Sequence[str]
+
+
+class TrainingMode(enum.Enum):
+    """What trains: the blocks in rotation, LoRA adapters, or both."""
+
+    ROTATION = enum.auto()
+    LORA = enum.auto()
+    BOTH = enum.auto()
+
+    @property
+    def rotates(self) -> bool:
+        return self is not TrainingMode.LORA
+
+    @property
+    def needs_masters(self) -> bool:
+        """Whether the base weights change. If not, the original checkpoint keeps them exact."""
+        return self.rotates
+
+    @property
+    def lr_is_for_adapters(self) -> bool:
+        """Whether `lr` is the adapters' learning rate, and not the blocks'."""
+        return self is TrainingMode.LORA
+
+    @property
+    def has_two_lrs(self) -> bool:
+        """Whether the blocks train at `lr`, and the adapters at `adapter_lr`."""
+        return self is TrainingMode.BOTH
 
 
 def adapter_rate(block_rate: float) -> float:
@@ -63,13 +91,15 @@ class RotationOptions:
     )
 
     @property
-    def rotates(self) -> bool:
-        return self.active_blocks != 0
+    def mode(self) -> TrainingMode:
+        if self.active_blocks == 0:
+            return TrainingMode.LORA
+        return TrainingMode.BOTH if self.adapter_rank else TrainingMode.ROTATION
 
     @property
     def copies_masters(self) -> bool:
-        """Of a model that is loaded from a checkpoint, which holds whatever never trains."""
-        return self.rotates or self.master == "host"
+        """Whether a model that is loaded from a checkpoint gets master weights of its own."""
+        return self.mode.needs_masters or self.master == "host"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -117,12 +147,14 @@ class RotationSettings(RotationOptions):
             raise InputError(f"adapter_lr must be a number above 0, not {rate!r}.")
         if rate and not self.adapter_rank:
             raise InputError("adapter_lr is the rate of adapters. Give an adapter_rank too.")
-        if not self.rotates and not self.adapter_rank:
+        if not self.mode.rotates and not self.adapter_rank:
             raise InputError(
                 "With active_blocks=0 only adapters train. Give an adapter_rank, such as 16, or "
                 "active_blocks of at least 1."
             )
-        if not self.rotates and (self.embeddings == "rotate" or self.active_precision != "full"):
+        if not self.mode.rotates and (
+            self.embeddings == "rotate" or self.active_precision != "full"
+        ):
             asked = "embeddings=rotate" if self.embeddings == "rotate" else "active_precision=fp8"
             raise InputError(f"{asked} needs an active block. Drop it, or active_blocks=0.")
 
@@ -288,4 +320,4 @@ class _NoRotation(Schedule):
 
 
 def make_schedule(sizes: Sequence[int], settings: RotationSettings) -> Schedule:
-    return (Schedule if settings.rotates else _NoRotation)(sizes, settings)
+    return (Schedule if settings.mode.rotates else _NoRotation)(sizes, settings)

@@ -11,7 +11,12 @@ import torch
 
 from qrotary_bench.backends.engines import ENGINE_NAMES
 from qrotary_bench.backends.registry import backend_names, build_backend_map, runnable
-from qrotary_bench.backends.spec import ROW_OPTIONS, is_map, label_of, parse_spec, split_options
+from qrotary_bench.backends.spec import (
+    ALL_BACKENDS,
+    BackendSpec,
+    MapSpec,
+    RunSpec,
+)
 from qrotary_bench.errors import InputError, UnavailableError, check_choice
 from qrotary_bench.machine.devices import DTYPES, Placement
 from qrotary_bench.migrations import has_early_adapters
@@ -64,7 +69,7 @@ def with_stored(settings: R, stored: Mapping[str, Any] | None) -> R:
     for name in ("adapter_rank", "clip", "warmup_steps", "schedule"):
         if getattr(settings, name) is None:
             own[name] = then[name]
-    if own.get("adapter_rank", settings.adapter_rank) and settings.rotates:
+    if own.get("adapter_rank", settings.adapter_rank) and settings.mode.rotates:
         own["adapter_lr"] = settings.adapter_lr or then["adapter_lr"]
     if "longest" not in stored["data"]:
         own["seq_len"] = settings.seq_len or then["seq_len"] or 0
@@ -87,7 +92,9 @@ def with_rotation(settings: StepSettingsT, skeleton: Any) -> tuple[StepSettingsT
 def with_length(settings: R, schedule: Schedule) -> R:
     """Of the interval and the steps, whichever is missing is chosen to make whole passes."""
     stops, interval, steps = len(list(schedule.positions())), settings.interval, settings.steps
-    if not settings.rotates:  # The interval is then only BAdam's, which takes a block at a time.
+    if (
+        not settings.mode.rotates
+    ):  # The interval is then only BAdam's, which takes a block at a time.
         stops, steps = len(schedule.sizes), steps or (None if settings.time_budget else _PASS_STEPS)
     if steps is not None:
         interval = interval or max(1, min(50, steps // stops))
@@ -135,7 +142,7 @@ def with_compile(
 
 def settled_adapter_rate(settings: RunSettings, lr: float, begun_early: bool) -> float | None:
     """Of adapters beside blocks that train at `lr`. It follows a rate that the user gave."""
-    if not (settings.adapter_rank and settings.rotates):
+    if not settings.mode.has_two_lrs:
         return None
     follows = settings.lr and not begun_early
     return settings.adapter_lr or (adapter_rate(lr) if follows else ADAPTER_LR)
@@ -147,25 +154,17 @@ def default_rate(schedule: Schedule) -> float:
     Nothing under a tenth was measured, so the rate rises no further. Beside adapters, which move
     every block at every step, the blocks do better at a lower one.
     """
-    if not schedule.settings.rotates:
+    if schedule.settings.mode.lr_is_for_adapters:
         return schedule.settings.adapter_lr or ADAPTER_LR
     sets = [position.active for position in schedule.positions()]
     share = max(_LEAST_SHARE, sum(map(len, sets)) / len(sets) / len(schedule.sizes))
     rate = _RATE_AT_LEAST_SHARE * math.sqrt(_LEAST_SHARE / share)
-    return float(f"{rate * (_BESIDE_ADAPTERS if schedule.settings.adapter_rank else 1):.2g}")
+    return float(f"{rate * (_BESIDE_ADAPTERS if schedule.settings.mode.has_two_lrs else 1):.2g}")
 
 
-# Options that one row has for itself, after its backend's: `int8:adapter_rank=16`.
-
-
-def backend_part(spec: str) -> str:
-    name, pairs = split_options(spec)
-    return ":".join([name, *(pair for pair in pairs if not _own_options(spec, [pair]))])
-
-
-def row_settings(spec: str, settings: StepSettingsT) -> StepSettingsT:
+def with_overrides(spec: RunSpec, settings: StepSettingsT) -> StepSettingsT:
     """`settings`, with the row's own options over them."""
-    given = _own_options(spec, split_options(spec)[1])
+    given = spec.overrides
     try:
         checked = build_settings(StepSettings, given)
         changes: dict[str, Any] = {name: getattr(checked, name) for name in given}
@@ -187,53 +186,51 @@ def row_settings(spec: str, settings: StepSettingsT) -> StepSettingsT:
         if given:
             with_method(settings).rotation()
     except InputError as error:
-        raise InputError(f"{label_of(spec)}: {error}") from error
+        raise InputError(f"{spec.given.label}: {error}") from error
     return settings
 
 
-def with_method(settings: StepSettingsT, specs: Sequence[str] = ()) -> StepSettingsT:
+def with_method(settings: StepSettingsT, specs: Sequence[RunSpec] = ()) -> StepSettingsT:
     """A language model trains adapters beside the rotation, unless `--adapter-rank` says otherwise.
 
     Where some of the rows `specs` ask for adapters by name, the others are those without.
     """
     if settings.adapter_rank is not None:
         return settings
-    named = any(row_settings(spec, settings).adapter_rank for spec in specs)
+    named = any(with_overrides(spec, settings).adapter_rank for spec in specs)
     usual = settings.is_language_model and not named
     return dataclasses.replace(settings, adapter_rank=ADAPTER_RANK if usual else 0)
 
 
-def row_specs(
-    asked: Sequence[str], settings: StepSettings, device: torch.device, say: Callable[[str], None]
-) -> list[str]:
-    """Checked, with `all` spelled out. One that cannot run here is for its worker to report."""
+def expand_specs(
+    asked: Sequence[RunSpec],
+    settings: StepSettings,
+    device: torch.device,
+    log: Callable[[str], None],
+) -> list[RunSpec]:
+    """Check the specs, and expand `all`. One that cannot run here is for its worker to report."""
     specs = []
     for spec in asked:
-        row_settings(spec, settings)
-        if backend_part(spec) == "all":
-            own = spec.removeprefix("all")
-            names = [name for name in backend_names() if name + own not in asked]
-            specs += [name + own for name in runnable(names, settings.engine, device, say)]
+        with_overrides(spec, settings)
+        if spec.backend == ALL_BACKENDS:
+            options = spec.given.typed_options
+            each = {n: RunSpec.of(BackendSpec(n, typed_options=options)) for n in backend_names()}
+            names = [name for name in each if each[name] not in asked]
+            specs += [each[name] for name in runnable(names, settings.engine, device, log)]
             continue
         with contextlib.suppress(UnavailableError):
-            build_backend_map(backend_part(spec), settings.engine)
+            build_backend_map(spec.backend, settings.engine)
         specs.append(spec)
     return specs
 
 
-def check_map(spec: str, settings: StepSettings, skeleton: Any) -> None:
-    """Refuse a map that does not fit this model, under the row's own options."""
-    if is_map(spec):
-        plan = make_plan(skeleton, row_settings(spec, settings).rotation())
+def check_map(spec: RunSpec, settings: StepSettings, empty_model: Any) -> None:
+    """Refuse a map that does not fit this model, under the spec's overrides."""
+    if isinstance(spec.backend, MapSpec):
+        plan = make_plan(empty_model, with_overrides(spec, settings).rotation())
         with contextlib.suppress(UnavailableError):
-            backends = build_backend_map(backend_part(spec), settings.engine)
-            backends.deciding_globs(model_names(skeleton, plan))
-
-
-def _own_options(spec: str, pairs: Sequence[str]) -> dict[str, Any]:
-    name = "MAP" if is_map(spec) else spec.partition(":")[0]
-    options = parse_spec(":".join([name, *pairs]))[1]
-    return {key: value for key, value in options.items() if key in ROW_OPTIONS}
+            backends = build_backend_map(spec.backend, settings.engine)
+            backends.deciding_globs(model_names(empty_model, plan))
 
 
 # The model, the data and the settings of a command, checked and prepared before any training.
@@ -257,15 +254,15 @@ class PreparedInputs(Generic[RunSettingsT]):
         """By a release whose adapters left experts out, and did not follow `--lr`."""
         return has_early_adapters(self.shared["data"])
 
-    def schedule_of(self, spec: str) -> Schedule:
+    def schedule_of(self, spec: RunSpec) -> Schedule:
         """Under the row's own options."""
-        own = row_settings(spec, self.settings).rotation(seed=self.settings.seeds[0])
+        own = with_overrides(spec, self.settings).rotation(seed=self.settings.seeds[0])
         return make_schedule(self.schedule.sizes, own)
 
-    def rates(self, spec: str) -> tuple[float, ...]:
+    def rates(self, spec: RunSpec) -> tuple[float, ...]:
         """Those of a backend's runs. With no active block, they are the adapters'."""
         schedule = self.schedule_of(spec)
-        fixed = schedule.settings.adapter_lr and not schedule.settings.rotates
+        fixed = schedule.settings.adapter_lr and schedule.settings.mode.lr_is_for_adapters
         return self.settings.lr if self.settings.lr and not fixed else (default_rate(schedule),)
 
     def announce(self, say: Callable[[str], None]) -> None:
@@ -288,7 +285,7 @@ def prepare(
     epochs: float | None = None,
     ranks: int = 1,
     earlier: Mapping[str, Any] | None = None,
-    specs: Sequence[str] = (),
+    specs: Sequence[RunSpec] = (),
     make_source: Callable[[RunSettingsT], tuple[RunSettingsT, TaskInputs]] | None = None,
 ) -> PreparedInputs[RunSettingsT]:
     """With `epochs`, all the data is read, and it sets the steps.

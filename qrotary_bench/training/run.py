@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from qrotary_bench.backends.registry import build_backend_map
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.errors import InputError, NonFiniteError, UnavailableError, one_line
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import FP32, Placement, Precision
@@ -17,7 +18,7 @@ from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.models.empty import streamed_model
 from qrotary_bench.rotary.compiling import compile_blocks, uncompile_blocks
 from qrotary_bench.rotary.sharding.model import rotary_model
-from qrotary_bench.training.inputs import backend_part, row_settings, settled_adapter_rate
+from qrotary_bench.training.inputs import settled_adapter_rate, with_overrides
 from qrotary_bench.training.loop import (
     BadStartError,
     History,
@@ -32,7 +33,7 @@ from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.methods.rotary import RotaryMethod, ShardedMethod
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.settings import RunSettings
-from qrotary_bench.training.spec import MethodSpec, TaskSpec, parse_baseline
+from qrotary_bench.training.spec import TaskSpec, baseline_class
 from qrotary_bench.training.tasks.base import Loss, Memo, Task, TaskBatch
 
 # A task's model loaded under one method, with its optimizer and its batches.
@@ -45,7 +46,7 @@ class TrainingRun:
     def __init__(
         self,
         task: Task,
-        method: MethodSpec,
+        spec: RunSpec,
         settings: RunSettings,
         placement: Placement,
         update: UpdateSettings,
@@ -59,10 +60,10 @@ class TrainingRun:
         self.adapter_lr: float | None = None  # Beside a rotation.
         self._begun_early = begun_early
         torch.manual_seed(seed)
-        if method.baseline:
-            self.method: Method = self._baseline(method.spec, placement.precision.dtype)
+        if spec.is_baseline:
+            self.method: Method = self._baseline(spec, placement.precision.dtype)
         else:
-            self.method = self._rotation(method.spec, update.lr, ranks if shard else None)
+            self.method = self._rotation(spec, update.lr, ranks if shard else None)
         self.step = TrainingStep(
             self.method, task, update, settings.checkpointing, ranks, placement.precision
         )
@@ -155,9 +156,8 @@ class TrainingRun:
         self.compile_failure = f"Compiling failed, so the run went on uncompiled: {one_line(error)}"
         compat.COMPILE_FAILURES.append(self.compile_failure)
 
-    def _baseline(self, spec: str, dtype: torch.dtype) -> Method:
-        cls, options = parse_baseline(spec)
-        return cls.load(
+    def _baseline(self, spec: RunSpec, dtype: torch.dtype) -> Method:
+        return baseline_class(spec).load(
             weights=self.task.weights,
             device=self.device,
             dtype=dtype,
@@ -165,14 +165,18 @@ class TrainingRun:
             checkpointing=self._settings.checkpointing,
             seed=self._seed,
             adapts_experts=not self._begun_early,
-            **{"rank": self._settings.adapter_rank or None, **options},
+            **{"rank": self._settings.adapter_rank or None, **spec.given.options},
         )
 
-    def _rotation(self, spec: str, lr: float, over: Ranks | None) -> Method:
-        settings, weights, calibration = row_settings(spec, self._settings), self.task.weights, None
+    def _rotation(self, spec: RunSpec, lr: float, over: Ranks | None) -> Method:
+        settings, weights, calibration = (
+            with_overrides(spec, self._settings),
+            self.task.weights,
+            None,
+        )
         self.adapter_lr = settled_adapter_rate(settings, lr, self._begun_early)
         settings = dataclasses.replace(settings, adapter_lr=self.adapter_lr or settings.adapter_lr)
-        backends = build_backend_map(backend_part(spec), settings.engine)
+        backends = build_backend_map(spec.backend, settings.engine)
         rank, count = (over.rank, over.world_size) if over else (0, 1)
         if backends.calibrating():
             calibration = self.task.calibration(self._seed, settings.batch_size, rank, count)

@@ -128,7 +128,7 @@ class RunSettings(StepSettings, DataSettings):
         """Those that were given, and do nothing because no block is active."""
         names = ["interval", "order", "churn", *["lr"] * bool(self.adapter_lr)]
         given = [name for name in names if getattr(self, name) != getattr(RunSettings, name)]
-        return [] if self.rotates else given
+        return [] if self.mode.rotates else given
 
     @property
     def text_len(self) -> int:

@@ -1,30 +1,14 @@
-"""What a run trains: its method and its task, as plain values. This module does not import
-torch."""
+"""Baselines and tasks by name, so that settings and jobs can refer to them without torch."""
 
 import pkgutil
 from typing import Any, NamedTuple
 
-from qrotary_bench.backends.spec import parse_spec
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.errors import InputError, check_choice, check_count
+from qrotary_bench.options import split_list
 from qrotary_bench.training import methods
 
-# A task as it reaches the process that trains. This module does not import torch.
-
-
-class TaskSpec(NamedTuple):
-    """Plain JSON. No function can travel in that, so the one that opens the task goes by name."""
-
-    opener: str  # module:function. It takes the precision and the arguments, and returns a `Task`.
-    arguments: dict[str, Any]
-
-    def open(self, precision: object) -> Any:
-        return pkgutil.resolve_name(self.opener)(precision, **self.arguments)
-
-
-# The methods by name. This module does not import torch.
-#
-# A new baseline is a file beside this one, and a line in `BASELINES`.
-
+# A new baseline is a class in `methods`, and a line here.
 BASELINES = {
     "full": "baselines:Full",
     "full-float8": "baselines:FullFloat8",
@@ -35,23 +19,31 @@ BASELINES = {
 }
 
 
-class MethodSpec(NamedTuple):
-    """Rotation under the backend that `spec` names, or that baseline."""
+class TaskSpec(NamedTuple):
+    """A task as plain JSON values, for the process that trains."""
 
-    label: str
-    spec: str
-    baseline: bool
+    opener: str  # module:function. It takes the precision and the arguments, and returns a `Task`.
+    arguments: dict[str, Any]
+
+    def open(self, precision: object) -> Any:
+        return pkgutil.resolve_name(self.opener)(precision, **self.arguments)
 
 
-def parse_baseline(spec: str) -> tuple[Any, dict[str, Any]]:
-    """Its class, and its options, checked."""
-    name, options = parse_spec(spec)
+def read_baselines(given: Any) -> list[Any]:
+    """Read the value of `--baselines` as `RunSpec`s. Other types pass, for the caller to refuse."""
+    items = split_list(given)
+    return [RunSpec.parse(i.strip(), is_baseline=True) if isinstance(i, str) else i for i in items]
+
+
+def baseline_class(spec: RunSpec) -> Any:
+    """Import the class of a baseline, and check the spec's options against it."""
+    (name,), options = spec.given.names, spec.given.options
     check_choice("baseline", name, BASELINES)
     cls = pkgutil.resolve_name(f"{methods.__name__}.{BASELINES[name]}")
     for key in options:
         check_choice(f"{name} option", key, cls.options)
     check_count("rank", options.get("rank", 1))
-    rate = options.get("lr", 1)
-    if not isinstance(rate, int | float) or not 0 < rate < float("inf"):
-        raise InputError(f"The lr of {name} must be a number above 0, not {rate!r}.")
-    return cls, options
+    lr = options.get("lr", 1)
+    if not isinstance(lr, int | float) or not 0 < lr < float("inf"):
+        raise InputError(f"The lr of {name} must be a number above 0, not {lr!r}.")
+    return cls

@@ -8,6 +8,7 @@ import pytest
 from support import hf_model
 
 import qrotary_bench as qr
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.bench import launcher
 from qrotary_bench.bench.comparison import code_digests
 from qrotary_bench.reports.records import read_records
@@ -79,7 +80,7 @@ def test_what_pick_prints_for_a_map_works(from_file, cli):
 
 def test_a_plug_in_members_code_is_watched(plugins):
     spec = '{"*.up_proj": "example-int8", "*": "fp16"}'
-    before = code_digests(spec, baseline=False)
+    before = code_digests(RunSpec.parse(spec))
     with (plugins / "qrotary_example.py").open("a") as file:
         file.write("CHANGED = True\n")
-    assert code_digests(spec, baseline=False) != before
+    assert code_digests(RunSpec.parse(spec)) != before

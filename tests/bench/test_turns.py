@@ -58,7 +58,7 @@ def test_a_run_that_lacks_memory_beside_the_others_is_made_alone(tmp_path, monke
     stock = Launcher.run
 
     def run(launcher, job, *rest):
-        crowded = job.interleaved and job.method.label == "fp16"
+        crowded = job.interleaved and job.spec.label == "fp16"
         return {"status": "oom", "detail": "No room."} if crowded else stock(launcher, job, *rest)
 
     monkeypatch.setattr(Launcher, "run", run)

@@ -3,11 +3,11 @@
 import numpy as np
 from support import hf_model
 
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.launcher import Launcher
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.data.corpus import write_rows
-from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import task_spec
 
 
@@ -26,9 +26,9 @@ def test_a_worker_trains_and_measures(tmp_path):
         active_precision="fp8",
         optimizer="adamw-fp8",
     )
-    method, phases = MethodSpec("fp8", "msamp-fp8:scaling=delayed", False), []
+    method, phases = RunSpec.parse("msamp-fp8:scaling=delayed"), []
     task = task_spec(tmp_path / "model", tmp_path, 16)
-    job = Job(settings=settings, method=method, task=task, seed=0, lr=1e-2, scratch=str(tmp_path))
+    job = Job(settings=settings, spec=method, task=task, seed=0, lr=1e-2, scratch=str(tmp_path))
     result = Launcher().run(job, None, lambda phase, fraction: phases.append(fraction))
     assert result["status"] == "ok", result.get("log")
     metrics = result["metrics"]

@@ -12,12 +12,12 @@ from pathlib import Path
 import pandas as pd
 
 import qrotary_bench as qr
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.memory import measure_memory, worst_case_batches
 from qrotary_bench.training.inputs import placed, prepare
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.settings import RunSettings
-from qrotary_bench.training.spec import MethodSpec
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "EleutherAI/pythia-70m"]
 BACKENDS = ["fp16", "bnb-blockwise", "msamp-fp8", "bnb-nf4"]
@@ -30,7 +30,7 @@ def measured(backend, baseline, **options):
     with tempfile.TemporaryDirectory() as folder:
         inputs = prepare(*placed(RunSettings(interval=50, steps=1, **options)), Path(folder))
         settings, placement = inputs.settings, inputs.placement
-        task, method = inputs.task.open(placement.precision), MethodSpec(backend, backend, baseline)
+        task, method = inputs.task.open(placement.precision), RunSpec.parse(backend, baseline)
         update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
         step = TrainingRun(task, method, settings, placement, update, seed=0).step
         batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)

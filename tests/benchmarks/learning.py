@@ -15,6 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.machine.devices import FP32
 from qrotary_bench.options import build_settings
 from qrotary_bench.training.inputs import placed, prepare
@@ -22,7 +23,6 @@ from qrotary_bench.training.loop import History
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.settings import RunSettings
-from qrotary_bench.training.spec import MethodSpec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULTS = {"model": MODEL, "device": "cpu", "steps": 40, "active_blocks": 3, "interval": 4}
@@ -59,7 +59,7 @@ def losses(data, lr, ramp=1, keep=False, seed=0, method=None, **options):
         inputs = prepare(*placed(settings), Path(scratch))
         usual = dataclasses.asdict(UpdateSettings.of(inputs.settings, lr))
         update = RampedUpdate(**usual, ramp=ramp, interval=settings.interval)
-        spec = MethodSpec("", method or "dense", baseline=bool(method))
+        spec = RunSpec.parse(method or "dense", is_baseline=bool(method))
         run = TrainingRun(
             inputs.task.open(FP32), spec, inputs.settings, inputs.placement, update, seed
         )

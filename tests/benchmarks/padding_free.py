@@ -19,11 +19,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import model_sweep
 import runs
 
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.training.loop import History
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.padding_free import RowLayout, run_padding_free
 from qrotary_bench.training.run import TrainingRun
-from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import keeps_rows_apart
 
 LENGTHS = (20, 9, 33, 14)
@@ -63,7 +63,7 @@ def speed(data):
             task = inputs.task.open(inputs.placement.precision)
             task._layout = layout
             method, update = (
-                MethodSpec("int8", "int8", False),
+                RunSpec.parse("int8"),
                 UpdateSettings(optimizer="adamw", lr=5e-4),
             )
             run = TrainingRun(task, method, inputs.settings, inputs.placement, update, 0)

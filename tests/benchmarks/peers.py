@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
 from qrotary_bench.bench.settings import CompareSettings
@@ -21,7 +22,6 @@ from qrotary_bench.memory import measure_memory
 from qrotary_bench.reports.records import Hardware
 from qrotary_bench.training.inputs import placed, prepare
 from qrotary_bench.training.loop import History
-from qrotary_bench.training.spec import MethodSpec
 
 SETTINGS = CompareSettings(batch_size=2, seq_len=256, active_blocks=3, interval=2, steps=60)
 ALONE = {"adapter_rank": 16, "active_blocks": 0}
@@ -60,7 +60,7 @@ def serve(job, pipe):
         next(steps)
         pipe.send(None)
     if not run.method.passes(len(history.steps)):
-        raise SystemExit(f"{job.method.label} made no whole pass")
+        raise SystemExit(f"{job.spec.label} made no whole pass")
     memory = measure_memory(run.step, measured.full_batches, len(history.steps), lambda: None)
     peaks = (nbytes / 2**20 for nbytes in (memory["peak_device_bytes"], peak_rss_bytes()))
     pipe.send((run.method.engine, history.tokens_per_s, *peaks))
@@ -68,8 +68,8 @@ def serve(job, pipe):
 
 def start(inputs, folder, label, spec, baseline, steps, changes):
     settings = dataclasses.replace(inputs.settings, master_dir=folder, **changes)
-    method = MethodSpec(label, spec, baseline)
-    job = Job(settings=settings, method=method, task=inputs.task, seed=0, lr=1e-4, scratch=folder)
+    method = RunSpec.parse(spec, baseline, label)
+    job = Job(settings=settings, spec=method, task=inputs.task, seed=0, lr=1e-4, scratch=folder)
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     context.Process(target=serve, args=(job, theirs), daemon=True).start()

@@ -11,12 +11,13 @@ from safetensors.torch import load_file
 from support import hf_config, hf_model
 
 import qrotary_bench as qr
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.data.corpus import DataAmount
 from qrotary_bench.options import build_settings
 from qrotary_bench.planning import fitting_rows
 from qrotary_bench.planning.estimate import predictions
-from qrotary_bench.training.inputs import row_settings, with_method
+from qrotary_bench.training.inputs import with_method, with_overrides
 from qrotary_bench.training.settings import StepSettings
 
 LONGEST = 400
@@ -94,7 +95,7 @@ def test_the_length_follows_the_data(cli, bare, monkeypatch, command, data, cont
 def test_a_command_that_names_a_method_keeps_it(options, ranks):
     given = build_settings(CompareSettings, options)
     settings = with_method(given, given.backends)
-    assert [row_settings(spec, settings).adapter_rank for spec in given.backends] == ranks
+    assert [with_overrides(spec, settings).adapter_rank for spec in given.backends] == ranks
 
 
 def test_the_planners_mean_what_train_does(bare):
@@ -133,7 +134,7 @@ def test_a_batch_that_would_not_fit_is_checkpointed_then_split_then_refused(cli,
 
     def need(**options):
         settings = StepSettings(model="base", adapter_rank=16, seq_len=LONGEST, **options)
-        return predictions(settings, ["dense"])["dense"]["peak_rss_bytes"]
+        return predictions(settings, [RunSpec.parse("dense")])["dense"]["peak_rss_bytes"]
 
     def train(free, *flags):
         monkeypatch.setattr(fitting_rows, "free_bytes", lambda *args, **more: free)

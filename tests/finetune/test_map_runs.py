@@ -5,7 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
-from qrotary_bench.backends.spec import MapSpec
+from qrotary_bench.backends.spec import parse_spec
 
 PLAN = {"*.down_proj": "msamp-fp8:scaling=delayed", "*": "bnb-nf4"}
 
@@ -32,4 +32,4 @@ def test_a_run_goes_on_under_the_same_content_and_under_no_other(cli, command):
     assert json.loads(record)["backend"] == "moved.json" and ": moved.json" in card
     assert json.loads(re.search(r"(?s)```json\n(.*?)```", card)[1]) == PLAN
     words = shlex.split(re.search(r"(?s)```sh\n(.*?)```", card)[1].replace("\\\n", ""))
-    assert MapSpec.of(words[words.index("--backend") + 1]).entries == PLAN
+    assert json.loads(parse_spec(words[words.index("--backend") + 1]).content) == PLAN

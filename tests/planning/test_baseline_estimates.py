@@ -8,13 +8,13 @@ import torch
 from support import hf_model
 
 import qrotary_bench as qr
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.memory import AllocationLog, StepMeter, worst_case_batches
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.training.inputs import placed
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.settings import RunSettings
-from qrotary_bench.training.spec import MethodSpec
 from qrotary_bench.training.tasks.causal_lm import CausalLm
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 3000, "num_hidden_layers": 3}
@@ -24,7 +24,7 @@ def real_peak(folder, spec, options):
     settings, placement = placed(RunSettings(**options))
     update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
     task = CausalLm(PretrainedWeights(folder), settings.seq_len, placement.precision)
-    run = TrainingRun(task, MethodSpec(spec, spec, True), settings, placement, update, 0)
+    run = TrainingRun(task, RunSpec.parse(spec, True), settings, placement, update, 0)
     with AllocationLog(torch.device("cpu")) as log:
         log.tag([*run.method.model.parameters(), *run.method.model.buffers()], "other")
         meter = StepMeter(run.step, log)

@@ -195,7 +195,7 @@ def test_adapters_on_nf4_come_before_a_rotation_on_a_coarser_format(monkeypatch)
     monkeypatch.setattr("qrotary_bench.planning.pick.probe", lambda b, *rest: scores[b.name])
 
     def fits(self, candidate):
-        return candidate.backend == "mxfp4" or not candidate.settings.rotates
+        return candidate.spec.label == "mxfp4" or not candidate.settings.mode.rotates
 
     monkeypatch.setattr("qrotary_bench.planning.pick.Search._fits", fits)
     choice = qr.pick_backend("tiny", "8GiB", backends=list(scores), baselines=[], device="cpu")

@@ -68,12 +68,12 @@ def test_it_computes_what_torchaos_rowwise_recipe_does():
 
 @pytest.mark.parametrize("gpu_lacks_fp8", [False, True])
 def test_it_is_emulated_where_there_is_no_fp8_gemm(gpu_lacks_fp8, monkeypatch):
-    assert active_fp8.is_emulated(torch.device("cpu"))
+    assert not active_fp8.has_fp8_gemm(torch.device("cpu"))
     monkeypatch.setattr(active_fp8.compat, "HAS_SCALED_MM", True)
     monkeypatch.setattr(
         active_fp8, "gpu_unavailable_reason", lambda *args: "old" if gpu_lacks_fp8 else None
     )
-    assert active_fp8.is_emulated(torch.device("cuda")) == gpu_lacks_fp8
+    assert active_fp8.has_fp8_gemm(torch.device("cuda")) != gpu_lacks_fp8
 
 
 def test_backward_keeps_one_byte_of_each_input_value():

@@ -19,6 +19,7 @@ class Method:
 
     model: Any
     engine = "vendor"
+    is_emulated = False  # Whether its speed is that of an emulation, and not its format's own.
     is_exact = False  # Whether it is known to compute just what the stock model does.
     merges = False  # Whether shipping merges adapters, after which 16 bits round otherwise.
 

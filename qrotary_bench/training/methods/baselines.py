@@ -40,7 +40,7 @@ class FullFloat8(Full):
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
         super().__init__(weights, device)
-        self._emulated = not has_fp8_gemm(device)
+        self.is_emulated = not has_fp8_gemm(device)
         layers = {
             layer
             for block in find_blocks(self.model).values()
@@ -55,7 +55,7 @@ class FullFloat8(Full):
         # Without padding, its weight gradient takes only a multiple of 16 tokens.
         config = dataclasses.replace(
             Float8LinearConfig.from_recipe_name("rowwise"),
-            emulate=self._emulated,
+            emulate=self.is_emulated,
             pad_inner_dim=True,
         )
         convert_to_float8_training(
@@ -63,7 +63,7 @@ class FullFloat8(Full):
         )
 
     def notes(self) -> list[str]:
-        return ["Its FP8 arithmetic is emulated: this device has no FP8 GEMM."] * self._emulated
+        return ["Its FP8 arithmetic is emulated: this device has no FP8 GEMM."] * self.is_emulated
 
 
 # The LoRA baselines, through the real PEFT.

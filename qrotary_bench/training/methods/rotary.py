@@ -31,6 +31,10 @@ class RotaryMethod(Method):
         self.rotary, self.model = rotary, rotary.model
         self._device = next(self.model.parameters()).device
         self.engine = rotary.backends.engine_on(self._device)
+        fp8 = rotary.settings.active_precision == "fp8"
+        self._emulates_active = fp8 and not has_fp8_gemm(self._device)
+        emulates_frozen = any(backend.is_emulated(self._device) for backend in rotary.backends)
+        self.is_emulated = emulates_frozen or self._emulates_active
         self.driver = RotationDriver(rotary, calibration, source)
         self._weights = {weight.name: weight for weight in rotary.weights.values()}
         lossless = all(backend.lossless for backend in rotary.backends)
@@ -45,14 +49,14 @@ class RotaryMethod(Method):
         return optimizer
 
     def blocks(self) -> list[str]:
-        return [block.name for block in self.rotary.blocks if self.rotary.settings.rotates]
+        return [block.name for block in self.rotary.blocks if self.rotary.settings.mode.rotates]
 
     def active(self) -> list[str]:
         return self.driver.active()
 
     def passes(self, steps: int, skipped: int = 0) -> int:
         settings, position = self.rotary.settings, self.driver.position
-        if not settings.rotates:
+        if not settings.mode.rotates:
             return steps
         for _ in range((self.driver.steps + skipped) // settings.interval if skipped else 0):
             position = self.rotary.schedule.after(position)
@@ -80,7 +84,7 @@ class RotaryMethod(Method):
 
     def fixed_position(self) -> None:
         # Near the top, so that it is quick, with a frozen block for backward to go through.
-        active = (max(0, len(self.rotary.blocks) - 2),) if self.rotary.settings.rotates else ()
+        active = (max(0, len(self.rotary.blocks) - 2),) if self.rotary.settings.mode.rotates else ()
         self.driver.jump(active, steps_left=1)
 
     def depths(self) -> list[list[str]]:
@@ -149,7 +153,7 @@ class RotaryMethod(Method):
 
     def notes(self) -> list[str]:
         notes = [backend.caveat(self._device) for backend in self.rotary.backends]
-        if self.rotary.settings.active_precision == "fp8" and not has_fp8_gemm(self._device):
+        if self._emulates_active:
             notes.append(
                 "The active layers' FP8 arithmetic is emulated; their saved bytes are real."
             )
@@ -157,10 +161,10 @@ class RotaryMethod(Method):
             notes.append("Experts and embeddings are rounded without calibration.")
         for reason, count in collections.Counter(self.rotary.plan.unadapted.values()).items():
             notes.append(f"No adapter is on {count} of the packed tensors: {reason}.")
-        if not self.rotary.settings.rotates and (idle := self._share_unpacked()) >= 0.05:
+        if not self.rotary.settings.mode.rotates and (idle := self._share_unpacked()) >= 0.05:
             notes.append(f"{idle:.0%} of the blocks' weights are not packed, so did not train.")
         settings, lossy = self.rotary.settings, not all(b.lossless for b in self.rotary.backends)
-        if self.merges and lossy and settings.master == "none" and settings.rotates:
+        if self.merges and lossy and settings.master == "none" and settings.mode.needs_masters:
             notes.append("With no master, adapters are merged into rounded weights.")
         if (survival := self.driver.update_survival()) is not None:
             notes.append(f"With no master, {survival:.0%} of the update survived packing.")

@@ -250,7 +250,7 @@ class CustomInputs:
                 written.append(splits)
             else:
                 shutil.rmtree(folder / f"task-{seed}")
-        names, rules = written[0].entries, earlier.get("rules", 1) if earlier else Rules.version
+        names, rules = written[0].entries, earlier["rules"] if earlier else Rules.version
         return {
             "rules": rules,
             "unread": rules >= 3 and any(each.unread for each in written),
