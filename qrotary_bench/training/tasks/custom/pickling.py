@@ -32,6 +32,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, type(...), type(NotImpleme
 _INCIDENTAL = {"__module__", "__doc__", "__dict__", "__weakref__", "__slotnames__", "_abc_impl"}
 _INCIDENTAL |= {"__firstlineno__", "__annotations__", "__builtins__", "__warningregistry__"}
 _INCIDENTAL |= {"__file__", "__cached__", "__loader__", "__spec__", "__path__"}
+_PER_PROCESS = {"_original_object_hash"}  # A `hash()` that transformers' GenerationConfig keeps.
 # A digest names an imported object by its module. Our public names count under the modules that
 # they were first released in, so that moving one changes no stored digest. Never update these.
 _RELEASED_PATHS = """
@@ -218,7 +219,7 @@ class _Hasher:
         if type(value) in (list, tuple):
             return value
         if type(value) is dict:
-            return value.items()
+            return [item for item in value.items() if item[0] not in _PER_PROCESS]
         if type(value) in (set, frozenset):
             return sorted(value, key=repr)
         if isinstance(value, types.CodeType):

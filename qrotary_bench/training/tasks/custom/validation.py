@@ -76,9 +76,8 @@ def probe_task(task: Task, batch: Any) -> ProbeResult:
     with evaluating(model), contextlib.ExitStack() as hooks:
         for block in blocks:
             hooks.enter_context(block.register_forward_hook(record))
-        # Only the graph's shape is wanted, so it keeps no activations.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_discard, _discard):
-            loss = check_loss(call("loss", task.loss))
+        with torch.enable_grad():
+            loss = check_loss(_without_activations(lambda: call("loss", task.loss)))
         hooks.close()
         after, before = _leaves([loss.grad_fn], outputs), _leaves(outputs)
         _check_gradients(loss, model, blocks)
@@ -98,8 +97,20 @@ def probe_task(task: Task, batch: Any) -> ProbeResult:
     return ProbeResult(names, max(positions), len(common_leading_sizes(tensors)) > 1)
 
 
-def _discard(saved: Any) -> Any:
-    return None
+def _without_activations(forward: Callable[[], Any]) -> Any:
+    """Run `forward` for the shape of its graph, keeping no activations unless it reads them.
+
+    A loss that differentiates within itself does, as the chunked loss and gradient penalties do.
+    """
+    reads: list[None] = []
+    discard: Any = lambda saved: None  # noqa: E731
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(discard, reads.append):
+            return forward()
+    except Exception:
+        if not reads:
+            raise
+    return forward()
 
 
 def _leaves(starts: Iterable[Any], stops: Iterable[Any] = ()) -> set[Tensor]:

@@ -5,6 +5,7 @@ because it covers bytecode and torch's own attributes, which differ between vers
 """
 
 import torch
+from support import hf_model
 from torch import nn
 
 import qrotary_bench as qr
@@ -36,3 +37,12 @@ def test_the_attribute_that_marks_an_mlps_blocks_keeps_its_spelling():
     ensure_blocks(model)
     added = {name: value for name, value in vars(model).items() if name not in before}
     assert added == {"marked_blocks": ("0", "1")}
+
+
+def test_a_generation_config_has_one_digest_whatever_the_process_hashes_it_to():
+    config = hf_model().generation_config
+    before = fingerprint(config)
+    config._original_object_hash = hash("another process")
+    assert fingerprint(config) == before
+    config.max_length = 7
+    assert fingerprint(config) != before

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from custom_tasks import QUICK
+from support import hf_model
 from torch import nn
 
 import qrotary_bench as qr
@@ -97,3 +98,18 @@ def test_the_verdict_and_the_table_do_not_depend_on_the_unit_of_the_loss(tmp_pat
 def test_examples_are_counted_where_sequences_come_first(shapes, examples):
     batch = [torch.zeros(shape) for shape in shapes]
     assert count_examples(batch, batch) == examples
+
+
+def test_a_language_model_trains_on_our_own_chunked_loss(tmp_path, quick_runs):
+    def task(seed):
+        batches = list(torch.randint(8, (9, 2, 16)))
+        return qr.Task(
+            model=hf_model(), train=batches[:6], heldout=batches[6:], loss=qr.next_token_loss
+        )
+
+    report = qr.compare(task=task, backends=[], out=tmp_path, **QUICK)
+    torch.manual_seed(0)
+    built = task(0)
+    losses = [built.model(ids, labels=ids).loss.item() for ids in built.heldout]
+    assert report.summary["initial_loss"][0] == pytest.approx(sum(losses) / 3, rel=1e-5)
+    assert report.summary["export_loss"][0] < report.summary["initial_loss"][0]
