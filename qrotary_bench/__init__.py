@@ -1,7 +1,7 @@
-"""Rotary fine-tuning with compressed frozen blocks, and a harness that compares the formats.
+"""Fine-tune a model a few blocks at a time, with the rest quantized, and compare the formats.
 
-The names in `__all__` and `qrotary_bench.testing` are the public surface. They load on first use,
-so that importing the package does not import torch.
+The public API is the names in `__all__`, and `qrotary_bench.testing`. Each loads on first use, so
+that importing the package does not import torch.
 """
 
 import importlib

@@ -30,11 +30,12 @@ from qrotary_bench.backends.spec import (
 from qrotary_bench.errors import InputError, UnavailableError, check_choice, one_line
 from qrotary_bench.machine.devices import default_device
 
-# A third party's class, seen through the interface.
+# Plug-ins register under this name, so it stays whatever the package's layout.
+GROUP = "qrotary_bench.backends"
 
 
-class _Label(Engine[Backend]):
-    """A plug-in does its own work. Its `engine` is a name for reports, and selects none of ours."""
+class _PluginEngine(Engine[Backend]):
+    """Only a name for reports: a plug-in does its own work, and uses none of our engines."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -48,7 +49,7 @@ class _Label(Engine[Backend]):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plugin(Backend):
-    """Wraps any object with `pack` and `unpack`; `docs/writing-a-backend.md` has the rest."""
+    """Any object with `pack` and `unpack` as a `Backend`. See `docs/writing-a-backend.md`."""
 
     opaque = True
 
@@ -60,7 +61,7 @@ class Plugin(Backend):
         for method in ("pack", "unpack"):
             if not callable(getattr(self.inner, method, None)):
                 raise InputError(
-                    f"A backend is a name or an object with pack and unpack, and "
+                    f"A backend must be a name, or an object with the methods pack and unpack. "
                     f"{type(self.inner).__name__} has no {method}."
                 )
         vars(self).update(name=self.label, calibrates=hasattr(self.inner, "pack_calibrated"))
@@ -68,15 +69,15 @@ class Plugin(Backend):
     @functools.cached_property
     def candidates(self) -> dict[str, Engine]:
         label = getattr(self.inner, "engine", "emulated")
-        return {label: _Label(label)}
+        return {label: _PluginEngine(label)}
 
     def pack(self, weight: Tensor) -> Packed:
-        return self._plain(self.inner.pack(check_weight(weight)))
+        return self._check_packed(self.inner.pack(check_weight(weight)))
 
     def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:
         if hessian is None or not self.calibrates:
             return self.pack(weight)
-        return self._plain(self.inner.pack_calibrated(check_weight(weight), hessian))
+        return self._check_packed(self.inner.pack_calibrated(check_weight(weight), hessian))
 
     def unpack(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Tensor:
         return self.inner.unpack(packed, torch.Size(shape), dtype)
@@ -93,7 +94,7 @@ class Plugin(Backend):
             return self.inner.input_grad(grad, packed, torch.Size(shape))
         return grad @ self.unpack(packed, shape, grad.dtype)
 
-    def _plain(self, packed: Any) -> Packed:
+    def _check_packed(self, packed: Any) -> Packed:
         if not isinstance(packed, tuple | list) or {type(t) for t in packed} != {Tensor}:
             raise InputError(
                 f"{self.name}'s pack must return a tuple of plain tensors, so that their bytes can "
@@ -102,7 +103,7 @@ class Plugin(Backend):
         return tuple(packed)
 
 
-def load_plugin(entry: EntryPoint, options: dict[str, Any]) -> Plugin:
+def _load_plugin(entry: EntryPoint, options: dict[str, Any]) -> Plugin:
     options = dict(options)
     engine = options.pop("engine")
     check_choice("engine", engine, ENGINE_NAMES)
@@ -110,7 +111,7 @@ def load_plugin(entry: EntryPoint, options: dict[str, Any]) -> Plugin:
         cls = entry.load()
         accepted = inspect.signature(cls).parameters
     except (Exception, SystemExit) as error:
-        raise _broken(entry, error) from error
+        raise _load_error(entry, error) from error
     if all(parameter.kind != parameter.VAR_KEYWORD for parameter in accepted.values()):
         for key in options:
             check_choice(f"{entry.name} option", key, list(accepted))
@@ -119,27 +120,23 @@ def load_plugin(entry: EntryPoint, options: dict[str, Any]) -> Plugin:
     except Exception as error:
         if options and isinstance(error, ValueError):
             raise InputError(f"{entry.name} refused its options: {error}") from error
-        raise _broken(entry, error) from error
+        raise _load_error(entry, error) from error
 
 
-def _broken(entry: EntryPoint, error: BaseException) -> UnavailableError:
+def _load_error(entry: EntryPoint, error: BaseException) -> UnavailableError:
     return UnavailableError(
         f"The plug-in {entry.name} ({entry.value}) failed to load: {one_line(error)}. "
         "Repair or uninstall its package."
     )
 
 
-# Backends by name. A format's module, or a plug-in, is imported only when it is asked for.
-
-# Plug-ins register under this name, so it stays whatever the package's layout.
-GROUP = "qrotary_bench.backends"
-
-
 def get_backend(name: str, engine: str = "auto", **options: Any) -> Backend:
-    """The backend called `name`, which may carry options: `"bnb-nf4:double_quant=true"`.
+    """Return a backend: a quantization format, whose `pack` quantizes and `unpack` dequantizes.
 
-    Raises `InputError` for an unknown name or option, and `UnavailableError` if no device of this
-    machine can run it on `engine`.
+    Give its options as keywords, or after the name, as in `"bnb-nf4:double_quant=true"`. `engine`
+    names the code that runs it, and `auto` chooses one for each device. `qrotary-bench backends`
+    lists all three. Raises `InputError` for an unknown name or option, and `UnavailableError` if
+    no device of this machine can run the backend on `engine`.
     """
     return _require_available(build_backend(name, engine, **options))
 
@@ -154,13 +151,13 @@ def _require_available(backend: Backend) -> Backend:
 
 
 def build_backend(spec: str | BackendSpec, engine: str = "auto", **options: Any) -> Backend:
-    """Check a name and its options, without asking whether it can run in this process."""
+    """Build a backend from its name and options, without checking that it can run here."""
     _refuse_map(spec)
     spec = BackendSpec.parse(spec) if isinstance(spec, str) else spec
     name, options = spec.name, {"engine": engine, **spec.options, **options}
     if name not in BUILT_IN:
         check_choice("backend", name, backend_names())
-        return load_plugin(entry_points(group=GROUP)[name], options)
+        return _load_plugin(entry_points(group=GROUP)[name], options)
     cls = pkgutil.resolve_name(f"{formats.__name__}.{BUILT_IN[name]}")
     for key in options:
         check_choice(f"{name} option", key, [field.name for field in dataclasses.fields(cls)])
@@ -168,7 +165,7 @@ def build_backend(spec: str | BackendSpec, engine: str = "auto", **options: Any)
 
 
 def as_backend(backend: Any) -> Backend:
-    """A `Backend` from a name, or from any object with `pack` and `unpack`."""
+    """Convert a name, or any object with `pack` and `unpack`, to a `Backend`."""
     _refuse_map(backend)
     if isinstance(backend, str):
         return get_backend(backend)
@@ -180,7 +177,7 @@ def as_backend(backend: Any) -> Backend:
 
 
 def as_backend_map(backend: Any) -> BackendMap:
-    """The backend of each matrix, from whatever the user gave as `backend`."""
+    """Convert whatever the user gave as `backend` to a map, which may have just one."""
     if isinstance(backend, BackendMap):
         return backend
     if isinstance(backend, Mapping):  # Only here can a member be an object.
@@ -207,7 +204,7 @@ def build_backend_map(spec: Spec, engine: str = "auto", must_run: bool = False) 
 
 
 def backend_names() -> list[str]:
-    """Built-in names first. A plug-in cannot take one of them over."""
+    """Return the built-in names, and then the plug-ins', which cannot override those."""
     return [*BUILT_IN, *sorted(entry_points(group=GROUP).names - BUILT_IN.keys())]
 
 
@@ -240,63 +237,57 @@ def _refuse_map(backend: Any) -> None:
         )
 
 
-# A backend's options as plain values, for built-in formats and plug-ins alike.
-
-
 def plain_options(backend: Backend) -> dict[str, Any]:
-    """All that may change what it packs. The engine never does."""
-    values = vars(_configured(backend)).items()
+    """Return the scalar options that may affect the quantized tensors. The engine never does."""
+    values = vars(_unwrap_plugin(backend)).items()
     return {k: v for k, v in values if k != "engine" and isinstance(v, int | float | str)}
 
 
 def default_options(backend: Backend) -> dict[str, Any]:
-    """What each of those is when it is not given."""
-    parameters = inspect.signature(type(_configured(backend)).__init__).parameters
+    """Return the default of each of the backend's `plain_options`."""
+    parameters = inspect.signature(type(_unwrap_plugin(backend)).__init__).parameters
     return {name: parameters[name].default for name in plain_options(backend) if name in parameters}
 
 
-def as_saved(backend: Backend, saved: Mapping[str, Any]) -> Backend:
-    """With the saved value of each option that the user left to a default which has changed."""
+def with_saved_options(backend: Backend, saved: Mapping[str, Any]) -> Backend:
+    """Restore the saved value of each option that the user left to a default which has changed."""
     names = vars(backend).get("unchosen", ()) if saved["backend"] == backend.name else ()
     changes = {name: saved[name] for name in names if saved[name] != getattr(backend, name)}
     return dataclasses.replace(backend, **changes) if changes else backend
 
 
-def _configured(backend: Backend) -> Any:
+def _unwrap_plugin(backend: Backend) -> Any:
     return backend.inner if isinstance(backend, Plugin) else backend
 
 
-# What every backend can do on this machine.
-
-
 def survey() -> list[dict[str, Any]]:
-    return [_row(name) for name in backend_names()]
+    """Describe each backend: whether it runs on this machine, and on which engines."""
+    return [_survey_backend(name) for name in backend_names()]
 
 
 def runnable(
-    names: Sequence[str], engine: str, device: torch.device, say: Callable[[str], None]
+    names: Sequence[str], engine: str, device: torch.device, log: Callable[[str], None]
 ) -> list[str]:
-    found = []
+    """Return the backends that can run on `device`, and log why each of the others cannot."""
+    available = []
     for name in names:
         try:
             build_backend(name, engine).require(device)
-            found.append(name)
+            available.append(name)
         except UnavailableError as error:
-            say(f"Leaving out {name}. {error}")
-    return found
+            log(f"Leaving out {name}. {error}")
+    return available
 
 
-def _row(name: str) -> dict[str, Any]:
+def _survey_backend(name: str) -> dict[str, Any]:
     device = default_device()
     row = {"backend": name, "engine": None, "status": "unavailable", "detail": ""}
     extras: dict[str, Any] = {"engines": [], "unavailable": {}, "options": {}}
     try:
         backend = build_backend(name)
-        problems = {
-            engine: backend.unavailable_reason(engine, device) for engine in backend.engines
-        }
-        extras["engines"] = [engine for engine, problem in problems.items() if not problem]
-        extras["unavailable"] = {engine: problem for engine, problem in problems.items() if problem}
+        reasons = {engine: backend.unavailable_reason(engine, device) for engine in backend.engines}
+        extras["engines"] = [engine for engine, reason in reasons.items() if not reason]
+        extras["unavailable"] = {engine: reason for engine, reason in reasons.items() if reason}
         if not isinstance(backend, Plugin):
             extras["options"] = plain_options(backend)
         row.update(

@@ -1,1 +1,1 @@
-"""Rotation itself: layers that freeze and activate, and what decides when they do."""
+"""Rotary training: layers that can be frozen and activated, and the schedule that drives them."""

@@ -1,4 +1,4 @@
-"""Inspecting the user's model: its blocks, embeddings and heads, and set-ups that cannot work."""
+"""Inspecting the user's model: its blocks, embeddings and heads, and setups that cannot work."""
 
 import collections
 import contextlib
@@ -18,14 +18,20 @@ from qrotary_bench.rotary.linear import RotaryModule, linear_layout, original_mo
 from qrotary_bench.rotary.weights.masters import data_parallel_error
 from qrotary_bench.rotary.weights.weight import Layout
 
-# Finding a model's blocks, its vocabulary matrices and its task heads.
+NamedModules = dict[str, nn.Module]
 
-Named = dict[str, nn.Module]
+_PARALLEL_WRAPPERS = {
+    "DataParallel",
+    "DistributedDataParallel",
+    "FullyShardedDataParallel",
+    "FSDPModule",
+    "DeepSpeedEngine",
+}
 
 
-def matching(option: str, globs: Sequence[str], names: Iterable[str]) -> set[str]:
-    """The dotted names that a glob matches whole. A glob that matches none is a typo."""
-    names, found = list(names), set()
+def match_globs(option: str, globs: Sequence[str], names: Iterable[str]) -> set[str]:
+    """Return the dotted names that a glob matches whole. Raise for a glob that matches none."""
+    names, matched = list(names), set()
     for glob in globs:
         matches = {name for name in names if fnmatch.fnmatchcase(name, glob)}
         if not matches:
@@ -33,17 +39,17 @@ def matching(option: str, globs: Sequence[str], names: Iterable[str]) -> set[str
             nearest = [f"*.{glob}"] if ending else difflib.get_close_matches(glob, names, 1, 0.3)
             hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
             raise InputError(f"{option}={glob!r} matches no whole dotted name in the model.{hint}")
-        found |= matches
-    return found
+        matched |= matches
+    return matched
 
 
-def find_blocks(model: nn.Module, globs: Sequence[str] = ()) -> Named:
-    """The repeated layers of every stack, in the model's own order."""
+def find_blocks(model: nn.Module, globs: Sequence[str] = ()) -> NamedModules:
+    """Return the model's blocks, in order: what `globs` name, or else every stack's layers."""
     if globs := globs or vars(model).get("marked_blocks", ()):
         modules = {name: module for name, module in model.named_modules() if name}
-        chosen = matching("blocks", globs, modules)
-        return {n: m for n, m in modules.items() if n in chosen and chosen.isdisjoint(parents(n))}
-    stacks = list(_stacks(model, ""))
+        hits = match_globs("blocks", globs, modules)
+        return {n: m for n, m in modules.items() if n in hits and hits.isdisjoint(parent_names(n))}
+    stacks = list(_find_stacks(model, ""))
     if not stacks:
         raise InputError(
             f"Found no block to rotate in {type(model).__name__}: it has no list of repeated "
@@ -61,62 +67,64 @@ def find_blocks(model: nn.Module, globs: Sequence[str] = ()) -> Named:
 
 
 def mark_blocks(model: nn.Module, globs: Sequence[str]) -> None:
-    """For every method and measure that looks for this model's blocks."""
+    """Make `globs` the default of every later `find_blocks`. The attribute enters task digests."""
     vars(model)["marked_blocks"] = tuple(globs)
 
 
-def find_vocabulary(model: nn.Module, outside: Named) -> Named:
-    """The token embeddings and the language-model head, among the modules outside the blocks."""
+def find_vocabulary(model: nn.Module, outside: NamedModules) -> NamedModules:
+    """Return the token embeddings and the language-model head, among the `outside` modules."""
     tables = [module for module in outside.values() if isinstance(module, nn.Embedding)]
-    embedding = _declared(model, "get_input_embeddings")
+    embedding = _call_getter(model, "get_input_embeddings")
     if not isinstance(embedding, nn.Embedding):
         embedding = max(tables, key=lambda table: table.weight.numel(), default=None)
     if embedding is None:
         return {}
-    head, declares = _declared(model, "get_output_embeddings"), hasattr(model, "base_model_prefix")
+    head, is_hf = _call_getter(model, "get_output_embeddings"), hasattr(model, "base_model_prefix")
     return {
         name: module
         for name, module in outside.items()
         if module is head
         or module._parameters.get("weight") is embedding.weight
-        or (not declares and _shape(module) == embedding.weight.shape)
+        or (not is_hf and _linear_shape(module) == embedding.weight.shape)
     }
 
 
-def find_task_heads(model: nn.Module, blocks: Named, outside: Named, vocabulary: Named) -> Named:
-    """What turns the last block's output into a prediction, other than a language-model head.
+def find_task_heads(
+    model: nn.Module, blocks: NamedModules, outside: NamedModules, vocabulary: NamedModules
+) -> NamedModules:
+    """Return the modules that make predictions from the blocks' output, except an LM head.
 
-    A linear layer is taken for part of the input instead if it feeds the first block: it is
-    declared before the blocks, and its output is as wide as they are. A language model's body
-    holds no head.
+    A linear layer counts as an input projection instead if it is declared before the blocks and
+    its output is as wide as they are. A language model's `base_model` holds no head.
     """
     order = {name: index for index, (name, _) in enumerate(model.named_modules())}
     first = next(iter(blocks))
     widths = {p.shape[-1] for p in blocks[first].parameters() if p.dim() == 2}
     body = {n for n, m in outside.items() if n in vocabulary or isinstance(m, nn.Embedding)}
-    holds_body = {parent for name in (*blocks, *body) for parent in parents(name)}
+    holds_body = {parent for name in (*blocks, *body) for parent in parent_names(name)}
     heads = {}
-    if _declared(model, "get_output_embeddings") is not None and hasattr(model, "base_model"):
+    if _call_getter(model, "get_output_embeddings") is not None and hasattr(model, "base_model"):
         inside = set() if model.base_model is model else set(model.base_model.modules())  # type: ignore[union-attr]
         body |= {name for name, module in outside.items() if module in inside}
     for name, module in outside.items():
-        shape = _shape(module)
+        shape = _linear_shape(module)
         if shape is None or name in body:
             continue
         if order[name] < order[first] and shape[0] in widths:
             continue
-        top = next(n for n in (*parents(name), name) if n not in holds_body)
+        top = next(n for n in (*parent_names(name), name) if n not in holds_body)
         heads[top] = outside[top]
     return heads
 
 
-def parents(name: str) -> list[str]:
-    """The dotted names above `name`, outermost first, without the root."""
+def parent_names(name: str) -> list[str]:
+    """Return the dotted names above `name`, outermost first, without the root."""
     parts = name.split(".")
     return [".".join(parts[:length]) for length in range(1, len(parts))]
 
 
-def _stacks(module: nn.Module, prefix: str) -> Iterator[Named]:
+def _find_stacks(module: nn.Module, prefix: str) -> Iterator[NamedModules]:
+    """Yield each stack: the repeated layers of a `ModuleList`, `Sequential` or `ModuleDict`."""
     children = {f"{prefix}{n}": child for n, child in module._modules.items() if child is not None}
     layers = {name: child for name, child in children.items() if _holds_matrix(child)}
     if isinstance(module, nn.ModuleList):
@@ -132,11 +140,11 @@ def _stacks(module: nn.Module, prefix: str) -> Iterator[Named]:
         yield stack
     for name, child in layers.items():
         if name not in stack:
-            yield from _stacks(child, f"{name}.")
+            yield from _find_stacks(child, f"{name}.")
 
 
 def _layout(module: nn.Module) -> Layout | None:
-    """A rotary layer counts as the one it stands for, so a model keeps its blocks as it rotates."""
+    # Our layers count as those that they replace, so a rotating model has the same blocks.
     return linear_layout(original_module(module))
 
 
@@ -154,27 +162,16 @@ def _kind(module: nn.Module) -> object:
     return type(module)
 
 
-def _shape(module: nn.Module) -> tuple[int, ...] | None:
-    """(out, in) of a linear layer."""
+def _linear_shape(module: nn.Module) -> tuple[int, ...] | None:
+    """Return (out, in) for a linear layer, and otherwise None."""
     layout = _layout(module)
     return tuple(layout.split(module.get_parameter("weight").data)[0].shape) if layout else None
 
 
-def _declared(model: nn.Module, getter: str) -> nn.Module | None:
+def _call_getter(model: nn.Module, getter: str) -> nn.Module | None:
     with contextlib.suppress(AttributeError, NotImplementedError):
         return getattr(model, getter)()
     return None
-
-
-# Set-ups around a model that would silently break a rotation, or silently slow it.
-
-_WRAPPERS = {
-    "DataParallel",
-    "DistributedDataParallel",
-    "FullyShardedDataParallel",
-    "FSDPModule",
-    "DeepSpeedEngine",
-}
 
 
 def check_model(model: nn.Module) -> None:
@@ -187,14 +184,14 @@ def check_model(model: nn.Module) -> None:
         if isinstance(module, RotaryModule):
             raise InputError("This model already rotates. Call unwrap() on its rotation first.")
         for cls in type(module).__mro__:
-            if cls.__name__ in _WRAPPERS:
+            if cls.__name__ in _PARALLEL_WRAPPERS:
                 raise data_parallel_error(cls.__name__)
     for name, parameter in model.named_parameters():
         if parameter.is_meta or isinstance(parameter, nn.UninitializedParameter):
             raise InputError(f"{name} has no values yet. Load the weights, or use load_rotary().")
 
 
-def check_in_place(model: nn.Module, trained: Mapping[str, nn.Parameter]) -> None:
+def check_not_replaced(model: nn.Module, trained: Mapping[str, nn.Parameter]) -> None:
     present = set(model.parameters())
     for name, parameter in trained.items():
         if parameter not in present:
@@ -205,30 +202,34 @@ def check_in_place(model: nn.Module, trained: Mapping[str, nn.Parameter]) -> Non
             )
 
 
-def before_stack(owner: nn.Module, args: Any) -> None:
-    """Forward pre-hook of the model, and of each module that runs a stack of blocks."""
+def before_forward(owner: nn.Module, args: Any) -> None:
+    """Refuse DDP, and make transformers' checkpointing non-reentrant, which computes the same.
+
+    This is a forward pre-hook on the model, and on each module that runs a stack of blocks.
+    """
     if compat.is_compiling() or not torch.is_grad_enabled():
         return
     if DistributedDataParallel._get_active_ddp_module() is not None:
         raise data_parallel_error("DistributedDataParallel")
     holders = owner.modules() if vars(owner).get("_require_grads_hooks") else [owner]
-    found = [getattr(module, "_gradient_checkpointing_func", None) for module in holders]
+    functions = [getattr(module, "_gradient_checkpointing_func", None) for module in holders]
     checkpoints = [
         each
-        for each in found
+        for each in functions
         if isinstance(each, functools.partial)
         and ("use_reentrant" in each.keywords or each.func.__name__.startswith("checkpoint"))
     ]
-    for checkpoint in checkpoints:  # It computes the same.
+    for checkpoint in checkpoints:
         checkpoint.keywords["use_reentrant"] = False
     if checkpoints:
         drop_input_gradients(owner)
 
 
 def drop_input_gradients(model: nn.Module) -> None:
-    """transformers makes the embedding's output require a gradient, for reentrant checkpointing.
+    """Remove the hook by which transformers makes the embedding's output require a gradient.
 
-    Backward would then run through every block, and a model that adds to it in place would raise.
+    Only reentrant checkpointing needs it. With it, backward runs through every block, and a model
+    that adds to that output in place raises an error.
     """
     for module in model.modules():
         for key, hook in list(module._forward_hooks.items()):

@@ -1,16 +1,21 @@
-"""A model with rotary modules mounted in it, and the moves between active sets."""
+"""`RotaryModel`: the user's model with our layers and hooks installed, and its active blocks."""
 
 import contextlib
+import functools
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from qrotary_bench.backends.mapping import BackendMap
+from qrotary_bench.backends.registry import Plugin, plain_options
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import check_gpu_supported
+from qrotary_bench.machine.distributed import Ranks, fingerprint
 from qrotary_bench.machine.host import HeapTrimmer, release_freed_memory
 from qrotary_bench.rotary import discovery
 from qrotary_bench.rotary.layers import VOCABULARY_LAYOUT
@@ -23,14 +28,19 @@ from qrotary_bench.rotary.weights.masters import CheckpointMaster, MasterStore, 
 from qrotary_bench.rotary.weights.weight import FrozenState, RotaryWeight, read_back
 
 T = TypeVar("T")
+SaveContext = Callable[[Any, Path], contextlib.AbstractContextManager[None]]
 
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
+_BIN_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_SCHEDULE_OPTIONS = ("active_blocks", "active_params", "interval", "order", "churn", "seed")
 _RELEASE_AFTER_BYTES = 2**27
 
 
 class RotaryModel:
-    """Building one checks everything that can be checked and leaves the model as it is."""
+    """Freezes and activates a model's blocks. It validates first: only `install` changes it."""
 
-    shard: list[int] | None = None  # If it is sharded: this rank, and the number of ranks.
+    shard: list[int] | None = None  # [rank, world size], if the model is sharded.
 
     def __init__(
         self,
@@ -45,43 +55,45 @@ class RotaryModel:
         self.model, self.settings = model, settings
         self.plan = make_plan(model, settings)
         self._names = model_names(model, self.plan)
-        self.backends = backends.narrowed_to(backends.deciding_globs(self._names).values())
+        self.backends = backends.restricted_to(backends.deciding_globs(self._names).values())
         self.blocks = [block for block in self.plan.blocks if block.parameters]
         sizes = [sum(parameter.numel() for parameter in b.parameters) for b in self.blocks]
         self.schedule = make_schedule(sizes, settings)
         self.store = store or MasterStore(settings.master, settings.master_dir)
-        self._trained: dict[str, nn.Parameter] = {}
+        self._trainable: dict[str, nn.Parameter] = {}
         self.weights: dict[nn.Parameter, RotaryWeight] = {}
-        self._wrappers = self._wrap()
+        self._wrappers = self._build_wrappers()
         adapted = [w for w in self.weights.values() if w.name not in self.plan.unadapted]
         self.adapters = Adapters(adapted if settings.adapter_rank else [], settings)
-        self._trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
-        self._undo, self._memory = contextlib.ExitStack(), HeapTrimmer()
+        self._original_requires_grad = {
+            parameter: parameter.requires_grad for parameter in model.parameters()
+        }
+        self._undo, self._heap = contextlib.ExitStack(), HeapTrimmer()
         for parameter, weight in self.weights.items():
             weight.backend.engine_on(parameter.device)
 
     def trained(self) -> dict[str, nn.Parameter]:
-        """All that will ever train. Optimizers, checkpoints and ranks go by this list alone."""
-        discovery.check_in_place(self.model, self._trained)
-        return dict(self._trained)
+        """Return each Parameter that will ever train, for optimizers, checkpoints and ranks."""
+        discovery.check_not_replaced(self.model, self._trainable)
+        return dict(self._trainable)
 
     def keeps(self, parameter: nn.Parameter) -> bool:
-        """Whether this rank has its exact values."""
+        """Return whether this rank holds the Parameter's exact values."""
         return parameter not in self.weights or self.weights[parameter].is_local
 
     def updates(self, parameter: nn.Parameter) -> bool:
-        """Whether this rank's optimizer has its real state."""
+        """Return whether this rank's optimizer holds the Parameter's real state."""
         return True
 
     def writer(self, parameter: nn.Parameter) -> int:
-        """The rank that puts it into a checkpoint."""
+        """Return the rank that writes the Parameter into a checkpoint."""
         return 0
 
-    def loaded(self) -> None:
-        """Call it after changing packed tensors other than by a move."""
+    def sync_after_load(self) -> None:
+        """Tell the other ranks of quantized tensors that have changed outside a rotation."""
 
     def exact(self, parameter: nn.Parameter) -> torch.Tensor:
-        """Its values, frozen or not."""
+        """Return the Parameter's unquantized values, whether it is frozen or active."""
         weight = self.weights.get(parameter)
         return weight.exact() if weight else parameter.detach()
 
@@ -97,24 +109,27 @@ class RotaryModel:
         calibration: Iterable[Any] | None,
         source: WeightSource | None = None,
     ) -> None:
-        """Mount the rotary modules and freeze all but `active`. A failure restores the model."""
+        """Swap our layers in, and freeze all blocks but `active`.
+
+        An empty model gets its weights from `source`. Any other is restored if this fails.
+        """
         stores_masters = source is None or self.settings.mode.needs_masters
         if stores_masters:
-            self._attempt(self._check_room)
+            self._run_on_all_ranks(self._check_disk_space)
         batches = self._calibration_batches(calibration)
         if source is None and self.store.kind == "none":
-            for weight in self.weights.values():  # Once one is packed there is no way back.
+            for weight in self.weights.values():  # A dry run: freezing could not be undone.
                 weight.quantize(weight.parameter.detach(), quiet=True)
         self._mount()
         try:
             if source is not None:
-                self._fill(source)
+                self._load_weights(source)
             if batches:
                 modules = [block.module for block in self.plan.blocks if block.module]
-                calibrate(self.model, modules, batches, self._opened)
-            keep = self._parameters(active)
+                calibrate(self.model, modules, batches, self._temporarily_active)
+            wanted = self._active_parameters(active)
             for parameter, weight in self.weights.items():  # One at a time, for a low peak.
-                if not weight.frozen and parameter not in keep:
+                if not weight.frozen and parameter not in wanted:
                     weight.commit(weight.prepare())
             self.move(active)
             self.adapters.mount(self.model, self._undo)
@@ -122,46 +137,47 @@ class RotaryModel:
             if source is None:
                 self.restore()
             raise
-        trained = self._parameters(range(len(self.blocks) * self.settings.mode.rotates))
-        self._trained = {name: p for name, p in self.model.named_parameters() if p in trained}
+        trained = self._active_parameters(range(len(self.blocks) * self.settings.mode.rotates))
+        self._trainable = {name: p for name, p in self.model.named_parameters() if p in trained}
         if self.store.kind == "none" and stores_masters:
             for weight in self.weights.values():
                 weight.master = None
 
     def move(self, active: Sequence[int]) -> None:
-        """Freeze first, then activate. If a matrix cannot be frozen, none is."""
-        wanted = self._parameters(active)
+        """Freeze the other blocks, then activate these. If a matrix cannot be frozen, none is."""
+        wanted = self._active_parameters(active)
         leaving = [w for p, w in self.weights.items() if not w.frozen and p not in wanted]
-        for weight in leaving:  # The spent gradients make room for the packing.
+        for weight in leaving:  # Freeing the gradients makes room for quantizing.
             weight.parameter.grad = None
         readbacks = read_back([weight.parameter.detach() for weight in leaving])
         pairs = zip(leaving, readbacks, strict=True)
-        states = self._attempt(lambda: [weight.prepare(readback) for weight, readback in pairs])
+        states = self._run_on_all_ranks(
+            lambda: [weight.prepare(readback) for weight, readback in pairs]
+        )
         for weight, state in zip(leaving, states, strict=True):
             weight.commit(state)
-        for parameter in self._trainable:
+        for parameter in self._original_requires_grad:
             if parameter not in wanted:
                 parameter.requires_grad_(False).grad = None
-        self._memory.trim_if_needed()
-        self._attempt(lambda: self._activate(wanted))
+        self._heap.trim_if_needed()
+        self._run_on_all_ranks(lambda: self._activate(wanted))
 
     def remove_expert_adapters(self) -> None:
-        """To go on with a run in which experts had none."""
+        """Remove the experts' LoRA adapters, to resume a run that had none there."""
         names = [self.plan.packed[parameter] for parameter in self.adapters.experts]
-        self.plan.unadapted.update(
-            dict.fromkeys(names, "the run began without adapters on experts")
-        )
+        reason = "the run began without adapters on experts"
+        self.plan.unadapted.update(dict.fromkeys(names, reason))
         removed = self.adapters.remove_from_experts(self.model)
-        self._trained = {name: p for name, p in self._trained.items() if p not in removed}
+        self._trainable = {name: p for name, p in self._trainable.items() if p not in removed}
 
     def prefetch(self, active: Sequence[int]) -> None:
-        for parameter in self._parameters(active) & self.weights.keys():
+        for parameter in self._active_parameters(active) & self.weights.keys():
             weight = self.weights[parameter]
             if weight.frozen and weight.master is not None:
                 weight.master.prefetch()
 
     def restore(self) -> None:
-        """Put the stock modules back, holding the masters with any adapters merged."""
+        """Put the original modules back, with the master weights and any adapters merged in."""
         for weight in self.weights.values():
             weight.activate()
             weight.master = None
@@ -170,15 +186,24 @@ class RotaryModel:
         mounted = {getattr(w, name): each for w in layers for name, each in w.adapters().items()}
         for parameter, adapter in mounted.items():
             parameter.data = adapter.merged_with(parameter.detach())
-        for parameter, trainable in self._trainable.items():
+        for parameter, trainable in self._original_requires_grad.items():
             parameter.requires_grad_(trainable)
         for module, wrapper in self._wrappers.items():
             module.training = wrapper.training
         self._undo.close()
 
-    def _parameters(self, active: Sequence[int]) -> set[nn.Parameter]:
-        throughout = [*self.plan.throughout, *self.adapters.parameters()]
-        return {*throughout, *(p for i in active for p in self.blocks[i].parameters)}
+    def schedule_settings(self) -> dict[str, Any]:
+        """Return the settings that a saved state, or another rank, must have in common with us."""
+        settings = {key: getattr(self.settings, key) for key in _SCHEDULE_OPTIONS}
+        if self.settings.adapter_rank:
+            settings["adapter_rank"] = self.settings.adapter_rank
+        if settings["active_params"] is None:
+            settings["active_blocks"] = self.settings.most_blocks
+        return {**settings, "blocks": [block.name for block in self.blocks]}
+
+    def _active_parameters(self, active: Sequence[int]) -> set[nn.Parameter]:
+        always = [*self.plan.throughout, *self.adapters.parameters()]
+        return {*always, *(p for i in active for p in self.blocks[i].parameters)}
 
     def _activate(self, parameters: Iterable[nn.Parameter]) -> None:
         for parameter in parameters:
@@ -186,27 +211,27 @@ class RotaryModel:
                 self.weights[parameter].activate()
             parameter.requires_grad_(True)
 
-    def _attempt(self, work: Callable[[], T]) -> T:
-        """Work that may fail on one rank and not on another."""
+    def _run_on_all_ranks(self, work: Callable[[], T]) -> T:
+        """Call `work`. Under sharding, an error on one rank is raised on all of them."""
         return work()
 
-    def _check_room(self) -> None:
-        mastered = [p for p, weight in self.weights.items() if not weight.backend.lossless]
-        for device in {parameter.device for parameter in mastered}:
-            self.store.check_disk_space(self._master_bytes(mastered), device)
+    def _check_disk_space(self) -> None:
+        lossy = [p for p, weight in self.weights.items() if not weight.backend.lossless]
+        for device in {parameter.device for parameter in lossy}:
+            self.store.check_disk_space(self._master_bytes(lossy), device)
 
-    def _master_bytes(self, mastered: Sequence[nn.Parameter]) -> int:
-        """A block's new masters are written before its old ones go."""
-        return sum(p.nbytes for p in mastered) + 4 * max(self.schedule.sizes)
+    def _master_bytes(self, lossy: Sequence[nn.Parameter]) -> int:
+        # One block more, because its new master weights are written before its old ones go.
+        return sum(p.nbytes for p in lossy) + 4 * max(self.schedule.sizes)
 
     def _new_weight(self, name: str, parameter: nn.Parameter, *args: Any, **options: Any) -> Any:
         return RotaryWeight(name, parameter, *args, **options)
 
-    def _wrap(self) -> dict[nn.Module, RotaryModule]:
+    def _build_wrappers(self) -> dict[nn.Module, RotaryModule]:
         wrappers = {}
         for _, module, wrapper, layout in self.plan.mounts:
-            own = module.named_parameters(recurse=False)
-            matrices = {name: p for name, p in own if p in self.plan.packed}
+            parameters = module.named_parameters(recurse=False)
+            matrices = {name: p for name, p in parameters if p in self.plan.packed}
             for parameter in matrices.values():
                 self.weights[parameter] = self.weights.get(parameter) or self._new_weight(
                     self.plan.packed[parameter],
@@ -223,20 +248,22 @@ class RotaryModel:
     def _mount(self) -> None:
         for path, module, _, _ in self.plan.mounts:
             parent, _, name = path.rpartition(".")
-            self._set(self.model.get_submodule(parent), name, self._wrappers[module], module)
+            self._replace_attr(
+                self.model.get_submodule(parent), name, self._wrappers[module], module
+            )
         owners = {".".join(b.name.split(".")[:-2]) for b in self.plan.blocks if b.module}
         for owner in map(self.model.get_submodule, owners | {""}):
-            self._undo.callback(owner.register_forward_pre_hook(discovery.before_stack).remove)
+            self._undo.callback(owner.register_forward_pre_hook(discovery.before_forward).remove)
         for module in self.model.modules():
             if getattr(module, "use_nested_tensor", False):  # That path reads weights directly.
-                self._set(module, "use_nested_tensor", False, True)
+                self._replace_attr(module, "use_nested_tensor", False, True)
 
-    def _set(self, owner: nn.Module, name: str, new: Any, old: Any) -> None:
+    def _replace_attr(self, owner: nn.Module, name: str, new: Any, old: Any) -> None:
         setattr(owner, name, new)
         self._undo.callback(setattr, owner, name, old)
 
-    def _fill(self, source: WeightSource) -> None:
-        read = 0
+    def _load_weights(self, source: WeightSource) -> None:
+        bytes_read = 0
         for name, parameter in self.model.named_parameters():
             weight = self.weights.get(parameter)
             if weight and not weight.is_local:
@@ -253,19 +280,19 @@ class RotaryModel:
             else:
                 master = CheckpointMaster(source, name)
             weight.commit(FrozenState(weight.quantize(values, quiet=True), master))
-            read += values.nbytes
-            if read > _RELEASE_AFTER_BYTES:
-                read = 0
+            bytes_read += values.nbytes
+            if bytes_read > _RELEASE_AFTER_BYTES:
+                bytes_read = 0
                 release_freed_memory()
 
     @contextlib.contextmanager
-    def _opened(self, block: nn.Module) -> Iterator[None]:
+    def _temporarily_active(self, block: nn.Module) -> Iterator[None]:
         weights = [self.weights[p] for p in block.parameters() if p in self.weights]
         for weight in weights:
             weight.activate()
         yield
         for weight in weights:
-            weight.commit(self._attempt(weight.prepare))
+            weight.commit(self._run_on_all_ranks(weight.prepare))
         release_freed_memory()
 
     def _calibration_batches(self, calibration: Iterable[Any] | None) -> list[Any]:
@@ -276,11 +303,110 @@ class RotaryModel:
             calibration = [calibration]
         batches = [] if calibration is None else list(calibration)
         if calibration is not None and not batches:
-            raise InputError("calibration holds no batch. Give a few training batches, or None.")
+            raise InputError("calibration is empty. Give a few training batches, or None.")
         if not batches:
             warnings.warn(
-                f"{calibrating.name} has no calibration data, so each block is rounded without "
-                "compensation until its first visit. Give a few training batches as calibration=.",
+                f"{calibrating.name} has no calibration data, so each block is rounded to nearest "
+                "until it has been active. Give a few training batches as calibration=.",
                 stacklevel=4,
             )
         return batches
+
+
+def check_equal_start(rotary: RotaryModel, ranks: Ranks) -> None:
+    """Raise unless the ranks have equal settings and replicated weights: we broadcast neither."""
+    calibrating = rotary.backends.calibrating()
+    if calibrating and rotary.settings.master == "none" and not rotary.shard:
+        raise InputError(
+            f"Each rank calibrates {calibrating.name} on its own batches, so with master=none "
+            "their weights would drift apart. Choose another master."
+        )
+    check_equal_settings(rotary, ranks)
+    named = rotary.model.named_parameters()
+    replicated = {name: p for name, p in named if not rotary.shard or p not in rotary.weights}
+    _check_equal(ranks, {name: _hash_tensor(rotary.exact(p)) for name, p in replicated.items()})
+
+
+def check_equal_settings(rotary: RotaryModel, ranks: Ranks) -> None:
+    weights = rotary.weights.values()
+    backends = [weight.backend for weight in weights]
+    settings = {
+        "adapter_rank": None,
+        **rotary.schedule_settings(),
+        "the model": [name for name, _ in rotary.model.named_parameters()],
+        "what is quantized": [(w.name, w.shape, str(w.parameter.dtype)) for w in weights],
+        # A plug-in's attributes may well differ by rank, as the index of its device does.
+        "backend": [(b.name, {} if isinstance(b, Plugin) else plain_options(b)) for b in backends],
+        "active_precision": rotary.settings.active_precision,
+    }
+    _check_equal(ranks, settings)
+
+
+def _check_equal(ranks: Ranks, values: dict[str, Any]) -> None:
+    if differing := ranks.mismatched_keys(values):
+        raise InputError(
+            f"The ranks differ in {differing[0]}. Give every rank the same settings and weights, "
+            "and the same seed for any that are initialized at random."
+        )
+
+
+def _hash_tensor(values: torch.Tensor) -> int:
+    return fingerprint(values.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+
+
+def guard_saving(rotary: RotaryModel, context: SaveContext | None = None) -> None:
+    """Until `restore`, make `save_pretrained` run in `context` and replace a folder's model."""
+    for module in () if rotary.shard else rotary.model.modules():  # A sharded one refuses to save.
+        if hasattr(type(module), "save_pretrained"):
+            previous = vars(module).get("save_pretrained")
+            vars(module)["save_pretrained"] = functools.partial(_save, module, previous, context)
+            rotary._undo.callback(_restore_saver, module, previous)
+
+
+def _save(
+    module: Any,
+    previous: Callable[..., Any] | None,
+    context: SaveContext | None,
+    save_directory: str | os.PathLike[str],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    save = previous or functools.partial(type(module).save_pretrained, module)
+    folder = Path(save_directory)
+    with contextlib.ExitStack() as stack:
+        if args[0] if args else kwargs.get("is_main_process", True):
+            stack.enter_context(context(module, folder) if context else contextlib.nullcontext())
+            stack.enter_context(_removing_stale_files(folder))
+        return save(save_directory, *args, **kwargs)
+
+
+def _restore_saver(module: nn.Module, previous: Callable[..., Any] | None) -> None:
+    vars(module).pop("save_pretrained", None)
+    vars(module).update({"save_pretrained": previous} if previous else {})
+
+
+@contextlib.contextmanager
+def _removing_stale_files(folder: Path) -> Iterator[None]:
+    """If the body writes weights, put an earlier model's files where no loader finds them.
+
+    transformers leaves its adapter, and its weights under any other file name. Loaders would apply
+    that adapter to the new weights, or take the old weights in their place.
+    """
+    before = {name: _stamp(folder / name) for name in (*_WEIGHT_FILES, *_BIN_FILES, *ADAPTER_FILES)}
+    yield
+    unchanged = [name for name, stamp in before.items() if stamp == _stamp(folder / name)]
+    if set(_WEIGHT_FILES) <= set(unchanged):
+        return
+    for name in filter(before.get, unchanged):
+        if name in _WEIGHT_FILES:
+            (folder / name).unlink()
+        else:
+            (folder / name).replace(folder / f"old-{name}.bak")
+            cause = f"{folder / name} belongs to the model that was there before"
+            warnings.warn(f"{cause}, so it was renamed to old-{name}.bak.", stacklevel=4)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        return path.stat().st_ino, path.stat().st_mtime_ns
+    return None

@@ -17,13 +17,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from qrotary_bench.errors import InputError
 
-# The state of bitsandbytes' paged optimizers, which the library has no way to free.
-#
-# So what a frozen block leaves is handed to the next block that needs a buffer of its size.
+_GUARDS: "weakref.WeakKeyDictionary[nn.Module, _UnattachedGuard]" = weakref.WeakKeyDictionary()
 
 
-class _Pool:
-    """Stands in for the optimizer's `get_state_buffer`."""
+class _PagedBufferPool:
+    """Replaces `get_state_buffer` in bitsandbytes' paged optimizers, which cannot free their state.
+
+    The buffers of a block that is frozen go to the next block that needs one of that size.
+    """
 
     def __init__(self, allocate: Callable[..., Tensor]) -> None:
         self._allocate = allocate
@@ -38,32 +39,31 @@ class _Pool:
         return spare.pop().zero_()
 
 
-def reuse_paged_state(optimizer: Any) -> None:
-    if getattr(optimizer, "is_paged", False) and not isinstance(optimizer.get_state_buffer, _Pool):
-        optimizer.get_state_buffer = _Pool(optimizer.get_state_buffer)
+def _reuse_paged_state(optimizer: Any) -> None:
+    is_paged = getattr(optimizer, "is_paged", False)
+    if is_paged and not isinstance(optimizer.get_state_buffer, _PagedBufferPool):
+        optimizer.get_state_buffer = _PagedBufferPool(optimizer.get_state_buffer)
 
 
-def release_state(optimizer: Any, parameter: nn.Parameter) -> None:
-    """Drop that Parameter's state, of any optimizer."""
+def _release_state(optimizer: Optimizer, parameter: nn.Parameter) -> None:
     pool = getattr(optimizer, "get_state_buffer", None)
     for values in optimizer.state.pop(parameter, {}).values():
-        if isinstance(pool, _Pool) and getattr(values, "is_paged", False):
+        if isinstance(pool, _PagedBufferPool) and getattr(values, "is_paged", False):
             pool.spare[parameter.shape, parameter.device, values.dtype].append(values)
 
 
-# A rotation's tie to the user's optimizers: counting their real steps, and their state.
-
-
 class OptimizerHooks:
+    """Calls `on_step` whenever every attached optimizer has taken a step that was not skipped."""
+
     def __init__(
         self,
         optimizers: Sequence[Any],
         parameters: Mapping[nn.Parameter, str],
         on_step: Callable[[], None],
     ) -> None:
-        self.optimizers = list(dict.fromkeys(map(_innermost, optimizers)))
-        held = {p for o in self.optimizers for group in o.param_groups for p in group["params"]}
-        missing = [name for parameter, name in parameters.items() if parameter not in held]
+        self.optimizers = list(dict.fromkeys(map(_unwrap_optimizer, optimizers)))
+        present = {p for o in self.optimizers for group in o.param_groups for p in group["params"]}
+        missing = [name for parameter, name in parameters.items() if parameter not in present]
         if missing:
             raise InputError(
                 f"The optimizer lacks {len(missing)} of the rotation's {len(parameters)} "
@@ -74,7 +74,7 @@ class OptimizerHooks:
         self._stepped: dict[Optimizer, Mapping[int, Any]] = {}  # Each with its `_scaler_round`.
         self._hooks = [o.register_step_post_hook(self._after_step) for o in self.optimizers]
         for optimizer in self.optimizers:
-            reuse_paged_state(optimizer)
+            _reuse_paged_state(optimizer)
             # Adagrad starts with state for every parameter.
             for parameter, state in list(optimizer.state.items()):
                 if (
@@ -84,13 +84,13 @@ class OptimizerHooks:
                 ):
                     del optimizer.state[parameter]
 
-    def follow(self) -> None:
-        """Drop the state of what is frozen. What becomes active starts afresh."""
+    def sync_state(self) -> None:
+        """Drop the optimizer state of frozen Parameters. Newly active ones start afresh."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 for parameter in filter(self._parameters.__contains__, group["params"]):
                     if not parameter.requires_grad:
-                        release_state(optimizer, parameter)
+                        _release_state(optimizer, parameter)
                     elif isinstance(optimizer, Adagrad) and not optimizer.state.get(parameter):
                         fresh = Adagrad([parameter], **optimizer.defaults)
                         optimizer.state[parameter] = fresh.state[parameter]
@@ -103,17 +103,17 @@ class OptimizerHooks:
         # A fused optimizer is called even on a step that GradScaler skips.
         if _inside_another_step(optimizer) or getattr(optimizer, "found_inf", None):
             return
-        now = _scaler_round() if len(self.optimizers) > 1 else {}
-        for other, then in list(self._stepped.items()):
-            if then is not now and id(optimizer) in then:  # This one was skipped in that round.
+        current = _scaler_round() if len(self.optimizers) > 1 else {}
+        for other, earlier in list(self._stepped.items()):
+            if earlier is not current and id(optimizer) in earlier:  # The scaler skipped this one.
                 del self._stepped[other]
-        self._stepped[optimizer] = now
+        self._stepped[optimizer] = current
         if len(self._stepped) == len(self.optimizers):
             self._stepped.clear()
             self._on_step()
 
 
-def _innermost(optimizer: Any) -> Optimizer:
+def _unwrap_optimizer(optimizer: Any) -> Optimizer:
     while hasattr(optimizer, "optimizer"):  # accelerate's wrapper takes no hooks.
         optimizer = optimizer.optimizer
     if not isinstance(optimizer, Optimizer):
@@ -127,9 +127,9 @@ def _innermost(optimizer: Any) -> Optimizer:
 
 
 def _inside_another_step(optimizer: Optimizer) -> bool:
-    """A subclass's `super().step()` runs the hooks too, before its own step has ended.
+    """Return whether a subclass's `super().step()` ran the hook, before its own step has ended.
 
-    The stack tells. A depth counter would stay wrong for good after a step that raised.
+    This reads the call stack, as a depth counter would stay wrong after a step that raised.
     """
     hooked = inspect.unwrap(type(optimizer).step, stop=lambda f: getattr(f, "hooked", False))
     steps = (frame for frame in _callers() if frame.f_code is hooked.__code__)
@@ -137,9 +137,9 @@ def _inside_another_step(optimizer: Optimizer) -> bool:
 
 
 def _scaler_round() -> Mapping[int, Any]:
-    """Keyed by the optimizers that the calling GradScaler has seen. Its `update` starts a new one.
+    """Return the calling GradScaler's states by optimizer id, a dict that its `update` replaces.
 
-    It does not call an optimizer whose gradients overflowed, though it may call the others.
+    A scaler does not call an optimizer whose gradients overflowed, though it may call the others.
     """
     for frame in _callers():
         if frame.f_globals.get("__name__", "").endswith("amp.grad_scaler"):
@@ -154,45 +154,42 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-# Catches an optimizer that steps a rotary model without being attached, and would train a part.
-#
-# Such an optimizer is one that we were never shown, so this is a hook on the steps of all of them.
-
-_GUARDS: "weakref.WeakKeyDictionary[nn.Module, UnattachedGuard]" = weakref.WeakKeyDictionary()
-
-
 @dataclasses.dataclass
-class UnattachedGuard:
-    """Lives as long as the model, even if the user lets go of the rotation."""
+class _UnattachedGuard:
+    """Catches an optimizer that was never attached, and so would train only some of the blocks.
+
+    We are never given that optimizer, so a global hook checks every one. A guard lives as long as
+    its model, even if the user drops the rotation.
+    """
 
     blocks: list[set[nn.Parameter]]
     patience: int | None  # Steps to wait for a first advance(); None once there is no need.
-    rotates: bool  # If not, the adapters are the one block.
+    rotates: bool  # If not, `blocks` has one entry: the LoRA adapters.
     allowed: "weakref.WeakSet[Optimizer]" = dataclasses.field(default_factory=weakref.WeakSet)
 
     def check(self, optimizer: Optimizer) -> None:
-        held = {p for group in optimizer.param_groups for p in group["params"]}
-        reached = sum(not block.isdisjoint(held) for block in self.blocks)
-        if reached and _under_trainer():
+        present = {p for group in optimizer.param_groups for p in group["params"]}
+        covered = sum(not block.isdisjoint(present) for block in self.blocks)
+        if covered and _under_trainer():
             harm = "train only the blocks that are active now"
             harm = harm if self.rotates else "save checkpoints that it cannot load again"
             raise InputError(
                 f"This Trainer would {harm}. Call qr.attach_trainer(trainer, rotation) before "
                 "trainer.train()."
             )
-        if 0 < reached < len(self.blocks):
+        if 0 < covered < len(self.blocks):
             raise InputError(
-                f"The optimizer holds {reached} of the rotation's {len(self.blocks)} blocks, so "
+                f"The optimizer holds {covered} of the rotation's {len(self.blocks)} blocks, so "
                 "the rest would never train. Build it from rotation.parameters(), and call "
                 "rotation.attach(optimizer)."
             )
-        if not reached or self.patience is None:
+        if not covered or self.patience is None:
             self.allowed.add(optimizer)
         elif not self.rotates:
             self.patience = None
             warnings.warn(
                 "This optimizer is not attached, so adapter_lr is not applied and FP8 scale "
-                "histories stand still. Call rotation.attach(optimizer).",
+                "histories are not updated. Call rotation.attach(optimizer).",
                 stacklevel=4,
             )
         elif self.patience:
@@ -206,25 +203,24 @@ class UnattachedGuard:
             )
 
 
-def guard(
+def add_guard(
     model: nn.Module, blocks: Sequence[Sequence[nn.Parameter]], interval: int, rotates: bool
 ) -> None:
     _install_hook()
-    _GUARDS[model] = UnattachedGuard([set(block) for block in blocks], interval, rotates)
+    _GUARDS[model] = _UnattachedGuard([set(block) for block in blocks], interval, rotates)
 
 
-def allow(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    """These are attached, so they may step."""
+def mark_attached(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
     if model in _GUARDS:
         _GUARDS[model].allowed.update(optimizers)
 
 
-def note_move(model: nn.Module) -> None:
+def mark_rotated(model: nn.Module) -> None:
     if model in _GUARDS:
         _GUARDS[model].patience = None
 
 
-def release(model: nn.Module) -> None:
+def remove_guard(model: nn.Module) -> None:
     _GUARDS.pop(model, None)
 
 
@@ -234,13 +230,10 @@ def _install_hook() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for each in list(_GUARDS.values()):
-        if optimizer not in each.allowed:
-            each.check(optimizer)
+    for guard in list(_GUARDS.values()):
+        if optimizer not in guard.allowed:
+            guard.check(optimizer)
 
 
 def _under_trainer() -> bool:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") != "transformers.trainer":
-        frame = frame.f_back
-    return frame is not None
+    return any(frame.f_globals.get("__name__") == "transformers.trainer" for frame in _callers())

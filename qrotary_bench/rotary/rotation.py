@@ -11,41 +11,39 @@ from qrotary_bench.backends.fp8 import advance_together
 from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.errors import InputError
 from qrotary_bench.rotary import optimizer_hooks
-from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.model import RotaryModel, guard_saving
 from qrotary_bench.rotary.optimizer_hooks import OptimizerHooks
-from qrotary_bench.rotary.plan import DenseTensor, Reach
+from qrotary_bench.rotary.plan import DenseTensor, ReachTracker
 from qrotary_bench.rotary.schedule import Globs, Position, RotationSettings
-from qrotary_bench.rotary.state import guard_saving, load_state, save_state
+from qrotary_bench.rotary.state import load_state, save_state
 from qrotary_bench.rotary.weights.masters import WeightSource
-
-# Moving a rotary model along its schedule. `Rotation` is the part of this that users see.
 
 
 class RotationDriver:
+    """Installs a `RotaryModel` and rotates it on schedule. `Rotation` is its public face."""
+
     def __init__(
         self,
         rotary: RotaryModel,
         calibration: Iterable[Any] | None,
         source: WeightSource | None = None,
     ) -> None:
-        self.reach = Reach(rotary.blocks * rotary.settings.mode.rotates, not rotary.settings.blocks)
-        self.rotary, self.position = rotary, rotary.schedule.first(self.reach.idle(0))
-        self.steps = 0  # Taken at this position.
+        settings, rotates = rotary.settings, rotary.settings.mode.rotates
+        self.reach = ReachTracker(rotary.blocks * rotates, guess_by_name=not settings.blocks)
+        self.rotary, self.position = rotary, rotary.schedule.first(self.reach.idle_blocks(0))
+        self.steps = 0  # Taken in this active period.
         self._hooks: OptimizerHooks | None = None
-        # What ends a visit. A caller may wrap it, to finish its step before a failure is raised.
+        # A caller may replace this, to finish its step before a failed rotation raises.
         self.end_visit: Callable[[RotationDriver], None] = RotationDriver.advance
         rotary.install(self.position.active, calibration, source)
-        self._watching = self.reach.watch(rotary.blocks)
-        blocks, rotates = (
-            [block.parameters for block in rotary.blocks],
-            rotary.settings.mode.rotates,
-        )
-        watched = blocks if rotates else [rotary.adapters.parameters()]
-        optimizer_hooks.guard(rotary.model, watched, rotary.settings.interval, rotates)
+        self._reach_hooks = self.reach.watch(rotary.blocks)
+        blocks = [block.parameters for block in rotary.blocks]
+        guarded = blocks if rotates else [rotary.adapters.parameters()]
+        optimizer_hooks.add_guard(rotary.model, guarded, settings.interval, rotates)
         if any(p.element_size() == 2 for p in rotary.trained().values()):
             warnings.warn(
                 "The model's weights are 16-bit, so small updates will be rounded away. Load it "
-                "in float32 and train under autocast: only the active blocks stay dense.",
+                "in float32 and train under autocast: the frozen blocks are quantized anyway.",
                 stacklevel=3,
             )
 
@@ -57,8 +55,8 @@ class RotationDriver:
 
     def update_survival(self) -> float | None:
         weights = self.rotary.weights.values()
-        kept, made = (sum(weight.survival[i] for weight in weights) for i in (0, 1))
-        return kept / made if made else None
+        survived, total = (sum(weight.survival[i] for weight in weights) for i in (0, 1))
+        return survived / total if total else None
 
     def attach(self, optimizers: Sequence[Any]) -> None:
         names = {parameter: name for name, parameter in self.rotary.trained().items()}
@@ -69,26 +67,26 @@ class RotationDriver:
         for optimizer in hooks.optimizers:
             self.rotary.adapters.drop_removed(optimizer)
             self.rotary.adapters.set_learning_rate(optimizer)
-        optimizer_hooks.allow(self.rotary.model, hooks.optimizers)
+        optimizer_hooks.mark_attached(self.rotary.model, hooks.optimizers)
 
     def advance(self) -> None:
-        position = self._next()
+        position = self._next_position()
         self.rotary.move(position.active)
         self.position, self.steps = position, 0
-        optimizer_hooks.note_move(self.rotary.model)
-        self._moved()
+        optimizer_hooks.mark_rotated(self.rotary.model)
+        self._sync_optimizer_state()
 
     def jump(self, active: tuple[int, ...], steps_left: int) -> None:
-        """Leave the schedule for a chosen active set."""
+        """Leave the schedule, and make these blocks active for `steps_left` steps."""
         self.rotary.move(active)
         self.position = self.position._replace(active=active, waiting=())
         self.steps = self.rotary.settings.interval - steps_left
-        self._moved()
+        self._sync_optimizer_state()
 
     def freeze_all(self) -> None:
-        """Until `resume`. The position stays, and the optimizer's state goes."""
+        """Freeze every block until `resume`. This keeps the position, but drops optimizer state."""
         self.rotary.move(())
-        self._moved()
+        self._sync_optimizer_state()
 
     def resume(self) -> None:
         self.rotary.move(self.position.active)
@@ -103,13 +101,13 @@ class RotationDriver:
         for optimizer in self._hooks.optimizers if self._hooks else ():
             self.rotary.adapters.drop_removed(optimizer)
         self.reach.load(state.get("reached", {}))
-        self._moved()
+        self._sync_optimizer_state()
 
     def end(self) -> None:
-        """Put the stock modules back, and let go of the optimizers."""
+        """Put the original modules back, and remove our hooks from the optimizers."""
         self.rotary.restore()
-        self._watching.close()
-        optimizer_hooks.release(self.rotary.model)
+        self._reach_hooks.close()
+        optimizer_hooks.remove_guard(self.rotary.model)
         if self._hooks is not None:
             self._hooks.remove()
         self._hooks = None
@@ -120,33 +118,31 @@ class RotationDriver:
         weights = self.rotary.weights.values()
         advance_together(window for weight in weights for window in weight.windows())
         self.steps += 1
-        interval = self.rotary.settings.interval
-        if (self.steps >= interval or self._is_in_vain()) and self.rotary.settings.mode.rotates:
+        interval, mode = self.rotary.settings.interval, self.rotary.settings.mode
+        if (self.steps >= interval or self._all_active_are_idle()) and mode.rotates:
             self.end_visit(self)
         if self.steps == interval - 1:
-            self.rotary.prefetch(self._next().active)
+            self.rotary.prefetch(self._next_position().active)
 
-    def _is_in_vain(self) -> bool:
-        """Whether the inputs reach no active block."""
-        return self.reach.idle(self.position.laps).issuperset(self.position.active)
+    def _all_active_are_idle(self) -> bool:
+        return self.reach.idle_blocks(self.position.laps).issuperset(self.position.active)
 
-    def _next(self) -> Position:
-        """Blocks that were active in vain keep their turn, in case the inputs come to them."""
+    def _next_position(self) -> Position:
         position = self.position
-        if position.active and self._is_in_vain():
+        if position.active and self._all_active_are_idle():  # Requeue: inputs may yet reach them.
             position = position._replace(active=(), waiting=(position.active, *position.waiting))
-        return self.rotary.schedule.after(position, self.reach.idle(position.laps))
+        return self.rotary.schedule.after(position, self.reach.idle_blocks(position.laps))
 
-    def _moved(self) -> None:
+    def _sync_optimizer_state(self) -> None:
         if self._hooks is not None:
-            self._hooks.follow()
-
-
-# `rotate`, and the `Rotation` that it returns.
+            self._hooks.sync_state()
 
 
 class Rotation:
-    """The moving active set of one model. Get one from `rotate` or `load_rotary`."""
+    """Controls which blocks of a model are active. `rotate` and `load_rotary` return one.
+
+    Build the optimizer from `parameters()`, `attach` it, and then train as usual.
+    """
 
     def __init__(self, driver: RotationDriver) -> None:
         self._driver: RotationDriver | None = driver
@@ -158,45 +154,49 @@ class Rotation:
 
     @property
     def passes(self) -> int:
-        """How many whole passes have ended."""
+        """The number of completed passes. In a pass, every block is active once."""
         return driver_of(self).passes()
 
     @property
     def dense_tensors(self) -> list[DenseTensor]:
-        """Every Parameter that is never packed, as (name, nbytes, reason)."""
+        """The Parameters that are never quantized, each as (name, nbytes, reason)."""
         return list(driver_of(self).rotary.plan.dense)
 
     @property
     def update_survival(self) -> float | None:
-        """With `master="none"`, the share of the updates so far that outlived packing."""
+        """With `master="none"`, the fraction of the updates so far that survived quantization."""
         return driver_of(self).update_survival()
 
     def parameters(self) -> list[nn.Parameter]:
-        """All that will ever train, with any adapters. Give these to the optimizer."""
+        """Return every Parameter that will ever train, frozen now or not, and any LoRA adapters."""
         return list(driver_of(self).rotary.trained().values())
 
     def attach(self, optimizer: Any, *more: Any) -> None:
-        """Rotate after every `interval` real steps, and drop the state of what is frozen.
+        """Rotate after every `interval` steps of `optimizer`, and drop frozen blocks' state.
 
-        Several optimizers may share the parameters; a step is then one step of each. Adapters get a
-        parameter group with their own rate, so attach before making a scheduler or loading a state.
+        Steps that a `GradScaler` skips do not count. With several optimizers, a step counts once
+        all have stepped. LoRA adapters get a parameter group with their own learning rate, so
+        attach before you create a scheduler or load the optimizer's state.
         """
         driver_of(self).attach((optimizer, *more))
 
     def advance(self) -> None:
-        """Move on to the next active set now."""
+        """Rotate immediately: freeze the active blocks, and activate the next ones."""
         driver_of(self).advance()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position and scale histories. The weights are in the model's `state_dict()`."""
+        """Return the schedule's position, FP8 scale histories and calibration.
+
+        The weights are in the model's `state_dict()`, so save that too.
+        """
         return driver_of(self).state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a saved position. Load the model's weights first."""
+        """Resume from a `state_dict()`. Load the model's state before, the optimizer's after."""
         driver_of(self).load(state)
 
     def unwrap(self) -> nn.Module:
-        """End the rotation, and return the plain model, dense, with any adapters merged."""
+        """End the rotation, and return the plain, unquantized model with any adapters merged."""
         driver = driver_of(self)
         driver.end()
         self._driver = None
@@ -209,7 +209,7 @@ class Rotation:
 
 
 def driver_of(rotation: Rotation) -> RotationDriver:
-    """For the layers above, which need more of a user's rotation than we promise to keep."""
+    """Return a rotation's driver, for our own code that needs more than the public API."""
     if rotation._driver is None:
         raise InputError("This rotation has been unwrapped. Call rotate() for a new one.")
     return rotation._driver
@@ -236,34 +236,38 @@ def rotate(
     adapter_rank: int | None = None,
     adapter_lr: float | None = None,
 ) -> Rotation:
-    """Make `model` train a few blocks at a time, in place, with the rest packed.
+    """Convert `model` in place, so that a few blocks train at a time and the rest are quantized.
+
+    The blocks that train are *active*, and the others *frozen*. Each frozen matrix has an exact
+    copy off the GPU, its *master weights*, which it trains from when its block is next active.
+    Build the optimizer from the returned rotation's `parameters()`, and `attach` it.
 
     Args:
-        backend: A name, which may carry options, or a backend instance. Or one for each matrix:
-            `{glob: backend}`, or a `.json` file of that. The first glob that matches decides.
-        active_blocks: At most this many blocks are active. The default is 1. With 0 nothing
-            rotates, and the adapters alone train.
-        active_params: Instead, at most this many of the blocks' parameters.
+        backend: The quantization format of frozen blocks, as a name with any options or as an
+            object. Or a `{glob: backend}` dict or `.json` file: a matrix takes the first match.
+        active_blocks: The most blocks that are active at once, by default 1. With 0 nothing
+            rotates, and only the LoRA adapters train.
+        active_params: In place of `active_blocks`, the most parameters in the active blocks.
         interval: Optimizer steps between rotations.
-        order: `shuffled`, `ascending` and `descending` keep active blocks next to each other;
-            `random` does not.
-        churn: The share of the active blocks that each rotation replaces.
-        seed: Of the order and of the adapters' start.
-        master: Where the exact weights are kept: `host`, `disk`, `none`, or `auto` for host memory
-            beside a GPU and the disk on a CPU.
-        master_dir: The folder for disk masters. The default is the system's temporary one.
-        embeddings: The embedding and the head stay `dense` and frozen, are frozen and `packed`, or
-            `rotate` as the lowest block.
-        active_precision: `fp8` runs the active linears in FP8, by torchao's rowwise recipe.
-        blocks: Globs that name the blocks, for a model in which they are not found.
-        skip: Globs of modules or parameters to leave unpacked. They still train with their block.
-        train: Globs of modules or parameters to train throughout, as a task head is.
-        calibration: A few inputs of the model, for a backend that calibrates.
-        adapter_rank: Put a low-rank adapter on each packed linear and each expert of the blocks,
-            with alpha twice the rank. They train throughout.
-        adapter_lr: Their rate, which `attach` sets. The default is ten times the optimizer's, up to
-            5e-4 and never below the optimizer's. With no active block, or if they are in a
-            parameter group of their own, it is the optimizer's.
+        order: The order in which blocks become active. `shuffled`, `ascending` and `descending`
+            keep the active blocks adjacent; `random` does not.
+        churn: The fraction of the active blocks that each rotation replaces.
+        seed: The seed of the order, and of the adapters' initial values.
+        master: Where master weights are kept: `host` (memory), `disk` or `none`. `auto` is `host`
+            when training on a GPU, and `disk` on a CPU.
+        master_dir: The folder for master weights on disk, by default the system's temporary one.
+        embeddings: The embedding and the language-model head are frozen and unquantized (`dense`),
+            are frozen and quantized (`packed`), or train as the lowest block (`rotate`).
+        active_precision: `fp8` runs the active linear layers in FP8, by torchao's rowwise recipe.
+        blocks: Globs that name the blocks, if they are not detected.
+        skip: Globs of modules or parameters to leave unquantized. They train with their block.
+        train: Globs of modules or parameters to train at every step, as a task head is.
+        calibration: A few model inputs, for a backend that calibrates, such as `gptq-int4`.
+        adapter_rank: Add a LoRA adapter of this rank, with alpha twice that, to each quantized
+            linear layer and expert of the blocks. The adapters train at every step.
+        adapter_lr: The adapters' learning rate, which `attach` sets. The default is ten times the
+            optimizer's, capped at 5e-4 but never below the optimizer's. With `active_blocks=0`, or
+            if you give the adapters their own parameter group, it is the optimizer's.
     """
     options = {name: value for name, value in locals().items() if hasattr(RotationSettings, name)}
     settings = RotationSettings(**options)

@@ -1,4 +1,4 @@
-"""The options of a rotation, and the order of active blocks that they give. It needs no torch."""
+"""The options of a rotation, and the order of active blocks that they give. Imports no torch."""
 
 import dataclasses
 import enum
@@ -11,17 +11,15 @@ from typing import NamedTuple
 from qrotary_bench.errors import InputError, check_choice, check_count
 from qrotary_bench.options import option
 
-# The options of a rotation, checked. This module does not import torch.
-
 ORDERS = ("shuffled", "ascending", "descending", "random")
 MASTERS = ("auto", "host", "disk", "none")
 EMBEDDINGS = ("dense", "packed", "rotate")
 ACTIVE_PRECISIONS = ("full", "fp8")
-
-ADAPTER_LR = 5e-4
-
+ADAPTER_LR = 5e-4  # LoRA's usual learning rate.
 
 Globs = str | Sequence[str]
+Group = tuple[int, ...]  # Indices of blocks. The lowest block is 0.
+Idle = frozenset[int]  # Blocks that the inputs do not reach. Never all of them.
 
 
 class TrainingMode(enum.Enum):
@@ -51,43 +49,47 @@ class TrainingMode(enum.Enum):
         return self is TrainingMode.BOTH
 
 
-def adapter_rate(block_rate: float) -> float:
-    """The adapters' learning rate beside blocks that train at `block_rate`, unless one is given.
-
-    It is ten times that, as between the two defaults, up to LoRA's usual rate. It is never lower
-    than the blocks'.
-    """
-    return min(float(f"{10 * block_rate:.12g}"), max(ADAPTER_LR, block_rate))
+def adapter_rate(block_lr: float) -> float:
+    """Return the adapters' default learning rate, given that of the blocks."""
+    # Ten is the ratio of the two defaults.
+    return min(float(f"{10 * block_lr:.12g}"), max(ADAPTER_LR, block_lr))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RotationOptions:
-    """Those that the commands have too. They choose a missing budget or interval for the run."""
+    """The options of `rotate` that are flags too. A command resolves those that are None."""
 
     active_blocks: int | None = option(
-        None, "Blocks that train at once; 0 for adapters alone. Default: a tenth.", minimum=0
+        None, "Blocks that train at once; 0 for LoRA alone. Default: a tenth of them.", minimum=0
     )
     active_params: int | None = option(
-        None, "Instead, a ceiling on their parameters, such as 300M."
+        None, "In place of --active-blocks, the most parameters that train at once, such as 300M."
     )
-    interval: int | None = option(None, "Steps between rotations. Default: --steps makes a pass.")
-    order: str = option("shuffled", "The order of the visits.", choices=ORDERS)
-    churn: float = option(1.0, "The share of the active blocks that a rotation replaces.")
-    master: str = option("auto", "Where the exact weights are kept.", choices=MASTERS)
+    interval: int | None = option(
+        None, "Optimizer steps between rotations. Default: chosen so that every block trains."
+    )
+    order: str = option("shuffled", "The order in which blocks become active.", choices=ORDERS)
+    churn: float = option(1.0, "The fraction of the active blocks that each rotation replaces.")
+    master: str = option(
+        "auto", "Where to keep master weights, the exact copies of frozen blocks.", choices=MASTERS
+    )
     embeddings: str = option(
-        "dense", "How the embedding and the head are held.", choices=EMBEDDINGS
+        "dense",
+        "Keep the embedding and LM head frozen (dense), also quantize them (packed), or train them "
+        "as a block (rotate).",
+        choices=EMBEDDINGS,
     )
     active_precision: str = option(
-        "full", "The active layers' arithmetic.", choices=ACTIVE_PRECISIONS
+        "full", "The precision of the active blocks' matmuls.", choices=ACTIVE_PRECISIONS
     )
-    skip: tuple[str, ...] = option((), "Globs of modules to leave unpacked.")
+    skip: tuple[str, ...] = option((), "Globs of modules or parameters to leave unquantized.")
     adapter_rank: int | None = option(
-        None, "Put adapters of this rank on the packed linears.", minimum=0, maximum=2**14
+        None, "The rank of LoRA adapters on the quantized layers.", minimum=0, maximum=2**14
     )
     adapter_lr: float | None = option(
         None,
-        f"The adapters' rate. Default: ten times --lr, up to {ADAPTER_LR:g}; or with no active "
-        "block, --lr.",
+        f"The LoRA adapters' learning rate. Default: ten times --lr, capped at {ADAPTER_LR:g}; "
+        "for LoRA alone, --lr.",
     )
 
     @property
@@ -104,7 +106,7 @@ class RotationOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RotationSettings(RotationOptions):
-    """`rotate` documents each field."""
+    """All the options of a rotation, validated. `rotate` documents each field."""
 
     interval: int = 50
     seed: int = 0
@@ -114,17 +116,17 @@ class RotationSettings(RotationOptions):
 
     @property
     def most_blocks(self) -> int:
-        """The budget, unless it is `active_params`."""
+        """The limit on active blocks, which applies unless `active_params` is set."""
         return 1 if self.active_blocks is None else self.active_blocks
 
     def __post_init__(self) -> None:
         if self.active_blocks is not None and self.active_params is not None:
-            raise InputError("Give a budget as active_blocks or as active_params, not both.")
+            raise InputError("Give active_blocks or active_params, not both.")
         if isinstance(self.active_params, float) and self.active_params.is_integer():
             object.__setattr__(self, "active_params", int(self.active_params))
-        for name, least in (("active_blocks", 0), ("active_params", 1), ("adapter_rank", 0)):
+        for name, minimum in (("active_blocks", 0), ("active_params", 1), ("adapter_rank", 0)):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), minimum=least)
+                check_count(name, getattr(self, name), minimum=minimum)
         self._check_adapters()
         check_count("interval", self.interval)
         check_count("seed", self.seed, minimum=0)
@@ -134,46 +136,42 @@ class RotationSettings(RotationOptions):
         check_choice("active_precision", self.active_precision, ACTIVE_PRECISIONS)
         if not isinstance(self.churn, int | float) or not 0 < self.churn <= 1:
             raise InputError(
-                "churn is the share of the active blocks replaced at each rotation: above 0 and "
-                f"at most 1, not {self.churn!r}."
+                "churn, the fraction of the active blocks that a rotation replaces, must be above "
+                f"0 and at most 1, not {self.churn!r}."
             )
         for name in ("blocks", "skip", "train"):
             globs = getattr(self, name) or ()
             object.__setattr__(self, name, (globs,) if isinstance(globs, str) else tuple(globs))
 
     def _check_adapters(self) -> None:
-        rate = self.adapter_lr
-        if rate is not None and not (isinstance(rate, int | float) and 0 < rate < math.inf):
-            raise InputError(f"adapter_lr must be a number above 0, not {rate!r}.")
-        if rate and not self.adapter_rank:
-            raise InputError("adapter_lr is the rate of adapters. Give an adapter_rank too.")
-        if not self.mode.rotates and not self.adapter_rank:
+        lr = self.adapter_lr
+        if lr is not None and not (isinstance(lr, int | float) and 0 < lr < math.inf):
+            raise InputError(f"adapter_lr must be a number above 0, not {lr!r}.")
+        if lr and not self.adapter_rank:
+            raise InputError("adapter_lr is LoRA's learning rate. Give an adapter_rank too.")
+        if self.mode.rotates:
+            return
+        if not self.adapter_rank:
             raise InputError(
-                "With active_blocks=0 only adapters train. Give an adapter_rank, such as 16, or "
-                "active_blocks of at least 1."
+                "With active_blocks=0 only LoRA adapters train. Give an adapter_rank, such as 16, "
+                "or active_blocks of at least 1."
             )
-        if not self.mode.rotates and (
-            self.embeddings == "rotate" or self.active_precision != "full"
-        ):
+        if self.embeddings == "rotate" or self.active_precision != "full":
             asked = "embeddings=rotate" if self.embeddings == "rotate" else "active_precision=fp8"
-            raise InputError(f"{asked} needs an active block. Drop it, or active_blocks=0.")
-
-
-# Which blocks are active, rotation by rotation. Blocks are indices, lowest first.
-
-Group = tuple[int, ...]
-Idle = frozenset[int]  # Blocks that the inputs do not reach. Never all of them.
+            raise InputError(f"{asked} needs an active block. Drop either it or active_blocks=0.")
 
 
 class Position(NamedTuple):
+    """A point in the schedule. The fields are named as in `Rotation.state_dict()`."""
+
     active: Group  # Oldest first.
-    waiting: tuple[Group, ...]  # What has yet to enter in this lap.
-    laps: int  # Orders drawn so far.
-    visits: int  # Visits that have ended. A pass is one per block.
+    waiting: tuple[Group, ...]  # The rest of this lap. A lap is one ordering of all the blocks.
+    laps: int  # Laps drawn so far.
+    visits: int  # Active periods that have ended, summed over the blocks.
 
 
 class Schedule:
-    """Full churn swaps whole groups. Less slides a window around the blocks, as on a ring.
+    """Orders the blocks. `churn=1` swaps whole groups, and less slides a window that wraps around.
 
     It has its own random generator, so the order never depends on what the model draws.
     """
@@ -198,15 +196,15 @@ class Schedule:
         return self.after(Position((), (), 0, 0), idle)
 
     def after(self, position: Position, idle: Idle = frozenset()) -> Position:
-        """`idle` blocks wait at the end of the lap, and are passed over if they still are then."""
+        """Return the next position. `idle` blocks go last, and are skipped if still idle then."""
         before, waiting, laps, visits = position
         slides, waiting = self._slides(idle), self._idle_last(waiting, idle)
-        active = before[self._leaving(len(before)) :] if slides else ()
+        active = before[self._num_leaving(len(before)) :] if slides else ()
         active, entered = tuple(block for block in active if block not in idle), 0
         while not entered or slides:
             if not waiting or waiting[0][0] in idle:
                 visits += sum(map(len, waiting))
-                waiting, laps = self._lap(laps, active or before, idle), laps + 1
+                waiting, laps = self._draw_lap(laps, active or before, idle), laps + 1
             if not self._fits(active + waiting[0]) or not set(active).isdisjoint(waiting[0]):
                 if entered:
                     break
@@ -216,44 +214,43 @@ class Schedule:
         return Position(active, waiting, laps, visits + len(before) + entered - len(active))
 
     def passes(self, position: Position) -> int:
-        """Whole passes behind this position."""
         return position.visits // len(self.sizes)
 
     def positions(self, at_least: int = 0) -> Iterator[Position]:
-        """The positions of the first pass, and more if need be."""
+        """Yield the positions of the first pass, and more until there are `at_least`."""
         position, count = self.first(), 0
         while count < at_least or not self.passes(position):
             yield position
             position, count = self.after(position), count + 1
 
     def too_short(self, steps: int) -> str | None:
-        """Why some blocks would not train in a run of so many steps, and the remedy."""
-        position, visits, interval = self.first(), 1, self.settings.interval
+        """Return why some blocks would not train in `steps` steps, with the remedy, or None."""
+        position, periods, interval = self.first(), 1, self.settings.interval
         seen = set(position.active)
         while len(seen) < len(self.sizes):
-            position, visits = self.after(position), visits + 1
+            position, periods = self.after(position), periods + 1
             seen.update(position.active)
-        if steps > (visits - 1) * interval:
+        if steps > (periods - 1) * interval:
             return None
-        remedy = f"an interval of {steps // visits}" if steps >= visits else "more steps"
+        remedy = f"an interval of {steps // periods}" if steps >= periods else "more steps"
         return (
-            f"In {steps} steps some blocks would never train: reaching all takes {visits} visits "
-            f"of {interval} steps. Use {remedy}, or more active blocks."
+            f"In {steps} steps some blocks would never train: reaching all takes {periods} active "
+            f"periods of {interval} steps. Use {remedy}, or more active blocks."
         )
 
     def heaviest(self, at_least: int = 0) -> list[Group]:
-        """The active sets that may need the most memory: the deepest, and the largest."""
+        """Return the active sets that may need the most memory: the lowest, and the largest."""
         sets = {tuple(sorted(position.active)) for position in self.positions(at_least)}
         size = {group: sum(self.sizes[block] for block in group) for group in sets}
-        deepest = min(sets, key=lambda group: (group[0], -size[group], group))
+        lowest = min(sets, key=lambda group: (group[0], -size[group], group))
         largest = min(sets, key=lambda group: (-size[group], group))
-        return sorted({deepest, largest})
+        return sorted({lowest, largest})
 
     def _slides(self, idle: Idle) -> bool:
         if idle not in self._sliding:
-            groups = self._groups([block for block in range(len(self.sizes)) if block not in idle])
+            groups = self._split_into_groups([b for b in range(len(self.sizes)) if b not in idle])
             widest = max(map(len, groups))
-            self._sliding[idle] = len(groups) > 1 and self._leaving(widest) < widest
+            self._sliding[idle] = len(groups) > 1 and self._num_leaving(widest) < widest
         return self._sliding[idle]
 
     def _idle_last(self, waiting: tuple[Group, ...], idle: Idle) -> tuple[Group, ...]:
@@ -261,7 +258,7 @@ class Schedule:
         rest = (tuple(block for block in group if block in idle) for group in waiting)
         return tuple(filter(None, (*live, *rest))) if idle else waiting
 
-    def _lap(self, lap: int, recent: Group, idle: Idle) -> tuple[Group, ...]:
+    def _draw_lap(self, lap: int, recent: Group, idle: Idle) -> tuple[Group, ...]:
         order, slides = self.settings.order, self._slides(idle)
         blocks, rest = [b for b in range(len(self.sizes)) if b not in idle], sorted(idle)
         recent = tuple(block for block in recent if block not in idle)
@@ -278,14 +275,14 @@ class Schedule:
             blocks = [blocks[(start + direction * i) % len(blocks)] for i in range(len(blocks))]
         if slides:
             return tuple((block,) for block in blocks + rest)
-        groups = self._groups(blocks)
+        groups = self._split_into_groups(blocks)
         if order == "shuffled":
             generator.shuffle(groups)
             if groups[0] == recent:
                 groups.reverse()
-        return (*groups, *filter(None, self._groups(rest)))
+        return (*groups, *filter(None, self._split_into_groups(rest)))
 
-    def _groups(self, blocks: Sequence[int]) -> list[Group]:
+    def _split_into_groups(self, blocks: Sequence[int]) -> list[Group]:
         groups: list[Group] = [()]
         for block in blocks:
             if not self._fits((*groups[-1], block)):
@@ -296,12 +293,12 @@ class Schedule:
     def _fits(self, blocks: Group) -> bool:
         return sum(self._costs[block] for block in blocks) <= self._budget
 
-    def _leaving(self, active: int) -> int:
-        return max(1, int(self.settings.churn * active + 0.5))
+    def _num_leaving(self, num_active: int) -> int:
+        return max(1, int(self.settings.churn * num_active + 0.5))
 
 
 class _NoRotation(Schedule):
-    """One position, at which no block is active."""
+    """The schedule of LoRA alone: one position, at which no block is active."""
 
     def __init__(self, sizes: Sequence[int], settings: RotationSettings) -> None:
         self.sizes, self.settings = list(sizes), settings

@@ -1,1 +1,1 @@
-"""A rotation whose matrices are spread over the ranks. `model.py` joins the parts."""
+"""A rotation whose matrices are sharded over the ranks. Start reading at `model.py`."""

@@ -1,4 +1,4 @@
-"""One block's share of the work: what it needs gathered, and putting that into its layers."""
+"""A sharded block: what it needs gathered, and putting that into its layers."""
 
 import contextlib
 import functools
@@ -55,7 +55,7 @@ class ShardedBlock:
 
     @contextlib.contextmanager
     def filled(self, bundle: Bundle, tensors: Sequence[list[Packed]]) -> Iterator[None]:
-        """Its layers compute with `tensors`, one list for each of the bundle's entries."""
+        """Make the layers compute with `tensors`, one list for each of the bundle's entries."""
         try:
             for entry, parts in zip(bundle.entries, tensors, strict=True):
                 self._put(entry, parts)
@@ -87,7 +87,7 @@ class ShardedBlock:
     def _before_layer(self, weight: RotaryWeight, layer: nn.Module, args: Any) -> None:
         if not self._is_filled:
             raise InputError(
-                f"{weight.name} is used outside its block, and a sharded matrix is there only "
+                f"{weight.name} is used outside its block, and a sharded matrix is gathered only "
                 "while its block runs. Call the block, or do not shard."
             )
         values: Tensor | None = layer._parameters.get("weight")
@@ -101,7 +101,7 @@ def sharded_blocks(
     owners: Mapping[RotaryWeight, int],
     specs: Mapping[RotaryWeight, list[list[TensorSpec]]],
 ) -> list[ShardedBlock]:
-    """Those that have a matrix to gather, each linked to the next."""
+    """Return the blocks that have a matrix to gather, each linked to the next."""
     stacks = [(block.name.rpartition(".")[0], block.module) for block in plan.blocks]
     blocks = [(stack, ShardedBlock(module, owners, specs)) for stack, module in stacks if module]
     blocks = [(stack, block) for stack, block in blocks if block.weights]

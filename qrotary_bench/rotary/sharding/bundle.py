@@ -1,7 +1,7 @@
-"""Some weights laid out in one buffer of bytes, which their owners fill for every rank.
+"""Several weights laid out in one flat buffer of bytes, which their owners fill for every rank.
 
 Bytes are the one dtype that both gloo and NCCL carry, whatever a format stores. Each owner
-broadcasts its own stretch, so the shares need not be equal, and nothing is padded to make them so.
+broadcasts its own slice, so the shards need not be equal, and nothing is padded to make them so.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,7 +54,7 @@ class Bundle:
             self._stretches[entry.owner] = first, self.nbytes
 
     def views(self, buffer: Tensor) -> list[list[Packed]]:
-        """Each entry's tensors."""
+        """Return each entry's tensors, as views of `buffer`."""
         starts = iter(self._starts)
 
         def view(spec: TensorSpec) -> Tensor:
@@ -64,7 +64,7 @@ class Bundle:
         return [[tuple(map(view, part)) for part in entry.parts] for entry in self.entries]
 
     def start_filling(self, buffer: Tensor, ranks: Ranks) -> Callable[[], None]:
-        """Returns what waits for the end."""
+        """Copy this rank's tensors in, start the broadcasts, and return their wait function."""
         for entry, parts in zip(self.entries, self.views(buffer), strict=True):
             if entry.owner == ranks.rank:
                 own = entry.weight.packed if entry.frozen else [(entry.weight.parameter,)]

@@ -45,7 +45,7 @@ class Gatherer:
             block.module.register_forward_hook(self._leave, always_call=True)
 
     def reset(self) -> None:
-        """Drop all that is in flight, before and after the weights change their state."""
+        """Drop all gathered buffers. Call it before and after weights freeze or activate."""
         self._flight.clear()
         self._resets += 1
         for block in self._blocks:
@@ -57,7 +57,7 @@ class Gatherer:
             self._flight.drop()
 
     def watch(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Backward may reach these without passing a sharded block."""
+        """Hook replicated Parameters, which backward may reach without passing a sharded block."""
         # The garbage collector cannot see through such a hook, which would keep the model alive.
         gatherer = weakref.ref(self)
         for parameter in set(parameters) - self._watched:
@@ -65,7 +65,7 @@ class Gatherer:
             self._watched.add(parameter)
 
     def await_end(self) -> None:
-        """Of the outermost backward that is running. If that fails, the engine lets go of `end`."""
+        """Queue `_end` to run after the outermost backward. If that fails, autograd drops `end`."""
         if self._awaited is None:
             self._awaited, self._went_back = object(), True
             end = functools.partial(self._end)
@@ -110,7 +110,7 @@ class Gatherer:
         self._last = call if tracked else None
 
     def _fill(self, call: _Call, buffer: Tensor, track: Callable[[list[Any]], Any]) -> None:
-        """`track` is given the active matrices, and returns what stands for them."""
+        """Put the buffer's views into the block's layers, the active ones through `track`."""
         tensors = call.bundle.views(buffer)
         active = [i for i, entry in enumerate(call.bundle.entries) if not entry.frozen]
         for index, values in zip(active, track([tensors[i][0][0] for i in active]), strict=True):
@@ -129,13 +129,13 @@ class Gatherer:
         return _Gathered.apply(views, reduce, *(weight.parameter for weight in weights))
 
     def _on_output_gradient(self, call: _Call, grad: Tensor) -> None:
-        """A block may have several outputs, and hand on one of a lower block."""
+        """Regather once per backward: a block may have several outputs, or a lower block's."""
         if call.reached_in != compat.backward_id():
             call.reached_in = compat.backward_id()
             self._regather(call)
 
     def _regather(self, call: _Call) -> Tensor:
-        """The layers are filled too, for a checkpoint's second forward."""
+        """Gather a block for backward, and fill its layers for checkpointing's second forward."""
         if self._backward is call and self._flight.buffer is not None:
             return self._flight.buffer
         if call.versions != self._versions(call.bundle):
@@ -180,7 +180,7 @@ def _notify(reference: "weakref.ref[Gatherer]", parameter: Tensor) -> None:
 
 
 def _for_recomputing(view: Tensor, trains: bool) -> Tensor:
-    """So that the second forward saves what the first did. Backward takes the first one's graph."""
+    """Make the second forward save what the first did. Backward takes the first one's graph."""
     values = view.detach().requires_grad_(trains)
     if trains:
         values.register_hook(_refuse_reentrant)

@@ -1,4 +1,4 @@
-"""What a sharded model refuses, and what its Hugging Face methods must do otherwise."""
+"""What a sharded model refuses, and how its Hugging Face methods are patched."""
 
 import functools
 from typing import Any, NoReturn
@@ -9,7 +9,7 @@ from qrotary_bench.errors import InputError
 
 
 def check_shardable(model: nn.Module) -> None:
-    """Every rank must run the same blocks, in the same order."""
+    """Raise unless every rank will run the same blocks, in the same order."""
     for path, module in model.named_modules():
         if getattr(module, "layerdrop", 0) and list(module.children()):
             raise InputError(
@@ -22,12 +22,12 @@ def guard_methods(model: Any) -> None:
     for module in model.modules():
         if hasattr(module, "save_pretrained"):
             module.save_pretrained = functools.partial(refuse_whole, "save_pretrained")
-    if hasattr(model, "generate"):  # A rank that has finished must go on serving its share.
+    if hasattr(model, "generate"):  # A rank that has finished must go on serving its shard.
         model.generate = functools.partial(type(model).generate, model, synced_gpus=True)
 
 
 def refuse_whole(what: str, *args: Any, **kwargs: Any) -> NoReturn:
     raise InputError(
-        f"{what} needs the whole model, and each rank has only its share. Call "
+        f"{what} needs the whole model, and each rank has only its shard. Call "
         "qr.save_rotary(model, folder) on every rank."
     )

@@ -17,7 +17,7 @@ class _Arriving(NamedTuple):
 
 
 class InFlight:
-    """Every rank must ask for the same bundles in the same order."""
+    """Gathers and prefetches buffers. All ranks must ask for the same ones in the same order."""
 
     def __init__(self, ranks: Ranks, allocate: Callable[[Bundle], Tensor]) -> None:
         self._ranks, self._allocate = ranks, allocate
@@ -40,7 +40,7 @@ class InFlight:
         self.buffer = None
 
     def clear(self) -> None:
-        """Also drop what was fetched ahead, which may be out of date soon."""
+        """Drop the buffer in use and the prefetched one, which may be stale soon."""
         self.drop()
         arriving, self._arriving = self._arriving, None
         if arriving:

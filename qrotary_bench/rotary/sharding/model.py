@@ -1,4 +1,4 @@
-"""A rotary model of which this rank owns a share. Every rank must make the same calls."""
+"""A `RotaryModel` of which this rank owns a shard. Every rank must make the same calls."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.distributed import Ranks, local_world_size
-from qrotary_bench.rotary.model import RotaryModel
+from qrotary_bench.rotary.model import RotaryModel, check_equal_settings
 from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.sharding import guards
 from qrotary_bench.rotary.sharding.blocks import sharded_blocks
@@ -22,7 +22,6 @@ from qrotary_bench.rotary.sharding.owners import Ownership, share_out
 from qrotary_bench.rotary.sharding.reducing import Reducer, add_moments
 from qrotary_bench.rotary.sharding.remote import RemoteWeight
 from qrotary_bench.rotary.sharding.serving import Server
-from qrotary_bench.rotary.state import check_equal_settings
 from qrotary_bench.rotary.weights.masters import MasterStore, WeightSource
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
@@ -30,7 +29,7 @@ T = TypeVar("T")
 
 
 class ShardedModel(RotaryModel):
-    """It is filled from a source. What is never packed, and any adapter, is on every rank."""
+    """Loads from a `WeightSource`. Unquantized tensors and LoRA adapters are on every rank."""
 
     def __init__(
         self,
@@ -46,7 +45,7 @@ class ShardedModel(RotaryModel):
         super().__init__(model, backends, settings, store)
         self.shard = [ranks.rank, ranks.world_size]
         mirrored = self._ownership.mirrored
-        # Those that are gathered with their blocks, each with its owner.
+        # The matrices that are gathered with their blocks, each with its owner.
         self.spread = {w: rank for w, rank in self.owners.items() if w.parameter not in mirrored}
         self.reducer = Reducer(ranks, self.spread, self._on_every_rank)
         check_equal_settings(self, ranks)
@@ -74,14 +73,14 @@ class ShardedModel(RotaryModel):
 
     def move(self, active: Sequence[int]) -> None:
         self._gatherer.reset()
-        wanted = self._parameters(active)
+        wanted = self._active_parameters(active)
         moving = [weight for p, weight in self.weights.items() if weight.frozen == (p in wanted)]
         add_moments([weight for weight in moving if not weight.frozen], self.owners, self.ranks)
         super().move(active)
         self._announce(moving)
         self._gatherer.watch(self._on_every_rank(wanted))
 
-    def loaded(self) -> None:
+    def sync_after_load(self) -> None:
         self._announce(list(self.owners))
 
     def restore(self) -> None:
@@ -92,7 +91,7 @@ class ShardedModel(RotaryModel):
         return torch.empty(bundle.nbytes, dtype=torch.uint8, device=device)
 
     def exchange(self, weights: Sequence[RotaryWeight]) -> dict[str, Any]:
-        """By name, the specs of each frozen weight's tensors, and its `survival`."""
+        """All-gather each frozen weight's tensor specs and `survival`, by its name."""
         own = {
             weight.name: (
                 [list(map(TensorSpec.of, part)) for part in weight.packed],
@@ -106,18 +105,18 @@ class ShardedModel(RotaryModel):
         }
 
     def _on_every_rank(self, among: Iterable[nn.Parameter] | None = None) -> list[nn.Parameter]:
-        """Of those, or else of all that train."""
-        among = self._trained.values() if among is None else among
+        """Return the replicated Parameters of `among`, by default of all that train."""
+        among = self._trainable.values() if among is None else among
         return [p for p in among if self.weights.get(p) not in self.spread]
 
-    def _attempt(self, work: Callable[[], T]) -> T:
+    def _run_on_all_ranks(self, work: Callable[[], T]) -> T:
         return self.ranks.run_on_all(work)
 
     def _after_loading(self, model: nn.Module, incompatible: Any) -> None:
-        self.loaded()
+        self.sync_after_load()
 
     def _announce(self, weights: Sequence[RotaryWeight]) -> None:
-        """Their owners have changed these. A plug-in's tensors may have other sizes each time."""
+        """Sync weights that their owners have changed. A plug-in's tensors may change in size."""
         self._gatherer.reset()
         told = self.exchange([weight for weight in weights if weight.frozen])
         for weight in weights:
@@ -136,9 +135,9 @@ class ShardedModel(RotaryModel):
         bundle.start_filling(buffer, self.ranks)()
         weight.set_packed(*bundle.views(buffer))
 
-    def _wrap(self) -> Any:
+    def _build_wrappers(self) -> Any:
         self._ownership: Ownership = share_out(self.plan, self.ranks.world_size)
-        return super()._wrap()
+        return super()._build_wrappers()
 
     def _new_weight(self, name: str, parameter: nn.Parameter, *args: Any, **options: Any) -> Any:
         if self.writer(parameter) == self.ranks.rank:
@@ -149,24 +148,24 @@ class ShardedModel(RotaryModel):
         self.owners[weight] = self.writer(parameter)
         return weight
 
-    def _master_bytes(self, mastered: Sequence[nn.Parameter]) -> int:
-        """The ranks of one machine share its disk."""
+    def _master_bytes(self, lossy: Sequence[nn.Parameter]) -> int:
+        # The ranks of one machine share its disk.
         together = min(self.ranks.world_size, local_world_size())
-        return super()._master_bytes(mastered) * together // self.ranks.world_size
+        return super()._master_bytes(lossy) * together // self.ranks.world_size
 
     def _mount(self) -> None:
         super()._mount()
         blocks = sharded_blocks(self.plan, self.spread, self._specs)
         self._gatherer = Gatherer(blocks, InFlight(self.ranks, self.buffer_for), self.reducer)
 
-    def _fill(self, source: WeightSource) -> None:
-        self._attempt(functools.partial(super()._fill, source))
-        self.loaded()
+    def _load_weights(self, source: WeightSource) -> None:
+        self._run_on_all_ranks(functools.partial(super()._load_weights, source))
+        self.sync_after_load()
 
     @contextlib.contextmanager
-    def _opened(self, block: nn.Module) -> Iterator[None]:
+    def _temporarily_active(self, block: nn.Module) -> Iterator[None]:
         weights = [self.weights[p] for p in block.parameters() if p in self.weights]
-        with super()._opened(block):
+        with super()._temporarily_active(block):
             self._announce(weights)
             yield
             add_moments(weights, self.owners, self.ranks)
@@ -175,16 +174,14 @@ class ShardedModel(RotaryModel):
     def _calibration_batches(self, calibration: Iterable[Any] | None) -> list[Any]:
         batches = super()._calibration_batches(calibration)
         if self.ranks.mismatched_keys({"batches": len(batches)}):
-            raise InputError(
-                "The ranks differ in their number of calibration batches. Even it out."
-            )
+            raise InputError("Give every rank the same number of calibration batches.")
         return batches
 
 
 def rotary_model(
     model: nn.Module, backends: BackendMap, settings: RotationSettings, over: Ranks | None
 ) -> RotaryModel:
-    """Sharded `over` those ranks, if they are several."""
+    """Build a `RotaryModel`, sharded `over` those ranks if there are several."""
     if over is None or over.world_size == 1:
         return RotaryModel(model, backends, settings)
     return ShardedModel(model, backends, settings, over)

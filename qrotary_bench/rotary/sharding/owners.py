@@ -1,8 +1,8 @@
-"""Which rank owns each packed Parameter: its master, packed tensors, gradient and optimizer state.
+"""Which rank owns each quantized Parameter, with its master weights, gradient and optimizer state.
 
-The unit is a whole Parameter, because packing needs one (a scale for the tensor, GPTQ's solver), as
-do some optimizers. So the results are those of one process, and a checkpoint is tied to no number
-of ranks. The price is that a rank may hold one Parameter more than an even share.
+The unit is a whole Parameter, because quantizing needs one (a per-tensor scale, GPTQ's solver), as
+do some optimizers. So the results are those of one process, and a checkpoint suits any world size.
+The price is that a rank may hold one Parameter more than an even share.
 """
 
 from collections import Counter
@@ -24,7 +24,7 @@ class Ownership(NamedTuple):
 
 
 def share_out(plan: Plan, count: int) -> Ownership:
-    """Block by block, each Parameter goes to the rank that has the least, the largest first."""
+    """Assign owners block by block: each Parameter, largest first, to the least loaded rank."""
     modules = [block.module for block in plan.blocks if block.module]
     inside = {inner for module in modules for inner in module.modules()}
     outside = (mount.module for mount in plan.mounts if mount.module not in inside)
@@ -32,7 +32,7 @@ def share_out(plan: Plan, count: int) -> Ownership:
     groups = [[p for p in module.parameters() if p not in mirrored] for module in modules]
     owners, loads = dict[nn.Parameter, int](), [0] * count
     for number, group in enumerate([*groups, list(plan.packed)]):
-        # Ties go round, so that a format for one kind of matrix does not load one rank.
+        # Ties go round-robin, so that a format for one kind of matrix does not load one rank.
         turn = [(number + step) % count for step in range(count)]
         waiting = [p for p in group if p in plan.packed and p not in owners]
         for parameter in sorted(waiting, key=lambda parameter: -plan.sizes[parameter]):
@@ -44,7 +44,7 @@ def share_out(plan: Plan, count: int) -> Ownership:
 def heavy_places(
     plan: Plan, schedule: Schedule, count: int, at_least: int = 0
 ) -> list[tuple[Group, int]]:
-    """The active sets that may need the most memory, each with the rank that is fullest there."""
+    """Return the active sets that may need the most memory, each with its fullest rank."""
     owners, mirrored = share_out(plan, count)
 
     def loads(parameters: Iterable[nn.Parameter], factor: int) -> Counter[int]:

@@ -1,4 +1,4 @@
-"""Adding up the ranks' gradients: a matrix's at its owner, and the small rest on every rank."""
+"""Reducing gradients: a sharded matrix's to its owner, and the small rest on every rank."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from qrotary_bench.rotary.weights.weight import RotaryWeight
 
 
 class Reducer:
-    """As under FSDP, each backward leaves the mean over the ranks.
+    """Averages the gradients over the ranks in each backward, as FSDP does.
 
     `owners` has the matrices of the blocks, and `shared` gives whatever else trains.
     """
@@ -28,11 +28,11 @@ class Reducer:
         self._share, self._waits, self._used = 1 / ranks.world_size, False, set[RotaryWeight]()
 
     def sum_on_demand(self) -> None:
-        """For a loop whose losses add up to the mean, and which calls `finish` once a step."""
+        """Sum instead, for a loop that scales its own losses and calls `finish` once a step."""
         self._share, self._waits = 1.0, True
 
     def to_owner(self, weight: RotaryWeight, grad: Tensor | None) -> Tensor | None:
-        """Returns what autograd is to add to `.grad`."""
+        """Reduce a matrix's gradient to its owner, and return what autograd adds to `.grad`."""
         parameter = weight.parameter
         if not parameter.requires_grad:
             return None
@@ -58,7 +58,7 @@ class Reducer:
         own = torch.stack([_own_norm(weight) for weight in active]).tolist()
         sums = self._ranks.all_reduce_sum(*own, *(weight in self._used for weight in active))
         for weight, norm, used in zip(active, sums, sums[len(active) :], strict=False):
-            if not used and not norm:  # So that the optimizer passes it over, as in one process.
+            if not used and not norm:  # So that the optimizer skips it, as in one process.
                 gradients.drop_gradient(weight.parameter)
             elif not weight.is_local:
                 weight.parameter.grad = torch.full_like(weight.parameter, norm)
@@ -69,16 +69,15 @@ class Reducer:
 
 def _own_norm(weight: RotaryWeight) -> Tensor:
     if weight.is_local and gradients.has_gradient(weight.parameter):
-        return gradients.gradient_norms([weight.parameter])[
-            0
-        ]  # As the owner will clip by it, to the bit.
+        # The same function as in clipping, so that all ranks clip by the same norm, bit for bit.
+        return gradients.gradient_norms([weight.parameter])[0]
     return weight.parameter.new_zeros(())
 
 
 def add_moments(
     weights: Sequence[RotaryWeight], owners: Mapping[RotaryWeight, int], ranks: Ranks
 ) -> None:
-    """Before these are packed, give each owner the inputs that all the ranks have seen."""
+    """Sum each weight's calibration Hessian over the ranks at its owner, before it is quantized."""
     observed = [(weight, weight.input_moments) for weight in weights if weight.input_moments]
     if not observed:
         return

@@ -11,7 +11,7 @@ from qrotary_bench.rotary.weights.weight import FrozenState, Readback, RotaryWei
 
 
 class RemoteWeight(RotaryWeight):
-    """It follows the rotation and keeps this rank's scale histories, but stores no values.
+    """Follows the rotation and keeps this rank's scale histories, but stores no values.
 
     While active its Parameter is a single NaN, whose gradient is the norm of the owner's. So
     clipping and a GradScaler decide alike on every rank. A `mirrored` one has the whole shape, and
@@ -43,7 +43,7 @@ class RemoteWeight(RotaryWeight):
             self._begin_active_period()
 
     def assign(self, values: Tensor) -> None:
-        """The owner takes them."""
+        """Do nothing: the owner stores the values."""
 
     def exact(self) -> Tensor:
         return self._fetch(self)

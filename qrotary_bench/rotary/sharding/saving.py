@@ -1,6 +1,6 @@
-"""What autograd keeps of a block: for a piece of its buffer, only that piece's place.
+"""Saved-tensor hooks that keep, for a view of a block's gathered buffer, only its position.
 
-Backward finds the piece in the buffer that was gathered anew. FSDP frees the storage under the
+Backward finds the view in the buffer that was gathered anew. FSDP frees the storage under the
 saved tensors instead, which torch forbids once NumPy has seen one, as our CPU kernels make it.
 """
 
@@ -25,7 +25,7 @@ class _Place(NamedTuple):
 def saving_places(
     buffer: Tensor, regather: Callable[[], Tensor]
 ) -> contextlib.AbstractContextManager[Any]:
-    """Every other tensor goes to the hooks that are set already, such as `save_on_cpu`."""
+    """Save views of `buffer` by position. Other tensors go to any outer hooks, as `save_on_cpu`."""
     pack, unpack = compat.saved_tensor_hooks() or (_with_version, _unchanged)
     # A checkpoint keeps nothing, and must see its second forward save what its first did.
     if not torch.is_grad_enabled() or pack.__module__ == "torch.utils.checkpoint":
@@ -56,7 +56,7 @@ def _with_version(tensor: Tensor) -> tuple[Tensor, int]:
 
 
 def _unchanged(saved: tuple[Tensor, int]) -> Tensor:
-    """Under any hooks, autograd leaves out this check of its own."""
+    """Check for in-place changes, which autograd does not do under saved-tensor hooks."""
     tensor, version = saved
     if tensor._version != version:
         raise RuntimeError(

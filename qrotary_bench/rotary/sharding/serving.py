@@ -24,7 +24,7 @@ class Server:
         self._ranks, self._owners, self._is_open = ranks, owners, False
 
     def at_first_rank(self, work: Callable[[], T]) -> T | None:
-        """Every rank calls it. `work` runs on rank 0, and if it fails they all raise."""
+        """Run `work` on rank 0. Every rank must call this, and all raise if `work` fails."""
         if self._ranks.rank == 0:
             return self._ranks.run_on_all(functools.partial(self._asking, work))
         weights = list(self._owners)
@@ -36,7 +36,7 @@ class Server:
         vars(model)[_ATTRIBUTE] = self
 
     def fetch(self, weight: RotaryWeight) -> Tensor:
-        """Its exact values, on the device."""
+        """Get a weight's exact values from its owner, onto the device."""
         if not self._is_open:
             raise InputError(
                 f"{weight.name} is on rank {self._owners[weight]} alone. To have the whole model, "
@@ -72,6 +72,6 @@ class Server:
 
 
 def at_first_rank(model: nn.Module, work: Callable[[], T]) -> T | None:
-    """Do `work`, which reads the model's weights. If that is sharded, rank 0 alone does."""
+    """Do `work`, which reads the model's weights. If the model is sharded, only rank 0 does."""
     server: Server | None = vars(model).get(_ATTRIBUTE)
     return server.at_first_rank(work) if server else work()
