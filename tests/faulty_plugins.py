@@ -1,4 +1,4 @@
-"""Backends with each of the faults that the harness must survive or show."""
+"""Backends with each of the faults that `compare` must survive or report."""
 
 import os
 import signal

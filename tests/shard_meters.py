@@ -36,7 +36,7 @@ _WHOLE = {
 
 
 class Collectives(TorchDispatchMode):
-    """`sent` is the mean over the ranks. A collective that is not listed is an error."""
+    """Counts the bytes `sent`, as a mean over the ranks. An unlisted collective is an error."""
 
     def __init__(self):
         super().__init__()
@@ -53,7 +53,7 @@ class Collectives(TorchDispatchMode):
 
 
 def measured(count, function, *arguments):
-    """Each rank's figures."""
+    """Call `function` on `count` ranks, and return each one's result."""
     with tempfile.TemporaryDirectory() as folder:
         for status, log in ranks(*[[(_report, folder, function, *arguments)]] * count):
             assert status == 0, log
@@ -70,7 +70,7 @@ def whole_passes(cases):
 
 
 def whole_pass(backend, **options):
-    """Real steps of `train --shard` at every position, two at each, and the rotations between."""
+    """Measure a pass of `train --shard`, with two real steps in each active period."""
     gc.collect()
     with tempfile.TemporaryDirectory() as folder:
         settings = RunSettings(interval=2, steps=1, device="cpu", **options)
@@ -97,7 +97,7 @@ def whole_pass(backend, **options):
 
 
 def fsdp2_step(model, trains=None):
-    """As torch's tutorial sets it up: each block and then the root, all of it sent in bf16.
+    """Return the bytes that FSDP2 sends in a step, sharded by block in bf16 as in torch's tutorial.
 
     It trains every weight, unless `trains` is `lora` or the indices of some blocks. Then what lies
     outside the blocks is frozen and whole on each rank, as ours is.
@@ -129,7 +129,7 @@ def fsdp2_step(model, trains=None):
 
 
 def fsdp2_rotating(model):
-    """The mean over the active sets of a default pass, were FSDP2 set up anew for each."""
+    """Return the mean of `fsdp2_step` over the active sets of a default pass."""
     config = ModelChoice.find(model, False, weights=False).config
     _, schedule = with_rotation(RunSettings(), build_empty_model(config))
     return statistics.fmean(fsdp2_step(model, each.active) for each in schedule.positions())

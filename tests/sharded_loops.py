@@ -18,7 +18,7 @@ SEQUENCES = 6
 
 
 def save_base(kind="llama", folder="base", **fields):
-    """No size is a multiple of 3, of 4 or of a format's block."""
+    """Save a model in which no size is a multiple of 3, of 4 or of a format's block."""
     sizes = {"num_hidden_layers": 4, "vocab_size": 67}
     sizes.update({} if kind == "gpt2" else {"intermediate_size": 50})
     torch.manual_seed(0)
@@ -31,20 +31,20 @@ def on_ranks(count, *calls):
         assert status == 0, log
 
 
-def place():
+def rank_and_world_size():
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def mine(step):
-    rank, count = place()
+def rank_batch(step):
+    rank, count = rank_and_world_size()
     return tokens(step, (SEQUENCES, 12)).chunk(count)[rank]
 
 
-def loaded(backend="bnb-blockwise", base="base", device="cpu", checkpointing=False, **options):
-    """(model, rotation, attached SGD). Adam would magnify the rounding of a gradient near zero."""
-    options = {"interval": 2, "shard": place()[1] > 1, **options}
+def load_run(backend="bnb-blockwise", base="base", device="cpu", checkpointing=False, **options):
+    """Return (model, rotation, SGD). Adam would magnify the rounding of a gradient near zero."""
+    options = {"interval": 2, "shard": rank_and_world_size()[1] > 1, **options}
     if "gptq" in str(backend):
-        options["calibration"] = [mine(100).to(device), mine(101).to(device)]
+        options["calibration"] = [rank_batch(100).to(device), rank_batch(101).to(device)]
     model, rotation = qr.load_rotary(base, backend, device=device, **options)
     if checkpointing:
         model.gradient_checkpointing_enable()
@@ -53,10 +53,10 @@ def loaded(backend="bnb-blockwise", base="base", device="cpu", checkpointing=Fal
     return model, rotation, optimizer
 
 
-def steps(model, rotation, optimizer, numbers, accumulate=1, autocast=None):
+def take_steps(model, rotation, optimizer, numbers, accumulate=1, autocast=None):
     for step in numbers:
-        for turn in range(accumulate):
-            ids = mine(step * accumulate + turn).to(model.device)
+        for micro_step in range(accumulate):
+            ids = rank_batch(step * accumulate + micro_step).to(model.device)
             with torch.autocast(model.device.type, autocast, enabled=bool(autocast)):
                 loss = qr.next_token_loss(model, ids)
             (loss / accumulate).backward()
@@ -67,22 +67,22 @@ def steps(model, rotation, optimizer, numbers, accumulate=1, autocast=None):
 
 
 def fine_tune(out, options):
-    """Across three rotations, and into the fourth visit."""
+    """Train across three rotations, into the fourth active period, and save to `out`."""
     options = dict(options)
     loop = {key: options.pop(key) for key in ("accumulate", "autocast") if key in options}
     compiled = options.pop("compiled", False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        model, rotation, optimizer = loaded(**options)
+        model, rotation, optimizer = load_run(**options)
     if compiled:
         qr.compile_blocks(model)
-    steps(model, rotation, optimizer, range(3 * options.get("interval", 2) + 1), **loop)
-    if options.get("shard", True) or place()[0] == 0:
+    take_steps(model, rotation, optimizer, range(3 * options.get("interval", 2) + 1), **loop)
+    if options.get("shard", True) or rank_and_world_size()[0] == 0:
         qr.save_rotary(model, out, dtype=model.dtype)
 
 
 def distance(out, other, base="base"):
-    """Between two fine-tunes, as a share of the way that the second has come."""
+    """Return the distance between two fine-tunes, relative to the second's from the base model."""
     ours, theirs, start = (load_file(Path(f, "model.safetensors")) for f in (out, other, base))
     assert ours.keys() == theirs.keys() == start.keys()
     apart, moved = (
@@ -93,13 +93,13 @@ def distance(out, other, base="base"):
     return (apart / moved).item()
 
 
-def joined(backend="gloo"):
+def init_group(backend="gloo"):
     dist.init_process_group(backend)
 
 
 if __name__ == "__main__":  # Under torchrun: the group's backend, then a JSON list of cases.
     if sys.argv[1] != "ours":
-        joined(sys.argv[1])
+        init_group(sys.argv[1])
     for number, case in enumerate(json.loads(sys.argv[2])):
         fine_tune(f"sharded{number}", case)
     dist.destroy_process_group()

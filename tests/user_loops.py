@@ -10,7 +10,7 @@ import qrotary_bench as qr
 
 
 def own_loop(out, seed=0, extra_advance=False, plan=False, backend="bnb-blockwise"):
-    """In float64 with SGD, so that any difference is the reduction's. Ranks differ in tokens."""
+    """Train on unequal batches, in float64 with SGD so that any difference is the reduction's."""
     rank = int(os.environ.get("RANK", -1))
     if rank >= 0:
         dist.init_process_group("gloo")
@@ -36,7 +36,7 @@ def own_loop(out, seed=0, extra_advance=False, plan=False, backend="bnb-blockwis
 
 
 def make_trainer(out, backend="bnb-blockwise", model=None, options=(), trl=False, **arguments):
-    """(trainer, rotation), not yet attached."""
+    """Return (trainer, rotation), not yet attached."""
     import transformers
 
     torch.manual_seed(0)

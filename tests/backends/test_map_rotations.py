@@ -4,7 +4,6 @@ import copy
 import fnmatch
 import glob
 import json
-import re
 
 import pytest
 import torch
@@ -43,8 +42,8 @@ def same(one, other):
 
 @pytest.mark.parametrize("given", ["dict", "text", "path"])
 def test_the_model_computes_with_each_matrix_in_its_own_format(given, tmp_path):
-    stock, file = hf_model(tie_word_embeddings=True).eval(), tmp_path / "plan.json"
-    stock.save_pretrained(tmp_path / "model")
+    original, file = hf_model(tie_word_embeddings=True).eval(), tmp_path / "plan.json"
+    original.save_pretrained(tmp_path / "model")
     plan = {
         "model.layers.1.mlp.down_proj.weight": "dense",
         "*.down_proj": "mxfp4",
@@ -55,11 +54,11 @@ def test_the_model_computes_with_each_matrix_in_its_own_format(given, tmp_path):
     backend = {"dict": plan, "text": str(file), "path": file}[given]
     model, rotation = qr.load_rotary(tmp_path / "model", backend, device="cpu", embeddings="packed")
     frozen_weights(rotation)
-    for name, matrix in stock.named_parameters():
+    for name, matrix in original.named_parameters():
         if matrix.dim() == 2 and "1.mlp.down" not in name:
             kind = "mxfp4" if "down" in name else "bf16" if "embed" in name else "nvfp4"
             matrix.data = round_trip(kind, matrix.data)
-    torch.testing.assert_close(model.eval()(tokens()).logits, stock(tokens()).logits)
+    torch.testing.assert_close(model.eval()(tokens()).logits, original(tokens()).logits)
 
 
 @needs_new_torch
@@ -75,15 +74,15 @@ def test_members_may_be_objects_and_experts_go_by_their_module():
 
 
 @uncalibrated
-def test_a_calibrating_member_packs_as_it_does_alone():
+def test_a_calibrating_member_quantizes_as_it_does_alone():
     """The first matrix of the first block has the same inputs under both."""
-    stock, packed = Net(), []
+    original, packed = Net(), []
     for backend in ("gptq-int4", {"*.up": "gptq-int4", "*": "dense"}):
         rotation = qr.rotate(
-            copy.deepcopy(stock), backend, calibration=tokens(), order="descending"
+            copy.deepcopy(original), backend, calibration=tokens(), order="descending"
         )
         packed.append(next(iter(frozen_weights(rotation).values())))
-    plain = round_trip("gptq-int4", stock.get_parameter(packed[0].name).detach())
+    plain = round_trip("gptq-int4", original.get_parameter(packed[0].name).detach())
     assert torch.equal(packed[0].dequantize(), packed[1].dequantize())
     assert not torch.equal(packed[1].dequantize(), plain)
 
@@ -91,9 +90,11 @@ def test_a_calibrating_member_packs_as_it_does_alone():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("options", [{}, {"adapter_rank": 2}])
 def test_a_map_of_one_backend_trains_as_that_backend(options):
-    stock, ends = Net(), []
+    original, ends = Net(), []
     for backend in (DELAYED, {"*.up": DELAYED, "*.fc": DELAYED, "*": "gptq-int4"}):
-        model, rotation, optimizer = rotating(copy.deepcopy(stock), backend, interval=2, **options)
+        model, rotation, optimizer = rotating(
+            copy.deepcopy(original), backend, interval=2, **options
+        )
         train(model, optimizer, 5)
         assert "'msamp-fp8'" in repr(rotation)
         ends.append(snapshot(rotation.unwrap()))
@@ -101,7 +102,7 @@ def test_a_map_of_one_backend_trains_as_that_backend(options):
 
 
 @pytest.mark.parametrize("master", ["host", "none"])
-def test_a_state_goes_on_exactly_and_loads_under_another_map(master):
+def test_a_state_resumes_exactly_and_loads_under_another_map(master):
     plan, options = {"*.up": DELAYED, "*": "nvfp4"}, {"interval": 2, "master": master}
     model, rotation, optimizer = rotating(backend=plan, **options)
     train(model, optimizer, 3)
@@ -126,34 +127,34 @@ def test_a_state_goes_on_exactly_and_loads_under_another_map(master):
 @pytest.mark.parametrize(
     ("plan", "options", "message"),
     [
-        ({"*.dwn_proj": "int8", "*": "fp16"}, {}, "no matrix. Did you mean '*.down_proj'?"),
-        ({"model.layers.0": "int8", "*": "fp16"}, {}, "Did you mean 'model.layers.0.*'?"),
-        ({"x": "int8", "*": "fp16"}, {}, "such as model.layers.0.self_attn.q_proj.weight"),
-        ({"*.mlp.*": "int8"}, {}, "no backend for model.layers.0.self_attn.q_proj.weight and"),
-        ({"*": "fp16", "*.up_proj": "int8"}, {}, "'*.up_proj', which never decides"),
-        ({"*_proj": "fp16", "*.layers.0.*": "dense"}, {}, "'*.layers.0.*', which never decides"),
-        ('{"*": "fp16:engine=vendor"}:engine=bogus', {}, "Unknown engine 'bogus'"),
-        ({"lm_head": "int8", "*": "fp16"}, {}, "(outside the blocks). Remove the glob, or set"),
-        ({"*.up_proj": "int8", "*": "fp16"}, {"skip": "*.mlp"}, "dense (matched by skip)"),
-        ({"*norm": "int8", "*": "fp16"}, {}, "dense (not a matrix)"),
+        ({"*.dwn_proj": "int8", "*": "fp16"}, {}, r"'\*.dwn_proj'.*'\*.down_proj'"),
+        ({"model.layers.0": "int8", "*": "fp16"}, {}, r"'model.layers.0'.*'model.layers.0.\*'"),
+        ({"x": "int8", "*": "fp16"}, {}, "'x'.*model.layers.0.self_attn.q_proj.weight"),
+        ({"*.mlp.*": "int8"}, {}, r"model.layers.0.self_attn.q_proj.weight.*\b11\b.*'\*'"),
+        ({"*": "fp16", "*.up_proj": "int8"}, {}, r"'\*.up_proj'.*'\*'.*mlp.up_proj.weight"),
+        ({"*_proj": "fp16", "*.layers.0.*": "dense"}, {}, r"'\*.layers.0.\*'.*'\*_proj'"),
+        ('{"*": "fp16:engine=vendor"}:engine=bogus', {}, "engine 'bogus'"),
+        ({"lm_head": "int8", "*": "fp16"}, {}, "'lm_head'.*outside the blocks.*embeddings"),
+        ({"*.up_proj": "int8", "*": "fp16"}, {"skip": "*.mlp"}, "up_proj.*matched by skip"),
+        ({"*norm": "int8", "*": "fp16"}, {}, r"'\*norm'.*not a matrix"),
         (
             {"lm_head": "int8", "*.embed_tokens": "bf16", "*": "fp16"},
             {"embeddings": "packed"},
-            "'lm_head' takes model.embed_tokens.weight, tied to lm_head.weight",
+            r"'\*.embed_tokens'.*'lm_head'.*model.embed_tokens.weight.*lm_head.weight",
         ),
-        ({"*": 8}, {}, "gives '*' 8"),
-        ({8: "int8"}, {}, "has the key 8"),
+        ({"*": 8}, {}, r"'\*' 8\b"),
+        ({8: "int8"}, {}, r"key 8\b"),
     ],
 )
 def test_a_map_that_does_not_fit_is_refused_before_the_model_changes(plan, options, message):
     model = hf_model(tie_word_embeddings=True)
     modules, before = list(model.modules()), snapshot(model)
-    with pytest.raises(qr.InputError, match=re.escape(message)):
+    with pytest.raises(qr.InputError, match=message):
         qr.rotate(model, plan, **options)
     assert list(model.modules()) == modules and same(snapshot(model), before)
 
 
-def test_dense_may_be_asked_of_a_matrix_that_is_never_packed():
+def test_dense_may_be_asked_of_a_matrix_that_is_never_quantized():
     rotation = qr.rotate(hf_model(), {"lm_head": "dense", "*": "fp16"})
     assert {weight.backend.name for weight in frozen_weights(rotation).values()} == {"fp16"}
 
@@ -164,16 +165,16 @@ def test_what_takes_one_backend_refuses_a_map(given):
         return qr.RotaryLinear.from_linear(torch.nn.Linear(4, 4), backend)
 
     for function in (qr.get_backend, check_backend, layer):
-        with pytest.raises(qr.InputError, match="takes one backend"):
+        with pytest.raises(qr.InputError, match=r"map.*load_rotary"):
             function(given)
 
 
-def test_exact_names_decide_as_fnmatch_does_and_are_never_matched_by_it(monkeypatch):
+def test_exact_names_match_as_under_fnmatch_but_never_go_through_it(monkeypatch):
     names = [f"layers.{number}.{kind}.weight" for number in range(3000) for kind in ("a", "b[0]")]
     globs = [*map(glob.escape, names[:4000]), "*.2999.a.*", *map(glob.escape, names[4000:-2]), "*"]
     expected = {n: next(g for g in globs if fnmatch.fnmatchcase(n, g)) for n in names[:3]}
     expected.update({names[-3]: globs[-2], names[-2]: "*.2999.a.*", names[-1]: "*"})
     translated, translate = [], fnmatch.translate
     monkeypatch.setattr(fnmatch, "translate", lambda g: translated.append(g) or translate(g))
-    decided = GlobList(globs).decide(ModelNames({n: [n] for n in names}, {}), "The map", ())
+    decided = GlobList(globs).assign(ModelNames({n: [n] for n in names}, {}), "The map", ())
     assert expected.items() <= decided.items() and translated == ["*.2999.a.*", "*"]

@@ -1,7 +1,6 @@
 """A map as users write it: a file, JSON on the command line, a dict or a TOML table."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -55,7 +54,7 @@ def test_a_spec_keeps_its_text_and_divides_its_options(pairs, head):
 @pytest.mark.parametrize(
     "name", ["plan.json", "My Plan.JSON", r"C:\plans\a.json", "lr=1,b {2}.json", "été 5%41.json"]
 )
-def test_a_file_is_read_once_and_keeps_its_name_and_the_rows_options(name):
+def test_a_file_is_read_once_and_keeps_its_name_and_its_overrides(name):
     Path(name).write_text(TEXT, "utf-16")
     (spec,), (from_path,) = specs(f"{name}:adapter_rank=4"), specs(Path(name))
     Path(name).unlink()
@@ -65,7 +64,7 @@ def test_a_file_is_read_once_and_keeps_its_name_and_the_rows_options(name):
     assert with_overrides(spec, CompareSettings()).adapter_rank == 4
 
 
-def test_json_a_dict_and_a_toml_table_give_the_same_row():
+def test_json_a_dict_and_a_toml_table_give_the_same_spec():
     table = "".join(f'"{glob}" = "{member}"\n' for glob, member in PLAN.items())
     Path("both.toml").write_text(f"[backends]\n{table}[backend]\n{table}")
     (spec,) = specs(PLAN)
@@ -91,36 +90,36 @@ def test_different_maps_never_share_a_label():
 
 def test_an_engine_goes_to_the_members_that_name_none():
     text = '{"a": "int8:engine=fused", "*": "int8"}'
-    for made in (built(text, "emulated"), built(f"{text}:engine=emulated")):
-        assert [made.for_matrix(name).engine for name in "ab"] == ["fused", "emulated"]
+    for backends in (built(text, "emulated"), built(f"{text}:engine=emulated")):
+        assert [backends.for_matrix(name).engine for name in "ab"] == ["fused", "emulated"]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "There is no file plan.json"),
-        ("\n", "is empty"),
+        (None, "no file"),
+        ("\n", "empty"),
         ("{\n'*': 'int8'}", "line 2 column 1"),
-        ("[" * 10**5, "is not valid JSON"),
-        ('{"*": "int8"}\n{"*": "fp16"}', "line 2: there is more after the map"),
-        ("{}", "is empty"),
-        ('["int8"]', "holds ['int8']"),
-        ('{"*": "int8", "*": "fp16"}', "has the glob '*' twice"),
-        ('{"": "int8"}', "has the key ''"),
-        ('{"*": 8}', "gives '*' 8. Write a backend's name"),
-        ('{"a": {"b": "int8"}}', "has another map under 'a'"),
-        ('{"*": "plan.json"}', "gives '*' another map"),
-        ('{"*": "int9"}', "at '*': Unknown backend 'int9'. Did you mean 'int8'?"),
-        ('{"*": "all"}', "Unknown backend 'all'"),
-        ('{"*": "int8:fast"}', "Write options as int8:option=value"),
-        ('{"*": "int8:adapter-rank=2"}', "adapter_rank, which holds for the whole model"),
+        ("[" * 10**5, "JSON.*recursion"),
+        ('{"*": "int8"}\n{"*": "fp16"}', "line 2:"),
+        ("{}", "empty"),
+        ('["int8"]', r"\['int8'\]"),
+        ('{"*": "int8", "*": "fp16"}', r"'\*' twice"),
+        ('{"": "int8"}', "key ''"),
+        ('{"*": 8}', r"'\*' 8\b"),
+        ('{"a": {"b": "int8"}}', "map.*'a'"),
+        ('{"*": "plan.json"}', r"'\*'.*map.*'plan.json'"),
+        ('{"*": "int9"}', r"'\*'.*'int9'.*'int8'"),
+        ('{"*": "all"}', "backend 'all'"),
+        ('{"*": "int8:fast"}', "'fast'.*int8:option=value"),
+        ('{"*": "int8:adapter-rank=2"}', r"'\*'.*adapter_rank.*flag"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_file_is_named_with_the_cause(content, message):
     if content is not None:
         Path("plan.json").write_text(content)
-    with pytest.raises(qr.InputError, match=re.escape(message)) as raised:
+    with pytest.raises(qr.InputError, match=message) as raised:
         built("plan.json")
     assert "plan.json" in str(raised.value)
 
@@ -128,10 +127,10 @@ def test_a_bad_file_is_named_with_the_cause(content, message):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ("{*:int8}", "In a shell, put single quotes"),
-        (f"{TEXT} fp16", "a comma between backends"),
-        (f"{TEXT}:block_size=64", "cannot take the option block_size"),
-        ({"*": object()}, "Write a backend's name"),
+        ("{*:int8}", "shell"),
+        (f"{TEXT} fp16", "'fp16'.*comma"),
+        (f"{TEXT}:block_size=64", "block_size.*inside"),
+        ({"*": object()}, r"'\*' <object"),
     ],
 )
 def test_a_bad_argument_says_how_to_write_it(given, message):

@@ -19,13 +19,13 @@ class Halves:
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("bnb-blokwise", "Did you mean 'bnb-blockwise'"),
-        ("bnb-blockwise:blocksize=64", "Did you mean 'block_size'"),
-        ("bnb-blockwise:block_size=100", "must be one of"),
-        ("bnb-blockwise:64", "option=value"),
-        ("bnb-nf4:double_quant=maybe", "true or false"),
-        ("te-fp8:scaling=blok", "Did you mean 'block'"),
-        ("fp16:engine=fast", "Unknown engine"),
+        ("bnb-blokwise", "'bnb-blokwise'.*'bnb-blockwise'"),
+        ("bnb-blockwise:blocksize=64", "'blocksize'.*'block_size'"),
+        ("bnb-blockwise:block_size=100", "block_size.*100"),
+        ("bnb-blockwise:64", "'64'.*option=value"),
+        ("bnb-nf4:double_quant=maybe", "double_quant.*'maybe'"),
+        ("te-fp8:scaling=blok", "'blok'.*'block'"),
+        ("fp16:engine=fast", "engine.*'fast'"),
     ],
 )
 def test_bad_specs(spec, message):
@@ -40,7 +40,7 @@ def test_options_in_the_name_equal_arguments():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
 @pytest.mark.parametrize("name", ["msamp-fp8", "te-fp8"])
 def test_a_named_engine_never_falls_back(name):
-    with pytest.raises(qr.UnavailableError, match=r"needs an NVIDIA GPU.*engine auto"):
+    with pytest.raises(qr.UnavailableError, match=r"vendor.*NVIDIA.*auto"):
         qr.get_backend(name, engine="vendor")
     assert qr.get_backend(name).engine_on(torch.device("cpu")) == "fused"
 
@@ -64,14 +64,14 @@ def test_any_object_with_pack_and_unpack_trains():
 @pytest.mark.parametrize(
     ("fault", "rule"),
     [
-        ({"pack": lambda self, w: (w,)}, "no view of the weight"),
-        ({"pack": lambda self, w: w.half()}, "tuple of plain tensors"),
-        ({"pack": lambda self, w: (w.mul_(1.01).half(),)}, "must not change the weight"),
-        ({"pack": lambda self, w: (w.sign().half(),)}, "nearly the weight"),
-        ({"pack": lambda self, w: (w + torch.rand_like(w) / 1e4,)}, "same result each time"),
+        ({"pack": lambda self, w: (w,)}, r"\bview\b"),
+        ({"pack": lambda self, w: w.half()}, "tuple"),
+        ({"pack": lambda self, w: (w.mul_(1.01).half(),)}, "change"),
+        ({"pack": lambda self, w: (w.sign().half(),)}, "nearly"),
+        ({"pack": lambda self, w: (w + torch.rand_like(w) / 1e4,)}, "same result"),
         ({"pack": lambda self, w: (w / w.abs().max() * w.abs().max(),)}, "matrix of zeros"),
-        ({"unpack": lambda self, p, shape, dtype: p[0].float()}, "dtype asked for"),
-        ({"linear": lambda self, x, p, shape, bias: x @ p[0].float().t()}, "output must be right"),
+        ({"unpack": lambda self, p, shape, dtype: p[0].float()}, "dtype.*bfloat16"),
+        ({"linear": lambda self, x, p, shape, bias: x @ p[0].float().t()}, "output"),
         ({"input_grad": lambda self, g, p, shape: -g @ p[0].float()}, "input gradient"),
     ],
 )
@@ -86,5 +86,5 @@ def test_plugins_are_listed_and_a_broken_one_is_unavailable(plugins):
     assert rows["broken"]["status"] == "unavailable"
     assert "cannot find its kernels" in rows["broken"]["detail"]
     check_backend("example-int8:levels=31")
-    with pytest.raises(qr.InputError, match="from 1 to 127"):
+    with pytest.raises(qr.InputError, match=r"example-int8.*127"):
         qr.get_backend("example-int8:levels=500")

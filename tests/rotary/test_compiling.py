@@ -35,7 +35,7 @@ def test_blocks_really_compile_and_share_their_graphs(depth, checkpointing, grap
 
 def test_blocks_whose_matrices_differ_in_format_all_compile(graphs, monkeypatch):
     """The limits on graphs are lowered, so that three kinds of block stand for dozens."""
-    monkeypatch.setattr("qrotary_bench.rotary.compiling._LEAST_GRAPHS", 2)
+    monkeypatch.setattr("qrotary_bench.rotary.compiling._MIN_GRAPHS", 2)
     formats, start, runs = ["int8", "bnb-nf4", "dense"], Net(blocks=3), []
     plan = {f"blocks.{number}.up": name for number, name in enumerate(formats)} | {"*": "fp16"}
     for compiled in (False, True):
@@ -108,20 +108,23 @@ def test_inductor_draws_the_dropout_of_a_reentrant_checkpoints_first_forward():
 
 
 def test_the_model_stays_an_ordinary_one(graphs, tmp_path):
-    stock = hf_model()
-    model = copy.deepcopy(stock)
+    original = hf_model()
+    model = copy.deepcopy(original)
     for _ in range(2):
         qr.compile_blocks(model)
-    assert type(model.model.layers[0]).__mro__[1] is type(stock.model.layers[0])
-    assert torch.equal(*(m.generate(tokens(), max_new_tokens=3) for m in (model, stock)))
+    assert type(model.model.layers[0]).__mro__[1] is type(original.model.layers[0])
+    assert torch.equal(*(m.generate(tokens(), max_new_tokens=3) for m in (model, original)))
     assert graphs.compiled == 0
     model.save_pretrained(tmp_path)
-    loaded = type(stock).from_pretrained(tmp_path)
-    assert loaded.config.use_cache and torch.equal(loss_of(loaded), loss_of(stock))
+    loaded = type(original).from_pretrained(tmp_path)
+    assert loaded.config.use_cache and torch.equal(loss_of(loaded), loss_of(original))
     file = io.BytesIO()
     torch.save(model, file)
-    for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
-        torch.testing.assert_close(loss_of(twin), loss_of(stock))
+    for clone in (
+        copy.deepcopy(model),
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+    ):
+        torch.testing.assert_close(loss_of(clone), loss_of(original))
     assert (graphs.compiled, graphs.calls) == (1, 6)
 
 
@@ -130,17 +133,17 @@ def test_what_cannot_be_compiled_is_refused():
         raise OSError("no g++")
 
     model = Net()
-    with pytest.raises(qr.InputError, match="Module, not str"):
+    with pytest.raises(qr.InputError, match=r"nn\.Module.*\bstr\b"):
         qr.compile_blocks("gpt2")
-    with pytest.raises(qr.InputError, match="matches no whole"):
+    with pytest.raises(qr.InputError, match=r"blocks='layers\.\*'"):
         qr.compile_blocks(model, blocks="layers.*")
     model.blocks[1].forward = model.blocks[1].forward
-    with pytest.raises(qr.InputError, match=r"blocks\.1 has a forward of its own"):
+    with pytest.raises(qr.InputError, match=r"blocks\.1\b.*forward"):
         qr.compile_blocks(model)
     qr.compile_blocks(model, blocks="blocks.[02]")
     with (
         torch.compiler.set_stance(force_backend=no_compiler),
-        pytest.raises(qr.UnavailableError, match=r"no g\+\+.*do not compile"),
+        pytest.raises(qr.UnavailableError, match=r"Block.*OSError: no g\+\+"),
     ):
         loss_of(model)
 

@@ -1,4 +1,4 @@
-"""Following optimizers that skip steps, or whose state cannot be freed."""
+"""The hooks on optimizers that skip steps, or whose state cannot be freed."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from support import Net, hf_model, loss_of, needs_new_torch, train
 import qrotary_bench as qr
 
 
-def halves(rotation, **options):
+def two_optimizers(rotation, **options):
     parts = ([p for p in rotation.parameters() if p.dim() == dims] for dims in (1, 2))
     return [torch.optim.AdamW(part, **options) for part in parts]
 
@@ -18,7 +18,7 @@ def halves(rotation, **options):
 def test_two_optimizers_under_a_scaler_rotate_only_after_whole_steps(overflows, fused):
     model, scaler = Net(blocks=6), torch.amp.GradScaler("cpu")
     rotation = qr.rotate(model, "fp16", interval=1, order="ascending")
-    optimizers = halves(rotation, fused=fused)
+    optimizers = two_optimizers(rotation, fused=fused)
     rotation.attach(*reversed(optimizers))
     for mark in overflows:
         before = rotation.active
@@ -35,10 +35,10 @@ def test_two_optimizers_under_a_scaler_rotate_only_after_whole_steps(overflows, 
 
 
 @needs_new_torch
-def test_two_optimizers_may_take_turns_under_a_scaler():
+def test_two_optimizers_may_alternate_under_a_scaler():
     model, scaler = Net(), torch.amp.GradScaler("cpu")
     rotation, seen = qr.rotate(model, "fp16", interval=1, order="ascending"), []
-    optimizers = halves(rotation)
+    optimizers = two_optimizers(rotation)
     rotation.attach(*optimizers)
     for optimizer in optimizers * 2:
         scaler.scale(loss_of(model)).backward()
@@ -54,20 +54,20 @@ def test_a_paged_optimizers_buffers_are_used_again():
     bnb, runs = pytest.importorskip("bitsandbytes"), []
     for paged in (False, True):
         torch.manual_seed(0)
-        model, made = Net(), []
+        model, buffers = Net(), []
         rotation = qr.rotate(model, "fp16", interval=2)
         optimizer = bnb.optim.AdamW32bit(rotation.parameters())
 
-        def allocate(parameter, dtype, made=made):
-            made.append(torch.zeros_like(parameter, dtype=dtype))
-            made[-1].is_paged = True
-            return made[-1]
+        def allocate(parameter, dtype, buffers=buffers):
+            buffers.append(torch.zeros_like(parameter, dtype=dtype))
+            buffers[-1].is_paged = True
+            return buffers[-1]
 
         if paged:
             vars(optimizer).update(is_paged=True, get_state_buffer=allocate, prefetch_state=id)
         rotation.attach(optimizer)
         runs.append(train(model, optimizer, 12))
-    assert runs[0] == runs[1] and len(made) == 2 * len([*model.blocks[0].parameters()])
+    assert runs[0] == runs[1] and len(buffers) == 2 * len([*model.blocks[0].parameters()])
 
 
 @pytest.mark.parametrize("attached", [False, True])
@@ -77,5 +77,5 @@ def test_a_parameter_that_was_replaced_is_not_left_untrained(attached):
     optimizer = torch.optim.AdamW(rotation.parameters())
     rotation.attach(optimizer)
     model.resize_token_embeddings(80)
-    with pytest.raises(qr.InputError, match=r"lm_head\.weight was replaced.*Resize"):
+    with pytest.raises(qr.InputError, match=r"lm_head\.weight.*resize_token_embeddings"):
         train(model, optimizer, 1) if attached else rotation.parameters()

@@ -1,4 +1,4 @@
-"""Finding blocks in plain modules."""
+"""Finding the blocks of plain modules, and deciding what is quantized and what trains."""
 
 import pytest
 import torch
@@ -8,14 +8,14 @@ from torch import nn
 import qrotary_bench as qr
 
 
-def packed(model):
+def quantized(model):
     return {name for name, module in model.named_modules() if isinstance(module, qr.RotaryLinear)}
 
 
 def test_globs_match_whole_names_and_skipped_layers_still_train():
     model, rotation, optimizer = rotating(Net(blocks=12), skip=["blocks.1", "*.3.fc"])
     everything = {f"blocks.{index}.{name}" for index in range(12) for name in ("up", "fc")}
-    assert everything - packed(model) == {"blocks.1.up", "blocks.1.fc", "blocks.3.fc"}
+    assert everything - quantized(model) == {"blocks.1.up", "blocks.1.fc", "blocks.3.fc"}
     assert ("blocks.3.fc.weight", 16 * 32 * 4, "matched by skip") in rotation.dense_tensors
     before = snapshot(model)
     train(model, optimizer, 12)
@@ -24,14 +24,16 @@ def test_globs_match_whole_names_and_skipped_layers_still_train():
 
 @pytest.mark.parametrize("option", ["skip", "train", "blocks"])
 def test_a_glob_that_matches_nothing_raises(option):
-    with pytest.raises(qr.InputError, match=r"matches no.*Did you mean '\*\.fc'"):
+    with pytest.raises(qr.InputError, match=rf"{option}='fc'.*'\*\.fc'"):
         qr.rotate(Net(), "fp16", **{option: "fc"})
 
 
 def test_every_dense_tensor_is_listed():
     model = Net()
     listed = {tensor.name for tensor in qr.rotate(model, "fp16").dense_tensors}
-    assert listed == dict(model.named_parameters()).keys() - {f"{n}.weight" for n in packed(model)}
+    assert listed == dict(model.named_parameters()).keys() - {
+        f"{n}.weight" for n in quantized(model)
+    }
 
 
 def test_ties_and_aliases_hold():
@@ -72,9 +74,9 @@ class Classifier(nn.Module):
 
 
 @pytest.mark.parametrize("more", [(), ("stem",)])
-def test_a_task_head_trains_throughout_and_is_never_packed(more):
+def test_a_task_head_trains_at_every_step_and_is_never_quantized(more):
     model, _rotation, optimizer = rotating(Classifier(), train=more)
-    assert {name.split(".")[0] for name in packed(model)} == {"body"}
+    assert {name.split(".")[0] for name in quantized(model)} == {"body"}
     for _ in range(3):
         before = snapshot(model)
         model(torch.randn(4, 5)).square().sum().backward()
@@ -88,7 +90,7 @@ def test_a_bare_mlp_and_named_blocks():
     assert qr.rotate(mlp, "fp16", active_blocks=2).active == ["0", "2"]
     model = nn.Module()
     model.layer1, model.layer2 = Block(8), Block(8)
-    with pytest.raises(qr.InputError, match=r"no block to rotate.*blocks="):
+    with pytest.raises(qr.InputError, match=r"Module.*blocks="):
         qr.rotate(model, "fp16")
     assert qr.rotate(model, "fp16", active_blocks=2, blocks="layer*").active == ["layer1", "layer2"]
 
@@ -104,11 +106,11 @@ def test_a_linear_with_its_own_forward_is_left_dense():
     assert reasons["blocks.1.fc.weight"] == "Doubled has a forward of its own"
 
 
-def test_mostly_dense_is_never_silent():
+def test_a_model_that_would_stay_mostly_unquantized_is_refused():
     model = Net()
     for block in model.blocks:
         block.table = nn.Parameter(torch.zeros(8, 32, 32))
-    with pytest.raises(qr.InputError, match=r"89% .* cannot be packed.*table"):
+    with pytest.raises(qr.InputError, match=r"89%.*blocks\.0\.table.*skip="):
         qr.rotate(model, "fp16")
     assert qr.rotate(model, "fp16", skip="*.table").active
 

@@ -1,4 +1,4 @@
-"""Visits go to the blocks that the inputs reach."""
+"""Only blocks that the inputs reach get an active period."""
 
 import copy
 
@@ -19,11 +19,12 @@ class TwoTowers(nn.Module):
         x = torch.ones(2, 8)
         x = self.get_submodule(self.tower)(x) if images else x
         for block in self.text:
-            x = block.forward(x)  # Past the block's own hooks.
+            x = block.forward(x)  # This bypasses the block's own hooks.
         return self.head(x).square().mean()
 
 
-def visits(model, rotation, optimizer, images):
+def step_through(model, rotation, optimizer, images):
+    """Take a step for each flag in `images`, and return the blocks that were active in each."""
     seen = []
     for fed in images:
         seen.append(rotation.active)
@@ -39,12 +40,12 @@ def blocks_of(names):
 
 @pytest.mark.parametrize("order", ["shuffled", "ascending", "descending", "random"])
 @pytest.mark.parametrize(("count", "churn"), [(1, 1), (2, 1), (2, 0.5), (5, 0.5)])
-def test_text_alone_spends_no_visit_on_a_tower_and_images_train_it(order, count, churn):
+def test_text_alone_spends_no_active_period_on_a_tower_and_images_train_it(order, count, churn):
     for images, reached in ((False, 4), (True, 7)):
         run = rotating(TwoTowers("vision"), "dense", order=order, active_blocks=count, churn=churn)
         before, seen = snapshot(run[0]), []
         while not run[1].passes or len(seen) < 4:
-            seen += visits(*run, [images])
+            seen += step_through(*run, [images])
         assert all(len(set(active)) == len(active) for active in seen)
         assert len(blocks_of(changed(before, run[0]))) == reached
         assert len({name for active in seen for name in active}) == reached
@@ -53,7 +54,7 @@ def test_text_alone_spends_no_visit_on_a_tower_and_images_train_it(order, count,
 
 def test_a_tower_of_any_name_costs_one_step_and_trains_once_it_is_fed():
     run = rotating(TwoTowers("other"), "dense", order="ascending", interval=3)
-    seen = [name for (name,) in visits(*run, [False] * 7 + [True] * 15)]
+    seen = [name for (name,) in step_through(*run, [False] * 7 + [True] * 15)]
     expected = [f"text.{n}" for n in range(4)] + [f"other.{n}" for n in range(3)]
     assert seen == ["other.0", *(name for name in expected for _ in range(3))]
 
@@ -61,7 +62,9 @@ def test_a_tower_of_any_name_costs_one_step_and_trains_once_it_is_fed():
 def test_what_was_reached_is_in_the_state():
     model = TwoTowers("vision")
     again, run = rotating(copy.deepcopy(model), "dense"), rotating(model, "dense")
-    visits(*run, [True, False])
+    step_through(*run, [True, False])
     again[1].load_state_dict(run[1].state_dict())
-    seen = visits(*run, [False] * 20)
-    assert visits(*again, [False] * 20) == seen and all("text" in name for (name,) in seen[-8:])
+    seen = step_through(*run, [False] * 20)
+    assert step_through(*again, [False] * 20) == seen and all(
+        "text" in name for (name,) in seen[-8:]
+    )

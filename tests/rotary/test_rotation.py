@@ -37,13 +37,13 @@ def test_all_blocks_active_equals_plain_adamw_bit_for_bit():
     torch.testing.assert_close(rotation.unwrap().state_dict(), plain.state_dict(), **exactly)
 
 
-def test_dense_rotation_equals_a_fresh_adamw_for_each_visit():
+def test_dense_rotation_equals_a_fresh_adamw_for_each_active_period():
     plain = Net()
     model, _, optimizer = rotating(copy.deepcopy(plain), "dense", interval=3, order="descending")
     train(model, optimizer, 15)
-    for visit, index in enumerate([3, 2, 1, 0, 3]):
+    for period, index in enumerate([3, 2, 1, 0, 3]):
         plain.zero_grad()
-        train(plain, torch.optim.AdamW(plain.blocks[index].parameters(), lr=1e-2), 3, 3 * visit)
+        train(plain, torch.optim.AdamW(plain.blocks[index].parameters(), lr=1e-2), 3, 3 * period)
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), **exactly)
 
 
@@ -78,7 +78,7 @@ def test_two_optimizers_make_one_step():
 def test_attach_refuses_an_optimizer_that_lacks_some_or_cannot_follow():
     model = Net()
     rotation = qr.rotate(model, "fp16")
-    with pytest.raises(qr.InputError, match=r"lacks 18 of.*rotation.parameters\(\)"):
+    with pytest.raises(qr.InputError, match=r"\b18\b.*\b24\b.*rotation.parameters\(\)"):
         rotation.attach(torch.optim.AdamW(p for p in model.parameters() if p.requires_grad))
     with pytest.raises(qr.InputError, match="LBFGS"):
         rotation.attach(torch.optim.LBFGS(rotation.parameters()))
@@ -90,7 +90,7 @@ def test_live_bytes_are_flat_over_three_passes():
     assert sizes[0] == sizes[1] == sizes[2]
 
 
-def test_the_rate_follows_its_scheduler_through_clipping_and_accumulation():
+def test_the_learning_rate_follows_its_scheduler_through_clipping_and_accumulation():
     traces, plain = [], Net()
     for model, optimizer in (
         rotating(interval=2)[::2],
@@ -193,13 +193,13 @@ def test_a_state_of_other_settings_or_a_later_format_is_refused():
     state = qr.rotate(Net(), "fp16", interval=5).state_dict()
     with pytest.raises(qr.InputError, match="interval=5"):
         qr.rotate(Net(), "fp16", interval=6).load_state_dict(state)
-    with pytest.raises(qr.InputError, match="upgrade"):
+    with pytest.raises(qr.InputError, match=r"version 3"):
         qr.rotate(Net(), "fp16", interval=5).load_state_dict({**state, "format_version": 3})
-    with pytest.raises(qr.InputError, match="not a rotation's state"):
+    with pytest.raises(qr.InputError, match="format_version"):
         qr.rotate(Net(), "fp16", interval=5).load_state_dict(Net().state_dict())
 
 
-def test_a_state_of_format_1_goes_on_where_it_was():
+def test_a_state_of_format_1_resumes_where_it_was():
     schedule = {"active_blocks": 1, "active_params": None, "interval": 3, "order": "shuffled"}
     schedule.update(churn=1.0, seed=0, blocks=[f"blocks.{index}" for index in range(4)])
     state = {"format_version": 1, "schedule": schedule, "active": [2], "waiting": [[0], [3]]}
@@ -231,10 +231,10 @@ def test_unwrap_returns_the_plain_model_and_clears_the_disk(tmp_path):
 
 def test_later_training_does_not_alter_an_earlier_state_dict():
     model, _rotation, optimizer = rotating(order="ascending")
-    held = model.state_dict()["blocks.2.fc.weight"]
-    before = held.clone()
+    earlier = model.state_dict()["blocks.2.fc.weight"]
+    before = earlier.clone()
     train(model, optimizer, 4)
-    assert torch.equal(held, before)
+    assert torch.equal(earlier, before)
     assert not torch.equal(model.state_dict()["blocks.2.fc.weight"], before)
 
 
@@ -264,9 +264,9 @@ def test_a_full_disk_loses_nothing(monkeypatch):
 
 
 def test_free_space_is_checked_first(monkeypatch):
-    usage = shutil.disk_usage(".")._replace(free=10)
+    usage = shutil.disk_usage(".")._replace(free=3 * 1024)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    with pytest.raises(qr.InputError, match=r"masters need.*master_dir"):
+    with pytest.raises(qr.InputError, match=r"\b3 KiB.*master_dir"):
         qr.rotate(Net(), "fp16")
 
 
@@ -292,13 +292,13 @@ def test_wrapping_leaves_the_rng_alone_and_adds_at_most_one_layer():
 
 
 @pytest.mark.parametrize(("lr", "low", "high"), [(1e-7, 0, 0.2), (1e-2, 0.99, 1.01)])
-def test_without_a_master_the_surviving_share_is_reported(lr, low, high):
+def test_without_master_weights_the_surviving_fraction_is_reported(lr, low, high):
     model, rotation, optimizer = rotating(master="none", lr=lr)
     train(model, optimizer, 8)
     assert low <= rotation.update_survival <= high
 
 
-def test_the_next_masters_are_prefetched(monkeypatch):
+def test_the_next_master_weights_are_prefetched(monkeypatch):
     from qrotary_bench.rotary.weights.masters import DiskMaster
 
     model, _, optimizer = rotating(interval=2, order="ascending")
@@ -313,10 +313,10 @@ def test_the_next_masters_are_prefetched(monkeypatch):
 def test_a_model_inside_ddp_is_refused(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        with pytest.raises(qr.InputError, match="inside DistributedDataParallel"):
+        with pytest.raises(qr.InputError, match="DistributedDataParallel"):
             qr.rotate(nn.parallel.DistributedDataParallel(Net()), "fp16")
         model = rotating(active_blocks=4)[0]
-        with pytest.raises(qr.InputError, match="inside DistributedDataParallel"):
+        with pytest.raises(qr.InputError, match="DistributedDataParallel"):
             nn.parallel.DistributedDataParallel(model)(tokens())
     finally:
         torch.distributed.destroy_process_group()
@@ -326,7 +326,7 @@ def test_sixteen_bit_weights_get_a_warning_and_rotating_twice_an_error():
     model = Net().bfloat16()
     with pytest.warns(UserWarning, match="16-bit"):
         qr.rotate(model, "fp16")
-    with pytest.raises(qr.InputError, match="already rotates"):
+    with pytest.raises(qr.InputError, match=r"unwrap\(\)"):
         qr.rotate(model, "fp16")
 
 
@@ -346,7 +346,7 @@ def test_an_int8_head_keeps_the_tail_of_the_logits_gradient():
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4:operands=all", "nvfp4:operands=all"])
-def test_a_microscaled_head_does_not_round_the_logits_gradient(name):
+def test_a_microscaled_head_does_not_quantize_the_logits_gradient(name):
     model, backend = Net(), qr.get_backend(name)
     weight = backend.unpack(backend.pack(model.head.weight), (50, 16), torch.float64)
     qr.rotate(model, name, embeddings="packed")

@@ -36,7 +36,9 @@ def test_the_seed_decides_the_order_and_each_pass_has_its_own(order):
     churn=st.sampled_from([1.0, 0.1, 0.34, 0.5]),
     seed=st.integers(0, 9),
 )
-def test_the_budget_is_a_ceiling_and_a_pass_visits_every_block(sizes, budget, order, churn, seed):
+def test_the_budget_is_a_ceiling_and_a_pass_activates_every_block(
+    sizes, budget, order, churn, seed
+):
     options = RotationSettings(active_params=budget, order=order, churn=churn, seed=seed)
     schedule, visits = Schedule(sizes, options), collections.defaultdict(list)
     for position in schedule.positions(3 * len(sizes)):
@@ -53,24 +55,24 @@ def test_the_budget_is_a_ceiling_and_a_pass_visits_every_block(sizes, budget, or
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(("churn", "kept"), [(0.25, 3), (0.5, 2), (1.0, 0)])
-def test_churn_replaces_that_share(order, churn, kept):
+def test_churn_replaces_that_fraction(order, churn, kept):
     history = sets(3, 12, active_blocks=4, order=order, churn=churn)
     assert [len({*a} & {*b}) for a, b in itertools.pairwise(history)] == [kept, kept]
 
 
-def test_the_heaviest_sets_are_the_deepest_and_the_largest():
+def test_the_heaviest_sets_are_the_lowest_and_the_largest():
     assert Schedule([1, 1, 9, 1], RotationSettings()).heaviest() == [(0,), (2,)]
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"active_params": 4}, "largest block, which has 5"),
-        ({"active_blocks": 3}, "model's 2 blocks"),
-        ({"active_blocks": 1, "active_params": 9}, "not both"),
-        ({"interval": 0}, "at least 1"),
-        ({"churn": 2}, "at most 1"),
-        ({"order": "shufled"}, "Did you mean 'shuffled'"),
+        ({"active_params": 4}, r"active_params=4\b.*\b5\b"),
+        ({"active_blocks": 3}, r"active_blocks=3\b.*\b2\b"),
+        ({"active_blocks": 1, "active_params": 9}, "active_blocks.*active_params"),
+        ({"interval": 0}, r"interval.*\b1\b.*\b0\b"),
+        ({"churn": 2}, r"churn.*\b1\b.*\b2\b"),
+        ({"order": "shufled"}, "'shufled'.*'shuffled'"),
     ],
 )
 def test_impossible_settings(options, message):

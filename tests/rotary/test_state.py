@@ -32,7 +32,7 @@ def histories(state):
 
 
 @pytest.mark.parametrize(("margin", "kept"), [(0, True), (1, False)])
-def test_a_state_from_before_an_option_was_packed_as_its_default_packs(margin, kept):
+def test_a_state_that_predates_an_option_is_taken_to_have_had_its_default(margin, kept):
     model, rotation, optimizer = rotating(backend=DELAYED)
     train(model, optimizer, 3)
     state = rotation.state_dict()
@@ -44,7 +44,7 @@ def test_a_state_from_before_an_option_was_packed_as_its_default_packs(margin, k
 
 @uncalibrated
 def test_a_state_and_a_map_of_release_bbff008_open_whole_and_resume():
-    """With no masters, so the state alone holds the packed vocabulary. Never make it again."""
+    """With no master weights, only the state holds the quantized vocabulary. Never remake it."""
     backend_or_skip("bnb-nf4")
     folder, model = Path(__file__).with_name("format-1-bbff008"), Net(blocks=2, width=8)
     stored = torch.load(folder / "state.pt", weights_only=True)
@@ -65,7 +65,7 @@ def test_a_state_and_a_map_of_release_bbff008_open_whole_and_resume():
     )
 
 
-def mixed(model):
+def with_two_backends(model):
     backends = BackendMap({"*.up.*": qr.get_backend("dense"), "*": qr.get_backend(DELAYED)})
     rotation = qr.Rotation(
         RotationDriver(RotaryModel(model, backends, RotationSettings(interval=2)), None)
@@ -76,12 +76,12 @@ def mixed(model):
 
 
 def test_each_matrix_has_its_own_backend_and_resumes_with_it():
-    model, rotation, optimizer = mixed(Net())
+    model, rotation, optimizer = with_two_backends(Net())
     assert "backend=dense" in repr(model.blocks[0].up) and "msamp-fp8" in repr(model.blocks[0].fc)
     train(model, optimizer, 5)
     states = copy.deepcopy([each.state_dict() for each in (model, rotation, optimizer)])
     train(model, optimizer, 5, start=5)
-    resumed = mixed(Net())
+    resumed = with_two_backends(Net())
     for each, state in zip(resumed, states, strict=True):
         each.load_state_dict(state)
     assert torch.equal(histories(resumed[1].state_dict()), histories(states[1]))

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from shard_meters import Collectives
-from sharded_loops import loaded, mine, on_ranks, place, steps
+from sharded_loops import load_run, on_ranks, rank_and_world_size, rank_batch, take_steps
 
 import qrotary_bench as qr
 from qrotary_bench.rotary.rotation import driver_of
@@ -14,11 +14,11 @@ from qrotary_bench.rotary.sharding.model import ShardedModel
 
 
 def watch_buffers():
-    """The block of each gather so far, and a function that gives those that are still held."""
-    gathered, stock = [], ShardedModel.buffer_for
+    """Return a live list of the gathers, and a function that lists the blocks still in memory."""
+    gathered, original = [], ShardedModel.buffer_for
 
     def buffer_for(rotary, bundle):
-        buffer, block = stock(rotary, bundle), int(bundle.entries[0].weight.name.split(".")[2])
+        buffer, block = original(rotary, bundle), int(bundle.entries[0].weight.name.split(".")[2])
         gathered.append((block, weakref.ref(buffer.untyped_storage())))
         return buffer
 
@@ -27,34 +27,38 @@ def watch_buffers():
 
 
 def two_blocks_are_in_flight(checkpointing, around):
-    (gathered, held), seen = watch_buffers(), []
-    model, rotation, _ = loaded(order="descending", checkpointing=checkpointing)
+    (gathered, in_memory), seen = watch_buffers(), []
+    model, rotation, _ = load_run(order="descending", checkpointing=checkpointing)
     rotation.advance(), rotation.advance()
     for number, block in enumerate(model.model.layers):
-        block.mlp.register_forward_pre_hook(lambda *_, n=number: seen.append((n, settled(held))))
+        block.mlp.register_forward_pre_hook(
+            lambda *_, n=number: seen.append((n, after_barriers(in_memory)))
+        )
     with around():
-        loss = qr.next_token_loss(model, mine(0))
-    assert seen[-4:] == [(0, [0, 1]), (1, [1, 2]), (2, [2, 3]), (3, [3])] and not settled(held)
+        loss = qr.next_token_loss(model, rank_batch(0))
+    assert seen[-4:] == [(0, [0, 1]), (1, [1, 2]), (2, [2, 3]), (3, [3])] and not after_barriers(
+        in_memory
+    )
     gathered.clear()
     with Collectives() as collectives:
         loss.backward()
-    assert [block for block, _ in gathered] == [3, 2, 1] and not settled(held)
+    assert [block for block, _ in gathered] == [3, 2, 1] and not after_barriers(in_memory)
     active = [w for w in driver_of(rotation).rotary.weights.values() if not w.frozen]
     reduced = [nbytes for name, nbytes in collectives.calls if name == "reduce_"]
     assert sorted(reduced) == sorted(4 * weight.shape.numel() for weight in active)
 
 
-def settled(held):
+def after_barriers(in_memory):
     """gloo's threads let go of a tensor a moment after it has arrived."""
     for _ in range(3):
         torch.distributed.barrier()
-    return held()
+    return in_memory()
 
 
 def each_matrix_is_on_one_rank():
-    model, rotation, optimizer = loaded(active_blocks=2, interval=5)
-    steps(model, rotation, optimizer, range(1))
-    qr.next_token_loss(model, mine(1)).backward()
+    model, rotation, optimizer = load_run(active_blocks=2, interval=5)
+    take_steps(model, rotation, optimizer, range(1))
+    qr.next_token_loss(model, rank_batch(1)).backward()
     rotary, own = driver_of(rotation).rotary, []
     for parameter, weight in rotary.weights.items():
         tensors = [parameter.grad, *optimizer.state.get(parameter, {}).values()]
@@ -66,16 +70,16 @@ def each_matrix_is_on_one_rank():
 
 
 def an_overflow_on_one_rank_skips_the_step_on_all():
-    model, rotation, optimizer = loaded(interval=1)
+    model, rotation, optimizer = load_run(interval=1)
     scaler, before = torch.amp.GradScaler("cpu"), rotation.active
     layer = model.get_submodule(before[0]).self_attn.q_proj
 
     def overflow(module, args):
         module.weight.register_hook(lambda grad: grad * torch.inf)
 
-    hooks = [layer.register_forward_pre_hook(overflow)] if place()[0] == 1 else []
+    hooks = [layer.register_forward_pre_hook(overflow)] if rank_and_world_size()[0] == 1 else []
     for moves in (False, True):
-        scaler.scale(qr.next_token_loss(model, mine(0))).backward()
+        scaler.scale(qr.next_token_loss(model, rank_batch(0))).backward()
         scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
         assert (rotation.active != before) == moves and scaler.get_scale() == 2**15
         for hook in hooks:
@@ -83,25 +87,25 @@ def an_overflow_on_one_rank_skips_the_step_on_all():
 
 
 def generation_may_end_sooner_on_one_rank():
-    sharded, whole = (loaded(shard=shard)[0].eval() for shard in (True, False))
-    options = {"max_new_tokens": 2 + 3 * place()[0], "do_sample": False}
-    assert torch.equal(*(model.generate(mine(0), **options) for model in (sharded, whole)))
+    sharded, whole = (load_run(shard=shard)[0].eval() for shard in (True, False))
+    options = {"max_new_tokens": 2 + 3 * rank_and_world_size()[0], "do_sample": False}
+    assert torch.equal(*(model.generate(rank_batch(0), **options) for model in (sharded, whole)))
 
 
 def each_rank_resumes_from_its_own_states(options):
-    first = loaded(**options)
-    steps(*first, range(3))
+    first = load_run(**options)
+    take_steps(*first, range(3))
     states = [each.state_dict() for each in first]
-    torch.save(states, path := f"states{place()[0]}.pt")
-    steps(*first, range(3, 7))
-    second = loaded(**options)
+    torch.save(states, path := f"states{rank_and_world_size()[0]}.pt")
+    take_steps(*first, range(3, 7))
+    second = load_run(**options)
     for each, state in zip(second, torch.load(path), strict=True):
         each.load_state_dict(state)
-    steps(*second, range(3, 7))
+    take_steps(*second, range(3, 7))
     torch.testing.assert_close(first[0].state_dict(), second[0].state_dict(), atol=0, rtol=0)
     torch.distributed.barrier()
-    with pytest.raises(qr.InputError, match=r"state of rank \d of 2"):
-        second[1].load_state_dict(torch.load(f"states{1 - place()[0]}.pt")[1])
+    with pytest.raises(qr.InputError, match=rf"rank {1 - rank_and_world_size()[0]}\b.*\b2\b"):
+        second[1].load_state_dict(torch.load(f"states{1 - rank_and_world_size()[0]}.pt")[1])
 
 
 def a_batch_that_fails_can_be_skipped():
@@ -112,33 +116,33 @@ def a_batch_that_fails_can_be_skipped():
 
     ends = []
     for failing in (True, False):
-        model, rotation, optimizer = loaded(active_blocks=2, order="ascending", interval=9)
+        model, rotation, optimizer = load_run(active_blocks=2, order="ascending", interval=9)
         layer = model.model.layers[1].mlp
         if failing:
             with layer.register_full_backward_hook(lambda *_: fail(MemoryError())):
-                loss = qr.next_token_loss(model, mine(9))
+                loss = qr.next_token_loss(model, rank_batch(9))
             with pytest.raises(MemoryError):
                 loss.backward()
             assert set(rotation.parameters()) <= set(model.parameters())
             model.zero_grad()
             hook = layer.register_forward_hook(lambda *_: fail(KeyboardInterrupt()))
             with hook, pytest.raises(KeyboardInterrupt):
-                model(mine(9))
+                model(rank_batch(9))
             rotation.parameters()
-        steps(model, rotation, optimizer, range(2))
+        take_steps(model, rotation, optimizer, range(2))
         ends.append(model.state_dict())
     torch.testing.assert_close(*ends, atol=0, rtol=0)
 
 
 def a_copy_follows_what_it_loads():
-    model, *rest = loaded(embeddings="rotate", order="ascending")
-    twin = copy.deepcopy(model)
-    steps(model, *rest, range(1))
-    twin.load_state_dict(model.state_dict())
-    assert torch.equal(twin(mine(0)).logits, model(mine(0)).logits)
+    model, *rest = load_run(embeddings="rotate", order="ascending")
+    clone = copy.deepcopy(model)
+    take_steps(model, *rest, range(1))
+    clone.load_state_dict(model.state_dict())
+    assert torch.equal(clone(rank_batch(0)).logits, model(rank_batch(0)).logits)
 
 
-def test_gathers_and_shares():
+def test_what_is_gathered_and_what_each_rank_owns():
     calls = [(each_matrix_is_on_one_rank,), (two_blocks_are_in_flight, True, torch.enable_grad)]
     for around in (torch.enable_grad, torch.cpu.amp.autocast, torch.autograd.graph.save_on_cpu):
         calls.append((two_blocks_are_in_flight, False, around))

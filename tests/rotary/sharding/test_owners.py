@@ -28,7 +28,7 @@ def test_no_rank_owns_more_than_an_even_share_and_one_matrix(widths, blocks, cou
 
 
 @given(st.lists(st.tuples(st.sampled_from(DTYPES), st.lists(st.integers(0, 5), max_size=3))))
-def test_a_bundle_keeps_any_tensors_apart_aligned_and_laid_out_as_they_were(kinds):
+def test_a_flat_buffer_keeps_any_tensors_apart_aligned_and_laid_out_as_they_were(kinds):
     tensors = [(9 * torch.rand(shape)).to(dtype) for dtype, shape in kinds]
     tensors = [tensor.transpose(0, -1) for tensor in tensors]
     bundle = Bundle([Entry(None, 0, True, [list(map(TensorSpec.of, tensors))])])
