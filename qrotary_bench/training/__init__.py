@@ -1,1 +1,1 @@
-"""One training run and its loop, for any method and any task."""
+"""Training runs, for any method and any task. Start with `run`, which builds one, and `loop`."""

@@ -1,4 +1,7 @@
-"""The model, the data and the settings of a command, checked and completed before any training."""
+"""Check a command's model, data and settings, and resolve its defaults, before any training.
+
+`prepare` is the entry point. The functions that take settings return a copy with more filled in.
+"""
 
 import contextlib
 import dataclasses
@@ -11,12 +14,7 @@ import torch
 
 from qrotary_bench.backends.engines import ENGINE_NAMES
 from qrotary_bench.backends.registry import backend_names, build_backend_map, runnable
-from qrotary_bench.backends.spec import (
-    ALL_BACKENDS,
-    BackendSpec,
-    MapSpec,
-    RunSpec,
-)
+from qrotary_bench.backends.spec import ALL_BACKENDS, BackendSpec, MapSpec, RunSpec
 from qrotary_bench.errors import InputError, UnavailableError, check_choice
 from qrotary_bench.machine.devices import DTYPES, Placement
 from qrotary_bench.migrations import has_early_adapters
@@ -26,105 +24,97 @@ from qrotary_bench.rotary.schedule import ADAPTER_LR, Schedule, adapter_rate, ma
 from qrotary_bench.training.settings import ADAPTER_RANK, CLIP, RunSettings, StepSettings
 from qrotary_bench.training.spec import TaskSpec
 from qrotary_bench.training.tasks.base import TaskInputs
-from qrotary_bench.training.tasks.causal_lm import task_inputs
-
-# The defaults that depend on the model or the machine, and the checks that go with them.
+from qrotary_bench.training.tasks.causal_lm import CausalLmInputs
 
 StepSettingsT = TypeVar("StepSettingsT", bound=StepSettings)
-R = TypeVar("R", bound=RunSettings)
+RunSettingsT = TypeVar("RunSettingsT", bound=RunSettings)
 
 _PASS_STEPS = 20
-_TIMED_INTERVAL = 5
-_LEAST_SHARE, _RATE_AT_LEAST_SHARE = 0.1, 2e-4
-_BESIDE_ADAPTERS = 0.25
+_TIME_BUDGET_INTERVAL = 5
+_MIN_ACTIVE_SHARE, _MAX_DEFAULT_LR = 0.1, 2e-4
+_LR_FACTOR_WITH_LORA = 0.25
 # Compiling takes a minute or two, and should save about a third of each step. These are assumed,
-# for a fast GPU: its useful arithmetic, and the host's time to launch one uncompiled block.
-_REPAYING_SECONDS, _OPERATIONS_PER_SECOND, _BLOCK_SECONDS = 300, 2e14, 3e-3
+# for a fast GPU: its effective FLOP/s, and the host's time to launch one uncompiled block.
+_MIN_SECONDS_TO_COMPILE, _FLOPS, _BLOCK_LAUNCH_SECONDS = 300, 2e14, 3e-3
 
 
 def placed(
     settings: StepSettingsT, device: str | None = None, must_exist: bool = True
 ) -> tuple[StepSettingsT, Placement]:
-    """Settle the device and the precision. Each command does it once, before anything else.
-
-    The settings come back with their names, for the records. `device` stands in for `--device`.
-    """
+    """Resolve the device and the precision, before anything else. `device` overrides `--device`."""
     check_choice("--engine", settings.engine, ENGINE_NAMES)
     placement = Placement.resolve(device or settings.device, settings.compute_dtype, must_exist)
-    names: dict[str, Any] = {
-        "device": str(placement.device),
-        "compute_dtype": placement.precision.name,
-    }
-    return dataclasses.replace(settings, **names), placement
+    device, dtype = str(placement.device), placement.precision.name
+    return dataclasses.replace(settings, device=device, compute_dtype=dtype), placement
 
 
-def with_stored(settings: R, stored: Mapping[str, Any] | None) -> R:
-    """Before `placed`. A stored run keeps its settings, whatever the defaults are here and now."""
+def with_stored(settings: RunSettingsT, stored: Mapping[str, Any] | None) -> RunSettingsT:
+    """Default to a stored run's settings. Call this before the placement is resolved."""
     if not stored:
         return settings
-    then, dtype = stored["settings"], stored["settings"]["compute_dtype"]
-    own: dict[str, Any] = {"compute_dtype": settings.compute_dtype}
+    previous, dtype = stored["settings"], stored["settings"]["compute_dtype"]
+    changes: dict[str, Any] = {"compute_dtype": settings.compute_dtype}
     if not settings.compute_dtype and dtype in DTYPES:
-        own["compute_dtype"] = dtype
+        changes["compute_dtype"] = dtype
     for name in ("adapter_rank", "clip", "warmup_steps", "schedule"):
         if getattr(settings, name) is None:
-            own[name] = then[name]
-    if own.get("adapter_rank", settings.adapter_rank) and settings.mode.rotates:
-        own["adapter_lr"] = settings.adapter_lr or then["adapter_lr"]
+            changes[name] = previous[name]
+    if changes.get("adapter_rank", settings.adapter_rank) and settings.mode.rotates:
+        changes["adapter_lr"] = settings.adapter_lr or previous["adapter_lr"]
     if "longest" not in stored["data"]:
-        own["seq_len"] = settings.seq_len or then["seq_len"] or 0
-    elif settings.seq_len in (0, then["seq_len"]):  # Its rows were whole, and that is the longest.
-        own["seq_len"] = 0
-    return dataclasses.replace(settings, **own)
+        changes["seq_len"] = settings.seq_len or previous["seq_len"] or 0
+    elif settings.seq_len in (0, previous["seq_len"]):  # That was only the longest whole row.
+        changes["seq_len"] = 0
+    return dataclasses.replace(settings, **changes)
 
 
-def with_rotation(settings: StepSettingsT, skeleton: Any) -> tuple[StepSettingsT, Schedule]:
-    """Settle the budget, and refuse a rotation that this model cannot have."""
-    plan = make_plan(skeleton, settings.rotation())
+def with_rotation(settings: StepSettingsT, model: Any) -> tuple[StepSettingsT, Schedule]:
+    """Resolve the number of active blocks, and refuse a rotation that `model` cannot have."""
+    plan = make_plan(model, settings.rotation())
     sizes = [sum(p.numel() for p in block.parameters) for block in plan.blocks if block.parameters]
     if settings.active_blocks is None and settings.active_params is None:
         settings = dataclasses.replace(settings, active_blocks=max(1, round(len(sizes) / 10)))
-    if settings.checkpointing and not skeleton.supports_gradient_checkpointing:
-        raise InputError(f"{type(skeleton).__name__} has no checkpointing. Drop --checkpointing.")
+    if settings.checkpointing and not model.supports_gradient_checkpointing:
+        raise InputError(f"{type(model).__name__} has no checkpointing. Drop --checkpointing.")
     return settings, make_schedule(sizes, settings.rotation())
 
 
-def with_length(settings: R, schedule: Schedule) -> R:
-    """Of the interval and the steps, whichever is missing is chosen to make whole passes."""
-    stops, interval, steps = len(list(schedule.positions())), settings.interval, settings.steps
-    if (
-        not settings.mode.rotates
-    ):  # The interval is then only BAdam's, which takes a block at a time.
-        stops, steps = len(schedule.sizes), steps or (None if settings.time_budget else _PASS_STEPS)
+def _resolve_length(settings: RunSettingsT, schedule: Schedule) -> RunSettingsT:
+    """Resolve `interval` and `steps`. Whichever is missing is chosen to make whole passes."""
+    periods, interval, steps = len(list(schedule.positions())), settings.interval, settings.steps
+    if not settings.mode.rotates:  # Then only BAdam uses the interval, for one block at a time.
+        periods = len(schedule.sizes)
+        steps = steps or (None if settings.time_budget else _PASS_STEPS)
     if steps is not None:
-        interval = interval or max(1, min(50, steps // stops))
+        interval = interval or max(1, min(50, steps // periods))
     elif settings.time_budget is not None:
-        interval = interval or _TIMED_INTERVAL
+        interval = interval or _TIME_BUDGET_INTERVAL
     else:
-        interval = interval or max(1, round(_PASS_STEPS / stops))
-        steps = interval * stops
+        interval = interval or max(1, round(_PASS_STEPS / periods))
+        steps = interval * periods
     return dataclasses.replace(settings, interval=interval, steps=steps)
 
 
-def with_safeguards(settings: R) -> R:
-    """Settle the clipping and the learning rate's schedule. A user's own task gets none unasked."""
+def _resolve_clip_and_schedule(settings: RunSettingsT) -> RunSettingsT:
+    """Resolve clipping and the learning rate schedule. By default a custom task is not clipped."""
     clip = CLIP * settings.is_language_model if settings.clip is None else settings.clip
     warmup, schedule = settings.warmup_steps or 0, settings.schedule or "constant"
     if settings.steps and warmup >= settings.steps:
         raise InputError(f"--warmup-steps must be fewer than the run's {settings.steps} steps.")
     if schedule != "constant" and not settings.steps:
-        raise InputError(
-            f"A {schedule} schedule needs --steps to end at, and no --time-budget alone."
-        )
+        raise InputError(f"A {schedule} schedule needs --steps; --time-budget is not enough.")
     return dataclasses.replace(settings, clip=clip, warmup_steps=warmup, schedule=schedule)
 
 
-def with_compile(
-    settings: R, schedule: Schedule, data: Mapping[str, Any], earlier: Mapping[str, Any] | None
-) -> R:
-    """Unless it is asked for or refused, compile on CUDA if the run is long enough to repay it.
+def resolve_compile(
+    settings: RunSettingsT,
+    schedule: Schedule,
+    data: Mapping[str, Any],
+    earlier: Mapping[str, Any] | None,
+) -> RunSettingsT:
+    """Resolve `compile`. By default it is on for a CUDA run that is long enough to gain from it.
 
-    A run that continues or joins an `earlier` one does as that did.
+    A run that continues or joins an `earlier` one defaults to that run's choice.
     """
     if settings.compile and settings.no_compile:
         raise InputError("--compile and --no-compile contradict each other. Drop one of them.")
@@ -133,50 +123,50 @@ def with_compile(
     if earlier:
         return dataclasses.replace(settings, compile=earlier["settings"]["compile"])
     length = min(settings.seq_len, data.get("tokens", math.inf) / sum(data["sequences"].values()))
-    arithmetic = 4 * sum(schedule.sizes) * settings.batch_size * length / _OPERATIONS_PER_SECOND
-    step = settings.grad_accum * max(arithmetic, _BLOCK_SECONDS * len(schedule.sizes))
-    seconds = min(step * (settings.steps or math.inf), settings.time_budget or math.inf)
+    gpu_seconds = 4 * sum(schedule.sizes) * settings.batch_size * length / _FLOPS
+    per_step = settings.grad_accum * max(gpu_seconds, _BLOCK_LAUNCH_SECONDS * len(schedule.sizes))
+    seconds = min(per_step * (settings.steps or math.inf), settings.time_budget or math.inf)
     possible = str(settings.device).startswith("cuda") and settings.may_compile_unasked
-    return dataclasses.replace(settings, compile=possible and seconds >= _REPAYING_SECONDS)
+    return dataclasses.replace(settings, compile=possible and seconds >= _MIN_SECONDS_TO_COMPILE)
 
 
 def settled_adapter_rate(settings: RunSettings, lr: float, begun_early: bool) -> float | None:
-    """Of adapters beside blocks that train at `lr`. It follows a rate that the user gave."""
+    """Return LoRA's learning rate when blocks train at `lr` too. A given `--lr` scales it."""
     if not settings.mode.has_two_lrs:
         return None
-    follows = settings.lr and not begun_early
-    return settings.adapter_lr or (adapter_rate(lr) if follows else ADAPTER_LR)
+    follows_lr = settings.lr and not begun_early  # Legacy: `--lr` did not affect it.
+    return settings.adapter_lr or (adapter_rate(lr) if follows_lr else ADAPTER_LR)
 
 
-def default_rate(schedule: Schedule) -> float:
-    """A weight trains for only its share of the steps, so the rate is divided by its square root.
+def _default_lr(schedule: Schedule) -> float:
+    """Return the default learning rate, which goes as 1 / sqrt(the share of active blocks).
 
-    Nothing under a tenth was measured, so the rate rises no further. Beside adapters, which move
-    every block at every step, the blocks do better at a lower one.
+    A weight trains for only that share of the steps. Nothing under a tenth was measured, so it
+    rises no further. With LoRA, which moves every block at every step, a lower one does better.
     """
     if schedule.settings.mode.lr_is_for_adapters:
         return schedule.settings.adapter_lr or ADAPTER_LR
     sets = [position.active for position in schedule.positions()]
-    share = max(_LEAST_SHARE, sum(map(len, sets)) / len(sets) / len(schedule.sizes))
-    rate = _RATE_AT_LEAST_SHARE * math.sqrt(_LEAST_SHARE / share)
-    return float(f"{rate * (_BESIDE_ADAPTERS if schedule.settings.mode.has_two_lrs else 1):.2g}")
+    share = max(_MIN_ACTIVE_SHARE, sum(map(len, sets)) / len(sets) / len(schedule.sizes))
+    lr = _MAX_DEFAULT_LR * math.sqrt(_MIN_ACTIVE_SHARE / share)
+    return float(f"{lr * (_LR_FACTOR_WITH_LORA if schedule.settings.mode.has_two_lrs else 1):.2g}")
 
 
 def with_overrides(spec: RunSpec, settings: StepSettingsT) -> StepSettingsT:
-    """`settings`, with the row's own options over them."""
+    """Apply the options in a spec, as in `int8:adapter_rank=0`, over `settings`."""
     given = spec.overrides
     try:
         checked = build_settings(StepSettings, given)
         changes: dict[str, Any] = {name: getattr(checked, name) for name in given}
         if changes.get("active_blocks"):
             raise InputError(
-                "The rows share one schedule, so a row's own active_blocks can only be 0. Give "
-                "any other number as --active-blocks."
+                "All configurations share one rotation schedule, so active_blocks after a backend "
+                "can only be 0. Give any other number as --active-blocks."
             )
         if "rotate" in {changes.get("embeddings", settings.embeddings)} ^ {settings.embeddings}:
             raise InputError(
-                "The rows share one schedule, so the embeddings rotate in all of them or in none. "
-                "Give --embeddings rotate alone."
+                "All configurations share one rotation schedule, so the embeddings rotate in all "
+                "of them or in none. Give --embeddings rotate, and no :embeddings= after a backend."
             )
         if "active_blocks" in changes:
             changes["active_params"] = None
@@ -184,22 +174,19 @@ def with_overrides(spec: RunSpec, settings: StepSettingsT) -> StepSettingsT:
             changes.setdefault("adapter_lr", None)
         settings = dataclasses.replace(settings, **changes)
         if given:
-            with_method(settings).rotation()
+            with_method(settings).rotation()  # Raises if the options conflict.
     except InputError as error:
         raise InputError(f"{spec.given.label}: {error}") from error
     return settings
 
 
 def with_method(settings: StepSettingsT, specs: Sequence[RunSpec] = ()) -> StepSettingsT:
-    """A language model trains adapters beside the rotation, unless `--adapter-rank` says otherwise.
-
-    Where some of the rows `specs` ask for adapters by name, the others are those without.
-    """
+    """Resolve the LoRA rank. It defaults to 0 for a custom task, or if a spec asks for LoRA."""
     if settings.adapter_rank is not None:
         return settings
-    named = any(with_overrides(spec, settings).adapter_rank for spec in specs)
-    usual = settings.is_language_model and not named
-    return dataclasses.replace(settings, adapter_rank=ADAPTER_RANK if usual else 0)
+    set_by_spec = any(with_overrides(spec, settings).adapter_rank for spec in specs)
+    uses_lora = settings.is_language_model and not set_by_spec
+    return dataclasses.replace(settings, adapter_rank=ADAPTER_RANK if uses_lora else 0)
 
 
 def expand_specs(
@@ -225,7 +212,7 @@ def expand_specs(
 
 
 def check_map(spec: RunSpec, settings: StepSettings, empty_model: Any) -> None:
-    """Refuse a map that does not fit this model, under the spec's overrides."""
+    """Refuse a backend map that does not fit this model, under the spec's overrides."""
     if isinstance(spec.backend, MapSpec):
         plan = make_plan(empty_model, with_overrides(spec, settings).rotation())
         with contextlib.suppress(UnavailableError):
@@ -233,49 +220,42 @@ def check_map(spec: RunSpec, settings: StepSettings, empty_model: Any) -> None:
             backends.deciding_globs(model_names(empty_model, plan))
 
 
-# The model, the data and the settings of a command, checked and prepared before any training.
-
-RunSettingsT = TypeVar("RunSettingsT", bound=RunSettings)
-
-
 @dataclasses.dataclass(frozen=True)
 class PreparedInputs(Generic[RunSettingsT]):
-    settings: RunSettingsT  # With every default settled.
+    settings: RunSettingsT  # With every default resolved.
     placement: Placement
     source: TaskInputs
-    task: TaskSpec  # Of the first seed.
-    shared: dict[str, Any]  # The part of every record that says what was run.
+    task: TaskSpec  # For the first seed.
+    shared: dict[str, Any]  # The `settings`, `model` and `data` of every run's record.
     schedule: Schedule
-    compiles_unasked: bool = False  # The run then goes on uncompiled if compiling fails.
-    notes: tuple[str, ...] = ()  # On settings that were changed to fit the memory.
+    compiles_unasked: bool = False  # Compiling was not asked for, so it may fall back to eager.
+    notes: tuple[str, ...] = ()  # Which settings were changed to fit in memory.
 
     @property
     def begun_early(self) -> bool:
-        """By a release whose adapters left experts out, and did not follow `--lr`."""
+        """Whether this continues a run of a release whose LoRA skipped experts and ignored --lr."""
         return has_early_adapters(self.shared["data"])
 
     def schedule_of(self, spec: RunSpec) -> Schedule:
-        """Under the row's own options."""
-        own = with_overrides(spec, self.settings).rotation(seed=self.settings.seeds[0])
-        return make_schedule(self.schedule.sizes, own)
+        """Return the rotation schedule under the spec's overrides."""
+        rotation = with_overrides(spec, self.settings).rotation(seed=self.settings.seeds[0])
+        return make_schedule(self.schedule.sizes, rotation)
 
     def rates(self, spec: RunSpec) -> tuple[float, ...]:
-        """Those of a backend's runs. With no active block, they are the adapters'."""
+        """Return the learning rates to try for a backend. With LoRA alone, they are LoRA's."""
         schedule = self.schedule_of(spec)
         fixed = schedule.settings.adapter_lr and schedule.settings.mode.lr_is_for_adapters
-        return self.settings.lr if self.settings.lr and not fixed else (default_rate(schedule),)
+        return self.settings.lr if self.settings.lr and not fixed else (_default_lr(schedule),)
 
-    def announce(self, say: Callable[[str], None]) -> None:
-        """What was read, and what the user should know before waiting for a run."""
+    def announce(self, log: Callable[[str], None]) -> None:
+        """Log what was read, and what the user should know before waiting for a run."""
         for line in (*self.source.describe(self.shared["data"]).splitlines(), *self.notes):
-            say(line)
+            log(line)
         if self.compiles_unasked:
-            say(
-                "The blocks are compiled, so the first steps are slow. --no-compile turns that off."
-            )
+            log("The blocks are compiled, so the first steps are slow. --no-compile turns it off.")
         short = self.settings.steps and self.schedule.too_short(self.settings.steps)
         for warning in filter(None, (short, self.placement.warning())):
-            say(f"Warning: {warning}")
+            log(f"Warning: {warning}")
 
 
 def prepare(
@@ -288,22 +268,23 @@ def prepare(
     specs: Sequence[RunSpec] = (),
     make_source: Callable[[RunSettingsT], tuple[RunSettingsT, TaskInputs]] | None = None,
 ) -> PreparedInputs[RunSettingsT]:
-    """With `epochs`, all the data is read, and it sets the steps.
+    """Check the model, write the data to `scratch`, and resolve the remaining defaults.
 
-    `earlier` is the `to_json()` of a run that this one continues or joins. `specs` are the backends
-    that will run. `make_source` gives the user's own task, and the settings that it implies.
+    With `epochs`, all the data is read, and it sets the steps. `earlier` is the `to_json()` of a
+    run that this one continues or joins. `specs` are the backends that will run. `make_source`
+    returns the settings and the task's inputs, in place of the default language model's.
     """
     if not settings.seeds or len(set(settings.seeds)) < len(settings.seeds):
         raise InputError("--seeds needs one or more different seeds, such as 0,1,2.")
     settings, source = (
-        make_source(settings) if make_source else (settings, task_inputs(settings, earlier))
+        make_source(settings) if make_source else (settings, CausalLmInputs(settings, earlier))
     )
     settings, schedule = with_rotation(settings, source.empty_model)
     for spec in specs:
         check_map(spec, settings, source.empty_model)
     per_step, wanted = settings.batch_size * settings.grad_accum * ranks, None
     if epochs is None:
-        settings = with_length(settings, schedule)
+        settings = _resolve_length(settings, schedule)
         wanted = (settings.steps or 0) * per_step
     data = source.write_data(scratch, wanted, earlier["data"] if earlier else None)
     settings = dataclasses.replace(settings, seq_len=settings.seq_len or data["longest"])
@@ -311,15 +292,15 @@ def prepare(
         settings = dataclasses.replace(settings, steps=data["sequences"]["train"] // per_step)
     if epochs is not None:
         steps = math.ceil(epochs * data["sequences"]["train"] / per_step)
-        settings = with_length(dataclasses.replace(settings, steps=steps), schedule)
-    settings = with_safeguards(settings)
-    asked, settings = settings.compile, with_compile(settings, schedule, data, earlier)
+        settings = _resolve_length(dataclasses.replace(settings, steps=steps), schedule)
+    settings = _resolve_clip_and_schedule(settings)
+    asked, settings = settings.compile, resolve_compile(settings, schedule, data, earlier)
     settings = dataclasses.replace(settings, lr=tuple(dict.fromkeys(settings.lr)))
     if len(settings.lr) > 1 and not data["sequences"]["validation"]:
-        raise InputError("There is too little data to choose among rates. Give more, or one --lr.")
+        raise InputError("There is too little data to sweep --lr. Give more, or a single --lr.")
     model = {} if settings.dry_run else source.write_model(scratch)  # That reads every weight.
     shared = {"settings": recorded_values(settings), "model": model, "data": data}
     schedule = make_schedule(schedule.sizes, settings.rotation(seed=settings.seeds[0]))
     task = source.spec(scratch, settings.seeds[0])
-    unasked = bool(settings.compile and not asked and settings.may_compile_unasked)
-    return PreparedInputs(settings, placement, source, task, shared, schedule, unasked)
+    by_default = bool(settings.compile and not asked and settings.may_compile_unasked)
+    return PreparedInputs(settings, placement, source, task, shared, schedule, by_default)

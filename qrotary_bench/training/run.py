@@ -1,4 +1,8 @@
-"""A task's model loaded under one method, with its optimizer and its batches."""
+"""One training run, as both `compare` and `train` make it.
+
+`TrainingRun` loads a task's model under a `Method`, and gives it to a `TrainingStep`, which has the
+optimizer. `train` then feeds that the task's batches through `loop.training_steps`.
+"""
 
 import contextlib
 import dataclasses
@@ -20,11 +24,11 @@ from qrotary_bench.rotary.compiling import compile_blocks, uncompile_blocks
 from qrotary_bench.rotary.sharding.model import rotary_model
 from qrotary_bench.training.inputs import settled_adapter_rate, with_overrides
 from qrotary_bench.training.loop import (
-    BadStartError,
+    Evaluation,
     History,
-    Scores,
+    NonFiniteStartError,
     TrainingStep,
-    copied_buffers,
+    clone_buffers,
     evaluate,
     set_buffers,
     training_steps,
@@ -36,9 +40,7 @@ from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.training.spec import TaskSpec, baseline_class
 from qrotary_bench.training.tasks.base import Loss, Memo, Task, TaskBatch
 
-# A task's model loaded under one method, with its optimizer and its batches.
-
-# Gives the values of one of the model's Parameters.
+# Returns the values of the model's Parameter of that name.
 Read = Callable[[str], torch.Tensor]
 
 
@@ -56,45 +58,46 @@ class TrainingRun:
         compiles_unasked: bool = False,
         begun_early: bool = False,
     ) -> None:
+        """Load the model and build its optimizer. `PreparedInputs` explains the last two flags."""
         self.task, self.device, self._settings, self._seed = task, placement.device, settings, seed
-        self.adapter_lr: float | None = None  # Beside a rotation.
-        self._begun_early = begun_early
+        self.adapter_lr: float | None = None  # Set only for rotation with LoRA.
+        self._uses_legacy_lora = begun_early
         torch.manual_seed(seed)
         if spec.is_baseline:
-            self.method: Method = self._baseline(spec, placement.precision.dtype)
+            self.method: Method = self._load_baseline(spec, placement.precision.dtype)
         else:
-            self.method = self._rotation(spec, update.lr, ranks if shard else None)
+            self.method = self._load_rotary(spec, update.lr, ranks if shard else None)
         self.step = TrainingStep(
             self.method, task, update, settings.checkpointing, ranks, placement.precision
         )
-        self.compile_failure: str | None = None  # A note on why it went on uncompiled.
+        self.compile_failure: str | None = None  # A note on why the run fell back to eager mode.
         if settings.compile:
-            self._compile(compiles_unasked)
+            self._compile(can_fall_back=compiles_unasked)
 
     @property
     def compiled(self) -> bool:
         return bool(self._settings.compile) and not self.compile_failure
 
     def batches(self, steps_done: int) -> list[TaskBatch]:
-        """The ranks' batches side by side are those of one process with a larger batch."""
-        size, count, ranks = self._settings.batch_size, self._settings.grad_accum, self.step.ranks
-        turns = range(steps_done * count, (steps_done + 1) * count)
-        starts = ((turn * ranks.world_size + ranks.rank) * size for turn in turns)
+        """Return this rank's micro-batches for a step: its slices of the global batches."""
+        size, accum, ranks = self._settings.batch_size, self._settings.grad_accum, self.step.ranks
+        indices = range(steps_done * accum, (steps_done + 1) * accum)
+        starts = ((index * ranks.world_size + ranks.rank) * size for index in indices)
         return [self.task.training_batch(self._seed, start, size) for start in starts]
 
     def train(self, history: History) -> Iterator[dict[str, Any]]:
-        """Go on from `history` to the end, and yield each step's record."""
-        length = self._settings.steps, self._settings.time_budget
-        return training_steps(self.step, self.batches, history, *length)
+        """Train from the end of `history` to the end of the run, and yield each step's record."""
+        steps, time_budget = self._settings.steps, self._settings.time_budget
+        return training_steps(self.step, self.batches, history, steps, time_budget)
 
     def warm_up(self) -> None:
-        """A forward and a backward that update nothing, so that first-call costs are not timed."""
+        """Run forward and backward without an update, so that first-call costs are not timed."""
         self.step.accumulate(self.batches(0))
         self.step.discard_gradients()
         self.reseed()
 
     def reseed(self) -> None:
-        """So that every run of a seed draws the same dropout, whatever it did before step 1."""
+        """Reset torch's seed, so that dropout does not depend on what ran before step 1."""
         torch.manual_seed(self._seed)
 
     def uncompiled(self) -> contextlib.AbstractContextManager[Any]:
@@ -109,26 +112,26 @@ class TrainingRun:
         split: str = "heldout",
         progress: Callable[[], None] = lambda: None,
         memo: Memo | None = None,
-    ) -> Scores:
-        """Of the model as it stands, or of the stock model with those `weights`.
+    ) -> Evaluation:
+        """Evaluate the live model, or an unmodified one with `weights`. Training is not affected.
 
-        KL is from the stock model with the weights of `reference`. `memo` keeps that model's
-        forward passes, or without one those of the model that is scored. The run is left as it is.
+        With `reference`, also measure the KL from an unmodified model with those weights. `memo`
+        caches the reference's forward passes, or without one, those of the evaluated model.
         """
         batches = self.task.held_out(split, self._settings.batch_size)
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
             loss = self.stock_loss(weights) if weights else self.step.loss
-            if weights == self.method.shipped:  # Such as BatchNorm's statistics, which ship too.
-                set_buffers(loss.model, copied_buffers(self.method.model))
-            exact = self.stock_loss(reference) if reference else None
-            (exact or loss).memo = memo
+            if weights == self.method.shipped:  # Buffers are exported too, as in BatchNorm.
+                set_buffers(loss.model, clone_buffers(self.method.model))
+            reference_loss = self.stock_loss(reference) if reference else None
+            (reference_loss or loss).memo = memo
             try:
-                scores = evaluate(loss, batches, progress, exact)
+                result = evaluate(loss, batches, progress, reference_loss)
             finally:
                 loss.memo = None
-            del loss, exact
+            del loss, reference_loss
         self.tidy()
-        return scores
+        return result
 
     def tidy(self) -> None:
         self.task.weights.close()
@@ -136,27 +139,26 @@ class TrainingRun:
         release_freed_memory()
 
     def stock_loss(self, read: Read, trained: Sequence[str] = ()) -> Loss:
-        """On the stock model, a block at a time. Backward gives the gradients of `trained`."""
-        skeleton = self.task.weights.empty_model(self.device)
-        return self.task.loss(streamed_model(skeleton, read, self.device, trained))
+        """Return the loss on an unmodified model that reads its weights a block at a time."""
+        empty_model = self.task.weights.empty_model(self.device)
+        return self.task.loss(streamed_model(empty_model, read, self.device, trained))
 
-    def _compile(self, unasked: bool) -> None:
-        self.step.before_retry = self._go_on_uncompiled if unasked else None
-        try:
-            compile_blocks(self.method.model)
-        except (InputError, UnavailableError) as error:
-            if not unasked:
-                raise
-            self._go_on_uncompiled(error)
+    def _load_rotary(self, spec: RunSpec, lr: float, shard_ranks: Ranks | None) -> Method:
+        settings = with_overrides(spec, self._settings)
+        weights, calibration = self.task.weights, None
+        self.adapter_lr = settled_adapter_rate(settings, lr, self._uses_legacy_lora)
+        settings = dataclasses.replace(settings, adapter_lr=self.adapter_lr or settings.adapter_lr)
+        backends = build_backend_map(spec.backend, settings.engine)
+        rank, world_size = (shard_ranks.rank, shard_ranks.world_size) if shard_ranks else (0, 1)
+        if backends.calibrating():
+            calibration = self.task.calibration(self._seed, settings.batch_size, rank, world_size)
+        empty_model, rotation = weights.empty_model(self.device), settings.rotation(seed=self._seed)
+        rotary = rotary_model(empty_model, backends, rotation, shard_ranks)
+        if self._uses_legacy_lora:  # Legacy: experts had no LoRA adapters.
+            rotary.remove_expert_adapters()
+        return (ShardedMethod if rotary.shard else RotaryMethod)(rotary, weights, calibration)
 
-    def _go_on_uncompiled(self, error: Exception) -> None:
-        """Whatever the error is. If it was not the compiler's, it comes again, and ends the run."""
-        uncompile_blocks(self.method.model)
-        self.step.before_retry = None
-        self.compile_failure = f"Compiling failed, so the run went on uncompiled: {one_line(error)}"
-        compat.COMPILE_FAILURES.append(self.compile_failure)
-
-    def _baseline(self, spec: RunSpec, dtype: torch.dtype) -> Method:
+    def _load_baseline(self, spec: RunSpec, dtype: torch.dtype) -> Method:
         return baseline_class(spec).load(
             weights=self.task.weights,
             device=self.device,
@@ -164,34 +166,32 @@ class TrainingRun:
             interval=self._settings.interval,
             checkpointing=self._settings.checkpointing,
             seed=self._seed,
-            adapts_experts=not self._begun_early,
+            adapts_experts=not self._uses_legacy_lora,  # Legacy: experts had no LoRA adapters.
             **{"rank": self._settings.adapter_rank or None, **spec.given.options},
         )
 
-    def _rotation(self, spec: RunSpec, lr: float, over: Ranks | None) -> Method:
-        settings, weights, calibration = (
-            with_overrides(spec, self._settings),
-            self.task.weights,
-            None,
-        )
-        self.adapter_lr = settled_adapter_rate(settings, lr, self._begun_early)
-        settings = dataclasses.replace(settings, adapter_lr=self.adapter_lr or settings.adapter_lr)
-        backends = build_backend_map(spec.backend, settings.engine)
-        rank, count = (over.rank, over.world_size) if over else (0, 1)
-        if backends.calibrating():
-            calibration = self.task.calibration(self._seed, settings.batch_size, rank, count)
-        skeleton, rotation = weights.empty_model(self.device), settings.rotation(seed=self._seed)
-        rotary = rotary_model(skeleton, backends, rotation, over)
-        if self._begun_early:
-            rotary.remove_expert_adapters()
-        return (ShardedMethod if rotary.shard else RotaryMethod)(rotary, weights, calibration)
+    def _compile(self, can_fall_back: bool) -> None:
+        self.step.before_retry = self._fall_back_to_eager if can_fall_back else None
+        try:
+            compile_blocks(self.method.model)
+        except (InputError, UnavailableError) as error:
+            if not can_fall_back:
+                raise
+            self._fall_back_to_eager(error)
 
-
-# Why a loss or a gradient is not finite before any update, when the rate cannot be the cause.
+    def _fall_back_to_eager(self, error: Exception) -> None:
+        """Undo compiling after any error. One that was not the compiler's recurs on the retry."""
+        uncompile_blocks(self.method.model)
+        self.step.before_retry = None
+        self.compile_failure = f"Compiling failed, so the run is uncompiled: {one_line(error)}"
+        compat.COMPILE_FAILURES.append(self.compile_failure)
 
 
 class StartCheck:
-    """Tries the original model on the batches that failed: in fp32, then in the compute dtype."""
+    """Explains a NaN or infinity before the first update, where the learning rate is not to blame.
+
+    It runs the original model on the batches that failed: in fp32, then in the compute dtype.
+    """
 
     def __init__(self, run: TrainingRun, task: TaskSpec, precision: Precision) -> None:
         self._device, self._ranks = run.device, run.step.ranks
@@ -199,23 +199,24 @@ class StartCheck:
 
     @contextlib.contextmanager
     def evaluating(self, batch_size: int) -> Iterator[None]:
-        """Around an evaluation of the untrained model, which one rank makes alone."""
+        """Wrap the evaluation of the untrained model, which one rank runs alone."""
         try:
             yield
         except NonFiniteError as error:
             batches = self._task.open(FP32).held_out("heldout", batch_size)
-            cause = self._cause(batches, False, Ranks(self._device, alone=True))
+            cause = self._explain(batches, Ranks(self._device, alone=True), backward=False)
             raise InputError(f"The held-out loss is not finite before training. {cause}") from error
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """Around the steps. All ranks meet a bad start together."""
+        """Wrap the training steps. All ranks get the error together."""
         try:
             yield
-        except BadStartError as error:
-            raise InputError(f"{error} {self._cause(error.batches, True, self._ranks)}") from error
+        except NonFiniteStartError as error:
+            cause = self._explain(error.batches, self._ranks, backward=True)
+            raise InputError(f"{error} {cause}") from error
 
-    def _cause(self, batches: Sequence[TaskBatch], backward: bool, ranks: Ranks) -> str:
+    def _explain(self, batches: Sequence[TaskBatch], ranks: Ranks, backward: bool) -> str:
         def fails(precision: Precision) -> bool:
             finite = _is_finite(self._task.open(precision), self._device, batches, backward)
             return bool(ranks.all_reduce_max(not finite)[0])
@@ -224,29 +225,30 @@ class StartCheck:
             weights = self._task.open(FP32).weights
             for name in weights.names:
                 if not weights.read(name).isfinite().all():
-                    return f"The model's own {name} holds NaN or infinity. Get the weights again."
+                    return f"The original {name} contains NaN or infinity. Get the weights again."
             return (
                 "The original model does the same on that data in fp32. Check the model's config, "
-                "and the data for values that it cannot take."
+                "and check the data for values that the model cannot take."
             )
         name = self._precision.name
         others = "bf16 or fp32" if self._precision.scales_loss else "fp32"
         if self._precision != FP32 and fails(self._precision):
-            return f"This model's values are beyond {name}. Use --compute-dtype {others}."
+            return f"This model's values exceed the range of {name}. Use --compute-dtype {others}."
         remedy = "" if self._precision == FP32 else f", or --compute-dtype {others}"
         return (
-            "The original model is finite there, so it comes from how this run holds the weights "
-            f"or computes. Take another backend{remedy}."
+            "The original model is finite on that data, so the cause is this run's quantization "
+            f"or arithmetic. Use another backend{remedy}."
         )
 
 
 def _is_finite(
     task: Task, device: torch.device, batches: Sequence[TaskBatch], backward: bool
 ) -> bool:
-    skeleton = task.weights.empty_model(device)
+    """Return whether the original model has a finite loss and, with `backward`, gradients."""
+    empty_model = task.weights.empty_model(device)
     # Norms and biases lie at every depth, and their gradients take next to no memory.
-    small = [n for n, p in skeleton.named_parameters() if p.dim() < 2 and p.requires_grad]
-    model = streamed_model(skeleton, task.weights.read, device, small if backward else ())
+    small = [n for n, p in empty_model.named_parameters() if p.dim() < 2 and p.requires_grad]
+    model = streamed_model(empty_model, task.weights.read, device, small if backward else ())
     loss = task.loss(model)
     if not backward:
         with contextlib.suppress(NonFiniteError):

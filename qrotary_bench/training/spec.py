@@ -8,7 +8,7 @@ from qrotary_bench.errors import InputError, check_choice, check_count
 from qrotary_bench.options import split_list
 from qrotary_bench.training import methods
 
-# A new baseline is a class in `methods`, and a line here.
+# To add a baseline, write a `Baseline` subclass in `methods`, and list it here.
 BASELINES = {
     "full": "baselines:Full",
     "full-float8": "baselines:FullFloat8",
@@ -22,7 +22,7 @@ BASELINES = {
 class TaskSpec(NamedTuple):
     """A task as plain JSON values, for the process that trains."""
 
-    opener: str  # module:function. It takes the precision and the arguments, and returns a `Task`.
+    opener: str  # A "module:function" that takes the precision and `arguments`, and gives a Task.
     arguments: dict[str, Any]
 
     def open(self, precision: object) -> Any:

@@ -1,4 +1,4 @@
-"""When a run compiles without being asked to, and what it does if that fails."""
+"""When a run compiles by default, and what it does if that fails."""
 
 import dataclasses
 import json
@@ -16,7 +16,7 @@ from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.options import build_settings
 from qrotary_bench.rotary.schedule import make_schedule
 from qrotary_bench.training import inputs
-from qrotary_bench.training.inputs import with_compile
+from qrotary_bench.training.inputs import resolve_compile
 from qrotary_bench.training.loop import History
 
 LONG = {"device": "cuda:0", "steps": 5000, "seq_len": 1024, "batch_size": 8}
@@ -27,7 +27,8 @@ def compiles(cls=TrainSettings, sizes=LLAMA_1B, row=1024, earlier=None, **option
     settings = build_settings(cls, {**LONG, **options})
     data = {"tokens": 100 * row, "sequences": {"train": 90, "heldout": 10}}
     earlier = None if earlier is None else {"settings": earlier}
-    return with_compile(settings, make_schedule(sizes, settings.rotation()), data, earlier).compile
+    schedule = make_schedule(sizes, settings.rotation())
+    return resolve_compile(settings, schedule, data, earlier).compile
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def compiles(cls=TrainSettings, sizes=LLAMA_1B, row=1024, earlier=None, **option
         ({"earlier": {"compile": True}, "no_compile": True}, False),
     ],
 )
-def test_the_default(options, expected):
+def test_whether_a_run_compiles(options, expected):
     assert compiles(**options) is expected
 
 
@@ -88,29 +89,27 @@ def failing(phase):
 
 
 @pytest.mark.parametrize("phase", ["compile", "backward"])
-def test_a_run_goes_on_uncompiled_and_ends_as_an_uncompiled_one(start, phase):
+def test_a_run_falls_back_to_eager_and_ends_as_an_uncompiled_one(start, phase):
     options = {"adapter_rank": 2, "grad_accum": 2, "steps": 4}
-    eager, asked = measured(start("fp16", **options)), start("fp16", compile=True, **options)
+    eager, explicit = measured(start("fp16", **options)), start("fp16", compile=True, **options)
     with failing(phase):
-        job = dataclasses.replace(asked.job, compiles_unasked=True)
-        result = measured(MeasuredRun(job, {}, lambda *news: None))
-    assert (
-        "no such kernel" in result["compile_failure"]
-        and result["compile_failure"] in result["notes"]
-    )
+        job = dataclasses.replace(explicit.job, compiles_unasked=True)
+        result = measured(MeasuredRun(job, {}, lambda *progress: None))
+    assert "no such kernel" in result["compile_failure"]
+    assert result["compile_failure"] in result["notes"]
     assert result["metrics"]["export_loss"] == pytest.approx(eager["metrics"]["export_loss"], 1e-5)
     with failing(phase), pytest.raises((qr.UnavailableError, KeyError)) as raised:
-        measured(asked)
+        measured(explicit)
     assert "C++" not in str(raised.value)
 
 
 def test_train_records_it_and_may_resume_without_compiling(cli, monkeypatch):
     words = ["train", "--model", "tiny", "--seq-len", 16, "--samples", 0, "--out", "run"]
     with monkeypatch.context() as patch, failing("compile"):
-        patch.setattr(inputs, "with_compile", lambda s, *_: dataclasses.replace(s, compile=True))
-        status, _, said = cli(*words, "--steps", 4)
+        patch.setattr(inputs, "resolve_compile", lambda s, *_: dataclasses.replace(s, compile=True))
+        status, _, err = cli(*words, "--steps", 4)
     record = json.loads(Path("run/run.json").read_text())
-    assert status == 0 and record["settings"]["compile"] and record["compile_failure"] in said
+    assert status == 0 and record["settings"]["compile"] and record["compile_failure"] in err
     assert cli(*words, "--steps", 6, "--resume", "--no-compile")[0] == 0
     record = json.loads(Path("run/run.json").read_text())
     assert record["metrics"]["steps"] == 6 and not record["settings"]["compile"]
@@ -120,13 +119,15 @@ def test_train_records_it_and_may_resume_without_compiling(cli, monkeypatch):
 def test_a_failed_compile_is_not_timed_as_training(start):
     job = dataclasses.replace(start("fp16", compile=True).job, compiles_unasked=True)
     with failing("compile"):
-        steps = list(MeasuredRun(job, {}, lambda *news: None).training.train(history := History()))
+        steps = list(
+            MeasuredRun(job, {}, lambda *progress: None).training.train(history := History())
+        )
     assert [step["compiled"] for step in steps] == [True] + [False] * 7
     assert history.compile_seconds == steps[0]["seconds"]
 
 
 @pytest.mark.parametrize("cause", ["compile_failure", "padding_share"])
-def test_rows_that_ran_unlike_are_not_compared_by_time(cause, tmp_path):
+def test_runs_that_executed_differently_are_not_compared_by_time(cause, tmp_path):
     folder = Path(shutil.copytree(Path(__file__).parents[1] / "reports/format-1", tmp_path / "out"))
     assert qr.load_report(folder).summary["speed_ratio"].notna().all()
     for number, path in enumerate(sorted(folder.glob("runs/*.json"))):

@@ -1,9 +1,10 @@
-"""Loss scaling: against torch's GradScaler, and with overflows put in."""
+"""Loss scaling: against torch's GradScaler, and with injected overflows."""
 
 import copy
 import json
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ FP16 = {"compute_dtype": "fp16"}
 
 
 def overflow_at(run, steps, forward=False):
-    """In the last block's output, or in its gradient, at those steps of training."""
+    """Overflow the last block's gradient at those steps, or with `forward` the first's output."""
     history, model = History(), run.method.model
 
     def spoil(block, args, output):
@@ -40,7 +41,7 @@ def test_the_scale_moves_as_gradscalers_does():
     theirs = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=GROWTH_STEPS)
     optimizer, seen = torch.optim.SGD([weight], 0.0), set()
     for _ in range(4000):
-        overflow, used = draw.random() < 0.002, ours.factor(256)
+        overflow, used = draw.random() < 0.002, ours.current(256)
         assert used == theirs.get_scale()
         theirs.scale(weight.sum() * (math.inf if overflow else 1)).backward()
         theirs.step(optimizer), theirs.update(), optimizer.zero_grad()
@@ -117,7 +118,7 @@ def test_gradients_that_gradscaler_cannot_see_are_unscaled_and_clipped(start, sp
 
 def test_an_overflow_that_no_scale_cures_ends_the_run(start):
     run = start(steps=40, **FP16).training
-    with pytest.raises(NonFiniteError, match="even with no loss scale"):
+    with pytest.raises(NonFiniteError, match=r"fp16.*--compute-dtype"):
         list(run.train(overflow_at(run, range(2, 40))))
 
 
@@ -133,13 +134,12 @@ def test_the_report_counts_skipped_steps_and_keeps_the_speed(start, tmp_path, mo
     shared = {"settings": recorded_values(run.job.settings)}
     shared["data"] = {"digest": "", "source": "", "sequences": {"train": 1, "heldout": 1}}
     shared["model"] = {"digest": "", "pretrained": False, "parameters": 1}
-    method = {"label": "bnb-nf4", "spec": "bnb-nf4", "baseline": False}
-    record = new_record(method, 0, 1e-3, shared, {"status": "ok", "detail": "", **result})
+    record = new_record(run.job.spec, 0, 1e-3, shared, {"status": "ok", "detail": "", **result})
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs/1.json").write_text(json.dumps(record.to_json(), allow_nan=False))
     report = qr.load_report(tmp_path)
     (row,) = report.summary.to_dict("records")
-    assert row["skipped_steps"] == 1 and "Skipped 1 of 8 steps" in row["detail"]
+    assert row["skipped_steps"] == 1 and re.search(r"\b1\b\D+8\b.*fp16", row["detail"])
     assert "Skipped steps" in tables.display_table(report.summary, summary_rows(report))[0]
     assert list(report.steps["skipped"]) == list(report.steps["loss"].isna())
 

@@ -1,10 +1,10 @@
-"""Which prompts are asked, and how many at once."""
+"""Which prompts the checks generate from, and how they are batched."""
 
 import numpy as np
 from support import hf_config
 
 from qrotary_bench.data.corpus import write_rows
-from qrotary_bench.training.generation import Request, batches, held_out_prompts
+from qrotary_bench.training.generation import Request, batch_requests, held_out_prompts
 from qrotary_bench.training.settings import RunSettings
 
 
@@ -23,7 +23,7 @@ def test_a_batch_stays_within_the_memory_and_the_models_positions():
 
     def grouped(positions, **options):
         config = hf_config(max_position_embeddings=positions)
-        return list(batches(requests, config, RunSettings(seq_len=16, **options)))
+        return list(batch_requests(requests, config, RunSettings(seq_len=16, **options)))
 
     assert grouped(64, batch_size=1) == [[1, 2, 3], [4, 5], [0]]
     assert grouped(64, batch_size=4) == [[1, 2, 3, 4, 5, 0]]

@@ -1,1 +1,1 @@
-"""The ways to fine-tune, one file each. `registry` lists them."""
+"""The fine-tuning methods: their interface in `base`, ours in `rotary`, others in `baselines`."""

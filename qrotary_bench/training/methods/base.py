@@ -1,4 +1,4 @@
-"""A way to fine-tune, as a run sees it: a rotation under some backend, or a baseline."""
+"""The interface of a fine-tuning method: rotation or LoRA on some backend, or a baseline."""
 
 import contextlib
 import inspect
@@ -15,87 +15,91 @@ from qrotary_bench.rotary.weights.gradients import all_reduce_gradients
 
 
 class Method:
-    """Matrices go by their names in the stock model."""
+    """A model that is set up for training. Parameters go by their names in the original model.
+
+    Training needs only the methods down to `passes`. The rest serve to measure and export.
+    """
 
     model: Any
     engine = "vendor"
-    is_emulated = False  # Whether its speed is that of an emulation, and not its format's own.
-    is_exact = False  # Whether it is known to compute just what the stock model does.
-    merges = False  # Whether shipping merges adapters, after which 16 bits round otherwise.
+    is_emulated = False  # Whether its arithmetic is emulated, so that its speed is not real.
+    is_exact = False  # Whether it is known to compute exactly what the original model does.
+    merges = False  # Whether exporting merges LoRA adapters, which changes 16-bit rounding.
 
     def parameters(self) -> list[nn.Parameter]:
+        """Return every Parameter that will ever train, for the optimizer."""
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def attach(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        """The optimizer to step."""
+        """Hook into the optimizer or wrap it, and return the one to step."""
         return optimizer
 
-    def add_gradients(self, parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
-        """After a step's last backward: make each gradient the sum over the ranks."""
+    def reduce_gradients(self, parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
+        """Sum the gradients over the ranks, after a step's last backward."""
         all_reduce_gradients(parameters, ranks)
 
     def blocks(self) -> list[str]:
-        """Those that are active in turn, if any are."""
+        """Return the names of the blocks that rotate, if any do."""
         return []
 
-    def active(self) -> list[str]:
+    def active_blocks(self) -> list[str]:
         return []
 
     def passes(self, steps: int, skipped: int = 0) -> int:
-        """Whole passes after `steps` steps, had none been `skipped`: rows time the same steps.
+        """Return the number of whole passes after `steps` steps. Without rotation, a step is one.
 
-        Without rotation every step is one.
+        The `skipped` steps count too, so that all runs are timed over the same steps.
         """
         return steps
 
     def freeze_all(self) -> None:
-        """Pack everything that is ever packed, so that a loss does not depend on the position."""
+        """Freeze the active blocks too, so that a loss does not depend on which they are."""
 
     def resume(self) -> None:
         """Undo `freeze_all`."""
 
     def heavy_positions(self, steps: int) -> Iterator[int]:
-        """Go to each position that may need the most memory, and yield the steps to take there."""
+        """Activate each set of blocks that may need the most memory, and yield a step count."""
         yield 2
 
     def fixed_position(self) -> None:
-        """Go to a position that is the same in every process."""
+        """Activate blocks that are the same in every process, to time equal work."""
 
     def depths(self) -> list[list[str]]:
-        """Sets of Parameters, each of which could be active, that sample the model's depth."""
+        """Return groups of Parameters from several depths. Each group could be active at once."""
         return []
 
     def trial(
-        self, names: Sequence[str], rehearse: Callable[[], object]
+        self, names: Sequence[str], warm_up: Callable[[], object]
     ) -> contextlib.AbstractContextManager[None]:
-        """With everything frozen: make one of `depths` active, and then put all back as it was.
+        """Activate one group of `depths` in an all-frozen model, and restore it afterwards.
 
-        `rehearse` is called first if scales are taken from earlier steps.
+        `warm_up` is called first if a backend takes its scales from earlier steps.
         """
         raise NotImplementedError
 
     def shipped(self, name: str) -> Tensor:
-        """The Parameter as the user would export it."""
+        """Return a Parameter's values as they would be exported."""
         return self.model.get_parameter(name).detach()
 
     def trained(self, name: str) -> bool:
-        """False if it differs from the original only because it was rounded."""
+        """Return False if a Parameter differs from the original only by rounding."""
         return True
 
     def unchanged(self, name: str) -> Tensor | None:
-        """Before training, the model's own copy of the original, if it has one."""
+        """Return the model's exact copy of an original Parameter, if any. Call before training."""
         return self.shipped(name)
 
     def as_packed(self, name: str) -> Tensor | None:
-        """The matrix as it computes while frozen; None if it is not frozen in any format."""
+        """Return the values that a frozen matrix computes with, or None for other Parameters."""
         return None
 
     def frozen_tensors(self) -> tuple[list[Tensor], int]:
-        """All that the frozen matrices hold on the device now, and how many weights they are."""
+        """Return the tensors that the frozen matrices keep on the device, and the weight count."""
         return [], 0
 
     def calibration_tensors(self) -> list[Tensor]:
-        """What forward passes add up for the next packing. It is not an activation."""
+        """Return the statistics gathered for the next quantization. They are not activations."""
         return []
 
     def master_bytes(self) -> int:
@@ -105,23 +109,24 @@ class Method:
         return []
 
     def details(self) -> dict[str, Any]:
+        """Return further entries for the run's record."""
         return {}
 
 
 class Baseline(Method):
-    """A way to fine-tune other than ours, through its own library and set up as its docs advise."""
+    """Another library's method, run through that library and set up as its docs advise."""
 
-    lr: float  # The default.
+    lr: float  # The default learning rate.
     libraries: tuple[str, ...] = ()
-    options: tuple[str, ...] = ("lr",)
-    trains_everything = False  # At once, so that all of it has gradients and optimizer state.
-    follows: tuple[str, ...] = ()  # The options of a rotation that it takes too.
+    options: tuple[str, ...] = ("lr",)  # What its spec may set, as in `lora:rank=32`.
+    trains_everything = False  # Whether all weights have gradients and optimizer state at once.
+    follows: tuple[str, ...] = ()  # The rotation options that apply to it too.
 
     @classmethod
     def load(cls, **values: Any) -> "Baseline":
-        """Every baseline is offered the run's values and its options, and takes those it names."""
+        """Build the baseline from those of `values` that its constructor has parameters for."""
         for library in cls.libraries:
-            if problem := import_unavailable_reason(library):
-                raise UnavailableError(problem)
-        named = inspect.signature(cls).parameters
-        return cls(**{name: value for name, value in values.items() if name in named})
+            if reason := import_unavailable_reason(library):
+                raise UnavailableError(reason)
+        accepted = inspect.signature(cls).parameters
+        return cls(**{name: value for name, value in values.items() if name in accepted})

@@ -20,10 +20,10 @@ from qrotary_bench.rotary.schedule import ADAPTER_LR
 from qrotary_bench.training.methods.base import Baseline
 from qrotary_bench.training.tasks.base import Weights
 
-# AdamW on every parameter, the embedding too: as it is, or with torchao's float8 training.
-
 
 class Full(Baseline):
+    """Full fine-tuning of every parameter, the embedding too."""
+
     lr = 1e-4
     trains_everything = True
 
@@ -32,7 +32,7 @@ class Full(Baseline):
 
 
 class FullFloat8(Full):
-    """The blocks' linears use torchao's `rowwise` recipe, as `--active-precision fp8` does."""
+    """Full fine-tuning under torchao's `rowwise` FP8 recipe, like `--active-precision fp8`."""
 
     libraries = ("torchao.float8",)
 
@@ -66,13 +66,10 @@ class FullFloat8(Full):
         return ["Its FP8 arithmetic is emulated: this device has no FP8 GEMM."] * self.is_emulated
 
 
-# The LoRA baselines, through the real PEFT.
-
-
 class Lora(Baseline):
     """PEFT's LoRA on all linear layers and experts, with alpha twice the rank.
 
-    It starts from the adapters that ours start from, so that the two pair by seed.
+    Its adapters are initialized as ours are, so that runs of one seed can be paired.
     """
 
     lr, rank = ADAPTER_LR, 16
@@ -110,8 +107,8 @@ class Lora(Baseline):
         for name in [name for name, _ in model.named_parameters()]:
             parameter, path = model.get_parameter(name), name.removesuffix(".weight")
             parameter.data = weights.read(name).to(parameter.device)
-            if path in layouts:  # Compressed as it loads, as transformers would.
-                self._compress(path)
+            if path in layouts:  # Converted as it loads, as transformers would do it.
+                self._convert_base(path)
                 release_freed_memory()
         config = LoraConfig(
             r=rank,
@@ -125,64 +122,64 @@ class Lora(Baseline):
             parameter.requires_grad_(True)
         self._layers = {f"{name}.weight": model.get_submodule(name) for name in layouts}
         for name, layer in self._layers.items():
-            start = init_down(name, rank, layer.in_features, seed)
-            layer.lora_A["default"].weight.detach().copy_(start)
-        self._experts = {name: _wrapper_of(model, name) for name in experts}
+            initial = init_down(name, rank, layer.in_features, seed)
+            layer.lora_A["default"].weight.detach().copy_(initial)
+        self._experts = {name: _peft_wrapper(model, name) for name in experts}
         for name, module in experts.items():
-            _start_experts(self._experts[name], module, name, rank, seed)
-        self._own = dict(model.named_parameters())  # PEFT renames those of the adapted layers.
+            _init_experts(self._experts[name], module, name, rank, seed)
+        self._by_name = dict(model.named_parameters())  # PEFT renames the adapted layers'.
 
     def shipped(self, name: str) -> Tensor:
-        """Merged into the original weights, as PEFT advises for a quantized base."""
+        """Merge any adapter into the original weight, as PEFT advises for a quantized base."""
         layer = self._layers.get(name)
-        if name in self._own:
-            return self._own[name].detach()
+        if name in self._by_name:
+            return self._by_name[name].detach()
         values = self._weights.read(name).to(self._device)
         if name in self._experts:
             return values + self._experts[name].get_delta_weight("default").detach()
         if layer is None:
             return values
         down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-        return values + self._stock(name, (up @ down).detach() * layer.scaling["default"])
+        return values + self._reorient(name, (up @ down).detach() * layer.scaling["default"])
 
     def unchanged(self, name: str) -> Tensor | None:
-        return self.shipped(name) if name in self._own else None
+        return self.shipped(name) if name in self._by_name else None
 
     def as_packed(self, name: str) -> Tensor | None:
         if name not in self._layers:
             return None
-        return self._dequantized(name, self._layers[name].get_base_layer().weight)
+        return self._dequantize(name, self._layers[name].get_base_layer().weight)
 
     def frozen_tensors(self) -> tuple[list[Tensor], int]:
         layers = self._layers.values()
         tensors = [t for layer in layers for t in self._storage(layer.get_base_layer().weight)]
         return tensors, sum(layer.in_features * layer.out_features for layer in layers)
 
-    def _compress(self, path: str) -> None:
+    def _convert_base(self, path: str) -> None:
         # Autocast would save a bf16 copy beside each fp32 weight, and compute the same.
         weight = self.model.get_submodule(path).weight
         weight.data = weight.data.to(self._dtype)
 
-    def _dequantized(self, name: str, weight: Any) -> Tensor:
+    def _dequantize(self, name: str, weight: Any) -> Tensor:
         return weight.detach()
 
     def _storage(self, weight: Any) -> list[Tensor]:
         return [weight]
 
-    def _stock(self, name: str, matrix: Tensor) -> Tensor:
-        """Between (out, in) and the stock module's own layout."""
+    def _reorient(self, name: str, matrix: Tensor) -> Tensor:
+        """Convert between (out, in) and the original module's layout, in either direction."""
         return matrix.t() if name.removesuffix(".weight") in self._transposed else matrix
 
-    def _replace(self, path: str, layer: nn.Module) -> None:
+    def _replace_layer(self, path: str, layer: nn.Module) -> None:
         layer.bias = self.model.get_submodule(path).bias
         self.model.set_submodule(path, layer)
 
     def _matrix(self, path: str) -> Tensor:
-        return self._stock(path, self.model.get_submodule(path).weight.data).contiguous()
+        return self._reorient(path, self.model.get_submodule(path).weight.data).contiguous()
 
 
-def _wrapper_of(model: nn.Module, name: str) -> Any:
-    """PEFT wraps a module of experts once for each of its tensors."""
+def _peft_wrapper(model: nn.Module, name: str) -> Any:
+    """Return PEFT's wrapper for a tensor of experts. It nests one for each tensor of a module."""
     path, _, attribute = name.rpartition(".")
     wrapper: Any = model.get_submodule(path)
     while wrapper.parameter_name != attribute:
@@ -190,14 +187,14 @@ def _wrapper_of(model: nn.Module, name: str) -> Any:
     return wrapper
 
 
-def _start_experts(wrapper: Any, module: nn.Module, name: str, rank: int, seed: int) -> None:
+def _init_experts(wrapper: Any, module: nn.Module, name: str, rank: int, seed: int) -> None:
     layout = matrix_layout(module)
     matrices = layout.split(wrapper.get_param())
     count, (outputs, inputs) = len(matrices), matrices[0].shape
     down = init_down(name, count * rank, inputs, seed).view(count, rank, inputs)
     factors = peft_factors(module, layout, down, down.new_zeros(count, outputs, rank))
-    for side, start in zip((wrapper.lora_A, wrapper.lora_B), factors, strict=True):
-        side["default"].weight.detach().copy_(start)
+    for side, initial in zip((wrapper.lora_A, wrapper.lora_B), factors, strict=True):
+        side["default"].weight.detach().copy_(initial)
 
 
 class QLora(Lora):
@@ -205,7 +202,7 @@ class QLora(Lora):
 
     libraries = ("bitsandbytes", "peft")
 
-    def _compress(self, path: str) -> None:
+    def _convert_base(self, path: str) -> None:
         from bitsandbytes.nn import Linear4bit, Params4bit
 
         matrix, dtype = self._matrix(path), self._dtype
@@ -214,35 +211,35 @@ class QLora(Lora):
             matrix.cpu(), False, compress_statistics=True, quant_type="nf4", module=layer
         )
         layer.weight = weight.to(matrix.device)
-        _check_unpacking(path, layer.weight)
-        # On some CPUs evaluation would repack the weight for good, in a layout without backward.
+        _check_dequantization(path, layer.weight)
+        # On some CPUs evaluation would convert the weight for good, to a layout without backward.
         layer.support_avx512bf16_for_cpu = False
-        self._replace(path, layer)
+        self._replace_layer(path, layer)
         self.model.is_loaded_in_4bit = True
 
-    def _dequantized(self, name: str, weight: Any) -> Tensor:
+    def _dequantize(self, name: str, weight: Any) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
-        return self._stock(name, dequantize_4bit(weight.data, weight.quant_state))
+        return self._reorient(name, dequantize_4bit(weight.data, weight.quant_state))
 
     def _storage(self, weight: Any) -> list[Tensor]:
         states = (weight.quant_state, weight.quant_state.state2)
         return [weight.data, *(tensor for state in states for tensor in (state.absmax, state.code))]
 
 
-def _check_unpacking(path: str, weight: Any) -> None:
-    """The AVX-512 kernel misplaces scales unless rows hold whole blocks; one long row does."""
+def _check_dequantization(path: str, weight: Any) -> None:
+    """Refuse the AVX-512 kernel, which misplaces scales unless each row is whole blocks."""
     from bitsandbytes.functional import dequantize_4bit
 
     state, long_row = weight.quant_state, copy.copy(weight.quant_state)
     if weight.device.type != "cpu" or state.shape[1] % state.blocksize == 0:
         return
-    long_row.shape = torch.Size((1, state.shape.numel()))
-    stock, right = (dequantize_4bit(weight.data, s).flatten() for s in (state, long_row))
-    if not torch.allclose(stock, right, rtol=0.01):
+    long_row.shape = torch.Size((1, state.shape.numel()))  # The kernel gets a single row right.
+    actual, expected = (dequantize_4bit(weight.data, s).flatten() for s in (state, long_row))
+    if not torch.allclose(actual, expected, rtol=0.01):
         raise UnavailableError(
-            f"On this CPU bitsandbytes unpacks {path} wrongly, because its {state.shape[1]} inputs "
-            f"are no multiple of {state.blocksize}. Run qlora on a GPU, or use lora-torchao."
+            f"On this CPU bitsandbytes dequantizes {path} wrongly: its {state.shape[1]} inputs "
+            f"are not a multiple of {state.blocksize}. Run qlora on a GPU, or use lora-torchao."
         )
 
 
@@ -251,7 +248,7 @@ class LoraTorchao(Lora):
 
     libraries = ("torchao.quantization", "peft")
 
-    def _compress(self, path: str) -> None:
+    def _convert_base(self, path: str) -> None:
         from torchao.quantization import Int8WeightOnlyConfig, quantize_
         from transformers import TorchAoConfig
         from transformers.quantizers.quantizer_torchao import TorchAoHfQuantizer
@@ -260,18 +257,15 @@ class LoraTorchao(Lora):
         layer = nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta")
         layer.weight = nn.Parameter(matrix, requires_grad=False)
         quantize_(layer, config)
-        self._replace(path, layer)
+        self._replace_layer(path, layer)
         self.model.hf_quantizer = TorchAoHfQuantizer(TorchAoConfig(config))  # PEFT looks for it.
 
-    def _dequantized(self, name: str, weight: Any) -> Tensor:
-        return self._stock(name, weight.dequantize())
-
-
-# BAdam, through its own library.
+    def _dequantize(self, name: str, weight: Any) -> Tensor:
+        return self._reorient(name, weight.dequantize())
 
 
 class BAdam(Full):
-    """One dense block at a time, in its default descending order, at `--interval`."""
+    """BAdam trains one unquantized block for `--interval` steps, in descending order."""
 
     libraries = ("badam",)
     trains_everything = False
@@ -291,7 +285,7 @@ class BAdam(Full):
             n for n, b in blocks.items() if any(p.requires_grad for p in b.parameters())
         ]
         self._checkpointing, self._weights = checkpointing, weights
-        # It is made for a 16-bit model, and keeps an fp32 copy of the block that trains.
+        # BAdam is made for a 16-bit model, and keeps an fp32 copy of the block that trains.
         for block in self._blocks:
             for parameter in self.model.get_submodule(block).parameters():
                 if parameter.dim() > 1:
@@ -303,7 +297,7 @@ class BAdam(Full):
         if self._checkpointing and hasattr(self.model, "disable_input_require_grads"):
             # Or its backward would run through every block.
             self.model.disable_input_require_grads()
-        # It looks for a prefix anywhere in a name, and would find block 1. in 11. but for the ^.
+        # BAdam matches a prefix anywhere in a name, so without the ^, "1." would match "11.".
         self._optimizer = BlockOptimizer(
             optimizer,
             [(f"^{name}$", p) for name, p in self.model.named_parameters() if p.requires_grad],
@@ -317,31 +311,31 @@ class BAdam(Full):
     def blocks(self) -> list[str]:
         return self._blocks
 
-    def active(self) -> list[str]:
+    def active_blocks(self) -> list[str]:
         return [prefix.strip("^.") for prefix in self._optimizer.active_param_prefixs[:1]]
 
     def passes(self, steps: int, skipped: int = 0) -> int:
-        # Its first visit is one step short.
+        # BAdam's first active period is one step short.
         return (steps + (self._interval > 1)) // (self._interval * len(self._blocks))
 
-    def shipped(self, name: str) -> torch.Tensor:
+    def shipped(self, name: str) -> Tensor:
         return super().shipped(name).float()
 
     def trained(self, name: str) -> bool:
         values = self.model.get_parameter(name)
         return not torch.equal(values, self._weights.read(name).to(values))
 
-    def unchanged(self, name: str) -> torch.Tensor | None:
+    def unchanged(self, name: str) -> Tensor | None:
         values = self.model.get_parameter(name).detach()
         return values if values.dtype == torch.float32 else None
 
     def heavy_positions(self, steps: int) -> Iterator[int]:
-        self._go_to(0)
+        self._activate(0)
         yield min(self._interval, 2)
 
     def fixed_position(self) -> None:
-        self._go_to(max(0, len(self._blocks) - 2))
+        self._activate(max(0, len(self._blocks) - 2))
 
-    def _go_to(self, block: int) -> None:
+    def _activate(self, block: int) -> None:
         self._optimizer.current_block_idx, self._optimizer.global_step = block, -1
         self._optimizer.switch_trainable_params(verbose=0)

@@ -1,4 +1,8 @@
-"""Rotation and our LoRA adapters as a `Method`, whole on each rank or sharded."""
+"""Our own `Method`: rotation, LoRA or both, with the model replicated on each rank or sharded.
+
+The work is done in the `rotary` package. `RotaryModel` holds the quantized and the active weights,
+and `RotationDriver` swaps the active blocks from a hook that follows each `optimizer.step()`.
+"""
 
 import collections
 import contextlib
@@ -19,9 +23,7 @@ from qrotary_bench.rotary.sharding.owners import heavy_places
 from qrotary_bench.rotary.weights.masters import WeightSource
 from qrotary_bench.training.methods.base import Method
 
-# Rotation, as a `Method`.
-
-_LEAST_DEPTHS = 3
+_MIN_PROBED_BLOCKS = 3
 
 
 class RotaryMethod(Method):
@@ -35,7 +37,7 @@ class RotaryMethod(Method):
         self._emulates_active = fp8 and not has_fp8_gemm(self._device)
         emulates_frozen = any(backend.is_emulated(self._device) for backend in rotary.backends)
         self.is_emulated = emulates_frozen or self._emulates_active
-        self.driver = RotationDriver(rotary, calibration, source)
+        self.driver = RotationDriver(rotary, calibration, source)  # Loads and quantizes `source`.
         self._weights = {weight.name: weight for weight in rotary.weights.values()}
         lossless = all(backend.lossless for backend in rotary.backends)
         self.is_exact = lossless and rotary.settings.active_precision == "full"
@@ -51,7 +53,7 @@ class RotaryMethod(Method):
     def blocks(self) -> list[str]:
         return [block.name for block in self.rotary.blocks if self.rotary.settings.mode.rotates]
 
-    def active(self) -> list[str]:
+    def active_blocks(self) -> list[str]:
         return self.driver.active()
 
     def passes(self, steps: int, skipped: int = 0) -> int:
@@ -59,7 +61,7 @@ class RotaryMethod(Method):
         if not settings.mode.rotates:
             return steps
         for _ in range((self.driver.steps + skipped) // settings.interval if skipped else 0):
-            position = self.rotary.schedule.after(position)
+            position = self.rotary.schedule.after(position)  # Skipped steps held this one back.
         return self.rotary.schedule.passes(position)
 
     def freeze_all(self) -> None:
@@ -70,14 +72,14 @@ class RotaryMethod(Method):
 
     def heavy_positions(self, steps: int) -> Iterator[int]:
         interval = self.rotary.settings.interval
-        # The second step of a visit has the optimizer's state beside its activations.
-        count = min(interval, 2)
-        sets = self._heaviest(steps // interval)
-        if count == 1 and self.merges:  # Their state outlives a visit of one step.
-            sets = [sets[0], *sets]
-        for active in sets:
-            self.driver.jump(active, steps_left=count)
-            yield count
+        # From the second step of an active period, the optimizer's state adds to the activations.
+        num_steps = min(interval, 2)
+        groups = self._heaviest(steps // interval)
+        if num_steps == 1 and self.merges:  # The adapters' state outlives a period of one step.
+            groups = [groups[0], *groups]
+        for active in groups:
+            self.driver.jump(active, steps_left=num_steps)
+            yield num_steps
 
     def _heaviest(self, at_least: int) -> list[Group]:
         return self.rotary.schedule.heaviest(at_least)
@@ -88,34 +90,33 @@ class RotaryMethod(Method):
         self.driver.jump(active, steps_left=1)
 
     def depths(self) -> list[list[str]]:
-        """As many blocks as are ever active, spread evenly; if those are few, in several sets.
+        """Pick evenly spaced blocks, and group them within the limits of a real active set.
 
-        If none ever is, one at a time: an adapter's gradient is a projection of its matrix's.
+        With LoRA alone each is a group: an adapter's gradient is a projection of its matrix's.
         """
         schedule, names = self.rotary.schedule, {p: n for n, p in self.model.named_parameters()}
-        sets = [position.active for position in schedule.positions()]
-        room = max(sum(schedule.sizes[index] for index in active) for active in sets)
-        stack = [index for index, block in enumerate(self.rotary.blocks) if block.module]
-        most = max(1, *map(len, sets))
-        count, groups = min(len(stack), max(_LEAST_DEPTHS, most)), list[list[int]]()
+        blocks, active_sets = self.rotary.blocks, [p.active for p in schedule.positions()]
+        max_size = max(sum(schedule.sizes[index] for index in active) for active in active_sets)
+        max_blocks = max(1, *map(len, active_sets))
+        stack = [index for index, block in enumerate(blocks) if block.module]
+        count, groups = min(len(stack), max(_MIN_PROBED_BLOCKS, max_blocks)), list[list[int]]()
         for index in (stack[int((i + 0.5) * len(stack) / count)] for i in range(count)):
-            joined = [*groups[-1], index] if groups else []
-            if 0 < len(joined) <= most and sum(schedule.sizes[i] for i in joined) <= room:
-                groups[-1] = joined
+            grown = [*groups[-1], index] if groups else []
+            if 0 < len(grown) <= max_blocks and sum(schedule.sizes[i] for i in grown) <= max_size:
+                groups[-1] = grown
             else:
                 groups.append([index])
-        blocks = self.rotary.blocks
         return [[names[p] for i in group for p in blocks[i].parameters] for group in groups]
 
     @contextlib.contextmanager
-    def trial(self, names: Sequence[str], rehearse: Callable[[], object]) -> Iterator[None]:
+    def trial(self, names: Sequence[str], warm_up: Callable[[], object]) -> Iterator[None]:
         wanted, weights = set(map(self.model.get_parameter, names)), self._weights.values()
         saved = {w: [t.clone() for t in w.tensors()] for each in weights for w in each.windows()}
         self.rotary.move([i for i, b in enumerate(self.rotary.blocks) if wanted & {*b.parameters}])
         for weight in weights:
             weight.input_moments = None  # Or freezing would calibrate on these inputs.
         if windows := [window for weight in weights for window in weight.windows()]:
-            rehearse()
+            warm_up()  # Delayed FP8 scaling needs an earlier step in its amax windows.
             for window in windows:
                 window.advance()
         yield
@@ -130,7 +131,8 @@ class RotaryMethod(Method):
         weight = self._weights.get(name)
         if weight is None or weight.master or weight.backend.lossless:
             return True
-        return weight.survival[1] > 0 or weight.parameter in self.rotary.adapters.by_parameter
+        was_updated = weight.survival[1] > 0  # The squared norm of its updates.
+        return was_updated or weight.parameter in self.rotary.adapters.by_parameter
 
     def unchanged(self, name: str) -> Tensor | None:
         return None if name in self._weights else self.shipped(name)
@@ -154,36 +156,31 @@ class RotaryMethod(Method):
     def notes(self) -> list[str]:
         notes = [backend.caveat(self._device) for backend in self.rotary.backends]
         if self._emulates_active:
-            notes.append(
-                "The active layers' FP8 arithmetic is emulated; their saved bytes are real."
-            )
+            notes.append("The active layers' FP8 is emulated, but their memory savings are real.")
         if any(w.backend.calibrates and len(w.shapes) > 1 for w in self._weights.values()):
-            notes.append("Experts and embeddings are rounded without calibration.")
+            notes.append("Experts and embeddings are quantized without calibration.")
         for reason, count in collections.Counter(self.rotary.plan.unadapted.values()).items():
-            notes.append(f"No adapter is on {count} of the packed tensors: {reason}.")
-        if not self.rotary.settings.mode.rotates and (idle := self._share_unpacked()) >= 0.05:
-            notes.append(f"{idle:.0%} of the blocks' weights are not packed, so did not train.")
+            notes.append(f"No LoRA adapter is on {count} of the quantized tensors: {reason}.")
+        if not self.rotary.settings.mode.rotates and (share := self._unquantized_share()) >= 0.05:
+            notes.append(f"{share:.0%} of the blocks' weights are unquantized, so did not train.")
         settings, lossy = self.rotary.settings, not all(b.lossless for b in self.rotary.backends)
         if self.merges and lossy and settings.master == "none" and settings.mode.needs_masters:
-            notes.append("With no master, adapters are merged into rounded weights.")
+            notes.append("Without master weights, LoRA adapters merge into quantized weights.")
         if (survival := self.driver.update_survival()) is not None:
-            notes.append(f"With no master, {survival:.0%} of the update survived packing.")
+            notes.append(f"With --master none, {survival:.0%} of the update survived quantization.")
         return [note for note in dict.fromkeys(notes) if note]
 
-    def _share_unpacked(self) -> float:
-        own = {p for block in self.rotary.blocks for p in block.parameters}
-        sizes = self.rotary.plan.sizes
-        unpacked = sum(p.numel() for p in own if p not in sizes)
-        return unpacked / (unpacked + sum(sizes.get(p, 0) for p in own))
+    def _unquantized_share(self) -> float:
+        parameters = {p for block in self.rotary.blocks for p in block.parameters}
+        quantized_sizes = self.rotary.plan.sizes
+        unquantized = sum(p.numel() for p in parameters if p not in quantized_sizes)
+        return unquantized / (unquantized + sum(quantized_sizes.get(p, 0) for p in parameters))
 
     def details(self) -> dict[str, Any]:
         dense = [tensor._asdict() for tensor in self.rotary.plan.dense]
         matrices = [tensor for tensor in dense if tensor["reason"] != "not a matrix"]
         details = {"update_survival": self.driver.update_survival(), "dense_matrices": matrices}
         return {**details, "unadapted_matrices": self.rotary.plan.unadapted}
-
-
-# A rotation that is sharded over the ranks, as a `Method`.
 
 
 class ShardedMethod(RotaryMethod):
@@ -193,7 +190,7 @@ class ShardedMethod(RotaryMethod):
         super().__init__(*args)
         self.rotary.reducer.sum_on_demand()
 
-    def add_gradients(self, parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
+    def reduce_gradients(self, parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
         self.rotary.reducer.finish()
 
     def _heaviest(self, at_least: int) -> list[Group]:

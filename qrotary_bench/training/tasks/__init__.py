@@ -1,1 +1,1 @@
-"""What is trained, one file each: the model, its batches and its loss. `registry` lists them."""
+"""What is trained: a model, its batches and its loss. `base` has the interface."""
