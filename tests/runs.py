@@ -1,4 +1,4 @@
-"""Runs of the harness in the test's own process."""
+"""Measured training runs, made in the test's own process."""
 
 import dataclasses
 
@@ -26,7 +26,7 @@ def prepared(folder, **options):
 
 
 def run_maker(folder, device, model="tiny"):
-    """Builds a `MeasuredRun`, with any settings changed."""
+    """Return a function that builds a `MeasuredRun`, with any settings changed."""
     (folder / "rows.csv").write_text(
         "prompt,answer\n" + "".join(f"{n}+{n},{'#' * (n % 9)}{2 * n}\n" for n in range(200))
     )
@@ -42,7 +42,7 @@ def run_maker(folder, device, model="tiny"):
             lr=lr,
             scratch=str(folder),
         )
-        return MeasuredRun(job, {}, lambda *news: None)
+        return MeasuredRun(job, {}, lambda *progress: None)
 
     return make
 
@@ -53,7 +53,7 @@ def measured(run):
 
 
 def stock_loss(model, run):
-    """Per token, a sequence at a time and so with no padding, by transformers' own loss."""
+    """Return transformers' own held-out loss per token, a sequence at a time to avoid padding."""
     total = count = 0
     for batch in run.training.task.held_out("heldout", 1):
         labels = torch.full_like(batch.ids, -100)
@@ -64,12 +64,12 @@ def stock_loss(model, run):
 
 
 def rotary_step(folder, spec, **options):
-    """(step, its largest batches) for a model's folder, with no data."""
+    """Return a `TrainingStep` and its largest batches for a model's folder, without data."""
     settings, placement = placed(StepSettings(**options))
     weights = PretrainedWeights(folder)
-    skeleton, backends = weights.empty_model(placement.device), as_backend_map(spec)
-    rotation = with_rotation(settings, skeleton)[0].rotation()
-    method = RotaryMethod(RotaryModel(skeleton, backends, rotation), weights, None)
+    model, backends = weights.empty_model(placement.device), as_backend_map(spec)
+    rotation = with_rotation(settings, model)[0].rotation()
+    method = RotaryMethod(RotaryModel(model, backends, rotation), weights, None)
     task = CausalLm(weights, settings.seq_len, placement.precision)
     update = UpdateSettings(optimizer=settings.optimizer, lr=1e-3)
     step = TrainingStep(method, task, update, settings.checkpointing)

@@ -41,7 +41,7 @@ def backend_or_skip(name, engine="auto"):
 
 
 def simulate_gpu(monkeypatch, capability, name="Some GPU", built="compute_50"):
-    """One that can be asked about, and not used. `built` is what torch has kernels for."""
+    """Fake a GPU that can be queried but not used. `built` is what torch has kernels for."""
     answers = {"device_count": 1, "get_device_capability": capability, "get_device_name": name}
     for question, answer in {**answers, "get_arch_list": built.split()}.items():
         monkeypatch.setattr(torch.cuda, question, lambda *device, answer=answer: answer)
@@ -59,13 +59,13 @@ def error(values, exact):
 
 
 def frozen_layer(backend, inputs=40, outputs=24, **options):
-    """A frozen layer, and a copy of the stock one that it was."""
+    """Return a frozen layer, and a copy of the `nn.Linear` that it was made from."""
     linear = nn.Linear(inputs, outputs)
-    stock = copy.deepcopy(linear)
+    original = copy.deepcopy(linear)
     backend = backend_or_skip(backend) if isinstance(backend, str) else backend
     layer = qr.RotaryLinear.from_linear(linear, backend, **options)
     layer.freeze()
-    return layer, stock
+    return layer, original
 
 
 def saved_for_backward(work):
@@ -130,7 +130,7 @@ def train(model, optimizer, steps, start=0):
 
 
 def rotating(model=None, backend="fp16", lr=1e-2, **options):
-    """(model, rotation, attached AdamW)"""
+    """Return a model, its rotation and an attached AdamW."""
     model = model or Net()
     rotation = qr.rotate(model, backend, **{"interval": 1, **options})
     optimizer = torch.optim.AdamW(rotation.parameters(), lr=lr)

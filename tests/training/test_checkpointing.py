@@ -13,7 +13,7 @@ import qrotary_bench as qr
 from qrotary_bench.training.tasks.base import checkpoint_block, checkpoint_layers
 from qrotary_bench.training.tasks.causal_lm import checkpointing_switch
 
-SWITCH = checkpointing_switch(transformers.PreTrainedModel)
+ENABLE = checkpointing_switch(transformers.PreTrainedModel)
 
 
 class Centred(nn.Module):
@@ -42,10 +42,10 @@ def test_a_block_updates_its_buffers_once():
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
-def test_so_does_a_layer_of_transformers():
+def test_a_transformers_layer_updates_its_buffers_once():
     plain = hf_model().train()
     plain.model.layers[1].mlp.act_fn = Centred()
-    checkpoint_layers(model := copy.deepcopy(plain), SWITCH)
+    checkpoint_layers(model := copy.deepcopy(plain), ENABLE)
     ours, theirs = (outcome(e, lambda m: qr.next_token_loss(m, tokens())) for e in (model, plain))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
@@ -53,11 +53,11 @@ def test_so_does_a_layer_of_transformers():
 @pytest.mark.parametrize("by_the_user", [False, True])
 def test_a_model_that_adds_to_its_frozen_embedding_in_place(by_the_user):
     plain = tiny_model("git").train()
-    model, found = copy.deepcopy(plain), []
-    getattr(model, SWITCH)() if by_the_user else checkpoint_layers(model, SWITCH)
+    model, grads = copy.deepcopy(plain), []
+    getattr(model, ENABLE)() if by_the_user else checkpoint_layers(model, ENABLE)
     for each in (model, plain):
         rotation = qr.rotate(each, "dense")
         torch.manual_seed(0)
         qr.next_token_loss(each, tokens()).backward()
-        found.append([p.grad for p in rotation.parameters() if p.requires_grad])
-    torch.testing.assert_close(*found)
+        grads.append([p.grad for p in rotation.parameters() if p.requires_grad])
+    torch.testing.assert_close(*grads)

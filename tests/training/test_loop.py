@@ -1,4 +1,4 @@
-"""The loop's batches, clock and ends."""
+"""The loop's batches, timing and stopping."""
 
 import pytest
 from runs import measured
@@ -33,6 +33,6 @@ def test_a_time_budget_ends_the_run_at_the_first_step_past_it(start):
 
 
 @pytest.mark.parametrize("lr", [10.0, 1e30])
-def test_divergence_is_told(start, lr):
-    with pytest.raises(NonFiniteError, match="Lower"):
+def test_divergence_raises_and_blames_the_learning_rate(start, lr):
+    with pytest.raises(NonFiniteError, match=r"--lr|learning rate"):
         start("full", True, lr=lr).measure()

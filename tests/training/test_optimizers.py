@@ -21,7 +21,7 @@ def test_each_optimizer_learns_in_the_bytes_that_it_promises(
 
 
 @given(st.sampled_from(["linear", "cosine"]), st.integers(0, 20), st.integers(1, 50))
-def test_schedules_follow_transformers_but_never_stand_still(name, warmup, rest):
+def test_schedules_follow_transformers_but_never_reach_zero(name, warmup, rest):
     update = UpdateSettings(
         optimizer="adamw", lr=1.0, schedule=name, warmup_steps=warmup, steps=warmup + rest
     )

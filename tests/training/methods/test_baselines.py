@@ -1,4 +1,4 @@
-"""The baselines, against the stock model that they start from."""
+"""The baselines, against the original model that they start from."""
 
 import copy
 import math
@@ -16,18 +16,18 @@ from qrotary_bench.training.settings import OPTIMIZERS
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 @pytest.mark.parametrize("name", ["full", "lora", "qlora", "lora-torchao", "badam"])
 def test_baselines_learn_from_the_same_start(start, name, kind, tmp_path):
-    stock = hf_model(
+    original = hf_model(
         kind,
         vocab_size=257,
         hidden_size=64,
         **({"intermediate_size": 128} if kind == "llama" else {}),
     )
-    stock.save_pretrained(tmp_path)
+    original.save_pretrained(tmp_path)
     run = start(name, True, lr=3e-3, model=tmp_path, checkpointing=kind == "gpt2")
     metrics = measured(run)["metrics"]
     quantized = name in ("qlora", "lora-torchao")
     assert metrics["initial_loss"] == pytest.approx(
-        stock_loss(stock, run), abs=0.03 if quantized else 1e-5
+        stock_loss(original, run), abs=0.03 if quantized else 1e-5
     )
     assert metrics["export_loss"] == pytest.approx(
         metrics["eval_loss"], abs=0.03 if quantized else 1e-5
@@ -40,7 +40,7 @@ def test_torchaos_float8_trains_as_our_active_fp8_does(start, tmp_path):
     theirs = measured(start("full-float8", True, steps=3))
     everything = {"active_blocks": None, "active_params": 10**9, "embeddings": "rotate"}
     ours = measured(start("dense", active_precision="fp8", steps=3, **everything))
-    assert "is emulated" in theirs["notes"][0]
+    assert theirs["emulated"] and "emulated" in theirs["notes"][0]
     losses = ([step["loss"] for step in run["steps"]] for run in (theirs, ours))
     assert next(losses) == pytest.approx(next(losses), rel=2e-3)
     hf_model("gpt2", vocab_size=257).save_pretrained(tmp_path)
@@ -50,19 +50,19 @@ def test_torchaos_float8_trains_as_our_active_fp8_does(start, tmp_path):
 
 @pytest.mark.parametrize("faulty", [False, True])
 def test_qlora_never_runs_on_a_kernel_that_misplaces_scales(start, faulty, tmp_path, monkeypatch):
-    """The stand-ins are a right kernel, and one that is right only for a single row."""
+    """The stand-ins are a correct kernel, and one that is correct only for a single row."""
     from bitsandbytes import functional
 
-    def unpack(codes, state, stock=functional.dequantize_4bit):
+    def dequantize(codes, state, real=functional.dequantize_4bit):
         shape, state = state.shape, copy.copy(state)
         state.shape = torch.Size((1, shape.numel()))
-        values = stock(codes, state).view(shape)
+        values = real(codes, state).view(shape)
         return values * 2 if faulty and len(values) > 1 else values
 
-    monkeypatch.setattr(functional, "dequantize_4bit", unpack)
+    monkeypatch.setattr(functional, "dequantize_4bit", dequantize)
     hf_model(vocab_size=257, hidden_size=96).save_pretrained(tmp_path)
     if faulty:
-        with pytest.raises(qr.UnavailableError, match=r"q_proj wrongly.* 96 inputs"):
+        with pytest.raises(qr.UnavailableError, match=r"q_proj\b.*\b96\b"):
             start("qlora", True, model=tmp_path)
     else:
         run = start("qlora", True, model=tmp_path)
@@ -91,14 +91,14 @@ def test_a_baseline_learns_under_every_optimizer(start, name, optimizer):
 def test_lora_trains_the_experts_as_our_adapters_do(start, kind, tmp_path):
     pytest.importorskip("peft")
     sizes = {"num_hidden_layers": 2, "num_local_experts": 3, "intermediate_size_mlp": 48}
-    stock = hf_model(kind, vocab_size=257, head_dim=8, **sizes)
-    stock.save_pretrained(tmp_path)
+    original = hf_model(kind, vocab_size=257, head_dim=8, **sizes)
+    original.save_pretrained(tmp_path)
     options = {"model": tmp_path, "steps": 3, "adapter_rank": 2}
     runs = start("lora", True, **options), start("dense", active_blocks=0, **options)
     for run in runs:
         for step in range(3):
             run.training.step.take(run.training.batches(step))
-    for name, original in stock.named_parameters():
+    for name, values in original.named_parameters():
         if ".experts." in name:
-            theirs, ours = (run.training.method.shipped(name) - original for run in runs)
+            theirs, ours = (run.training.method.shipped(name) - values for run in runs)
             assert (ours - theirs).norm() < 0.01 * theirs.norm()

@@ -48,7 +48,7 @@ class SquaredError:
 
 
 class Regression:
-    """It is its own `weights`."""
+    """A task that is also its own `Weights`."""
 
     loss, has_kl = SquaredError, False
 
@@ -102,13 +102,13 @@ def in_this_process(launcher, job, python, on_progress):
     return result
 
 
-def test_a_regression_is_compared_from_the_options_to_the_page(tmp_path, monkeypatch):
+def test_a_regression_is_compared_from_the_options_to_the_report(tmp_path, monkeypatch):
     monkeypatch.setattr("qrotary_bench.bench.compare.task_inputs", RegressionInputs)
     monkeypatch.setattr("qrotary_bench.bench.launcher.Launcher.run", in_this_process)
     options = {"device": "cpu", "batch_size": 64, "steps": 30, "lr": 1e-2, "timing_runs": 1}
     options.update(seq_len=2, adapter_rank=0)
-    rows = {"backends": ["fp16"], "baselines": ["full"], "no_turns": True}
-    summary = (report := qr.compare(out=tmp_path, **rows, **options)).summary
+    configurations = {"backends": ["fp16"], "baselines": ["full"], "no_turns": True}
+    summary = (report := qr.compare(out=tmp_path, **configurations, **options)).summary
     assert report.layers.query("backend == 'fp16'")["sensitivity"].gt(0).all()
     before = SquaredError(Regression(None, 3).dense_model("cpu")).total(points(0, 64)).item() / 64
     assert list(summary["initial_loss"]) == pytest.approx([before] * 3, rel=1e-3)
