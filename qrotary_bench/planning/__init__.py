@@ -1,1 +1,1 @@
-"""Predicting memory from a config, and choosing what fits."""
+"""Predicting a run's memory from the model's config, and choosing settings that fit a budget."""

@@ -1,4 +1,4 @@
-"""What `pick` says about the budgets: for its choice, or what would fit when nothing does."""
+"""What `pick` says about the budgets: what its choice needs, or what would make something fit."""
 
 import bisect
 import dataclasses
@@ -6,164 +6,156 @@ from collections.abc import Callable, Sequence
 
 import pandas as pd
 
-from qrotary_bench.planning.budgets import Candidate, Fitter, Need, describe, excess_text
-from qrotary_bench.planning.gpus import BOUND, CARDS, find_card
+from qrotary_bench.planning.budgets import Candidate, Fitter, Footprint, describe, format_excess
+from qrotary_bench.planning.gpus import CARDS, SPEED_BOUND_NOTE, find_card
 from qrotary_bench.planning.settings import PickSettings
-from qrotary_bench.planning.sharded import planner_for
-from qrotary_bench.planning.target import UNFUSED_ATTENTION, Target
+from qrotary_bench.planning.sharded import make_planner
+from qrotary_bench.planning.target import UNFUSED_ATTENTION_NOTE, Target
 from qrotary_bench.units import format_size
 
-# The smallest changes that would make a set-up fit the device.
-
-_SHORTEST = 32
-_ALIKE = 1.02  # Cards of one size differ a little in what they keep back.
+_MIN_SEQ_LEN = 32
+_SAME_SIZE_RATIO = 1.02  # GPUs that are sold as one size differ a little in usable memory.
+_BUDGET_FLAGS = {"host": "--host-memory", "disk": "--disk"}
 
 Fits = Callable[[PickSettings], bool]
 
 
-def smaller_steps(settings: PickSettings, fits: Fits) -> list[str]:
-    """A smaller batch comes first, because with accumulation it trains just the same."""
+def resource_notes(fitter: Fitter, candidate: Candidate) -> list[str]:
+    """Return a line each on the device, the host and the disk, and with `--gpu` on the speed."""
+    settings, row, need, _ = fitter.fit(candidate)
+    budgets, target = fitter.budgets, fitter.target
+    name = target.gpu.name if target.gpu else str(target.device)
+    master_bytes = row["all_ranks_master_bytes" if target.world_size > 1 else "master_bytes"]
+    masters = f", with {format_size(master_bytes)} of master weights" * (master_bytes > need.disk)
+    host_budget = budgets.host or budgets.device if target.on_cpu else budgets.host
+    host = _format_usage(need.host, host_budget, "--host-memory")
+    disk = _format_usage(need.disk, budgets.disk, "--disk") if need.disk else "nothing"
+    export = 4 * sum(parameter.numel() for parameter in fitter.planner.empty_model.parameters())
+    lines = [
+        f"Device: {format_size(need.device)} of {format_size(fitter.device_budget)} on the {name}.",
+        f"Host: {host}{masters}.{' On a CPU, this includes the device memory.' * target.on_cpu}",
+        f"Disk: {disk} for master weights. That leaves out the model's own files, train's exported "
+        f"model ({format_size(export)}) and its checkpoints"
+        f"{', each as large as the export' * settings.mode.rotates}.",
+    ]
+    if target.world_size > 1:
+        lines.append(
+            f"Ranks: device memory is for each of the {target.world_size} ranks, and host memory "
+            "and disk are for all of them on one machine. Each rank takes its own batches, and "
+            f"sends {format_size(row['sent_bytes_per_step'])} per step."
+        )
+    if need.disk and not target.on_cpu and candidate.settings.master == "auto":
+        enough = format_size(fitter.fit_with_master(candidate, "host").need.host)
+        lines.append(f"With {enough} of --host-memory, the master weights would stay off the disk.")
+    if bound := row["tokens_per_s_bound"]:
+        each = " on each rank, if communication took no time" * (target.world_size > 1)
+        lines.append(f"Speed: under {bound:,.0f} tokens/s{each}. That is {SPEED_BOUND_NOTE}.")
+    if bound and settings.prefer == "speed" and not settings.report:
+        lines.append(
+            "Backends are ranked by these bounds, which leave out quantizing and dequantizing: on "
+            "the one GPU that was measured, bf16 beat every 8-bit format. Give a --report that was "
+            "made on your GPU."
+        )
+    return lines
+
+
+def explain_shortfall(fitter: Fitter, nearest: Candidate, baselines: pd.DataFrame) -> str:
+    """Say by how much the nearest candidate is over budget, and what would make it fit."""
+    settings, _, need, excess = fitter.fit(nearest)
+    exceeded = f"the {' and '.join(excess)} budget{'s' * (len(excess) > 1)}"
+    where = f"in {format_size(fitter.device_budget)}" if "device" in excess else exceeded
+    parts = [
+        f"Nothing fits {where}. The smallest configuration is {nearest.spec.label} with "
+        f"{describe(settings)}. It needs {format_size(need.device)} on the device, "
+        f"{format_size(need.host)} of host memory and "
+        f"{format_size(need.disk) if need.disk else 'nothing'} on disk, which is "
+        f"{format_excess(excess)} than is available."
+    ]
+    if "device" in excess:
+        parts.append(_device_remedy(fitter, nearest))
+    if flags := [_BUDGET_FLAGS[name] for name in excess if name in _BUDGET_FLAGS]:
+        parts.append(f"It{' also' * ('device' in excess)} needs a larger {' and '.join(flags)}.")
+    if fitter.target.has_unfused_attention(fitter.planner.request.model.config):
+        parts.append(UNFUSED_ATTENTION_NOTE)
+    if fitting := list(baselines["baseline"][baselines["fits"].eq(True)]):
+        parts.append(f"Of the baselines, {' and '.join(fitting)} would fit these budgets.")
+    return " ".join(parts)
+
+
+def suggest_smaller_batches(settings: PickSettings, fits: Fits) -> list[str]:
+    """Return flags for the largest batch size and the longest sequence that fit, or else for both.
+
+    The batch size comes first, because with gradient accumulation it trains just the same.
+    """
     batch, length = settings.batch_size, settings.seq_len
-    split = [
+    splits = [
         dataclasses.replace(settings, batch_size=n, grad_accum=settings.grad_accum * batch // n)
         for n in range(batch // 2, 0, -1)
         if batch % n == 0
     ]
-    lengths = [2**power for power in range((length - 1).bit_length()) if 2**power >= _SHORTEST]
+    lengths = [2**power for power in range((length - 1).bit_length()) if 2**power >= _MIN_SEQ_LEN]
 
-    def shorter(base: PickSettings) -> PickSettings | None:
-        return _first([dataclasses.replace(base, seq_len=n) for n in reversed(lengths)], fits)
+    def shorten(base: PickSettings) -> PickSettings | None:
+        return _largest_fit([dataclasses.replace(base, seq_len=n) for n in reversed(lengths)], fits)
 
-    found = [each for each in (_first(split, fits), shorter(settings)) if each]
-    if split and not found and (both := shorter(split[-1])):
-        found = [both]
-    return [_flags(each, settings) for each in found]
+    fitting = [each for each in (_largest_fit(splits, fits), shorten(settings)) if each]
+    if splits and not fitting and (both := shorten(splits[-1])):
+        fitting = [both]
+    return [_changed_flags(each, settings) for each in fitting]
 
 
-def next_card(need: int) -> str | None:
-    """The smallest that has room, from Ampere on: older ones lack kernels, and may need more."""
-    able = [card for card in CARDS if card.capability >= (8, 0)]
-    least = min((card.memory_bytes for card in able if card.memory_bytes >= need), default=None)
-    if least is None:
+def _largest_fit(descending: Sequence[PickSettings], fits: Fits) -> PickSettings | None:
+    if not descending or not fits(descending[-1]):
         return None
-    names = [card.name for card in able if least <= card.memory_bytes < _ALIKE * least]
-    return f"a card of {format_size(least)} ({', '.join(names)})"
+    return descending[bisect.bisect_left(descending, True, hi=len(descending) - 1, key=fits)]
 
 
-def _first(shrinking: Sequence[PickSettings], fits: Fits) -> PickSettings | None:
-    if not shrinking or not fits(shrinking[-1]):
-        return None
-    return shrinking[bisect.bisect_left(shrinking, True, hi=len(shrinking) - 1, key=fits)]
-
-
-def _flags(changed: PickSettings, settings: PickSettings) -> str:
+def _changed_flags(changed: PickSettings, settings: PickSettings) -> str:
     batch = f"--batch-size {changed.batch_size} --grad-accum {changed.grad_accum}"
     parts = [batch] * (changed.batch_size != settings.batch_size)
     parts += [f"--seq-len {changed.seq_len}"] * (changed.seq_len != settings.seq_len)
     return " ".join(parts)
 
 
-# What `pick` says of the device, the host and the disk: for its choice, or when nothing fits.
-
-_FLAGS = {"host": "--host-memory", "disk": "--disk"}
-
-
-def statement(fitter: Fitter, candidate: Candidate) -> list[str]:
-    """A line for each place, and under a card one for the speed."""
-    (settings, row, need, _), limits, target = (
-        fitter.fitted(candidate),
-        fitter.limits,
-        fitter.target,
-    )
-    name = target.card.name if target.card else str(target.device)
-    ranks, kept = target.ranks, row.get("all_ranks_master_bytes", row["master_bytes"])
-    masters = f", with {format_size(kept)} of masters" * (kept > need.disk)
-    most = limits.host or limits.device if target.on_cpu else limits.host
-    host = _of(need.host, most, "--host-memory")
-    disk = (
-        f"{_of(need.disk, limits.disk, '--disk')} for the masters"
-        if need.disk
-        else "nothing for masters"
-    )
-    weights = 4 * sum(parameter.numel() for parameter in fitter.planner.empty_model.parameters())
-    lines = [
-        f"Device: {format_size(need.device)} of {format_size(limits.device or 0)} on the {name}.",
-        f"Host: {host}{masters}{', which is the same memory' * target.on_cpu}.",
-        f"Disk: {disk}. The model's own files come on top, and so do train's export "
-        f"({format_size(weights)}) and its checkpoints{', each as large' * settings.mode.rotates}.",
-    ]
-    if ranks > 1:
-        sent = format_size(row["sent_bytes_per_step"])
-        lines.append(
-            f"Ranks: the device's figure is for each of {ranks}, and the others for all on one "
-            f"machine. Each takes its own batches, and sends {sent} a step."
-        )
-    if need.disk and not target.on_cpu and candidate.settings.master == "auto":
-        roomy = format_size(fitter.placed(candidate, "host").need.host)
-        lines.append(f"With {roomy} of --host-memory, the masters would stay off the disk.")
-    if bound := row["tokens_per_s_bound"]:
-        each = " on each rank, if sending took no time" * (ranks > 1)
-        lines.append(f"Speed: under {bound:,.0f} tokens/s{each}. That is {BOUND}.")
-    if bound and settings.prefer == "speed" and not settings.report:
-        lines.append(
-            "The ranking is by such bounds, which leave out casts and decoding: on the one GPU "
-            "that was measured, bf16 beat every 8-bit format. Give a --report from that card."
-        )
-    return lines
-
-
-def shortfall(fitter: Fitter, nearest: Candidate, label: str, peers: pd.DataFrame) -> str:
-    (settings, _, need, excess), budget = fitter.fitted(nearest), fitter.limits.device or 0
-    where = f"in {format_size(budget)}" if "device" in excess else f"the {' and the '.join(excess)}"
-    parts = [
-        f"Nothing fits {where}. The leanest set-up, {label} with {describe(settings)}, needs "
-        f"{format_size(need.device)} on the device, {format_size(need.host)} of host memory and "
-        f"{format_size(need.disk) if need.disk else 'nothing'} on disk: {excess_text(excess)}."
-    ]
-    if "device" in excess:
-        parts.append(_device_remedy(fitter, nearest))
-    if others := [_FLAGS[place] for place in excess if place in _FLAGS]:
-        also = " also" * ("device" in excess)
-        parts.append(f"It{also} takes a larger {' and '.join(others)}.")
-    if fitter.target.unfused_attention(fitter.planner.request.model.config):
-        parts.append(UNFUSED_ATTENTION)
-    if fitting := list(peers["baseline"][peers["fits"].eq(True)]):
-        parts.append(f"Unlike our set-ups, {' and '.join(fitting)} would fit these budgets.")
-    return " ".join(parts)
-
-
 def _device_remedy(fitter: Fitter, nearest: Candidate) -> str:
     def fits(settings: PickSettings) -> bool:
-        changed = nearest._replace(settings=settings)
-        return "device" not in fitter.fitted(changed).excess
+        return "device" not in fitter.fit(nearest._replace(settings=settings)).excess
 
-    weights_fit = fitter.floor(nearest) <= (fitter.limits.device or 0)
-    remedies = smaller_steps(nearest.settings, fits) if weights_fit else []
-    lead = "" if remedies else "No smaller batch or sequence would do. "
-    need, card = fitter.fitted(nearest).need.device, fitter.target.card
-    if card and need <= card.memory_bytes:
-        remedies.append(f"the whole {card.name}, and no --memory")
-    elif not fitter.target.on_cpu and (other := next_card(_modern_need(fitter, nearest))):
+    weights_fit = fitter.lower_bound(nearest) <= fitter.device_budget
+    remedies = suggest_smaller_batches(nearest.settings, fits) if weights_fit else []
+    lead = "" if remedies else "No smaller batch size or sequence length would fit. "
+    gpu, on_cpu = fitter.target.gpu, fitter.target.on_cpu
+    if gpu and fitter.fit(nearest).need.device <= gpu.memory_bytes:
+        remedies.append(f"all of the {gpu.name}'s memory (drop --memory)")
+    elif not on_cpu and (other := _suggest_gpu(_need_on_modern_gpu(fitter, nearest))):
         remedies.append(other)
     if not remedies:
-        more = "" if fitter.target.on_cpu else ", or shard it over more cards with a higher --ranks"
+        more = "" if on_cpu else ", or shard it over more GPUs with a higher --ranks"
         return f"{lead}Use a smaller model{more}."
     return f"{lead}It would fit the device with {', or with '.join(remedies)}."
 
 
-def _modern_need(fitter: Fitter, candidate: Candidate) -> int:
-    """On a card that has FlashAttention and our kernels."""
+def _suggest_gpu(need: int) -> str | None:
+    """Name the smallest GPUs with room, from Ampere on, since on older ones the need may rise."""
+    modern = [gpu for gpu in CARDS if gpu.capability >= (8, 0)]  # Older ones lack kernels.
+    size = min((gpu.memory_bytes for gpu in modern if gpu.memory_bytes >= need), default=None)
+    if size is None:
+        return None
+    names = [gpu.name for gpu in modern if size <= gpu.memory_bytes < _SAME_SIZE_RATIO * size]
+    return f"a GPU of {format_size(size)} ({', '.join(names)})"
+
+
+def _need_on_modern_gpu(fitter: Fitter, candidate: Candidate) -> int:
+    """Predict the device memory on a GPU that runs FlashAttention and our kernels."""
     request, target = fitter.planner.request, fitter.target
     if target.capability >= (8, 0):
-        return fitter.fitted(candidate).need.device
-    modern = Target(target.placement, request.settings.engine, find_card("A100 80GB"), target.ranks)
-    planner = planner_for(request._replace(target=modern), lambda message: None)
-    return Need.of(planner.row(*candidate), modern).device
+        return fitter.fit(candidate).need.device
+    a100 = find_card("A100 80GB")
+    modern = Target(target.placement, request.settings.engine, a100, target.world_size)
+    planner = make_planner(dataclasses.replace(request, target=modern), lambda message: None)
+    return Footprint.of(planner.predict(*candidate), modern).device
 
 
-def _of(need: int, limit: int | None, flag: str) -> str:
-    return (
-        f"{format_size(need)} of {format_size(limit)}"
-        if limit
-        else f"{format_size(need)} (no {flag} was given)"
-    )
+def _format_usage(need: int, budget: int | None, flag: str) -> str:
+    limit = f"of {format_size(budget)}" if budget else f"(no {flag} was given)"
+    return f"{format_size(need)} {limit}"

@@ -1,4 +1,4 @@
-"""The budgets for device memory, host memory and disk, and which set-ups fit them."""
+"""The budgets for device memory, host memory and disk, and the configurations that fit them."""
 
 import contextlib
 import dataclasses
@@ -14,93 +14,85 @@ import torch
 from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.host import available_host_bytes, scratch_root
-from qrotary_bench.planning.planner import DENSE_EXPERTS, Baseline, Planner, lost_options
+from qrotary_bench.planning.planner import DENSE_EXPERTS_NOTE, Planner, Prediction, baseline_caveats
 from qrotary_bench.planning.settings import EstimateSettings, PickSettings
-from qrotary_bench.planning.sharded import UNSHARDED
-from qrotary_bench.planning.target import Target, cuda_need
+from qrotary_bench.planning.sharded import UNSHARDED_NOTE
+from qrotary_bench.planning.target import Target, process_cuda_bytes
 from qrotary_bench.training.inputs import check_map, with_overrides, with_rotation
 from qrotary_bench.units import format_size, parse_size
 
-# What a run needs in each place, and what each place has.
+_RESOURCES = {"device": "on the device", "host": "of host memory", "disk": "on disk"}
+# In a small model, checkpointing or quantized embeddings may add a little memory instead of saving.
+_PRUNING_MARGIN = 1.05
+_MIN_BYTES_PER_WEIGHT = {"full": 8, "lora": 2, "qlora": 0.5}
+_COLUMNS = ["baseline", "fits", "checkpointing", "need_bytes", "host_bytes", "tokens_per_s_bound"]
 
-PLACES = {"device": "on the device", "host": "of host memory", "disk": "on disk"}
 
+class Footprint(NamedTuple):
+    """The bytes that a run needs."""
 
-class Need(NamedTuple):
-    """On a CPU the device is the whole process. The host and the disk are all the ranks'."""
-
-    device: int
-    host: int
+    device: int  # For one rank. On a CPU, it is the RSS of the whole process.
+    host: int  # For all ranks, as is `disk`.
     disk: int
 
     @classmethod
-    def of(cls, row: Mapping[str, Any], target: Target) -> "Need":
-        host, tensors = (
-            row["peak_rss_bytes"],
-            max(row["peak_device_bytes"], row.get("evaluating", 0)),
-        )
-        device = host if target.on_cpu else cuda_need(tensors)
-        disk = row.get("all_ranks_disk_bytes", row["disk_bytes"])
-        return cls(device, row.get("all_ranks_host_bytes", host), disk)
+    def of(cls, row: Mapping[str, Any], target: Target) -> "Footprint":
+        tensors = max(row["peak_device_bytes"], row.get("evaluation_peak_bytes", 0))
+        device = row["peak_rss_bytes"] if target.on_cpu else process_cuda_bytes(tensors)
+        host = row.get("all_ranks_host_bytes", row["peak_rss_bytes"])
+        return cls(device, host, row.get("all_ranks_disk_bytes", row["disk_bytes"]))
 
 
-class Limits(NamedTuple):
-    """None where nothing is known."""
+class Budgets(NamedTuple):
+    """The bytes that a run may use, or None where no limit is known."""
 
     device: int | None
     host: int | None
     disk: int | None
 
     @classmethod
-    def given(cls, settings: EstimateSettings, target: Target) -> "Limits":
+    def from_flags(cls, settings: EstimateSettings, target: Target) -> "Budgets":
         host, disk = (parse_size(s) if s else None for s in (settings.host_memory, settings.disk))
         if target.on_cpu:
-            return cls(host, host if target.ranks > 1 else None, disk)
-        return cls(target.card.memory_bytes if target.card else None, host, disk)
+            return cls(host, host if target.world_size > 1 else None, disk)
+        return cls(target.gpu.memory_bytes if target.gpu else None, host, disk)
 
     @classmethod
-    def to_pick(
-        cls, settings: PickSettings, target: Target, say: Callable[[str], None]
-    ) -> "Limits":
-        """This machine's free room fills the gaps, but only if the run will be on this machine."""
-        device, host, disk = cls.given(settings, target)
-        asked = parse_size(settings.memory) if settings.memory else device
-        if device and asked and asked > device:
-            owner = f"The {target.card.name} has" if target.card else "--host-memory allows"
-            say(f"{owner} {format_size(device)}, so that is the budget, and not --memory.")
-        device = min(filter(None, (asked, device)), default=None)
-        if not target.is_here and device is None:
+    def for_pick(
+        cls, settings: PickSettings, target: Target, log: Callable[[str], None]
+    ) -> "Budgets":
+        """Apply `--memory` too, and default to what is free if the run will be on this machine."""
+        device, host, disk = cls.from_flags(settings, target)
+        requested = parse_size(settings.memory) if settings.memory else device
+        if device and requested and requested > device:
+            source = f"The {target.gpu.name} has" if target.gpu else "--host-memory allows"
+            log(f"{source} only {format_size(device)}, so that is the budget instead of --memory.")
+        device = min(filter(None, (requested, device)), default=None)
+        if not target.is_local and device is None:
             raise InputError(
-                f"There is no {target.device} here to ask. Name it with --gpu, or give its size "
-                "as --memory."
+                f"This machine has no {target.device}, so its memory is unknown. Name the GPU with "
+                "--gpu, or give its size as --memory."
             )
-        if not target.is_here:
+        if not target.is_local:
             return cls(device, host, disk)
         disk = disk or shutil.disk_usage(scratch_root()).free
         if target.on_cpu:
-            shared = (host or available_host_bytes()) if target.ranks > 1 else None
-            return cls(device or available_host_bytes(), shared, disk)
+            all_ranks = (host or available_host_bytes()) if target.world_size > 1 else None
+            return cls(device or available_host_bytes(), all_ranks, disk)
         device = device or torch.cuda.mem_get_info(target.device.index or 0)[0]
         return cls(device, host or available_host_bytes(), disk)
 
-    def excess(self, need: Need) -> dict[str, int]:
-        """By place, where it does not fit."""
-        pairs = zip(PLACES, need, self, strict=True)
-        return {place: own - most for place, own, most in pairs if most is not None and own > most}
+    def excess(self, need: Footprint) -> dict[str, int]:
+        """Return the bytes over budget, for each resource that is exceeded."""
+        pairs = zip(_RESOURCES, need, self, strict=True)
+        return {name: n - limit for name, n, limit in pairs if limit is not None and n > limit}
 
 
-def excess_text(excess: Mapping[str, int]) -> str:
-    """`3 GiB more`, with the places unless it is the device alone."""
+def format_excess(excess: Mapping[str, int]) -> str:
+    """Return text such as `3 GiB more on disk`. The device goes unnamed if it is the only one."""
     if list(excess) == ["device"]:
         return f"{format_size(excess['device'])} more"
-    return " and ".join(
-        f"{format_size(over)} more {PLACES[place]}" for place, over in excess.items()
-    )
-
-
-# Whether a set-up fits every budget, and where its masters go.
-
-_CLEARLY = 1.05  # In a small model, checkpointing or packing may add a little.
+    return " and ".join(f"{format_size(n)} more {_RESOURCES[name]}" for name, n in excess.items())
 
 
 class Candidate(NamedTuple):
@@ -108,164 +100,149 @@ class Candidate(NamedTuple):
     settings: PickSettings
 
 
-class Fitted(NamedTuple):
-    settings: PickSettings  # With the masters' place.
-    row: dict[str, Any]
-    need: Need
+class Fit(NamedTuple):
+    settings: PickSettings  # With `master` as it was chosen.
+    prediction: Prediction
+    need: Footprint
     excess: dict[str, int]  # Empty if it fits.
 
 
 class Fitter:
-    def __init__(self, planner: Planner, limits: Limits) -> None:
-        self.planner, self.limits, self.target = planner, limits, planner.target
-        self.fitted = functools.cache(self._fit)
+    """Checks candidates against the budgets, and avoids traces where it can: each takes seconds."""
+
+    def __init__(self, planner: Planner, budgets: Budgets) -> None:
+        self.planner, self.budgets, self.target = planner, budgets, planner.target
+        self.device_budget = budgets.device or 0
+        self.fit = functools.cache(self._fit)
 
     def fits(self, candidate: Candidate, leaner: Candidate) -> bool:
-        """A trace takes seconds. So the floor is asked first, and then a set-up that is leaner."""
-        if self.floor(candidate) > self._budget():
+        """Return whether a candidate fits. A lower bound or a `leaner` one may rule it out."""
+        if self.lower_bound(candidate) > self.device_budget:
             return False
-        hopeless = self.fitted(leaner).need.device > _CLEARLY * self._budget()
-        return not hopeless and not self.fitted(candidate).excess
+        ruled_out = self.fit(leaner).need.device > _PRUNING_MARGIN * self.device_budget
+        return not ruled_out and not self.fit(candidate).excess
 
-    def floor(self, candidate: Candidate) -> int:
-        """Of the device's need: the weights, and the gradients and state of what trains."""
+    def lower_bound(self, candidate: Candidate) -> int:
+        """Return the device memory for only the weights, the gradients and the optimizer state."""
         planner, settings = self.planner, candidate.settings
         inventory = planner.inventory(settings)
-        packed = planner.packed_bytes(planner.shares(*candidate))
+        quantized = planner.quantized_bytes(planner.inventories(*candidate))
         active = sum(sorted(inventory.block_sizes)[: settings.rotation().most_blocks])
-        extra = 12 if settings.optimizer == "adamw" else 3
-        return self.seen(inventory.dense_bytes + (packed + extra * active) // self.target.ranks)
+        per_active_weight = 12 if settings.optimizer == "adamw" else 3
+        per_rank = (quantized + per_active_weight * active) // self.target.world_size
+        return self.device_bytes(inventory.dense_bytes + per_rank)
 
-    def seen(self, tensors: int) -> int:
-        """The device's need for so many bytes of tensors."""
-        return self.planner.resident(tensors) if self.target.on_cpu else cuda_need(tensors)
+    def device_bytes(self, tensor_bytes: int) -> int:
+        """Return the device memory of a process whose tensors take that much."""
+        return (self.planner.rss_bytes if self.target.on_cpu else process_cuda_bytes)(tensor_bytes)
 
     def nearest(self, candidates: Iterable[Candidate]) -> Candidate:
-        """The one that lacks the least on the device, and then elsewhere."""
+        """Return the candidate that is least over budget: first on the device, and then in all."""
 
-        def lack(candidate: Candidate) -> tuple[int, int, int]:
-            _, _, need, excess = self.fitted(candidate)
+        def overshoot(candidate: Candidate) -> tuple[int, int, int]:
+            _, _, need, excess = self.fit(candidate)
             return excess.get("device", 0), sum(excess.values()), need.device
 
-        best, *others = sorted(candidates, key=self.floor)
+        best, *others = sorted(candidates, key=self.lower_bound)
         for other in others:
-            hopeless = self.floor(other) >= max(self.fitted(best).need.device, self._budget())
-            best = best if hopeless else min(best, other, key=lack)
+            if self.lower_bound(other) < max(self.fit(best).need.device, self.device_budget):
+                best = min(best, other, key=overshoot)
         return best
 
-    def placed(self, candidate: Candidate, master: str) -> Fitted:
+    def fit_with_master(self, candidate: Candidate, master: str) -> Fit:
         settings = dataclasses.replace(candidate.settings, master=master)
-        row = self.planner.row(candidate.spec, settings)
-        need = Need.of(row, self.target)
-        return Fitted(settings, row, need, self.limits.excess(need))
+        prediction = self.planner.predict(candidate.spec, settings)
+        need = Footprint.of(prediction, self.target)
+        return Fit(settings, prediction, need, self.budgets.excess(need))
 
-    def _fit(self, candidate: Candidate) -> Fitted:
-        """The usual place for the masters if there is room, and otherwise the other one."""
-        usual = self.placed(candidate, candidate.settings.master)
-        if candidate.settings.master != "auto" or not usual.row["master_bytes"]:
-            return usual
-        other = self.placed(candidate, "host" if self.target.on_cpu else "disk")
-        card = self.target.card
-        # Of an unknown host, no more is expected than its cards have.
-        doubtful = (
-            card
-            and self.limits.host is None
-            and usual.need.host > card.memory_bytes * self.target.ranks
-        )
-        places = (other, usual) if doubtful else (usual, other)
-        return min(places, key=lambda fitted: sum(fitted.excess.values()))
-
-    def _budget(self) -> int:
-        return self.limits.device or 0
+    def _fit(self, candidate: Candidate) -> Fit:
+        """Predict a candidate, moving its master weights between host and disk if that helps."""
+        default = self.fit_with_master(candidate, candidate.settings.master)
+        if candidate.settings.master != "auto" or not default.prediction["master_bytes"]:
+            return default
+        other = self.fit_with_master(candidate, "host" if self.target.on_cpu else "disk")
+        gpu, fits = self.target.gpu, [default, other]
+        # Without a budget, a host is assumed to have no more memory than its GPUs.
+        if gpu and self.budgets.host is None:
+            if default.need.host > gpu.memory_bytes * self.target.world_size:
+                fits.reverse()
+        return min(fits, key=lambda fit: sum(fit.excess.values()))
 
 
-# The baselines under the budgets that `pick` was given.
-
-_LEAST_BYTES = {"full": 8, "lora": 2, "qlora": 0.5}  # For each weight.
-_COLUMNS = ["baseline", "fits", "checkpointing", "need_bytes", "host_bytes", "tokens_per_s_bound"]
-
-
-def peer_table(fitter: Fitter, ours: PickSettings) -> pd.DataFrame:
-    """Each has `ours`' rank, and takes checkpointing only if it must, or if the user asked."""
-    own = dataclasses.replace(ours, checkpointing=bool(fitter.planner.settings.checkpointing))
-    rows = [_row(fitter, spec, own) for spec in fitter.planner.baselines]
+def baseline_table(fitter: Fitter, chosen: PickSettings) -> pd.DataFrame:
+    """Fit each baseline at the `chosen` LoRA rank, with checkpointing only if needed or given."""
+    given = fitter.planner.settings
+    settings = dataclasses.replace(chosen, checkpointing=bool(given.checkpointing))
+    rows = [_baseline_row(fitter, spec, settings) for spec in fitter.planner.baselines]
     return pd.DataFrame(rows, columns=[*_COLUMNS, "reason"])
 
 
-def _row(fitter: Fitter, spec: RunSpec, settings: PickSettings) -> dict[str, Any]:
-    planner, recomputing = fitter.planner, dataclasses.replace(settings, checkpointing=True)
-    free = planner.settings.checkpointing is None and not settings.checkpointing
-    free = free and planner.empty_model.supports_gradient_checkpointing
+def _baseline_row(fitter: Fitter, spec: RunSpec, settings: PickSettings) -> dict[str, Any]:
+    planner, checkpointing = fitter.planner, bool(settings.checkpointing)
+    can_retry = planner.settings.checkpointing is None and not checkpointing
+    can_retry = can_retry and planner.empty_model.supports_gradient_checkpointing
+    retry = dataclasses.replace(settings, checkpointing=True)
     weights = sum(parameter.numel() for parameter in planner.empty_model.parameters())
-    least = fitter.seen(round(weights * _LEAST_BYTES[Baseline.of(spec, settings).name]))
-    if free and fitter.limits.excess(Need(least, 0, 0)):  # That saves a trace.
-        return _row(fitter, spec, recomputing)
-    row = planner.baseline_row(spec, settings)
+    lower_bound = fitter.device_bytes(round(weights * _MIN_BYTES_PER_WEIGHT[spec.given.names[0]]))
+    if can_retry and fitter.budgets.excess(Footprint(lower_bound, 0, 0)):  # This saves a trace.
+        return _baseline_row(fitter, spec, retry)
+    row = planner.predict_baseline(spec, settings)
     if row["status"] != "ok":
         return {"baseline": str(spec), "fits": None, "reason": f"Not predicted: {row['detail']}"}
-    need = Need.of(row, planner.target)
-    excess = fitter.limits.excess(need)
-    if excess and free:
-        return _row(fitter, spec, recomputing)
-    how = " with checkpointing" * bool(settings.checkpointing)
-    reason = f"Does not fit: it needs {excess_text(excess)}{how}." if excess else f"Fits{how}."
-    caveats = [note for note in (DENSE_EXPERTS, UNSHARDED) if note in row["detail"]]
-    reason = " ".join([reason, *lost_options(settings), *caveats])
-    figures = (
-        str(spec),
-        not excess,
-        bool(settings.checkpointing),
-        *need[:2],
-        row["tokens_per_s_bound"],
-    )
-    return {**dict(zip(_COLUMNS, figures, strict=True)), "reason": reason}
+    need = Footprint.of(row, planner.target)
+    excess = fitter.budgets.excess(need)
+    if excess and can_retry:
+        return _baseline_row(fitter, spec, retry)
+    how = " with gradient checkpointing" * checkpointing
+    reason = f"Does not fit: it needs {format_excess(excess)}{how}." if excess else f"Fits{how}."
+    notes = [note for note in (DENSE_EXPERTS_NOTE, UNSHARDED_NOTE) if note in row["detail"]]
+    reason = " ".join([reason, *baseline_caveats(settings), *notes])
+    values = str(spec), not excess, checkpointing, need.device, need.host, row["tokens_per_s_bound"]
+    return {**dict(zip(_COLUMNS, values, strict=True)), "reason": reason}
 
 
-# The set-ups that `pick` searches for one backend.
-
-
-def search_space(spec: RunSpec, given: PickSettings, skeleton: Any) -> list[PickSettings]:
-    """Every combination of what neither `given` nor the row's own options fix."""
-    given, setups, misfits = with_overrides(spec, given), [], []
-    recomputes = [False, True][: 1 + skeleton.supports_gradient_checkpointing]
-    recomputes = recomputes if given.checkpointing is None else [given.checkpointing]
+def search_space(spec: RunSpec, given: PickSettings, empty_model: Any) -> list[PickSettings]:
+    """List every combination of the settings that neither `given` nor the spec's overrides fix."""
+    given, space, errors = with_overrides(spec, given), [], []
+    switches = [False, True] if empty_model.supports_gradient_checkpointing else [False]
+    switches = switches if given.checkpointing is None else [given.checkpointing]
     for embeddings in [given.embeddings] if given.embeddings else ["dense", "packed"]:
+        base = dataclasses.replace(given, embeddings=embeddings)
         try:
-            check_map(spec, dataclasses.replace(given, embeddings=embeddings), skeleton)
+            check_map(spec, base, empty_model)
         except InputError as error:  # A map may name the embeddings, or have no glob for them.
-            misfits.append(error)
+            errors.append(error)
             continue
-        budgets = _budgets(dataclasses.replace(given, embeddings=embeddings), skeleton)
-        for budget, checkpointing in itertools.product(budgets, recomputes):
-            setups.append(dataclasses.replace(budget, checkpointing=checkpointing))
-    if not setups:
-        raise misfits[0]
-    return setups
+        for variant, on in itertools.product(_vary_active_blocks(base, empty_model), switches):
+            space.append(dataclasses.replace(variant, checkpointing=on))
+    if not space:
+        raise errors[0]
+    return space
 
 
-def leanest(setups: list[PickSettings]) -> list[PickSettings]:
-    """One with a rotation and one without, since adapters can take more than one small block."""
-    lean = [setup for setup in setups if (setup.active_blocks or 0) <= 1] or setups
-    lean = [setup for setup in lean if setup.checkpointing] or lean
-    return [setup for setup in lean if setup.embeddings == "packed"] or lean
+def leanest(space: list[PickSettings]) -> list[PickSettings]:
+    """Return the smallest settings with and without rotation: LoRA can outweigh a small block."""
+    lean = [settings for settings in space if (settings.active_blocks or 0) <= 1] or space
+    lean = [settings for settings in lean if settings.checkpointing] or lean
+    return [settings for settings in lean if settings.embeddings == "packed"] or lean
 
 
 def describe(settings: PickSettings) -> str:
     count = settings.active_blocks
     parts = [f"{count} active block{'s' * (count != 1)}"] if count else []
     if rank := settings.adapter_rank:
-        parts.append(f"adapters of rank {rank}{'' if settings.mode.rotates else ' alone'}")
-    parts += ["checkpointing"] * bool(settings.checkpointing)
-    return ", ".join([*parts, f"embeddings {settings.embeddings}"])
+        parts.append(f"rank-{rank} LoRA{'' if settings.mode.rotates else ' alone'}")
+    parts += ["gradient checkpointing"] * bool(settings.checkpointing)
+    return ", ".join([*parts, f"--embeddings {settings.embeddings}"])
 
 
-def _budgets(base: PickSettings, skeleton: Any) -> list[PickSettings]:
-    blocks = len(with_rotation(base, skeleton)[1].sizes)
+def _vary_active_blocks(base: PickSettings, empty_model: Any) -> list[PickSettings]:
+    num_blocks = len(with_rotation(base, empty_model)[1].sizes)
     if base.active_blocks is not None or base.active_params is not None:
         return [base]
-    counts = sorted({max(1, round(blocks * share)) for share in (0, 0.1, 0.2, 0.5, 1)})
-    budgets = [dataclasses.replace(base, active_blocks=count) for count in counts]
+    counts = sorted({max(1, round(num_blocks * fraction)) for fraction in (0, 0.1, 0.2, 0.5, 1)})
+    variants = [dataclasses.replace(base, active_blocks=count) for count in counts]
     with contextlib.suppress(InputError):  # It has no adapters, or an option needs an active block.
-        alone = dataclasses.replace(base, active_blocks=0)
-        budgets.insert(0, with_rotation(alone, skeleton)[0])
-    return budgets
+        lora_alone = dataclasses.replace(base, active_blocks=0)
+        variants.insert(0, with_rotation(lora_alone, empty_model)[0])
+    return variants

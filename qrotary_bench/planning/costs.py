@@ -1,4 +1,4 @@
-"""What a model's weights take in bytes under a backend."""
+"""The bytes that a backend allocates for a matrix, and an inventory of a model's matrices."""
 
 import collections
 import dataclasses
@@ -6,10 +6,11 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.mapping import ModelNames
@@ -22,66 +23,68 @@ from qrotary_bench.rotary.weights.masters import MasterStore, pinned_bytes
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.spec import baseline_class
 
-# What a backend takes in bytes, found by running it on small matrices. It needs no formula.
+# "stored" is a quantized matrix itself. Each of the others is the workspace of an operation on it.
+CostKind = Literal["stored", "quantize", "calibrate", "dequantize", "gather", "forward", "backward"]
 
 # Sizes to sample at, per axis. They are past the size of a tile and of every format's blocks.
 _ROWS, _COLUMNS, _TOKENS = (1280, 2560), (512, 1024), (256, 512)
-_CALIBRATED = (256, 512), (256, 512, 768)  # A Hessian grows with the square of the columns.
+_CALIBRATION_SIZES = (256, 512), (256, 512, 768)  # A Hessian grows with the columns squared.
+_PROCESS_BYTES = {"cpu": 768 * 2**20, "cuda": 2**31}
 
 
-class Costs:
-    """`bytes(kind, rows, columns, tokens)`, for the kinds that `trace` records."""
+class MemoryCosts:
+    """A backend's allocations, as `nbytes(kind, rows, columns, tokens)`.
+
+    They are measured on small matrices and extrapolated, so a backend needs no formula.
+    """
 
     def __init__(self, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
         self._backend, self._device, self._dtype = backend, device, dtype
         self._sample = functools.cache(self._measure)
-        self._packed = functools.cache(self._pack)
-        self.bytes = functools.cache(self._extend)
+        self._quantized = functools.cache(self._quantize)
+        self.nbytes = functools.cache(self._extrapolate)
 
-    def _extend(self, kind: str, rows: int, columns: int, tokens: int) -> int:
-        down, across = _CALIBRATED if kind == "calibrate" else (_ROWS, _COLUMNS)
-        axes = _weights(rows, down), _weights(columns, across), _weights(tokens, _TOKENS)
-        self._sample(kind, 256, 256, 32)  # A first call also makes tables and checks kernels.
-        corners = list(itertools.product(*axes))
-        weights = np.array([math.prod(weight for _, weight in corner) for corner in corners])
-        samples = [self._sample(kind, *(n for n, _ in corner)) for corner in corners]
-        # Which moment is the highest changes with the shape, so each is extended by itself. A loop
-        # over tiles has more moments at a larger size, and there only the peaks can be matched.
+    def _extrapolate(self, kind: CostKind, rows: int, columns: int, tokens: int) -> int:
+        heights, widths = _CALIBRATION_SIZES if kind == "calibrate" else (_ROWS, _COLUMNS)
+        axes = _lagrange(rows, heights), _lagrange(columns, widths), _lagrange(tokens, _TOKENS)
+        self._sample(kind, 256, 256, 32)  # A first call also builds tables and checks kernels.
+        grid = list(itertools.product(*axes))
+        coefficients = np.array([math.prod(factor for _, factor in point) for point in grid])
+        samples = [self._sample(kind, *(size for size, _ in point)) for point in grid]
+        # Which event is the peak changes with the shape, so each is extrapolated by itself. A loop
+        # over tiles has more events at a larger size, and there only the peaks can be matched.
         if len(set(map(len, samples))) > 1:
             samples = [[max(sample)] for sample in samples]
-        return max(0, round((weights @ np.array(samples)).max()))
+        return max(0, round((coefficients @ np.array(samples)).max()))
 
-    def _measure(self, kind: str, rows: int, columns: int, tokens: int) -> list[int]:
-        """What is kept, for `packed`. Otherwise the bytes beyond the result, moment by moment."""
+    def _measure(self, kind: CostKind, rows: int, columns: int, tokens: int) -> list[int]:
+        """Return the stored bytes, or an operation's workspace after each allocation or release."""
         backend, shape = self._backend, (rows, columns)
-        packed, scratch = self._packed(rows, columns, kind == "calibrate")
-        if kind == "packed":
-            windows = [
-                tensor for window in backend.new_scaling() or () for tensor in window.tensors()
-            ]
-            return [storage_bytes(packed, self._device) + sum(tensor.nbytes for tensor in windows)]
-        if kind in ("pack", "calibrate"):
-            return scratch
-        if kind == "unpack" or (kind == "rows" and backend.opaque):
-            return self._scratch(lambda: (backend.unpack(packed, shape, torch.float32),))[1]
-        if kind == "rows":
+        packed, workspace = self._quantized(rows, columns, kind == "calibrate")
+        if kind == "stored":
+            amaxes = [t for window in backend.new_scaling() or () for t in window.tensors()]
+            return [storage_bytes(packed, self._device) + sum(tensor.nbytes for tensor in amaxes)]
+        if kind in ("quantize", "calibrate"):
+            return workspace
+        if kind == "dequantize" or (kind == "gather" and backend.opaque):
+            return self._track(lambda: (backend.unpack(packed, shape, torch.float32),))[1]
+        if kind == "gather":
             ids = torch.zeros(tokens, dtype=torch.long, device=self._device)
-            return self._scratch(lambda: (backend.gather_rows(packed, shape, ids, torch.float32),))[
-                1
-            ]
+            return self._track(lambda: (backend.gather_rows(packed, shape, ids, torch.float32),))[1]
         x = self._random(tokens, columns if kind == "forward" else rows).to(self._dtype)
         if kind == "forward":
-            return self._scratch(lambda: (backend.linear(x, packed, shape, None),))[1]
-        return self._scratch(lambda: (backend.input_grad(x, packed, shape),))[1]
+            return self._track(lambda: (backend.linear(x, packed, shape, None),))[1]
+        return self._track(lambda: (backend.input_grad(x, packed, shape),))[1]
 
-    def _pack(self, rows: int, columns: int, calibrated: bool) -> tuple[Packed, list[int]]:
+    def _quantize(self, rows: int, columns: int, calibrated: bool) -> tuple[Packed, list[int]]:
         weight = self._random(rows, columns)
         hessian = torch.eye(columns, device=self._device) if calibrated else None
-        return self._scratch(lambda: self._backend.pack_calibrated(weight, hessian))
+        return self._track(lambda: self._backend.pack_calibrated(weight, hessian))
 
-    def _scratch(self, work: Callable[[], Packed]) -> tuple[Packed, list[int]]:
-        with _SkipsMatmuls(self._device) as log:
-            result = work()
+    def _track(self, operation: Callable[[], Packed]) -> tuple[Packed, list[int]]:
+        """Run an operation. Return its result, and the bytes in use beyond that at each event."""
+        with _MatmulSkippingLog(self._device) as log:
+            result = operation()
         changes = (sign * allocation.nbytes for allocation, sign in log.events)
         start = -storage_bytes(result, self._device)
         return result, list(itertools.accumulate(changes, initial=start))
@@ -91,17 +94,17 @@ class Costs:
         return values.to(self._device)
 
 
-class DecoderCosts(Costs):
-    """For an engine that `dequantizes_whole_matrix` on a GPU, where this CPU's would take more."""
+class DequantizingCosts(MemoryCosts):
+    """The costs of a GPU engine that `dequantizes_whole_matrix`. The CPU's would take more."""
 
-    def _extend(self, kind: str, rows: int, columns: int, tokens: int) -> int:
+    def _extrapolate(self, kind: CostKind, rows: int, columns: int, tokens: int) -> int:
         if kind in ("forward", "backward"):
             return rows * columns * self._dtype.itemsize
-        return super()._extend(kind, rows, columns, tokens)
+        return super()._extrapolate(kind, rows, columns, tokens)
 
 
-class _SkipsMatmuls(AllocationLog):
-    """Only sizes count here, and on a CPU without native bf16 one such product takes seconds."""
+class _MatmulSkippingLog(AllocationLog):
+    """A log that skips 16-bit matmuls, each of which takes seconds on a CPU without native bf16."""
 
     def execute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         plain = func is torch.ops.aten.mm.default and all(type(a) is torch.Tensor for a in args)
@@ -110,85 +113,79 @@ class _SkipsMatmuls(AllocationLog):
         return super().execute(func, args, kwargs)
 
 
-def _weights(size: int, nodes: Sequence[int]) -> list[tuple[int, float]]:
-    """Sizes to sample, with Lagrange's weights for extending them to `size`."""
+def _lagrange(size: int, nodes: Sequence[int]) -> list[tuple[int, float]]:
+    """Return the sizes to sample, each with its Lagrange coefficient to extrapolate to `size`."""
     if size <= nodes[-1]:
         return [(size, 1.0)]
     return [(n, math.prod((size - m) / (n - m) for m in nodes if m != n)) for n in nodes]
 
 
-# A model's weights, counted by what a rotation does with them.
-
-
-class _Packed(NamedTuple):
-    shapes: list[Shape]  # Of the matrices that its backend is given.
+class _QuantizedParameter(NamedTuple):
+    shapes: list[Shape]  # One for each matrix that it is split into, such as an expert.
     pinned_master_bytes: int
     in_block: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Inventory:
-    packed: dict[str, _Packed]
+    """A model's weights, counted by what a rotation does with them."""
+
+    quantized: dict[str, _QuantizedParameter]
     names: ModelNames
     block_sizes: list[int]
     dense_bytes: int
-    evaluation_bytes: int  # Beside the packed weights, while the masters are evaluated.
+    evaluation_bytes: int  # Beside the quantized weights, while the master weights are evaluated.
     loading_bytes: int
 
-    def narrowed_to(self, names: Iterable[str]) -> "Inventory":
-        """With only these of the packed Parameters."""
-        return dataclasses.replace(self, packed={name: self.packed[name] for name in names})
+    def subset(self, names: Iterable[str]) -> "Inventory":
+        """Return a copy that has only these of the quantized Parameters."""
+        return dataclasses.replace(self, quantized={name: self.quantized[name] for name in names})
 
     @property
     def shapes(self) -> collections.Counter[Shape]:
-        return collections.Counter(shape for each in self.packed.values() for shape in each.shapes)
+        return collections.Counter(shape for p in self.quantized.values() for shape in p.shapes)
 
     @property
     def block_matrices(self) -> list[list[Shape]]:
-        return [each.shapes for each in self.packed.values() if each.in_block]
+        return [p.shapes for p in self.quantized.values() if p.in_block]
 
     @property
     def pinned_master_bytes(self) -> int:
-        return sum(each.pinned_master_bytes for each in self.packed.values())
+        return sum(p.pinned_master_bytes for p in self.quantized.values())
 
     @property
-    def packed_weights(self) -> int:
+    def num_quantized_weights(self) -> int:
         return sum(rows * columns * count for (rows, columns), count in self.shapes.items())
 
-    def packed_bytes(self, costs: Costs) -> int:
-        return sum(costs.bytes("packed", *shape, 0) * count for shape, count in self.shapes.items())
+    def quantized_bytes(self, costs: MemoryCosts) -> int:
+        return sum(costs.nbytes("stored", *shape, 0) * n for shape, n in self.shapes.items())
 
 
-def take_inventory(skeleton: Any, settings: RotationSettings) -> Inventory:
-    plan = make_plan(skeleton, settings)
+def take_inventory(model: nn.Module, settings: RotationSettings) -> Inventory:
+    plan = make_plan(model, settings)
     layouts = {p: m.layout for m in plan.mounts for p in m.module.parameters() if p in plan.packed}
     modules = [block.module for block in plan.blocks if block.module]
-    inside = {parameter for module in modules for parameter in module.parameters()}
-    packed = {
-        plan.packed[parameter]: _Packed(
+    in_blocks = {parameter for module in modules for parameter in module.parameters()}
+    quantized = {
+        plan.packed[parameter]: _QuantizedParameter(
             [(part.shape[0], part.shape[1]) for part in layout.split(parameter.data)],
             pinned_bytes(parameter.nbytes),
-            parameter in inside,
+            parameter in in_blocks,
         )
         for parameter, layout in layouts.items()
     }
     dense = sum(tensor.nbytes for tensor in plan.dense)
-    unpacked = sum(parameter.nbytes for parameter in layouts if parameter not in inside)
-    largest = max(parameter.nbytes for parameter in skeleton.parameters())
-    block = max(sum(parameter.nbytes for parameter in module.parameters()) for module in modules)
+    outside_blocks = sum(parameter.nbytes for parameter in layouts if parameter not in in_blocks)
+    largest = max(parameter.nbytes for parameter in model.parameters())
+    largest_block = max(sum(p.nbytes for p in module.parameters()) for module in modules)
     return Inventory(
-        packed=packed,
-        names=model_names(skeleton, plan),
+        quantized=quantized,
+        names=model_names(model, plan),
         block_sizes=[sum(p.numel() for p in b.parameters) for b in plan.blocks if b.parameters],
         dense_bytes=dense,
-        evaluation_bytes=dense + max(unpacked + block + largest, 2 * largest),
+        evaluation_bytes=dense + max(outside_blocks + largest_block + largest, 2 * largest),
         loading_bytes=2 * largest,
     )
-
-
-# A run's memory from its shapes alone. It errs high.
-
-_PROCESS_BYTES = {"cpu": 768 * 2**20, "cuda": 2**31}
 
 
 class Bytes(NamedTuple):
@@ -197,26 +194,22 @@ class Bytes(NamedTuple):
     disk: float
 
 
-def rough_need(method: RunSpec, inputs: PreparedInputs[Any]) -> Bytes:
-    """From the shapes alone, as if nothing were packed. `estimate` is closer, but takes seconds."""
+def rough_need(spec: RunSpec, inputs: PreparedInputs[Any]) -> Bytes:
+    """Overestimate a run's memory from its shapes, as if nothing were quantized. Needs no trace."""
     settings, schedule, device = inputs.settings, inputs.schedule, inputs.placement.device
     shapes = [parameter.shape for parameter in inputs.source.empty_model.parameters()]
     weights = sum(shape.numel() for shape in shapes)
-    trained = max(sum(schedule.sizes[i] for i in p.active) for p in schedule.positions())
-    rank = (
-        inputs.schedule if method.is_baseline else inputs.schedule_of(method)
-    ).settings.adapter_rank
-    trained += (rank or 0) * sum(sum(shape) for shape in shapes if len(shape) == 2)
-    if method.is_baseline and baseline_class(method).trains_everything:
-        trained = weights
-    # A token leaves about each matrix's input and output behind for backward.
+    trainable = max(sum(schedule.sizes[i] for i in p.active) for p in schedule.positions())
+    rank = (schedule if spec.is_baseline else inputs.schedule_of(spec)).settings.adapter_rank
+    trainable += (rank or 0) * sum(sum(shape) for shape in shapes if len(shape) == 2)
+    if spec.is_baseline and baseline_class(spec).trains_everything:
+        trainable = weights
+    # For each token, backward saves about every matrix's input and output.
     widths = sum(sum(shape[-2:]) for shape in shapes if len(shape) > 1)
     if settings.checkpointing:
         widths *= min(1, 0.1 + 2 / len(schedule.sizes))
-    tensors = 4 * weights + 12 * trained + 5 * widths * settings.batch_size * settings.seq_len
-    place = "none" if method.is_baseline else MasterStore(settings.master).kind_for(device)
-    # Pinned masters are rounded up to a power of two.
-    host = _PROCESS_BYTES[device.type] + (place == "host") * 4 * weights * (
-        1 + (device.type == "cuda")
-    )
-    return Bytes(tensors, host + tensors * (device.type == "cpu"), (place == "disk") * 4 * weights)
+    tensors = 4 * weights + 12 * trainable + 5 * widths * settings.batch_size * settings.seq_len
+    store = "none" if spec.is_baseline else MasterStore(settings.master).kind_for(device)
+    pinning = 2 if device.type == "cuda" else 1  # Pinned memory is rounded up to a power of two.
+    host = _PROCESS_BYTES[device.type] + (store == "host") * 4 * weights * pinning
+    return Bytes(tensors, host + tensors * (device.type == "cpu"), (store == "disk") * 4 * weights)

@@ -1,42 +1,39 @@
-"""The memory of one backend or baseline under given settings, from cached traces."""
+"""Predicting the memory of one backend or baseline under given settings, from cached traces."""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
-import torch
+from torch import nn
 
 from qrotary_bench.backends.registry import build_backend_map
-from qrotary_bench.backends.spec import (
-    BackendSpec,
-    RunSpec,
-    with_distinct_labels,
-)
+from qrotary_bench.backends.spec import BackendSpec, RunSpec, with_distinct_labels
 from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.models.empty import build_empty_model
 from qrotary_bench.options import build_settings, flag_name, shared_fields
-from qrotary_bench.planning.costs import Costs, Inventory, take_inventory
-from qrotary_bench.planning.gpus import Matrices, Products, speed_bound, weights_met
-from qrotary_bench.planning.settings import PREDICTED_BASELINES
+from qrotary_bench.planning.costs import Inventory, MemoryCosts, take_inventory
+from qrotary_bench.planning.gpus import MatmulCounts, MatrixGroup, speed_bound, weights_per_token
+from qrotary_bench.planning.settings import PREDICTED_BASELINES, EstimateSettings
 from qrotary_bench.planning.target import (
     CUDA_HOST_BYTES,
     CUDA_WORKSPACE_BYTES,
     Target,
-    resident,
-    runtime_bytes,
+    process_rss_bytes,
+    start_measuring_runtime,
     targeted,
 )
 from qrotary_bench.planning.trace import (
-    Habits,
-    Shares,
-    StandIns,
+    Assignments,
+    BackendTraits,
+    MethodFactory,
+    StubFactory,
     Trace,
     TracedFull,
     TracedLora,
-    rotation_of,
+    build_rotary_method,
 )
 from qrotary_bench.reports.columns import COMPONENTS
 from qrotary_bench.rotary.schedule import RotationOptions, RotationSettings, make_schedule
@@ -46,247 +43,241 @@ from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.settings import TEXT_LEN, StepSettings
 from qrotary_bench.training.spec import baseline_class
 
-# Which baseline a spec asks for, and which of the settings it takes.
+S = TypeVar("S", bound=EstimateSettings, covariant=True)
+Prediction = dict[str, Any]  # A row of `estimate`'s table, by column.
+Inventories = dict[BackendSpec, Inventory]  # The matrices that each backend of a run quantizes.
 
 # The backend that stores and multiplies as bitsandbytes' `Linear4bit` does under QLoRA.
-QLORA_FORMAT = BackendSpec.parse("bnb-nf4:double_quant=true:engine=vendor")
-DENSE_EXPERTS = (
-    "Its experts stay in float32, as in compare: bitsandbytes passes them over, and PEFT adds "
-    "their adapters to a copy."
+_QLORA_BACKEND = BackendSpec.parse("bnb-nf4:double_quant=true:engine=vendor")
+DENSE_EXPERTS_NOTE = (
+    "Its experts stay in float32, as in compare: bitsandbytes does not quantize them, and PEFT "
+    "merges their LoRA adapters into a copy."
 )
-_LOST = {"embeddings": ("dense", None), "active_precision": ("full",), "skip": ((),)}
+# The options that save memory under a backend only, each with the values that save none.
+_BACKEND_ONLY = {"embeddings": ("dense", None), "active_precision": ("full",), "skip": ((),)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Baseline:
-    name: str
-    rank: int | None
-
-    @classmethod
-    def of(cls, spec: RunSpec, settings: StepSettings) -> "Baseline":
-        kind, options = baseline_class(spec), spec.given.options
-        rank = options.get("rank", settings.adapter_rank or getattr(kind, "rank", None))
-        return cls(spec.given.names[0], rank if "rank" in kind.options else None)
-
-    def traced(self, target: Target, model: Any, stand_in: StandIns) -> Method:
-        if self.rank is None:
-            return TracedFull(model)
-        backend = stand_in(0, Habits()) if self.name == "qlora" else None
-        return TracedLora(model, self.rank, target.dtype, backend, not target.on_cpu)
-
-
-def predictable(specs: Sequence[RunSpec], say: Callable[[str], None]) -> list[RunSpec]:
-    """The others are no error, since one config file serves `compare` too."""
-    for spec in specs:
-        baseline_class(spec)
-    known = [spec for spec in dict.fromkeys(specs) if spec.given.names[0] in PREDICTED_BASELINES]
-    if others := [str(spec) for spec in specs if spec not in known]:
-        say(f"Leaving out {', '.join(others)}: only full, lora and qlora can be predicted.")
-    return known
-
-
-def without_rotation(settings: StepSettings) -> StepSettings:
-    rotary = {field.name for field in dataclasses.fields(RotationOptions)}
-    values = shared_fields(settings, StepSettings)
-    return StepSettings(**{name: value for name, value in values.items() if name not in rotary})
-
-
-def lost_options(settings: StepSettings) -> list[str]:
-    """A note on those that save our rows memory."""
-    lost = [
-        flag_name(name) for name, usual in _LOST.items() if getattr(settings, name) not in usual
-    ]
-    return [f"It cannot take {', '.join(lost)}."] * bool(lost)
-
-
-# The memory of one backend or baseline under given settings, from traces that are kept.
-
-Row = dict[str, Any]
-
-
-class Request(NamedTuple):
+class Request(Generic[S]):
     model: ModelChoice
-    settings: Any
+    settings: S
     target: Target
-    given: Any  # The settings before the length and the method took their defaults.
+    given: S  # The settings before `seq_len` and `adapter_rank` took their defaults.
 
 
-def resolve(cls: Any, model: Any, options: dict[str, Any], known: Any = ()) -> Request:
+def resolve(
+    cls: type[S], model: Any, options: Mapping[str, Any], config_keys: Iterable[str] = ()
+) -> Request[S]:
+    """Resolve a command's options. `model` is a name, a path, or a loaded model or config."""
     config = getattr(model, "config", model)
     if hasattr(config, "model_type"):
         name = config.name_or_path or "MODEL"
-        settings, target = targeted(build_settings(cls, {**options, "model": name}, known))
+        settings, target = targeted(build_settings(cls, {**options, "model": name}, config_keys))
         choice = ModelChoice(name, config, None, False, settings.trust_remote_code)
-    elif isinstance(model, torch.nn.Module):
-        raise InputError(
-            "Only a Hugging Face language model can be planned for. Give one, or its name."
-        )
+    elif isinstance(model, nn.Module):
+        raise InputError("Planning needs a Hugging Face language model. Give one, or its name.")
     else:
-        settings, target = targeted(build_settings(cls, {**options, "model": model}, known))
+        settings, target = targeted(build_settings(cls, {**options, "model": model}, config_keys))
         choice = ModelChoice.find(
             settings.model, settings.trust_remote_code, weights=False, revision=settings.revision
         )
     seq_len = settings.seq_len or min(TEXT_LEN, choice.max_seq_len)
-    settled = with_method(dataclasses.replace(settings, seq_len=seq_len), settings.backends)
-    return Request(choice, settled, target, settings)
+    resolved = with_method(dataclasses.replace(settings, seq_len=seq_len), settings.backends)
+    return Request(choice, resolved, target, settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class _PredictedBaseline:
+    name: str
+    lora_rank: int | None
+
+    @classmethod
+    def of(cls, spec: RunSpec, settings: StepSettings) -> "_PredictedBaseline":
+        baseline, options = baseline_class(spec), spec.given.options
+        rank = options.get("rank", settings.adapter_rank or getattr(baseline, "rank", None))
+        return cls(spec.given.names[0], rank if "rank" in baseline.options else None)
+
+    def build_method(self, target: Target, model: nn.Module, make_stub: StubFactory) -> Method:
+        if self.lora_rank is None:
+            return TracedFull(model)
+        backend = make_stub(0, BackendTraits()) if self.name == "qlora" else None
+        return TracedLora(model, self.lora_rank, target.dtype, backend, not target.on_cpu)
 
 
 class Planner:
-    def __init__(self, request: Request, say: Callable[[str], None]) -> None:
-        self.request = request
-        model, self.settings, self.target, _ = request
-        model.check_length(self.settings.seq_len)
-        self._config = model.config
-        self._runtime = runtime_bytes() if self.target.on_cpu else None
-        self.specs = with_distinct_labels(self.target.specs(self.settings, say), {})
-        self.baselines = predictable(self.settings.baselines, say)
+    """Predicts runs of one model on one target. A trace takes seconds, so each is cached."""
+
+    def __init__(self, request: Request[EstimateSettings], log: Callable[[str], None]) -> None:
+        self.request, self.settings, self.target = request, request.settings, request.target
+        request.model.check_length(self.settings.seq_len)
+        self._config = request.model.config
+        self._runtime_bytes = start_measuring_runtime() if self.target.on_cpu else None
+        self.specs = with_distinct_labels(self.target.run_specs(self.settings, log), {})
+        self.baselines = _predictable_baselines(self.settings.baselines, log)
         trust = self.settings.trust_remote_code
-        self.empty_model = build_empty_model(model.config, trust_remote_code=trust)
+        self.empty_model = build_empty_model(self._config, trust_remote_code=trust)
         self._inventory = functools.cache(functools.partial(take_inventory, self.empty_model))
         self._trace = functools.cache(self._make_trace)
-        self._last: Trace | None = None
+        self._last_trace: Trace | None = None
 
     def inventory(self, settings: StepSettings) -> Inventory:
         return self._inventory(settings.rotation())
 
-    def shares(self, spec: RunSpec, settings: StepSettings) -> dict[BackendSpec, Inventory]:
-        """The spec of each backend in a row, with the matrices that it packs."""
+    def inventories(self, spec: RunSpec, settings: StepSettings) -> Inventories:
+        """Split the inventory among the backends of a spec, which has several if it is a map."""
         inventory = self.inventory(settings)
         members, names = spec.backend.members, collections.defaultdict(list)
         globs = build_backend_map(spec.backend).deciding_globs(inventory.names)
         for name, glob in globs.items():
             names[members[glob]].append(name)
-        shares = {member: inventory.narrowed_to(own) for member, own in names.items()}
-        return shares or {[*members.values()][-1]: inventory}
+        parts = {member: inventory.subset(names[member]) for member in names}
+        return parts or {[*members.values()][-1]: inventory}
 
-    def packed_bytes(self, shares: Mapping[BackendSpec, Inventory]) -> int:
-        return sum(share.packed_bytes(self.target.costs(each)) for each, share in shares.items())
+    def quantized_bytes(self, parts: Inventories) -> int:
+        return sum(part.quantized_bytes(self.target.costs(spec)) for spec, part in parts.items())
 
-    def row(self, spec: RunSpec, settings: StepSettings) -> Row:
-        settings, label, target = with_overrides(spec, settings), spec.label, self.target
+    def predict(self, spec: RunSpec, settings: StepSettings) -> Prediction:
+        settings, target = with_overrides(spec, settings), self.target
         try:
-            inventory, shares = self.inventory(settings), self.shares(spec, settings)
-            backends = [(target.backend(member), share) for member, share in shares.items()]
-            packed = self.packed_bytes(shares)
-        except Exception as error:  # Unavailable, or a plug-in's own code.
-            return _failed(label, error)
-        # Where the masters lie changes no allocation on the device.
-        traced = dataclasses.replace(
-            settings, master="none" if settings.master == "none" else "auto"
-        )
-        banded = settings.embeddings != "dense"
-        names = tuple(
-            (
-                tuple(share.packed),
-                Habits(b.calibrates, banded and b.merges_chunks_on(target.device)),
-            )
-            for b, share in backends
-        )
-        parts = self._peak(traced, names, [target.costs(member) for member in shares])
-        place = MasterStore(settings.master).kind_for(target.device)
-        place = place if settings.copies_masters else "none"
-        kept = self._kept(shares, settings)
-        masters = max(self._master_bytes(each, place) for each in kept)
-        resident = max(map(self.packed_bytes, kept))
+            inventory, parts = self.inventory(settings), self.inventories(spec, settings)
+            backends = [(target.local_backend(member), part) for member, part in parts.items()]
+            quantized = self.quantized_bytes(parts)
+        except Exception as error:  # It is unavailable, or a plug-in's code failed.
+            return _failure(spec.label, error)
+        assignments = []
+        for backend, part in backends:
+            merges = settings.embeddings != "dense" and backend.merges_chunks_on(target.device)
+            assignments.append((tuple(part.quantized), BackendTraits(backend.calibrates, merges)))
+        # Where the master weights are kept changes no allocation on the device.
+        master = "none" if settings.master == "none" else "auto"
+        costs = [target.costs(member) for member in parts]
+        peak = self._peak(dataclasses.replace(settings, master=master), tuple(assignments), costs)
+        store = MasterStore(settings.master).kind_for(target.device)
+        store = store if settings.copies_masters else "none"
+        by_rank = self._split_by_rank(parts, settings)
+        masters = max(self._master_bytes(owned, store) for owned in by_rank)
+        max_quantized = max(map(self.quantized_bytes, by_rank))
+        per_weight = quantized / inventory.num_quantized_weights if quantized else None
         return {
-            "backend": label,
-            "engine": "+".join(sorted({target.engine(member).name for member in shares})),
-            "detail": " ".join(target.notes(shares, settings, self._config)),
-            "frozen_bytes_per_param": packed / inventory.packed_weights if packed else None,
-            **self._figures(parts, inventory, resident, masters * (place == "host")),
+            "backend": spec.label,
+            "engine": "+".join(sorted({target.engine(member).name for member in parts})),
+            "detail": " ".join(target.notes(parts, settings, self._config)),
+            "frozen_bytes_per_param": per_weight,
+            **self._memory_columns(peak, inventory, max_quantized, masters * (store == "host")),
             "master_bytes": masters,
-            "disk_bytes": masters * (place == "disk"),
+            "disk_bytes": masters * (store == "disk"),
             "tokens_per_s_bound": self.speed_bound(spec, settings),
         }
 
-    def baseline_row(self, spec: RunSpec, settings: StepSettings) -> Row:
-        """With every setting that it can take."""
-        baseline, target = Baseline.of(spec, settings), self.target
-        inventory, plain = self._inventory(RotationSettings()), without_rotation(settings)
+    def predict_baseline(self, spec: RunSpec, settings: StepSettings) -> Prediction:
+        baseline, target = _PredictedBaseline.of(spec, settings), self.target
+        inventory, settings = self._inventory(RotationSettings()), _without_rotation(settings)
         try:
-            trace = self._trace(plain, baseline)
-            parts = trace.peak([target.costs(QLORA_FORMAT)] if baseline.name == "qlora" else [])
+            trace = self._trace(settings, baseline)
+            peak = trace.peak([target.costs(_QLORA_BACKEND)] if baseline.name == "qlora" else [])
         except Exception as error:  # No bitsandbytes, or a model that looks inside its layers.
-            return _failed(str(spec), error)
-        packed = parts.get("packed_weights", 0)
-        per_weight = packed / trace.frozen_weights if packed else None
-        products = Products.of(baseline.name == "full", 1, settings.checkpointing)
-        experts = [parts for parts in inventory.block_matrices if len(parts) > 1]
-        routed, met = (weights_met(m, self._config) for m in (experts, inventory.block_matrices))
-        groups: list[Matrices] = [(met - routed, per_weight or 2, ()), (routed, 2, ())]
-        notes = target.notes((), plain, self._config)
+            return _failure(str(spec), error)
+        quantized = peak.get("packed_weights", 0)
+        per_weight = quantized / trace.num_frozen_weights if quantized else None
+        matmuls = MatmulCounts.from_fractions(baseline.name == "full", 1, settings.checkpointing)
+        experts = [shapes for shapes in inventory.block_matrices if len(shapes) > 1]
+        routed = weights_per_token(experts, self._config)
+        others = weights_per_token(inventory.block_matrices, self._config) - routed
+        groups = [MatrixGroup(others, per_weight or 2), MatrixGroup(routed, 2)]
+        bound = speed_bound(target.gpu, settings, matmuls, groups) if target.gpu else None
+        notes = target.notes((), settings, self._config)
         return {
             "backend": str(spec),
             "engine": "vendor",
-            "detail": " ".join(notes + [DENSE_EXPERTS] * bool(experts and baseline.rank)),
+            "detail": " ".join(notes + [DENSE_EXPERTS_NOTE] * bool(experts and baseline.lora_rank)),
             "frozen_bytes_per_param": per_weight,
-            **self._figures(parts, inventory, packed, 0),
+            **self._memory_columns(peak, inventory, quantized, 0),
             "master_bytes": 0,
             "disk_bytes": 0,
-            "tokens_per_s_bound": self._bound(plain, products, groups),
+            "tokens_per_s_bound": bound,
         }
 
     def speed_bound(self, spec: RunSpec, settings: StepSettings) -> float | None:
-        if self.target.card is None:
+        """Return an upper bound on the tokens per second, or None without `--gpu`."""
+        if self.target.gpu is None:
             return None
-        groups: list[Matrices] = []
-        for member, share in self.shares(spec, settings).items():
-            nbytes = self.packed_bytes({member: share}) / max(1, share.packed_weights)
-            weights = weights_met(share.block_matrices, self._config)
-            groups.append((weights, nbytes, self.target.gemm_dtypes(member)))
+        groups = []
+        for member, part in self.inventories(spec, settings).items():
+            nbytes = self.quantized_bytes({member: part}) / max(1, part.num_quantized_weights)
+            weights = weights_per_token(part.block_matrices, self._config)
+            groups.append(MatrixGroup(weights, nbytes, self.target.gemm_dtypes(member)))
         schedule = make_schedule(self.inventory(settings).block_sizes, settings.rotation())
-        return self._bound(settings, Products.rotating(schedule, settings.checkpointing), groups)
+        matmuls = MatmulCounts.from_schedule(schedule, settings.checkpointing)
+        return speed_bound(self.target.gpu, settings, matmuls, groups)
 
-    def resident(self, tensors: int) -> int:
-        own = self._runtime.result() if self._runtime else CUDA_HOST_BYTES
-        return resident(own, tensors)
+    def rss_bytes(self, tensor_bytes: int) -> int:
+        runtime = self._runtime_bytes.result() if self._runtime_bytes else CUDA_HOST_BYTES
+        return process_rss_bytes(runtime, tensor_bytes)
 
-    def _peak(self, settings: StepSettings, shares: Shares, costs: Sequence[Costs]) -> Any:
-        return self._trace(settings, shares).peak(costs)
+    def _peak(
+        self, settings: StepSettings, assignments: Assignments, costs: Sequence[MemoryCosts]
+    ) -> dict[str, int]:
+        return self._trace(settings, assignments).peak(costs)
 
-    def _kept(self, shares: Mapping[BackendSpec, Inventory], settings: StepSettings) -> list[Any]:
-        """What each process keeps of `shares`."""
-        return [shares]
+    def _split_by_rank(self, parts: Inventories, settings: StepSettings) -> list[Inventories]:
+        return [parts]
 
-    def _master_bytes(self, shares: Mapping[BackendSpec, Inventory], place: str) -> int:
-        mastered = [share for each, share in shares.items() if not self.target.is_lossless(each)]
-        if place == "host" and not self.target.on_cpu:
-            return sum(share.pinned_master_bytes for share in mastered)
-        return 0 if place == "none" else 4 * sum(share.packed_weights for share in mastered)
+    def _master_bytes(self, parts: Inventories, store: str) -> int:
+        lossy = [part for spec, part in parts.items() if not self.target.is_lossless(spec)]
+        if store == "host" and not self.target.on_cpu:
+            return sum(part.pinned_master_bytes for part in lossy)
+        return 0 if store == "none" else 4 * sum(part.num_quantized_weights for part in lossy)
 
-    def _bound(
-        self, settings: StepSettings, products: Products, groups: list[Matrices]
-    ) -> float | None:
-        card = self.target.card
-        return speed_bound(card, settings, products, groups) if card else None
-
-    def _figures(self, parts: dict[str, int], inventory: Inventory, packed: int, held: int) -> Row:
-        """`held` is what the masters take in host memory."""
+    def _memory_columns(
+        self, peak: dict[str, int], inventory: Inventory, quantized: int, host_masters: int
+    ) -> Prediction:
         if self.target.on_cpu:
-            parts["other"] = parts.get("other", 0) + held
-            tensors = max(sum(parts.values()), packed + inventory.evaluation_bytes + held)
+            peak["other"] = peak.get("other", 0) + host_masters
+            on_host = max(sum(peak.values()), quantized + inventory.evaluation_bytes + host_masters)
         else:
-            parts["other"] = parts.get("other", 0) + CUDA_WORKSPACE_BYTES
-            tensors = held + inventory.loading_bytes
+            peak["other"] = peak.get("other", 0) + CUDA_WORKSPACE_BYTES
+            on_host = host_masters + inventory.loading_bytes
         return {
             "status": "ok",
-            "peak_device_bytes": sum(parts.values()),
-            "peak_rss_bytes": self.resident(tensors),
-            **{f"{component}_bytes": parts.get(component, 0) for component in COMPONENTS},
+            "peak_device_bytes": sum(peak.values()),
+            "peak_rss_bytes": self.rss_bytes(on_host),
+            **{f"{component}_bytes": peak.get(component, 0) for component in COMPONENTS},
         }
 
-    def _make_trace(self, settings: StepSettings, method: Any) -> Trace:
-        make = self._maker(settings, method)
-        self._last = Trace(self._config, self.target, settings, make, self._last)
-        return self._last
+    def _make_trace(self, settings: StepSettings, subject: Any) -> Trace:
+        factory = self._method_factory(settings, subject)
+        self._last_trace = Trace(self._config, self.target, settings, factory, self._last_trace)
+        return self._last_trace
 
-    def _maker(self, settings: StepSettings, method: Any) -> Any:
-        if isinstance(method, Baseline):
-            return functools.partial(method.traced, self.target)
-        return functools.partial(rotation_of, settings, method)
+    def _method_factory(self, settings: StepSettings, subject: Any) -> MethodFactory:
+        if isinstance(subject, _PredictedBaseline):
+            return functools.partial(subject.build_method, self.target)
+        return functools.partial(build_rotary_method, settings, subject)
 
 
-def _failed(label: str, error: Exception) -> Row:
+def baseline_caveats(settings: StepSettings) -> list[str]:
+    """Return a note on any options that save memory under a backend, but not in a baseline."""
+    names = [name for name, plain in _BACKEND_ONLY.items() if getattr(settings, name) not in plain]
+    return [f"It does not support {', '.join(map(flag_name, names))}."] * bool(names)
+
+
+def _predictable_baselines(specs: Sequence[RunSpec], log: Callable[[str], None]) -> list[RunSpec]:
+    for spec in specs:
+        baseline_class(spec)  # Raises for an unknown name or option.
+    known = [spec for spec in dict.fromkeys(specs) if spec.given.names[0] in PREDICTED_BASELINES]
+    # The others are no error, since one config file serves `compare` too.
+    if others := [str(spec) for spec in specs if spec not in known]:
+        log(f"Leaving out {', '.join(others)}: only full, lora and qlora can be predicted.")
+    return known
+
+
+def _without_rotation(settings: StepSettings) -> StepSettings:
+    rotary = {field.name for field in dataclasses.fields(RotationOptions)}
+    values = shared_fields(settings, StepSettings)
+    return StepSettings(**{name: value for name, value in values.items() if name not in rotary})
+
+
+def _failure(label: str, error: Exception) -> Prediction:
     if isinstance(error, UnavailableError):
         return {"backend": label, "status": "unavailable", "detail": str(error)}
     return {"backend": label, "status": "crashed", "detail": one_line(error)}

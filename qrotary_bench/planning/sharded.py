@@ -1,4 +1,4 @@
-"""The memory and the traffic of one rank of a sharded run."""
+"""Predicting the memory and the traffic of a sharded run, by tracing one rank at a time."""
 
 import collections
 import functools
@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qrotary_bench.backends.spec import BackendSpec, RunSpec
+from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.machine.distributed import Ranks
-from qrotary_bench.planning.costs import Costs, Inventory
-from qrotary_bench.planning.planner import Planner, Request, Row
-from qrotary_bench.planning.target import NCCL_BYTES
+from qrotary_bench.planning.costs import Inventory, MemoryCosts
+from qrotary_bench.planning.planner import Inventories, Planner, Prediction, Request
+from qrotary_bench.planning.settings import EstimateSettings
 from qrotary_bench.planning.trace import (
+    Assignments,
+    MethodFactory,
     Nowhere,
-    Shares,
-    StandIns,
+    StubFactory,
     Unread,
-    note_gathered,
-    stand_in_rotation,
+    record_gathered,
+    stub_rotation,
 )
 from qrotary_bench.rotary.linear import RotaryLinear
 from qrotary_bench.rotary.plan import Plan, make_plan
@@ -35,31 +36,34 @@ from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.methods.rotary import ShardedMethod
 from qrotary_bench.training.settings import StepSettings
 
-# One rank of a sharded run, for a trace. The other ranks are imagined.
+UNSHARDED_NOTE = "It is predicted on one device, and may need less under FSDP."
+_UNTESTED_NOTE = "Sharding has never run on a GPU, and NCCL's own memory is a guess."
+_NCCL_BYTES = 2**30  # For a communicator's buffers. A guess: nothing has run over NCCL.
+_KEPT_BETWEEN_STEPS = ("packed_weights", "dense_weights", "active_weights", "optimizer_state")
 
 
-class RankAt(NamedTuple):
-    """A rank, and the active sets to trace it at."""
+class _TracedRank(NamedTuple):
+    """A rank, and the sets of active blocks to trace it with."""
 
-    shares: Shares
+    assignments: Assignments
     rank: int
-    ranks: int
-    sets: tuple[Group, ...]
+    world_size: int
+    active_sets: tuple[Group, ...]
 
-    def traced(self, settings: StepSettings, model: Any, stand_in: StandIns) -> Method:
-        backends, rotation = stand_in_rotation(settings, self.shares, stand_in)
-        ranks = _ImaginedRanks(self.rank, self.ranks)
+    def build_method(self, settings: StepSettings, model: Any, make_stub: StubFactory) -> Method:
+        backends, rotation = stub_rotation(settings, self.assignments, make_stub)
+        ranks = _FakeRanks(self.rank, self.world_size)
         rotary = _TracedModel(model, backends, rotation, ranks, Nowhere(settings.master))
         method = _TracedMethod(rotary, Unread(model), None)
-        method.sets = list(self.sets)
+        method.active_sets = list(self.active_sets)
         return method
 
 
-class _ImaginedRanks(Ranks):
-    """They agree with this one, and send nothing."""
+class _FakeRanks(Ranks):
+    """A process group whose collectives send nothing, and return this rank's own values."""
 
-    def __init__(self, rank: int, count: int) -> None:
-        self.rank, self.world_size, self.device = rank, count, torch.device("cpu")
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size, self.device = rank, world_size, torch.device("cpu")
 
     def all_reduce_sum(self, *values: float) -> list[float]:
         return list(values)
@@ -67,8 +71,8 @@ class _ImaginedRanks(Ranks):
     def all_reduce_max(self, *values: float) -> list[float]:
         return list(values)
 
-    def all_gather_object(self, own: Any) -> list[Any]:
-        return [own]
+    def all_gather_object(self, value: Any) -> list[Any]:
+        return [value]
 
     def reduce_to(self, rank: int, values: Tensor) -> None:
         pass
@@ -79,144 +83,142 @@ class _ImaginedRanks(Ranks):
 
 class _TracedModel(ShardedModel):
     def exchange(self, weights: Sequence[RotaryWeight]) -> dict[str, Any]:
-        token = TensorSpec(torch.uint8, (), ())
-        return {w.name: ([[token]] * len(w.shapes), w.survival) for w in weights}
+        placeholder = TensorSpec(torch.uint8, (), ())
+        return {w.name: ([[placeholder]] * len(w.shapes), w.survival) for w in weights}
 
     def buffer_for(self, bundle: Bundle) -> Tensor:
         buffer = super().buffer_for(bundle)
-        note_gathered(buffer, [(entry.weight, entry.frozen) for entry in bundle.entries])
+        record_gathered(buffer, [(entry.weight, entry.frozen) for entry in bundle.entries])
         return buffer
 
 
 class _TracedMethod(ShardedMethod):
-    sets: list[Group]
+    active_sets: list[Group]
 
     def _heaviest(self, at_least: int) -> list[Group]:
-        return self.sets
+        return self.active_sets
 
 
-# The bytes that a step of a sharded run sends.
-
-
-def sent_per_step(
-    plan: Plan, schedule: Schedule, settings: StepSettings, count: int, packed: Mapping[str, int]
+def _sent_bytes_per_step(
+    plan: Plan, schedule: Schedule, settings: StepSettings, world_size: int, sizes: dict[str, int]
 ) -> int:
-    """By one rank, as the mean over the ranks and a pass. `packed` has each Parameter's bytes.
+    """Average what a rank sends over the ranks and a pass. `sizes` has the quantized bytes by name.
 
-    Gathering a tensor, or reducing it to its owner, sends it `count - 1` times in all. An
-    all-reduce is both. What a rotation sends, once in an interval, is left out.
+    Gathering a tensor, or reducing it to its owner, sends it `world_size - 1` times in all. An
+    all-reduce is both. What a rotation sends, once in an active period, is left out.
     """
-    owners, mirrored = share_out(plan, count)
-    spread = owners.keys() - mirrored
+    owners, mirrored = share_out(plan, world_size)
+    sharded = owners.keys() - mirrored
     stack = [set(block.module.parameters()) for block in plan.blocks if block.module]
     rotating = [block.parameters for block in plan.blocks if block.parameters]
-    narrows = settings.compute_dtype != "fp32" and settings.active_precision == "full"
+    downcasts = settings.compute_dtype != "fp32" and settings.active_precision == "full"
     linears = {m.module.weight for m in plan.mounts if issubclass(m.wrapper, RotaryLinear)}
-    rank = settings.adapter_rank or 0
-    adapted = {p for p, name in plan.packed.items() if rank and name not in plan.unadapted}
-    adapters = rank * sum(p.shape[:-2].numel() * sum(p.shape[-2:]) for p in adapted)
+    lora_rank = settings.adapter_rank or 0
+    adapted = {p for p, name in plan.packed.items() if lora_rank and name not in plan.unadapted}
+    lora_weights = lora_rank * sum(p.shape[:-2].numel() * sum(p.shape[-2:]) for p in adapted)
 
-    def sent(indices: Group) -> int:
+    def step_bytes(indices: Group) -> int:
         active = {*plan.throughout, *(p for index in indices for p in rotating[index])}
 
-        def gathered(parameter: nn.Parameter) -> int:
+        def gathered_bytes(parameter: nn.Parameter) -> int:
             if parameter not in active:
-                return packed[plan.packed[parameter]]
-            return parameter.numel() * (2 if narrows and parameter in linears else 4)
+                return sizes[plan.packed[parameter]]
+            return parameter.numel() * (2 if downcasts and parameter in linears else 4)
 
-        forward = [sum(map(gathered, block & spread)) for block in stack]
-        reached = [i for i, block in enumerate(stack) if block & (active | adapted)]
-        from_below = any(not plan.blocks[0].module and index == 0 for index in indices)
-        backward = forward[0 if from_below else min(reached, default=len(stack)) :]
-        reduced = 4 * sum(parameter.numel() for parameter in active & spread)
-        shared = 4 * (sum(parameter.numel() for parameter in active - spread) + adapters)
-        return settings.grad_accum * (sum(forward) + sum(backward) + reduced) + 2 * shared
+        forward = [sum(map(gathered_bytes, block & sharded)) for block in stack]
+        trainable = [i for i, block in enumerate(stack) if block & (active | adapted)]
+        embedding_trains = any(not plan.blocks[0].module and index == 0 for index in indices)
+        backward = forward[0 if embedding_trains else min(trainable, default=len(stack)) :]
+        reduced = 4 * sum(parameter.numel() for parameter in active & sharded)
+        all_reduced = 4 * (sum(parameter.numel() for parameter in active - sharded) + lora_weights)
+        return settings.grad_accum * (sum(forward) + sum(backward) + reduced) + 2 * all_reduced
 
-    mean = statistics.fmean(sent(position.active) for position in schedule.positions())
-    return round(mean * (count - 1) / count)
-
-
-# A planner whose figures are those of the fullest rank.
-
-UNSHARDED = "That is on one device. Under FSDP it may need less."
-NEVER_RUN = "Sharding has never run on a GPU, and NCCL's own memory is an allowance."
-_RESTING = ("packed_weights", "dense_weights", "active_weights", "optimizer_state")
+    mean = statistics.fmean(step_bytes(position.active) for position in schedule.positions())
+    return round(mean * (world_size - 1) / world_size)
 
 
-def planner_for(request: Request, say: Callable[[str], None]) -> Planner:
-    return (ShardedPlanner if request.target.ranks > 1 else Planner)(request, say)
+def make_planner(request: Request[EstimateSettings], log: Callable[[str], None]) -> Planner:
+    return (_ShardedPlanner if request.target.world_size > 1 else Planner)(request, log)
 
 
-class ShardedPlanner(Planner):
-    def __init__(self, request: Request, say: Callable[[str], None]) -> None:
-        super().__init__(request, say)
+class _ShardedPlanner(Planner):
+    """A planner whose figures are those of the rank that needs the most memory."""
+
+    def __init__(self, request: Request[EstimateSettings], log: Callable[[str], None]) -> None:
+        super().__init__(request, log)
         check_shardable(self.empty_model)
         self._plan = functools.cache(functools.partial(make_plan, self.empty_model))
+        self._world_size = self.target.world_size
 
-    def row(self, spec: RunSpec, settings: StepSettings) -> Row:
-        row, settings = super().row(spec, settings), with_overrides(spec, settings)
+    def predict(self, spec: RunSpec, settings: StepSettings) -> Prediction:
+        row, settings = super().predict(spec, settings), with_overrides(spec, settings)
         if row["status"] != "ok":
             return row
-        packed = {
-            name: share.narrowed_to([name]).packed_bytes(self.target.costs(member))
-            for member, share in self.shares(spec, settings).items()
-            for name in share.packed
+        parts = self.inventories(spec, settings)
+        sizes = {
+            name: part.subset([name]).quantized_bytes(self.target.costs(member))
+            for member, part in parts.items()
+            for name in part.quantized
         }
-        sent = sent_per_step(*self._laid_out(settings), settings, self.target.ranks, packed)
-        row.update(self._totals(row, spec, settings), sent_bytes_per_step=sent)
-        return row if self.target.on_cpu else {**row, **self._on_gpus(row, settings)}
+        plan, schedule = self._plan_and_schedule(settings)
+        sent = _sent_bytes_per_step(plan, schedule, settings, self._world_size, sizes)
+        row.update(self._totals(row, parts, settings), sent_bytes_per_step=sent)
+        return row if self.target.on_cpu else {**row, **self._gpu_columns(row, settings)}
 
-    def baseline_row(self, spec: RunSpec, settings: StepSettings) -> Row:
-        row = super().baseline_row(spec, settings)
-        return {**row, "detail": f"{row['detail']} {UNSHARDED}".strip()}
+    def predict_baseline(self, spec: RunSpec, settings: StepSettings) -> Prediction:
+        row = super().predict_baseline(spec, settings)
+        return {**row, "detail": f"{row['detail']} {UNSHARDED_NOTE}".strip()}
 
-    def _totals(self, row: Row, spec: RunSpec, settings: StepSettings) -> Row:
-        """Of all the ranks, some of which keep fewer masters than the fullest."""
-        count, place = self.target.ranks, "disk" if row["disk_bytes"] else "host"
-        kept = self._kept(self.shares(spec, settings), settings) if row["master_bytes"] else []
-        masters = sum(self._master_bytes(each, place) for each in kept)
-        fewer = count * row["master_bytes"] - masters
+    def _totals(self, row: Prediction, parts: Inventories, settings: StepSettings) -> Prediction:
+        """Sum over the ranks, some of which keep fewer master weights than `row` says."""
+        size, store = self._world_size, "disk" if row["disk_bytes"] else "host"
+        by_rank = self._split_by_rank(parts, settings) if row["master_bytes"] else []
+        masters = sum(self._master_bytes(owned, store) for owned in by_rank)
+        overcount = size * row["master_bytes"] - masters
         return {
-            "all_ranks_host_bytes": count * row["peak_rss_bytes"] - fewer * (place == "host"),
-            "all_ranks_disk_bytes": masters * (place == "disk"),
+            "all_ranks_host_bytes": size * row["peak_rss_bytes"] - overcount * (store == "host"),
+            "all_ranks_disk_bytes": masters * (store == "disk"),
             "all_ranks_master_bytes": masters,
         }
 
-    def _on_gpus(self, row: Row, settings: StepSettings) -> Row:
-        # Rank 0 evaluates between the steps, with a stock block that may take more than a step.
-        resting = sum(row[f"{name}_bytes"] for name in _RESTING)
-        evaluating = resting + self.inventory(settings).evaluation_bytes
+    def _gpu_columns(self, row: Prediction, settings: StepSettings) -> Prediction:
+        # Rank 0 evaluates between steps, with an unquantized block that may take more than a step.
+        kept = sum(row[f"{name}_bytes"] for name in _KEPT_BETWEEN_STEPS)
         return {
-            **{name: row[name] + NCCL_BYTES for name in ("peak_device_bytes", "other_bytes")},
-            "evaluating": evaluating + NCCL_BYTES,
-            "detail": f"{row['detail']} {NEVER_RUN}",
+            **{name: row[name] + _NCCL_BYTES for name in ("peak_device_bytes", "other_bytes")},
+            "evaluation_peak_bytes": kept + self.inventory(settings).evaluation_bytes + _NCCL_BYTES,
+            "detail": f"{row['detail']} {_UNTESTED_NOTE}",
         }
 
-    def _figures(self, parts: dict[str, int], inventory: Inventory, packed: int, held: int) -> Row:
-        figures = super()._figures(parts, inventory, packed, held)
-        return {**figures, "gathered_bytes": parts.get("gathered", 0)}
+    def _memory_columns(
+        self, peak: dict[str, int], inventory: Inventory, quantized: int, host_masters: int
+    ) -> Prediction:
+        columns = super()._memory_columns(peak, inventory, quantized, host_masters)
+        return {**columns, "gathered_bytes": peak.get("gathered", 0)}
 
-    def _peak(self, settings: StepSettings, shares: Shares, costs: Sequence[Costs]) -> Any:
-        count, sets = self.target.ranks, collections.defaultdict(list)
-        for active, rank in heavy_places(*self._laid_out(settings), count):
-            sets[rank].append(active)
-        ranks = [RankAt(shares, rank, count, tuple(own)) for rank, own in sets.items()]
+    def _peak(
+        self, settings: StepSettings, assignments: Assignments, costs: Sequence[MemoryCosts]
+    ) -> dict[str, int]:
+        size, active_sets = self._world_size, collections.defaultdict(list)
+        for active, rank in heavy_places(*self._plan_and_schedule(settings), size):
+            active_sets[rank].append(active)
+        ranks = [_TracedRank(assignments, r, size, tuple(sets)) for r, sets in active_sets.items()]
         peaks = [self._trace(settings, rank).peak(costs) for rank in ranks]
-        return max(peaks, key=lambda parts: sum(parts.values()))
+        return max(peaks, key=lambda peak: sum(peak.values()))
 
-    def _kept(self, shares: Mapping[BackendSpec, Inventory], settings: StepSettings) -> list[Any]:
+    def _split_by_rank(self, parts: Inventories, settings: StepSettings) -> list[Inventories]:
         plan = self._plan(settings.rotation())
-        owners = {plan.packed[p]: rank for p, rank in share_out(plan, self.target.ranks)[0].items()}
+        owners = {plan.packed[p]: rank for p, rank in share_out(plan, self._world_size)[0].items()}
         return [
-            {m: s.narrowed_to(n for n in s.packed if owners[n] == rank) for m, s in shares.items()}
-            for rank in range(self.target.ranks)
+            {m: p.subset(n for n in p.quantized if owners[n] == rank) for m, p in parts.items()}
+            for rank in range(self._world_size)
         ]
 
-    def _laid_out(self, settings: StepSettings) -> tuple[Plan, Schedule]:
+    def _plan_and_schedule(self, settings: StepSettings) -> tuple[Plan, Schedule]:
         rotation = settings.rotation()
         return self._plan(rotation), make_schedule(self.inventory(settings).block_sizes, rotation)
 
-    def _maker(self, settings: StepSettings, method: Any) -> Any:
-        if isinstance(method, RankAt):
-            return functools.partial(method.traced, settings)
-        return super()._maker(settings, method)
+    def _method_factory(self, settings: StepSettings, subject: Any) -> MethodFactory:
+        if isinstance(subject, _TracedRank):
+            return functools.partial(subject.build_method, settings)
+        return super()._method_factory(settings, subject)

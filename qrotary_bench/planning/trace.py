@@ -1,4 +1,8 @@
-"""The allocations of a training step, traced on a model that has no weights."""
+"""Tracing the allocations of a training step, on a model without weights.
+
+The steps are those that `memory` measures in a real run. One trace serves every backend: a stub
+records where a format would quantize or multiply, and each backend's costs are filled in later.
+"""
 
 import contextlib
 import copy
@@ -6,7 +10,7 @@ import dataclasses
 import glob
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +31,7 @@ from qrotary_bench.memory import (
     worst_case_batches,
 )
 from qrotary_bench.models.empty import build_empty_model
-from qrotary_bench.planning.costs import Costs
+from qrotary_bench.planning.costs import CostKind, MemoryCosts
 from qrotary_bench.planning.target import Target
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.layers import expert_tensor_names
@@ -35,6 +39,7 @@ from qrotary_bench.rotary.linear import plain_layout
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.weights.masters import Master, MasterStore
+from qrotary_bench.rotary.weights.weight import RotaryWeight
 from qrotary_bench.training.loop import TrainingStep
 from qrotary_bench.training.loss import is_plain_cross_entropy
 from qrotary_bench.training.methods.base import Method
@@ -43,163 +48,143 @@ from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.settings import StepSettings
 from qrotary_bench.training.tasks.causal_lm import CausalLm
 
-# The allocations of the harness's own memory measurement, on a model that has no weights.
-#
-# One trace serves every backend: a stand-in notes where a format would pack or multiply, and each
-# backend's `Costs` are filled in afterwards.
 
-# What a stand-in was asked for: (its place among the backends, kind, rows, columns, tokens).
-Call = tuple[int, str, int, int, int]
-# Makes the stand-in for the backend in that place, with those habits.
-StandIns = Callable[[int, "Habits"], Backend]
-# For each backend, the matrices that it packs and its habits.
-Shares = tuple[tuple[tuple[str, ...], "Habits"], ...]
-
-
-class Habits(NamedTuple):
-    """What decides the calls that a backend gets. Backends that are alike in it share a trace."""
+class BackendTraits(NamedTuple):
+    """What decides the calls that a backend gets. Backends with equal traits share a trace."""
 
     calibrates: bool = False
-    can_merge_chunks: bool = False
+    merges_chunks: bool = False
+
+
+# For each backend of a run, the names of the Parameters that it quantizes, and its traits.
+Assignments = tuple[tuple[tuple[str, ...], BackendTraits], ...]
+# Builds the stub for the backend at that index, with those traits.
+StubFactory = Callable[[int, BackendTraits], Backend]
+MethodFactory = Callable[[nn.Module, StubFactory], Method]
+# A call to a stub: (the backend's index, kind, rows, columns, tokens).
+_Call = tuple[int, CostKind, int, int, int]
 
 
 class Trace:
-    """Of the method that `make` builds on a skeleton. An `earlier` one of that model saves time."""
+    """The allocations of a method's heaviest steps. An `earlier` trace of the model saves time."""
 
     def __init__(
         self,
         config: Any,
         target: Target,
         settings: StepSettings,
-        make: Callable[[Any, StandIns], Method],
+        build_method: MethodFactory,
         earlier: "Trace | None" = None,
     ) -> None:
-        log, self._calls = DryRunLog(), dict[Allocation, list[Call]]()
+        log, self._calls = DryRunLog(), dict[Allocation, list[_Call]]()
         self._shapes: dict[Any, Any] = earlier._shapes if earlier else {}
         log.shapes = self._shapes
 
-        def stand_in(place: int, habits: Habits) -> Backend:
-            notes = _Notes(log, self._calls, place)
-            return _StandIn(
-                notes=notes,
-                place=place,
-                calibrates=habits.calibrates,
-                joins=habits.can_merge_chunks,
-            )
+        def make_stub(index: int, traits: BackendTraits) -> Backend:
+            return _StubBackend(log=log, calls=self._calls, index=index, **traits._asdict())
 
-        model = build_empty_model(
-            copy.deepcopy(config), trust_remote_code=settings.trust_remote_code
-        )
-        weights, precision = Unread(model, settings.trust_remote_code), target.placement.precision
-        joined: Layout = "joined" if target.has_flash_attention else "gathered"
-        unfused = target.unfused_attention(config)
+        trust, precision = settings.trust_remote_code, target.placement.precision
+        model = build_empty_model(copy.deepcopy(config), trust_remote_code=trust)
+        weights = Unread(model, trust)
+        layout: Layout = "joined" if target.has_flash_attention else "gathered"
+        unfused = target.has_unfused_attention(config)
         attention = sdpa_kernel(SDPBackend.MATH) if unfused else contextlib.nullcontext()
         with log, attention, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
             warnings.filterwarnings("ignore", ".*no calibration data")
-            method = make(model, stand_in)
-            usual, log.real_floats = log.real_floats, 8 * config.get_text_config().vocab_size
+            method = build_method(model, make_stub)
+            # Testing the model's loss takes the real logits of a few tokens.
+            limit, log.real_floats = log.real_floats, 8 * config.get_text_config().vocab_size
             chunked = earlier._chunked if earlier else is_plain_cross_entropy(model)
             self._chunked: bool = chunked
-            log.real_floats = usual
+            log.real_floats = limit
             task = CausalLm(
-                weights, settings.seq_len, precision, None, chunked, target.device.type, joined
+                weights, settings.seq_len, precision, None, chunked, target.device.type, layout
             )
             update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
             meter = StepMeter(TrainingStep(method, task, update, settings.checkpointing), log)
             log.tag(model.buffers(), "other")
-            self._since = len(log.events)
+            self._first_step_event = len(log.events)
             batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)
-            # A first step only makes the optimizer's state. But E4M3 gradients need a backward.
-            opening = batches if settings.optimizer == "adamw-fp8" else []
-            for count in method.heavy_positions(0):
-                meter.run_steps(opening, count - 1, lambda: None)
+            # A first step only creates the optimizer's state. But E4M3 gradients need a backward.
+            warmup_batches = batches if settings.optimizer == "adamw-fp8" else []
+            for num_steps in method.heavy_positions(0):
+                meter.run_steps(warmup_batches, num_steps - 1, lambda: None)
                 meter.run_steps(batches, 1, lambda: None)
-            self._events, self.frozen_weights = list(log.events), method.frozen_tensors()[1]
+            self._events, self.num_frozen_weights = list(log.events), method.frozen_tensors()[1]
 
-    def peak(self, costs: Sequence[Costs]) -> dict[str, int]:
-        """Bytes by component at the highest point, with those costs for each backend."""
+    def peak(self, costs: Sequence[MemoryCosts]) -> dict[str, int]:
+        """Return the bytes by component at the peak, given the costs of each stub's backend."""
         sizes = {
-            item: sum(costs[call[0]].bytes(*call[1:]) for call in calls)
-            for item, calls in self._calls.items()
+            allocation: sum(costs[call[0]].nbytes(*call[1:]) for call in calls)
+            for allocation, calls in self._calls.items()
         }
         return peak_by_component(
-            self._events, lambda item: item.nbytes + sizes.get(item, 0), self._since
+            self._events, lambda item: item.nbytes + sizes.get(item, 0), self._first_step_event
         )
 
 
-def rotation_of(settings: StepSettings, shares: Shares, model: Any, stand_in: StandIns) -> Method:
-    backends, rotation = stand_in_rotation(settings, shares, stand_in)
+def build_rotary_method(
+    settings: StepSettings, assignments: Assignments, model: nn.Module, make_stub: StubFactory
+) -> Method:
+    backends, rotation = stub_rotation(settings, assignments, make_stub)
     rotary = RotaryModel(model, backends, rotation, Nowhere(settings.master))
     return RotaryMethod(rotary, Unread(model), None)
 
 
-def stand_in_rotation(
-    settings: StepSettings, shares: Shares, stand_in: StandIns
+def stub_rotation(
+    settings: StepSettings, assignments: Assignments, make_stub: StubFactory
 ) -> tuple[BackendMap, RotationSettings]:
+    """Return a backend map of stubs, and a rotation whose active periods have at most two steps."""
     backends = {}
-    for place, (names, habits) in enumerate(shares):
+    for index, (names, traits) in enumerate(assignments):
         globs = [glob.escape(name) for name in names] or ["*"]
-        backends.update(dict.fromkeys(globs, stand_in(place, habits)))
+        backends.update(dict.fromkeys(globs, make_stub(index, traits)))
     rotation = dataclasses.replace(settings.rotation(), interval=min(settings.interval or 2, 2))
     return BackendMap(backends), rotation
 
 
-def note_gathered(buffer: Tensor, weights: Sequence[tuple[Any, bool]]) -> None:
-    """It also holds the packed tensors of each weight that is frozen, under its stand-in."""
-    notes = weights[0][0].backend.notes
-    allocation = notes.log.allocation(buffer)
+def record_gathered(buffer: Tensor, weights: Sequence[tuple[RotaryWeight, bool]]) -> None:
+    """Charge a buffer of gathered weights for the quantized tensors of those that are frozen."""
+    stubs = [cast(_StubBackend, weight.backend) for weight, _ in weights]
+    allocation = stubs[0].log.allocation(buffer)
     allocation.component = "gathered"
-    notes.calls[allocation] = [
-        (weight.backend.place, "packed", *shape, 0)
-        for weight, frozen in weights
+    stubs[0].calls[allocation] = [
+        (stub.index, "stored", *shape, 0)
+        for stub, (weight, frozen) in zip(stubs, weights, strict=True)
         for shape in weight.shapes * frozen
     ]
 
 
-class _Notes(NamedTuple):
-    log: DryRunLog
-    calls: dict[Allocation, Any]
-    place: int
-
-    def scratch(self, *call: Any) -> None:
-        """Space that a backend takes and gives back within one call."""
-        allocation = Allocation(0, "other")
-        self.calls[allocation] = [(self.place, *call)]
-        self.log.events += [Event(allocation, sign) for sign in (1, -1)]
-
-    def packed(self, shape: Shape) -> Packed:
-        token = torch.empty((), dtype=torch.uint8)
-        allocation = self.log.allocation(token)
-        allocation.nbytes, self.calls[allocation] = 0, [(self.place, "packed", *shape, 0)]
-        return (token,)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _StandIn(Backend):
-    name = "stand-in"
+class _StubBackend(Backend):
+    """A backend that returns zeros, and logs an empty allocation wherever a real one takes room."""
+
+    name = "stub"
     engine: str = "emulated"
-    notes: _Notes = dataclasses.field(repr=False, compare=False)
-    place: int  # Layers share a cast only if their backends are equal.
+    log: DryRunLog = dataclasses.field(repr=False, compare=False)
+    calls: dict[Allocation, list[_Call]] = dataclasses.field(repr=False, compare=False)
+    index: int  # It keeps stubs unequal: layers share a cast only if their backends are equal.
     calibrates: bool  # type: ignore[misc]
-    joins: bool
+    merges_chunks: bool
 
     def merges_chunks_on(self, device: torch.device) -> bool:
-        return self.joins
+        return self.merges_chunks
 
-    def gather_rows(self, bands: Packed, band: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        shape = len(ids), band[1]
-        return self._result(torch.zeros(shape, dtype=dtype), "rows", band, len(ids))
+    def gather_rows(self, chunks: Packed, shape: Shape, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._result(torch.zeros(len(ids), shape[1], dtype=dtype), "gather", shape, len(ids))
 
     def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:
-        packed = self.notes.packed((weight.shape[0], weight.shape[1]))
-        self.notes.scratch("pack" if hessian is None else "calibrate", *weight.shape, 0)
-        return packed
+        placeholder, shape = torch.empty((), dtype=torch.uint8), (weight.shape[0], weight.shape[1])
+        allocation = self.log.allocation(placeholder)
+        allocation.nbytes, self.calls[allocation] = 0, [(self.index, "stored", *shape, 0)]
+        kind: CostKind = "quantize" if hessian is None else "calibrate"
+        return (self._result(placeholder, kind, shape, 0),)
 
     def pack(self, weight: Tensor) -> Packed:
         return self.pack_calibrated(weight, None)
 
     def unpack(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Tensor:
-        return self._result(torch.zeros(shape, dtype=dtype), "unpack", shape, 0)
+        return self._result(torch.zeros(shape, dtype=dtype), "dequantize", shape, 0)
 
     def linear(
         self, x: Any, packed: Packed, shape: Shape, bias: Any, scaling: Any = None
@@ -209,15 +194,18 @@ class _StandIn(Backend):
     def input_grad(self, grad: Tensor, packed: Packed, shape: Shape, scaling: Any = None) -> Tensor:
         return self._result(grad.new_zeros(len(grad), shape[1]), "backward", shape, len(grad))
 
-    def _result(self, result: Tensor, kind: str, shape: Shape, tokens: int) -> Tensor:
-        self.notes.scratch(kind, *shape, tokens)
+    def _result(self, result: Tensor, kind: CostKind, shape: Shape, tokens: int) -> Tensor:
+        """Log a workspace that is allocated and freed while `result` exists, and return that."""
+        workspace = Allocation(0, "other")
+        self.calls[workspace] = [(self.index, kind, *shape, tokens)]
+        self.log.events += [Event(workspace, sign) for sign in (1, -1)]
         return result
 
 
 class Unread:
-    """Stands for the pretrained weights."""
+    """A source of pretrained weights that reads no file, and gives zeros."""
 
-    def __init__(self, model: Any, trust_remote_code: bool = False) -> None:
+    def __init__(self, model: nn.Module, trust_remote_code: bool = False) -> None:
         self.config, self.trust_remote_code = model.config, trust_remote_code
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
@@ -228,47 +216,46 @@ class Unread:
         pass
 
 
-class _Unwritten(Master):
+class _StubMaster(Master):
     def __init__(self, values: Tensor) -> None:
-        self._value, self._shape = values.new_zeros(()), values.shape
+        self._zero, self._shape = values.new_zeros(()), values.shape
 
     def load(self) -> Tensor:
-        return self._value.expand(self._shape)
+        return self._zero.expand(self._shape)
 
 
 class Nowhere(MasterStore):
-    """Masters take no room in a trace; `estimate` adds them where they would be."""
+    """A store whose master weights take no room. The planner adds them where they would be."""
 
     def kind_for(self, device: torch.device) -> str:
         return "none" if self.kind == "none" else "host"
 
     def save(self, values: Tensor) -> Master | None:
-        return None if self.kind == "none" else _Unwritten(values)
-
-
-# The baselines for a trace. LoRA's layers allocate as PEFT's do, so it need not be installed.
+        return None if self.kind == "none" else _StubMaster(values)
 
 
 class TracedFull(Method):
-    def __init__(self, model: Any) -> None:
+    """The full fine-tuning baseline, on weights that are all zero."""
+
+    def __init__(self, model: nn.Module) -> None:
         self.model = model
         for parameter in model.parameters():
             parameter.data = torch.zeros(parameter.shape)
 
 
 class TracedLora(Method):
-    """With a `backend`, QLoRA. `on_gpu` is where the run will be."""
+    """The LoRA baseline, or with a `backend` QLoRA. It allocates as PEFT does, without PEFT."""
 
     def __init__(
-        self, model: Any, rank: int, dtype: torch.dtype, backend: Backend | None, on_gpu: bool
+        self, model: nn.Module, rank: int, dtype: torch.dtype, backend: Backend | None, on_gpu: bool
     ) -> None:
         self.model, self._layers = model.requires_grad_(False), []
         # PEFT's 4-bit layer asks only CUDA whether autocast is on.
-        widens = backend is None or not on_gpu or dtype == torch.float32
+        upcasts = backend is None or not on_gpu or dtype == torch.float32
         for prefix, block in find_blocks(model).items():
             for path, module in list(block.named_modules(prefix=prefix)):
                 if plain_layout(module):
-                    self._layers.append(_LoraLayer(module, rank, dtype, backend, widens))
+                    self._layers.append(_LoraLayer(module, rank, dtype, backend, upcasts))
                     model.set_submodule(path, self._layers[-1])
                 elif expert_tensor_names(module):
                     model.set_submodule(path, _LoraExperts(module, rank))
@@ -277,37 +264,37 @@ class TracedLora(Method):
                 parameter.data = torch.zeros(parameter.shape)
 
     def frozen_tensors(self) -> tuple[list[Tensor], int]:
-        tensors = [tensor for layer in self._layers for tensor in layer.packed]
+        tensors = [tensor for layer in self._layers for tensor in layer.base]
         return tensors, sum(layer.shape[0] * layer.shape[1] for layer in self._layers)
 
 
 class _LoraLayer(nn.Module):
     def __init__(
-        self, linear: Any, rank: int, dtype: torch.dtype, backend: Backend | None, widens: bool
+        self, linear: Any, rank: int, dtype: torch.dtype, backend: Backend | None, upcasts: bool
     ) -> None:
         super().__init__()
-        self._dtype, self._backend, self._widens, self.bias = dtype, backend, widens, linear.bias
+        self._dtype, self._backend, self._upcasts, self.bias = dtype, backend, upcasts, linear.bias
         rows, columns = linear.weight.shape[:: 1 if isinstance(linear, nn.Linear) else -1]
         self.shape, self.weight = (rows, columns), linear.weight.detach()  # Some models look at it.
         matrix = torch.zeros(()).expand(self.shape)
-        self.packed = backend.pack(matrix) if backend else (torch.zeros(self.shape, dtype=dtype),)
+        self.base = backend.pack(matrix) if backend else (torch.zeros(self.shape, dtype=dtype),)
         self.down = nn.Parameter(torch.zeros(rank, columns))
         self.up = nn.Parameter(torch.zeros(rows, rank))
 
     def forward(self, x: Tensor) -> Tensor:
         if self._backend is None:
-            result = F.linear(x, self.packed[0], self.bias)
+            result = F.linear(x, self.base[0], self.bias)
         else:
-            product = _Product.apply(x.to(self._dtype), self._backend, self.packed, self.shape)
-            result = product.to(x.dtype).clone()
-            del product
-        x = x.float() if self._widens else x
+            output = _QuantizedMatmul.apply(x.to(self._dtype), self._backend, self.base, self.shape)
+            result = output.to(x.dtype).clone()
+            del output
+        x = x.float() if self._upcasts else x
         update = F.linear(F.linear(x, self.down), self.up) * 2
-        return result + (update.to(result.dtype) if self._widens else update)
+        return result + (update.to(result.dtype) if self._upcasts else update)
 
 
 class _LoraExperts(nn.Module):
-    """PEFT merges the adapters into a copy of each tensor, which the stock module then saves."""
+    """Experts under PEFT, which merges the adapters into copies that are saved for backward."""
 
     def __init__(self, experts: nn.Module, rank: int) -> None:
         super().__init__()
@@ -325,9 +312,9 @@ class _LoraExperts(nn.Module):
         return torch.func.functional_call(self.experts, merged, args, kwargs)
 
 
-class _Product(torch.autograd.Function):
+class _QuantizedMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, backend: Backend, packed: Packed, shape: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, backend: Backend, packed: Packed, shape: Shape) -> Tensor:
         ctx.operands = backend, packed, shape
         return backend.linear(x.flatten(0, -2), packed, shape, None).view(*x.shape[:-1], -1)
 
