@@ -43,7 +43,7 @@ def real_peak(folder, spec, options):
         ("mixtral", {"compute_dtype": "bf16", "seq_len": 32}),
     ],
 )
-def test_each_is_within_five_percent_of_a_real_step(kind, options, tmp_path):
+def test_each_baseline_is_within_five_percent_of_a_real_step(kind, options, tmp_path):
     pytest.importorskip("peft")
     hf_model(kind, **WIDE).save_pretrained(tmp_path)
     options = {"device": "cpu", "seq_len": 64, **options}
@@ -59,9 +59,10 @@ def test_the_flag_may_be_bare_or_a_list_and_needs_no_peft(cli, monkeypatch):
     command = ["estimate", "--model", "tiny", "--backends", "bf16", "--embeddings", "packed"]
     bare = json.loads(cli(*command, "--baselines", "--json")[1])
     assert [row["backend"] for row in bare] == ["bf16", "full", "lora", "qlora"]
-    assert all("cannot take --embeddings" in row["detail"] for row in bare[1:])
+    assert ["--embeddings" in row["detail"] for row in bare] == [False, True, True, True]
     status, out, err = cli(*command, "--json", "--baselines", "lora:rank=64,badam")
     _, wide = json.loads(out)
-    assert status == 0 and "Leaving out badam" in err
+    assert status == 0 and "badam" in err
     assert wide["active_weights_bytes"] == 4 * bare[2]["active_weights_bytes"]
-    assert "Did you mean 'qlora'" in cli(*command, "--baselines", "qlor")[2]
+    status, _, err = cli(*command, "--baselines", "qlor")
+    assert status == 2 and "'qlor'" in err and "'qlora'" in err

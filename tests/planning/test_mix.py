@@ -1,4 +1,4 @@
-"""`mix`, against whole stock models in float64."""
+"""`mix`, against the original models in float64."""
 
 import collections
 import json
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 import qrotary_bench as qr
 from qrotary_bench.memory import AllocationLog, StepMeter
-from qrotary_bench.planning.mix import Trials
+from qrotary_bench.planning.mix import TrialRunner
 from qrotary_bench.training.tasks.causal_lm import CausalLm
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no calibration data")
@@ -30,51 +30,51 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def seen(monkeypatch):
+def used_batches(monkeypatch):
     """The batches that `mix` asked its task for."""
-    found = collections.defaultdict(list)
+    batches = collections.defaultdict(list)
     for name in ("training_batch", "held_out"):
         real = getattr(CausalLm, name)
 
         def spy(*args, name=name, real=real):
-            found[name].append(real(*args))
-            return found[name][-1]
+            batches[name].append(real(*args))
+            return batches[name][-1]
 
         monkeypatch.setattr(CausalLm, name, spy)
-    return found
+    return batches
 
 
-def saved(kind="llama", **fields):
+def save_model(kind="llama", **fields):
     model = hf_model(kind, vocab_size=300, initializer_range=0.2, **fields)
     model.save_pretrained("model")
     return model
 
 
-def rounded(spec, weight):
+def fake_quantize(spec, weight):
     backend, weight = qr.get_backend(spec), weight.detach().float().contiguous()
     return backend.unpack(backend.pack(weight), weight.shape, torch.float32).double()
 
 
-class Moves(TorchFunctionMode):
-    """What rounding each use of a weight would do to the loss, to first order, by position."""
+class SensitivityOracle(TorchFunctionMode):
+    """Sums how quantizing each weight would change the loss, to first order, by position."""
 
     def __init__(self, model, spec):
         super().__init__()
         self.names = {p.untyped_storage().data_ptr(): n for n, p in model.named_parameters()}
-        self.spec, self.harm = spec, collections.Counter()
+        self.spec, self.sums = spec, collections.Counter()
 
     def __torch_function__(self, function, types, args, kwargs=None):
         out = function(*args, **kwargs or {})
         if function in (F.linear, F.embedding, torch.addmm):
             x, weight = (args[1], args[2].t()) if function is torch.addmm else args[:2]
             name = self.names[weight.untyped_storage().data_ptr()]
-            product = F.embedding if function is F.embedding else F.linear
-            change = product(x, rounded(self.spec, weight) - weight).detach()
+            layer = F.embedding if function is F.embedding else F.linear
+            change = layer(x, fake_quantize(self.spec, weight) - weight).detach()
             out.register_hook(lambda grad: self.add(name, (grad * change).sum(-1).abs()))
         return out
 
     def add(self, name, sizes):
-        self.harm[name] += (sizes + (-sizes).exp() - 1).sum().item()
+        self.sums[name] += (sizes + (-sizes).exp() - 1).sum().item()
 
 
 @pytest.mark.parametrize(
@@ -86,46 +86,49 @@ class Moves(TorchFunctionMode):
         ("mixtral", {"num_local_experts": 4}, {}),
     ],
 )
-def test_each_sensitivity_matches_the_stock_models(kind, fields, options, seen):
-    model = saved(kind, **fields).double()
+def test_each_sensitivity_matches_the_original_models(kind, fields, options, used_batches):
+    model = save_model(kind, **fields).double()
     model.config._experts_implementation = "eager"
     mix = qr.mix_backends("model", backends="nvfp4,dense", bytes_per_weight=1, **SMALL, **options)
     assert mix.matrices["layer"].str.contains("experts").any() == (kind == "mixtral")
-    batches = [batch for batch in seen["training_batch"] if len(batch.ids) == 1][-2:]
-    with Moves(model, "nvfp4") as moves:
+    batches = [batch for batch in used_batches["training_batch"] if len(batch.ids) == 1][-2:]
+    with SensitivityOracle(model, "nvfp4") as oracle:
         for batch in batches:
             logits = model(batch.ids).logits[0, batch.label_positions]
             F.cross_entropy(logits, batch.targets, reduction="sum").backward()
     ours = mix.matrices.set_index(["backend", "layer"])["sensitivity"]
     terms = sum(batch.num_loss_terms for batch in batches)
-    exact = {name: moves.harm[name] / terms for name in ours["nvfp4"].index}
+    exact = {name: oracle.sums[name] / terms for name in ours["nvfp4"].index}
     assert dict(ours["nvfp4"]) == pytest.approx(exact, rel=2e-3) and min(exact.values()) > 0
     assert (ours["dense"] == 0).all()
     assert ("model.embed_tokens.weight" in exact) == bool(options)
-    assert ("Give --embeddings packed wherever you use this plan." in mix.notes) == bool(options)
+    assert any("--embeddings packed" in note for note in mix.notes) == bool(options)
 
 
-def test_the_file_packs_a_model_to_the_bytes_and_the_kl_that_were_printed(seen):
-    exact, mixed = saved().double(), hf_model(vocab_size=300).double()
+def test_the_file_quantizes_a_model_to_the_bytes_and_the_kl_that_were_printed(used_batches):
+    exact, mixed = save_model().double(), hf_model(vocab_size=300).double()
     mix = qr.mix_backends("model", bytes_per_weight=0.75, out="plan.json", **SMALL)
     assert json.loads(Path("plan.json").read_text()) == mix and len(set(mix.values())) == 2
-    small, large, own = mix.summary.to_dict("records")
-    assert 0.72 < own["bytes_per_weight"] <= 0.75 and large["kl"] < own["kl"] < small["kl"]
+    small, large, row_of_mix = mix.summary.to_dict("records")
+    assert (
+        0.72 < row_of_mix["bytes_per_weight"] <= 0.75
+        and large["kl"] < row_of_mix["kl"] < small["kl"]
+    )
     row = qr.estimate("model", backends="plan.json", device="cpu", seq_len=24).iloc[0]
-    assert row["frozen_bytes_per_param"] == pytest.approx(own["bytes_per_weight"])
+    assert row["frozen_bytes_per_param"] == pytest.approx(row_of_mix["bytes_per_weight"])
 
     state = exact.state_dict()
     for name in set(mix.matrices["layer"]):
-        state[name] = rounded(mix.get(name, mix["*"]), state[name])
+        state[name] = fake_quantize(mix.get(name, mix["*"]), state[name])
     mixed.load_state_dict(state)
-    (batch,) = seen["held_out"][-1]
+    (batch,) = used_batches["held_out"][-1]
     logs = (
         m(batch.ids).logits.flatten(0, 1)[batch.label_positions].log_softmax(1)
         for m in (mixed, exact)
     )
     kl = F.kl_div(*logs, reduction="batchmean", log_target=True)
-    assert own["kl"] == pytest.approx(kl.item(), rel=1e-3)
-    chosen_on = {tuple(batch.ids[0].tolist()) for batch in seen["training_batch"]}
+    assert row_of_mix["kl"] == pytest.approx(kl.item(), rel=1e-3)
+    chosen_on = {tuple(batch.ids[0].tolist()) for batch in used_batches["training_batch"]}
     assert not chosen_on & {*map(tuple, batch.ids.tolist())}
 
 
@@ -138,25 +141,21 @@ def test_the_file_packs_a_model_to_the_bytes_and_the_kl_that_were_printed(seen):
         ("qwen2_moe", {"backends": "bnb-nf4,fp8-rowwise"}),
     ],
 )
-def test_any_formats_mix_and_the_plan_loads(kind, options, plugins):
-    saved(kind)
+def test_any_formats_mix_and_the_map_loads(kind, options, plugins):
+    save_model(kind)
     mix = qr.mix_backends("model", bytes_per_weight=0.9, **SMALL, **options)
     assert (mix.matrices["sensitivity"] > 0).all() and mix.summary["kl"].gt(0).all()
     assert mix.summary["bytes_per_weight"].iloc[-1] <= 0.9 and len(set(mix.values())) > 1
     same = {key: options[key] for key in ("embeddings", "skip") if key in options}
-    for plan in (mix, mix.path):
-        rotation = qr.load_rotary("model", plan, device="cpu", **same)[1]
+    for backend_map in (mix, mix.path):
+        rotation = qr.load_rotary("model", backend_map, device="cpu", **same)[1]
         assert all(spec.split(":")[0] in repr(rotation) for spec in mix.values())
 
 
-def test_it_holds_less_than_training_under_the_larger_format(monkeypatch):
+def test_mix_takes_less_memory_than_training_under_the_larger_format(monkeypatch):
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 10}
     hf_model(vocab_size=3000, **sizes).save_pretrained("model")
-    options, cpu, real = (
-        {"seq_len": 64, "device": "cpu"},
-        torch.device("cpu"),
-        Trials.run,
-    )
+    options, cpu, real = {"seq_len": 64, "device": "cpu"}, torch.device("cpu"), TrialRunner.run
     with AllocationLog(cpu) as log:
         step, batches = rotary_step(Path("model"), "bnb-blockwise", checkpointing=True, **options)
         for count in step.method.heavy_positions(0):
@@ -164,12 +163,12 @@ def test_it_holds_less_than_training_under_the_larger_format(monkeypatch):
     peaks = []
 
     def logged(*args, **kwargs):
-        with AllocationLog(cpu) as own:
+        with AllocationLog(cpu) as trial_log:
             trial = real(*args, **kwargs)
-        peaks.append(sum(own.peak().values()))
+        peaks.append(sum(trial_log.peak().values()))
         return trial
 
-    monkeypatch.setattr(Trials, "run", logged)
+    monkeypatch.setattr(TrialRunner, "run", logged)
     qr.mix_backends("model", bytes_per_weight=0.61, sequences=2, eval_sequences=2, **options)
     assert len(peaks) == 3 and max(peaks) < sum(log.peak().values())
 
@@ -179,7 +178,9 @@ def test_a_budget_that_is_too_small_is_refused_with_one_that_works(cli):
     least = re.search(r"--bytes-per-weight ([\d.]*\d)", " ".join(err.split()))[1]
     assert status == 2 and not Path("plan.json").exists() and float(least) == 0.5625
     status, out, _ = cli("mix", *FLAGS, "--bytes-per-weight", least, "--out", "plan.json")
-    assert status == 0 and "every matrix gets bnb-nf4" in out and "weights are random" in out
+    assert status == 0 and json.loads(Path("plan.json").read_text()) == {"*": "bnb-nf4"}
+    notes = [line for line in out.splitlines() if line.startswith("- ")]
+    assert all(any(word in note for note in notes) for word in ("bnb-nf4", "random"))
 
     status, out, _ = cli("mix", *FLAGS, "--bytes-per-weight", 0.7, "--out", "plan.json", "--json")
     answer = json.loads(out)
@@ -193,40 +194,42 @@ def test_a_budget_that_is_too_small_is_refused_with_one_that_works(cli):
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("options", "pattern"),
     [
-        ({"bytes_per_weight": None}, "needs a budget"),
-        ({"backends": "int8,int8"}, "two or more different backends"),
+        ({"bytes_per_weight": None}, "--bytes-per-weight"),
+        ({"backends": "int8,int8"}, "int8.*--backends"),
         ({"backends": "int8,bnb-nf5"}, "bnb-nf5.*bnb-nf4"),
-        ({"backends": "int8:adapter_rank=4,bnb-nf4"}, "formats alone"),
-        ({"backends": ["int8", {"*.up_proj": "fp16", "*": "bf16"}]}, "takes none"),
-        ({"out": "plan.txt"}, "must be a .json file"),
-        ({"out": "config.json"}, "is no plan"),
-        ({"out": "settings.json"}, "is no plan"),
-        ({"out": "config.json/plan.json"}, "Cannot write"),
+        ({"backends": "int8:adapter_rank=4,bnb-nf4"}, "int8:adapter_rank=4"),
+        ({"backends": ["int8", {"*.up_proj": "fp16", "*": "bf16"}]}, r"map.*fp16\+bf16"),
+        ({"out": "plan.txt"}, r"--out.*\.json.*plan\.txt"),
+        ({"out": "config.json"}, r"config\.json.*map.*--out"),
+        ({"out": "settings.json"}, r"settings\.json.*map.*--out"),
+        ({"out": "config.json/plan.json"}, r"write.*config\.json/plan\.json.*--out"),
     ],
 )
-def test_bad_input_is_refused_before_any_work(options, words, monkeypatch):
-    monkeypatch.delattr(Trials, "run")
-    mine = {"config.json": '{"hidden_size": 8}', "settings.json": '{"name": "notes"}'}
-    for name, text in mine.items():
+def test_bad_input_is_refused_before_any_work(options, pattern, monkeypatch):
+    monkeypatch.delattr(TrialRunner, "run")
+    files = {"config.json": '{"hidden_size": 8}', "settings.json": '{"name": "notes"}'}
+    for name, text in files.items():
         Path(name).write_text(text)
-    with pytest.raises(qr.InputError, match=words):
+    with pytest.raises(qr.InputError, match=pattern):
         qr.mix_backends("tiny", **{**SMALL, "bytes_per_weight": 0.8, **options})
-    assert {path.name: path.read_text() for path in Path().iterdir()} == mine
+    assert {path.name: path.read_text() for path in Path().iterdir()} == files
 
 
-def test_the_notes_say_what_the_data_lacks(seen):
-    saved()
+def test_the_notes_say_what_the_data_lacks(used_batches):
+    save_model()
     Path("few.txt").write_text(" ".join(f"Bed {n} is dry." for n in range(12)))
     options = {**SMALL, "sequences": 50, "data": "few.txt", "backends": "gptq-int4,fp16"}
-    notes = " ".join(qr.mix_backends("model", bytes_per_weight=1, **options).notes)
-    assert "has no tokenizer" in notes and "calibrated on" in notes
-    available = int(re.search(r"only (\d+) of the 50 --sequences", notes)[1])
-    assert f"{available} to train on" in notes and len(seen["training_batch"]) < 100
+    notes = qr.mix_backends("model", bytes_per_weight=1, **options).notes
+    assert all(word in " ".join(notes) for word in ("tokenizer", "calibrated"))
+    index = next(i for i, note in enumerate(notes) if "--sequences" in note)
+    available, requested = re.findall(r"\d+", notes[index])
+    assert re.search(rf"\b{available}\b[^\d,.]*train", " ".join(notes[:index]))
+    assert int(available) < int(requested) == 50 and len(used_batches["training_batch"]) < 100
 
 
 def test_a_model_that_cannot_be_measured_gets_a_message(cli):
     tiny_model("reformer").save_pretrained("model")
     status, _, err = cli("mix", *FLAGS, "--model", "model", "--bytes-per-weight", 0.8)
-    assert status == 1 and "map by hand" in " ".join(err.split())
+    assert status == 1 and "backward" in err.lower() and "--seq-len" in err

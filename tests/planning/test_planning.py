@@ -1,4 +1,8 @@
+"""`estimate` against real steps, and how `pick` chooses."""
+
 import json
+import math
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -13,17 +17,17 @@ from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.memory import AllocationLog, StepMeter, peak_by_component
 from qrotary_bench.planning import target
-from qrotary_bench.planning.costs import Costs
+from qrotary_bench.planning.costs import MemoryCosts
 from qrotary_bench.planning.pick import Search
 from qrotary_bench.planning.scores import Score
-from qrotary_bench.units import parse_size
+from qrotary_bench.units import format_size, parse_size
 
 WIDE = {"hidden_size": 128, "vocab_size": 3000, "num_hidden_layers": 4}
 SEVEN_B = {"hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 32000}
 SEVEN_B.update(num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=32)
 
 
-MEASURE_RUNTIME = target._measure  # Before the stand-in of `conftest.py` replaces it.
+MEASURE_RUNTIME = target._measure  # Before the stub in `conftest.py` replaces it.
 
 
 def real_peak(folder, spec, options, with_loading=True):
@@ -65,7 +69,7 @@ def test_the_estimate_is_within_five_percent_of_a_real_step(kind, spec, options,
 
 @pytest.mark.parametrize("spec", ["bnb-nf4:engine=emulated", "nvfp4:engine=emulated"])
 def test_the_estimate_follows_a_head_that_is_multiplied_as_on_a_gpu(spec, tmp_path, monkeypatch):
-    """The first format's bands are joined, and the second's cannot be."""
+    """The first format's chunks of rows are merged, and the second's cannot be."""
     monkeypatch.setattr(
         Backend, "merges_chunks_on", lambda backend, device: backend.can_merge_chunks
     )
@@ -78,29 +82,32 @@ def test_the_estimate_follows_a_head_that_is_multiplied_as_on_a_gpu(spec, tmp_pa
 
 
 @pytest.mark.parametrize("spec", ["bnb-nf4:double_quant=true", "fp16:engine=vendor", "int8"])
-@pytest.mark.parametrize("kind", ["packed", "forward", "backward"])
-def test_costs_extend_to_shapes_that_were_not_sampled(spec, kind):
-    costs, shape = Costs(build_backend(spec), torch.device("cpu"), torch.float32), (3200, 1536, 640)
-    assert costs.bytes(kind, *shape) == pytest.approx(max(costs._measure(kind, *shape)), rel=0.01)
+@pytest.mark.parametrize("kind", ["stored", "forward", "backward"])
+def test_costs_extrapolate_to_shapes_that_were_not_sampled(spec, kind):
+    costs, shape = (
+        MemoryCosts(build_backend(spec), torch.device("cpu"), torch.float32),
+        (3200, 1536, 640),
+    )
+    assert costs.nbytes(kind, *shape) == pytest.approx(max(costs._measure(kind, *shape)), rel=0.01)
 
 
 @pytest.mark.parametrize("spec", ["fp16:engine=vendor", "bnb-nf4"])
 @pytest.mark.parametrize("kind", ["forward", "backward"])
-def test_skipping_16_bit_products_changes_no_cost(spec, kind, monkeypatch):
-    costs = Costs(build_backend(spec), torch.device("cpu"), torch.bfloat16)
-    skipped = costs.bytes(kind, 320, 64, 8)
-    monkeypatch.setattr("qrotary_bench.planning.costs._SkipsMatmuls", AllocationLog)
+def test_skipping_16_bit_matmuls_changes_no_cost(spec, kind, monkeypatch):
+    costs = MemoryCosts(build_backend(spec), torch.device("cpu"), torch.bfloat16)
+    skipped = costs.nbytes(kind, 320, 64, 8)
+    monkeypatch.setattr("qrotary_bench.planning.costs._MatmulSkippingLog", AllocationLog)
     assert skipped == max(costs._measure(kind, 320, 64, 8)) > 0
 
 
 @pytest.mark.parametrize("shape", [(640, 1536), (3200, 896)])
-def test_so_does_calibration_whether_the_hessian_or_the_weight_is_larger(shape):
-    costs = Costs(build_backend("gptq-int4"), torch.device("cpu"), torch.float32)
+def test_calibration_costs_extrapolate_whether_the_hessian_or_the_weight_is_larger(shape):
+    costs = MemoryCosts(build_backend("gptq-int4"), torch.device("cpu"), torch.float32)
     real = max(costs._measure("calibrate", *shape, 0))
-    assert costs.bytes("calibrate", *shape, 0) == pytest.approx(real, rel=0.01)
+    assert costs.nbytes("calibrate", *shape, 0) == pytest.approx(real, rel=0.01)
 
 
-def test_a_7b_config_for_a_gpu_that_need_not_be_here():
+def test_a_7b_config_for_a_gpu_that_need_not_be_in_this_machine():
     table = qr.estimate(
         hf_config(**SEVEN_B), backends=["bnb-nf4"], device="cuda:7", active_blocks=1
     )
@@ -108,7 +115,7 @@ def test_a_7b_config_for_a_gpu_that_need_not_be_here():
     assert row["packed_weights_bytes"] == pytest.approx(31 * matrices * 0.5625, rel=0.04)
     pinned = 32 * (4 * 64 + 3 * 256) * 2**20  # Each matrix takes a power of two.
     assert row["master_bytes"] == pinned < row["peak_rss_bytes"] and row["disk_bytes"] == 0
-    assert "checked on one kind of GPU" in row["detail"]
+    assert "H200" in row["detail"]
 
 
 def test_with_no_gpu_the_estimate_and_the_need_hold_for_the_runs_on_an_h200():
@@ -128,10 +135,12 @@ def test_with_no_gpu_the_estimate_and_the_need_hold_for_the_runs_on_an_h200():
 
 def test_a_slower_backend_is_not_said_to_tie_on_loss(monkeypatch):
     scores = {"bf16": Score(0, "0", 1.0, "1"), "bnb-nf4": Score(0.1, "0.1", 1.3, "1.3")}
-    monkeypatch.setattr("qrotary_bench.planning.pick.probe", lambda b, *rest: scores[b.name])
+    monkeypatch.setattr("qrotary_bench.planning.pick.probe_layer", lambda b, *rest: scores[b.name])
     monkeypatch.setattr(Search, "_fits", lambda self, c: bool(c.settings.checkpointing))
     choice = qr.pick_backend("tiny", "64GiB", backends=list(scores), prefer="speed", device="cpu")
-    assert choice.candidates["reason"][1] == "Worse in speed: 1.3, against 1."
+    reason = choice.candidates["reason"][1]
+    assert "speed" in reason and "loss" not in reason
+    assert re.findall(r"\d(?:\.\d)?", reason) == ["1.3", "1"]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +153,7 @@ def test_a_slower_backend_is_not_said_to_tie_on_loss(monkeypatch):
         ("8000000", 8e6),
     ],
 )
-def test_budgets(text, nbytes):
+def test_a_budget_is_parsed_in_decimal_or_binary_units(text, nbytes):
     assert parse_size(text) == nbytes
 
 
@@ -153,19 +162,20 @@ def test_a_tighter_budget_gives_a_leaner_choice_that_runs_as_printed(tmp_path):
     options = {"backends": ["dense", "bnb-nf4"], "device": "cpu", "active_blocks": 1}
     roomy = qr.pick_backend(tmp_path, "64GiB", **options)
     assert (roomy.backend, roomy.checkpointing, roomy.embeddings) == ("dense", False, "dense")
-    assert roomy.candidates["reason"][1].startswith("Worse in loss")
+    _, loser = roomy.candidates.itertuples()
+    assert "loss" in loser.reason and math.isnan(loser.need_bytes)  # It lost without a trace.
     tight = qr.pick_backend(tmp_path, roomy.need_bytes - 1, **options)
     assert tight.checkpointing and tight.need_bytes <= tight.budget_bytes
     assert "--checkpointing" in shlex.split(tight.command)
     scope = {}
     exec(tight.python, scope)
     assert scope["model"].is_gradient_checkpointing and len(scope["rotation"].active) == 1
-    with pytest.raises(qr.UnavailableError, match=r"Nothing fits.*bnb-nf4.*MiB more"):
+    with pytest.raises(qr.UnavailableError, match=rf"{format_size(10**8)}.*bnb-nf4.*MiB"):
         qr.pick_backend(tmp_path, "100MB", **options)
 
 
 @pytest.mark.parametrize(("prefer", "chosen"), [("loss", "dense"), ("speed", "bnb-blockwise")])
-def test_a_report_decides(prefer, chosen, tmp_path):
+def test_a_report_decides_the_ranking(prefer, chosen, tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "reports" / "format-1" / "runs", tmp_path / "runs")
     file = next((tmp_path / "runs").glob("*bnb*"))
     record = json.loads(file.read_text())
@@ -176,7 +186,7 @@ def test_a_report_decides(prefer, chosen, tmp_path):
     assert choice.backend == chosen
 
 
-def test_pick_turns_to_adapters_where_no_rotation_fits():
+def test_pick_falls_back_to_lora_alone_where_no_rotation_fits():
     config = hf_config(**{**SEVEN_B, "num_hidden_layers": 2})
     options = {"backends": "int8", "device": "cuda:7", "checkpointing": False}
     options.update(embeddings="dense", seq_len=8)
@@ -184,16 +194,14 @@ def test_pick_turns_to_adapters_where_no_rotation_fits():
     assert roomy.active_blocks == 1 and roomy.options["adapter_rank"] == 16
     tight = qr.pick_backend(config, "4GiB", **options)
     assert tight.options["adapter_rank"] == 16 and "--active-blocks 0" in tight.command
-    with pytest.raises(qr.UnavailableError, match="Nothing fits"):
+    with pytest.raises(qr.UnavailableError, match=rf"{format_size(4 * 2**30)}.*int8"):
         qr.pick_backend(config, "4GiB", adapter_rank=0, **options)
 
 
-def test_an_emulated_time_or_working_space_is_said_to_be(tmp_path):
+def test_an_emulated_time_and_an_overstated_workspace_are_labelled(tmp_path):
     options = {"prefer": "speed", "device": "cpu", "seq_len": 16}
     for backend, emulated in [("nvfp4", True), ("te-fp8", True), ("bnb-nf4", False)]:
-        (reason,) = qr.pick_backend("tiny", "64GiB", backends=backend, **options).candidates[
-            "reason"
-        ]
-        assert ("(emulated)" in reason) == emulated
+        choice = qr.pick_backend("tiny", "64GiB", backends=backend, **options)
+        assert ("emulated" in choice.candidates["reason"].item()) == emulated
     table = qr.estimate("tiny", backends="nvfp4:operands=all,nvfp4,bf16", device="cuda:7")
-    assert list(table["detail"].str.contains("plain torch's")) == [True, False, False]
+    assert list(table["detail"].str.contains("workspace")) == [True, False, False]

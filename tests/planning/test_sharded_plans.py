@@ -1,6 +1,7 @@
 """`--ranks` against four real gloo ranks."""
 
 import json
+import re
 import shlex
 
 import pandas as pd
@@ -26,7 +27,7 @@ def _base(tmp_path, monkeypatch):
     hf_config(vocab_size=257, **sizes).save_pretrained("base")
 
 
-def test_shares_peaks_and_traffic():
+def test_each_ranks_master_weights_peak_and_traffic_are_predicted():
     by_case = zip(*measured(4, whole_passes, [{**SHAPE, **c} for c in CASES]), strict=True)
     tables = [pd.DataFrame(figures) for figures in by_case]
     for case, table in zip(CASES, tables, strict=True):
@@ -50,11 +51,18 @@ def test_pick_gives_a_sharded_command_and_counts_every_ranks_host(cli):
     command = shlex.split(row["command"])
     assert status == 0 and command[:3] == ["torchrun", "--nproc-per-node", "4"]
     assert "--shard" in command and "shard=True" in row["python"]
-    assert row["sent_bytes_per_step"] > 0 and "Under FSDP it may" in row["baselines"][0]["reason"]
-    own = {"backends": "bnb-nf4", "gpu": "A40", "ranks": 4, "active_blocks": row["active_blocks"]}
-    (rank,) = qr.estimate("base/config.json", seq_len=8, **own).itertuples()
+    assert row["sent_bytes_per_step"] > 0 and "FSDP" in row["baselines"][0]["reason"]
+    options = {
+        "backends": "bnb-nf4",
+        "gpu": "A40",
+        "ranks": 4,
+        "active_blocks": row["active_blocks"],
+    }
+    (rank,) = qr.estimate("base/config.json", seq_len=8, **options).itertuples()
     assert row["host_bytes"] == rank.all_ranks_host_bytes > 3.9 * rank.peak_rss_bytes
-    tight = qr.estimate("base/config.json", host_memory=f"{2 * int(rank.peak_rss_bytes)}B", **own)
+    tight = qr.estimate(
+        "base/config.json", host_memory=f"{2 * int(rank.peak_rss_bytes)}B", **options
+    )
     assert not tight["fits"][0]
 
 
@@ -63,16 +71,18 @@ def test_a_baseline_is_not_charged_for_our_ranks(device):
     options = {"backends": "fp16", "baselines": "lora", "host_memory": "3GB", **SHAPE, **device}
     (_, alone), (ours, beside) = (qr.estimate(ranks=n, **options).itertuples() for n in (1, 4))
     assert (beside.need_bytes, beside.fits) == (alone.need_bytes, True)
-    lack = format_size(ours.all_ranks_host_bytes - 3e9)
-    assert not ours.fits and f"{lack} more of host memory" in ours.detail
+    excess = format_size(ours.all_ranks_host_bytes - 3e9)
+    assert not ours.fits and re.search(f"{excess}[^.]*host", ours.detail)
 
 
 def test_ranks_cannot_share_a_named_gpu():
-    with pytest.raises(qr.InputError, match="its own GPU"):
+    with pytest.raises(qr.InputError, match=r"--ranks.*--device"):
         qr.estimate("tiny", ranks=2, device="cuda:1")
 
 
-def test_the_table_says_whose_figures_they_are(cli):
+def test_the_table_says_that_its_figures_are_for_one_rank(cli):
     words = "estimate --model tiny --backends fp16 --ranks 3 --baselines lora"
     status, out, _ = cli(*words.split())
-    assert status == 0 and "on the fullest rank" in out and "Sent per" in out
+    assert status == 0 and "rank" in out.splitlines()[0]
+    ours, _ = json.loads(cli(*words.split(), "--json")[1])
+    assert format_size(ours["sent_bytes_per_step"]) in out

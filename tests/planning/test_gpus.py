@@ -1,4 +1,7 @@
+"""The table of GPUs, and looking one up by name."""
+
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +13,7 @@ from hypothesis import strategies as st
 from qrotary_bench.errors import InputError
 from qrotary_bench.planning.gpus import CARDS, find_card
 
-every_card = pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
+every_gpu = pytest.mark.parametrize("gpu", CARDS, ids=lambda gpu: gpu.name)
 
 SPELLINGS = {
     "RTX 4090": ["4090", "rtx-4090", "rtx4090", "NVIDIA GeForce RTX 4090", " RTX 4090 24GB\n"],
@@ -38,6 +41,16 @@ SPELLINGS = {
 }
 
 
+def suggestions(text):
+    """Return the GPUs that the error for `text` lists, after checking its value and remedy."""
+    with pytest.raises(InputError, match="--device cuda --memory SIZE") as caught:
+        find_card(text)
+    _, quoted, rest = str(caught.value).partition(repr(text))
+    assert quoted
+    names = "|".join(re.escape(gpu.name) for gpu in CARDS)
+    return re.findall(rf"\b(?:{names})\b", rest)
+
+
 @pytest.mark.parametrize(
     ("text", "name"), [(text, name) for name, texts in SPELLINGS.items() for text in texts]
 )
@@ -47,11 +60,11 @@ def test_a_name_is_matched_as_typed(text, name):
 
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(st.randoms(use_true_random=True))
-def test_every_card_is_found_in_any_case_and_with_any_separators(rng):
-    for card in CARDS:
-        words = [*rng.choice([[], ["NVIDIA"]]), *card.name.split()]
+def test_every_gpu_is_found_in_any_case_and_with_any_separators(rng):
+    for gpu in CARDS:
+        words = [*rng.choice([[], ["NVIDIA"]]), *gpu.name.split()]
         text = "".join(word + rng.choice(["", " ", "  ", "-", "_"]) for word in words)
-        assert find_card("".join(rng.choice([c.lower(), c.upper()]) for c in text)) is card
+        assert find_card("".join(rng.choice([c.lower(), c.upper()]) for c in text)) is gpu
 
 
 @pytest.mark.parametrize(
@@ -65,8 +78,9 @@ def test_every_card_is_found_in_any_case_and_with_any_separators(rng):
         ("4060 Ti", "RTX 4060 Ti 16GB"),
     ],
 )
-def test_an_open_memory_size_is_refused_with_the_choices(text, choices):
-    with pytest.raises(InputError, match=rf"several memory sizes\. We know: {choices}\."):
+def test_a_missing_memory_size_is_refused_with_the_choices(text, choices):
+    assert suggestions(text) == choices.split(", ")
+    with pytest.raises(InputError, match="memory size"):
         find_card(text)
 
 
@@ -103,41 +117,41 @@ def test_an_open_memory_size_is_refused_with_the_choices(text, choices):
         ("RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX PRO 6000 WS"),
     ],
 )
-def test_another_card_is_refused_with_the_nearest(text, near):
-    with pytest.raises(InputError, match=r"Unknown card.*--device cuda --memory SIZE") as caught:
+def test_another_gpu_is_refused_with_the_nearest(text, near):
+    assert near in suggestions(text)
+    with pytest.raises(InputError, match=r"(?i)unknown"):
         find_card(text)
-    assert near in str(caught.value).split("The nearest: ")[1].split(".")[0].split(", ")
 
 
 @pytest.mark.parametrize("text", ["", " ", "NVIDIA", "80GB", "(", "MI300X"])
-def test_text_that_names_no_card_is_refused(text):
-    with pytest.raises(InputError, match="Unknown card"):
+def test_text_that_names_no_gpu_is_refused(text):
+    with pytest.raises(InputError, match=rf"(?i)unknown.*{re.escape(repr(text))}"):
         find_card(text)
 
 
 def test_the_table_is_ordered_by_memory():
-    sizes = [card.memory_bytes for card in CARDS]
+    sizes = [gpu.memory_bytes for gpu in CARDS]
     assert sizes == sorted(sizes)
 
 
-@every_card
-def test_the_precisions_are_those_of_the_capability(card):
+@every_gpu
+def test_the_precisions_are_those_of_the_capability(gpu):
     since = {"fp32": 0, "fp16": 70, "int8": 75, "bf16": 80, "fp8": 89, "fp4": 100}
-    major, minor = card.capability
-    assert set(card.rates) == {key for key, first in since.items() if 10 * major + minor >= first}
+    major, minor = gpu.capability
+    assert set(gpu.rates) == {key for key, first in since.items() if 10 * major + minor >= first}
 
 
-@every_card
-def test_the_rates_keep_the_ratios_of_the_architecture(card):
-    """A sparse rate, or one that accumulates in fp16, would be twice too high."""
-    geforce = card.name.startswith(("RTX 30", "RTX 40", "RTX 50"))
+@every_gpu
+def test_the_peak_flops_keep_the_ratios_of_the_architecture(gpu):
+    """A figure with sparsity, or with fp16 accumulation, would be twice too high."""
+    geforce = gpu.name.startswith(("RTX 30", "RTX 40", "RTX 50"))
     over_fp32 = {(7, 0): 8, (7, 5): 8, (8, 0): 16, (9, 0): 14.8, (10, 0): 30}
-    halved = geforce or card.name == "A10G"
-    expected = over_fp32.get(card.capability, 2 if halved else 4)
-    assert card.rates["fp16"] / card.rates["fp32"] == pytest.approx(expected, rel=0.02)
+    halved = geforce or gpu.name == "A10G"
+    expected = over_fp32.get(gpu.capability, 2 if halved else 4)
+    assert gpu.rates["fp16"] / gpu.rates["fp32"] == pytest.approx(expected, rel=0.02)
     over_fp16 = {"bf16": 1, "fp8": 2, "int8": 4 if geforce else 2, "fp4": 8 if geforce else 4}
-    for key in over_fp16.keys() & card.rates.keys():
-        assert card.rates[key] / card.rates["fp16"] == pytest.approx(over_fp16[key], rel=0.02)
+    for key in over_fp16.keys() & gpu.rates.keys():
+        assert gpu.rates[key] / gpu.rates["fp16"] == pytest.approx(over_fp16[key], rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +167,7 @@ def test_the_rates_keep_the_ratios_of_the_architecture(card):
         ("H100", 16896, 1980),
     ],
 )
-def test_fp32_is_two_operations_a_core_a_cycle(text, cores, mhz):
+def test_fp32_is_two_operations_per_core_per_cycle(text, cores, mhz):
     assert find_card(text).rates["fp32"] == pytest.approx(2 * cores * mhz * 1e6, rel=0.01)
 
 
@@ -165,15 +179,15 @@ def test_memory_is_just_under_what_torch_reports(text, reported_gib):
     assert reported_gib - 0.1 < find_card(text).memory_bytes / 2**30 <= reported_gib
 
 
-def test_a_recorded_run_is_within_the_limits_of_its_card():
+def test_a_recorded_run_is_within_the_limits_of_its_gpu():
     runs = Path(__file__).parents[1] / "reports/recorded/h200/runs"
     run = json.loads(next(runs.glob("*-full-*.json")).read_text())
-    card = find_card(run["hardware"]["gpu"])
-    assert run["metrics"]["peak_reserved_bytes"] < card.memory_bytes
-    rate = 6 * run["model"]["parameters"] * run["metrics"]["tokens_per_s"]
-    assert 0.1 < rate / card.rates["bf16"] < 1
+    gpu = find_card(run["hardware"]["gpu"])
+    assert run["metrics"]["peak_reserved_bytes"] < gpu.memory_bytes
+    flops = 6 * run["model"]["parameters"] * run["metrics"]["tokens_per_s"]
+    assert 0.1 < flops / gpu.rates["bf16"] < 1
 
 
-def test_finding_a_card_does_not_import_torch():
+def test_finding_a_gpu_does_not_import_torch():
     code = "import sys, qrotary_bench.planning.gpus; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
