@@ -1,1 +1,1 @@
-"""`compare`: one fresh process per run, and what it measures."""
+"""The benchmark behind `compare`: it plans the runs, and measures each in a worker process."""

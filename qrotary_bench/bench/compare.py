@@ -1,4 +1,4 @@
-"""`compare`: the same training under each backend and baseline, each run in a fresh process."""
+"""The entry points of `compare`, which check the input and then run or list the comparison."""
 
 import contextlib
 import dataclasses
@@ -11,14 +11,14 @@ import pandas as pd
 
 from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.bench.comparison import Comparison
-from qrotary_bench.bench.launcher import with_devices
+from qrotary_bench.bench.launcher import resolve_devices
 from qrotary_bench.bench.scheduling import (
     as_begun,
-    interpreters,
-    labelled,
-    left_out,
-    rates,
-    run_specs,
+    assign_labels,
+    ignored_option_notes,
+    learning_rates,
+    resolve_interpreters,
+    resolve_specs,
 )
 from qrotary_bench.bench.settings import LANGUAGE_OPTIONS, CompareSettings
 from qrotary_bench.errors import InputError
@@ -50,8 +50,8 @@ from qrotary_bench.training.tasks.custom.inputs import (
 )
 from qrotary_bench.training.tasks.custom.task import Task
 
-_ROUGH = "Its peak is a rough figure from the shapes, as if nothing were packed."
-_NOT_PREDICTED = "No memory: it is predicted only for language models. A run measures it."
+_ROUGH = "Its peak memory is a rough figure from the model's shapes, as if nothing were quantized."
+_NOT_PREDICTED = "Memory is predicted only for language models. Run the comparison to measure it."
 
 
 @overload
@@ -62,11 +62,11 @@ def compare(**options: Any) -> Report | pd.DataFrame:
     """Train one model under several backends, and report memory, speed and loss.
 
     The arguments are the flags of `qrotary-bench compare`, with underscores. Runs that `out`
-    already holds are not made again. A run that fails is a row of the report; bad input raises
-    `InputError` before any run starts. With `dry_run`, it returns a table of the runs instead.
+    already holds are not repeated. A failed run shows in the report's `status`, while bad input
+    raises `InputError` before any run starts. With `dry_run`, return a table of the planned runs.
 
-    `task` may be a function of the seed that returns a `Task`. Notes on a task, and its
-    tracebacks, go to standard error.
+    `task` may be a function that takes the seed and returns a `Task`. Notes and tracebacks from
+    such a custom task go to standard error.
     """
     task = options.get("task")
     if isinstance(task, Task):
@@ -84,13 +84,13 @@ def compare(**options: Any) -> Report | pd.DataFrame:
 def run_comparison(
     given: CompareSettings, listener: ProgressListener, function: TaskFunction | None = None
 ) -> tuple[Report, bool]:
-    """The report, and whether every run that was asked for finished."""
-    with _prepared(given, listener, function) as (inputs, methods, scratch, checks):
+    """Run the comparison. Return its report, and whether every requested run finished."""
+    with _prepared(given, listener, function) as (inputs, specs, scratch, checks):
         out = Path(given.out).expanduser() if given.out else default_folder(inputs.shared)
         with lock_directory(out):
             folder = ResultsFolder(out, inputs.shared)
-            rows = (as_begun(m, folder.records) for m in labelled(methods, folder.records))
-            notes = {m: left_out(m, given, inputs) for m in rows}
+            specs = [as_begun(s, folder.records) for s in assign_labels(specs, folder.records)]
+            notes = {spec: ignored_option_notes(spec, given, inputs) for spec in specs}
             try:
                 finished = Comparison(inputs, scratch, folder, notes, listener, checks).run()
             finally:
@@ -104,33 +104,29 @@ def run_comparison(
 def list_runs(
     given: CompareSettings, listener: ProgressListener, function: TaskFunction | None = None
 ) -> pd.DataFrame:
-    """After a sweep, a run's rate is the best of it, and so is not known yet."""
-    with _prepared(given, listener, function) as (inputs, methods, _, _):
+    """Return the table for `--dry-run`. A learning rate that a sweep will choose is left empty."""
+    with _prepared(given, listener, function) as (inputs, specs, _, _):
         settings, rows = inputs.settings, []
         if given.out and record_paths(Path(given.out).expanduser()):
-            listener.log(f"The list includes any runs that {given.out} holds, and would keep.")
+            listener.log(f"The list includes runs already in {given.out}, which would be kept.")
         if given.python:
-            listener.log("Every row is predicted in this interpreter, and not in that of --python.")
-        predicted = {} if settings.task else predictions(settings, methods)
-        for method in methods:
-            notes = left_out(method, given, inputs)
+            listener.log("All predictions are for this interpreter, and ignore --python.")
+        predicted = {} if settings.task else predictions(settings, specs)
+        for spec in specs:
+            notes = ignored_option_notes(spec, given, inputs)
             if settings.task:
                 figures: dict[str, Any] = {"status": "ok", "detail": _NOT_PREDICTED}
-            elif str(method) not in predicted:
-                detail, need = " ".join([_ROUGH, *notes]), rough_need(method, inputs)
-                figures = {
-                    "status": "ok",
-                    "detail": detail,
-                    "peak_device_bytes": round(need.device),
-                }
+            elif str(spec) not in predicted:
+                peak, detail = round(rough_need(spec, inputs).device), " ".join([_ROUGH, *notes])
+                figures = {"status": "ok", "detail": detail, "peak_device_bytes": peak}
             else:
-                figures = predicted[str(method)]
-                notes = notes if method.is_baseline else []
+                figures = predicted[str(spec)]
+                notes = notes if spec.is_baseline else []
                 figures = {**figures, "detail": " ".join([figures["detail"], *notes]).strip()}
-            tried = rates(method, inputs)
-            runs: list[tuple[int, float | None]] = [(settings.seeds[0], lr) for lr in tried]
-            runs += [(seed, tried[0] if len(tried) == 1 else None) for seed in settings.seeds[1:]]
-            run = {**figures, "backend": method.label, "steps": settings.steps}
+            lrs = learning_rates(spec, inputs)
+            runs: list[tuple[int, float | None]] = [(settings.seeds[0], lr) for lr in lrs]
+            runs += [(seed, lrs[0] if len(lrs) == 1 else None) for seed in settings.seeds[1:]]
+            run = {**figures, "backend": spec.label, "steps": settings.steps}
             rows += [{**run, "seed": seed, "lr": lr} for seed, lr in runs]
     return listed_runs(rows)
 
@@ -139,57 +135,56 @@ def list_runs(
 def _prepared(
     given: CompareSettings, listener: ProgressListener, function: TaskFunction | None
 ) -> Iterator[tuple[PreparedInputs[CompareSettings], list[RunSpec], Path, CheckPlan | None]]:
-    """Everything checked, and the scratch folder."""
+    """Check the input. Yield it with the specs to run, a scratch folder and any planned checks."""
     validate_tolerance(given.tolerance)
     earlier = read_records(Path(given.out).expanduser()) if given.out else []
     first = earlier[0].to_json() if earlier else None
-    settings, placement = with_devices(with_stored(given, first))
+    settings, placement = resolve_devices(with_stored(given, first))
     settings = with_method(settings, settings.backends)
-    methods = run_specs(settings, placement.device, listener.log)
-    interpreters(settings.python, methods)
+    specs = resolve_specs(settings, placement.device, listener.log)
+    resolve_interpreters(settings.python, specs)
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
-    named = (
-        load_task_function(given.task)
-        if given.task and not function
-        else contextlib.nullcontext(function)
-    )
-    with named as function, scratch_folder(root) as scratch:
-        specs = [m for m in methods if not m.is_baseline]
-        own = functools.partial(_language_model, first)
+    loader = load_task_function(given.task) if given.task and not function else None
+    with loader or contextlib.nullcontext(function) as function, scratch_folder(root) as scratch:
+        backends = [spec for spec in specs if not spec.is_baseline]
+        make = functools.partial(_language_model_inputs, first)
         if function:
-            own = functools.partial(_own_task, function, earlier)
-        inputs = prepare(settings, placement, scratch, earlier=first, specs=specs, make_source=own)
+            make = functools.partial(_custom_task_inputs, function, earlier)
+        inputs = prepare(
+            settings, placement, scratch, earlier=first, specs=backends, make_source=make
+        )
         if function:
-            _finish_own_task(inputs, methods)
-        inputs = fitted(inputs, methods, scratch, first)
+            _finish_custom_task(inputs, specs)
+        inputs = fitted(inputs, specs, scratch, first)
         inputs.announce(listener.log)
         forgetting, checks = given.forgetting or bool(given.general_data), None
         if forgetting or given.exact_match:
             checks = plan_checks(inputs, scratch, listener.log, forgetting)
-        yield inputs, labelled(methods, earlier), scratch, checks
+        yield inputs, assign_labels(specs, earlier), scratch, checks
 
 
-def _language_model(
+def _language_model_inputs(
     earlier: dict[str, Any] | None, settings: CompareSettings
 ) -> tuple[CompareSettings, TaskInputs]:
     date = None if settings.out else default_date(settings.model)
     return settings, task_inputs(settings, earlier, date)
 
 
-def _own_task(
+def _custom_task_inputs(
     function: TaskFunction, earlier: list[RunRecord], settings: CompareSettings
 ) -> tuple[CompareSettings, TaskInputs]:
-    """To a run, and to the count of what fits, each of the user's batches is one long sequence."""
+    """Open a custom task. Runs and memory estimates treat each of its batches as one sequence."""
     source = CustomInputs(settings, str(settings.task), function, [r.seed for r in earlier])
     return dataclasses.replace(settings, batch_size=1, seq_len=max(2, source.positions)), source
 
 
-def _finish_own_task(inputs: PreparedInputs[CompareSettings], methods: list[RunSpec]) -> None:
+def _finish_custom_task(inputs: PreparedInputs[CompareSettings], specs: list[RunSpec]) -> None:
+    """Record the task in place of the language model's options, and check that a sweep can run."""
     recorded = inputs.shared["settings"]
     recorded.update(dict.fromkeys(recorded.keys() & LANGUAGE_OPTIONS), task=inputs.settings.task)
-    swept = [method.label for method in methods if len(rates(method, inputs)) > 1]
+    swept = [spec.label for spec in specs if len(learning_rates(spec, inputs)) > 1]
     if swept and not inputs.shared["data"]["sequences"]["validation"]:
         raise InputError(
-            f"{swept[0]} is tried at several rates, and the task's train has no batch to spare "
-            "for choosing one. Give more batches than --steps takes, or one rate."
+            f"{swept[0]} sweeps several learning rates, but the task's train has no batch left for "
+            "validation. Give more batches than --steps uses, or one learning rate."
         )

@@ -1,15 +1,18 @@
-"""What a launcher and a worker send each other, as lines of JSON. It needs no torch."""
+"""What a launcher and a worker send each other, as lines of JSON. This module needs no torch."""
 
 import dataclasses
 import enum
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.options import build_settings
 from qrotary_bench.training.spec import TaskSpec
+
+ProgressCallback = Callable[[str, float], None]  # It takes the fields of `Progress`.
+WaitCallback = Callable[[int, float], bool]  # It takes those of `Waiting`. False skips the stage.
 
 
 class JobKind(str, enum.Enum):
@@ -29,18 +32,18 @@ class Job:
     lr: float
     scratch: str  # The folder that all the jobs of a comparison share.
     kind: JobKind = JobKind.TRAIN
-    checks: Sequence[Any] = ()  # The fields of their `Work`, if any are asked for.
+    checks: Sequence[Any] = ()  # The fields of `CheckPlan.work`, for exact match or forgetting.
     compiles_unasked: bool = False
     begun_early: bool = False  # As `PreparedInputs` has it.
-    validate: bool = False
+    validate: bool = False  # Also evaluate on the validation split, for a learning rate sweep.
     also_time_step: bool = False
-    also_noise_floor: bool = False  # Afterwards, make the run that shows training noise.
+    also_noise_floor: bool = False  # Afterwards, train the noise-floor run.
     interleaved: bool = False  # Work only when the launcher allows it.
     # When standard input closes, the launcher has died: delete `scratch` and exit.
     ends_with_launcher: bool = False
 
     def to_json(self) -> str:
-        # A worker goes by `self.task` and `self.spec`, and not by the options behind them.
+        # A worker reads `self.task` and `self.spec`, so the options that they came from stay here.
         settings = dataclasses.replace(self.settings, task=None, backends=(), baselines=())
         spec = str(self.spec), self.spec.is_baseline, self.spec.label
         return json.dumps({**vars(self), "settings": dataclasses.asdict(settings), "spec": spec})
@@ -85,7 +88,7 @@ def encode_message(message: Message) -> str:
 
 
 def decode_message(line: bytes) -> Message | None:
-    """Return None for any other line, such as the banner of a script that wraps an interpreter."""
+    """Parse a worker's line. Return None if it is no message, such as a wrapper script's banner."""
     try:
         name, fields = json.loads(line)
         return {kind.__name__: kind for kind in get_args(Message)}[name](**fields)

@@ -1,4 +1,4 @@
-"""Starting workers on the devices, waiting for them, and telling how they ended."""
+"""The parent's side of a run: starting workers on the devices, and reporting how they ended."""
 
 import concurrent.futures
 import contextlib
@@ -17,52 +17,45 @@ from typing import IO, Any, TypeVar
 
 import torch
 
-from qrotary_bench.bench.job import (
-    PROCEED,
-    SKIP,
-    Finished,
-    Job,
-    JobKind,
-    Progress,
-    Waiting,
-    decode_message,
-)
+from qrotary_bench.bench import job as protocol
+from qrotary_bench.bench.job import Job, JobKind, ProgressCallback, WaitCallback
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import Placement
-from qrotary_bench.models.empty import streamed_model
 from qrotary_bench.training.inputs import placed
-from qrotary_bench.training.loop import evaluate
 
-# Starting a worker, sleeping while it runs, and telling how it ended.
+T = TypeVar("T")
+Process = subprocess.Popen[bytes]
 
 _LOG_CHARACTERS = 8000
 _SECRETS = re.compile(r"hf_[A-Za-z0-9]{16,}|(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+")
+# Releases of torch sum in different orders, and NVIDIA's containers run fp32 matmuls in TF32.
+_LOSS_TOLERANCE = {"cpu": 1e-4, "cuda": 2e-3}
 
 
 class StoppedLauncherError(Exception):
-    """The comparison is ending, so this run has no result."""
+    """The comparison is being stopped, so this run has no result."""
 
 
 class Launcher:
-    """Runs jobs, from any thread. No worker outlives its call."""
+    """Runs jobs in worker processes, from any thread. No worker outlives its call to `run`."""
 
     def __init__(self) -> None:
-        self._running: set[Any] = set()
+        self._running: set[Process] = set()
         self._lock, self._stopped = threading.Lock(), False
 
     def run(
         self,
         job: Job,
         python: str | None,
-        on_progress: Callable[[str, float], None],
-        wait: Callable[[int, float], bool] = lambda stage, round: True,
+        on_progress: ProgressCallback,
+        wait: WaitCallback = lambda stage, round: True,
     ) -> dict[str, Any]:
-        """The worker's result, or a status that says why there is none.
+        """Return the worker's result, or a status that says why there is none.
 
-        For a job in turns, `wait` is that of `Turns`, and the worker is sent its answer.
+        For an interleaved job, `wait` calls `Interleaver.wait`, and the worker is sent its answer.
         """
-        kills = _oom_kills()
+        kills = _num_oom_kills()
         with tempfile.TemporaryFile(dir=job.scratch) as log:
             try:
                 process = self._start(job, python, log)
@@ -70,19 +63,19 @@ class Launcher:
                 detail = f"Cannot start {python}: {error.strerror}. Check --python."
                 return {"status": "unavailable", "detail": detail}
             try:
-                result = _converse(process, job, on_progress, wait)
+                result = _exchange_messages(process, job, on_progress, wait)
             finally:
                 with self._lock:
                     self._running.remove(process)
-                _stop(process)
-            text = _tail(log)
+                _reap(process)
+            text = _read_tail(log)
         if result is None and self._stopped:
             raise StoppedLauncherError
-        result = result or _death(process.returncode, _oom_kills() > kills, text)
+        result = result or _explain_exit(process.returncode, _num_oom_kills() > kills, text)
         if result["status"] != "ok":
-            result.update(log=_scrubbed(text), detail=_scrubbed(result["detail"]))
+            result.update(log=_redact_secrets(text), detail=_redact_secrets(result["detail"]))
         if "traceback" in result:
-            result["traceback"] = _scrubbed(result["traceback"])
+            result["traceback"] = _redact_secrets(result["traceback"])
         return result
 
     def stop(self) -> None:
@@ -91,64 +84,60 @@ class Launcher:
             for process in self._running:
                 _kill(process)
 
-    def _start(self, job: Job, python: str | None, log: IO[bytes]) -> Any:
+    def _start(self, job: Job, python: str | None, log: IO[bytes]) -> Process:
         with self._lock:
             if self._stopped:
                 raise StoppedLauncherError
-            process = start_worker(python, job.scratch, _environment(own=python is None), log)
+            process = start_worker(python, job.scratch, _worker_environment(python), log)
             self._running.add(process)
         return process
 
 
-def start_worker(
-    python: str | None, folder: str, environment: dict[str, str], log: IO[bytes]
-) -> Any:
+def start_worker(python: str | None, folder: str, env: dict[str, str], log: IO[bytes]) -> Process:
     return subprocess.Popen(
         [python or sys.executable, "-m", "qrotary_bench.bench.worker"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=log,
         cwd=folder,  # Not the user's folder, whose files could shadow modules.
-        env=environment,
+        env=env,
         start_new_session=True,  # Ctrl-C goes to the parent alone, which cleans up.
     )
 
 
-def _converse(
-    process: Any,
-    job: Job,
-    on_progress: Callable[[str, float], None],
-    wait: Callable[[int, float], bool],
+def _exchange_messages(
+    process: Process, job: Job, on_progress: ProgressCallback, wait: WaitCallback
 ) -> dict[str, Any] | None:
+    """Send the job, and sleep between messages. Return None if the worker dies without a result."""
     lines: queue.Queue[bytes] = queue.Queue()
-    threading.Thread(target=_pump, args=(process.stdout, lines), daemon=True).start()
+    threading.Thread(target=_read_lines, args=(process.stdout, lines), daemon=True).start()
     _send(process, dataclasses.replace(job, ends_with_launcher=True).to_json().encode() + b"\n")
     try:
         while line := lines.get(timeout=job.settings.timeout):
-            match decode_message(line):
-                case Finished(result):
+            match protocol.decode_message(line):
+                case protocol.Finished(result):
                     return result
-                case Progress(phase, fraction):
+                case protocol.Progress(phase, fraction):
                     on_progress(phase, fraction)
-                case Waiting(stage, round):
-                    _send(process, PROCEED if wait(stage, round) else SKIP)
+                case protocol.Waiting(stage, round):
+                    _send(process, protocol.PROCEED if wait(stage, round) else protocol.SKIP)
     except queue.Empty:
-        detail = (
-            f"No progress for {job.settings.timeout:g} s. If steps are that slow, raise --timeout."
-        )
+        seconds = job.settings.timeout
+        detail = f"No progress for {seconds:g} s. If steps are that slow, raise --timeout."
         return {"status": "timeout", "detail": detail}
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(timeout=10)
     return None
 
 
-def _send(process: Any, message: bytes) -> None:
-    with contextlib.suppress(OSError):  # It has died, which its output will show.
+def _send(process: Process, message: bytes) -> None:
+    assert process.stdin is not None
+    with contextlib.suppress(OSError):  # The worker has died, which its output will show.
         process.stdin.write(message)
         process.stdin.flush()
 
 
-def _pump(stream: IO[bytes], lines: "queue.Queue[bytes]") -> None:
+def _read_lines(stream: IO[bytes], lines: "queue.Queue[bytes]") -> None:
     with stream:
         for line in stream:
             if line.endswith(b"\n"):
@@ -156,90 +145,84 @@ def _pump(stream: IO[bytes], lines: "queue.Queue[bytes]") -> None:
     lines.put(b"")
 
 
-def _kill(process: Any) -> None:
+def _kill(process: Process) -> None:
     with contextlib.suppress(OSError):
         os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
 
 
-def _stop(process: Any) -> None:
+def _reap(process: Process) -> None:
     _kill(process)
     process.wait()
+    assert process.stdin is not None
     with contextlib.suppress(OSError):
         process.stdin.close()
 
 
-def _death(code: int, out_of_memory: bool, log: str) -> dict[str, Any]:
+def _explain_exit(code: int, out_of_memory: bool, log: str) -> dict[str, Any]:
     last = log.strip().rpartition("\n")[2][:300]
     if code == -9 and out_of_memory:
         detail = "The system killed it for lack of memory. Try --checkpointing, or a smaller batch."
         return {"status": "oom", "detail": detail}
     if "No module named" in last:
-        detail = f"{last}. Install qrotary-bench and its pins in that interpreter."
+        detail = f"{last}. Install qrotary-bench and its pinned dependencies in that interpreter."
         return {"status": "unavailable", "detail": detail}
     cause = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-    return {
-        "status": "crashed",
-        "detail": f"The worker {cause}. {last if code > 0 else ''}".strip(),
-    }
+    detail = f"The worker {cause}. {last if code > 0 else ''}".strip()
+    return {"status": "crashed", "detail": detail}
 
 
-def _environment(own: bool) -> dict[str, str]:
+def _worker_environment(python: str | None) -> dict[str, str]:
     environment = {**os.environ, "HF_HUB_OFFLINE": "1"}  # Or bitsandbytes would look for kernels.
-    if own:  # It must find what this process finds, such as a plug-in beside a script.
+    if python is None:  # It must import what this process can, such as a plug-in beside a script.
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).absolute()) for p in sys.path)
     return environment
 
 
-def _oom_kills() -> int:
+def _num_oom_kills() -> int:
     with contextlib.suppress(OSError, IndexError):
         return int(Path("/proc/vmstat").read_text().split("oom_kill ")[1].split()[0])
     return 0
 
 
-def _tail(log: IO[bytes]) -> str:
+def _read_tail(log: IO[bytes]) -> str:
     log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_CHARACTERS))
     return log.read().decode(errors="replace")
 
 
-def _scrubbed(text: str) -> str:
-    """Records get shared, so no access token may reach one."""
+def _redact_secrets(text: str) -> str:
+    """Mask access tokens and passwords in `text`, because records get shared."""
     for name, value in os.environ.items():
         if len(value) >= 8 and re.search("TOKEN$|SECRET|PASSWORD|_KEY$", name):
             text = text.replace(value, "***")
     return _SECRETS.sub("***", text)
 
 
-# The devices that a comparison's runs are spread over.
+def resolve_devices(settings: CompareSettings) -> tuple[CompareSettings, Placement]:
+    """Return the settings with `devices` filled in, and the placement of the first device.
 
-T = TypeVar("T")
-
-
-def with_devices(settings: CompareSettings) -> tuple[CompareSettings, Placement]:
-    """`devices` is never empty afterwards. With several, `device` is their kind.
-
-    The placement is the first one's, and the others are like it.
+    Several devices must be of one kind, and `device` then becomes their type, such as "cuda".
     """
     if settings.devices and settings.device:
         raise InputError("Give --device or --devices, not both.")
-    each = [placed(settings, name) for name in settings.devices or (settings.device,)]
-    devices = [placement.device for _, placement in each]
-    if len(devices) > 1 and len(kinds := set(map(_kind, devices))) > 1:
+    resolved = [placed(settings, name) for name in settings.devices or (settings.device,)]
+    devices = [placement.device for _, placement in resolved]
+    if len(devices) > 1 and len(kinds := set(map(_device_kind, devices))) > 1:
         raise InputError(
             f"--devices mixes {' and '.join(sorted(kinds))}, whose times cannot be compared. Give "
-            "devices of one kind, or make a comparison on each and merge them with report."
+            "devices of one kind, or run compare on each and merge the results with report."
         )
-    if settings.time_budget and are_shared(list(map(str, devices))):
-        raise InputError("Runs that share a device have no fair --time-budget. Name each once.")
+    if settings.time_budget and has_repeated_device(list(map(str, devices))):
+        raise InputError("--time-budget is unfair on a shared device. Name each once in --devices.")
     device = str(devices[0]) if len(devices) == 1 else devices[0].type
-    settings, placement = each[0]
+    settings, placement = resolved[0]
     return dataclasses.replace(settings, device=device, devices=tuple(map(str, devices))), placement
 
 
-def are_shared(names: Sequence[str]) -> bool:
+def has_repeated_device(names: Sequence[str]) -> bool:
     return len({(d.type, d.index or 0) for d in map(torch.device, names)}) < len(names)
 
 
-def spread(
+def run_on_devices(
     tasks: Sequence[Callable[[str], T]], devices: Sequence[str], launcher: Launcher
 ) -> list[T]:
     """Run the tasks in order, each on the next device that is free."""
@@ -266,63 +249,49 @@ def spread(
     return [future.result() for future in futures]
 
 
-def _kind(device: torch.device) -> str:
+def _device_kind(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
-# Whether another interpreter, with its own transformers, builds the model that this one does.
-
-_SEQUENCES = 4
-# Two releases of torch sum in other orders, and NVIDIA's containers multiply fp32 in TF32.
-_ROUNDING = {"cpu": 1e-4, "cuda": 2e-3}
-
-
 class SameModelCheck:
-    """Asks each interpreter once, and this one in a worker too, so that it holds no GPU."""
+    """Checks that a `--python` interpreter, with its own transformers, builds the same model.
+
+    Each interpreter is asked once. This one answers in a worker too, so the parent holds no GPU.
+    """
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher, self._lock = launcher, threading.Lock()
         self._results: dict[tuple[str | None, str], dict[str, Any]] = {}
 
     def refusal(self, job: Job, python: str) -> dict[str, Any] | None:
-        """The result that stands for `job`, if that interpreter may not run it."""
+        """Return a failed result for `job` if that interpreter may not run it, or else None."""
         theirs = self._result(job, python)
         if theirs["status"] != "ok":
             return theirs
-        return _difference(self._result(job, None), theirs, str(job.settings.device))
+        return _model_mismatch(self._result(job, None), theirs, str(job.settings.device))
 
     def _result(self, job: Job, python: str | None) -> dict[str, Any]:
-        key = python, repr(job.task)  # The user's own model may differ by seed.
+        key = python, repr(job.task)  # A custom task's model may differ by seed.
         with self._lock:
             if key not in self._results:
                 job = dataclasses.replace(job, kind=JobKind.CHECK_MODEL)
-                self._results[key] = self._launcher.run(job, python, lambda *news: None)
+                self._results[key] = self._launcher.run(job, python, lambda *progress: None)
             return dict(self._results[key])
 
 
-def original_losses(job: Job, progress: Callable[[], None]) -> list[float]:
-    """Of a few held-out sequences: in fp32, with nothing packed, and a block at a time."""
-    placement = Placement.from_name(str(job.settings.device), "fp32")
-    placement.make_current()
-    task, device = job.task.open(placement.precision), placement.device
-    model = streamed_model(task.weights.empty_model(device), task.weights.read, device)
-    scores = evaluate(task.loss(model), task.held_out("heldout", 1)[:_SEQUENCES], progress)
-    return [total / terms for total, terms in zip(scores.sums, scores.num_loss_terms, strict=True)]
-
-
-def _difference(
+def _model_mismatch(
     ours: Mapping[str, Any], theirs: dict[str, Any], device: str
 ) -> dict[str, Any] | None:
     if ours["status"] != "ok":
         return {**ours, "detail": f"The model could not be checked here. {ours['detail']}"}
     pairs = zip(ours["original_losses"], theirs["original_losses"], strict=True)
-    gap = max(abs(own - other) for own, other in pairs)
-    if gap <= _ROUNDING[device.partition(":")[0]]:
+    gap = max(abs(a - b) for a, b in pairs)
+    if gap <= _LOSS_TOLERANCE[device.partition(":")[0]]:
         return None
     there, here = (result["versions"].get("transformers") for result in (theirs, ours))
     detail = (
-        f"Its interpreter builds another model: before packing, a held-out loss differs by "
-        f"{gap:.2g}. It has transformers {there}, and this one {here}. Install a release there "
-        "that knows this model's config."
+        f"Its --python interpreter builds a different model: before quantization, a held-out loss "
+        f"differs by {gap:.2g}. It has transformers {there}, and this one has {here}. Install a "
+        "release there that supports this model's config."
     )
     return {"status": "unavailable", "detail": detail, "versions": theirs["versions"]}

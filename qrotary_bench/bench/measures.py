@@ -1,5 +1,4 @@
-"""What a run measures beside its loss: quantization error, gradient error, timing and the noise
-floor."""
+"""A run's measurements: quantization error, gradient error, step timing and the noise floor."""
 
 import contextlib
 import dataclasses
@@ -20,11 +19,12 @@ from torch import Tensor, nn
 
 from qrotary_bench.bench.job import Job
 from qrotary_bench.errors import NonFiniteError
-from qrotary_bench.machine.devices import pause_timer, timed
+from qrotary_bench.machine.devices import Placement, pause_timer, timed
 from qrotary_bench.machine.host import disk_shortfall
+from qrotary_bench.models.empty import streamed_model
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.weights.gradients import get_gradient
-from qrotary_bench.training.loop import History, TrainingStep
+from qrotary_bench.training.loop import History, TrainingStep, evaluate
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.methods.rotary import RotaryMethod
 from qrotary_bench.training.optimizers import starting_scale
@@ -32,18 +32,28 @@ from qrotary_bench.training.run import Read, TrainingRun
 from qrotary_bench.training.sensitivity import Figures, sensitivities
 from qrotary_bench.training.tasks.base import Loss, TaskBatch, Weights
 
-# What the original model gives, worked out by the first run and kept for the rest.
+_CACHE_BYTES = 2**30  # Beyond this, each run computes the remaining references itself.
+_NUM_SEQUENCES = 4  # For the sensitivities, the gradient error and the original losses.
+_BUCKETS = 16_381  # A prime, so that no column of a matrix falls into a single bucket.
+_BUDGET_ROUNDS = 20
+# On a shared machine, time slices of this length had a third of the noise of one-second ones.
+_SLICE_SECONDS = 0.2
+_FIXED_STEP_SECONDS = 0.5
+# As in FP8. With 7 bits, the noise-floor run often stayed close to dense at learning rates where
+# 8-bit formats had drifted from it.
+_SIGNIFICANT_BITS = 4
 
-_MOST_BYTES = 2**30  # Beyond this each run works the rest out for itself.
 
+class ReferenceCache:
+    """The original model's outputs, which the first run computes and the others read from disk.
 
-class References:
-    """Tensors in the comparison's scratch folder. Another interpreter has its own."""
+    They lie in the comparison's scratch folder. Each interpreter has its own.
+    """
 
     def __init__(self, job: Job, device: torch.device) -> None:
         settings = dataclasses.replace(job.settings, master_dir=None, device=device.type)
-        alike = hashlib.sha256(ascii([sys.executable, job.task, settings]).encode()).hexdigest()
-        self._folder, self._device = Path(job.scratch) / f"references-{alike[:16]}", device
+        digest = hashlib.sha256(ascii([sys.executable, job.task, settings]).encode()).hexdigest()
+        self._folder, self._device = Path(job.scratch) / f"references-{digest[:16]}", device
         self._folder.mkdir(exist_ok=True)
 
     def get(self, key: str, make: Callable[[], Tensor]) -> Tensor:
@@ -51,51 +61,55 @@ class References:
         if path.exists():
             return torch.load(path, map_location=self._device, weights_only=True)
         values = make()
-        with contextlib.suppress(OSError, RuntimeError):  # Keeping it only saves time.
-            self._keep(values, path)
+        with contextlib.suppress(OSError, RuntimeError):  # The cache only saves time.
+            self._store(values, path)
         return values
 
-    def _keep(self, values: Tensor, path: Path) -> None:
-        kept = sum(file.stat().st_size for file in self._folder.iterdir())
-        if kept + values.nbytes < _MOST_BYTES and not disk_shortfall(self._folder, _MOST_BYTES):
+    def _store(self, values: Tensor, path: Path) -> None:
+        used = sum(file.stat().st_size for file in self._folder.iterdir())
+        if used + values.nbytes < _CACHE_BYTES and not disk_shortfall(self._folder, _CACHE_BYTES):
             partial = path.with_suffix(f".{os.getpid()}")  # A run on another device may be reading.
             torch.save(values, partial)
             partial.replace(path)
 
 
-# What packing and training did to each matrix.
-
-_KL_SEQUENCES = 4
+def original_losses(job: Job, progress: Callable[[], None]) -> list[float]:
+    """Return the unquantized model's fp32 loss on a few held-out sequences, a block at a time."""
+    placement = Placement.from_name(str(job.settings.device), "fp32")
+    placement.make_current()
+    task, device = job.task.open(placement.precision), placement.device
+    model = streamed_model(task.weights.empty_model(device), task.weights.read, device)
+    scores = evaluate(task.loss(model), task.held_out("heldout", 1)[:_NUM_SEQUENCES], progress)
+    return [total / terms for total, terms in zip(scores.sums, scores.num_loss_terms, strict=True)]
 
 
 def packing_errors(method: Method, weights: Weights) -> tuple[dict[str, float], float | None]:
-    """The relative Frobenius error of each frozen matrix, and of all together."""
+    """Return the relative Frobenius error of each quantized matrix, and of all together."""
     errors, squares = {}, [0.0, 0.0]
     for name in weights.names:
-        packed = method.as_packed(name)
-        if packed is not None:
-            error, norm = _distance(packed, weights.read(name))
+        if (dequantized := method.as_packed(name)) is not None:
+            error, norm = _distance(dequantized, weights.read(name))
             errors[name] = error / norm if norm else error
             squares = [squares[0] + error**2, squares[1] + norm**2]
     return errors, math.sqrt(squares[0] / squares[1]) if squares[1] else None
 
 
-def rounding_figures(
+def matrix_sensitivities(
     run: TrainingRun, original: Read, seed: int, progress: Callable[[], None]
 ) -> dict[str, Figures]:
-    """Each frozen matrix's sensitivity, and its operands' lost values. A baseline has none."""
+    """Return each frozen matrix's sensitivity, underflow and saturation. A baseline has none."""
     if not isinstance(run.method, RotaryMethod):
         return {}
-    stock = functools.partial(run.stock_loss, original)
-    found = sensitivities(run.method.rotary, stock, run.task, seed, _KL_SEQUENCES, progress)
+    loss = functools.partial(run.stock_loss, original)
+    figures = sensitivities(run.method.rotary, loss, run.task, seed, _NUM_SEQUENCES, progress)
     run.tidy()
-    return found
+    return figures
 
 
-def movement(
+def weight_changes(
     method: Method, weights: Weights, errors: dict[str, Figures]
 ) -> tuple[list[dict[str, Any]], float]:
-    """A record for each matrix, and the share of all parameters in tensors that changed."""
+    """Return each matrix's `errors` with how far training moved it, and the `trained_fraction`."""
     layers, moved, total = [], 0, 0
     for name in weights.names:
         original = weights.read(name)
@@ -112,7 +126,7 @@ def movement(
 
 
 def _distance(values: Tensor, original: Tensor) -> tuple[float, float]:
-    """The norms of the difference and of the original, which is overwritten."""
+    """Return the norms of the difference and of `original`. This overwrites `original`."""
     original = original.to(values.device)
     norm = _norm(original)
     return _norm(original.sub_(values)), norm
@@ -123,64 +137,57 @@ def _norm(values: Tensor) -> float:
     return torch.linalg.vector_norm(torch.atleast_2d(values), dim=-1).double().norm().item()
 
 
-# How far a format bends the active blocks' gradient from the stock dense model's.
-
-_GRADIENT_SEQUENCES = 4
-_BUCKETS = 16_381  # A prime, so that no column of a matrix falls into one bucket.
-
-
 def gradient_errors(
-    run: TrainingRun, original: Read, references: References, progress: Callable[[], None]
+    run: TrainingRun, original: Read, references: ReferenceCache, progress: Callable[[], None]
 ) -> list[float]:
-    """For each of a few held-out sequences, the distance over the norm of the dense gradient.
+    """Return the relative error of the active blocks' gradient, for a few held-out sequences.
 
-    Empty if the method has no such gradient. Call it before training, with everything frozen.
+    The exact gradient is the original, unquantized model's. The list is empty if the method has no
+    comparable gradient. Call this before training, with every block frozen.
     """
-    batches = run.task.held_out("heldout", 1)[:_GRADIENT_SEQUENCES]
+    batches = run.task.held_out("heldout", 1)[:_NUM_SEQUENCES]
     squares = torch.zeros(2, len(batches), dtype=torch.float64)
-    scaled = run.step.scale is not None  # Both gradients alike, so their ratio is as it was.
+    scaled = run.step.scale is not None  # The loss scale cancels in the ratio.
 
     def sketches(loss: Loss, names: Sequence[str]) -> Tensor:
         rows = []
         for batch in batches:
-            _backward(
-                loss, batch, run.device, starting_scale(batch.num_loss_terms) if scaled else 1
-            )
-            rows.append(
-                torch.cat([sketch(get_gradient(loss.model.get_parameter(n))) for n in names])
-            )
+            scale = starting_scale(batch.num_loss_terms) if scaled else 1
+            _backward(loss, batch, run.device, scale)
+            parameters = map(loss.model.get_parameter, names)
+            rows.append(torch.cat([count_sketch(get_gradient(p)) for p in parameters]))
             loss.model.zero_grad()
             run.step.discard_gradients()
             progress()
         return torch.stack(rows)
 
-    def own(names: Sequence[str]) -> Tensor:
+    def method_sketches(names: Sequence[str]) -> Tensor:
         with run.method.trial(names, lambda: sketches(run.step.loss, names)):
             return sketches(run.step.loss, names)
 
-    def stock(names: Sequence[str]) -> Tensor:
+    def original_sketches(names: Sequence[str]) -> Tensor:
         return sketches(run.stock_loss(original, trained=names), names)
 
     depths = run.method.depths()
     for names in depths:
         with run.uncompiled():  # Or another batch shape would change the graphs that are timed.
             key = f"gradient {names}"
-            if run.method.is_exact:  # Made even if it is kept, since this is also the warm-up.
-                exact = found = own(names)
-                references.get(key, found.clone)
+            if run.method.is_exact:  # Computed even if cached, since this is also the warm-up.
+                exact = actual = method_sketches(names)
+                references.get(key, actual.clone)
             else:
-                exact = references.get(key, functools.partial(stock, names))
+                exact = references.get(key, functools.partial(original_sketches, names))
                 run.tidy()
-                found = own(names)
-        squares += torch.stack([found - exact, exact]).cpu().double().square().sum(2)
+                actual = method_sketches(names)
+        squares += torch.stack([actual - exact, exact]).cpu().double().square().sum(2)
         run.tidy()
     return [math.sqrt(gap / norm) for gap, norm in squares.t().tolist() if norm] if depths else []
 
 
-def sketch(values: Tensor) -> Tensor:
-    """At most `_BUCKETS` numbers, linear in `values`, whose norm is theirs to within about 1%.
+def count_sketch(values: Tensor) -> Tensor:
+    """Project `values` linearly onto at most `_BUCKETS` numbers, keeping the norm to about 1%.
 
-    A count sketch: the whole gradients of a large model would take gigabytes for each sequence.
+    The whole gradients of a large model would take gigabytes for each sequence.
     """
     flat = values.detach().float().flatten()
     if len(flat) <= _BUCKETS:
@@ -194,36 +201,30 @@ def sketch(values: Tensor) -> Tensor:
 
 
 def _backward(loss: Loss, batch: TaskBatch, device: torch.device, scale: float) -> None:
-    """In training mode, for its checkpointing, and so with the same dropout in every model."""
+    """Backpropagate in training mode, which checkpointing needs, with a fixed dropout seed."""
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(0)
         loss.model.train()
         (loss.total(batch.to(device)) / batch.num_loss_terms * scale).backward()
 
 
-# Where a training run hands the machine to the other rows.
+class StepPacer:
+    """Pauses a training run, so that the runs interleaved with it can take their steps.
 
-_BUDGET_ROUNDS = 20
-# On a shared machine, turns of this length left a third of the noise of turns of a second.
-_TURN_SECONDS = 0.2
-
-
-class Pacing:
-    """A round is one step, or under a time budget a share of it.
-
-    `wait(round)` returns when no other run is further behind.
+    A round is one step, or under a time budget a share of that budget. `wait(round)` returns when
+    no other run is further behind.
     """
 
     def __init__(self, wait: Callable[[float], object], job: Job) -> None:
         self._wait, self._job = wait, job
-        self._round, self._blocks_passed, self._since = 0, 0, 0.0
+        self._round, self._blocks_passed, self._resumed_at = 0, 0, 0.0
 
     def steps(self, run: TrainingRun, history: History) -> Iterator[dict[str, Any]]:
-        """Those of `run.train`, each with its round."""
-        # Only a CPU pauses between blocks too: a GPU would lose its queue of work.
-        finely = self._job.interleaved and run.device.type == "cpu"
-        blocks = find_blocks(run.method.model).values() if finely else ()
-        hooks = [block.register_forward_hook(self._passed) for block in blocks]
+        """Yield the step records of `run.train`, each with its round."""
+        # Only a CPU pauses between blocks too: a GPU's queue of kernels would drain.
+        per_block = self._job.interleaved and run.device.type == "cpu"
+        blocks = find_blocks(run.method.model).values() if per_block else ()
+        hooks = [block.register_forward_hook(self._after_block) for block in blocks]
         self._before_step(history)
         for record in run.train(history):
             record["round"] = self._round
@@ -235,77 +236,66 @@ class Pacing:
 
     def _before_step(self, history: History) -> None:
         by_time = self._job.settings.time_budget
-        following = 1 + (int(history.done * _BUDGET_ROUNDS) if by_time else len(history.steps))
-        if following > self._round:
-            self._round, self._blocks_passed = following, 0
+        next_round = 1 + (int(history.done * _BUDGET_ROUNDS) if by_time else len(history.steps))
+        if next_round > self._round:
+            self._round, self._blocks_passed = next_round, 0
             self._pause()
 
-    def _passed(self, block: nn.Module, args: Any, output: Any) -> None:
-        hidden = output[0] if isinstance(output, tuple | list) else output
-        if isinstance(hidden, Tensor) and hidden.requires_grad:
-            hidden.register_hook(self._between_blocks)
+    def _after_block(self, block: nn.Module, args: object, output: object) -> None:
+        _hook_gradient(output, self._between_blocks)
         self._between_blocks()
 
     def _between_blocks(self, grad: Tensor | None = None) -> None:
         self._blocks_passed += 1
-        if time.perf_counter() - self._since > _TURN_SECONDS:
+        if time.perf_counter() - self._resumed_at > _SLICE_SECONDS:
             self._pause()
 
     def _pause(self) -> None:
         with pause_timer():
             self._wait(self._round + 1 - 1 / (1 + self._blocks_passed))
-        self._since = time.perf_counter()
+        self._resumed_at = time.perf_counter()
 
 
-# A short timing, repeated in several processes to show how the machine drifts.
-
-_PROBE_SECONDS = 0.5
-
-
-def probe_seconds(step: TrainingStep, batch: TaskBatch, progress: Callable[[], None]) -> float:
-    """Time work that is the same in every process. How it varies between them is the drift."""
+def time_fixed_step(step: TrainingStep, batch: TaskBatch, progress: Callable[[], None]) -> float:
+    """Time a step that is the same in every process, so that its variation shows the drift."""
     step.method.fixed_position()
     seconds: list[float] = []
-    while len(seconds) < 2 or sum(seconds[1:]) < _PROBE_SECONDS:  # The first only warms up.
+    while len(seconds) < 2 or sum(seconds[1:]) < _FIXED_STEP_SECONDS:  # The first only warms up.
         seconds.append(timed(step.device, lambda: step.accumulate([batch]))[1])
         step.discard_gradients()
         progress()
     return statistics.fmean(seconds[1:])
 
 
-# The reference's twin: the same run with other rounding. Their distance is training noise.
+def train_noise_floor(run: TrainingRun, progress: Callable[[float], None]) -> dict[str, Any] | None:
+    """Repeat the reference run with rounded gradients. How far the two differ is training noise.
 
-# FP8's. With 7 the twin often stayed close at rates where 8-bit formats had parted from dense.
-_SIGNIFICANT_BITS = 4
-
-
-def train_twin(run: TrainingRun, progress: Callable[[float], None]) -> dict[str, Any] | None:
-    """Its loss at each step and on each held-out sequence; None if it diverged.
-
-    Only backward is rounded. So each step's loss is exact for the twin's weights, on text that it
-    has not seen, and says how far it has parted from the reference by then.
+    Return the loss at each step and on each held-out sequence, or None if the run diverged. Only
+    backward is rounded, so each step's loss is exact for this run's weights, on unseen text. It
+    therefore shows how far the run has drifted from the reference by that step.
     """
     for block in find_blocks(run.method.model).values():
-        block.register_forward_hook(_round_backward)
+        block.register_forward_hook(lambda _, args, out: _hook_gradient(out, _round_significand))
     history = History()
     try:
         for _ in run.train(history):
             progress(history.done)
         run.method.freeze_all()
-        shipped = run.method.shipped if run.method.merges else None
-        sums = run.evaluate(shipped, progress=lambda: progress(1.0)).sums
+        exported = run.method.shipped if run.method.merges else None
+        sums = run.evaluate(exported, progress=lambda: progress(1.0)).sums
     except NonFiniteError:
         return None
     return {"losses": [step["loss"] for step in history.steps], "export_loss_sums": sums}
 
 
-def _round_backward(block: nn.Module, args: Any, output: Any) -> None:
+def _hook_gradient(output: object, hook: Callable[[Tensor], Tensor | None]) -> None:
+    """Register `hook` on the gradient of a block's hidden states, if they will have one."""
     hidden = output[0] if isinstance(output, tuple | list) else output
     if isinstance(hidden, Tensor) and hidden.requires_grad:
-        hidden.register_hook(_rounded)
+        hidden.register_hook(hook)
 
 
-def _rounded(grad: Tensor) -> Tensor:
+def _round_significand(grad: Tensor) -> Tensor:
     fraction, exponent = torch.frexp(grad.float())
-    levels = 2**_SIGNIFICANT_BITS
-    return torch.ldexp(fraction.mul_(levels).round_().div_(levels), exponent).to(grad.dtype)
+    scale = 2**_SIGNIFICANT_BITS
+    return torch.ldexp(fraction.mul_(scale).round_().div_(scale), exponent).to(grad.dtype)

@@ -1,4 +1,4 @@
-"""One run: load, evaluate, train against the clock, evaluate again, and measure memory."""
+"""One run in a worker: load, evaluate, train and time, evaluate again, and measure memory."""
 
 import dataclasses
 import functools
@@ -9,17 +9,9 @@ from typing import Any
 
 import torch
 
-from qrotary_bench.bench.job import Job
-from qrotary_bench.bench.measures import (
-    Pacing,
-    References,
-    gradient_errors,
-    movement,
-    packing_errors,
-    probe_seconds,
-    rounding_figures,
-    train_twin,
-)
+from qrotary_bench.bench import measures
+from qrotary_bench.bench.job import Job, ProgressCallback, WaitCallback
+from qrotary_bench.bench.measures import ReferenceCache, StepPacer, packing_errors
 from qrotary_bench.bench.scheduling import LOADING, MEASURING, REPEATS, TRAINING
 from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.machine import compat
@@ -41,17 +33,18 @@ from qrotary_bench.training.settings import RunSettings
 
 
 class MeasuredRun:
-    """Fills `result` as it goes, so that a run that fails keeps what it had measured.
+    """A run that fills `result` as it goes, so that a failure keeps what was already measured.
 
-    `wait` is that of `Turns`. A run that is alone is never asked to repeat its training.
+    `wait` paces an interleaved run. For a run that is alone it returns False, which skips the
+    repeats of its timing.
     """
 
     def __init__(
         self,
         job: Job,
         result: dict[str, Any],
-        report: Callable[[str, float], None],
-        wait: Callable[[int, float], bool] = lambda stage, round: False,
+        report: ProgressCallback,
+        wait: WaitCallback = lambda stage, round: False,
     ) -> None:
         self.job, self.result, self._report, self._wait = job, result, report, wait
         self.metrics: dict[str, Any] = result.setdefault("metrics", {})
@@ -76,21 +69,20 @@ class MeasuredRun:
         self._wait(MEASURING, 0)
         self._after_training(errors)
         if self.job.checks:
-            self._check()
+            self._run_checks()
         if self.job.also_time_step:
-            self.probe_speed()
+            self.time_step()
         self._measure_memory()
         self._note_compile_failure()
         self._repeat_timing()
         if self.job.also_noise_floor:
-            self._train_twin()
+            self._train_noise_floor()
             self._note_compile_failure()
 
-    def probe_speed(self) -> None:
-        progress = self._progress("timing", 0.85)
-        self.result["probe_seconds"] = [
-            probe_seconds(self.training.step, self.full_batches[0], progress)
-        ]
+    def time_step(self) -> None:
+        step, progress = self.training.step, self._phase("timing one step", 0.85)
+        seconds = measures.time_fixed_step(step, self.full_batches[0], progress)
+        self.result["probe_seconds"] = [seconds]
 
     def _note_compile_failure(self) -> None:
         if (failure := self.training.compile_failure) and "compile_failure" not in self.result:
@@ -100,7 +92,7 @@ class MeasuredRun:
     def _load(self, settings: RunSettings) -> TrainingRun:
         job, task = self.job, self.job.task.open(self._placement.precision)
         update = UpdateSettings.of(settings, job.lr)
-        if self.result.get("compile_failure"):  # A twin runs as the first run ended.
+        if self.result.get("compile_failure"):  # A reloaded run stays uncompiled, like the first.
             settings = dataclasses.replace(settings, compile=False)
         arguments = task, job.spec, settings, self._placement, update, job.seed
         return TrainingRun(
@@ -108,13 +100,13 @@ class MeasuredRun:
         )
 
     def _before_training(self) -> dict[str, Figures]:
-        """Returns what packing does to each matrix."""
-        run, references = self.training, References(self.job, self.training.device)
+        """Evaluate the untrained model. Return each matrix's quantization error and sensitivity."""
+        run, references = self.training, ReferenceCache(self.job, self.training.device)
         run.method.freeze_all()
         errors, self.metrics["weight_error"] = packing_errors(run.method, run.task.weights)
         before = run.evaluate(
-            reference=self._original if run.task.has_kl and not run.method.is_exact else None,
-            progress=self._progress("evaluating", 0.05),
+            reference=self._read_original if run.task.has_kl and not run.method.is_exact else None,
+            progress=self._phase("evaluating", 0.05),
             memo=references.get,
         )
         kl = 0.0 if run.task.has_kl and run.method.is_exact else before.kl
@@ -122,18 +114,18 @@ class MeasuredRun:
         if before.metrics:
             self.result["task_metrics"] = {"before": before.metrics}
         self.result["heldout"] = {"tokens": before.num_loss_terms, "initial_loss_sums": before.sums}
-        progress = self._progress("measuring each matrix", 0.1)
-        figures = rounding_figures(run, self._original, self.job.seed, progress)
-        progress = self._progress("comparing gradients", 0.15)
-        found = gradient_errors(run, self._original, references, progress)
-        self.result["gradient_errors"] = found if all(map(math.isfinite, found)) else []
+        progress = self._phase("measuring sensitivity", 0.1)
+        figures = measures.matrix_sensitivities(run, self._read_original, self.job.seed, progress)
+        progress = self._phase("measuring gradient error", 0.15)
+        gradient = measures.gradient_errors(run, self._read_original, references, progress)
+        self.result["gradient_errors"] = gradient if all(map(math.isfinite, gradient)) else []
         run.method.resume()
         return {name: {"weight_error": e, **figures.get(name, {})} for name, e in errors.items()}
 
     def _train(self) -> None:
         run, history = self.training, History(self.result.setdefault("steps", []))
         self._warm_up(history)
-        for record in self._paced(TRAINING, run, history):
+        for record in self._paced_steps(TRAINING, run, history):
             self._report(step_text(record), 0.25 + 0.5 * history.done)
             if history.tokens_per_s != self.metrics.get("tokens_per_s"):
                 self.metrics["tokens_per_s"] = history.tokens_per_s
@@ -145,10 +137,10 @@ class MeasuredRun:
             self.metrics["compile_seconds"] = history.compile_seconds
 
     def _warm_up(self, history: History) -> None:
-        """On a CPU, the passes that compared gradients have done that, unless adapters train."""
+        """Warm up, unless measuring the gradient error did: on a CPU, uncompiled, without LoRA."""
         run, compiled_before = self.training, compat.num_compilations()
-        plain = run.device.type == "cpu" and not self.job.settings.compile
-        if plain and run.method.depths() and not run.method.merges:
+        eager_cpu = run.device.type == "cpu" and not self.job.settings.compile
+        if eager_cpu and run.method.depths() and not run.method.merges:
             return run.reseed()
         with buffers_kept(run.method.model):
             seconds = timed(run.device, run.warm_up)[1]
@@ -156,44 +148,43 @@ class MeasuredRun:
 
     def _after_training(self, errors: dict[str, Figures]) -> None:
         run, method, metrics = self.training, self.training.method, self.metrics
-        evaluate = functools.partial(run.evaluate, progress=self._progress("evaluating", 0.8))
+        evaluate = functools.partial(run.evaluate, progress=self._phase("evaluating", 0.8))
         method.freeze_all()
         run.tidy()
-        self.result["layers"], metrics["trained_fraction"] = movement(
-            method, run.task.weights, errors
-        )
+        changes = measures.weight_changes(method, run.task.weights, errors)
+        self.result["layers"], metrics["trained_fraction"] = changes
         self.result.update(notes=method.notes() + self.result["notes"], **method.details())
         metrics["master_bytes"] = method.master_bytes()
         metrics["frozen_bytes_per_param"] = frozen_bytes_per_param(run.step)
-        packed = evaluate()
-        exported = packed if method.is_exact and not method.merges else evaluate(method.shipped)
+        frozen = evaluate()
+        exported = frozen if method.is_exact and not method.merges else evaluate(method.shipped)
         before, after = metrics["initial_loss"], exported.loss
-        metrics.update(eval_loss=packed.loss, export_loss=after)
+        metrics.update(eval_loss=frozen.loss, export_loss=after)
         self.result["heldout"]["export_loss_sums"] = exported.sums
         if exported.metrics:
             self.result["task_metrics"]["after"] = exported.metrics
         if self.job.validate:
             metrics["validation_loss"] = evaluate(method.shipped, split="validation").loss
-        if after > before + abs(before):  # The user's own loss may be negative.
+        if after > before + abs(before):  # A custom task's loss may be negative.
             raise NonFiniteError(
                 f"The held-out loss rose from {before:.3g} to {after:.3g}. Lower --lr."
             )
 
-    def _check(self) -> None:
-        """The parent scores these, as it has the tokenizer."""
+    def _run_checks(self) -> None:
+        """Collect the checks' outputs. The parent scores them, because it has the tokenizer."""
         job, run = self.job, self.training
-        progress = self._progress("checking", 0.82)
+        progress = self._phase("measuring exact match or forgetting", 0.82)
         examiner = Examiner(Work(*job.checks), job.settings, self._placement, progress)
         self.result["check_outputs"] = [
-            examiner.outputs(run.task, run.task.weights.read, References(job, run.device).get),
+            examiner.outputs(run.task, run.task.weights.read, ReferenceCache(job, run.device).get),
             examiner.outputs(run.task, run.method.shipped),
         ]
 
     def _measure_memory(self) -> None:
         step, compiled = self.training.step, self.training.compiled
-        progress, steps = self._progress("measuring memory", 0.9), len(self.result["steps"])
-        opening = [self.training.task.smallest_batch()] if step.device.type == "cpu" else None
-        memory = measure_memory(step, self.full_batches, steps, progress, compiled, opening)
+        progress, steps = self._phase("measuring memory", 0.9), len(self.result["steps"])
+        smallest = [self.training.task.smallest_batch()] if step.device.type == "cpu" else None
+        memory = measure_memory(step, self.full_batches, steps, progress, compiled, smallest)
         self.result["memory"] = memory.pop("components")
         self.metrics.update(memory, peak_rss_bytes=peak_rss_bytes())
         self.result["notes"] += step.loss.notes()
@@ -201,12 +192,12 @@ class MeasuredRun:
             self.result["notes"].append(compiled_memory_note(step.device))
 
     def _repeat_timing(self) -> None:
-        """A short run is too noisy to time once. Each step's time becomes its mean over repeats."""
+        """Train again while there is time, and average each step's time: short runs are noisy."""
         settings, steps, count = self.job.settings, self.result["steps"], 1
         wanted = settings.timing_runs > 1 and not (settings.time_budget or settings.compile)
         while wanted and "timed_steps" in self.result and self._wait(REPEATS + count - 1, 0):
-            self._report("timing again", 1.0)
-            again = self._paced(REPEATS + count - 1, self._loaded_anew(settings), History())
+            self._report("repeating the timing", 1.0)
+            again = self._paced_steps(REPEATS + count - 1, self._reload(settings), History())
             count += 1
             for repeat, step in zip(again, steps, strict=True):
                 step["seconds"] += (repeat["seconds"] - step["seconds"]) / count
@@ -214,29 +205,31 @@ class MeasuredRun:
             tokens, seconds = (sum(s[key] for s in timed_steps) for key in ("tokens", "seconds"))
             self.metrics["tokens_per_s"], self.result["timings"] = tokens / seconds, count
 
-    def _train_twin(self) -> None:
+    def _train_noise_floor(self) -> None:
         steps = len(self.result["steps"])
         settings = dataclasses.replace(self.job.settings, steps=steps, time_budget=None)
-        self.result["twin"] = train_twin(
-            self._loaded_anew(settings),
+        self.result["twin"] = measures.train_noise_floor(
+            self._reload(settings),
             lambda done: self._report("measuring training noise", 1 + done / 2),
         )
 
-    def _loaded_anew(self, settings: RunSettings) -> TrainingRun:
-        """Once memory is measured. The last model goes first, to make room."""
+    def _reload(self, settings: RunSettings) -> TrainingRun:
+        """Free the model, and load a fresh one. Call this only after memory has been measured."""
         del self.training
         gc.collect()
         self.training = self._load(settings)
         self.training.reseed()
         return self.training
 
-    def _paced(self, stage: int, run: TrainingRun, history: History) -> Iterator[dict[str, Any]]:
-        return Pacing(functools.partial(self._wait, stage), self.job).steps(run, history)
+    def _paced_steps(
+        self, stage: int, run: TrainingRun, history: History
+    ) -> Iterator[dict[str, Any]]:
+        return StepPacer(functools.partial(self._wait, stage), self.job).steps(run, history)
 
-    def _original(self, name: str) -> torch.Tensor:
-        """Before training, a dense embedding is the original and need not be read again."""
+    def _read_original(self, name: str) -> torch.Tensor:
+        """Return an original weight, before training. An unquantized embedding is not reread."""
         values = self.training.method.unchanged(name)
         return self.training.task.weights.read(name) if values is None else values
 
-    def _progress(self, phase: str, fraction: float) -> Callable[[], None]:
+    def _phase(self, phase: str, fraction: float) -> Callable[[], None]:
         return functools.partial(self._report, phase, fraction)

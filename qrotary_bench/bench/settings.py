@@ -2,17 +2,14 @@
 
 import dataclasses
 
-from qrotary_bench.backends.spec import (
-    RunSpec,
-    read_backends,
-)
+from qrotary_bench.backends.spec import RunSpec, read_backends
 from qrotary_bench.options import option
 from qrotary_bench.reports.records import TOLERANCE
 from qrotary_bench.training.settings import DataSettings, RunSettings
 from qrotary_bench.training.spec import BASELINES, read_baselines
 
 DEFAULT_BACKENDS = tuple(read_backends("fp16,bnb-blockwise,msamp-fp8"))
-# The options of the language model's task, which mean nothing for the user's own.
+# The options that only a language model has, and that mean nothing for a custom task.
 LANGUAGE_OPTIONS = (
     *(field.name for field in dataclasses.fields(DataSettings)),
     *("batch_size", "eval_data", "eval_sequences", "exact_match", "general_data", "forgetting"),
@@ -23,41 +20,42 @@ LANGUAGE_OPTIONS = (
 class CompareSettings(RunSettings):
     task: str | None = option(
         None,
-        "Your own model, batches and loss: module:f or file.py:f, where f(seed) gives a qr.Task.",
-        recorded=False,  # Only a task's records have it.
+        "A custom model, data and loss: module:f or file.py:f, where f(seed) returns a qr.Task.",
+        recorded=False,  # It is added to a custom task's records only.
         replaces=LANGUAGE_OPTIONS,
     )
     backends: tuple[RunSpec, ...] = option(
         DEFAULT_BACKENDS,
-        "Names with options (bnb-nf4:double_quant=true), .json files of {glob: backend}, or all.",
+        "The quantization formats to compare: names with options (bnb-nf4:double_quant=true), "
+        ".json files of {glob: backend}, or all.",
         recorded=False,
         read=read_backends,
     )
-    no_reference: bool = option(
-        False, "Leave out dense, the uncompressed reference.", recorded=False
-    )
+    no_reference: bool = option(False, "Omit dense, the unquantized reference.", recorded=False)
     baselines: tuple[RunSpec, ...] = option(
-        (), f"Any of {', '.join(BASELINES)}.", recorded=False, read=read_baselines
+        (), f"Other methods to run: {', '.join(BASELINES)}.", recorded=False, read=read_baselines
     )
     tolerance: float = option(
-        TOLERANCE, "Losses within this share of dense's gain are equivalent.", recorded=False
+        TOLERANCE,
+        "Two losses are equivalent if they differ by at most this share of dense's fall in loss.",
+        recorded=False,
     )
     forgetting: bool = option(
         False, "Report the rise in loss on general text. --general-data implies it.", recorded=False
     )
     no_turns: bool = option(
-        False, "Make the runs one after another, and not a step each in turn.", recorded=False
+        False, "Run one configuration at a time, without interleaved timing.", recorded=False
     )
     timing_runs: int = option(
         2,
-        "Processes that time a step of a row that takes no turns. 1: time nothing twice.",
+        "Processes that time each configuration that is not interleaved. 1 times nothing twice.",
         recorded=False,
     )
     devices: tuple[str, ...] = option(
-        (), "Spread the runs over these, such as cuda:0,cuda:1.", recorded=False
+        (), "Devices to spread the runs over, such as cuda:0,cuda:1.", recorded=False
     )
     python: tuple[str, ...] = option(
-        (), "BACKEND=PATH runs that backend in another interpreter.", recorded=False
+        (), "BACKEND=PATH runs that backend in another Python interpreter.", recorded=False
     )
 
     @property
@@ -66,8 +64,8 @@ class CompareSettings(RunSettings):
 
     @property
     def may_compile_unasked(self) -> bool:
-        return not self.python  # Another interpreter's torch may be too old for it.
+        return not self.python  # Another interpreter's torch may be too old to compile.
 
     @property
     def may_join_rows(self) -> bool:
-        return not self.python  # Likewise, and only that row would then pay for padding.
+        return not self.python  # An old torch may need padding, so all runs pad, to be fair.

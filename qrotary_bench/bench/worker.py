@@ -1,4 +1,4 @@
-"""The process of one run. It reads a `Job` from standard input, and writes `Message`s."""
+"""The worker process of one run. It reads a `Job` from standard input, and writes `Message`s."""
 
 import contextlib
 import gc
@@ -10,19 +10,10 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from typing import Any
 
-from qrotary_bench.bench.job import (
-    PROCEED,
-    Finished,
-    Job,
-    JobKind,
-    Message,
-    Progress,
-    Waiting,
-    encode_message,
-)
+from qrotary_bench.bench import job as protocol
+from qrotary_bench.bench.job import Job, JobKind, ProgressCallback, WaitCallback
 from qrotary_bench.errors import (
     InputError,
     NonFiniteError,
@@ -42,23 +33,24 @@ def main() -> None:
     job = Job.from_json(sys.stdin.readline())
     answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     # On Windows, loading NumPy's or SciPy's libraries hangs while a thread waits on standard input.
-    # So the imports come first, and later ones find an empty stream there.
+    # So the imports precede that thread, and standard input becomes an empty stream for later ones.
     parent = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _import_libraries()
-    threading.Thread(target=_follow_parent, args=(parent, job, answers), daemon=True).start()
+    threading.Thread(target=_listen_to_launcher, args=(parent, job, answers), daemon=True).start()
 
-    def send(message: Message) -> None:
-        print(encode_message(message), file=channel)
+    def send(message: protocol.Message) -> None:
+        print(protocol.encode_message(message), file=channel)
 
     def wait(stage: int, round: float) -> bool:
         if not job.interleaved:
             return False
-        _fall_idle()
-        send(Waiting(stage, round))
-        return answers.get() == PROCEED
+        _wait_until_idle()
+        send(protocol.Waiting(stage, round))
+        return answers.get() == protocol.PROCEED
 
-    send(Finished(_work(job, lambda phase, fraction: send(Progress(phase, fraction)), wait)))
+    result = _work(job, lambda phase, fraction: send(protocol.Progress(phase, fraction)), wait)
+    send(protocol.Finished(result))
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # The parent clears the scratch files; tearing torch down only takes time.
@@ -72,31 +64,32 @@ def _import_libraries() -> None:
     gc.enable()
 
 
-def _work(
-    job: Job, report: Callable[[str, float], None], wait: Callable[[int, float], bool]
-) -> dict[str, Any]:
-    from qrotary_bench.bench.launcher import original_losses
+def _work(job: Job, report: ProgressCallback, wait: WaitCallback) -> dict[str, Any]:
+    """Do the job and return its result, in which any exception has become a status."""
+    from qrotary_bench.bench.measures import original_losses
     from qrotary_bench.bench.run import MeasuredRun
     from qrotary_bench.machine import environment
 
     result: dict[str, Any] = {"status": "ok", "detail": ""}
     try:
         if job.kind is JobKind.CHECK_MODEL:
-            result["original_losses"] = original_losses(job, lambda: report("checking", 0.5))
+            losses = original_losses(job, lambda: report("checking the model", 0.5))
+            result["original_losses"] = losses
         elif job.kind is JobKind.TIME_STEP:
-            MeasuredRun(job, result, report, wait).probe_speed()
+            MeasuredRun(job, result, report, wait).time_step()
         else:
             MeasuredRun(job, result, report, wait).measure()
     except Exception as error:
         with contextlib.suppress(OSError):  # The log's disk may be full.
             traceback.print_exc()
-        result["status"], result["detail"] = _failure(error, started="steps" in result)
+        result["status"], result["detail"] = _classify_error(error, started="steps" in result)
         if isinstance(error, TaskError):
             result.update(status="crashed", traceback=error.trace)
     return {**result, "versions": environment.library_versions()}
 
 
-def _failure(error: Exception, started: bool) -> tuple[str, str]:
+def _classify_error(error: Exception, started: bool) -> tuple[str, str]:
+    """Return the status and the detail for a run that raised `error`."""
     if isinstance(error, NonFiniteError) and started:
         return "diverged", str(error)
     if isinstance(error, UnavailableError | InputError):
@@ -106,8 +99,8 @@ def _failure(error: Exception, started: bool) -> tuple[str, str]:
     return "crashed", one_line(error)
 
 
-def _fall_idle() -> None:
-    """OpenMP's threads spin for a while after their last work, which would slow the next run."""
+def _wait_until_idle() -> None:
+    """Sleep until OpenMP's threads stop spinning, since they would slow the next run's step."""
     for _ in range(_IDLE_CHECKS):
         used = time.process_time()
         time.sleep(_IDLE_SECONDS)
@@ -115,8 +108,8 @@ def _fall_idle() -> None:
             return
 
 
-def _follow_parent(parent: int, job: Job, answers: queue.SimpleQueue[bytes]) -> None:
-    """Standard input closes when the parent dies, however it dies."""
+def _listen_to_launcher(parent: int, job: Job, answers: queue.SimpleQueue[bytes]) -> None:
+    """Queue the launcher's answers. Their stream closes when the launcher dies, however it dies."""
     while answer := os.read(parent, 1):
         answers.put(answer)
     if job.ends_with_launcher:

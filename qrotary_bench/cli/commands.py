@@ -9,14 +9,12 @@ import click
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.cli import common
 from qrotary_bench.cli.common import (
-    CONFIG_KEYS,
     ProgressBar,
     SettingsCommand,
-    built,
-    given,
     json_flag,
     quiet_flag,
     settings_flags,
+    settings_from_flags,
 )
 from qrotary_bench.errors import FailedError, oom_message
 from qrotary_bench.finetune.settings import TrainSettings
@@ -28,9 +26,7 @@ from qrotary_bench.units import display_unit, format_size
 
 if TYPE_CHECKING:
     from qrotary_bench.planning.mix import Mix
-
-
-# `compare` and `report`.
+    from qrotary_bench.planning.planner import Request
 
 
 @click.command(cls=SettingsCommand)
@@ -38,9 +34,12 @@ if TYPE_CHECKING:
 @json_flag
 @quiet_flag
 def compare(as_json: bool, quiet: bool, **options: Any) -> int:
-    """Train a model under each backend; report memory, speed and loss."""
-    settings = built(CompareSettings, options)
-    with common.output_kept_clean(), ProgressBar(quiet) as bar:
+    """Compare quantization formats by memory, speed and loss.
+
+    Trains the same model on the same data under each backend and baseline, and writes a report.
+    """
+    settings = settings_from_flags(CompareSettings, options)
+    with common.stdout_to_stderr(), ProgressBar(quiet) as bar:
         from qrotary_bench.bench.compare import list_runs, run_comparison
 
         if settings.dry_run:
@@ -51,27 +50,25 @@ def compare(as_json: bool, quiet: bool, **options: Any) -> int:
         return common.show_runs(runs, as_json)
     if as_json:
         parts = {"verdict": result.verdict, "caveats": result.caveats}
-        summary, folder = common.plain_rows(result.summary), str(result.directory)
+        summary, folder = common.json_rows(result.summary), str(result.directory)
         common.show_json({"summary": summary, **parts, "directory": folder})
     else:
         common.show_report(result)
-        common.say(f"The full report is {result.directory / 'report.html'}")
+        common.show_line(f"The full report is {result.directory / 'report.html'}")
     return 0 if finished else 1
 
 
 @click.command()
 @click.argument("folders", nargs=-1, required=True, metavar="DIR...")
 @click.option("--out", metavar="DIR", help="Where to write. Default: DIR, if there is only one.")
+@click.option("--against", metavar="OLD", help="Show changes since OLD; exit 1 on a regression.")
 @click.option(
-    "--against", metavar="OLD", help="Show the changes since OLD; exit 1 on a regression."
-)
-@click.option(
-    "--tolerance", type=float, metavar="X", help="As for compare. Default: the first DIR's."
+    "--tolerance", type=float, metavar="X", help="As in compare. Default: the first DIR's."
 )
 def report(
     folders: tuple[str, ...], out: str | None, against: str | None, tolerance: float | None
 ) -> int:
-    """Render a report again from its records, or merge several."""
+    """Render a comparison's report again, or merge several."""
     from qrotary_bench.reports.report import compare_reports, load_report
 
     result = load_report(*folders, tolerance=tolerance)
@@ -80,28 +77,24 @@ def report(
     if out:
         result.save(out)
     common.show_report(result)
-    common.say(f"The full report is in {out}" if out else "To write the merged report, give --out.")
+    common.show_line(
+        f"The full report is in {out}" if out else "To write the merged report, give --out."
+    )
     if table is None:
         return 0
-    rows = [
-        [
-            row[0],
-            row[1],
-            row[4],
-            *(v if isinstance(v, str) else f"{v:,.4f}".removesuffix(".0000") for v in row[2:4]),
-        ]
-        for row in table.itertuples(index=False)
-    ]
-    common.say("")
+    rows = [[r[0], r[1], r[4], *map(_format_figure, r[2:4])] for r in table.itertuples(index=False)]
+    common.show_line("")
     common.show_table(["Backend", "Figure", "Result", "Old", "New"], rows, text_columns=3)
     count = int((table["result"] == "regression").sum())
-    common.say(f"Regressions against {against}: {count or 'none'}.", "bold")
+    common.show_line(f"Regressions against {against}: {count or 'none'}.", "bold")
     return 1 if count else 0
 
 
-# `train`.
+def _format_figure(value: str | float) -> str:
+    return value if isinstance(value, str) else f"{value:,.4f}".removesuffix(".0000")
 
-_SHOWN_CHARACTERS = 400
+
+_SAMPLE_CHARACTERS = 400
 
 
 @click.command(cls=SettingsCommand)
@@ -109,30 +102,33 @@ _SHOWN_CHARACTERS = 400
 @json_flag
 @quiet_flag
 def train(as_json: bool, quiet: bool, **options: Any) -> int:
-    """Fine-tune under one backend, with checkpoints, and export the model."""
-    settings = built(TrainSettings, options)
+    """Fine-tune a model under one backend, and export it.
+
+    Saves checkpoints that --resume continues from. The exported model is unquantized.
+    """
+    settings = settings_from_flags(TrainSettings, options)
     from qrotary_bench.finetune.command import list_run, run_training
     from qrotary_bench.finetune.fine_tune import StoppedError
 
     if settings.dry_run:
-        with common.output_kept_clean():
+        with common.stdout_to_stderr():
             run = list_run(settings, ProgressBar(quiet))
         return common.show_runs(run, as_json)
     try:
-        with common.output_kept_clean(), ProgressBar(quiet) as bar:
+        with common.stdout_to_stderr(), ProgressBar(quiet) as bar:
             outcome = run_training(settings, bar)
     except (StoppedError, KeyboardInterrupt) as stop:
-        raise click.Abort(f"{str(stop) or 'Interrupted.'} Add --resume to go on.") from stop
+        raise click.Abort(f"{str(stop) or 'Interrupted.'} Add --resume to continue.") from stop
     except (MemoryError, RuntimeError) as error:
         if message := oom_message(error):
             raise FailedError(message) from error
         raise
     if outcome:
-        _show(*outcome, as_json)
+        _show_fine_tune(*outcome, as_json)
     return 0
 
 
-def _show(folder: Path, record: TrainRecord, as_json: bool) -> None:
+def _show_fine_tune(folder: Path, record: TrainRecord, as_json: bool) -> None:
     before, after = (record.metrics[name] or 0 for name in ("initial_loss", "export_loss"))
     advice = "" if after < before else " It did not fall: try another --lr."
     verdict = f"Held-out loss went from {before:.4f} to {after:.4f}.{advice}"
@@ -145,29 +141,27 @@ def _show(folder: Path, record: TrainRecord, as_json: bool) -> None:
         return common.show_json({"summary": [summary], **parts, "model": str(folder)})
     for sample in samples:
         for title, text in columns.sample_texts(sample).items():
-            common.say(f"{title + ':':<11}{_on_one_line(text)}")
-        common.say("")
+            common.show_line(f"{title + ':':<11}{_shorten(text)}")
+        common.show_line("")
     for note in notes:
-        common.say(f"- {note}", "dim")
+        common.show_line(f"- {note}", "dim")
     for sentence in (verdict, *findings):
-        common.say(sentence, "bold")
-    common.say(f"The model is in {folder}")
+        common.show_line(sentence, "bold")
+    common.show_line(f"The model is in {folder}")
 
 
-def _on_one_line(text: str) -> str:
-    """The middle of a long text goes: a question and a result both stand at the end."""
-    half = _SHOWN_CHARACTERS // 2
-    short = f"{text[:half]} [...] {text[-half:]}" if len(text) > _SHOWN_CHARACTERS + 20 else text
+def _shorten(text: str) -> str:
+    """Fit a text on one line. Cut its middle, since a question or a result comes at the end."""
+    half = _SAMPLE_CHARACTERS // 2
+    short = f"{text[:half]} [...] {text[-half:]}" if len(text) > _SAMPLE_CHARACTERS + 20 else text
     return short.replace("\n", "\\n")
 
 
-# `estimate` and `pick`.
-
-_COLUMNS = {
+_ESTIMATE_COLUMNS = {
     "Device peak": "peak_device_bytes",
     "Host peak": "peak_rss_bytes",
     "On disk": "disk_bytes",
-    "Packed weights": "packed_weights_bytes",
+    "Quant. weights": "packed_weights_bytes",
     "Dense weights": "dense_weights_bytes",
     "Active weights": "active_weights_bytes",
     "Grads": "gradients_bytes",
@@ -175,9 +169,9 @@ _COLUMNS = {
     "Activ- ations": "activations_bytes",
     "Logits": "logits_bytes",
 }
-_OF_THE_CHOICE = ("command", "python", "host_bytes", "disk_bytes", "sent_bytes_per_step", "notes")
-_SHARDED = {
-    "Blocks in flight": "gathered_bytes",
+_CHOICE_FIELDS = ("command", "python", "host_bytes", "disk_bytes", "sent_bytes_per_step", "notes")
+_SHARDING_COLUMNS = {
+    "Gathered blocks": "gathered_bytes",
     "Sent per step": "sent_bytes_per_step",
     "All ranks: host": "all_ranks_host_bytes",
     "All ranks: disk": "all_ranks_disk_bytes",
@@ -188,31 +182,29 @@ _SHARDED = {
 @settings_flags(EstimateSettings)
 @json_flag
 def estimate(as_json: bool, **options: Any) -> int:
-    """Predict each backend's memory from the config alone."""
+    """Predict each backend's peak memory from the model's config."""
     from qrotary_bench.planning.estimate import estimates
 
-    table = estimates(_resolved(EstimateSettings, options), ProgressBar().log)
+    table = estimates(_plan_request(EstimateSettings, options), ProgressBar().log)
     good = table[table["status"] == "ok"]
     if as_json:
-        common.show_json(common.plain_rows(table))
+        common.show_json(common.json_rows(table))
     else:
         unit, name = display_unit(good["peak_device_bytes"].max())
-        rows = [
-            [
-                row["backend"],
-                *(f"{row[c] / unit:,.{int(name == 'GiB')}f}" for c in _COLUMNS.values()),
-            ]
-            for row in common.plain_rows(good)
+        rows, form = common.json_rows(good), f",.{int(name == 'GiB')}f"
+        cells = [
+            [row["backend"], *(format(row[c] / unit, form) for c in _ESTIMATE_COLUMNS.values())]
+            for row in rows
         ]
         sharded = "gathered_bytes" in table
-        where = "at the worst rotation" + ", on the fullest rank" * sharded
-        common.say(f"{name} {where}. The parts are as they stand at the peak.")
-        common.show_table(["Backend", *_COLUMNS], rows, text_columns=1)
+        where = "at the worst point of the rotation" + ", on the fullest rank" * sharded
+        common.show_line(f"Memory in {name} {where}. The components are those at the peak.")
+        common.show_table(["Backend", *_ESTIMATE_COLUMNS], cells, text_columns=1)
         if sharded:
-            _show_sharding(common.plain_rows(good))
+            _show_sharding(rows)
         if "fits" in table:
-            _show_fits(common.plain_rows(good))
-        common.show_remarks(table)
+            _show_fits(rows)
+        common.show_notes(table)
     return 0 if len(good) == len(table) else 1
 
 
@@ -220,77 +212,75 @@ def estimate(as_json: bool, **options: Any) -> int:
 @settings_flags(PickSettings)
 @json_flag
 def pick(as_json: bool, **options: Any) -> int:
-    """Choose the backend and the settings for a memory budget."""
+    """Choose a backend and settings that fit a memory budget."""
     from qrotary_bench.planning.pick import Search
 
-    search = Search(_resolved(PickSettings, options), ProgressBar().log)
-    choice, rows = search.choice, common.plain_rows(search.table)
-    peers = common.plain_rows(search.baselines)
+    search = Search(_plan_request(PickSettings, options), ProgressBar().log)
+    choice, rows = search.choice, common.json_rows(search.table)
+    baselines = common.json_rows(search.baselines)
     if as_json:
-        extras = {name: getattr(choice, name) for name in _OF_THE_CHOICE if choice}
-        extras["baselines"] = peers
+        extras = {name: getattr(choice, name) for name in _CHOICE_FIELDS if choice}
+        extras["baselines"] = baselines
         rows.sort(key=lambda row: not row["chosen"])
         common.show_json([{**row, **extras} if row["chosen"] else row for row in rows])
     else:
         common.show_table(["Backend", "Why"], [[r["backend"], r["reason"]] for r in rows], 2)
-        _show_peers(peers)
+        _show_baselines(baselines)
     if choice is None:
         click.echo(search.shortfall(), err=True)
         return 1
     if not as_json:
         need, budget = format_size(choice.need_bytes), format_size(choice.budget_bytes)
-        common.say("")
-        common.say(f"Use {search.label}: it needs up to {need} of {budget}.", "bold")
+        common.show_line("")
+        common.show_line(f"Use {search.label}: it needs up to {need} of {budget}.", "bold")
         for line in ("", choice.command, "", *choice.python.splitlines(), "", *choice.notes):
-            common.say(line)
+            common.show_line(line)
     return 0
 
 
 def _show_sharding(rows: list[dict[str, Any]]) -> None:
     cells = [
-        [row["backend"], *(format_size(row[column]) for column in _SHARDED.values())]
+        [row["backend"], *(format_size(row[column]) for column in _SHARDING_COLUMNS.values())]
         for row in rows
         if row["sent_bytes_per_step"] is not None
     ]
-    common.say("")
-    common.show_table(["Backend", *_SHARDED], cells, 1)
+    common.show_line("")
+    common.show_table(["Backend", *_SHARDING_COLUMNS], cells, 1)
 
 
 def _show_fits(rows: list[dict[str, Any]]) -> None:
     cells = [
-        [row["backend"], row["engine"], "yes" if row["fits"] else "no", *_needs(row)]
+        [row["backend"], row["engine"], "yes" if row["fits"] else "no", *_need_cells(row)]
         for row in rows
     ]
-    common.say("")
+    common.show_line("")
     common.show_table(["Backend", "Engine", "Fits", *_need_titles(rows)], cells, 3)
 
 
-def _show_peers(rows: list[dict[str, Any]]) -> None:
+def _show_baselines(rows: list[dict[str, Any]]) -> None:
     if rows:
-        cells = [[row["baseline"], row["reason"], *_needs(row)] for row in rows]
-        common.say("")
+        cells = [[row["baseline"], row["reason"], *_need_cells(row)] for row in rows]
+        common.show_line("")
         common.show_table(["Baseline", "Under these budgets", *_need_titles(rows)], cells, 2)
 
 
 def _need_titles(rows: list[dict[str, Any]]) -> list[str]:
-    return ["Device need", *["Tokens/s (bound)"] * any(r.get("tokens_per_s_bound") for r in rows)]
+    return ["Memory needed", *["Tokens/s (bound)"] * any(r.get("tokens_per_s_bound") for r in rows)]
 
 
-def _needs(row: dict[str, Any]) -> list[str]:
+def _need_cells(row: dict[str, Any]) -> list[str]:
     need, bound = row["need_bytes"], row.get("tokens_per_s_bound")
     return [format_size(need) if need else "", *([f"under {bound:,.0f}"] if bound else [])]
 
 
-def _resolved(cls: Any, options: dict[str, Any]) -> Any:
+def _plan_request(cls: type, options: dict[str, Any]) -> "Request":
     from qrotary_bench.planning.planner import resolve
 
-    options = given(options)
-    return resolve(cls, options.pop("model"), options, CONFIG_KEYS)
+    options = common.given_flags(options)
+    return resolve(cls, options.pop("model"), options, common.CONFIG_KEYS)
 
 
-# `mix`.
-
-_MOST_SENSITIVE = 10
+_NUM_MATRICES_SHOWN = 10
 
 
 @click.command()
@@ -298,26 +288,23 @@ _MOST_SENSITIVE = 10
 @json_flag
 @quiet_flag
 def mix(as_json: bool, quiet: bool, **options: Any) -> int:
-    """Choose a backend for each matrix, within a budget of bytes."""
-    settings = built(MixSettings, options)
-    with common.output_kept_clean(), ProgressBar(quiet) as bar:
+    """Choose a backend for each weight matrix, within a byte budget."""
+    settings = settings_from_flags(MixSettings, options)
+    with common.stdout_to_stderr(), ProgressBar(quiet) as bar:
         from qrotary_bench.planning.mix import run_mix
 
         result = run_mix(settings, bar)
     if as_json:
-        tables = {
-            name: common.plain_rows(getattr(result, name)) for name in ("summary", "matrices")
-        }
-        common.show_json(
-            {"plan": result, "path": str(result.path), **tables, "notes": result.notes}
-        )
+        summary, matrices = common.json_rows(result.summary), common.json_rows(result.matrices)
+        tables = {"summary": summary, "matrices": matrices, "notes": result.notes}
+        common.show_json({"plan": result, "path": str(result.path), **tables})
         return 0
     _show_matrices(result)
-    _show_summary(result)
+    _show_mix_summary(result)
     for note in result.notes:
-        common.say(f"- {note}", "dim")
-    common.say("")
-    common.say(f"The plan is in {result.path}. Give that wherever a backend is named.", "bold")
+        common.show_line(f"- {note}", "dim")
+    common.show_line("")
+    common.show_line(f"The backend map is in {result.path}. Use it like a backend's name.", "bold")
     return 0
 
 
@@ -326,38 +313,30 @@ def _show_matrices(result: "Mix") -> None:
     matrices = result.matrices
     chosen = matrices[matrices["chosen"]].set_index("layer")["backend"]
     worst = matrices[(matrices["backend"] == smallest["backend"]) & (matrices["sensitivity"] > 0)]
-    common.say(f"The most sensitive matrices under {smallest['backend']}, on training data:")
+    common.show_line(f"The most sensitive matrices under {smallest['backend']}, on training data:")
     rows = [
         [name, chosen[name], f"{value:.2g}", f"{value / smallest['sensitivity']:.1%}"]
-        for name, value in worst[["layer", "sensitivity"]].head(_MOST_SENSITIVE).to_numpy()
+        for name, value in worst[["layer", "sensitivity"]].head(_NUM_MATRICES_SHOWN).to_numpy()
     ]
-    common.show_table(["Matrix", "Gets", "Sensitivity", "Share"], rows, text_columns=2)
+    common.show_table(["Matrix", "Chosen backend", "Sensitivity", "Share"], rows, text_columns=2)
 
 
-def _show_summary(result: "Mix") -> None:
-    common.say("")
-    common.say("KL from the uncompressed model, on held-out data:")
-    rows = [
-        [
-            r["backend"],
-            r["engine"],
-            f"{r['bytes_per_weight']:.4f}",
-            f"{r['share']:.1%}",
-            f"{r['kl']:.3g}",
-        ]
-        for r in common.plain_rows(result.summary)
-    ]
+def _show_mix_summary(result: "Mix") -> None:
+    common.show_line("")
+    common.show_line("KL divergence from the unquantized model, on held-out data:")
+    formats = {"backend": "", "engine": "", "bytes_per_weight": ".4f", "share": ".1%", "kl": ".3g"}
+    rows = [[format(r[c], formats[c]) for c in formats] for r in common.json_rows(result.summary)]
     titles = ["Backend", "Engine", "Bytes per weight", "Share of the mix", "KL"]
     common.show_table(titles, rows, text_columns=2)
-
-
-# `backends` and `data`: looking before running.
 
 
 @click.command()
 @json_flag
 def backends(as_json: bool) -> None:
-    """List what works here, on which engine, and why the rest does not."""
+    """List the quantization formats, and which of them work here.
+
+    Shows the engine (the kernels) that would run each backend, and why any other is unavailable.
+    """
     from qrotary_bench.backends.registry import survey
 
     rows = survey()
@@ -373,23 +352,23 @@ def backends(as_json: bool) -> None:
         for row in rows
     ]
     common.show_table(["Backend", "Engine here", "Engines that work", "Options"], cells, 4)
-    common.say("")
+    common.show_line("")
     missing = collections.defaultdict(list)
     for row in rows:
         if row["detail"]:
-            common.say(f"- {row['backend']}: {row['detail']}")
-        for reason in row["unavailable"].items() if row["engine"] else ():
-            missing[reason].append(row["backend"])
-    for (engine, problem), names in missing.items():
-        common.say(f"- No {engine} engine here for {', '.join(names)}: {problem}", "dim")
+            common.show_line(f"- {row['backend']}: {row['detail']}")
+        for engine, reason in row["unavailable"].items() if row["engine"] else ():
+            missing[engine, reason].append(row["backend"])
+    for (engine, reason), names in missing.items():
+        common.show_line(f"- No {engine} engine here for {', '.join(names)}: {reason}", "dim")
 
 
 @click.command()
 @settings_flags(DataSettings)
 @json_flag
 def data(as_json: bool, **options: Any) -> None:
-    """Show what would be read from the data, without training."""
-    settings = built(DataSettings, options)
+    """Show how your data would be read, and which tokens carry loss."""
+    settings = settings_from_flags(DataSettings, options)
     from qrotary_bench.data.reading import Rules, format_summary
     from qrotary_bench.models.choice import ModelChoice
     from qrotary_bench.training.tasks.causal_lm import open_reader, reading_rules
@@ -404,10 +383,10 @@ def data(as_json: bool, **options: Any) -> None:
     sample = reader.decode_row(next(rows))
     for _ in rows:
         pass
-    account = reader.summary()
+    summary = reader.summary()
     if as_json:
-        return common.show_json({key: account[key] for key in account if key != "source"})
-    for line in format_summary(account).splitlines():
-        common.say(line)
+        return common.show_json({key: summary[key] for key in summary if key != "source"})
+    for line in format_summary(summary).splitlines():
+        common.show_line(line)
     for text, has_loss in sample:
-        common.say(f"{'Loss on' if has_loss else 'Context'}: {text!r}")
+        common.show_line(f"{'Loss on' if has_loss else 'Context'}: {text!r}")

@@ -24,10 +24,9 @@ from qrotary_bench.planning.settings import MixSettings, PickSettings
 from qrotary_bench.units import format_size, printable
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from qrotary_bench.reports.report import Report
-
-
-# Click options from the fields of a settings class.
 
 T = TypeVar("T")
 Command = Callable[..., Any]
@@ -40,17 +39,17 @@ CONFIG_KEYS = [
 ]
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-quiet_flag = click.option("--quiet", is_flag=True, help="Leave out the progress. Notes remain.")
+quiet_flag = click.option("--quiet", is_flag=True, help="Hide the progress, but not the notes.")
 
 
 class SettingsCommand(click.Command):
-    """Gives an empty value to a flag that may stand bare, and does.
+    """A command in which a flag with an optional value gets an empty one if it is given none.
 
-    click's own optional values cannot begin with a dash, and patterns for numbers do.
+    click's own optional values cannot begin with a dash, as a regular expression for numbers does.
     """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        bare = [name for option in self.params if _is_optional(option) for name in option.opts]
+        bare = [name for p in self.params if str(p.metavar).startswith("[") for name in p.opts]
         words = []
         for word, following in zip(args, [*args[1:], "--"], strict=False):
             alone = following.startswith("--") or following in ctx.help_option_names
@@ -58,7 +57,7 @@ class SettingsCommand(click.Command):
         return super().parse_args(ctx, words)
 
 
-def settings_flags(cls: Any) -> Callable[[Command], Command]:
+def settings_flags(cls: type) -> Callable[[Command], Command]:
     """Add a flag for each field. Values stay text or None, for `build_settings` to convert."""
 
     def decorate(command: Command) -> Command:
@@ -66,43 +65,38 @@ def settings_flags(cls: Any) -> Callable[[Command], Command]:
         command = click.option("--config", metavar="FILE", help=help)(command)
         for field in reversed(dataclasses.fields(cls)):
             names = [flag_name(field.name), *["--seed"] * (field.name == "seeds"), field.name]
-            command = click.option(*names, **_details(field))(command)
+            command = click.option(*names, **_click_arguments(field))(command)
         return command
 
     return decorate
 
 
-def given(values: dict[str, Any]) -> dict[str, Any]:
+def given_flags(values: dict[str, Any]) -> dict[str, Any]:
+    """Drop the list flags that were not given, which click passes as empty tuples."""
     return {name: value for name, value in values.items() if value != ()}
 
 
-def built(cls: type[T], values: dict[str, Any]) -> T:
-    return build_settings(cls, given(values), CONFIG_KEYS)
+def settings_from_flags(cls: type[T], values: dict[str, Any]) -> T:
+    return build_settings(cls, given_flags(values), CONFIG_KEYS)
 
 
-def _details(field: dataclasses.Field[Any]) -> dict[str, Any]:
+def _click_arguments(field: dataclasses.Field[Any]) -> dict[str, Any]:
     kind, help, default = item_type(field), field.metadata["help"], field.default
     if kind is bool:
         return {"is_flag": True, "default": None, "help": help}
     if is_switch_or_string(field):
         return {"metavar": "[REGEX]", "help": help}
     if default not in (None, ()) and "Default:" not in help:
-        help += (
-            f" Default: {','.join(map(str, default)) if isinstance(default, tuple) else default}."
-        )
+        text = ",".join(map(str, default)) if isinstance(default, tuple) else default
+        help += f" Default: {text}."
     metavar = "|".join(field.metadata["choices"]) or {int: "N", float: "X"}.get(kind, "TEXT")
     metavar += ",..." * is_list(field)
     metavar = f"[{metavar}]" if field.metadata["bare"] else metavar
     return {"metavar": metavar, "multiple": is_list(field), "help": help}
 
 
-def _is_optional(option: click.Parameter) -> bool:
-    return str(option.metavar).startswith("[")
-
-
-# Tables and notes. Users' text is shown as text, never as markup.
-
-_ONLY_ON_THE_PAGE = (
+# Columns that the report's pages have, and that the terminal has no room for.
+_PAGE_ONLY_COLUMNS = (
     "Bytes per weight",
     "Peak RSS",
     "Masters",
@@ -111,45 +105,42 @@ _ONLY_ON_THE_PAGE = (
     "Export loss",
     "KL",
 )
-_PREDICTED = {
+_DRY_RUN_COLUMNS = {
     "Peak tensors": "peak_device_bytes",
     "Peak RSS": "peak_rss_bytes",
     "On disk": "disk_bytes",
 }
 
 
-def console(stderr: bool = False) -> Console:
+def _make_console(stderr: bool = False) -> Console:
+    """Return a console that prints users' text literally, and never as markup."""
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
-def say(text: str, style: str | None = None) -> None:
-    console().print(printable(text), style=style, soft_wrap=True)
+def show_line(text: str, style: str | None = None) -> None:
+    _make_console().print(printable(text), style=style, soft_wrap=True)
 
 
-def output_kept_clean() -> contextlib.AbstractContextManager[Any]:
-    """Whatever a library or a plug-in prints meanwhile goes to standard error."""
+def stdout_to_stderr() -> contextlib.AbstractContextManager[Any]:
+    """Keep standard output for the result, whatever a library or a plug-in prints meanwhile."""
     return contextlib.redirect_stdout(sys.stderr)
 
 
-def show_json(value: Any) -> None:
+def show_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def plain_rows(table: Any) -> list[dict[str, Any]]:
-    """Plain values: null for what is missing, and counts as integers."""
+def json_rows(table: "pd.DataFrame") -> list[dict[str, Any]]:
+    """Return the table's rows as JSON values, with None for missing ones and integer counts."""
+    counts = ("_bytes", "_blocks", "seeds", "steps")
     return [
-        {
-            k: int(v)
-            if k.endswith(("_bytes", "_blocks", "seeds", "steps")) and v is not None
-            else v
-            for k, v in row.items()
-        }
+        {k: int(v) if k.endswith(counts) and v is not None else v for k, v in row.items()}
         for row in json.loads(table.to_json(orient="records", double_precision=15))
     ]
 
 
 def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> None:
-    """The first `text_columns` are text, and the rest figures. No figure is ever cut short."""
+    """Print a table. The columns after the first `text_columns` are numbers, never truncated."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for index, title in enumerate(titles):
         figure = index >= text_columns
@@ -157,24 +148,24 @@ def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]], text_column
         table.add_column(stacked, justify="right" if figure else "left", overflow="fold")
     for row in rows:
         table.add_row(*("\n".join(map(printable, cell.split("\n"))) for cell in row))
-    screen = console()
+    screen = _make_console()
     if text_columns < len(titles):
         needed = Measurement.get(screen, screen.options.update_width(10_000), table).maximum
         screen.width = max(screen.width, needed)
     screen.print(table)
 
 
-def show_remarks(table: Any, more: Sequence[str] = ()) -> None:
+def show_notes(table: "pd.DataFrame", more: Sequence[str] = ()) -> None:
     from qrotary_bench.reports.tables import group_details
 
     for index, note in enumerate((*group_details(table), *more)):
-        console().line(index == 0)
-        say(f"- {note}", "dim")
+        _make_console().line(index == 0)
+        show_line(f"- {note}", "dim")
 
 
-def show_runs(table: Any, as_json: bool) -> int:
-    """The table of `--dry-run`. Returns the exit status."""
-    rows = plain_rows(table)
+def show_runs(table: "pd.DataFrame", as_json: bool) -> int:
+    """Print the table of `--dry-run`, and return the exit status."""
+    rows = json_rows(table)
     if as_json:
         show_json({"runs": rows})
     else:
@@ -185,15 +176,13 @@ def show_runs(table: Any, as_json: bool) -> int:
                 str(row["seed"]),
                 f"{row['lr']:g}" if row["lr"] else "best",
                 str(row["steps"] or ""),
-                *(
-                    "" if row[name] is None else format_size(row[name])
-                    for name in _PREDICTED.values()
-                ),
+                *("" if row[c] is None else format_size(row[c]) for c in _DRY_RUN_COLUMNS.values()),
             ]
             for row in rows
         ]
-        show_table(["Backend", "Engine", "Seed", "Rate", "Steps", *_PREDICTED], cells, 2)
-        show_remarks(table, ["These are predictions. No run was started."])
+        titles = ["Backend", "Engine", "Seed", "Learning rate", "Steps", *_DRY_RUN_COLUMNS]
+        show_table(titles, cells, 2)
+        show_notes(table, ["These are predictions. No run was started."])
     return int(any(row["status"] != "ok" for row in rows))
 
 
@@ -202,33 +191,30 @@ def show_report(report: "Report") -> None:
     from qrotary_bench.reports.report import summary_rows
 
     titles, rows = tables.display_table(report.summary, summary_rows(report))
-    shown = [i for i, title in enumerate(titles) if title not in _ONLY_ON_THE_PAGE]
+    shown = [i for i, title in enumerate(titles) if title not in _PAGE_ONLY_COLUMNS]
     cells = [[f"{row[i].text}\n{row[i].interval}".strip() for i in shown] for row in rows]
     # An interval's ends go on two lines, so that the table fits 80 columns.
-    show_table(
-        [titles[i] for i in shown], [[c.replace(" to ", "\nto ") for c in r] for r in cells], 2
-    )
-    show_remarks(report.summary, report.caveats)
-    say("")
-    say(report.verdict, "bold")
+    cells = [[cell.replace(" to ", "\nto ") for cell in row] for row in cells]
+    show_table([titles[i] for i in shown], cells, 2)
+    show_notes(report.summary, report.caveats)
+    show_line("")
+    show_line(report.verdict, "bold")
 
-
-# A command's progress on standard error, with the time left.
 
 _LOG_SECONDS = 30
-_SETTLING_SECONDS = 5  # Before that, the pace says little.
+_MIN_ESTIMATE_SECONDS = 5  # Before that, an estimate of the time left is unreliable.
 
 
 class ProgressBar:
-    """A bar on a terminal, and in a log a line for each run and every half minute."""
+    """Progress on standard error: a bar on a terminal, or else a line per run and half minute."""
 
     def __init__(self, quiet: bool = False) -> None:
         self._quiet, self._logged_at = quiet, time.monotonic()
-        self._first: tuple[float, float] | None = None  # When work first showed, and how much.
-        self._console = console(stderr=True)
+        self._first: tuple[float, float] | None = None  # The first progress: its time and amount.
+        self._console = _make_console(stderr=True)
         columns = BarColumn(bar_width=20), TaskProgressColumn(), TimeElapsedColumn()
         description = TextColumn("{task.description}", markup=False)
-        # Drawn only on news, so that no thread of ours runs while a worker is timed.
+        # Redrawn only on updates, so that no thread of ours runs while a worker is timed.
         self._bar = Progress(
             *columns, description, console=self._console, auto_refresh=False, transient=True
         )
@@ -265,30 +251,28 @@ class ProgressBar:
 
     @contextlib.contextmanager
     def _output_may_close(self) -> Iterator[None]:
-        """A run goes on when its terminal is closed, or the reader of its log has gone."""
+        """Let the run continue silently if its terminal or its log's pipe is closed."""
         try:
             yield
-        except (OSError, SystemExit):  # The second is rich's answer to a broken pipe.
+        except (OSError, SystemExit):  # rich raises SystemExit on a broken pipe.
             self._console.quiet = True
             with Path(os.devnull).open("wb") as nowhere:
                 os.dup2(nowhere.fileno(), 2)
 
     def _time_left(self, done: float, total: float) -> str:
-        """At the pace since the first news of work, so that a resumed run's past does not count."""
+        """Extrapolate from the first update, so that a resumed run's earlier work is ignored."""
         now = time.monotonic()
         if self._first is None and done:
             self._first = now, done
         if (
             self._first is None
-            or now - self._first[0] < _SETTLING_SECONDS
+            or now - self._first[0] < _MIN_ESTIMATE_SECONDS
             or not self._first[1] < done < total
         ):
             return ""
         seconds = (now - self._first[0]) * (total - done) / (done - self._first[1])
         if seconds < 90:
             return f"about {seconds:.0f} s left"
-        return (
-            f"about {seconds / 60:.0f} min left"
-            if seconds < 7200
-            else f"about {seconds / 3600:.1f} h left"
-        )
+        if seconds < 7200:
+            return f"about {seconds / 60:.0f} min left"
+        return f"about {seconds / 3600:.1f} h left"

@@ -1,4 +1,4 @@
-"""The command group, and how every command ends."""
+"""The entry point: the command group, and the message and exit status for each kind of error."""
 
 import contextlib
 import io
@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import sys
-from typing import Any
+from types import FrameType
 
 import click
 
@@ -31,7 +31,14 @@ from qrotary_bench.units import printable
 )
 @click.version_option(qrotary_bench.__version__, prog_name="qrotary-bench")
 def cli() -> None:
-    """Compare the formats that frozen blocks can be packed in, for rotary fine-tuning.
+    """Fine-tune a language model in little GPU memory, and compare quantization formats for it.
+
+    A few transformer blocks train at a time, while the rest stay frozen and quantized. The active
+    blocks rotate until all have trained. We call this rotary training; it is unrelated to RoPE.
+    By default LoRA adapters train as well. A backend is a quantization format, such as bnb-nf4.
+
+    Use `pick` to find settings that fit your GPU, `compare` to see what each backend costs in
+    memory, speed and loss, and `train` to fine-tune.
 
     Exit status: 0 when every run finished, 1 when one did not, 2 for bad input.
     """
@@ -39,8 +46,8 @@ def cli() -> None:
 
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may not know every character.
-        with contextlib.suppress(OSError):  # It seeks, but a caller may have swapped a pipe in.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may not encode every character.
+        with contextlib.suppress(OSError):  # This seeks, which fails if a pipe replaced the file.
             sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -61,12 +68,12 @@ def main() -> None:
     except (FailedError, UnavailableError, OSError) as error:
         status = _fail(str(error), 1)
     except click.Abort as stop:
-        rest = "Finished runs are saved; the same command goes on from them."
+        rest = "Finished runs are saved. Repeat the command to continue."
         status = _fail(str(stop) or f"Interrupted. {rest}", 130)
     sys.exit(status)
 
 
-def _interrupt(number: int, frame: Any) -> None:
+def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 

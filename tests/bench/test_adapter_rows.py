@@ -5,7 +5,7 @@ import torch
 from runs import measured, prepared
 
 import qrotary_bench as qr
-from qrotary_bench.bench.scheduling import left_out, rates, run_specs
+from qrotary_bench.bench.scheduling import ignored_option_notes, learning_rates, resolve_specs
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.options import build_settings
 
@@ -55,12 +55,12 @@ def test_lora_gets_our_adapters_rate(tmp_path, options, ours, loras, idle):
     options = {"model": "tiny", "adapter_rank": 4, "backends": "dense", **options}
     options.update(baselines="lora", device="cpu", no_reference=True)
     inputs = prepared(tmp_path, **options)
-    methods = run_specs(inputs.settings, torch.device("cpu"), print)
-    assert [rates(method, inputs) for method in methods] == [ours, loras]
+    methods = resolve_specs(inputs.settings, torch.device("cpu"), print)
+    assert [learning_rates(method, inputs) for method in methods] == [ours, loras]
     notes = [
         note
         for m in methods
-        for note in left_out(m, build_settings(CompareSettings, options), inputs)
+        for note in ignored_option_notes(m, build_settings(CompareSettings, options), inputs)
     ]
     assert notes == ["It cannot take --lr."] * idle
 
@@ -69,7 +69,7 @@ def test_baselines_alone_take_the_rate_and_an_earlier_comparison_keeps_its_own(t
     def tried(rules, **options):
         inputs = prepared(tmp_path, model="tiny", baselines="lora", no_reference=True, **options)
         inputs.shared["data"]["rules"] = rules
-        return [rates(m, inputs) for m in run_specs(inputs.settings, torch.device("cpu"), print)]
+        return [learning_rates(m, inputs) for m in resolve_specs(inputs.settings, torch.device("cpu"), print)]
 
     assert tried(3, backends="", adapter_rank=16, lr=2e-6) == [(2e-6,)]
     assert tried(2, backends="int8:adapter_rank=4", lr=2e-6) == [(2e-6,), (5e-4,)]
@@ -86,9 +86,9 @@ def test_a_comparison_of_adapters_alone_has_its_page(cli, forked_workers):
 def test_beside_a_rotation_with_adapters_the_rate_is_the_blocks_alone(tmp_path):
     backends = ["int8:adapter_rank=4", "int8:adapter_rank=4:active_blocks=0"]
     inputs = prepared(tmp_path, model="tiny", backends=backends, baselines="lora", lr=1e-5)
-    methods = run_specs(inputs.settings, torch.device("cpu"), print)
-    assert [rates(method, inputs)[0] for method in methods] == [1e-5, 1e-5, 1e-4, 1e-4]
-    assert "Its rank is 16, unlike" in left_out(methods[-1], inputs.settings, inputs)[-1]
+    methods = resolve_specs(inputs.settings, torch.device("cpu"), print)
+    assert [learning_rates(method, inputs)[0] for method in methods] == [1e-5, 1e-5, 1e-4, 1e-4]
+    assert "Its rank is 16, unlike" in ignored_option_notes(methods[-1], inputs.settings, inputs)[-1]
 
 
 def test_in_bf16_the_reference_too_is_scored_merged(start):

@@ -108,7 +108,7 @@ def test_only_runs_that_are_missing_or_of_changed_code_are_made(cli, plugins, mo
     assert list(qr.load_report("out/earlier/1").summary["backend"]) == ["example-int8"]
     assert made("--seeds", "0,1") == ["dense", "example-int8"]
     assert list(qr.load_report("out").summary["seeds"]) == [2, 2]
-    monkeypatch.setattr("qrotary_bench.bench.comparison._our_digest", lambda: "other")
+    monkeypatch.setattr("qrotary_bench.bench.comparison._package_digest", lambda: "other")
     assert made() == ["dense", "example-int8"] and len(read_records(Path("out/earlier/2"))) == 4
 
 

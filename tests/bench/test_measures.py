@@ -11,13 +11,13 @@ from runs import measured
 from transformers import AutoModelForCausalLM
 
 import qrotary_bench as qr
-from qrotary_bench.bench.measures import References, gradient_errors, sketch, train_twin
+from qrotary_bench.bench.measures import ReferenceCache, gradient_errors, count_sketch, train_noise_floor
 
 
 def errors_of(run):
     training = run.training
     training.method.freeze_all()
-    references = References(run.job, training.device)
+    references = ReferenceCache(run.job, training.device)
     return gradient_errors(training, training.task.weights.read, references, lambda: None)
 
 
@@ -88,14 +88,14 @@ def test_a_sketch_is_linear_and_keeps_the_norm(rows, columns, low_rank):
     shape = min(rows, 2**20 // columns), columns
     a = torch.randn(shape[0], 1) * torch.randn(columns) if low_rank else torch.randn(shape) + 1
     b = torch.randn(shape)
-    assert sketch(a).norm().item() == pytest.approx(a.norm().item(), rel=0.03)
-    torch.testing.assert_close(sketch(a) - sketch(b), sketch(a - b), atol=1e-3, rtol=1e-3)
+    assert count_sketch(a).norm().item() == pytest.approx(a.norm().item(), rel=0.03)
+    torch.testing.assert_close(count_sketch(a) - count_sketch(b), count_sketch(a - b), atol=1e-3, rtol=1e-3)
 
 
 def test_the_twin_parts_from_the_reference_only_as_it_trains(start):
     reference, run = measured(start(lr=1e-2)), start(lr=1e-2)
     run.training.reseed()
-    twin = train_twin(run.training, lambda done: None)
+    twin = train_noise_floor(run.training, lambda done: None)
     gaps = np.abs(np.subtract(twin["losses"], [step["loss"] for step in reference["steps"]]))
     assert gaps[0] == 0 < gaps[-1] < 0.1
     ours, theirs = twin["export_loss_sums"], reference["heldout"]["export_loss_sums"]

@@ -16,7 +16,7 @@ QUICK = {"model": "tiny", "steps": 4, "seq_len": 16, "eval_sequences": 2, "devic
 
 
 def test_one_run_works_at_a_time_and_none_gets_a_round_ahead():
-    table, working, log = scheduling.Turns(3), threading.Lock(), []
+    table, working, log = scheduling.Interleaver(3), threading.Lock(), []
 
     def run(number, rounds):
         for round in range(1, rounds + 1):
@@ -37,7 +37,7 @@ def test_one_run_works_at_a_time_and_none_gets_a_round_ahead():
 
 
 def test_turns_change_no_result_and_a_short_run_is_timed_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(scheduling, "_MOST_REPEATS", 2)
+    monkeypatch.setattr(scheduling, "_MAX_REPEATS", 2)
     monkeypatch.setattr(scheduling, "_TIMING_SECONDS", 1e6)
     together = qr.compare(backends="msamp-fp8", out=tmp_path / "a", **QUICK).summary
     monkeypatch.setattr(scheduling, "available_host_bytes", lambda: 2**30)

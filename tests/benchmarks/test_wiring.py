@@ -15,7 +15,7 @@ from support import backend_or_skip
 
 import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.cli.common import built
+from qrotary_bench.cli.common import settings_from_flags
 from qrotary_bench.cli.main import cli as group
 from qrotary_bench.machine.environment import describe_hardware
 
@@ -94,7 +94,7 @@ def test_the_full_size_commands_parse(part, tmp_path):
     )
     options = group.commands[name].make_context(name, list(map(str, words))).params
     del options["as_json"], options["quiet"]
-    settings = built(CompareSettings, options)
+    settings = settings_from_flags(CompareSettings, options)
     assert (HERE.parents[1] / settings.model).exists() and bool(settings.compile) == (
         part != "comparison"
     )
