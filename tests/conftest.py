@@ -23,7 +23,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-cuda", action="store_true", help="Fail, rather than skip, without a GPU."
     )
-    parser.addoption("--toy", action="store_true", help="Run the GPU's matrix small, on a CPU.")
+    parser.addoption("--toy", action="store_true", help="Run the GPU benchmark small, on a CPU.")
     parser.addoption("--require-vendor", help="Fail unless this backend's vendor engine works.")
 
 
@@ -53,27 +53,27 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _small_heap():
-    """As in a worker. A run collects garbage often, and scanning every import takes seconds."""
+    """Freeze the heap as a worker does: runs collect garbage often, and a scan takes seconds."""
     gc.collect()
     gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def _no_optimizer_overrides():
-    """A Trainer leaves its 32-bit overrides with bitsandbytes, for every later optimizer."""
+    """Clear the 32-bit overrides that a Trainer leaves in bitsandbytes for later optimizers."""
     if optimizers := sys.modules.get("bitsandbytes.optim"):
         optimizers.GlobalOptimManager.get_instance().initialize()
 
 
 @pytest.fixture(autouse=True)
 def _known_runtime(monkeypatch):
-    """Measuring a worker's own memory starts torch in another process. One test does that."""
+    """Fix a worker's base memory, since measuring it starts another process. One test measures."""
     monkeypatch.setattr("qrotary_bench.planning.target._measure", lambda: 600 * 2**20)
 
 
 @pytest.fixture(scope="session")
 def start(tmp_path_factory):
-    """Builds a run of `tiny` on the CPU, in this process."""
+    """Return a function that builds a run of `tiny` on the CPU, in this process."""
     from runs import run_maker
 
     return run_maker(tmp_path_factory.mktemp("run"), "cpu")
@@ -106,7 +106,7 @@ def graphs():
 
 @pytest.fixture
 def forked_workers(monkeypatch):
-    """Real workers, without the ten seconds that each takes to import torch and transformers."""
+    """Fork real workers, to save the ten seconds that each takes to import its libraries."""
     from forked import ForkedWorker
 
     from qrotary_bench.bench import launcher
@@ -121,7 +121,7 @@ def forked_workers(monkeypatch):
 
 @pytest.fixture
 def plugins(tmp_path, monkeypatch):
-    """The example plug-in and some faulty ones, installed for this process and its workers."""
+    """Install the example plug-in and some faulty ones, for this process and its workers."""
     site, example = tmp_path / "site", Path(__file__).parents[1] / "backends" / "example-plugin"
     (site / "plugins-1.dist-info").mkdir(parents=True)
     shutil.copy(example / "qrotary_example.py", site)
@@ -143,7 +143,7 @@ def plugins(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
-    """The real entry point, in this process and an empty folder: (status, stdout, stderr)."""
+    """Run the entry point in this process and an empty folder: (status, stdout, stderr)."""
     from qrotary_bench.cli.main import main
 
     monkeypatch.chdir(tmp_path)

@@ -34,12 +34,12 @@ HEAVY = [
 
 
 def started(*calls, log="log", environment=()):
-    """A process that makes each `(function, *arguments)` call in turn. Its errors go to `log`."""
+    """Start a process that makes each `(function, *arguments)` call. Its errors go to `log`."""
     return _forked(_run, calls, Path.cwd(), log, dict(environment))
 
 
 class ForkedWorker:
-    """What the launcher uses of a `Popen`. The process runs the worker's own `main`."""
+    """A stand-in for the launcher's `Popen`, whose process runs the real `worker.main`."""
 
     def __init__(self, folder, environment, log):
         (theirs_in, ours_in), (ours_out, theirs_out) = os.pipe(), os.pipe()
@@ -58,7 +58,7 @@ class ForkedWorker:
 
 
 class _Descriptor:
-    """Pickled as a copy of the open file, for the process that is being started."""
+    """A file descriptor that is pickled as a copy of itself, for the process being started."""
 
     def __init__(self, number):
         self.number = number
@@ -78,7 +78,7 @@ def outcome(process, log="log"):
 
 
 def ranks(*calls_by_rank):
-    """The outcomes of one process per list of calls, set up as torchrun would on loopback."""
+    """Run a rank for each list of calls, as torchrun would on loopback. Return their outcomes."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     shared.update(WORLD_SIZE=str(len(calls_by_rank)), LOCAL_WORLD_SIZE=str(len(calls_by_rank)))
@@ -115,27 +115,27 @@ def hang_at(target, calls, seconds):
 
 
 def before_call(target, calls, act, patch=setattr):
-    """Act just before that call of `module:Owner.function`."""
+    """Call `act` just before call number `calls` of `target`, a `module:Owner.function`."""
     path, _, name = target.rpartition(".")
     owner, seen = pkgutil.resolve_name(path), []
-    stock = getattr(owner, name)
+    original = getattr(owner, name)
 
     def counted(*args, **kwargs):
         seen.append(None)
         if len(seen) == calls:
             act()
-        return stock(*args, **kwargs)
+        return original(*args, **kwargs)
 
     patch(owner, name, counted)
 
 
 def overflow_at(call):
-    """That backward starts from a gradient beyond fp16's range."""
-    stock, seen = torch.Tensor.backward, []
+    """Make the backward with that number start from a gradient beyond fp16's range."""
+    original, seen = torch.Tensor.backward, []
 
     def backward(loss):
         seen.append(None)
-        stock(loss * 1e9 if len(seen) == call else loss)
+        original(loss * 1e9 if len(seen) == call else loss)
 
     torch.Tensor.backward = backward
 
@@ -153,10 +153,10 @@ def load_and_be_killed(model, masters):
 
 
 def fill_the_disk_after_a_checkpoint():
-    stock = Checkpoints.save
+    original = Checkpoints.save
 
     def save(*args):
-        path = stock(*args)
+        path = original(*args)
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
         return path
 

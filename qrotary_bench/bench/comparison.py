@@ -246,9 +246,9 @@ class Comparison:
     ) -> dict[str, Any]:
         """Run one worker, and return its result. With `wait`, the run is interleaved."""
         spec = run.spec
-        with tempfile.TemporaryDirectory(dir=self.scratch) as masters:
+        with tempfile.TemporaryDirectory(dir=self.scratch) as master_dir:
             job = Job(
-                settings=dataclasses.replace(self._settings, master_dir=masters, device=device),
+                settings=dataclasses.replace(self._settings, master_dir=master_dir, device=device),
                 spec=spec,
                 task=self.inputs.source.spec(self.scratch, run.seed),
                 seed=run.seed,

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from qrotary_bench.options import build_settings
 ALONE = "dense:adapter_rank=16:active_blocks=0"
 
 
-def test_one_comparison_holds_rows_with_and_without(tmp_path, forked_workers):
+def test_one_comparison_has_configurations_with_and_without_lora(tmp_path, forked_workers):
     pytest.importorskip("peft")
     options = {"model": "tiny", "seq_len": 16, "device": "cpu", "interval": 1}
     backends = ["int8", "int8:adapter-rank=2", ALONE]
@@ -33,7 +34,7 @@ def test_one_comparison_holds_rows_with_and_without(tmp_path, forked_workers):
 
 
 @pytest.mark.parametrize(
-    ("options", "ours", "loras", "idle"),
+    ("options", "ours", "loras", "num_notes"),
     [
         ({"lr": 1e-5}, (1e-5,), (1e-4,), 1),
         ({"lr": "1e-6,2e-6"}, (1e-6, 2e-6), (1e-6, 2e-6, 1e-5, 2e-5, 5e-4), 0),
@@ -51,25 +52,23 @@ def test_one_comparison_holds_rows_with_and_without(tmp_path, forked_workers):
     ],
     ids=str,
 )
-def test_lora_gets_our_adapters_rate(tmp_path, options, ours, loras, idle):
+def test_lora_gets_our_adapters_learning_rate(tmp_path, options, ours, loras, num_notes):
     options = {"model": "tiny", "adapter_rank": 4, "backends": "dense", **options}
     options.update(baselines="lora", device="cpu", no_reference=True)
     inputs = prepared(tmp_path, **options)
-    methods = resolve_specs(inputs.settings, torch.device("cpu"), print)
-    assert [learning_rates(method, inputs) for method in methods] == [ours, loras]
-    notes = [
-        note
-        for m in methods
-        for note in ignored_option_notes(m, build_settings(CompareSettings, options), inputs)
-    ]
-    assert notes == ["It cannot take --lr."] * idle
+    specs = resolve_specs(inputs.settings, torch.device("cpu"), print)
+    assert [learning_rates(spec, inputs) for spec in specs] == [ours, loras]
+    given = build_settings(CompareSettings, options)
+    notes = [note for spec in specs for note in ignored_option_notes(spec, given, inputs)]
+    assert [re.findall(r"--[\w-]+", note) for note in notes] == [["--lr"]] * num_notes
 
 
-def test_baselines_alone_take_the_rate_and_an_earlier_comparison_keeps_its_own(tmp_path):
+def test_baselines_alone_take_the_lr_and_an_earlier_comparison_keeps_its_own(tmp_path):
     def tried(rules, **options):
         inputs = prepared(tmp_path, model="tiny", baselines="lora", no_reference=True, **options)
         inputs.shared["data"]["rules"] = rules
-        return [learning_rates(m, inputs) for m in resolve_specs(inputs.settings, torch.device("cpu"), print)]
+        specs = resolve_specs(inputs.settings, torch.device("cpu"), print)
+        return [learning_rates(spec, inputs) for spec in specs]
 
     assert tried(3, backends="", adapter_rank=16, lr=2e-6) == [(2e-6,)]
     assert tried(2, backends="int8:adapter_rank=4", lr=2e-6) == [(2e-6,), (5e-4,)]
@@ -80,15 +79,16 @@ def test_a_comparison_of_adapters_alone_has_its_page(cli, forked_workers):
     words += " --backends fp16 --eval-sequences 2 --timing-runs 1 --out out"
     assert cli(*words.split())[0] == 0
     page = Path("out/report.md").read_text()
-    assert "trains LoRA adapters of rank 2, and holds" in page and "--active-blocks 0" in page
+    assert re.search(r"trains LoRA[\w ]* rank 2\b", page) and "--active-blocks 0" in page
 
 
-def test_beside_a_rotation_with_adapters_the_rate_is_the_blocks_alone(tmp_path):
+def test_under_rotation_with_lora_the_lr_is_only_for_the_blocks(tmp_path):
     backends = ["int8:adapter_rank=4", "int8:adapter_rank=4:active_blocks=0"]
     inputs = prepared(tmp_path, model="tiny", backends=backends, baselines="lora", lr=1e-5)
-    methods = resolve_specs(inputs.settings, torch.device("cpu"), print)
-    assert [learning_rates(method, inputs)[0] for method in methods] == [1e-5, 1e-5, 1e-4, 1e-4]
-    assert "Its rank is 16, unlike" in ignored_option_notes(methods[-1], inputs.settings, inputs)[-1]
+    specs = resolve_specs(inputs.settings, torch.device("cpu"), print)
+    assert [learning_rates(spec, inputs)[0] for spec in specs] == [1e-5, 1e-5, 1e-4, 1e-4]
+    note = ignored_option_notes(specs[-1], inputs.settings, inputs)[-1]
+    assert "16" in note and "lora:rank=" in note
 
 
 def test_in_bf16_the_reference_too_is_scored_merged(start):
@@ -105,13 +105,13 @@ def test_with_no_active_block_badam_still_makes_a_pass(tmp_path):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("int8:active_blocks=0:adapter_rank=0", "Give an adapter_rank"),
-        ("int8:adapter_rank=2:active_blocks=2", "can only be 0"),
-        ("int8:embeddings=rotate", "in all of them or in none"),
-        ("int8:adapter_rank=many", "whole number"),
-        ("int8:adapter_rank=2:rank=2", "int8 option"),
+        ("int8:active_blocks=0:adapter_rank=0", "active_blocks=0[^:].*adapter_rank"),
+        ("int8:adapter_rank=2:active_blocks=2", "--active-blocks"),
+        ("int8:embeddings=rotate", "--embeddings rotate"),
+        ("int8:adapter_rank=many", "--adapter-rank.*'many'"),
+        ("int8:adapter_rank=2:rank=2", "int8.*'rank'"),
     ],
 )
-def test_a_rows_options_are_checked_first(spec, message):
+def test_a_configurations_options_are_checked_first(spec, message):
     with pytest.raises(qr.InputError, match=message):
         qr.compare(model="tiny", backends=spec)

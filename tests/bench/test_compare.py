@@ -7,6 +7,7 @@ import shlex
 import signal
 import sys
 import threading
+from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -20,19 +21,8 @@ import qrotary_bench as qr
 from qrotary_bench.reports.records import read_records
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
-QUICK = [
-    "compare",
-    "--model",
-    "tiny",
-    "--steps",
-    "8",
-    "--seq-len",
-    "32",
-    "--device",
-    "cpu",
-    "--out",
-    "out",
-]
+QUICK = ["compare", "--model", "tiny", "--steps", "8", "--seq-len", "32"]
+QUICK += ["--device", "cpu", "--out", "out"]
 FIGURES = [
     "frozen_bytes_per_param",
     "peak_device_bytes",
@@ -68,7 +58,7 @@ def test_a_comparison_its_files_and_running_it_again(cli, monkeypatch):
     )
     assert list(losses["bnb-blockwise"]) == list(losses["bnb-blockwise#2"])
     assert (active.nunique(axis=1) == 1).all() and active["dense"].nunique() == 4
-    assert report.verdict in out and "Read " in err
+    assert report.verdict in out and "tokens" in err
     record = json.loads(min(Path("out/runs").iterdir()).read_text())
     assert (
         record["format_version"] == 2 and record["versions"]["torch"] and record["hardware"]["cpu"]
@@ -90,26 +80,30 @@ def test_a_comparison_its_files_and_running_it_again(cli, monkeypatch):
     assert list(pd.read_csv("out/summary.csv")["export_loss"]) == list(summary["export_loss"])
 
     status, _, err = cli(*command, "--lr", "0.1")
-    assert status == 2 and "differ in lr" in err
+    assert status == 2 and "lr ([] and [0.1])" in err
 
 
-def test_only_runs_that_are_missing_or_of_changed_code_are_made(cli, plugins, monkeypatch):
-    def made(*more, backends="example-int8"):
+def test_only_runs_that_are_missing_or_of_changed_code_are_run(cli, plugins, monkeypatch):
+    def rerun(*more, backends="example-int8"):
         rows = ["--backends", backends, "--timing-runs", 1, "--eval-sequences", 2]
         status, _, err = cli(*QUICK, *rows, *more)
         assert status == 0, err
         return sorted(re.findall(r"(\S+): starting", err))
 
-    assert made() == ["dense", "example-int8"] and made() == []
+    def outdated():
+        labels = [record.label for record in read_records(Path("out")) if record.outdated]
+        return labels, "changed" in Path("out/report.md").read_text()
+
+    assert rerun() == ["dense", "example-int8"] and rerun() == []
     with (plugins / "qrotary_example.py").open("a") as file:
         file.write("CHANGED = True\n")
-    assert made(backends="dense") == [] and "has changed" in Path("out/report.md").read_text()
-    assert made() == ["example-int8"] and "has changed" not in Path("out/report.md").read_text()
+    assert rerun(backends="dense") == [] and outdated() == (["example-int8"], True)
+    assert rerun() == ["example-int8"] and outdated() == ([], False)
     assert list(qr.load_report("out/earlier/1").summary["backend"]) == ["example-int8"]
-    assert made("--seeds", "0,1") == ["dense", "example-int8"]
+    assert rerun("--seeds", "0,1") == ["dense", "example-int8"]
     assert list(qr.load_report("out").summary["seeds"]) == [2, 2]
     monkeypatch.setattr("qrotary_bench.bench.comparison._package_digest", lambda: "other")
-    assert made() == ["dense", "example-int8"] and len(read_records(Path("out/earlier/2"))) == 4
+    assert rerun() == ["dense", "example-int8"] and len(read_records(Path("out/earlier/2"))) == 4
 
 
 def test_a_sweep_seeds_and_timing_runs_from_python(tmp_path):
@@ -126,7 +120,7 @@ def test_a_sweep_seeds_and_timing_runs_from_python(tmp_path):
     ]
 
 
-def test_each_failure_is_a_row_and_the_others_go_on(cli, plugins, monkeypatch):
+def test_each_failure_is_reported_and_the_other_runs_continue(cli, plugins, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "a-secret-value")
     expected = {"broken": "unavailable", "killed": "crashed", "greedy": "oom", "leaks": "crashed"}
     expected.update({"te-fp8:engine=vendor": "unavailable", "example-int8": "ok"})
@@ -136,7 +130,7 @@ def test_each_failure_is_a_row_and_the_others_go_on(cli, plugins, monkeypatch):
     summary = pd.read_csv("out/summary.csv").set_index("backend")
     assert (status, dict(summary["status"])) == (1, expected)
     assert summary[FIGURES][:-2].isna().all(axis=None) and summary["detail"].notna().all()
-    assert "NVIDIA GPU" in summary["detail"]["te-fp8:engine=vendor"]
+    assert "NVIDIA" in summary["detail"]["te-fp8:engine=vendor"]
     written = "".join(path.read_text() for path in Path("out").rglob("*.*"))
     assert "about to die" in written and "<b>[red]" in out
     assert "a-secret-value" not in written + out + err
@@ -152,11 +146,11 @@ def test_runs_are_spread_over_devices_and_those_that_share_one_have_no_speed(cli
     summary = pd.read_csv("out/summary.csv")
     assert status == 0 and list(summary["backend"]) == ["dense", "fp16"], err
     assert summary["tokens_per_s"].isna().all() and summary["export_loss"].notna().all()
-    assert summary["detail"].str.contains("shared a device").all()
+    assert summary["detail"].str.contains("--devices").all()
 
 
 def test_each_gpu_takes_one_run_at_a_time(cli, monkeypatch):
-    """With stand-ins for the GPUs and the workers."""
+    """The GPUs and the workers are stand-ins."""
     names, busy, seen, both = ["A100", "A100", "T4"], set(), [], threading.Barrier(2, timeout=60)
 
     def run(self, job, python, on_progress):
@@ -172,28 +166,17 @@ def test_each_gpu_takes_one_run_at_a_time(cli, monkeypatch):
     assert cli("compare", "--model", "tiny", "--seq-len", 128, "--devices", "cuda:0,cuda:1")[0] == 1
     assert sorted(seen) == ["cuda:0", "cuda:0", "cuda:1", "cuda:1"]
     status, _, err = cli("compare", "--model", "tiny", "--devices", "cuda:0,cuda:2")
-    assert status == 2 and "mixes A100 and T4" in err
+    assert status == 2 and re.search("--devices.*A100.*T4", err)
 
 
 def test_a_worker_in_another_interpreter_that_hangs_times_out(cli, tmp_path):
     python = tmp_path / "python"
     python.write_text('#!/bin/sh\necho "asked for $2" >&2\nexec sleep 300\n')
     python.chmod(0o755)
-    options = [
-        "--no-reference",
-        "--backends",
-        "fp16",
-        "--python",
-        "fp16=./python",
-        "--timeout",
-        "1",
-    ]
-    assert cli(*QUICK, *options)[0] == 1
+    options = ["--no-reference", "--backends", "fp16", "--python", "fp16=./python"]
+    assert cli(*QUICK, *options, "--timeout", 1)[0] == 1
     (record,) = read_records(Path("out"))
-    assert (record.status, record.log) == (
-        "timeout",
-        "asked for qrotary_bench.bench.worker\n",
-    )
+    assert (record.status, record.log) == ("timeout", "asked for qrotary_bench.bench.worker\n")
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
@@ -207,7 +190,7 @@ def test_an_interrupt_leaves_no_worker_and_no_files(cli, ending, plugins, tmp_pa
         wait_for(lambda: marker.exists() and marker.read_text())
         worker = psutil.Process(int(marker.read_text()))
         status, _, err = cli(*QUICK, "--backends", "fp16")
-        assert status == 2 and "Another process" in err
+        assert status == 2 and "process" in err and "--out" in err
     finally:
         os.kill(parent.pid, ending)
     status, log = outcome(parent)
@@ -217,7 +200,7 @@ def test_an_interrupt_leaves_no_worker_and_no_files(cli, ending, plugins, tmp_pa
 
 
 def test_an_interpreter_that_builds_another_model_is_refused(cli, tmp_path):
-    """As transformers 4 did, its config ignores a field."""
+    """It ignores part of the config, as transformers 4 did."""
     hf_model(vocab_size=257, initializer_range=0.3).save_pretrained("base")
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text(
@@ -231,10 +214,12 @@ def test_an_interpreter_that_builds_another_model_is_refused(cli, tmp_path):
     assert cli(*QUICK, *options, "fp16=./python")[0] == 1
     (record,) = read_records(Path("out"))
     assert record.status == "unavailable" and not record.steps
-    assert "builds another model" in record.detail
+    assert (
+        "--python" in record.detail and f"transformers {version('transformers')}" in record.detail
+    )
 
 
-def test_a_comparison_goes_on_in_its_own_dtype_where_the_default_is_now_fp16(cli, monkeypatch):
+def test_a_continued_comparison_keeps_its_dtype_where_the_default_is_fp16(cli, monkeypatch):
     def run(self, job, python, on_progress):
         seen.append(job.settings.compute_dtype)
         return {"status": "crashed", "detail": "A stand-in."}

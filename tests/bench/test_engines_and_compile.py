@@ -29,7 +29,7 @@ def test_the_interpreted_engine_trains_with_the_losses_of_emulated(start, name):
     ours, emulated = (
         measured(start(name, engine=e, steps=4, lr=1e-2)) for e in ("triton", "emulated")
     )
-    assert ours["engine"] == "triton" and "Triton's interpreter" in ours["notes"][0]
+    assert ours["engine"] == "triton" and ours["emulated"] and "interpreter" in ours["notes"][0]
     for figure in ("initial_loss", "eval_loss", "export_loss"):
         assert ours["metrics"][figure] == pytest.approx(emulated["metrics"][figure], rel=1e-3)
     assert ours["metrics"]["export_loss"] < ours["metrics"]["initial_loss"] - 0.1
@@ -54,7 +54,7 @@ def test_steps_that_compile_are_kept_out_of_the_speed(start, spec, baseline):
     assert metrics["peak_device_bytes"] == pytest.approx(
         eager["metrics"]["peak_device_bytes"], rel=0.2
     )
-    assert "measured on uncompiled steps" in result["notes"][-1]
+    assert "uncompiled" in result["notes"][-1]
 
 
 @pytest.mark.parametrize("compiles", [False, True])
@@ -87,7 +87,7 @@ def test_a_record_from_before_the_option_is_an_uncompiled_one():
     assert pairing_differences(identity_of(old), new[True]) == ["compile (False and True)"]
 
 
-def test_the_report_gives_compile_time_apart(tmp_path):
+def test_the_report_gives_compile_time_separately(tmp_path):
     folder = Path(shutil.copytree(FORMAT_1, tmp_path / "results"))
     path = sorted(folder.glob("runs/*.json"))[1]
     record = json.loads(path.read_text())
@@ -95,5 +95,5 @@ def test_the_report_gives_compile_time_apart(tmp_path):
     path.write_text(json.dumps(record))
     report = qr.load_report(folder)
     assert report.summary["compile_seconds"].fillna(0).tolist() == [0, 41.2]
-    assert "Compiling took 41 s, in the warm-up and 1 of 4 steps" in report.summary["detail"][1]
+    assert all(figure in report.summary["detail"][1] for figure in ("41 s", "1 of 4"))
     assert report.steps["compiled"].sum() == 1

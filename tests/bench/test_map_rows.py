@@ -1,4 +1,4 @@
-"""Rows with a backend for each matrix, in `compare`, `report`, `estimate` and `pick`."""
+"""Backend maps in `compare`, `report`, `estimate` and `pick`."""
 
 import json
 import shlex
@@ -18,7 +18,7 @@ SHAPE = {"seq_len": 32, "device": "cpu", "interval": 2, "master": "host"}
 RUN = {**SHAPE, "model": "tiny", "steps": 2, "eval_sequences": 2, "timing_runs": 1}
 
 
-def test_a_row_follows_its_files_content_and_is_estimated(cli, forked_workers):
+def test_a_map_follows_its_files_content_and_is_estimated(cli, forked_workers):
     Path("plan.json").write_text(json.dumps(PLAN))
     options = {**RUN, "backends": "plan.json", "no_reference": True, "out": "out"}
     (row,) = qr.compare(**options).summary.to_dict("records")
@@ -47,25 +47,27 @@ def test_a_row_follows_its_files_content_and_is_estimated(cli, forked_workers):
     assert list(merged["backend"]) == ["plan.json", "plan.json#2"]
     page = Path("out/report.md").read_text()
     command = next(line for line in page.splitlines() if "qrotary-bench compare" in line)
-    status, _, err = cli(*shlex.split(command.strip(" `"))[1:], "--timing-runs", 1, "--out", "out")
-    assert status == 0 and "runs again" not in err and len(read_records(Path("out"))) == 1
+    status = cli(*shlex.split(command.strip(" `"))[1:], "--timing-runs", 1, "--out", "out")[0]
+    assert (
+        status == 0 and not Path("out/earlier/2").exists() and len(read_records(Path("out"))) == 1
+    )
 
 
 @pytest.mark.parametrize(
     "words", ["compare", "compare --dry-run", "train", "train --dry-run", "estimate", "pick"]
 )
-def test_an_idle_glob_stops_a_command_before_any_work(words, cli, monkeypatch):
+def test_a_glob_that_matches_nothing_stops_a_command_before_any_work(words, cli, monkeypatch):
     monkeypatch.delattr(launcher, "start_worker")
     Path("plan.json").write_text('{"*.dwn_proj": "int8", "*": "fp16"}')
     flag = "--backend" if "train" in words else "--backends"
     status, _, err = cli(*words.split(), "--model", "tiny", flag, "plan.json")
-    assert status == 2 and "plan.json has the glob '*.dwn_proj'" in " ".join(err.split())
+    assert status == 2 and "plan.json" in err and "'*.dwn_proj'" in err
     assert [path.name for path in Path().iterdir()] == ["plan.json"]
 
 
 @pytest.mark.parametrize("from_file", [True, False])
 def test_what_pick_prints_for_a_map_works(from_file, cli):
-    plan = {"lm_head": "bf16", "*": "fp16"}  # It fits only where the embeddings are packed.
+    plan = {"lm_head": "bf16", "*": "fp16"}  # It fits only where the embeddings are quantized.
     Path("my plan.json").write_text(json.dumps(plan))
     backends = "my plan.json" if from_file else plan
     choice = qr.pick_backend("tiny", "8GB", backends=backends, engine="emulated", **SHAPE)
@@ -78,7 +80,7 @@ def test_what_pick_prints_for_a_map_works(from_file, cli):
     assert "bf16+fp16" in repr(scope["rotation"])
 
 
-def test_a_plug_in_members_code_is_watched(plugins):
+def test_the_digest_covers_a_plug_in_inside_a_map(plugins):
     spec = '{"*.up_proj": "example-int8", "*": "fp16"}'
     before = code_digests(RunSpec.parse(spec))
     with (plugins / "qrotary_example.py").open("a") as file:

@@ -1,4 +1,4 @@
-"""The gradient error and the twin, against the stock model."""
+"""The gradient error and the noise-floor run, against the unmodified model."""
 
 import copy
 
@@ -11,7 +11,12 @@ from runs import measured
 from transformers import AutoModelForCausalLM
 
 import qrotary_bench as qr
-from qrotary_bench.bench.measures import ReferenceCache, gradient_errors, count_sketch, train_noise_floor
+from qrotary_bench.bench.measures import (
+    ReferenceCache,
+    count_sketch,
+    gradient_errors,
+    train_noise_floor,
+)
 
 
 def errors_of(run):
@@ -24,7 +29,7 @@ def errors_of(run):
 @pytest.mark.parametrize(
     "options", [{}, {"checkpointing": True}, {"active_blocks": 3, "master": "none"}]
 )
-def test_gradient_error_against_two_whole_stock_models(start, options):
+def test_gradient_error_against_two_unmodified_models(start, options):
     run, backend = start("bnb-nf4", **options), qr.get_backend("bnb-nf4", "vendor")
     dense = AutoModelForCausalLM.from_pretrained(run.training.task.weights.folder).double()
     depths, batches = run.training.method.depths(), run.training.task.held_out("heldout", 1)[:4]
@@ -40,13 +45,13 @@ def test_gradient_error_against_two_whole_stock_models(start, options):
 
     squares = np.zeros((2, 4))
     for names in depths:
-        packed = copy.deepcopy(dense)
-        for name, p in packed.model.layers.named_parameters("model.layers"):
-            # With no master, even an active matrix has been through the format.
+        quantized = copy.deepcopy(dense)
+        for name, p in quantized.model.layers.named_parameters("model.layers"):
+            # With no master weights, even an active matrix has been quantized.
             if p.dim() == 2 and (name not in names or "master" in options):
                 p.data = backend.unpack(backend.pack(p.float()), p.shape, torch.float32).double()
         for index, batch in enumerate(batches):
-            exact, found = (gradient(model, names, batch) for model in (dense, packed))
+            exact, found = (gradient(model, names, batch) for model in (dense, quantized))
             squares[:, index] += [(found - exact).square().sum(), exact.square().sum()]
     assert errors_of(run) == pytest.approx(np.sqrt(squares[0] / squares[1]), rel=0.02)
 
@@ -69,7 +74,7 @@ def test_measuring_gradients_does_not_change_the_training(start, spec):
     assert losses[0] == losses[1]
 
 
-def test_dense_is_warmed_up_even_if_its_gradient_is_kept(start):
+def test_dense_is_warmed_up_even_if_its_gradient_is_cached(start):
     run, passes = start(), []
     errors_of(run)
     run.training.method.model.get_decoder().register_forward_hook(lambda *_: passes.append(1))
@@ -89,14 +94,16 @@ def test_a_sketch_is_linear_and_keeps_the_norm(rows, columns, low_rank):
     a = torch.randn(shape[0], 1) * torch.randn(columns) if low_rank else torch.randn(shape) + 1
     b = torch.randn(shape)
     assert count_sketch(a).norm().item() == pytest.approx(a.norm().item(), rel=0.03)
-    torch.testing.assert_close(count_sketch(a) - count_sketch(b), count_sketch(a - b), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(
+        count_sketch(a) - count_sketch(b), count_sketch(a - b), atol=1e-3, rtol=1e-3
+    )
 
 
-def test_the_twin_parts_from_the_reference_only_as_it_trains(start):
+def test_the_noise_floor_run_drifts_from_the_reference_only_as_it_trains(start):
     reference, run = measured(start(lr=1e-2)), start(lr=1e-2)
     run.training.reseed()
-    twin = train_noise_floor(run.training, lambda done: None)
-    gaps = np.abs(np.subtract(twin["losses"], [step["loss"] for step in reference["steps"]]))
+    noisy = train_noise_floor(run.training, lambda done: None)
+    gaps = np.abs(np.subtract(noisy["losses"], [step["loss"] for step in reference["steps"]]))
     assert gaps[0] == 0 < gaps[-1] < 0.1
-    ours, theirs = twin["export_loss_sums"], reference["heldout"]["export_loss_sums"]
+    ours, theirs = noisy["export_loss_sums"], reference["heldout"]["export_loss_sums"]
     assert ours != theirs and ours == pytest.approx(theirs, rel=0.05)

@@ -26,9 +26,9 @@ def test_a_worker_trains_and_measures(tmp_path):
         active_precision="fp8",
         optimizer="adamw-fp8",
     )
-    method, phases = RunSpec.parse("msamp-fp8:scaling=delayed"), []
+    spec, phases = RunSpec.parse("msamp-fp8:scaling=delayed"), []
     task = task_spec(tmp_path / "model", tmp_path, 16)
-    job = Job(settings=settings, spec=method, task=task, seed=0, lr=1e-2, scratch=str(tmp_path))
+    job = Job(settings=settings, spec=spec, task=task, seed=0, lr=1e-2, scratch=str(tmp_path))
     result = Launcher().run(job, None, lambda phase, fraction: phases.append(fraction))
     assert result["status"] == "ok", result.get("log")
     metrics = result["metrics"]

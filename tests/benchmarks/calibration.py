@@ -1,4 +1,4 @@
-"""KL from the dense model, of gptq-int4 with and without calibration. Usage: calibration.py"""
+"""The KL divergence of gptq-int4, with and without calibration. Usage: calibration.py"""
 
 import tempfile
 import warnings
@@ -18,7 +18,7 @@ if __name__ == "__main__":
         inputs = prepare(*placed(RunSettings(device="cpu")), Path(folder))
         task, rotation = inputs.task.open(FP32), inputs.settings.rotation()
         dense = task.loss(task.weights.dense_model("cpu"))
-        for name, calibration in (("rounded", None), ("calibrated", task.calibration(0, 2))):
+        for name, calibration in (("uncalibrated", None), ("calibrated", task.calibration(0, 2))):
             rotary = RotaryModel(
                 task.weights.empty_model("cpu"), as_backend_map("gptq-int4"), rotation
             )

@@ -2,9 +2,9 @@
 
 The block is the 1.1B model's, forward and backward, on 16,384 tokens under bf16 autocast. Inductor
 plans Triton kernels for it as it would on a GPU, and builds none. Its scheduler gives the fused
-kernels and their bytes. The graph then runs dry, which shows the products, the attention and what
-our opaque operators launch. The bytes leave out the large products and attention. It leans on
-private names of torch 2.13.
+kernels and their bytes. The graph then runs without computing, which shows the matmuls, the
+attention and what our custom operators launch. The bytes leave out the large matmuls and attention.
+The script uses private names of torch 2.13.
 """
 
 import os
@@ -38,24 +38,24 @@ from qrotary_bench.rotary.rotation import RotationDriver
 from qrotary_bench.rotary.schedule import RotationSettings
 
 ADAPTERS, ACTIVE = {"adapter_rank": 16, "active_blocks": 0}, {"active_blocks": 1}
-# name -> (options, the most kernels and GB)
+# name -> (options, the limits on kernels and GB)
 CASES = {
     "bf16": ({"backend": "bf16"}, None),
     "fp8-rowwise": ({"backend": "fp8-rowwise"}, (40, 4.0)),
-    "bf16, with adapters": ({"backend": "bf16", **ADAPTERS}, None),
-    "fp8-rowwise, with adapters": ({"backend": "fp8-rowwise", **ADAPTERS}, (85, 6.8)),
+    "bf16, with LoRA": ({"backend": "bf16", **ADAPTERS}, None),
+    "fp8-rowwise, with LoRA": ({"backend": "fp8-rowwise", **ADAPTERS}, (85, 6.8)),
     "active, in bf16": ({"backend": "bf16", **ACTIVE}, None),
     "active, in FP8": ({"backend": "bf16", "active_precision": "fp8", **ACTIVE}, None),
 }
-PRODUCTS = {"mm": 0, "_scaled_mm": 0, "addmm": 1}  # Where the left operand is among the arguments.
+MATMULS = {"mm": 0, "_scaled_mm": 0, "addmm": 1}  # Where the left operand is among the arguments.
 
 
 @dataclasses.dataclass
 class Counts:
     kernels: int = 0
     bytes: int = 0
-    fp8_products: int = 0
-    wide_products: int = 0  # Large ones in 16 bits.
+    fp8_matmuls: int = 0
+    bf16_matmuls: int = 0  # Like the FP8 ones, only the large ones count.
     graphs: int = 0
 
     def add(self, *values):
@@ -64,7 +64,7 @@ class Counts:
 
 
 class Unfused(DryRunLog):
-    """Counts what Inductor leaves to others: products, attention and our operators' insides."""
+    """Counts what Inductor does not fuse: matmuls, attention and the ops inside our operators."""
 
     def __init__(self, counts):
         super().__init__()
@@ -78,19 +78,19 @@ class Unfused(DryRunLog):
             with self:  # Below autograd, `linear` and its like arrive whole.
                 return func.decompose(*args, **kwargs)
         result, name = super().execute(func, args, kwargs), func.overloadpacket.__name__
-        if name in PRODUCTS and min(*args[PRODUCTS[name]].shape, result.shape[1]) > 64:
+        if name in MATMULS and min(*args[MATMULS[name]].shape, result.shape[1]) > 64:
             self.counts.add()
-            self.counts.fp8_products += name == "_scaled_mm"
-            self.counts.wide_products += name != "_scaled_mm"
+            self.counts.fp8_matmuls += name == "_scaled_mm"
+            self.counts.bf16_matmuls += name != "_scaled_mm"
         elif "attention" in name:
             self.counts.add()
-        elif name in PRODUCTS or (self.in_operator and not is_view(func) and "empty" not in name):
+        elif name in MATMULS or (self.in_operator and not is_view(func) and "empty" not in name):
             self.counts.add(args, result)
         return result
 
 
 def fused_kernels(graph, inputs, backward):
-    """The bytes of each kernel that Inductor would write for the graph, and that graph."""
+    """Return the bytes of each kernel that Inductor would generate, and the lowered graph."""
     graph = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
     mode = torch._guards.detect_fake_mode(inputs)
     with V.set_fake_mode(mode), V.set_debug_handler(compile_fx.DebugContext()), unobserved():
@@ -152,7 +152,7 @@ def counted(backend, **options):
     qr.compile_blocks(model)
     torch.compiler.reset()
     with as_on_a_gpu(), torch.compiler.set_stance(force_backend=compiler(counts)):
-        for _ in range(2):  # The first call also makes tables.
+        for _ in range(2):  # The first call also builds lookup tables.
             vars(counts).update(vars(Counts()))
             model.zero_grad()
             with torch.autocast("cpu", torch.bfloat16):
@@ -175,8 +175,8 @@ def main():
                 "Block": name,
                 "Kernels": counts.kernels,
                 "GB": round(counts.bytes / 1e9, 2),
-                "Large products in FP8": counts.fp8_products,
-                "In bf16": counts.wide_products,
+                "Large matmuls in FP8": counts.fp8_matmuls,
+                "In bf16": counts.bf16_matmuls,
                 "Graph breaks": counts.graphs - 1,
                 "Targets": "met" if met else "MISSED",
             }

@@ -17,8 +17,8 @@ RUN += " --adapter-rank 0"  # Unless a part names another, after this.
 TOY_RUN = "--model tests/benchmarks/llama_toy.json --device cpu --seq-len 16 --checkpointing"
 TOY_RUN += " --steps 2 --eval-sequences 2 --timing-runs 1 --engine triton --no-reference"
 TOY_RUN += " --adapter-rank 0"
-# The rows of each comparison, and those of the toy.
-ROWS = {
+# Each comparison's flags, at full size and with --toy.
+COMPARISONS = {
     "comparison": (
         "--backends bf16,bnb-blockwise,bnb-nf4,msamp-fp8,fp8-rowwise,int8 --baselines lora,qlora",
         "--backends bnb-nf4:engine=emulated,bnb-nf4",
@@ -40,11 +40,11 @@ ROWS = {
         "--active-blocks 3 --lr 1e-4",
     ),
 }
-PARTS = ["tests", "matrix", *ROWS]
+PARTS = ["tests", "matrix", *COMPARISONS]
 
 
 def commands(part, toy, out, more):
-    """Arguments for Python."""
+    """Return the Python arguments of each command in a part."""
     if part == "tests":
         size = ["-k", "transposing or clock"] if toy else ["--require-cuda", "-n", "4"]
         return [[*PYTEST, "tests/cuda", "tests/kernels/gpu/test_gpu_kernels.py", *size, *more]]
@@ -56,15 +56,15 @@ def commands(part, toy, out, more):
             [*PYTEST, "tests/benchmarks/test_matrix.py", *options, size, *more],
             ["tests/benchmarks/summarize.py", times, out / "matrix"],
         ]
-    flags = f"{TOY_RUN if toy else RUN} {ROWS[part][toy]}".split()
+    flags = f"{TOY_RUN if toy else RUN} {COMPARISONS[part][toy]}".split()
     if part == "unequal":
         flags += ["--data", write_unequal_rows(out / "rows.jsonl", 7 if toy else 500)]
     return [["-m", "qrotary_bench", "compare", *flags, "--out", out / part, *more]]
 
 
 def write_unequal_rows(path, median):
-    """Prompts and answers of random digits, a token each. Their lengths are log-normal, and spread
-    so that about 40% of a padded batch of 16 would be padding."""
+    """Write prompts and answers of random digits, a token each. Their lengths are log-normal, so
+    that about 40% of a padded batch of 16 would be padding."""
     draw, lines = random.Random(0), []
     for _ in range(600):
         length = max(4, round(median * draw.lognormvariate(0, 0.35)))
@@ -90,8 +90,8 @@ def main():
     parser.add_argument("--toy", action="store_true", help="Check the wiring, small, on the CPU.")
     options, more = parser.parse_known_args()
     parts = options.part or PARTS
-    taker = parts[0] if len(parts) == 1 else "matrix"
-    if more and taker not in parts:
+    receiver = parts[0] if len(parts) == 1 else "matrix"
+    if more and receiver not in parts:
         parser.error(f"{' '.join(more)} would go to the matrix. Add that part, or name only one.")
     environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
     if options.toy:
@@ -104,7 +104,7 @@ def main():
     out, failed = options.out.resolve(), []
     out.mkdir(parents=True, exist_ok=True)
     for part in parts:  # One case that fails must not cost the times of the others.
-        for words in commands(part, options.toy, out, more * (part == taker)):
+        for words in commands(part, options.toy, out, more * (part == receiver)):
             print(f"{part}: python", *words, flush=True)
             if subprocess.call([sys.executable, *words], cwd=ROOT, env=environment):
                 failed.append(part)

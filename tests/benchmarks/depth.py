@@ -34,7 +34,7 @@ def calls(work):
 
 
 def compared(shallow, deep):
-    """The two take turns, so that a machine whose speed drifts slows both."""
+    """Time the two interleaved, so that a drift in the machine's speed affects both."""
     shallow(), deep()
     times = [(seconds(shallow), seconds(deep)) for _ in range(9)]
     few, many = map(statistics.median, zip(*times, strict=True))
@@ -42,10 +42,10 @@ def compared(shallow, deep):
 
 
 def works(folder, blocks):
-    stock = transformers.LlamaForCausalLM(
+    original = transformers.LlamaForCausalLM(
         transformers.LlamaConfig(num_hidden_layers=blocks, **SIZES)
     )
-    stock.save_pretrained(folder / "in")
+    original.save_pretrained(folder / "in")
 
     def load():  # The lowest block is active, so that backward goes through all.
         return qr.load_rotary(folder / "in", device="cpu", order="ascending")
@@ -54,8 +54,8 @@ def works(folder, blocks):
     optimizer = torch.optim.AdamW(rotation.parameters())
     rotation.attach(optimizer)
 
-    def stock_step():
-        stock(ids, labels=ids).loss.backward()
+    def original_step():
+        original(ids, labels=ids).loss.backward()
 
     def step():
         qr.next_token_loss(model, ids).backward()
@@ -65,7 +65,7 @@ def works(folder, blocks):
     return {
         "Loading": load,
         "A step": step,
-        "A stock model's step": stock_step,
+        "An unmodified model's step": original_step,
         "A rotation": rotation.advance,
         "Saving": lambda: qr.save_rotary(model, tempfile.mkdtemp(dir=folder)),
     }

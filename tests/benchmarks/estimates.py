@@ -25,14 +25,14 @@ SHAPES = [(1, 128), (2, 256)]
 
 
 def measured(backend, baseline, **options):
-    """As the last phase of a run measures it."""
+    """Measure the peak as the last phase of a run does."""
     gc.collect()
     with tempfile.TemporaryDirectory() as folder:
         inputs = prepare(*placed(RunSettings(interval=50, steps=1, **options)), Path(folder))
         settings, placement = inputs.settings, inputs.placement
-        task, method = inputs.task.open(placement.precision), RunSpec.parse(backend, baseline)
+        task, spec = inputs.task.open(placement.precision), RunSpec.parse(backend, baseline)
         update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
-        step = TrainingRun(task, method, settings, placement, update, seed=0).step
+        step = TrainingRun(task, spec, settings, placement, update, seed=0).step
         batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)
         return measure_memory(step, batches, 0, lambda: None)["peak_device_bytes"]
 

@@ -1,8 +1,8 @@
 """How often training noise is called a difference. Usage: false_verdicts.py [N [OPTION=VALUE...]]
 
-Each comparison has a seed of its own, and two rows that differ only by rounding: dense, and a
-format with exact masters. The options are those of `compare`, on `tiny` by default. A Hub model
-must be in the cache.
+Each comparison has its own seed, and two configurations that differ only by rounding: dense, and a
+format with exact master weights. The options are those of `compare`, on `tiny` by default. A Hub
+model must be in the cache.
 """
 
 import collections
@@ -15,7 +15,7 @@ from pathlib import Path
 import qrotary_bench as qr
 
 FORMATS = ("fp16", "bf16", "bnb-blockwise")
-RATES = "2e-4,2e-3,1e-2,3e-2"
+LEARNING_RATES = "2e-4,2e-3,1e-2,3e-2"
 
 
 def outcome(backend, seed, lr, options):
@@ -30,7 +30,7 @@ def outcome(backend, seed, lr, options):
 
 
 def main(count=48, *pairs):
-    options = {"model": "tiny", "lr": RATES, "adapter_rank": 0, "clip": 0}
+    options = {"model": "tiny", "lr": LEARNING_RATES, "adapter_rank": 0, "clip": 0}
     options.update(pair.split("=", 1) for pair in pairs)
     cases = itertools.cycle(itertools.product(FORMATS, options.pop("lr").split(",")))
     seen = collections.defaultdict(collections.Counter)

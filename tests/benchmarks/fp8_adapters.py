@@ -1,9 +1,9 @@
-"""What reading FP8 codes costs the adapters' gradients. Usage: fp8_adapters.py
+"""The error in LoRA's gradients from reading FP8 activations. Usage: fp8_adapters.py
 
 Adapters of SmolLM2-135M train for a few steps on `dense`, which gives the exact gradients of eight
-further batches. Each layer's are then worked out again from its input and its output's gradient as
-a compiled `fp8-rowwise` layer rounds them. That error is set beside the one that the format causes
-anyway, with uncompiled adapters. The rounding is emulated in plain torch.
+further batches. Each layer's are then recomputed from its input and its output's gradient, both
+quantized as in a compiled `fp8-rowwise` layer. That error is compared with the one that the format
+causes anyway, with uncompiled adapters. The quantization is emulated in plain torch.
 """
 
 from pydoc_data.topics import topics
@@ -31,15 +31,15 @@ def gradient(model, parameters, ids):
     return torch.cat([grad.flatten() for grad in grads])
 
 
-def rounded(values):
+def fake_quantize(values):
     codes, inverses = FORMAT.quantizer.cast(values.flatten(0, -2), E4M3)
     return codes.float() * inverses[:, None]
 
 
 @torch.no_grad()
-def from_codes(layer, x, grad):
+def gradients_from_fp8(layer, x, grad):
     scales, adapter = FORMAT.pack(layer.state_dict()["weight"].to(x.device))[1], layer.adapter
-    x, grad = rounded(x), rounded(grad * scales) / scales
+    x, grad = fake_quantize(x), fake_quantize(grad * scales) / scales
     return SCALE * (grad @ adapter.up).t() @ x, SCALE * grad.t() @ (x @ adapter.down.t())
 
 
@@ -56,7 +56,9 @@ def main():
         own.data.copy_(trained)
 
     def watch(layer, inputs, output):
-        output.register_hook(lambda grad: seen.update({layer: from_codes(layer, inputs[0], grad)}))
+        output.register_hook(
+            lambda grad: seen.update({layer: gradients_from_fp8(layer, inputs[0], grad)})
+        )
 
     for layer in layers:
         layer.register_forward_hook(watch)
@@ -65,7 +67,7 @@ def main():
         ours = torch.cat([grad.flatten() for layer in layers for grad in seen[layer]])
         found = ours, gradient(quantized, copies, ids)
         errors.append([((each - exact).norm() / exact.norm()).item() for each in found])
-    for name, each in zip(("reading codes", "the format"), zip(*errors, strict=True), strict=True):
+    for name, each in zip(("reading FP8", "the format"), zip(*errors, strict=True), strict=True):
         print(f"{name}: {min(each):.3f} to {max(each):.3f} of the exact gradient's norm")
 
 

@@ -3,9 +3,9 @@
     python tests/benchmarks/learning.py DATA lr=3e-4 lr=3e-4,ramp=3 method=lora,lr=5e-4
 
 Each argument is one run of SmolLM2-135M, which prints how far the validation loss fell. `ramp`
-raises the rate over a visit's first steps, `keep` gives a block its Adam moments back, `method`
-names a baseline, and the rest are options of `compare`, with no adapters or clipping unless
-they are named.
+raises the learning rate over the first steps of each active period, `keep` gives a block its Adam
+moments back, and `method` names a baseline. The rest are options of `compare`, with no LoRA or
+clipping unless they are named.
 """
 
 import ast
@@ -51,7 +51,7 @@ def keep_moments(step):
 
 
 def losses(data, lr, ramp=1, keep=False, seed=0, method=None, **options):
-    """Before and after. On the validation split, so that nothing is chosen on the reported one."""
+    """Return the validation loss before and after, so that held-out data chooses nothing."""
     settings = build_settings(
         RunSettings, {**DEFAULTS, "data": data, "eval_sequences": 16, **options}
     )

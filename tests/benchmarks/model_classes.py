@@ -1,6 +1,6 @@
 """Sweeps transformers' causal language models. Usage: model_classes.py [MODEL_TYPE...]
 
-It fails if one differs from the stock model, loses a tensor, or ends in a traceback.
+It fails if one differs from the unmodified model, loses a tensor, or ends in a traceback.
 """
 
 import collections

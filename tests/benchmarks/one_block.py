@@ -1,6 +1,6 @@
-"""Adapters beside PEFT's LoRA on one block of Llama-2-7B's shape. Usage: one_block.py
+"""Our LoRA against PEFT's, on one block of Llama-2-7B's shape. Usage: one_block.py
 
-A step is forward, backward to the block's input, and AdamW, on 2 x 256 tokens. They take turns.
+A step is forward, backward to the block's input, and AdamW, on 2 x 256 tokens. Runs interleave.
 """
 
 import copy
@@ -40,13 +40,13 @@ def stepper(model, rotation=None):
 def main():
     config = read_config(Path(__file__).with_name("llama_7b.json"))
     config.num_hidden_layers, config.vocab_size = 1, 8
-    stock, steps = AutoModel.from_config(config, dtype=torch.float32), {}
+    original, steps = AutoModel.from_config(config, dtype=torch.float32), {}
     for backend in ("int8", "bnb-blockwise", "bnb-nf4"):
-        model = copy.deepcopy(stock)
+        model = copy.deepcopy(original)
         rotation = qr.rotate(model, backend, blocks="layers.0", adapter_rank=RANK, active_blocks=0)
         steps[backend] = stepper(model, rotation)
     lora = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
-    steps["lora"] = stepper(peft.get_peft_model(stock, lora))
+    steps["lora"] = stepper(peft.get_peft_model(original, lora))
     rounds = [{name: step() for name, step in steps.items()} for _ in range(ROUNDS + 1)][1:]
     for name in steps:
         ratios = sorted(seconds["lora"] / seconds[name] for seconds in rounds)

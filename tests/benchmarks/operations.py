@@ -2,7 +2,7 @@
 
 An op is a torch operator that is not a view, or a Triton launch: about one kernel launch each,
 though the allocations among them launch nothing. The bytes are those of the tensors that ops other
-than products read and write. Nothing large is computed.
+than matmuls read and write. Nothing large is computed.
 """
 
 import os
@@ -42,7 +42,7 @@ from qrotary_bench.training.tasks.causal_lm import CausalLm
 FP8 = ["msamp-fp8", "te-fp8", "fp8-rowwise"]
 UNFUSED = ["dense", "msamp-fp8:engine=scaled-mm", "int8:engine=int-mm"]
 BACKENDS = [*UNFUSED, *FP8, "int8", "bnb-blockwise", "gptq-int4"]
-# backend -> the most forward ops, forward MB and step ops
+# backend -> the limits on forward ops, forward MB and step ops
 TARGETS = {**dict.fromkeys(FP8, (6, 250, 4500)), "int8": (8, 400, None)}
 STEP = StepSettings(
     batch_size=8,
@@ -54,7 +54,7 @@ STEP = StepSettings(
 )
 VOCABULARY = ["fp8-rowwise", "int8", "bnb-nf4", "bnb-nf4:double_quant=true", "te-fp8"]
 DELAYED = ["msamp-fp8:scaling=delayed", "te-fp8:scaling=delayed"]
-PRODUCTS = ("mm", "addmm", "bmm", "_scaled_mm", "_int_mm", "_scaled_dot_product")
+MATMULS = ("mm", "addmm", "bmm", "_scaled_mm", "_int_mm", "_scaled_dot_product")
 
 
 class Counter(DryRunLog):
@@ -74,7 +74,7 @@ class Counter(DryRunLog):
         if "empty" in name:
             self.allocations += 1
             self.add([])
-        elif name.startswith(PRODUCTS):
+        elif name.startswith(MATMULS):
             self.add([])
         elif not is_view(func) and func.namespace != "profiler":
             shaped_by_input = name.startswith("new_") or "_like" in name
@@ -82,7 +82,7 @@ class Counter(DryRunLog):
         return result
 
     def count(self, work):
-        """Of a second call, as the first also makes tables."""
+        """Count a second call of `work`, because the first also builds lookup tables."""
         work()
         self.ops = self.allocations = self.bytes = 0
         work()
@@ -99,7 +99,7 @@ def forward(backend, counter):
 
 
 def step(backend, counter):
-    """Forward and backward with blocks 10 and 11 active, and no optimizer."""
+    """Count a forward and backward with blocks 10 and 11 active, and no optimizer."""
     config = read_config(Path(__file__).with_name("llama_1b.json"))
     method = Method()
     method.model = model = build_empty_model(config)
@@ -112,14 +112,13 @@ def step(backend, counter):
         )
         update = UpdateSettings(optimizer=STEP.optimizer, lr=1e-4)
         taken = TrainingStep(method, task, update, STEP.checkpointing)
-        batches = [
-            Batch.from_rows(np.ones((STEP.batch_size, STEP.seq_len), np.int32))
-        ]  # Plain text.
+        plain_text = np.ones((STEP.batch_size, STEP.seq_len), np.int32)
+        batches = [Batch.from_rows(plain_text)]
         return counter.count(lambda: (taken.accumulate(batches), taken.discard_gradients()))
 
 
 def vocabulary(backend, counter):
-    """A packed embedding and head of Llama 3 8B's size, and the ids of 4,096 tokens."""
+    """Return a quantized embedding and head of Llama 3 8B's size, and the ids of 4,096 tokens."""
     config = read_config(Path(__file__).with_name("llama_toy.json"))
     config.vocab_size, config.hidden_size = 128_256, 4096
     model, settings = build_empty_model(config), RotationSettings(embeddings="packed")
@@ -136,7 +135,7 @@ def look_up(backend, counter):
 
 
 def loss(backend, counter):
-    """The head's products and the cross-entropy, with the gradient of the head's input."""
+    """Count the head's matmuls and the cross-entropy, with the gradient of the head's input."""
     _, layer, ids = vocabulary(backend, counter)
     head, size = head_loss.Head.of(layer, None), head_loss.chunk_tokens("cuda", layer.out_features)
     with counter:
@@ -144,8 +143,8 @@ def loss(backend, counter):
         return counter.count(lambda: head_loss.ChunkedLoss.apply(head, size, ids, hidden))
 
 
-def windows(backend, counter):
-    """What follows an optimizer's step within a visit, which is advancing the amax windows."""
+def amax_update(backend, counter):
+    """Count what follows an optimizer step within an active period: the amax history update."""
     model = build_empty_model(read_config(Path(__file__).with_name("llama_1b.json")))
     with counter:
         settings = RotationSettings(active_blocks=1, interval=9)
@@ -156,7 +155,7 @@ def windows(backend, counter):
 
 
 def counted(work, backend):
-    """(ops, allocations, bytes) on the paths that a GPU takes."""
+    """Return (ops, allocations, bytes) on the paths that a GPU takes."""
     counter = Counter()
     with (
         mock.patch.object(Kernel, "launch", lambda kernel, grid, args, *rest: counter.add(args)),
@@ -172,7 +171,7 @@ def counted(work, backend):
 def vocabulary_table():
     rows = []
     for spec in VOCABULARY:
-        rows.append({"Packed vocabulary": spec})
+        rows.append({"Quantized embedding and head": spec})
         for name, work in (("Look-up", look_up), ("Loss", loss)):
             ops, empty, moved = counted(work, qr.get_backend(spec, "triton"))
             rows[-1][f"{name} ops (allocations)"] = f"{ops:,} ({empty:,})"
@@ -204,8 +203,8 @@ def main():
     print(table.to_markdown(index=False))
     print(f"\n{vocabulary_table().to_markdown(index=False)}")
     for spec in DELAYED:
-        ops = counted(windows, qr.get_backend(spec, "triton"))[0]
-        print(f"\nUnder {spec}, the amax windows take {ops:,} ops a step to advance.")
+        ops = counted(amax_update, qr.get_backend(spec, "triton"))[0]
+        print(f"\nUnder {spec}, updating the amax histories takes {ops:,} ops a step.")
     return int((table["Targets"] == "MISSED").any())
 
 

@@ -1,8 +1,8 @@
 """Padding-free batches. Usage: padding_free.py classes | padding_free.py speed ROWS.jsonl
 
 `classes` tries each causal language model of transformers, tiny and with random weights, on longer
-rows than the trial's. It fails if one that the trial lets through differs from the stock model.
-`speed` trains adapters on `int8` with joined rows and with masked padding, a step each in turn.
+rows than the built-in check uses. It fails if one that passes that check differs from the
+unmodified model. `speed` trains LoRA on `int8`, padding-free and with a mask, in interleaved steps.
 """
 
 import collections
@@ -40,9 +40,9 @@ def outcome(kind):
         return "masked"
     mask = torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
     ids = torch.randint(3, 250, mask.shape) * mask
-    stock = model(input_ids=ids, attention_mask=mask.long(), use_cache=False).logits[mask]
+    original = model(input_ids=ids, attention_mask=mask.long(), use_cache=False).logits[mask]
     ours = run_padding_free(model, ids, RowLayout.of(LENGTHS, 64, ids.device, fused=True)).logits[0]
-    return "joined" if (ours - stock).norm() < 1e-5 * stock.norm() else "DIFFERS"
+    return "padding-free" if (ours - original).norm() < 1e-5 * original.norm() else "DIFFERS"
 
 
 def classes():
@@ -62,11 +62,8 @@ def speed(data):
         for layout, history in histories.items():
             task = inputs.task.open(inputs.placement.precision)
             task._layout = layout
-            method, update = (
-                RunSpec.parse("int8"),
-                UpdateSettings(optimizer="adamw", lr=5e-4),
-            )
-            run = TrainingRun(task, method, inputs.settings, inputs.placement, update, 0)
+            spec, update = RunSpec.parse("int8"), UpdateSettings(optimizer="adamw", lr=5e-4)
+            run = TrainingRun(task, spec, inputs.settings, inputs.placement, update, 0)
             run.warm_up()
             steps.append(run.train(history))
         collections.deque(zip(*steps, strict=True), 0)

@@ -1,7 +1,7 @@
-"""Rotation and adapters beside full AdamW, LoRA, QLoRA and BAdam. Usage: peers.py [FOLDER]
+"""Rotation and our LoRA against full AdamW, LoRA, QLoRA and BAdam. Usage: peers.py [FOLDER]
 
-Every method has a process of its own, so its memory is its own. The processes take turns, a step
-at a time and evenly spread, so the machine's drift over minutes falls on all of them alike.
+Every method has a process of its own, so its memory is its own. Their steps are interleaved
+evenly, so that a drift in the machine's speed affects them all alike.
 """
 
 import dataclasses
@@ -34,14 +34,14 @@ METHODS = [
     ("rotation and adapters, int8", "int8", False, 20, {"adapter_rank": 16}),
     ("adapters, bnb-blockwise", "bnb-blockwise", False, 12, ALONE),
     ("adapters, int8", "int8", False, 12, ALONE),
-    ("adapters, int8, packed embeddings", "int8", False, 12, {**ALONE, "embeddings": "packed"}),
+    ("adapters, int8, quantized embeddings", "int8", False, 12, {**ALONE, "embeddings": "packed"}),
     ("adapters, bnb-nf4", "bnb-nf4", False, 12, ALONE),
-    ("adapters, bnb-nf4, as QLoRA packs", "bnb-nf4:double_quant=true", False, 12, ALONE),
+    ("adapters, bnb-nf4, as in QLoRA", "bnb-nf4:double_quant=true", False, 12, ALONE),
 ]
 ONE_BLOCK = [
     ("LoRA", "lora", True, 6, {}),
     ("rotation, bnb-blockwise", "bnb-blockwise", False, 60, {"active_blocks": 1}),
-    ("BAdam", "badam", True, 59, {}),  # Its first visit is one step short.
+    ("BAdam", "badam", True, 59, {}),  # Its first active period is one step short.
 ]
 # Together they would not fit in 24 GiB.
 GROUPS = {
@@ -68,8 +68,8 @@ def serve(job, pipe):
 
 def start(inputs, folder, label, spec, baseline, steps, changes):
     settings = dataclasses.replace(inputs.settings, master_dir=folder, **changes)
-    method = RunSpec.parse(spec, baseline, label)
-    job = Job(settings=settings, spec=method, task=inputs.task, seed=0, lr=1e-4, scratch=folder)
+    spec = RunSpec.parse(spec, baseline, label)
+    job = Job(settings=settings, spec=spec, task=inputs.task, seed=0, lr=1e-4, scratch=folder)
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     context.Process(target=serve, args=(job, theirs), daemon=True).start()
@@ -81,16 +81,16 @@ def ask(pipe, go_on):
     return pipe.recv()
 
 
-def race(methods, settings, placement):
+def time_group(methods, settings, placement):
     with tempfile.TemporaryDirectory() as folder:
         inputs = prepare(settings, placement, Path(folder))
         pipes = [start(inputs, folder, *method) for method in methods]
         for pipe in pipes:
             pipe.recv()
-        turns = [
+        order = [
             ((step + 0.5) / m[3], index) for index, m in enumerate(methods) for step in range(m[3])
         ]
-        for _, index in sorted(turns):
+        for _, index in sorted(order):
             ask(pipes[index], True)
         rows = [(method[0], *ask(pipe, False)) for method, pipe in zip(methods, pipes, strict=True)]
     table = pd.DataFrame(
@@ -105,7 +105,7 @@ def main(out=Path("qrotary-results/peers")):
     for title, (methods, checkpointing) in GROUPS.items():
         parts.append(f"## {title}")
         changed = dataclasses.replace(settings, checkpointing=checkpointing)
-        parts.append(race(methods, changed, placement))
+        parts.append(time_group(methods, changed, placement))
         print(*parts[-2:], sep="\n\n", flush=True)
     text = (
         "\n\n".join([*parts, str(Hardware.from_json(describe_hardware(placement.device)))]) + "\n"

@@ -145,7 +145,7 @@ def fine_tuned(out):
 
 
 def results(commit, folder):
-    """{what it is: its value}"""
+    """Run every command under a commit, and return the results by name."""
     folder.mkdir()
     code = checked_out(commit, folder)
     for name, text in INPUTS.items():

@@ -1,6 +1,7 @@
-"""Each matrix's sensitivity beside the KL of packing it alone. Usage: sensitivity.py [MODEL [N]]
+"""Each matrix's sensitivity against the KL of quantizing it alone.
 
-It takes the three most sensitive matrices under bnb-nf4, and N more that are spread over the ranks.
+Usage: sensitivity.py [MODEL [N]]
+It takes the three most sensitive matrices under bnb-nf4, and N more that are spread over the rest.
 """
 
 import sys
@@ -29,11 +30,11 @@ def main(name="HuggingFaceTB/SmolLM2-135M", more="12"):
         for layer, sensitivity in ranked.iloc[places].items():
             path, _, child = layer.removesuffix(".weight").rpartition(".")
             parent = model.get_submodule(path)
-            packed = qr.RotaryLinear.from_linear(getattr(parent, child), "bnb-nf4", master="host")
-            setattr(parent, child, packed)
-            packed.freeze()
+            rotary = qr.RotaryLinear.from_linear(getattr(parent, child), "bnb-nf4", master="host")
+            setattr(parent, child, rotary)
+            rotary.freeze()
             kl = (exact.exp() * (exact - model(ids).logits.log_softmax(-1))).sum(-1).mean().item()
-            packed.activate()
+            rotary.activate()
             ratios.append(sensitivity / kl)
             print(f"{layer}: sensitivity {sensitivity:.2g}, KL {kl:.2g}", flush=True)
     low, median, high = np.quantile(ratios, [0, 0.5, 1])

@@ -1,4 +1,4 @@
-"""Each of transformers' causal language models on two gloo ranks, sharded against whole.
+"""Each of transformers' causal language models on two gloo ranks, sharded against unsharded.
 
 Usage: torchrun --nproc-per-node 2 sharded_classes.py [MODEL_TYPE...]
 It fails if the weights differ after three rotations, or if sharding ends in a traceback.

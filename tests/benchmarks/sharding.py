@@ -39,8 +39,8 @@ def rows(model):
         yield {
             "model": model,
             "case": name,
-            "most packed": each["packed"].max() / each["packed"].sum(),
-            "most masters": each["masters"].max() / (each["masters"].sum() or float("nan")),
+            "top quantized share": each["packed"].max() / each["packed"].sum(),
+            "top master share": each["masters"].max() / (each["masters"].sum() or float("nan")),
             "lowest peak MiB": each["peak"].min() / 2**20,
             "highest peak MiB": each["peak"].max() / 2**20,
             "estimated MiB": guess.peak_device_bytes / 2**20,

@@ -76,12 +76,12 @@ def summarize(source, folder):
 
 
 def targets(ratios, engine, limits, title):
-    own = ratios[ratios["engine"].str.startswith(engine)]
-    keys = own[["backend", "shape", "tokens"]].itertuples(index=False, name=None)
-    held = own.assign(target=[limits.get(key) for key in keys]).dropna(subset="target")
-    held["result"] = (held["ratio"] <= held["target"]).map({True: "met", False: "MISSED"})
+    rows = ratios[ratios["engine"].str.startswith(engine)]
+    keys = rows[["backend", "shape", "tokens"]].itertuples(index=False, name=None)
+    rows = rows.assign(target=[limits.get(key) for key in keys]).dropna(subset="target")
+    rows["result"] = (rows["ratio"] <= rows["target"]).map({True: "met", False: "MISSED"})
     columns = [*ROW, "case", "ratio", "target", "result"]
-    return [title, held[columns].to_markdown(index=False, floatfmt=".2f")] if len(held) else []
+    return [title, rows[columns].to_markdown(index=False, floatfmt=".2f")] if len(rows) else []
 
 
 def wide(table, values):

@@ -26,7 +26,7 @@ CASES = [(ATTENTION, 64), (ATTENTION, 512), (MLP, 64), (MLP, 512), (SMALL, 2048)
 if DEVICE.type == "cuda":  # A GPU finishes the small cases faster than Python can launch them.
     CASES = [(ATTENTION, 512), (ATTENTION, 8192), (MLP, 512), (MLP, 8192)]
 OPERATIONS = ["forward", "both"]  # The second is forward plus input gradient.
-PEERS = [
+BASELINES = [
     *(
         ("torchao", recipe, how)
         for recipe in ("tensorwise", "rowwise")
@@ -43,9 +43,9 @@ def pytest_generate_tests(metafunc):
         wanted = "not matrix" not in metafunc.config.getoption("markexpr")
         pairs = list(engines()) if wanted and not toy else [("fp8-rowwise", "triton")]
         metafunc.parametrize("backend", pairs, ids="-".join, indirect=True, scope="module")
-    if "peer" in names:
-        peers = PEERS if DEVICE.type == "cuda" else PEERS[::2] if toy else []
-        metafunc.parametrize("peer", peers, ids="-".join)
+    if "baseline" in names:
+        baselines = BASELINES if DEVICE.type == "cuda" else BASELINES[::2] if toy else []
+        metafunc.parametrize("baseline", baselines, ids="-".join)
     if "tokens" in names:
         metafunc.parametrize(("shape", "tokens"), [(TOY, 32)] if toy else CASES, ids=str)
     else:
@@ -53,7 +53,7 @@ def pytest_generate_tests(metafunc):
 
 
 def engines():
-    """Every engine that works here. The emulated one only where there is no other."""
+    """Yield every engine that works here, but the emulated one only where there is no other."""
     for name in backend_names():
         try:
             backend = build_backend(name)
@@ -75,7 +75,7 @@ def backend(request):
 
 
 def linears(shape):
-    """An fp32 layer to convert, and the dense layer that it is measured against."""
+    """Return an fp32 layer to convert, and the dense layer that it is measured against."""
     pair = [nn.utils.skip_init(nn.Linear, *shape[::-1], False, device=DEVICE) for _ in range(2)]
     weight = torch.randn(64, shape[1], device=DEVICE).repeat(shape[0] // 64, 1) * 0.02
     for linear in pair:
@@ -97,8 +97,8 @@ def torchao_layer(linear, recipe, how):
 
 
 def transformer_engine_layer(linear, recipe, how):
-    if problem := build_backend("te-fp8").unavailable_reason("vendor", DEVICE):
-        pytest.skip(problem)
+    if reason := build_backend("te-fp8").unavailable_reason("vendor", DEVICE):
+        pytest.skip(reason)
     import transformer_engine.pytorch as te
     from transformer_engine.common.recipe import Float8CurrentScaling
 
@@ -116,7 +116,7 @@ def transformer_engine_layer(linear, recipe, how):
 
 
 def measure(benchmark, work, before, rounds, **info):
-    """`before` runs ahead of each round, and returns the dense layer's seconds or None."""
+    """Time `work`. `before` precedes each round, and returns the dense layer's seconds or None."""
     own, dense = [], []
     benchmark.pedantic(
         lambda: own.append(timed(DEVICE, work)[1]),
@@ -152,8 +152,8 @@ def time_matmul(benchmark, layer, dense, tokens, operation, queued, info):
     rounds = 1 if (shape, tokens) == (MLP, 512) else 7 if shape == ATTENTION else 3
     measure(benchmark, ours, lambda: timed(DEVICE, theirs)[1], rounds, tokens=tokens, **info)
     if queued:
-        turns = [[back_to_back(call) for call in (theirs, ours)] for _ in range(5)]
-        medians = map(statistics.median, zip(*turns, strict=True))
+        pairs = [[back_to_back(call) for call in (theirs, ours)] for _ in range(5)]
+        medians = map(statistics.median, zip(*pairs, strict=True))
         names = ("dense_queued_seconds", "queued_seconds")
         benchmark.extra_info.update(zip(names, medians, strict=True))
     exact = theirs().float()
@@ -161,7 +161,7 @@ def time_matmul(benchmark, layer, dense, tokens, operation, queued, info):
 
 
 def back_to_back(call):
-    """Seconds per call when the host runs ahead of the device, as it does in a training step."""
+    """Return the seconds per call when the host runs ahead of the device, as in a training step."""
     count = 20 if DEVICE.type == "cuda" else 2
 
     def calls():
@@ -188,10 +188,10 @@ def test_matmul(benchmark, backend, shape, tokens, operation, queued):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_peer(benchmark, peer, shape, tokens, operation, queued):
-    if DEVICE.type == "cuda" and (problem := gpu_unavailable_reason(DEVICE, (8, 9))):
-        pytest.skip(problem)
-    (library, recipe, how), (linear, dense) = peer, linears(shape)
+def test_baseline(benchmark, baseline, shape, tokens, operation, queued):
+    if DEVICE.type == "cuda" and (reason := gpu_unavailable_reason(DEVICE, (8, 9))):
+        pytest.skip(reason)
+    (library, recipe, how), (linear, dense) = baseline, linears(shape)
     build = torchao_layer if library == "torchao" else transformer_engine_layer
     layer, caveat = build(linear, recipe, how)
     info = {"backend": f"{library}'s own Linear, {recipe}", "engine": how, "caveat": caveat}
@@ -207,7 +207,7 @@ def test_rotation(benchmark, backend, shape, operation):
         if operation == "activate":
             return layer.freeze()
         layer.activate()
-        layer.weight.data[0] += 1e-3  # An untrained layer would not write its master.
+        layer.weight.data[0] += 1e-3  # An untrained layer would not save its master weights.
 
     measure(benchmark, getattr(layer, operation), before, 1, **describe(backend, shape, operation))
     assert layer.frozen == (operation == "freeze")

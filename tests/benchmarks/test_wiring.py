@@ -34,7 +34,7 @@ def run_part(part, out):
 
 @pytest.fixture
 def compare_part(cli, forked_workers, monkeypatch, tmp_path):
-    """Runs a part's toy comparison from this process, and gives its summary."""
+    """Return a function that runs a part's toy comparison from here, and returns its summary."""
     backend_or_skip("fp8-rowwise", "triton")
     monkeypatch.chdir(HERE.parents[1])
 
@@ -60,14 +60,14 @@ def test_the_matrix_part(tmp_path):
     times = ["seconds", "dense_seconds", "queued_seconds", "dense_queued_seconds"]
     assert (table[times] > 0).all(axis=None)
     page = (tmp_path / "matrix/matrix.md").read_text()
-    assert "back to back" in page and "Triton's interpreter" in page
+    assert "back to back" in page and "interpreter" in page
 
 
 def test_the_comparison_part_holds_one_format_under_two_engines(compare_part):
     summary = compare_part("comparison")
     assert list(summary["engine"]) == ["emulated", "triton"]
     assert summary["export_loss"][0] == pytest.approx(summary["export_loss"][1], rel=1e-6)
-    assert "Triton's interpreter" in summary["detail"][1]
+    assert "interpreter" in summary["detail"][1]
 
 
 def test_the_compiled_part(compare_part):
@@ -100,7 +100,7 @@ def test_the_full_size_commands_parse(part, tmp_path):
     )
 
 
-def test_a_part_that_fails_costs_no_other_its_results(tmp_path, monkeypatch):
+def test_a_part_that_fails_does_not_stop_the_others(tmp_path, monkeypatch):
     ran = []
     monkeypatch.setattr(subprocess, "call", lambda words, **options: ran.append(words) or 1)
     monkeypatch.setattr(sys, "argv", ["cuda_parts.py", "--toy", "--out", str(tmp_path)])
@@ -132,7 +132,7 @@ def test_a_frozen_forward_stays_within_its_ops_and_bytes(name, monkeypatch):
     assert 3 <= ops <= most_ops and 100 <= moved / 1e6 <= most_mb
 
 
-def test_a_packed_vocabulary_stays_within_its_ops_and_bytes(monkeypatch):
+def test_a_quantized_embedding_and_head_stay_within_their_ops_and_bytes(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     script, backend = runpy.run_path(str(HERE / "operations.py")), backend_or_skip("int8", "triton")
     ops, _, moved = script["counted"](script["look_up"], backend)
@@ -145,17 +145,17 @@ def test_a_compiled_block_with_adapters_stays_within_its_kernels_and_bytes(monke
     monkeypatch.syspath_prepend(HERE)
     backend_or_skip("fp8-rowwise", "triton")
     script = runpy.run_path(str(HERE / "compiled_block.py"))
-    options, (most_kernels, most_gb) = script["CASES"]["fp8-rowwise, with adapters"]
+    options, (most_kernels, most_gb) = script["CASES"]["fp8-rowwise, with LoRA"]
     counts = script["counted"](**options)
     assert 40 < counts.kernels <= most_kernels and 4 < counts.bytes / 1e9 <= most_gb
-    assert (counts.graphs, counts.fp8_products, counts.wide_products) == (1, 14, 0)
+    assert (counts.graphs, counts.fp8_matmuls, counts.bf16_matmuls) == (1, 14, 0)
 
 
-def test_all_amax_windows_advance_in_a_few_ops(monkeypatch):
+def test_all_amax_histories_update_in_a_few_ops(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     script = runpy.run_path(str(HERE / "operations.py"))
     backend = backend_or_skip("te-fp8:scaling=delayed", "triton")
-    assert 10 <= script["counted"](script["windows"], backend)[0] <= 80
+    assert 10 <= script["counted"](script["amax_update"], backend)[0] <= 80
 
 
 def test_a_stored_report_keeps_its_table_its_command_and_only_the_plots_named(tmp_path):

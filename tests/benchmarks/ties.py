@@ -1,4 +1,4 @@
-"""How often speeds are called rightly. Usage: ties.py [TRIALS [OPTION=VALUE...]]
+"""How often the verdict on speed is right. Usage: ties.py [TRIALS [OPTION=VALUE...]]
 
 Each comparison has one plug-in twice, and then the same with 15% added to every step.
 The options are those of `compare`, on `tiny` by default.
@@ -16,10 +16,10 @@ import time
 from qrotary_bench.machine.devices import timed
 from qrotary_bench.training.loop import TrainingStep
 
-stock = TrainingStep.take
+original = TrainingStep.take
 
 def take(step, batches):
-    loss, seconds = timed(step.device, lambda: stock(step, batches))
+    loss, seconds = timed(step.device, lambda: original(step, batches))
     end = time.perf_counter() + 0.15 * seconds
     while time.perf_counter() < end:
         pass
@@ -63,7 +63,7 @@ def main(trials=10, *pairs):
         install(Path(folder))
         results = [trial(Path(folder) / str(number), options) for number in range(int(trials))]
     ties, caught = map(sum, zip(*results, strict=True))
-    print(f"Of {trials}: the same row tied in {ties}, and the slower was called so in {caught}.")
+    print(f"Of {trials}: the same backend tied in {ties}, and the slower one lost in {caught}.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import http.server
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -50,56 +51,56 @@ def write_bad_files():
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("words", "pattern"),
     [
-        ("--backends fp61", "Did you mean 'fp16'"),
-        ("--backends bnb-nf4:block_size=3", "block_size must be"),
-        ("--baselines lorra", "Did you mean 'lora'"),
-        ("--stepz 3", "--steps"),
-        ("--config typo.toml", "Did you mean 'steps'"),
-        ("--config broken.toml", "line 1"),
-        ("--config missing.toml", "Cannot read missing.toml"),
-        ("--steps 1.5", "--steps must be a whole number"),
-        ("--lr nan", "--lr must be a number above 0"),
-        ("--seeds 1,1", "different seeds"),
-        ("--order up", "Choose from: shuffled"),
-        ("--engine fuse", "Did you mean 'fused'"),
-        ("--model ./missing", "--model tiny"),
-        ("--model no-such/model", "--model tiny"),
-        ("--model cut", "model.safetensors is truncated"),
-        ("--model blockless/config.json", "no block to rotate"),
-        ("--model wide/config.json", "limit of 2,147,483,647 weights"),
-        ("--model deep.json", "limit of 4,096"),
-        ("--model nested.json", "not valid JSON"),
-        ("--model pickled", "more than plain tensors"),
-        ("--model t5", "not a causal language model"),
+        ("--backends fp61", "'fp61'.*'fp16'"),
+        ("--backends bnb-nf4:block_size=3", r"block_size.* 3\b"),
+        ("--baselines lorra", "'lorra'.*'lora'"),
+        ("--stepz 3", "--stepz.*--steps"),
+        ("--config typo.toml", "typo.toml.*'stepz'.*'steps'"),
+        ("--config broken.toml", "broken.toml.*line 1"),
+        ("--config missing.toml", "missing.toml.*FileNotFoundError"),
+        ("--steps 1.5", "--steps.*'1.5'"),
+        ("--lr nan", "--lr.*'nan'"),
+        ("--seeds 1,1", "--seeds"),
+        ("--order up", "--order 'up'.*shuffled"),
+        ("--engine fuse", "'fuse'.*'fused'"),
+        ("--model ./missing", "./missing.*--model tiny"),
+        ("--model no-such/model", "no-such/model.*--model tiny"),
+        ("--model cut", "cut/model.safetensors.*SafetensorError"),
+        ("--model blockless/config.json", "LlamaForCausalLM.*blocks="),
+        ("--model wide/config.json", "q_proj.*2,147,483,647"),
+        ("--model deep.json", "num_hidden_layers.*4,096"),
+        ("--model nested.json", "nested.json.*JSON"),
+        ("--model pickled", "pytorch_model.bin.*UnpicklingError"),
+        ("--model t5", "t5.*causal"),
         ("--model remote", "--trust-remote-code"),
-        ("--data missing.jsonl", "no file or folder missing.jsonl"),
-        ("--data short.txt", "too little data"),
-        ("--prompt-column a", "together"),
-        ("--seq-len 9999", "2048 positions"),
-        ("--active-blocks 5", "model's 4 blocks"),
-        ("--active-params 1k", "less than the largest block"),
-        ("--skip mlp", "Did you mean '*.mlp'"),
-        ("--device cuda:99", "no device cuda:99"),
-        ("--devices cpu,cuda:99", "no device cuda:99"),
-        ("--devices cpu --device cpu", "not both"),
-        ("--out short.txt/results", "Cannot write to"),
-        ("--python fp16=/no/python", "not a program"),
+        ("--data missing.jsonl", "file.*missing.jsonl"),
+        ("--data short.txt", "short.txt.*--seq-len"),
+        ("--prompt-column a", "--prompt-column.*--answer-column"),
+        ("--seq-len 9999", "--seq-len 9999.*2048"),
+        ("--active-blocks 5", r"active_blocks=5.* 4\b"),
+        ("--active-params 1k", "active_params=1,000.*213,248"),
+        ("--skip mlp", r"'mlp'.*'\*\.mlp'"),
+        ("--device cuda:99", "cuda:99"),
+        ("--devices cpu,cuda:99", "cuda:99"),
+        ("--devices cpu --device cpu", "--device .*--devices"),
+        ("--out short.txt/results", "short.txt/results.*--out"),
+        ("--python fp16=/no/python", "--python fp16=/no/python"),
     ],
 )
-def test_bad_input_exits_2_in_a_line(cli, bad_files, words, message, monkeypatch):
+def test_bad_input_exits_2_in_a_line(cli, bad_files, words, pattern, monkeypatch):
     monkeypatch.chdir(bad_files)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     status, out, err = cli("compare", "--model", "tiny", *words.split())
     assert (status, out) == (2, "")
-    assert message in err.splitlines()[-1] and len(err.splitlines()) <= 2
+    assert re.search(pattern, err.splitlines()[-1]) and len(err.splitlines()) <= 2
     assert not Path("qrotary-results").exists()
 
 
 @pytest.mark.parametrize(
     ("code", "kind", "message"),
-    [(403, "GatedRepo", "is gated"), (404, "RepoNotFound", "Check the name"), (400, "", "network")],
+    [(403, "GatedRepo", "gated"), (404, "RepoNotFound", "Hub model"), (400, "", "network")],
 )
 def test_a_model_that_the_hub_refuses(cli, code, kind, message, monkeypatch, tmp_path):
     class Hub(http.server.BaseHTTPRequestHandler):
@@ -120,7 +121,7 @@ def test_a_model_that_the_hub_refuses(cli, code, kind, message, monkeypatch, tmp
 
 @pytest.mark.usefixtures("forked_workers")
 def test_a_revision_is_pinned_and_its_commit_recorded(cli, monkeypatch, tmp_path):
-    """From the Hub's cache, in which `main` has moved on to a broken model."""
+    """The model comes from the Hub's cache, in which `main` has moved on to a broken model."""
     repository, old, new = tmp_path / "cache/models--someone--model", "a" * 40, "b" * 40
     AutoModelForCausalLM.from_config(tiny_config()).save_pretrained(repository / "snapshots" / old)
     (repository / "snapshots" / new).mkdir(), (repository / "refs").mkdir()
@@ -132,14 +133,15 @@ def test_a_revision_is_pinned_and_its_commit_recorded(cli, monkeypatch, tmp_path
     assert cli(*command.split(), "--revision", "v1", "--seq-len", 8)[0] == 0
     assert read_records(Path("out"))[0].model.commit == old
     assert f"--revision {old}" in Path("out/report.md").read_text()
-    assert "at revision v2" in cli(*command.split(), "--revision", "v2")[2]
-    assert "pins a Hub model" in cli("compare", "--model", "tiny", "--revision", "v1")[2]
+    for words, value in ((command, "v2"), ("compare --model tiny", "tiny")):
+        status, _, err = cli(*words.split(), "--revision", "v2")
+        assert status == 2 and "revision" in err and value in err
 
 
 def test_a_line_past_the_limit_is_refused(cli):
     Path("a.jsonl").write_text('{"text": "' + "a" * 68_000_000 + '"}')
     status, _, err = cli("data", "--model", "tiny", "--data", "a.jsonl")
-    assert status == 2 and "a.jsonl, line 1" in err and "67,108,864 characters" in err
+    assert status == 2 and "a.jsonl, line 1" in err and "67,108,864" in err
 
 
 def test_a_large_corpus_is_read_only_as_far_as_the_run_needs(cli, monkeypatch):
@@ -151,7 +153,7 @@ def test_a_large_corpus_is_read_only_as_far_as_the_run_needs(cli, monkeypatch):
         file.truncate(10**9)  # Zero bytes, which would be refused.
     words = "train --model tiny --data a.txt --seq-len 16 --steps 4 --backend dense --samples 0"
     status, _, err = cli(*words.split())
-    assert status == 0 and "Read the first 65," in err
+    assert status == 0 and re.search(r"\b65,\d{3} tokens", err)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -159,8 +161,8 @@ def test_a_config_file_as_windows_saves_it_and_flags_override_it(cli, encoding):
     Path("café.txt").write_text("0123456789")
     config = 'model = "tiny"\r\nData = "café.txt"\r\nseq-len = 4\r\nbackends = ["fp16"]\r\n'
     Path("a.toml").write_bytes(config.encode(encoding))
-    assert "Loss on: '0123'\n" in cli("data", "--config", "a.toml")[1]
-    assert "Loss on: '012'\n" in cli("data", "--config", "a.toml", "--seq-len", 3)[1]
+    assert cli("data", "--config", "a.toml")[1].endswith(": '0123'\n")
+    assert cli("data", "--config", "a.toml", "--seq-len", 3)[1].endswith(": '012'\n")
 
 
 def test_data_as_json(cli):
@@ -192,9 +194,7 @@ def test_estimate_and_pick(cli):
     status, out, _ = cli("pick", *model, "--memory", "24g")
     assert status == 0 and "qrotary-bench compare --model tiny" in out and "qr.load_rotary(" in out
     status, out, err = cli("pick", *model, "--memory", "10MB", "--json")
-    assert (
-        status == 1 and "Nothing fits" in err and not any(row["chosen"] for row in json.loads(out))
-    )
+    assert status == 1 and "MiB" in err and not any(row["chosen"] for row in json.loads(out))
     assert cli("pick", *model, "--memory", "24")[0] == 2
 
 

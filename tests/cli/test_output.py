@@ -26,19 +26,19 @@ def test_a_dry_run_lists_the_runs_and_json_then_gives_their_results(cli, monkeyp
         patch.setenv("FORCE_COLOR", "1")  # The bar, as on a terminal.
         status, out, err = cli(*command, "--json", "--order", "random", "--tolerance", 0.5)
     result, table = json.loads(out), pd.read_csv("out/summary.csv")
-    assert status == 0 and "\x1b[" in err and result["verdict"].startswith("The weights")
+    assert status == 0 and "\x1b[" in err and "random" in result["verdict"]
     assert [list(row) for row in result["summary"]] == [list(table)] * 3
     assert [row["export_loss"] for row in result["summary"]] == pytest.approx(table["export_loss"])
     for run, row, error in zip(runs, result["summary"], (0.05, 0.05, 0.3), strict=True):
         assert run["peak_device_bytes"] == pytest.approx(row["peak_device_bytes"], rel=error)
-    assert list(table["detail"].str.contains("cannot take --order", na=False)) == [0, 0, 1]
+    assert list(table["detail"].str.contains("--order", na=False)) == [0, 0, 1]
 
     status, out, _ = cli("report", "out")
     assert "--tolerance 0.5" in Path("out/report.md").read_text()
     assert max(map(len, out.partition("\n\n")[0].splitlines())) <= 80
 
 
-def test_train_takes_them_too(cli, monkeypatch):
+def test_train_takes_dry_run_json_and_quiet(cli, monkeypatch):
     command = ["train", *QUICK, "--backend", "fp16", "--samples", 0, "--json"]
     (run,) = json.loads(cli(*command, "--dry-run", "--quiet")[1])["runs"]
     assert (run["backend"], run["steps"]) == ("fp16", 4) and not list(Path().iterdir())

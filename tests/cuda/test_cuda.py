@@ -56,7 +56,7 @@ def test_each_engine_agrees_with_the_emulated_one_and_keeps_no_copy(name, engine
     layer.freeze()
     before = torch.cuda.memory_allocated()
     torch.autograd.grad(layer(x), x, grad)
-    # Autograd's thread lets go of the result a moment later. The room is for amax windows alone.
+    # Autograd's thread frees the result a moment later. The margin is only for amax histories.
     wait_for(lambda: torch.cuda.memory_allocated() - before < 16_384, seconds=2)
 
 
@@ -74,7 +74,7 @@ def test_te_fp8_computes_what_transformer_engines_linear_does(scaling, engine):
     import transformer_engine.pytorch as te
     from transformer_engine.common import recipe
 
-    # Their delayed recipe also casts the weight at a scale of 1 at first, so let ours be 1 too.
+    # Their delayed recipe also casts the weight at a scale of 1 at first, so make ours 1 too.
     linear = torch.nn.Linear(512, 384, bias=False, device=GPU)
     linear.weight.data *= 448 / linear.weight.data.abs().max()
     original = te.Linear(512, 384, bias=False, params_dtype=torch.float32).requires_grad_(False)

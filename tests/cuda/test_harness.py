@@ -1,4 +1,4 @@
-"""The harness and the planner on a GPU."""
+"""`compare` and the planner on a GPU."""
 
 import gc
 
@@ -36,7 +36,7 @@ def test_baselines_learn(start, name):
 
 
 @pytest.mark.parametrize("name", ["gptq-int4", "te-fp8:scaling=block", "torchao-fp8"])
-def test_rotation_learns_with_every_saving(start, name):
+def test_rotation_learns_with_every_memory_saving_option(start, name):
     options = {"active_precision": "fp8", "optimizer": "adamw-fp8", "embeddings": "packed"}
     metrics = measured(start(name, checkpointing=True, **options))["metrics"]
     assert metrics["export_loss"] < metrics["initial_loss"] - 0.1
@@ -56,14 +56,14 @@ def test_the_estimate_is_near_the_allocators_peak(start, checkpointing, tmp_path
     assert guess == pytest.approx(metrics["peak_device_bytes"] - others, rel=0.05)
 
 
-def test_the_plan_for_this_card_by_name_has_its_memory_and_its_engines():
+def test_the_plan_for_this_gpu_by_name_has_its_memory_and_its_engines():
     try:
-        card = find_card(torch.cuda.get_device_name())
+        gpu = find_card(torch.cuda.get_device_name())
     except qr.InputError:
-        pytest.skip("the table lacks this card")
+        pytest.skip("the table lacks this GPU")
     real = torch.cuda.get_device_properties(0)
-    assert card.capability == (real.major, real.minor)
-    assert 0.97 * real.total_memory < card.memory_bytes <= real.total_memory
+    assert gpu.capability == (real.major, real.minor)
+    assert 0.97 * real.total_memory < gpu.memory_bytes <= real.total_memory
     options = {"backends": "bf16,bnb-nf4,int8,nvfp4", "compute_dtype": "fp16"}
-    planned, here = qr.estimate("tiny", gpu=card.name, **options), qr.estimate("tiny", **options)
+    planned, here = qr.estimate("tiny", gpu=gpu.name, **options), qr.estimate("tiny", **options)
     assert list(planned["engine"]) == list(here["engine"])

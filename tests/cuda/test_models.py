@@ -19,7 +19,7 @@ pytestmark = pytest.mark.cuda
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "mixtral", "qwen2_moe"])
 @pytest.mark.parametrize("name", ["bnb-blockwise", "bnb-nf4", "te-fp8"])
-def test_a_pass_under_autocast_trains_every_packed_weight(kind, name):
+def test_a_pass_under_autocast_trains_every_quantized_weight(kind, name):
     model, rotation, optimizer = rotating(hf_model(kind).cuda(), name, embeddings="rotate")
     before, dense = snapshot(model), {tensor.name for tensor in rotation.dense_tensors}
     for step in range(4):
@@ -34,7 +34,7 @@ def test_a_pass_under_autocast_trains_every_packed_weight(kind, name):
 
 @pytest.mark.parametrize("blocks", [0, 1])
 @pytest.mark.parametrize("name", ["bnb-nf4", "int8", "fp8-rowwise"])
-def test_adapters_follow_the_cpus_under_autocast(name, blocks):
+def test_lora_gradients_match_the_cpus_under_autocast(name, blocks):
     start, grads = hf_model(hidden_size=64, intermediate_size=128), []
     for device in ("cpu", "cuda"):
         model = copy.deepcopy(start).to(device)
@@ -49,16 +49,16 @@ def test_adapters_follow_the_cpus_under_autocast(name, blocks):
 
 @pytest.mark.parametrize("master", ["host", "disk", "none"])
 def test_load_rotary_trains_and_saves(master, tmp_path):
-    stock = hf_model()
-    stock.save_pretrained(tmp_path / "start")
+    original = hf_model()
+    original.save_pretrained(tmp_path / "start")
     model, rotation = qr.load_rotary(tmp_path / "start", "bnb-blockwise", master=master, interval=1)
     assert all(parameter.is_cuda for parameter in model.parameters())
-    assert error(loss_of(model).cpu(), loss_of(stock)) < 1e-2
+    assert error(loss_of(model).cpu(), loss_of(original)) < 1e-2
     optimizer = torch.optim.AdamW(rotation.parameters(), lr=1e-2)
     rotation.attach(optimizer)
     train(model, optimizer, 3)
     model.save_pretrained(tmp_path / "end")
-    assert not changed(snapshot(model), type(stock).from_pretrained(tmp_path / "end"))
+    assert not changed(snapshot(model), type(original).from_pretrained(tmp_path / "end"))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_trainer_trains_every_block_and_resumes(name, precision, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
-def test_joined_rows_give_the_masked_loss_and_compile_once(dtype):
+def test_a_padding_free_batch_gives_the_masked_loss_and_compiles_once(dtype):
     torch.compiler.reset()
     model = hf_model(hidden_size=128, num_key_value_heads=2).cuda().train()
     model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -1,4 +1,4 @@
-"""Rows that take turns, and what happens where they cannot."""
+"""Interleaved timing, and what happens to runs that cannot be interleaved."""
 
 import itertools
 import threading
@@ -16,15 +16,15 @@ QUICK = {"model": "tiny", "steps": 4, "seq_len": 16, "eval_sequences": 2, "devic
 
 
 def test_one_run_works_at_a_time_and_none_gets_a_round_ahead():
-    table, working, log = scheduling.Interleaver(3), threading.Lock(), []
+    group, working, log = scheduling.Interleaver(3), threading.Lock(), []
 
     def run(number, rounds):
         for round in range(1, rounds + 1):
-            table.wait(number, scheduling.TRAINING, round)
+            group.wait(number, scheduling.TRAINING, round)
             log.append((round, number, working.acquire(blocking=False)))
             time.sleep(0.001)
             working.release()
-        table.leave(number)
+        group.leave(number)
 
     threads = [threading.Thread(target=run, args=pair) for pair in enumerate([12, 3, 12])]
     for thread in threads:
@@ -33,10 +33,10 @@ def test_one_run_works_at_a_time_and_none_gets_a_round_ahead():
         thread.join(30)
     rounds, _, alone = zip(*log, strict=True)
     assert len(log) == 27 and list(rounds) == sorted(rounds) and all(alone)
-    assert len({next(group)[1] for _, group in itertools.groupby(log, lambda e: e[0])}) > 1
+    assert len({next(entries)[1] for _, entries in itertools.groupby(log, lambda e: e[0])}) > 1
 
 
-def test_turns_change_no_result_and_a_short_run_is_timed_again(tmp_path, monkeypatch):
+def test_interleaving_changes_no_result_and_a_short_run_is_timed_again(tmp_path, monkeypatch):
     monkeypatch.setattr(scheduling, "_MAX_REPEATS", 2)
     monkeypatch.setattr(scheduling, "_TIMING_SECONDS", 1e6)
     together = qr.compare(backends="msamp-fp8", out=tmp_path / "a", **QUICK).summary
@@ -54,12 +54,12 @@ def test_turns_change_no_result_and_a_short_run_is_timed_again(tmp_path, monkeyp
     assert not any(record.turns for record in read_records(tmp_path / "b"))
 
 
-def test_a_run_that_lacks_memory_beside_the_others_is_made_alone(tmp_path, monkeypatch):
-    stock = Launcher.run
+def test_a_run_that_lacks_memory_while_interleaved_is_repeated_alone(tmp_path, monkeypatch):
+    original = Launcher.run
 
     def run(launcher, job, *rest):
         crowded = job.interleaved and job.spec.label == "fp16"
-        return {"status": "oom", "detail": "No room."} if crowded else stock(launcher, job, *rest)
+        return {"status": "oom", "detail": "Full."} if crowded else original(launcher, job, *rest)
 
     monkeypatch.setattr(Launcher, "run", run)
     row = qr.compare(backends="fp16", out=tmp_path, timing_runs=1, **QUICK).summary.iloc[1]
