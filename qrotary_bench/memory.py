@@ -176,7 +176,7 @@ class StepMeter:
         loss.mark = self._enter_phase
         try:
             for _ in range(num_steps):
-                self.step.rehearse(batches)
+                self.step.take_for_profiling(batches)
                 self._tag_weights()
                 progress()
         finally:
@@ -227,7 +227,7 @@ def measure_memory(
         torch.cuda.reset_peak_memory_stats(step.device)
         if compiled:  # First, before uncompiled steps make the allocator reserve more.
             peaks = measure_compiled_peaks(step, batches, steps, progress)
-    for num_steps in step.method.heavy_positions(steps):
+    for num_steps in step.method.activate_worst_cases(steps):
         meters.append(StepMeter(step, AllocationLog(step.device)))
         meters[-1].log.add_existing()
         with meters[-1].log, _uncompiled() if compiled else contextlib.nullcontext():
@@ -269,9 +269,9 @@ def measure_compiled_peaks(
         compiled_before = compat.num_compilations()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(step.device)
-        for num_steps in step.method.heavy_positions(steps):
+        for num_steps in step.method.activate_worst_cases(steps):
             for _ in range(num_steps):
-                step.rehearse(batches)
+                step.take_for_profiling(batches)
                 progress()
         if compat.num_compilations() == compiled_before:
             break

@@ -68,7 +68,7 @@ def _no_optimizer_overrides():
 @pytest.fixture(autouse=True)
 def _known_runtime(monkeypatch):
     """Fix a worker's base memory, since measuring it starts another process. One test measures."""
-    monkeypatch.setattr("qrotary_bench.planning.target._measure", lambda: 600 * 2**20)
+    monkeypatch.setattr("qrotary_bench.planning.target._measure_runtime_bytes", lambda: 600 * 2**20)
 
 
 @pytest.fixture(scope="session")

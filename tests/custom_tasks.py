@@ -46,4 +46,4 @@ def task(seed, **changes):
 
 def in_this_process(launcher, job, python, on_progress):
     """Replace `Launcher.run` in tests that do not need a worker process."""
-    return worker._work(Job.from_json(job.to_json()), on_progress, lambda *turn: False)
+    return worker._run_job(Job.from_json(job.to_json()), on_progress, lambda *turn: False)

@@ -13,7 +13,7 @@ from qrotary_bench.memory import worst_case_batches
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.options import build_settings
 from qrotary_bench.rotary.model import RotaryModel
-from qrotary_bench.training.inputs import placed, prepare, with_rotation
+from qrotary_bench.training.inputs import prepare, resolve_placement, resolve_rotation
 from qrotary_bench.training.loop import TrainingStep
 from qrotary_bench.training.methods.rotary import RotaryMethod
 from qrotary_bench.training.optimizers import UpdateSettings
@@ -22,7 +22,9 @@ from qrotary_bench.training.tasks.causal_lm import CausalLm, task_spec
 
 
 def prepared(folder, **options):
-    return prepare(*placed(build_settings(CompareSettings, {"clip": 0, **options})), folder)
+    return prepare(
+        *resolve_placement(build_settings(CompareSettings, {"clip": 0, **options})), folder
+    )
 
 
 def run_maker(folder, device, model="tiny"):
@@ -52,7 +54,7 @@ def measured(run):
     return run.result
 
 
-def stock_loss(model, run):
+def transformers_loss(model, run):
     """Return transformers' own held-out loss per token, a sequence at a time to avoid padding."""
     total = count = 0
     for batch in run.training.task.held_out("heldout", 1):
@@ -65,10 +67,10 @@ def stock_loss(model, run):
 
 def rotary_step(folder, spec, **options):
     """Return a `TrainingStep` and its largest batches for a model's folder, without data."""
-    settings, placement = placed(StepSettings(**options))
+    settings, placement = resolve_placement(StepSettings(**options))
     weights = PretrainedWeights(folder)
     model, backends = weights.empty_model(placement.device), as_backend_map(spec)
-    rotation = with_rotation(settings, model)[0].rotation()
+    rotation = resolve_rotation(settings, model)[0].rotation()
     method = RotaryMethod(RotaryModel(model, backends, rotation), weights, None)
     task = CausalLm(weights, settings.seq_len, placement.precision)
     update = UpdateSettings(optimizer=settings.optimizer, lr=1e-3)

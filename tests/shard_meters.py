@@ -17,7 +17,7 @@ from qrotary_bench.memory import AllocationLog, leaves, storage_bytes, worst_cas
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.models.empty import build_empty_model
 from qrotary_bench.rotary.discovery import find_blocks
-from qrotary_bench.training.inputs import placed, prepare, with_rotation
+from qrotary_bench.training.inputs import prepare, resolve_placement, resolve_rotation
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.settings import RunSettings
@@ -74,7 +74,7 @@ def whole_pass(backend, **options):
     gc.collect()
     with tempfile.TemporaryDirectory() as folder:
         settings = RunSettings(interval=2, steps=1, device="cpu", **options)
-        inputs = prepare(*placed(settings), Path(folder))
+        inputs = prepare(*resolve_placement(settings), Path(folder))
         settings, placement = inputs.settings, inputs.placement
         task, method = inputs.task.open(placement.precision), RunSpec.parse(backend)
         update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
@@ -131,5 +131,5 @@ def fsdp2_step(model, trains=None):
 def fsdp2_rotating(model):
     """Return the mean of `fsdp2_step` over the active sets of a default pass."""
     config = ModelChoice.find(model, False, weights=False).config
-    _, schedule = with_rotation(RunSettings(), build_empty_model(config))
+    _, schedule = resolve_rotation(RunSettings(), build_empty_model(config))
     return statistics.fmean(fsdp2_step(model, each.active) for each in schedule.positions())

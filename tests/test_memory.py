@@ -12,7 +12,7 @@ def test_hessians_are_not_counted_as_activations(start):
     for name in ("gptq-int4", "bnb-nf4"):
         run = start(name, interval=3)
         with AllocationLog(torch.device("cpu")) as log:
-            StepMeter(run.training.step, log).run_steps(run.full_batches, 1, lambda: None)
+            StepMeter(run.training.step, log).run_steps(run.largest_batches, 1, lambda: None)
         kept = [log.allocation(tensor) for tensor in run.training.method.calibration_tensors()]
         sizes[name] = sum(item.nbytes for item in kept if item.component == "other")
     config = run.training.task.weights.config
@@ -28,7 +28,7 @@ def test_the_log_agrees_with_the_allocator(start, name):
         run = start(name, order="ascending", batch_size=32, interval=2)
         with watcher:
             for _ in range(2):
-                run.training.step.take(run.full_batches)
+                run.training.step.take(run.largest_batches)
         if isinstance(watcher, AllocationLog):
             peaks.append(sum(watcher.peak().values()))
         else:

@@ -132,7 +132,7 @@ class BackendMap:
             raise InputError(f"No backend is given for {name}. Add the glob '*' with one.")
         return self._by_glob[glob]
 
-    def deciding_globs(self, model: ModelNames) -> dict[str, str]:
+    def assign_globs(self, model: ModelNames) -> dict[str, str]:
         """Return each quantized matrix's glob. Raise if a matrix has none, or a glob is unused."""
         dense = {glob for glob, backend in self._by_glob.items() if backend.lossless}
         return self._globs.assign(model, self._source, dense)
@@ -146,6 +146,6 @@ class BackendMap:
     def engine_on(self, device: torch.device) -> str:
         return "+".join(sorted({backend.engine_on(device) for backend in self}))
 
-    def calibrating(self) -> Backend | None:
+    def first_calibrating(self) -> Backend | None:
         """Return the first backend that needs calibration data, if any."""
         return next((backend for backend in self if backend.calibrates), None)

@@ -31,7 +31,7 @@ from qrotary_bench.errors import InputError, UnavailableError, check_choice, one
 from qrotary_bench.machine.devices import default_device
 
 # Plug-ins register under this name, so it stays whatever the package's layout.
-GROUP = "qrotary_bench.backends"
+ENTRY_POINT_GROUP = "qrotary_bench.backends"
 
 
 class _PluginEngine(Engine[Backend]):
@@ -157,7 +157,7 @@ def build_backend(spec: str | BackendSpec, engine: str = "auto", **options: Any)
     name, options = spec.name, {"engine": engine, **spec.options, **options}
     if name not in BUILT_IN:
         check_choice("backend", name, backend_names())
-        return _load_plugin(entry_points(group=GROUP)[name], options)
+        return _load_plugin(entry_points(group=ENTRY_POINT_GROUP)[name], options)
     cls = pkgutil.resolve_name(f"{formats.__name__}.{BUILT_IN[name]}")
     for key in options:
         check_choice(f"{name} option", key, [field.name for field in dataclasses.fields(cls)])
@@ -205,7 +205,7 @@ def build_backend_map(spec: Spec, engine: str = "auto", must_run: bool = False) 
 
 def backend_names() -> list[str]:
     """Return the built-in names, and then the plug-ins', which cannot override those."""
-    return [*BUILT_IN, *sorted(entry_points(group=GROUP).names - BUILT_IN.keys())]
+    return [*BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names - BUILT_IN.keys())]
 
 
 def _build_members(
@@ -260,12 +260,12 @@ def _unwrap_plugin(backend: Backend) -> Any:
     return backend.inner if isinstance(backend, Plugin) else backend
 
 
-def survey() -> list[dict[str, Any]]:
+def survey_backends() -> list[dict[str, Any]]:
     """Describe each backend: whether it runs on this machine, and on which engines."""
     return [_survey_backend(name) for name in backend_names()]
 
 
-def runnable(
+def runnable_backends(
     names: Sequence[str], engine: str, device: torch.device, log: Callable[[str], None]
 ) -> list[str]:
     """Return the backends that can run on `device`, and log why each of the others cannot."""

@@ -199,7 +199,7 @@ def read_backends(given: Any) -> list[Any]:
     """Read the value of `--backends`: a list, or text with commas between the specs."""
     several = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
     parts = (_split(p) if isinstance(p, str) else [p] for p in (given if several else [given]))
-    return [read_backend(item) for part in parts for item in part]
+    return [read_backend(item) for part in parts for item in part if str(item).strip()]
 
 
 def is_map(given: Any) -> bool:

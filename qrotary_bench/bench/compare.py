@@ -13,21 +13,21 @@ from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.bench.comparison import Comparison
 from qrotary_bench.bench.launcher import resolve_devices
 from qrotary_bench.bench.scheduling import (
-    as_begun,
     assign_labels,
     ignored_option_notes,
     learning_rates,
     resolve_interpreters,
     resolve_specs,
+    with_stored_format_defaults,
 )
 from qrotary_bench.bench.settings import LANGUAGE_OPTIONS, CompareSettings
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import lock_directory
 from qrotary_bench.machine.host import scratch_folder, scratch_root
 from qrotary_bench.options import build_settings
-from qrotary_bench.planning.costs import rough_need
-from qrotary_bench.planning.estimate import listed_runs, predictions
-from qrotary_bench.planning.fitting_rows import fitted
+from qrotary_bench.planning.costs import rough_footprint
+from qrotary_bench.planning.estimate import dry_run_table, predict_runs
+from qrotary_bench.planning.fitting_rows import fit_to_memory
 from qrotary_bench.progress import ProgressListener, SilentListener, StderrListener
 from qrotary_bench.reports.records import RunRecord, read_records, record_paths
 from qrotary_bench.reports.report import Report, load_report
@@ -39,9 +39,14 @@ from qrotary_bench.reports.results_folder import (
     write_tolerance,
 )
 from qrotary_bench.training.checks import CheckPlan, plan_checks
-from qrotary_bench.training.inputs import PreparedInputs, prepare, with_method, with_stored
+from qrotary_bench.training.inputs import (
+    PreparedInputs,
+    prepare,
+    resolve_adapter_rank,
+    with_stored_settings,
+)
 from qrotary_bench.training.tasks.base import TaskInputs
-from qrotary_bench.training.tasks.causal_lm import task_inputs
+from qrotary_bench.training.tasks.causal_lm import CausalLmInputs
 from qrotary_bench.training.tasks.custom.inputs import (
     CustomInputs,
     TaskFunction,
@@ -85,11 +90,14 @@ def run_comparison(
     given: CompareSettings, listener: ProgressListener, function: TaskFunction | None = None
 ) -> tuple[Report, bool]:
     """Run the comparison. Return its report, and whether every requested run finished."""
-    with _prepared(given, listener, function) as (inputs, specs, scratch, checks):
+    with _prepare_comparison(given, listener, function) as (inputs, specs, scratch, checks):
         out = Path(given.out).expanduser() if given.out else default_folder(inputs.shared)
         with lock_directory(out):
             folder = ResultsFolder(out, inputs.shared)
-            specs = [as_begun(s, folder.records) for s in assign_labels(specs, folder.records)]
+            specs = [
+                with_stored_format_defaults(s, folder.records)
+                for s in assign_labels(specs, folder.records)
+            ]
             notes = {spec: ignored_option_notes(spec, given, inputs) for spec in specs}
             try:
                 finished = Comparison(inputs, scratch, folder, notes, listener, checks).run()
@@ -105,19 +113,22 @@ def list_runs(
     given: CompareSettings, listener: ProgressListener, function: TaskFunction | None = None
 ) -> pd.DataFrame:
     """Return the table for `--dry-run`. A learning rate that a sweep will choose is left empty."""
-    with _prepared(given, listener, function) as (inputs, specs, _, _):
+    with _prepare_comparison(given, listener, function) as (inputs, specs, _, _):
         settings, rows = inputs.settings, []
         if given.out and record_paths(Path(given.out).expanduser()):
             listener.log(f"The list includes runs already in {given.out}, which would be kept.")
         if given.python:
             listener.log("All predictions are for this interpreter, and ignore --python.")
-        predicted = {} if settings.task else predictions(settings, specs)
+        predicted = {} if settings.task else predict_runs(settings, specs)
         for spec in specs:
             notes = ignored_option_notes(spec, given, inputs)
             if settings.task:
                 figures: dict[str, Any] = {"status": "ok", "detail": _NOT_PREDICTED}
             elif str(spec) not in predicted:
-                peak, detail = round(rough_need(spec, inputs).device), " ".join([_ROUGH, *notes])
+                peak, detail = (
+                    round(rough_footprint(spec, inputs).device),
+                    " ".join([_ROUGH, *notes]),
+                )
                 figures = {"status": "ok", "detail": detail, "peak_device_bytes": peak}
             else:
                 figures = predicted[str(spec)]
@@ -128,19 +139,19 @@ def list_runs(
             runs += [(seed, lrs[0] if len(lrs) == 1 else None) for seed in settings.seeds[1:]]
             run = {**figures, "backend": spec.label, "steps": settings.steps}
             rows += [{**run, "seed": seed, "lr": lr} for seed, lr in runs]
-    return listed_runs(rows)
+    return dry_run_table(rows)
 
 
 @contextlib.contextmanager
-def _prepared(
+def _prepare_comparison(
     given: CompareSettings, listener: ProgressListener, function: TaskFunction | None
 ) -> Iterator[tuple[PreparedInputs[CompareSettings], list[RunSpec], Path, CheckPlan | None]]:
     """Check the input. Yield it with the specs to run, a scratch folder and any planned checks."""
     validate_tolerance(given.tolerance)
     earlier = read_records(Path(given.out).expanduser()) if given.out else []
     first = earlier[0].to_json() if earlier else None
-    settings, placement = resolve_devices(with_stored(given, first))
-    settings = with_method(settings, settings.backends)
+    settings, placement = resolve_devices(with_stored_settings(given, first))
+    settings = resolve_adapter_rank(settings, settings.backends)
     specs = resolve_specs(settings, placement.device, listener.log)
     resolve_interpreters(settings.python, specs)
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
@@ -155,7 +166,7 @@ def _prepared(
         )
         if function:
             _finish_custom_task(inputs, specs)
-        inputs = fitted(inputs, specs, scratch, first)
+        inputs = fit_to_memory(inputs, specs, scratch, first)
         inputs.announce(listener.log)
         forgetting, checks = given.forgetting or bool(given.general_data), None
         if forgetting or given.exact_match:
@@ -167,7 +178,7 @@ def _language_model_inputs(
     earlier: dict[str, Any] | None, settings: CompareSettings
 ) -> tuple[CompareSettings, TaskInputs]:
     date = None if settings.out else default_date(settings.model)
-    return settings, task_inputs(settings, earlier, date)
+    return settings, CausalLmInputs(settings, earlier, date)
 
 
 def _custom_task_inputs(

@@ -12,7 +12,7 @@ from typing import Any
 
 import qrotary_bench
 from qrotary_bench.backends.formats import BUILT_IN
-from qrotary_bench.backends.registry import GROUP
+from qrotary_bench.backends.registry import ENTRY_POINT_GROUP
 from qrotary_bench.backends.spec import MapSpec, RunSpec
 from qrotary_bench.bench import scheduling
 from qrotary_bench.bench.job import Job, JobKind, WaitCallback
@@ -29,7 +29,7 @@ from qrotary_bench.machine.environment import CODE_SUFFIXES, import_closure, pac
 from qrotary_bench.progress import ProgressListener, ProgressTotal
 from qrotary_bench.reports.records import REFERENCE, RunRecord, best_learning_rate, new_record
 from qrotary_bench.reports.results_folder import ResultsFolder
-from qrotary_bench.training.checks import CheckPlan, scored
+from qrotary_bench.training.checks import CheckPlan, score_checks
 from qrotary_bench.training.inputs import PreparedInputs
 
 # These subpackages take no part in a run, so a change to them makes no record stale.
@@ -39,7 +39,7 @@ _NOISE_FLOOR_WORK, _TIME_STEP_WORK = 0.5, 0.15  # For the progress bar, where a 
 
 def code_digests(spec: RunSpec) -> dict[str, str]:
     """Return digests of this package and of each plug-in in `spec`, to detect stale records."""
-    digests, plugins = {"ours": _package_digest()}, entry_points(group=GROUP)
+    digests, plugins = {"ours": _package_digest()}, entry_points(group=ENTRY_POINT_GROUP)
     for name in [] if spec.is_baseline else spec.given.names:
         if name not in BUILT_IN and name in plugins.names:
             key = f"plugin {name}" if isinstance(spec.given, MapSpec) else "plugin"
@@ -123,7 +123,7 @@ class Comparison:
             record
             for record in self.folder.records
             if record.ok and (record.label, record.seed) in asked
-            if self.checks and self.checks.lacking({n: c.asked for n, c in record.checks.items()})
+            if self.checks and self.checks.missing({n: c.asked for n, c in record.checks.items()})
         ]
         self._archive(runs, f"{_labels(runs)} lacks the requested exact match or forgetting")
 
@@ -203,7 +203,7 @@ class Comparison:
         result.update(code=self._code[spec], own_interpreter=spec.label in self._pythons)
         with self._lock:
             if self.checks and (outputs := result.pop("check_outputs", None)):
-                figures, result["checks"] = scored(self.checks, *outputs)
+                figures, result["checks"] = score_checks(self.checks, *outputs)
                 result["metrics"].update(figures)
             record = new_record(spec, run.seed, run.lr, self.inputs.shared, result)
             self.folder.save(record)
@@ -255,8 +255,8 @@ class Comparison:
                 lr=run.lr,
                 scratch=str(self.scratch),
                 checks=self.checks.work if self.checks else (),
-                compiles_unasked=self.inputs.compiles_unasked,
-                begun_early=self.inputs.begun_early,
+                auto_compiled=self.inputs.auto_compiled,
+                uses_legacy_lora=self.inputs.uses_legacy_lora,
                 validate=len(scheduling.learning_rates(spec, self.inputs)) > 1,
                 also_noise_floor=self._has_noise_floor(run),
                 kind=kind,

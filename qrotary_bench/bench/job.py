@@ -33,8 +33,8 @@ class Job:
     scratch: str  # The folder that all the jobs of a comparison share.
     kind: JobKind = JobKind.TRAIN
     checks: Sequence[Any] = ()  # The fields of `CheckPlan.work`, for exact match or forgetting.
-    compiles_unasked: bool = False
-    begun_early: bool = False  # As `PreparedInputs` has it.
+    auto_compiled: bool = False
+    uses_legacy_lora: bool = False  # As `PreparedInputs` has it.
     validate: bool = False  # Also evaluate on the validation split, for a learning rate sweep.
     also_time_step: bool = False
     also_noise_floor: bool = False  # Afterwards, train the noise-floor run.

@@ -22,7 +22,7 @@ from qrotary_bench.bench.job import Job, JobKind, ProgressCallback, WaitCallback
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import Placement
-from qrotary_bench.training.inputs import placed
+from qrotary_bench.training.inputs import resolve_placement
 
 T = TypeVar("T")
 Process = subprocess.Popen[bytes]
@@ -204,7 +204,9 @@ def resolve_devices(settings: CompareSettings) -> tuple[CompareSettings, Placeme
     """
     if settings.devices and settings.device:
         raise InputError("Give --device or --devices, not both.")
-    resolved = [placed(settings, name) for name in settings.devices or (settings.device,)]
+    resolved = [
+        resolve_placement(settings, name) for name in settings.devices or (settings.device,)
+    ]
     devices = [placement.device for _, placement in resolved]
     if len(devices) > 1 and len(kinds := set(map(_device_kind, devices))) > 1:
         raise InputError(

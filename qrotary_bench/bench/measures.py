@@ -27,9 +27,9 @@ from qrotary_bench.rotary.weights.gradients import get_gradient
 from qrotary_bench.training.loop import History, TrainingStep, evaluate
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.methods.rotary import RotaryMethod
-from qrotary_bench.training.optimizers import starting_scale
-from qrotary_bench.training.run import Read, TrainingRun
-from qrotary_bench.training.sensitivity import Figures, sensitivities
+from qrotary_bench.training.optimizers import initial_loss_scale
+from qrotary_bench.training.run import TrainingRun, WeightReader
+from qrotary_bench.training.sensitivity import MatrixMetrics, measure_sensitivities
 from qrotary_bench.training.tasks.base import Loss, TaskBatch, Weights
 
 _CACHE_BYTES = 2**30  # Beyond this, each run computes the remaining references itself.
@@ -83,11 +83,11 @@ def original_losses(job: Job, progress: Callable[[], None]) -> list[float]:
     return [total / terms for total, terms in zip(scores.sums, scores.num_loss_terms, strict=True)]
 
 
-def packing_errors(method: Method, weights: Weights) -> tuple[dict[str, float], float | None]:
+def quantization_errors(method: Method, weights: Weights) -> tuple[dict[str, float], float | None]:
     """Return the relative Frobenius error of each quantized matrix, and of all together."""
     errors, squares = {}, [0.0, 0.0]
     for name in weights.names:
-        if (dequantized := method.as_packed(name)) is not None:
+        if (dequantized := method.frozen_weight(name)) is not None:
             error, norm = _distance(dequantized, weights.read(name))
             errors[name] = error / norm if norm else error
             squares = [squares[0] + error**2, squares[1] + norm**2]
@@ -95,29 +95,31 @@ def packing_errors(method: Method, weights: Weights) -> tuple[dict[str, float], 
 
 
 def matrix_sensitivities(
-    run: TrainingRun, original: Read, seed: int, progress: Callable[[], None]
-) -> dict[str, Figures]:
+    run: TrainingRun, original: WeightReader, seed: int, progress: Callable[[], None]
+) -> dict[str, MatrixMetrics]:
     """Return each frozen matrix's sensitivity, underflow and saturation. A baseline has none."""
     if not isinstance(run.method, RotaryMethod):
         return {}
-    loss = functools.partial(run.stock_loss, original)
-    figures = sensitivities(run.method.rotary, loss, run.task, seed, _NUM_SEQUENCES, progress)
-    run.tidy()
+    loss = functools.partial(run.streamed_loss, original)
+    figures = measure_sensitivities(
+        run.method.rotary, loss, run.task, seed, _NUM_SEQUENCES, progress
+    )
+    run.free_memory()
     return figures
 
 
 def weight_changes(
-    method: Method, weights: Weights, errors: dict[str, Figures]
+    method: Method, weights: Weights, errors: dict[str, MatrixMetrics]
 ) -> tuple[list[dict[str, Any]], float]:
     """Return each matrix's `errors` with how far training moved it, and the `trained_fraction`."""
     layers, moved, total = [], 0, 0
     for name in weights.names:
         original = weights.read(name)
         size, is_matrix = original.numel(), original.dim() > 1
-        distance, norm = _distance(method.shipped(name), original)
+        distance, norm = _distance(method.exported_weight(name), original)
         if not math.isfinite(distance):
             raise NonFiniteError(f"{name} is not finite after training. Lower the learning rate.")
-        moved, total = moved + size * (distance > 0 and method.trained(name)), total + size
+        moved, total = moved + size * (distance > 0 and method.was_trained(name)), total + size
         if is_matrix:
             record = {"layer": name, "parameters": size, "weight_error": None}
             record.update(errors.get(name, {}))
@@ -138,7 +140,10 @@ def _norm(values: Tensor) -> float:
 
 
 def gradient_errors(
-    run: TrainingRun, original: Read, references: ReferenceCache, progress: Callable[[], None]
+    run: TrainingRun,
+    original: WeightReader,
+    references: ReferenceCache,
+    progress: Callable[[], None],
 ) -> list[float]:
     """Return the relative error of the active blocks' gradient, for a few held-out sequences.
 
@@ -147,12 +152,12 @@ def gradient_errors(
     """
     batches = run.task.held_out("heldout", 1)[:_NUM_SEQUENCES]
     squares = torch.zeros(2, len(batches), dtype=torch.float64)
-    scaled = run.step.scale is not None  # The loss scale cancels in the ratio.
+    scaled = run.step.loss_scale is not None  # The loss scale cancels in the ratio.
 
     def sketches(loss: Loss, names: Sequence[str]) -> Tensor:
         rows = []
         for batch in batches:
-            scale = starting_scale(batch.num_loss_terms) if scaled else 1
+            scale = initial_loss_scale(batch.num_loss_terms) if scaled else 1
             _backward(loss, batch, run.device, scale)
             parameters = map(loss.model.get_parameter, names)
             rows.append(torch.cat([count_sketch(get_gradient(p)) for p in parameters]))
@@ -162,13 +167,13 @@ def gradient_errors(
         return torch.stack(rows)
 
     def method_sketches(names: Sequence[str]) -> Tensor:
-        with run.method.trial(names, lambda: sketches(run.step.loss, names)):
+        with run.method.temporarily_active(names, lambda: sketches(run.step.loss, names)):
             return sketches(run.step.loss, names)
 
     def original_sketches(names: Sequence[str]) -> Tensor:
-        return sketches(run.stock_loss(original, trained=names), names)
+        return sketches(run.streamed_loss(original, trained=names), names)
 
-    depths = run.method.depths()
+    depths = run.method.probe_groups()
     for names in depths:
         with run.uncompiled():  # Or another batch shape would change the graphs that are timed.
             key = f"gradient {names}"
@@ -177,10 +182,10 @@ def gradient_errors(
                 references.get(key, actual.clone)
             else:
                 exact = references.get(key, functools.partial(original_sketches, names))
-                run.tidy()
+                run.free_memory()
                 actual = method_sketches(names)
         squares += torch.stack([actual - exact, exact]).cpu().double().square().sum(2)
-        run.tidy()
+        run.free_memory()
     return [math.sqrt(gap / norm) for gap, norm in squares.t().tolist() if norm] if depths else []
 
 
@@ -258,10 +263,10 @@ class StepPacer:
 
 def time_fixed_step(step: TrainingStep, batch: TaskBatch, progress: Callable[[], None]) -> float:
     """Time a step that is the same in every process, so that its variation shows the drift."""
-    step.method.fixed_position()
+    step.method.activate_fixed_blocks()
     seconds: list[float] = []
     while len(seconds) < 2 or sum(seconds[1:]) < _FIXED_STEP_SECONDS:  # The first only warms up.
-        seconds.append(timed(step.device, lambda: step.accumulate([batch]))[1])
+        seconds.append(timed(step.device, lambda: step.accumulate_gradients([batch]))[1])
         step.discard_gradients()
         progress()
     return statistics.fmean(seconds[1:])
@@ -281,7 +286,7 @@ def train_noise_floor(run: TrainingRun, progress: Callable[[float], None]) -> di
         for _ in run.train(history):
             progress(history.done)
         run.method.freeze_all()
-        exported = run.method.shipped if run.method.merges else None
+        exported = run.method.exported_weight if run.method.merges_adapters else None
         sums = run.evaluate(exported, progress=lambda: progress(1.0)).sums
     except NonFiniteError:
         return None

@@ -11,7 +11,7 @@ import torch
 
 from qrotary_bench.bench import measures
 from qrotary_bench.bench.job import Job, ProgressCallback, WaitCallback
-from qrotary_bench.bench.measures import ReferenceCache, StepPacer, packing_errors
+from qrotary_bench.bench.measures import ReferenceCache, StepPacer, quantization_errors
 from qrotary_bench.bench.scheduling import LOADING, MEASURING, REPEATS, TRAINING
 from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.machine import compat
@@ -24,11 +24,11 @@ from qrotary_bench.memory import (
     measure_memory,
     worst_case_batches,
 )
-from qrotary_bench.training.generation import Examiner, Work
-from qrotary_bench.training.loop import History, buffers_kept, step_text
+from qrotary_bench.training.generation import CheckRunner, CheckWork
+from qrotary_bench.training.loop import History, format_step, preserve_buffers
 from qrotary_bench.training.optimizers import UpdateSettings
-from qrotary_bench.training.run import StartCheck, TrainingRun
-from qrotary_bench.training.sensitivity import Figures
+from qrotary_bench.training.run import NonFiniteStartCheck, TrainingRun
+from qrotary_bench.training.sensitivity import MatrixMetrics
 from qrotary_bench.training.settings import RunSettings
 
 
@@ -56,13 +56,13 @@ class MeasuredRun:
         result["hardware"] = describe_hardware(self._placement.device)
         self.training = self._load(settings)
         task = self.training.task
-        self.full_batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)
+        self.largest_batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)
         result.update(engine=self.training.method.engine, emulated=self.training.method.is_emulated)
 
     def measure(self) -> None:
-        start = StartCheck(self.training, self.job.task, self._placement.precision)
+        start = NonFiniteStartCheck(self.training, self.job.task, self._placement.precision)
         size = self.job.settings.batch_size
-        with start.evaluating(size), buffers_kept(self.training.method.model):
+        with start.evaluating(size), preserve_buffers(self.training.method.model):
             errors = self._before_training()
         with start.training():
             self._train()
@@ -81,7 +81,7 @@ class MeasuredRun:
 
     def time_step(self) -> None:
         step, progress = self.training.step, self._phase("timing one step", 0.85)
-        seconds = measures.time_fixed_step(step, self.full_batches[0], progress)
+        seconds = measures.time_fixed_step(step, self.largest_batches[0], progress)
         self.result["probe_seconds"] = [seconds]
 
     def _note_compile_failure(self) -> None:
@@ -96,14 +96,14 @@ class MeasuredRun:
             settings = dataclasses.replace(settings, compile=False)
         arguments = task, job.spec, settings, self._placement, update, job.seed
         return TrainingRun(
-            *arguments, compiles_unasked=job.compiles_unasked, begun_early=job.begun_early
+            *arguments, auto_compiled=job.auto_compiled, uses_legacy_lora=job.uses_legacy_lora
         )
 
-    def _before_training(self) -> dict[str, Figures]:
+    def _before_training(self) -> dict[str, MatrixMetrics]:
         """Evaluate the untrained model. Return each matrix's quantization error and sensitivity."""
         run, references = self.training, ReferenceCache(self.job, self.training.device)
         run.method.freeze_all()
-        errors, self.metrics["weight_error"] = packing_errors(run.method, run.task.weights)
+        errors, self.metrics["weight_error"] = quantization_errors(run.method, run.task.weights)
         before = run.evaluate(
             reference=self._read_original if run.task.has_kl and not run.method.is_exact else None,
             progress=self._phase("evaluating", 0.05),
@@ -126,13 +126,15 @@ class MeasuredRun:
         run, history = self.training, History(self.result.setdefault("steps", []))
         self._warm_up(history)
         for record in self._paced_steps(TRAINING, run, history):
-            self._report(step_text(record), 0.25 + 0.5 * history.done)
+            self._report(format_step(record), 0.25 + 0.5 * history.done)
             if history.tokens_per_s != self.metrics.get("tokens_per_s"):
                 self.metrics["tokens_per_s"] = history.tokens_per_s
                 self.result["timed_steps"] = record["step"]
         self.metrics["padding_share"] = history.padding_share
-        self.metrics["skipped_steps"] = history.skipped if run.step.scale else None
-        self.result.update(notes=history.notes(run.method.blocks()), adapter_lr=run.adapter_lr)
+        self.metrics["skipped_steps"] = history.skipped if run.step.loss_scale else None
+        self.result.update(
+            notes=history.notes(run.method.rotating_blocks()), adapter_lr=run.adapter_lr
+        )
         if history.compile_seconds:
             self.metrics["compile_seconds"] = history.compile_seconds
 
@@ -140,31 +142,35 @@ class MeasuredRun:
         """Warm up, unless measuring the gradient error did: on a CPU, uncompiled, without LoRA."""
         run, compiled_before = self.training, compat.num_compilations()
         eager_cpu = run.device.type == "cpu" and not self.job.settings.compile
-        if eager_cpu and run.method.depths() and not run.method.merges:
+        if eager_cpu and run.method.probe_groups() and not run.method.merges_adapters:
             return run.reseed()
-        with buffers_kept(run.method.model):
+        with preserve_buffers(run.method.model):
             seconds = timed(run.device, run.warm_up)[1]
         history.compile_seconds = seconds if compat.num_compilations() != compiled_before else 0.0
 
-    def _after_training(self, errors: dict[str, Figures]) -> None:
+    def _after_training(self, errors: dict[str, MatrixMetrics]) -> None:
         run, method, metrics = self.training, self.training.method, self.metrics
         evaluate = functools.partial(run.evaluate, progress=self._phase("evaluating", 0.8))
         method.freeze_all()
-        run.tidy()
+        run.free_memory()
         changes = measures.weight_changes(method, run.task.weights, errors)
         self.result["layers"], metrics["trained_fraction"] = changes
         self.result.update(notes=method.notes() + self.result["notes"], **method.details())
         metrics["master_bytes"] = method.master_bytes()
         metrics["frozen_bytes_per_param"] = frozen_bytes_per_param(run.step)
         frozen = evaluate()
-        exported = frozen if method.is_exact and not method.merges else evaluate(method.shipped)
+        exported = (
+            frozen
+            if method.is_exact and not method.merges_adapters
+            else evaluate(method.exported_weight)
+        )
         before, after = metrics["initial_loss"], exported.loss
         metrics.update(eval_loss=frozen.loss, export_loss=after)
         self.result["heldout"]["export_loss_sums"] = exported.sums
         if exported.metrics:
             self.result["task_metrics"]["after"] = exported.metrics
         if self.job.validate:
-            metrics["validation_loss"] = evaluate(method.shipped, split="validation").loss
+            metrics["validation_loss"] = evaluate(method.exported_weight, split="validation").loss
         if after > before + abs(before):  # A custom task's loss may be negative.
             raise NonFiniteError(
                 f"The held-out loss rose from {before:.3g} to {after:.3g}. Lower --lr."
@@ -174,17 +180,17 @@ class MeasuredRun:
         """Collect the checks' outputs. The parent scores them, because it has the tokenizer."""
         job, run = self.job, self.training
         progress = self._phase("measuring exact match or forgetting", 0.82)
-        examiner = Examiner(Work(*job.checks), job.settings, self._placement, progress)
+        examiner = CheckRunner(CheckWork(*job.checks), job.settings, self._placement, progress)
         self.result["check_outputs"] = [
             examiner.outputs(run.task, run.task.weights.read, ReferenceCache(job, run.device).get),
-            examiner.outputs(run.task, run.method.shipped),
+            examiner.outputs(run.task, run.method.exported_weight),
         ]
 
     def _measure_memory(self) -> None:
         step, compiled = self.training.step, self.training.compiled
         progress, steps = self._phase("measuring memory", 0.9), len(self.result["steps"])
         smallest = [self.training.task.smallest_batch()] if step.device.type == "cpu" else None
-        memory = measure_memory(step, self.full_batches, steps, progress, compiled, smallest)
+        memory = measure_memory(step, self.largest_batches, steps, progress, compiled, smallest)
         self.result["memory"] = memory.pop("components")
         self.metrics.update(memory, peak_rss_bytes=peak_rss_bytes())
         self.result["notes"] += step.loss.notes()
@@ -228,7 +234,7 @@ class MeasuredRun:
 
     def _read_original(self, name: str) -> torch.Tensor:
         """Return an original weight, before training. An unquantized embedding is not reread."""
-        values = self.training.method.unchanged(name)
+        values = self.training.method.original_copy(name)
         return self.training.task.weights.read(name) if values is None else values
 
     def _phase(self, phase: str, fraction: float) -> Callable[[], None]:

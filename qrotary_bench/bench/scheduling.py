@@ -18,13 +18,13 @@ from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.host import available_host_bytes
 from qrotary_bench.migrations import with_former_defaults
 from qrotary_bench.options import flag_name
-from qrotary_bench.planning.costs import Bytes, rough_need
+from qrotary_bench.planning.costs import RoughFootprint, rough_footprint
 from qrotary_bench.reports.records import REFERENCE, RunRecord
 from qrotary_bench.rotary.schedule import ADAPTER_LR, RotationOptions
 from qrotary_bench.training.inputs import (
     PreparedInputs,
     expand_specs,
-    settled_adapter_rate,
+    resolve_adapter_lr,
     with_overrides,
 )
 from qrotary_bench.training.spec import baseline_class
@@ -65,7 +65,7 @@ def assign_labels(specs: Sequence[RunSpec], earlier: Sequence[RunRecord] = ()) -
     return with_distinct_labels(specs, {record.label: record.spec for record in earlier})
 
 
-def as_begun(spec: RunSpec, earlier: Sequence[RunRecord]) -> RunSpec:
+def with_stored_format_defaults(spec: RunSpec, earlier: Sequence[RunRecord]) -> RunSpec:
     """Return the spec with its format's former defaults, if its stored runs used those."""
     former = with_former_defaults(str(spec))
     is_stored = any((record.label, record.spec) == (spec.label, former) for record in earlier)
@@ -75,8 +75,8 @@ def as_begun(spec: RunSpec, earlier: Sequence[RunRecord]) -> RunSpec:
 def learning_rates(spec: RunSpec, inputs: PreparedInputs[CompareSettings]) -> tuple[float, ...]:
     """Return the learning rates to run a configuration at. Several make a sweep."""
     baseline_lrs = inputs.settings.lr or (baseline_class(spec).lr,) if spec.is_baseline else ()
-    overriding = _overriding_lrs(spec, inputs.settings, inputs.begun_early)
-    return overriding or baseline_lrs or inputs.rates(spec)
+    overriding = _overriding_lrs(spec, inputs.settings, inputs.uses_legacy_lora)
+    return overriding or baseline_lrs or inputs.learning_rates(spec)
 
 
 def _overriding_lrs(spec: RunSpec, settings: CompareSettings, early: bool) -> tuple[float, ...]:
@@ -91,7 +91,7 @@ def _overriding_lrs(spec: RunSpec, settings: CompareSettings, early: bool) -> tu
     lrs = [lr for config in configs for lr in _adapter_lrs(config, configs, early)]
     if len(settings.lr) > 1 and any(c.mode.rotates and not c.adapter_lr for c in configs):
         lrs.append(ADAPTER_LR)  # A sweep that suits the blocks may lie far below LoRA's default.
-    return tuple(dict.fromkeys(lrs)) if "adapter_lr" in cls.follows else ()
+    return tuple(dict.fromkeys(lrs)) if "adapter_lr" in cls.rotation_options else ()
 
 
 def _adapter_lrs(
@@ -107,7 +107,7 @@ def _adapter_lrs(
         return config.lr or (ADAPTER_LR,)
     swept = config.lr if len(config.lr) > 1 else ()
     rotating = next(other for other in (config, *configs) if other.mode.rotates)
-    derived = (settled_adapter_rate(rotating, lr, early) or ADAPTER_LR for lr in config.lr or (0,))
+    derived = (resolve_adapter_lr(rotating, lr, early) or ADAPTER_LR for lr in config.lr or (0,))
     return tuple(dict.fromkeys((*swept, *derived)))
 
 
@@ -142,16 +142,16 @@ def ignored_option_notes(
         cls, options, defaults = baseline_class(spec), spec.given.options, CompareSettings()
         names = ["engine", *(field.name for field in dataclasses.fields(RotationOptions))]
         changed = [name for name in names if getattr(given, name) != getattr(defaults, name)]
-        ignored = [name for name in changed if name not in cls.follows]
+        ignored = [name for name in changed if name not in cls.rotation_options]
         ignored = [name for name in ignored if name != "adapter_rank" or given.adapter_rank]
-        if "adapter_rank" in cls.follows:
+        if "adapter_rank" in cls.rotation_options:
             ignored = [name for name in ignored if name != "active_blocks" or given.mode.rotates]
             rank = options.get("rank", rank or cls.rank)
             if {config.adapter_rank for config in _lora_configs(settings)} - {rank}:
                 notes.append(f"Its LoRA rank is {rank}, unlike some others': write {spec}:rank=N.")
     else:
-        options, ignored = {}, with_overrides(spec, settings).idle_options()
-    overriding = _overriding_lrs(spec, settings, inputs.begun_early)
+        options, ignored = {}, with_overrides(spec, settings).ignored_options()
+    overriding = _overriding_lrs(spec, settings, inputs.uses_legacy_lora)
     if overriding and "lr" not in (*options, *ignored) and not set(given.lr) <= set(overriding):
         ignored.append("lr")
     return [f"It cannot take {', '.join(map(flag_name, ignored))}."] * bool(ignored) + notes
@@ -193,12 +193,12 @@ def interleaved_groups(
     device, free = inputs.placement.device, available_host_bytes()
     # The GPU's total memory, since only a process with a CUDA context can ask what is free.
     size = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else free
-    room = Bytes(size, free, shutil.disk_usage(scratch).free)
+    room = RoughFootprint(size, free, shutil.disk_usage(scratch).free)
     context = _CUDA_CONTEXT_BYTES * (device.type == "cuda")
-    needs = {run: rough_need(run.spec, inputs) for run in runs}
+    needs = {run: rough_footprint(run.spec, inputs) for run in runs}
 
     def fits(group: list[PlannedRun]) -> bool:
-        total = Bytes(*map(sum, zip(*(needs[run] for run in group), strict=True)))
+        total = RoughFootprint(*map(sum, zip(*(needs[run] for run in group), strict=True)))
         total = total._replace(device=total.device + context * len(group))
         return all(need <= _USABLE_SHARE * limit for need, limit in zip(total, room, strict=True))
 

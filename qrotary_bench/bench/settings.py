@@ -63,9 +63,9 @@ class CompareSettings(RunSettings):
         return not self.task
 
     @property
-    def may_compile_unasked(self) -> bool:
+    def can_auto_compile(self) -> bool:
         return not self.python  # Another interpreter's torch may be too old to compile.
 
     @property
-    def may_join_rows(self) -> bool:
+    def can_be_padding_free(self) -> bool:
         return not self.python  # An old torch may need padding, so all runs pad, to be fair.

@@ -49,7 +49,7 @@ def main() -> None:
         send(protocol.Waiting(stage, round))
         return answers.get() == protocol.PROCEED
 
-    result = _work(job, lambda phase, fraction: send(protocol.Progress(phase, fraction)), wait)
+    result = _run_job(job, lambda phase, fraction: send(protocol.Progress(phase, fraction)), wait)
     send(protocol.Finished(result))
     sys.stdout.flush()
     sys.stderr.flush()
@@ -64,7 +64,7 @@ def _import_libraries() -> None:
     gc.enable()
 
 
-def _work(job: Job, report: ProgressCallback, wait: WaitCallback) -> dict[str, Any]:
+def _run_job(job: Job, report: ProgressCallback, wait: WaitCallback) -> dict[str, Any]:
     """Do the job and return its result, in which any exception has become a status."""
     from qrotary_bench.bench.measures import original_losses
     from qrotary_bench.bench.run import MeasuredRun

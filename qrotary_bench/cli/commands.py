@@ -183,9 +183,9 @@ _SHARDING_COLUMNS = {
 @json_flag
 def estimate(as_json: bool, **options: Any) -> int:
     """Predict each backend's peak memory from the model's config."""
-    from qrotary_bench.planning.estimate import estimates
+    from qrotary_bench.planning.estimate import estimate_table
 
-    table = estimates(_plan_request(EstimateSettings, options), ProgressBar().log)
+    table = estimate_table(_plan_request(EstimateSettings, options), ProgressBar().log)
     good = table[table["status"] == "ok"]
     if as_json:
         common.show_json(common.json_rows(table))
@@ -227,7 +227,7 @@ def pick(as_json: bool, **options: Any) -> int:
         common.show_table(["Backend", "Why"], [[r["backend"], r["reason"]] for r in rows], 2)
         _show_baselines(baselines)
     if choice is None:
-        click.echo(search.shortfall(), err=True)
+        click.echo(search.explain_shortfall(), err=True)
         return 1
     if not as_json:
         need, budget = format_size(choice.need_bytes), format_size(choice.budget_bytes)
@@ -274,10 +274,10 @@ def _need_cells(row: dict[str, Any]) -> list[str]:
 
 
 def _plan_request(cls: type, options: dict[str, Any]) -> "Request":
-    from qrotary_bench.planning.planner import resolve
+    from qrotary_bench.planning.planner import resolve_request
 
     options = common.given_flags(options)
-    return resolve(cls, options.pop("model"), options, common.CONFIG_KEYS)
+    return resolve_request(cls, options.pop("model"), options, common.CONFIG_KEYS)
 
 
 _NUM_MATRICES_SHOWN = 10
@@ -337,9 +337,9 @@ def backends(as_json: bool) -> None:
 
     Shows the engine (the kernels) that would run each backend, and why any other is unavailable.
     """
-    from qrotary_bench.backends.registry import survey
+    from qrotary_bench.backends.registry import survey_backends
 
-    rows = survey()
+    rows = survey_backends()
     if as_json:
         return common.show_json(rows)
     cells = [

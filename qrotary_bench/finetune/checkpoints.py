@@ -44,7 +44,7 @@ from qrotary_bench.models.files import (
 from qrotary_bench.reports.records import DamagedError, TrainIdentity, read_stored
 from qrotary_bench.reports.results_folder import next_archive
 from qrotary_bench.rotary.rotation import RotationDriver
-from qrotary_bench.rotary.state import regrouped
+from qrotary_bench.rotary.state import reshard_state
 from qrotary_bench.training.loop import History, TrainingStep
 from qrotary_bench.training.optimizers import LossScale
 
@@ -330,16 +330,19 @@ def write_snapshot(
     """
     rotary = driver.rotary
     state = {"rotation": driver.state(), "generators": get_rng_states(step.device)}
-    if step.scale:
-        state["loss_scale"] = dataclasses.asdict(step.scale)
+    if step.loss_scale:
+        state["loss_scale"] = dataclasses.asdict(step.loss_scale)
     save_tree({**state, "buffers": persistent_buffers(rotary.model)}, _rank_file(folder, rank))
     if rank == 0:
         (folder / "progress.json").write_text(json.dumps(dataclasses.asdict(history)))
     elif not rotary.shard:
         return
     part = f"-rank-{rank}" if rotary.shard else ""
-    trained = {**rotary.trained(), **{n: rotary.model.get_parameter(n) for n in inherited}}
-    trained = {name: p for name, p in trained.items() if rotary.writer(p) == rank}
+    trained = {
+        **rotary.trainable_parameters(),
+        **{n: rotary.model.get_parameter(n) for n in inherited},
+    }
+    trained = {name: p for name, p in trained.items() if rotary.writer_rank(p) == rank}
     for name, parameter in trained.items():  # A diverged checkpoint must not evict a good one.
         if parameter.requires_grad and not parameter.isfinite().all():
             raise NonFiniteError(f"{name} is not finite. Lower --lr, or add --clip 1.")
@@ -363,27 +366,29 @@ def read_snapshot(
 
     Return the history, and the names of weights that an earlier release trained and this does not.
     """
-    rotary, trained, device = driver.rotary, driver.rotary.trained(), step.device
+    rotary, trained, device = driver.rotary, driver.rotary.trainable_parameters(), step.device
     inherited = []  # Legacy: only the live model shows which weights do not train.
     for path in sorted(folder.glob("masters-*.safetensors")):
         with safe_open(path, framework="pt") as file:
             for name in list(file.keys()):
                 inherited += [name] * (name not in trained)
-                if rotary.keeps(parameter := rotary.model.get_parameter(name)):
+                if rotary.has_values(parameter := rotary.model.get_parameter(name)):
                     rotary.assign(parameter, file.get_tensor(name).clone())
     rank, writers = step.ranks.rank, len(list(folder.glob("rank-*.safetensors")))
     saved = [mmap_tree(_rank_file(folder, writer)) for writer in range(writers)]
-    rotation = regrouped([each["rotation"] for each in saved], rotary, rank, step.ranks.world_size)
+    rotation = reshard_state(
+        [each["rotation"] for each in saved], rotary, rank, step.ranks.world_size
+    )
     state = clone_tree({**saved[rank % writers], "rotation": rotation})
     for name, values in state["buffers"].items():
         rotary.model.get_buffer(name).copy_(values)
     driver.load(state["rotation"])
-    if step.scale:
-        step.scale = LossScale(**state["loss_scale"])
+    if step.loss_scale:
+        step.loss_scale = LossScale(**state["loss_scale"])
     # Not through load_state_dict, which would upcast 8-bit moments to the weights' dtype.
     for path in folder.glob("optimizer*.safetensors"):
         for name, stored in mmap_tree(path).items():
-            if name in trained and rotary.updates(trained[name]):
+            if name in trained and rotary.has_optimizer_state(trained[name]):
                 step.inner_optimizer.state[trained[name]] = {
                     key: value.to(device, copy=True) if torch.is_tensor(value) else value
                     for key, value in stored.items()

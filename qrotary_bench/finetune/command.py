@@ -36,18 +36,18 @@ from qrotary_bench.machine.host import (
 from qrotary_bench.migrations import is_old_card, upgrade_card
 from qrotary_bench.models.files import SourceChangedError
 from qrotary_bench.options import flag_name
-from qrotary_bench.planning.estimate import listed_runs, predictions
-from qrotary_bench.planning.fitting_rows import fitted
+from qrotary_bench.planning.estimate import dry_run_table, predict_runs
+from qrotary_bench.planning.fitting_rows import fit_to_memory
 from qrotary_bench.progress import ProgressListener, SilentListener
 from qrotary_bench.reports.records import CHECK_FIGURES, RESULTS, Check, TrainRecord
-from qrotary_bench.training.checks import CheckPlan, plan_checks, scored
-from qrotary_bench.training.generation import Examiner, Outputs
+from qrotary_bench.training.checks import CheckPlan, plan_checks, score_checks
+from qrotary_bench.training.generation import CheckOutputs, CheckRunner
 from qrotary_bench.training.inputs import (
     PreparedInputs,
-    placed,
     prepare,
-    settled_adapter_rate,
-    with_method,
+    resolve_adapter_lr,
+    resolve_adapter_rank,
+    resolve_placement,
     with_overrides,
 )
 from qrotary_bench.training.tasks.causal_lm import task_spec
@@ -81,7 +81,7 @@ class _Checker:
         if not plan.entries:
             return record
         self.announce()
-        figures, entries = scored(plan, *self._outputs(plan, folder.model))
+        figures, entries = score_checks(plan, *self._outputs(plan, folder.model))
         outdated = [figure for name in entries for figure in CHECK_FIGURES.get(name, ())]
         metrics = {k: v for k, v in record.metrics.items() if k not in outdated} | figures
         if peak := peak_rss_bytes():
@@ -110,9 +110,9 @@ class _Checker:
         done = {name: check.asked for name, check in record.checks.items() if not check.failed}
         given = {"samples": self._settings.samples, "forgetting": self._settings.general_data}
         kept = [name for name, value in given.items() if value is None and name in done]
-        return self._plan.only([name for name in self._plan.lacking(done) if name not in kept])
+        return self._plan.only([name for name in self._plan.missing(done) if name not in kept])
 
-    def _outputs(self, plan: CheckPlan, model: Path) -> list[Outputs]:
+    def _outputs(self, plan: CheckPlan, model: Path) -> list[CheckOutputs]:
         settings, placement, outputs = self._settings, self._inputs.placement, []
         exported = task_spec(model, self._scratch, settings.seq_len, settings.trust_remote_code)
         original = self._inputs.task
@@ -121,7 +121,7 @@ class _Checker:
             progress = functools.partial(
                 self._listener.progress, 1, 1, f"checking the {name} model"
             )
-            outputs.append(Examiner(plan.work, settings, placement, progress).outputs_of(spec))
+            outputs.append(CheckRunner(plan.work, settings, placement, progress).outputs_of(spec))
         return outputs
 
     def _rewrite(self, path: Path, old: bytes, new: bytes) -> None:
@@ -142,7 +142,7 @@ def run_training(
     name = slugify(f"train-{Path(settings.model).name}-{settings.backend.label}")
     out = Path(settings.out).expanduser() if settings.out else RESULTS / name
     given, device = _with_spec_options(settings), rank_device(settings.device)
-    settings, placement = placed(given, device)
+    settings, placement = resolve_placement(given, device)
     placement.make_current()
     with process_group(placement.device, settings.timeout) as ranks:
         build_backend_map(settings.backend.given, settings.engine).engine_on(placement.device)
@@ -153,14 +153,14 @@ def run_training(
             _warn_of_ignored_options(settings, listener)
             stored = StoredRun.find(folder, settings, listener.log)
             settings = stored.with_file_options(settings)
-            settings = with_method(with_stored_defaults(settings, stored.identity))
-            settings, placement = placed(settings, device)
+            settings = resolve_adapter_rank(with_stored_defaults(settings, stored.identity))
+            settings, placement = resolve_placement(settings, device)
             specs = [settings.backend]
             earlier = stored.identity.to_json() if stored.identity else None
             inputs = prepare(settings, placement, scratch, epochs, ranks.world_size, earlier, specs)
             inputs = _resolve(inputs, ranks)
             to_train = [] if stored.finished(inputs, scratch) else [settings.backend]
-            inputs = fitted(inputs, to_train, scratch, earlier, ranks, settings.shard)
+            inputs = fit_to_memory(inputs, to_train, scratch, earlier, ranks, settings.shard)
             checker = _Checker(inputs, scratch, listener)
             record = _run(inputs, stored, scratch, listener, checker)
             if record and ranks.rank == 0:
@@ -176,9 +176,9 @@ def list_run(settings: TrainSettings, listener: ProgressListener) -> pd.DataFram
     ranks, specs = env_world_size() if settings.shard else 1, [settings.backend]
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
-        resolved = placed(with_method(_with_spec_options(settings)))
+        resolved = resolve_placement(resolve_adapter_rank(_with_spec_options(settings)))
         inputs = prepare(*resolved, scratch, epochs, ranks, specs=specs)
-        inputs = fitted(inputs, [inputs.settings.backend] * (ranks == 1), scratch)
+        inputs = fit_to_memory(inputs, [inputs.settings.backend] * (ranks == 1), scratch)
         checker = _Checker(inputs, scratch, listener)
     inputs.announce(listener.log)
     checker.announce()
@@ -187,9 +187,9 @@ def list_run(settings: TrainSettings, listener: ProgressListener) -> pd.DataFram
     build_backend_map(
         settings.backend.backend, settings.engine
     )  # Refuses `all`, which only compare takes.
-    (row,) = predictions(settings, specs, ranks).values()
-    (seed,), (lr,) = settings.seeds, inputs.rates(settings.backend)
-    return listed_runs([{**row, "seed": seed, "lr": lr, "steps": settings.steps}])
+    (row,) = predict_runs(settings, specs, ranks).values()
+    (seed,), (lr,) = settings.seeds, inputs.learning_rates(settings.backend)
+    return dry_run_table([{**row, "seed": seed, "lr": lr, "steps": settings.steps}])
 
 
 def _with_spec_options(settings: TrainSettings) -> TrainSettings:
@@ -199,7 +199,7 @@ def _with_spec_options(settings: TrainSettings) -> TrainSettings:
 
 
 def _warn_of_ignored_options(settings: TrainSettings, listener: ProgressListener) -> None:
-    if ignored := ", ".join(map(flag_name, settings.idle_options())):
+    if ignored := ", ".join(map(flag_name, settings.ignored_options())):
         listener.log(f"Warning: with no active block, this ignores {ignored}.")
     if settings.shard and env_world_size() == 1:
         listener.log(
@@ -210,11 +210,13 @@ def _warn_of_ignored_options(settings: TrainSettings, listener: ProgressListener
 
 def _resolve(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInputs[TrainSettings]:
     """Fix the learning rates, and check that the ranks agree on everything."""
-    settings, (lr,) = inputs.settings, inputs.rates(inputs.settings.backend)
-    adapter_lr = settled_adapter_rate(settings, lr, inputs.begun_early) or settings.adapter_lr
+    settings, (lr,) = inputs.settings, inputs.learning_rates(inputs.settings.backend)
+    adapter_lr = resolve_adapter_lr(settings, lr, inputs.uses_legacy_lora) or settings.adapter_lr
     settings = dataclasses.replace(settings, lr=(lr,), adapter_lr=adapter_lr)
     recorded = inputs.shared["settings"]
-    if not inputs.begun_early:  # Legacy: such a run's checkpoints have it only if it was given.
+    if (
+        not inputs.uses_legacy_lora
+    ):  # Legacy: such a run's checkpoints have it only if it was given.
         recorded["adapter_lr"] = adapter_lr
     recorded.update(lr=[lr], ranks=ranks.world_size, backend=settings.backend.given.content)
     del recorded["device"], recorded["epochs"]  # A run may move, and the steps say how long it is.

@@ -35,14 +35,14 @@ from qrotary_bench.models.export import Origin
 from qrotary_bench.models.pretrained_weights import PretrainedWeights, ReinitializedWeights
 from qrotary_bench.progress import ProgressListener
 from qrotary_bench.reports.records import TrainRecord
+from qrotary_bench.rotary.model import check_ranks_start_equal
 from qrotary_bench.rotary.rotation import RotationDriver
 from qrotary_bench.rotary.sharding.serving import at_first_rank
-from qrotary_bench.rotary.state import check_equal_start
 from qrotary_bench.training.inputs import PreparedInputs
-from qrotary_bench.training.loop import History, TrainingStep, step_text
+from qrotary_bench.training.loop import History, TrainingStep, format_step
 from qrotary_bench.training.methods.rotary import RotaryMethod
 from qrotary_bench.training.optimizers import UpdateSettings
-from qrotary_bench.training.run import StartCheck, TrainingRun
+from qrotary_bench.training.run import NonFiniteStartCheck, TrainingRun
 from qrotary_bench.training.tasks.causal_lm import CausalLm, CausalLmInputs
 
 _SAVE_SECONDS = 600
@@ -92,7 +92,7 @@ class _Rescue:
         self._step, self._save = step, save
         self._mark()
         self._failed_rotation: Exception | None = None
-        driver.end_visit = self._end_active_period
+        driver.end_active_period = self._end_active_period
         step.inner_optimizer.register_step_post_hook(self._after_update)
 
     def after_step(self) -> None:
@@ -203,26 +203,26 @@ class FineTune:
             seed,
             ranks,
             settings.shard,
-            inputs.compiles_unasked,
+            inputs.auto_compiled,
         )
         self.method = cast(RotaryMethod, self.run.method)
         self.ranks, self.history, self._saved_step = ranks, History(), 0
         self._weights = cast(ReinitializedWeights, task.weights)
         self._origin = Origin(self._weights, self.method.model, self._source)
         self._inherited: list[str] = []
-        self._start = StartCheck(self.run, inputs.task, inputs.placement.precision)
+        self._start = NonFiniteStartCheck(self.run, inputs.task, inputs.placement.precision)
         self._rescue = _Rescue(self.run.step, self.method.driver, self._save_on_error)
         if ranks.world_size > 1:
-            check_equal_start(self.method.rotary, ranks)
+            check_ranks_start_equal(self.method.rotary, ranks)
         torch.manual_seed(seed + ranks.rank * 2**20)
 
     def resume(self, checkpoint: Path, data_changed: bool) -> None:
         self.history, self._inherited = read_snapshot(checkpoint, self.run.step, self.method.driver)
         if self.ranks.mismatched_keys({"step": len(self.history.steps)}):
             raise InputError(f"The ranks find different checkpoints in {checkpoint.parent}. Retry.")
-        self.run.tidy()
+        self.run.free_memory()
         self._saved_step = len(self.history.steps)
-        self.history.measure(self.settings.steps, self.settings.time_budget)
+        self.history.update_done(self.settings.steps, self.settings.time_budget)
         self._listener.log(f"Resuming from {checkpoint}.")
         if data_changed:
             self._listener.log(
@@ -261,7 +261,7 @@ class FineTune:
             return None
         self._listener.progress(1, 1, "exporting")
         self.method.freeze_all()
-        self.run.tidy()
+        self.run.free_memory()
         partial, history = folder.partial / "model", self.history
         stops, dtype = self._shared["data"].get("stop_tokens", ()), self._shared["export_dtype"]
         model, tokenizer = self.method.model, self._source.tokenizer()
@@ -281,13 +281,13 @@ class FineTune:
             "padding_share": history.padding_share,
             "compile_seconds": history.compile_seconds or None,
             "peak_rss_bytes": max(peak, peak_rss_bytes() or 0) or None,
-            "skipped_steps": history.skipped if self.run.step.scale else None,
+            "skipped_steps": history.skipped if self.run.step.loss_scale else None,
         }
         exported.close()
         result = {"format_version": RECORD_VERSION, "backend": self.settings.backend.label}
         result.update(engine=self.method.engine, emulated=self.method.is_emulated)
         notes = self.method.notes() + self.run.step.loss.notes()
-        notes += history.notes(self.method.blocks()) + self._source.notes()
+        notes += history.notes(self.method.rotating_blocks()) + self._source.notes()
         if any_failed:
             failure = failure or "Compiling failed on another rank, which continued uncompiled."
             result["compile_failure"] = failure
@@ -318,7 +318,7 @@ class FineTune:
                 record["compile_failure"] = failure = self.run.compile_failure  # For a resumed run.
                 self._listener.log(f"Warning: {failure}")
             step, last = record["step"], self.history.done >= 1
-            record["lr"] = self.run.step.update.rate(step - 1)
+            record["lr"] = self.run.step.update.lr_at(step - 1)
             self._rescue.after_step()
             if writer:
                 self._log(writer, record)
@@ -340,7 +340,7 @@ class FineTune:
                 writer.add_scalar(f"train/{name}", record[name], step)
         if not record["compiled"]:
             writer.add_scalar("train/tokens_per_s", record["tokens"] / record["seconds"], step)
-        self._listener.progress(self.history.done, 1, step_text(record))
+        self._listener.progress(self.history.done, 1, format_step(record))
 
     def _evaluate(self, writer: EventLog | None, record: dict[str, Any]) -> None:
         loss = self._export_loss()
@@ -363,7 +363,7 @@ class FineTune:
         method = self.method
         if self.ranks.rank and not method.rotary.shard:
             return None
-        return at_first_rank(method.model, lambda: self.run.evaluate(method.shipped).loss)
+        return at_first_rank(method.model, lambda: self.run.evaluate(method.exported_weight).loss)
 
     def _save(self) -> Path:
         self._saved_step = len(self.history.steps)  # A save that fails is not tried again.

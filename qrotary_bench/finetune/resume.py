@@ -29,7 +29,7 @@ from qrotary_bench.reports.records import (
     identity_of,
     pairing_differences,
 )
-from qrotary_bench.training.inputs import PreparedInputs, with_stored
+from qrotary_bench.training.inputs import PreparedInputs, with_stored_settings
 
 _LENGTHS = ("steps", "time_budget")
 _BATCH = ("ranks", "batch_size", "grad_accum")  # Their product is the global batch size.
@@ -138,7 +138,7 @@ def with_stored_defaults(settings: TrainSettings, stored: TrainIdentity | None) 
     former = RunSpec.parse(with_former_defaults(str(settings.backend)))
     if former.given.content == then["backend"]:
         defaults["backend"] = former
-    return with_stored(dataclasses.replace(settings, **defaults), stored.to_json())
+    return with_stored_settings(dataclasses.replace(settings, **defaults), stored.to_json())
 
 
 def _check_changes(

@@ -73,11 +73,11 @@ class TrainSettings(RunSettings):
         return TEXT_LEN
 
     @property
-    def sweeps_rates(self) -> bool:
+    def can_sweep_lr(self) -> bool:
         return False
 
     @property
-    def may_compile_unasked(self) -> bool:
+    def can_auto_compile(self) -> bool:
         return not self.shard  # A rank cannot retry a step while the others wait inside it.
 
     def resolve_epochs(self) -> float | None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.distributed import Ranks
+from qrotary_bench.rotary.model import check_ranks_start_equal
 from qrotary_bench.rotary.rotation import Rotation, RotationDriver, driver_of
-from qrotary_bench.rotary.state import check_equal_start
 from qrotary_bench.rotary.weights.gradients import all_reduce_gradients
 
 _CHECKED: "weakref.WeakSet[RotationDriver]" = weakref.WeakSet()
@@ -25,19 +25,19 @@ def reduce_gradients(rotation: Rotation, tokens: float | Tensor = 1) -> None:
     there it only checks that the ranks agree, in their token counts too.
     """
     driver = driver_of(rotation)
-    parameters = list(driver.rotary.trained().values())
+    parameters = list(driver.rotary.trainable_parameters().values())
     ranks = Ranks(parameters[0].device)
     if ranks.world_size == 1:
         return
     if driver not in _CHECKED:
-        check_equal_start(driver.rotary, ranks)
+        check_ranks_start_equal(driver.rotary, ranks)
         _CHECKED.add(driver)
     if ranks.mismatched_keys({"position": [driver.position, driver.steps]}):
         raise InputError(
             "The ranks are at different points of the rotation. Make the same steps, advance() and "
             "load_state_dict() calls on every rank."
         )
-    driver.reach.share(ranks)
+    driver.reach.all_reduce(ranks)
     if not driver.rotary.shard:
         (total,) = ranks.all_reduce_sum(float(tokens))
         all_reduce_gradients(parameters, ranks, float(tokens) / total if total else 0.0)

@@ -73,7 +73,7 @@ class _Hooks:
             _use_32_bit_embedding_state(self.trainer.model, self.trainer.optimizer)
         self.rotation.attach(self.trainer.optimizer)
         steps = self.trainer.state.max_steps  # 0 until train() has been called.
-        reason = driver_of(self.rotation).rotary.schedule.too_short(steps)
+        reason = driver_of(self.rotation).rotary.schedule.too_short_reason(steps)
         if steps and reason and not self.rotation.passes:
             raise InputError(reason)
         return optimizer

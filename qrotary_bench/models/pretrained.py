@@ -28,12 +28,12 @@ from qrotary_bench.models.export import (
 from qrotary_bench.models.files import SourceChangedError
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.rotary.linear import exported_values
-from qrotary_bench.rotary.plan import selected
+from qrotary_bench.rotary.model import ADAPTER_FILES, check_ranks_start_equal, hook_save_pretrained
+from qrotary_bench.rotary.plan import select_parameters
 from qrotary_bench.rotary.rotation import Rotation, RotationDriver
 from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.sharding.model import rotary_model
 from qrotary_bench.rotary.sharding.serving import at_first_rank
-from qrotary_bench.rotary.state import ADAPTER_FILES, check_equal_start, guard_saving
 
 
 def load_rotary(
@@ -70,7 +70,7 @@ def load_rotary(
     if not Path(name_or_path).expanduser().exists():
         model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     for option in ("blocks", "train"):  # These may ask for a vision tower, to train on images.
-        named = selected(model, option, getattr(settings, option))
+        named = select_parameters(model, option, getattr(settings, option))
         for parameter in named & non_text_parameters(model):
             parameter.requires_grad_(True)
     Origin(weights, model).attach(model)
@@ -80,8 +80,10 @@ def load_rotary(
     rotary = rotary_model(model, backends, settings, ranks)
     driver = RotationDriver(rotary, calibration, weights)
     if rotary.shard:
-        check_equal_start(rotary, ranks)
-    guard_saving(rotary, functools.partial(restore_original_configs, scratch=settings.master_dir))
+        check_ranks_start_equal(rotary, ranks)
+    hook_save_pretrained(
+        rotary, functools.partial(restore_original_configs, scratch=settings.master_dir)
+    )
     return model.train(), Rotation(driver)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import pandas as pd
 
 from qrotary_bench.planning.budgets import Candidate, Fitter, Footprint, describe, format_excess
-from qrotary_bench.planning.gpus import CARDS, SPEED_BOUND_NOTE, find_card
+from qrotary_bench.planning.gpus import GPUS, SPEED_BOUND_NOTE, find_gpu
 from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.planning.sharded import make_planner
 from qrotary_bench.planning.target import UNFUSED_ATTENTION_NOTE, Target
@@ -137,7 +137,7 @@ def _device_remedy(fitter: Fitter, nearest: Candidate) -> str:
 
 def _suggest_gpu(need: int) -> str | None:
     """Name the smallest GPUs with room, from Ampere on, since on older ones the need may rise."""
-    modern = [gpu for gpu in CARDS if gpu.capability >= (8, 0)]  # Older ones lack kernels.
+    modern = [gpu for gpu in GPUS if gpu.capability >= (8, 0)]  # Older ones lack kernels.
     size = min((gpu.memory_bytes for gpu in modern if gpu.memory_bytes >= need), default=None)
     if size is None:
         return None
@@ -150,7 +150,7 @@ def _need_on_modern_gpu(fitter: Fitter, candidate: Candidate) -> int:
     request, target = fitter.planner.request, fitter.target
     if target.capability >= (8, 0):
         return fitter.fit(candidate).need.device
-    a100 = find_card("A100 80GB")
+    a100 = find_gpu("A100 80GB")
     modern = Target(target.placement, request.settings.engine, a100, target.world_size)
     planner = make_planner(dataclasses.replace(request, target=modern), lambda message: None)
     return Footprint.of(planner.predict(*candidate), modern).device

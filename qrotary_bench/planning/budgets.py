@@ -18,7 +18,7 @@ from qrotary_bench.planning.planner import DENSE_EXPERTS_NOTE, Planner, Predicti
 from qrotary_bench.planning.settings import EstimateSettings, PickSettings
 from qrotary_bench.planning.sharded import UNSHARDED_NOTE
 from qrotary_bench.planning.target import Target, process_cuda_bytes
-from qrotary_bench.training.inputs import check_map, with_overrides, with_rotation
+from qrotary_bench.training.inputs import check_map, resolve_rotation, with_overrides
 from qrotary_bench.units import format_size, parse_size
 
 _RESOURCES = {"device": "on the device", "host": "of host memory", "disk": "on disk"}
@@ -127,7 +127,7 @@ class Fitter:
         planner, settings = self.planner, candidate.settings
         inventory = planner.inventory(settings)
         quantized = planner.quantized_bytes(planner.inventories(*candidate))
-        active = sum(sorted(inventory.block_sizes)[: settings.rotation().most_blocks])
+        active = sum(sorted(inventory.block_sizes)[: settings.rotation().max_active_blocks])
         per_active_weight = 12 if settings.optimizer == "adamw" else 3
         per_rank = (quantized + per_active_weight * active) // self.target.world_size
         return self.device_bytes(inventory.dense_bytes + per_rank)
@@ -237,12 +237,12 @@ def describe(settings: PickSettings) -> str:
 
 
 def _vary_active_blocks(base: PickSettings, empty_model: Any) -> list[PickSettings]:
-    num_blocks = len(with_rotation(base, empty_model)[1].sizes)
+    num_blocks = len(resolve_rotation(base, empty_model)[1].sizes)
     if base.active_blocks is not None or base.active_params is not None:
         return [base]
     counts = sorted({max(1, round(num_blocks * fraction)) for fraction in (0, 0.1, 0.2, 0.5, 1)})
     variants = [dataclasses.replace(base, active_blocks=count) for count in counts]
     with contextlib.suppress(InputError):  # It has no adapters, or an option needs an active block.
         lora_alone = dataclasses.replace(base, active_blocks=0)
-        variants.insert(0, with_rotation(lora_alone, empty_model)[0])
+        variants.insert(0, resolve_rotation(lora_alone, empty_model)[0])
     return variants

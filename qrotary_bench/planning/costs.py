@@ -163,11 +163,13 @@ class Inventory:
 
 def take_inventory(model: nn.Module, settings: RotationSettings) -> Inventory:
     plan = make_plan(model, settings)
-    layouts = {p: m.layout for m in plan.mounts for p in m.module.parameters() if p in plan.packed}
+    layouts = {
+        p: m.layout for m in plan.mounts for p in m.module.parameters() if p in plan.quantized
+    }
     modules = [block.module for block in plan.blocks if block.module]
     in_blocks = {parameter for module in modules for parameter in module.parameters()}
     quantized = {
-        plan.packed[parameter]: _QuantizedParameter(
+        plan.quantized[parameter]: _QuantizedParameter(
             [(part.shape[0], part.shape[1]) for part in layout.split(parameter.data)],
             pinned_bytes(parameter.nbytes),
             parameter in in_blocks,
@@ -188,13 +190,13 @@ def take_inventory(model: nn.Module, settings: RotationSettings) -> Inventory:
     )
 
 
-class Bytes(NamedTuple):
+class RoughFootprint(NamedTuple):
     device: float  # On a CPU, all of it is in `host` too.
     host: float
     disk: float
 
 
-def rough_need(spec: RunSpec, inputs: PreparedInputs[Any]) -> Bytes:
+def rough_footprint(spec: RunSpec, inputs: PreparedInputs[Any]) -> RoughFootprint:
     """Overestimate a run's memory from its shapes, as if nothing were quantized. Needs no trace."""
     settings, schedule, device = inputs.settings, inputs.schedule, inputs.placement.device
     shapes = [parameter.shape for parameter in inputs.source.empty_model.parameters()]
@@ -212,4 +214,6 @@ def rough_need(spec: RunSpec, inputs: PreparedInputs[Any]) -> Bytes:
     store = "none" if spec.is_baseline else MasterStore(settings.master).kind_for(device)
     pinning = 2 if device.type == "cuda" else 1  # Pinned memory is rounded up to a power of two.
     host = _PROCESS_BYTES[device.type] + (store == "host") * 4 * weights * pinning
-    return Bytes(tensors, host + tensors * (device.type == "cpu"), (store == "disk") * 4 * weights)
+    return RoughFootprint(
+        tensors, host + tensors * (device.type == "cpu"), (store == "disk") * 4 * weights
+    )

@@ -9,11 +9,17 @@ from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.options import shared_fields
 from qrotary_bench.planning.budgets import Budgets, Footprint, format_excess
 from qrotary_bench.planning.gpus import SPEED_BOUND_NOTE
-from qrotary_bench.planning.planner import Planner, Prediction, Request, baseline_caveats, resolve
+from qrotary_bench.planning.planner import (
+    Planner,
+    Prediction,
+    Request,
+    baseline_caveats,
+    resolve_request,
+)
 from qrotary_bench.planning.settings import EstimateSettings
 from qrotary_bench.planning.sharded import make_planner
 from qrotary_bench.reports.columns import COMPONENTS
-from qrotary_bench.training.inputs import check_map, with_rotation
+from qrotary_bench.training.inputs import check_map, resolve_rotation
 from qrotary_bench.training.settings import StepSettings
 
 _MEMORY_COLUMNS = [
@@ -39,14 +45,14 @@ def estimate(model: Any = None, **options: Any) -> pd.DataFrame:
     `model` is what `compare` takes, or a loaded Hugging Face model or config. The other arguments
     are the flags of `qrotary-bench estimate`. The columns are named as in a report's summary.
     """
-    return estimates(resolve(EstimateSettings, model, options), lambda message: None)
+    return estimate_table(resolve_request(EstimateSettings, model, options), lambda message: None)
 
 
-def estimates(request: Request[EstimateSettings], log: Callable[[str], None]) -> pd.DataFrame:
+def estimate_table(request: Request[EstimateSettings], log: Callable[[str], None]) -> pd.DataFrame:
     """Predict each backend and baseline. With `--gpu` or a budget, also say whether it fits."""
     target = request.target
     budgets, planner = Budgets.from_flags(request.settings, target), make_planner(request, log)
-    settings, has_budget = with_rotation(planner.settings, planner.empty_model)[0], any(budgets)
+    settings, has_budget = resolve_rotation(planner.settings, planner.empty_model)[0], any(budgets)
     for spec in planner.specs:
         check_map(spec, settings, planner.empty_model)
     rows = [planner.predict(spec, settings) for spec in planner.specs]
@@ -71,11 +77,13 @@ def planner_for_runs(settings: StepSettings, specs: Sequence[RunSpec], world_siz
     options = shared_fields(settings, StepSettings)
     options["backends"] = [spec for spec in distinct if not spec.is_baseline]
     options["baselines"] = [spec for spec in distinct if spec.is_baseline]
-    request = resolve(EstimateSettings, options.pop("model"), {**options, "ranks": world_size})
+    request = resolve_request(
+        EstimateSettings, options.pop("model"), {**options, "ranks": world_size}
+    )
     return make_planner(request, lambda message: None)
 
 
-def predictions(
+def predict_runs(
     settings: StepSettings, specs: Sequence[RunSpec], world_size: int = 1
 ) -> dict[str, Prediction]:
     """Return a prediction by each spec's text, except for baselines that cannot be predicted."""
@@ -84,7 +92,7 @@ def predictions(
     return rows | {str(s): planner.predict_baseline(s, planner.settings) for s in planner.baselines}
 
 
-def listed_runs(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+def dry_run_table(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     """Tabulate the runs that a command would start, with their predicted memory."""
     columns = ["backend", "engine", "status", "detail", "seed", *_DRY_RUN_COLUMNS]
     return pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(_DRY_RUN_COLUMNS, float))

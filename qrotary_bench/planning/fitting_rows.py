@@ -18,7 +18,7 @@ from qrotary_bench.machine.distributed import Ranks, local_world_size
 from qrotary_bench.machine.host import available_host_bytes
 from qrotary_bench.options import format_flags
 from qrotary_bench.planning.budgets import Footprint
-from qrotary_bench.planning.costs import rough_need
+from qrotary_bench.planning.costs import rough_footprint
 from qrotary_bench.planning.estimate import planner_for_runs
 from qrotary_bench.planning.target import process_cuda_bytes
 from qrotary_bench.training.inputs import PreparedInputs
@@ -28,11 +28,11 @@ from qrotary_bench.units import format_size
 S = TypeVar("S", bound=RunSettings)
 
 _ADJUSTED = ("checkpointing", "batch_size", "grad_accum")
-_SHORTEST, _LENGTH_RATIO = 16, 1.05  # The least --seq-len to suggest, and the spacing of others.
+_MIN_SEQ_LEN, _LENGTH_RATIO = 16, 1.05  # The least --seq-len to suggest, and the spacing of others.
 _ROUGH_MARGIN = 1.5
 
 
-def fitted(
+def fit_to_memory(
     inputs: PreparedInputs[S],
     specs: Sequence[RunSpec],
     scratch: Path,
@@ -100,7 +100,7 @@ def free_bytes(device: torch.device, query_driver: bool) -> int:
 
 def _upper_bound(inputs: PreparedInputs[S], spec: RunSpec) -> float:
     """Bound the memory with all attention scores saved. This spares most runs a slow trace."""
-    settings, need = inputs.settings, rough_need(spec, inputs)
+    settings, need = inputs.settings, rough_footprint(spec, inputs)
     config = inputs.source.empty_model.config.get_text_config()
     heads = len(inputs.schedule.sizes) * (getattr(config, "num_attention_heads", None) or 1)
     scores = 16 * heads * settings.batch_size * settings.seq_len**2
@@ -141,7 +141,7 @@ def _too_long_message(
 ) -> str:
     """Say that the longest row cannot fit, which `--seq-len` would, and what that would cost."""
     longest = leanest.seq_len
-    count = math.ceil(math.log(max(1, longest / _SHORTEST), _LENGTH_RATIO))
+    count = math.ceil(math.log(max(1, longest / _MIN_SEQ_LEN), _LENGTH_RATIO))
     lengths = [int(longest / _LENGTH_RATIO**power) for power in range(1, count + 1)]
 
     def fits(length: int) -> bool:

@@ -30,7 +30,6 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from qrotary_bench.backends.packed import Shape
 from qrotary_bench.errors import InputError
 from qrotary_bench.rotary.schedule import Schedule
 from qrotary_bench.training.settings import StepSettings
@@ -56,7 +55,7 @@ class Gpu(NamedTuple):
     bandwidth: float  # Bytes per second.
     # Operations per second, by precision. fp32 is for the plain CUDA cores, without TF32. The
     # others are for the tensor cores, and a precision that those lack has no key.
-    rates: Mapping[str, float]
+    peak_flops: Mapping[str, float]
 
 
 def _gpu(
@@ -69,7 +68,7 @@ def _gpu(
 
 
 # fmt: off
-CARDS: tuple[Gpu, ...] = (
+GPUS: tuple[Gpu, ...] = (
     #                          GiB            GB/s   fp32    fp16    int8    bf16     fp8     fp4
     _gpu("RTX 3060 12GB",     11.6,  (8, 6),   360,  12.7,   25.5,  101.9,   25.5),
     _gpu("T4",                14.5,  (7, 5),   320,   8.1,     65,    130),
@@ -104,7 +103,7 @@ CARDS: tuple[Gpu, ...] = (
 # fmt: on
 
 
-def find_card(text: str) -> Gpu:
+def find_gpu(text: str) -> Gpu:
     """Look up a GPU by its name, as people type it or as the driver prints it.
 
     Every part of the text must be true of the GPU. A part that is left over, such as `Ti`, `Laptop`
@@ -112,7 +111,7 @@ def find_card(text: str) -> Gpu:
     factor means SXM. No memory size is an error if the GPU is sold in several.
     """
     typed = _normalize(re.sub(r"(?i)^\s*(\d+ ?gi?b)[\s_-]+(.+)", r"\2 \1", text))  # 80GB A100
-    matches = [(gpu, match) for gpu in CARDS if (match := re.fullmatch(_name_pattern(gpu), typed))]
+    matches = [(gpu, match) for gpu in GPUS if (match := re.fullmatch(_name_pattern(gpu), typed))]
     if not matches:
         raise InputError(f"Unknown GPU {text!r}. The nearest are: {_suggest(_most_similar(typed))}")
     # The table's name has a size only if the GPU is sold in several, listed here or not.
@@ -148,7 +147,7 @@ def _most_similar(typed: str) -> list[Gpu]:
         ratio = difflib.SequenceMatcher(None, typed, _normalize(gpu.name)).ratio()
         return len(base) if base in typed else 0, ratio
 
-    return sorted(CARDS, key=similarity, reverse=True)[:4]
+    return sorted(GPUS, key=similarity, reverse=True)[:4]
 
 
 def _suggest(gpus: list[Gpu]) -> str:
@@ -188,7 +187,7 @@ class MatrixGroup(NamedTuple):
     gemm_dtypes: tuple[str, ...] = ()  # In forward and backward, if not the compute dtype.
 
 
-def weights_per_token(parameters: Iterable[list[Shape]], config: Any) -> float:
+def weights_per_token(parameters: Iterable[list[tuple[int, int]]], config: Any) -> float:
     """Count the weights that a token uses. A Parameter with several matrices holds experts."""
     counts = (getattr(config.get_text_config(), name, None) for name in _TOP_K_KEYS)
     top_k = next((count for count in counts if isinstance(count, int)), 1)
@@ -203,10 +202,13 @@ def speed_bound(
     A matmul takes at least its arithmetic at peak FLOPS, and at least one read of its matrix. The
     rest of a step counts as free: attention, the head, dequantization and the optimizer.
     """
-    tokens, flops = settings.batch_size * settings.seq_len, gpu.rates[str(settings.compute_dtype)]
+    tokens, flops = (
+        settings.batch_size * settings.seq_len,
+        gpu.peak_flops[str(settings.compute_dtype)],
+    )
 
     def seconds_per_weight(nbytes: float, dtype: str = "") -> float:
-        return max(2 * tokens / gpu.rates.get(dtype, flops), nbytes / gpu.bandwidth)
+        return max(2 * tokens / gpu.peak_flops.get(dtype, flops), nbytes / gpu.bandwidth)
 
     total = 0.0
     for weights, nbytes, dtypes in groups:

@@ -40,12 +40,12 @@ from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.plan import make_plan
 from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.weights.weight import RotaryWeight
-from qrotary_bench.training.inputs import expand_specs, placed
+from qrotary_bench.training.inputs import expand_specs, resolve_placement
 from qrotary_bench.training.loop import evaluate
-from qrotary_bench.training.sensitivity import sensitivities
+from qrotary_bench.training.sensitivity import measure_sensitivities
 from qrotary_bench.training.settings import RunSettings, StepSettings
 from qrotary_bench.training.tasks.base import Loss, Task
-from qrotary_bench.training.tasks.causal_lm import task_inputs
+from qrotary_bench.training.tasks.causal_lm import CausalLmInputs
 
 _CHECK_WORK = 0.3  # For the progress bar: checking the map, relative to measuring one backend.
 
@@ -78,12 +78,16 @@ def mix_backends(model: Any = None, **options: Any) -> Mix:
 
 
 def run_mix(given: MixSettings, listener: ProgressListener) -> Mix:
-    settings, placement = placed(RunSettings(**shared_fields(given, RunSettings), master="none"))
+    settings, placement = resolve_placement(
+        RunSettings(**shared_fields(given, RunSettings), master="none")
+    )
     if (budget := given.bytes_per_weight) is None:
         raise InputError("mix needs a budget. Give --bytes-per-weight, such as 0.61.")
     backends = _build_backends(given, settings, placement.device, listener.log)
-    source, rotation, total = task_inputs(settings), settings.rotation(), ProgressTotal(listener)
-    sizes = {name: p.numel() for p, name in make_plan(source.empty_model, rotation).packed.items()}
+    source, rotation, total = CausalLmInputs(settings), settings.rotation(), ProgressTotal(listener)
+    sizes = {
+        name: p.numel() for p, name in make_plan(source.empty_model, rotation).quantized.items()
+    }
     weights = sum(sizes.values())
     _check_budget(budget, _min_bytes(backends, source.empty_model, rotation, placement), weights)
     _check_output(path := _output_path(given))
@@ -176,7 +180,7 @@ class TrialRunner:
         self._free_memory()
         rotary = RotaryModel(task.weights.empty_model(self.device), backends, self.rotation)
         calibration = task.calibration(settings.seed, settings.batch_size)
-        rotary.install((), calibration if backends.calibrating() else None, task.weights)
+        rotary.install((), calibration if backends.first_calibrating() else None, task.weights)
 
         def original() -> Loss:
             self._free_memory()
@@ -195,7 +199,7 @@ class TrialRunner:
                 progress("measuring each matrix", 0.1 + 0.7 * next(done) / count)
 
             try:
-                scores = sensitivities(rotary, original, task, settings.seed, count, step)
+                scores = measure_sensitivities(rotary, original, task, settings.seed, count, step)
             except (AssertionError, RuntimeError) as error:
                 raise FailedError(
                     f"Backward failed with one block loaded at a time ({one_line(error)}). If "
@@ -268,7 +272,8 @@ def _check_budget(budget: float, min_bytes: int, num_weights: int) -> None:
 def _output_path(given: MixSettings) -> Path:
     if given.out:
         return Path(given.out).expanduser()
-    digest = hashlib.sha256(ascii(dataclasses.astuple(given)).encode()).hexdigest()
+    values = {**vars(given), "backends": tuple(map(str, given.backends))}.values()
+    digest = hashlib.sha256(ascii(tuple(values)).encode()).hexdigest()
     return RESULTS / f"mix-{slugify(Path(given.model).name)}-{digest[:8]}.json"
 
 

@@ -21,12 +21,12 @@ from qrotary_bench.planning.budgets import (
     leanest,
     search_space,
 )
-from qrotary_bench.planning.planner import Request, resolve
+from qrotary_bench.planning.planner import Request, resolve_request
 from qrotary_bench.planning.scores import (
     Score,
     combine_scores,
-    from_report,
     probe_layer,
+    scores_from_report,
     with_speed_bound,
 )
 from qrotary_bench.planning.settings import PickSettings
@@ -35,7 +35,7 @@ from qrotary_bench.planning.target import CUDA_NOTE
 from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.training.inputs import with_overrides
 from qrotary_bench.training.settings import StepSettings
-from qrotary_bench.training.tasks.causal_lm import checkpointing_switch
+from qrotary_bench.training.tasks.causal_lm import checkpointing_method_name
 
 _CHECKPOINTING_TIME = 4 / 3  # One more forward through the half of the model that backward covers.
 _NF4 = RunSpec.parse("bnb-nf4")
@@ -77,10 +77,10 @@ def pick_backend(model: Any = None, memory: str | int | None = None, **options: 
     If nothing fits, raises an `UnavailableError` that says by how much, and what would fit.
     """
     budget = None if memory is None else str(memory)
-    request = resolve(PickSettings, model, {**options, "memory": budget})
+    request = resolve_request(PickSettings, model, {**options, "memory": budget})
     search = Search(request, lambda message: None)
     if search.choice is None:
-        raise UnavailableError(search.shortfall())
+        raise UnavailableError(search.explain_shortfall())
     return search.choice
 
 
@@ -93,7 +93,9 @@ class Search:
     def __init__(self, request: Request[PickSettings], log: Callable[[str], None]) -> None:
         name, settings, self._given = request.model.name, request.settings, request.given
         budgets = Budgets.for_pick(settings, request.target, log)
-        measured, measured_on = from_report(settings.report) if settings.report else (None, name)
+        measured, measured_on = (
+            scores_from_report(settings.report) if settings.report else (None, name)
+        )
         if measured_on != name:
             log(f"The report was measured on {measured_on}, not on {name}.")
         if measured and settings.backends == PickSettings.backends:
@@ -121,7 +123,7 @@ class Search:
         """The backend that was chosen, or that came nearest to fitting."""
         return self._best.spec.backend.label
 
-    def shortfall(self) -> str:
+    def explain_shortfall(self) -> str:
         return explain_shortfall(self._fitter, self._best, self.baselines)
 
     def _score(self, spec: RunSpec, measured: dict[str, Score] | None) -> Score | None:
@@ -253,7 +255,9 @@ def _make_choice(
     keywords = [f"{k}={v!r}" for k, v in values.items() if k in accepted]
     arguments = ", ".join([repr(settings.model), repr(spec), *keywords])
     lines = ["import qrotary_bench as qr", f"model, rotation = qr.load_rotary({arguments})"]
-    lines += [f"model.{checkpointing_switch(PreTrainedModel)}()"] * bool(settings.checkpointing)
+    lines += [f"model.{checkpointing_method_name(PreTrainedModel)}()"] * bool(
+        settings.checkpointing
+    )
     notes = [
         *resource_notes(fitter, winner),
         f"These figures are for batches of {settings.batch_size} x {settings.seq_len} tokens, with "

@@ -22,8 +22,8 @@ from qrotary_bench.planning.target import (
     CUDA_WORKSPACE_BYTES,
     Target,
     process_rss_bytes,
+    resolve_target,
     start_measuring_runtime,
-    targeted,
 )
 from qrotary_bench.planning.trace import (
     Assignments,
@@ -38,7 +38,7 @@ from qrotary_bench.planning.trace import (
 from qrotary_bench.reports.columns import COMPONENTS
 from qrotary_bench.rotary.schedule import RotationOptions, RotationSettings, make_schedule
 from qrotary_bench.rotary.weights.masters import MasterStore
-from qrotary_bench.training.inputs import with_method, with_overrides
+from qrotary_bench.training.inputs import resolve_adapter_rank, with_overrides
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.settings import TEXT_LEN, StepSettings
 from qrotary_bench.training.spec import baseline_class
@@ -65,24 +65,30 @@ class Request(Generic[S]):
     given: S  # The settings before `seq_len` and `adapter_rank` took their defaults.
 
 
-def resolve(
+def resolve_request(
     cls: type[S], model: Any, options: Mapping[str, Any], config_keys: Iterable[str] = ()
 ) -> Request[S]:
     """Resolve a command's options. `model` is a name, a path, or a loaded model or config."""
     config = getattr(model, "config", model)
     if hasattr(config, "model_type"):
         name = config.name_or_path or "MODEL"
-        settings, target = targeted(build_settings(cls, {**options, "model": name}, config_keys))
+        settings, target = resolve_target(
+            build_settings(cls, {**options, "model": name}, config_keys)
+        )
         choice = ModelChoice(name, config, None, False, settings.trust_remote_code)
     elif isinstance(model, nn.Module):
         raise InputError("Planning needs a Hugging Face language model. Give one, or its name.")
     else:
-        settings, target = targeted(build_settings(cls, {**options, "model": model}, config_keys))
+        settings, target = resolve_target(
+            build_settings(cls, {**options, "model": model}, config_keys)
+        )
         choice = ModelChoice.find(
             settings.model, settings.trust_remote_code, weights=False, revision=settings.revision
         )
     seq_len = settings.seq_len or min(TEXT_LEN, choice.max_seq_len)
-    resolved = with_method(dataclasses.replace(settings, seq_len=seq_len), settings.backends)
+    resolved = resolve_adapter_rank(
+        dataclasses.replace(settings, seq_len=seq_len), settings.backends
+    )
     return Request(choice, resolved, target, settings)
 
 
@@ -127,7 +133,7 @@ class Planner:
         """Split the inventory among the backends of a spec, which has several if it is a map."""
         inventory = self.inventory(settings)
         members, names = spec.backend.members, collections.defaultdict(list)
-        globs = build_backend_map(spec.backend).deciding_globs(inventory.names)
+        globs = build_backend_map(spec.backend).assign_globs(inventory.names)
         for name, glob in globs.items():
             names[members[glob]].append(name)
         parts = {member: inventory.subset(names[member]) for member in names}

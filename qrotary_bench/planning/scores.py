@@ -93,7 +93,7 @@ def with_speed_bound(score: Score, tokens_per_s: float | None) -> Score:
     return score._replace(time=1 / tokens_per_s, time_text=text)
 
 
-def from_report(folder: str) -> tuple[dict[RunSpec, Score], str]:
+def scores_from_report(folder: str) -> tuple[dict[RunSpec, Score], str]:
     """Return the score of each backend in a results folder, and the name of the model."""
     rows = [r for r in summary_rows(load_report(folder)) if not r.failure and not r.first.baseline]
     if not rows:

@@ -55,7 +55,10 @@ class PickSettings(EstimateSettings):
     )
     checkpointing: bool | None = option(None, "Use gradient checkpointing. Default: searched.")  # type: ignore[assignment]
     baselines: tuple[RunSpec, ...] = option(
-        PREDICTED_BASELINES, "Baselines to predict too, or none.", read=_read_baselines, bare=True
+        tuple(read_baselines(PREDICTED_BASELINES)),
+        "Baselines to predict too, or none.",
+        read=_read_baselines,
+        bare=True,
     )
     memory: str | None = option(
         None, "A budget for the device, such as 24GB or 24GiB. Default: --gpu's, or what is free."
@@ -69,7 +72,7 @@ class PickSettings(EstimateSettings):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MixSettings(DataSettings):
     backends: tuple[RunSpec, ...] = option(
-        tuple(read_backends("bnb-nf4,bnb-blockwise")),
+        (RunSpec.parse("bnb-nf4"), RunSpec.parse("bnb-blockwise")),
         "Two or more backend names with options, or all.",
         read=read_backends,
     )

@@ -17,9 +17,9 @@ from qrotary_bench.planning.settings import EstimateSettings
 from qrotary_bench.planning.trace import (
     Assignments,
     MethodFactory,
-    Nowhere,
     StubFactory,
-    Unread,
+    StubMasterStore,
+    StubWeightSource,
     record_gathered,
     stub_rotation,
 )
@@ -53,8 +53,8 @@ class _TracedRank(NamedTuple):
     def build_method(self, settings: StepSettings, model: Any, make_stub: StubFactory) -> Method:
         backends, rotation = stub_rotation(settings, self.assignments, make_stub)
         ranks = _FakeRanks(self.rank, self.world_size)
-        rotary = _TracedModel(model, backends, rotation, ranks, Nowhere(settings.master))
-        method = _TracedMethod(rotary, Unread(model), None)
+        rotary = _TracedModel(model, backends, rotation, ranks, StubMasterStore(settings.master))
+        method = _TracedMethod(rotary, StubWeightSource(model), None)
         method.active_sets = list(self.active_sets)
         return method
 
@@ -95,7 +95,7 @@ class _TracedModel(ShardedModel):
 class _TracedMethod(ShardedMethod):
     active_sets: list[Group]
 
-    def _heaviest(self, at_least: int) -> list[Group]:
+    def _worst_case_groups(self, at_least: int) -> list[Group]:
         return self.active_sets
 
 
@@ -114,15 +114,15 @@ def _sent_bytes_per_step(
     downcasts = settings.compute_dtype != "fp32" and settings.active_precision == "full"
     linears = {m.module.weight for m in plan.mounts if issubclass(m.wrapper, RotaryLinear)}
     lora_rank = settings.adapter_rank or 0
-    adapted = {p for p, name in plan.packed.items() if lora_rank and name not in plan.unadapted}
+    adapted = {p for p, name in plan.quantized.items() if lora_rank and name not in plan.unadapted}
     lora_weights = lora_rank * sum(p.shape[:-2].numel() * sum(p.shape[-2:]) for p in adapted)
 
     def step_bytes(indices: Group) -> int:
-        active = {*plan.throughout, *(p for index in indices for p in rotating[index])}
+        active = {*plan.always_trained, *(p for index in indices for p in rotating[index])}
 
         def gathered_bytes(parameter: nn.Parameter) -> int:
             if parameter not in active:
-                return sizes[plan.packed[parameter]]
+                return sizes[plan.quantized[parameter]]
             return parameter.numel() * (2 if downcasts and parameter in linears else 4)
 
         forward = [sum(map(gathered_bytes, block & sharded)) for block in stack]
@@ -208,7 +208,9 @@ class _ShardedPlanner(Planner):
 
     def _split_by_rank(self, parts: Inventories, settings: StepSettings) -> list[Inventories]:
         plan = self._plan(settings.rotation())
-        owners = {plan.packed[p]: rank for p, rank in share_out(plan, self._world_size)[0].items()}
+        owners = {
+            plan.quantized[p]: rank for p, rank in share_out(plan, self._world_size)[0].items()
+        }
         return [
             {m: p.subset(n for n in p.quantized if owners[n] == rank) for m, p in parts.items()}
             for rank in range(self._world_size)

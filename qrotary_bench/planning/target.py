@@ -25,9 +25,9 @@ from qrotary_bench.machine.devices import (
     is_present,
 )
 from qrotary_bench.planning.costs import DequantizingCosts, MemoryCosts
-from qrotary_bench.planning.gpus import Gpu, find_card
+from qrotary_bench.planning.gpus import Gpu, find_gpu
 from qrotary_bench.planning.settings import EstimateSettings
-from qrotary_bench.training.inputs import expand_specs, placed
+from qrotary_bench.training.inputs import expand_specs, resolve_placement
 from qrotary_bench.training.settings import StepSettings
 
 S = TypeVar("S", bound=EstimateSettings)
@@ -172,18 +172,18 @@ class Target:
         return cls(self.local_backend(spec), self.local_device, self.dtype)
 
 
-def targeted(settings: S) -> tuple[S, Target]:
+def resolve_target(settings: S) -> tuple[S, Target]:
     """Return the settings with their device and compute dtype resolved, and their target."""
-    gpu = None if settings.gpu is None else find_card(settings.gpu)
+    gpu = None if settings.gpu is None else find_gpu(settings.gpu)
     if gpu:
         if (settings.device or "").lower() == "cpu":
             raise InputError("--gpu plans for a GPU, and --device for the CPU. Drop one of them.")
         dtype = settings.compute_dtype or default_gpu_dtype(gpu.capability, gpu.name)
-        if dtype not in gpu.rates:
+        if dtype not in gpu.peak_flops:
             raise InputError(f"The {gpu.name} does not support {dtype}. Use --compute-dtype fp16.")
         device = settings.device or "cuda"
         settings = dataclasses.replace(settings, device=device, compute_dtype=dtype)
-    settings, placement = placed(settings, must_exist=False)
+    settings, placement = resolve_placement(settings, must_exist=False)
     if settings.ranks > 1 and placement.device.index is not None:
         raise InputError("With --ranks each rank takes its own GPU. Use --device cuda.")
     return settings, Target(placement, settings.engine, gpu, settings.ranks)
@@ -205,12 +205,12 @@ def process_cuda_bytes(tensor_bytes: int) -> int:
 def start_measuring_runtime() -> "Future[int]":
     """Measure the RSS of a worker without a model. It runs in the background, beside a trace."""
     pool = ThreadPoolExecutor(1)
-    future = pool.submit(_measure)
+    future = pool.submit(_measure_runtime_bytes)
     pool.shutdown(wait=False)
     return future
 
 
-def _measure() -> int:
+def _measure_runtime_bytes() -> int:
     command = [sys.executable, "-c", _MINIMAL_WORKER]
     env = {**os.environ, "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     try:

@@ -85,7 +85,7 @@ class Trace:
 
         trust, precision = settings.trust_remote_code, target.placement.precision
         model = build_empty_model(copy.deepcopy(config), trust_remote_code=trust)
-        weights = Unread(model, trust)
+        weights = StubWeightSource(model, trust)
         layout: Layout = "joined" if target.has_flash_attention else "gathered"
         unfused = target.has_unfused_attention(config)
         attention = sdpa_kernel(SDPBackend.MATH) if unfused else contextlib.nullcontext()
@@ -107,7 +107,7 @@ class Trace:
             batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)
             # A first step only creates the optimizer's state. But E4M3 gradients need a backward.
             warmup_batches = batches if settings.optimizer == "adamw-fp8" else []
-            for num_steps in method.heavy_positions(0):
+            for num_steps in method.activate_worst_cases(0):
                 meter.run_steps(warmup_batches, num_steps - 1, lambda: None)
                 meter.run_steps(batches, 1, lambda: None)
             self._events, self.num_frozen_weights = list(log.events), method.frozen_tensors()[1]
@@ -127,8 +127,8 @@ def build_rotary_method(
     settings: StepSettings, assignments: Assignments, model: nn.Module, make_stub: StubFactory
 ) -> Method:
     backends, rotation = stub_rotation(settings, assignments, make_stub)
-    rotary = RotaryModel(model, backends, rotation, Nowhere(settings.master))
-    return RotaryMethod(rotary, Unread(model), None)
+    rotary = RotaryModel(model, backends, rotation, StubMasterStore(settings.master))
+    return RotaryMethod(rotary, StubWeightSource(model), None)
 
 
 def stub_rotation(
@@ -202,7 +202,7 @@ class _StubBackend(Backend):
         return result
 
 
-class Unread:
+class StubWeightSource:
     """A source of pretrained weights that reads no file, and gives zeros."""
 
     def __init__(self, model: nn.Module, trust_remote_code: bool = False) -> None:
@@ -224,7 +224,7 @@ class _StubMaster(Master):
         return self._zero.expand(self._shape)
 
 
-class Nowhere(MasterStore):
+class StubMasterStore(MasterStore):
     """A store whose master weights take no room. The planner adds them where they would be."""
 
     def kind_for(self, device: torch.device) -> str:

@@ -53,7 +53,7 @@ def uncompile_blocks(model: nn.Module) -> None:
         block.__class__ = getattr(type(block), "_original_class", type(block))
 
 
-def mark_varying(tensor: torch.Tensor, *dims: int) -> None:
+def mark_dynamic(tensor: torch.Tensor, *dims: int) -> None:
     """Make the first graph that takes this tensor serve any size of those dimensions."""
     for dim in dims:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
@@ -106,7 +106,7 @@ def _mark_lengths(*inputs: Any) -> None:
     for value in inputs if lengths else ():
         for tensor in value if type(value) is tuple else [value]:
             if isinstance(tensor, torch.Tensor) and tensor.shape[1:2] == (lengths[0],):
-                mark_varying(tensor, 1)
+                mark_dynamic(tensor, 1)
 
 
 def _blank(original: Any) -> nn.Module:

@@ -16,7 +16,7 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
 from qrotary_bench.rotary.layers import RotaryExperts
 from qrotary_bench.rotary.linear import RotaryLinear, RotaryModule, quantized_part
-from qrotary_bench.rotary.schedule import ADAPTER_LR, RotationSettings, adapter_rate
+from qrotary_bench.rotary.schedule import ADAPTER_LR, RotationSettings, default_adapter_lr
 from qrotary_bench.rotary.weights.lora_ops import (
     SCALE,
     adapted_fp8_linear,
@@ -214,7 +214,7 @@ class Adapters:
             lr = given
             if not given and shared and self._settings.mode.rotates:
                 # An optimizer that sets its own learning rate, as Adafactor can, has None.
-                lr = ADAPTER_LR if group["lr"] is None else adapter_rate(float(group["lr"]))
+                lr = ADAPTER_LR if group["lr"] is None else default_adapter_lr(float(group["lr"]))
             if not any(is_adapter) or lr is None:
                 continue
             if not shared and lr == group.get("initial_lr", group["lr"]):

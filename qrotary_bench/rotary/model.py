@@ -55,7 +55,7 @@ class RotaryModel:
         self.model, self.settings = model, settings
         self.plan = make_plan(model, settings)
         self._names = model_names(model, self.plan)
-        self.backends = backends.restricted_to(backends.deciding_globs(self._names).values())
+        self.backends = backends.restricted_to(backends.assign_globs(self._names).values())
         self.blocks = [block for block in self.plan.blocks if block.parameters]
         sizes = [sum(parameter.numel() for parameter in b.parameters) for b in self.blocks]
         self.schedule = make_schedule(sizes, settings)
@@ -72,20 +72,20 @@ class RotaryModel:
         for parameter, weight in self.weights.items():
             weight.backend.engine_on(parameter.device)
 
-    def trained(self) -> dict[str, nn.Parameter]:
+    def trainable_parameters(self) -> dict[str, nn.Parameter]:
         """Return each Parameter that will ever train, for optimizers, checkpoints and ranks."""
         discovery.check_not_replaced(self.model, self._trainable)
         return dict(self._trainable)
 
-    def keeps(self, parameter: nn.Parameter) -> bool:
+    def has_values(self, parameter: nn.Parameter) -> bool:
         """Return whether this rank holds the Parameter's exact values."""
         return parameter not in self.weights or self.weights[parameter].is_local
 
-    def updates(self, parameter: nn.Parameter) -> bool:
+    def has_optimizer_state(self, parameter: nn.Parameter) -> bool:
         """Return whether this rank's optimizer holds the Parameter's real state."""
         return True
 
-    def writer(self, parameter: nn.Parameter) -> int:
+    def writer_rank(self, parameter: nn.Parameter) -> int:
         """Return the rank that writes the Parameter into a checkpoint."""
         return 0
 
@@ -131,7 +131,7 @@ class RotaryModel:
             for parameter, weight in self.weights.items():  # One at a time, for a low peak.
                 if not weight.frozen and parameter not in wanted:
                     weight.commit(weight.prepare())
-            self.move(active)
+            self.set_active(active)
             self.adapters.mount(self.model, self._undo)
         except BaseException:
             if source is None:
@@ -143,7 +143,7 @@ class RotaryModel:
             for weight in self.weights.values():
                 weight.master = None
 
-    def move(self, active: Sequence[int]) -> None:
+    def set_active(self, active: Sequence[int]) -> None:
         """Freeze the other blocks, then activate these. If a matrix cannot be frozen, none is."""
         wanted = self._active_parameters(active)
         leaving = [w for p, w in self.weights.items() if not w.frozen and p not in wanted]
@@ -164,7 +164,7 @@ class RotaryModel:
 
     def remove_expert_adapters(self) -> None:
         """Remove the experts' LoRA adapters, to resume a run that had none there."""
-        names = [self.plan.packed[parameter] for parameter in self.adapters.experts]
+        names = [self.plan.quantized[parameter] for parameter in self.adapters.experts]
         reason = "the run began without adapters on experts"
         self.plan.unadapted.update(dict.fromkeys(names, reason))
         removed = self.adapters.remove_from_experts(self.model)
@@ -198,11 +198,11 @@ class RotaryModel:
         if self.settings.adapter_rank:
             settings["adapter_rank"] = self.settings.adapter_rank
         if settings["active_params"] is None:
-            settings["active_blocks"] = self.settings.most_blocks
+            settings["active_blocks"] = self.settings.max_active_blocks
         return {**settings, "blocks": [block.name for block in self.blocks]}
 
     def _active_parameters(self, active: Sequence[int]) -> set[nn.Parameter]:
-        always = [*self.plan.throughout, *self.adapters.parameters()]
+        always = [*self.plan.always_trained, *self.adapters.parameters()]
         return {*always, *(p for i in active for p in self.blocks[i].parameters)}
 
     def _activate(self, parameters: Iterable[nn.Parameter]) -> None:
@@ -231,13 +231,13 @@ class RotaryModel:
         wrappers = {}
         for _, module, wrapper, layout in self.plan.mounts:
             parameters = module.named_parameters(recurse=False)
-            matrices = {name: p for name, p in parameters if p in self.plan.packed}
+            matrices = {name: p for name, p in parameters if p in self.plan.quantized}
             for parameter in matrices.values():
                 self.weights[parameter] = self.weights.get(parameter) or self._new_weight(
-                    self.plan.packed[parameter],
+                    self.plan.quantized[parameter],
                     parameter,
                     layout,
-                    self.backends.for_matrix(*self._names.aliases[self.plan.packed[parameter]]),
+                    self.backends.for_matrix(*self._names.aliases[self.plan.quantized[parameter]]),
                     self.store,
                     is_linear=issubclass(wrapper, RotaryLinear) and layout != VOCABULARY_LAYOUT,
                     active_fp8=self.settings.active_precision == "fp8",
@@ -296,7 +296,7 @@ class RotaryModel:
         release_freed_memory()
 
     def _calibration_batches(self, calibration: Iterable[Any] | None) -> list[Any]:
-        calibrating = self.backends.calibrating()
+        calibrating = self.backends.first_calibrating()
         if calibrating is None:
             return []
         if isinstance(calibration, torch.Tensor) or hasattr(calibration, "keys"):
@@ -313,9 +313,9 @@ class RotaryModel:
         return batches
 
 
-def check_equal_start(rotary: RotaryModel, ranks: Ranks) -> None:
+def check_ranks_start_equal(rotary: RotaryModel, ranks: Ranks) -> None:
     """Raise unless the ranks have equal settings and replicated weights: we broadcast neither."""
-    calibrating = rotary.backends.calibrating()
+    calibrating = rotary.backends.first_calibrating()
     if calibrating and rotary.settings.master == "none" and not rotary.shard:
         raise InputError(
             f"Each rank calibrates {calibrating.name} on its own batches, so with master=none "
@@ -354,7 +354,7 @@ def _hash_tensor(values: torch.Tensor) -> int:
     return fingerprint(values.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
 
 
-def guard_saving(rotary: RotaryModel, context: SaveContext | None = None) -> None:
+def hook_save_pretrained(rotary: RotaryModel, context: SaveContext | None = None) -> None:
     """Until `restore`, make `save_pretrained` run in `context` and replace a folder's model."""
     for module in () if rotary.shard else rotary.model.modules():  # A sharded one refuses to save.
         if hasattr(type(module), "save_pretrained"):

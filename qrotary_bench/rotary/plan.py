@@ -64,9 +64,9 @@ class Block(NamedTuple):
 class Plan:
     blocks: list[Block]  # Lowest first. A block with nothing to train is never active.
     mounts: list[Mount]
-    packed: dict[nn.Parameter, str]  # The matrices to quantize, with their names.
+    quantized: dict[nn.Parameter, str]  # The matrices to quantize, with their names.
     sizes: dict[nn.Parameter, int]  # Their `numel()`, which sharding may change on a rank.
-    throughout: list[nn.Parameter]  # These train at every step, as a task head does.
+    always_trained: list[nn.Parameter]  # These train at every step, as a task head does.
     dense: list[DenseTensor]
     unadapted: dict[str, str]  # Under LoRA, why each of these quantized matrices has no adapter.
 
@@ -81,7 +81,7 @@ def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
     is_marked = "heads_are_marked" in vars(model)
     heads = {} if is_marked else discovery.find_task_heads(model, stack, outside, vocabulary)
     in_blocks = {parameter for block in stack.values() for parameter in block.parameters()}
-    always = selected(model, "train", settings.train) | set(marked_heads(model).values())
+    always = select_parameters(model, "train", settings.train) | set(marked_heads(model).values())
     always |= {p for head in heads.values() for p in head.parameters()} - in_blocks
     rest = [p for p in names if p not in in_blocks and p not in always]
 
@@ -97,7 +97,7 @@ def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
             "No block has a parameter to rotate: each is frozen already or matched by train=. "
             "Call requires_grad_(True) on those that should train."
         )
-    reasons = dict.fromkeys(selected(model, "skip", settings.skip), _SKIPPED)
+    reasons = dict.fromkeys(select_parameters(model, "skip", settings.skip), _SKIPPED)
     reasons.update(dict.fromkeys(always, _ALWAYS_TRAINED))
     tables = set(vocabulary.values()) if settings.embeddings != "dense" else set()
     mounts = _find_mounts(model, inside, tables, reasons)
@@ -116,10 +116,10 @@ def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
     return Plan(
         blocks=blocks,
         mounts=mounts,
-        packed=quantized,
+        quantized=quantized,
         sizes={parameter: parameter.numel() for parameter in quantized},
         unadapted=unadapted,
-        throughout=[p for p in names if p in always and p.requires_grad],
+        always_trained=[p for p in names if p in always and p.requires_grad],
         dense=[
             DenseTensor(name, p.nbytes, reasons[p]) for p, name in names.items() if p in reasons
         ],
@@ -146,7 +146,7 @@ def marked_heads(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if "is_task_head" in vars(p)}
 
 
-def selected(model: nn.Module, option: str, globs: Sequence[str]) -> set[nn.Parameter]:
+def select_parameters(model: nn.Module, option: str, globs: Sequence[str]) -> set[nn.Parameter]:
     """Return the Parameters that a glob matches, or that lie in a module that one matches."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     modules = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
@@ -291,7 +291,7 @@ class ReachTracker:
         live = live or set(self._last_lap) or self._presumed_live or set(self._names)
         return frozenset(index for index, stack in self._stacks.items() if stack not in live)
 
-    def share(self, ranks: Ranks) -> None:
+    def all_reduce(self, ranks: Ranks) -> None:
         """Count a stack as having run if it did on any rank."""
         if len(self._names) > 1:
             ran = ranks.all_reduce_max(*(name in self._ran for name in self._names))

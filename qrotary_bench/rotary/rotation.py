@@ -11,7 +11,7 @@ from qrotary_bench.backends.fp8 import advance_together
 from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.errors import InputError
 from qrotary_bench.rotary import optimizer_hooks
-from qrotary_bench.rotary.model import RotaryModel, guard_saving
+from qrotary_bench.rotary.model import RotaryModel, hook_save_pretrained
 from qrotary_bench.rotary.optimizer_hooks import OptimizerHooks
 from qrotary_bench.rotary.plan import DenseTensor, ReachTracker
 from qrotary_bench.rotary.schedule import Globs, Position, RotationSettings
@@ -34,13 +34,13 @@ class RotationDriver:
         self.steps = 0  # Taken in this active period.
         self._hooks: OptimizerHooks | None = None
         # A caller may replace this, to finish its step before a failed rotation raises.
-        self.end_visit: Callable[[RotationDriver], None] = RotationDriver.advance
+        self.end_active_period: Callable[[RotationDriver], None] = RotationDriver.advance
         rotary.install(self.position.active, calibration, source)
         self._reach_hooks = self.reach.watch(rotary.blocks)
         blocks = [block.parameters for block in rotary.blocks]
         guarded = blocks if rotates else [rotary.adapters.parameters()]
         optimizer_hooks.add_guard(rotary.model, guarded, settings.interval, rotates)
-        if any(p.element_size() == 2 for p in rotary.trained().values()):
+        if any(p.element_size() == 2 for p in rotary.trainable_parameters().values()):
             warnings.warn(
                 "The model's weights are 16-bit, so small updates will be rounded away. Load it "
                 "in float32 and train under autocast: the frozen blocks are quantized anyway.",
@@ -59,7 +59,7 @@ class RotationDriver:
         return survived / total if total else None
 
     def attach(self, optimizers: Sequence[Any]) -> None:
-        names = {parameter: name for name, parameter in self.rotary.trained().items()}
+        names = {parameter: name for name, parameter in self.rotary.trainable_parameters().items()}
         hooks = OptimizerHooks(optimizers, names, self._after_step)
         if self._hooks is not None:
             self._hooks.remove()
@@ -71,25 +71,25 @@ class RotationDriver:
 
     def advance(self) -> None:
         position = self._next_position()
-        self.rotary.move(position.active)
+        self.rotary.set_active(position.active)
         self.position, self.steps = position, 0
         optimizer_hooks.mark_rotated(self.rotary.model)
         self._sync_optimizer_state()
 
     def jump(self, active: tuple[int, ...], steps_left: int) -> None:
         """Leave the schedule, and make these blocks active for `steps_left` steps."""
-        self.rotary.move(active)
+        self.rotary.set_active(active)
         self.position = self.position._replace(active=active, waiting=())
         self.steps = self.rotary.settings.interval - steps_left
         self._sync_optimizer_state()
 
     def freeze_all(self) -> None:
         """Freeze every block until `resume`. This keeps the position, but drops optimizer state."""
-        self.rotary.move(())
+        self.rotary.set_active(())
         self._sync_optimizer_state()
 
     def resume(self) -> None:
-        self.rotary.move(self.position.active)
+        self.rotary.set_active(self.position.active)
 
     def state(self) -> dict[str, Any]:
         state = save_state(self.rotary, self.position, self.steps)
@@ -114,13 +114,13 @@ class RotationDriver:
 
     def _after_step(self) -> None:
         if not self.steps:
-            self.rotary.trained()  # Raises if one has been replaced since.
+            self.rotary.trainable_parameters()  # Raises if one has been replaced since.
         weights = self.rotary.weights.values()
         advance_together(window for weight in weights for window in weight.windows())
         self.steps += 1
         interval, mode = self.rotary.settings.interval, self.rotary.settings.mode
         if (self.steps >= interval or self._all_active_are_idle()) and mode.rotates:
-            self.end_visit(self)
+            self.end_active_period(self)
         if self.steps == interval - 1:
             self.rotary.prefetch(self._next_position().active)
 
@@ -169,7 +169,7 @@ class Rotation:
 
     def parameters(self) -> list[nn.Parameter]:
         """Return every Parameter that will ever train, frozen now or not, and any LoRA adapters."""
-        return list(driver_of(self).rotary.trained().values())
+        return list(driver_of(self).rotary.trainable_parameters().values())
 
     def attach(self, optimizer: Any, *more: Any) -> None:
         """Rotate after every `interval` steps of `optimizer`, and drop frozen blocks' state.
@@ -273,5 +273,5 @@ def rotate(
     settings = RotationSettings(**options)
     rotary = RotaryModel(model, as_backend_map(backend), settings)
     driver = RotationDriver(rotary, calibration)
-    guard_saving(rotary)
+    hook_save_pretrained(rotary)
     return Rotation(driver)

@@ -49,7 +49,7 @@ class TrainingMode(enum.Enum):
         return self is TrainingMode.BOTH
 
 
-def adapter_rate(block_lr: float) -> float:
+def default_adapter_lr(block_lr: float) -> float:
     """Return the adapters' default learning rate, given that of the blocks."""
     # Ten is the ratio of the two defaults.
     return min(float(f"{10 * block_lr:.12g}"), max(ADAPTER_LR, block_lr))
@@ -115,7 +115,7 @@ class RotationSettings(RotationOptions):
     train: Globs = ()
 
     @property
-    def most_blocks(self) -> int:
+    def max_active_blocks(self) -> int:
         """The limit on active blocks, which applies unless `active_params` is set."""
         return 1 if self.active_blocks is None else self.active_blocks
 
@@ -179,7 +179,7 @@ class Schedule:
     def __init__(self, sizes: Sequence[int], settings: RotationSettings) -> None:
         self.sizes, self.settings = list(sizes), settings
         self._costs = self.sizes if settings.active_params else [1] * len(sizes)
-        self._budget = settings.active_params or settings.most_blocks
+        self._budget = settings.active_params or settings.max_active_blocks
         if max(self._costs) > self._budget:
             raise InputError(
                 f"active_params={self._budget:,} is less than the largest block, which has "
@@ -223,7 +223,7 @@ class Schedule:
             yield position
             position, count = self.after(position), count + 1
 
-    def too_short(self, steps: int) -> str | None:
+    def too_short_reason(self, steps: int) -> str | None:
         """Return why some blocks would not train in `steps` steps, with the remedy, or None."""
         position, periods, interval = self.first(), 1, self.settings.interval
         seen = set(position.active)
@@ -238,7 +238,7 @@ class Schedule:
             f"periods of {interval} steps. Use {remedy}, or more active blocks."
         )
 
-    def heaviest(self, at_least: int = 0) -> list[Group]:
+    def heaviest_sets(self, at_least: int = 0) -> list[Group]:
         """Return the active sets that may need the most memory: the lowest, and the largest."""
         sets = {tuple(sorted(position.active)) for position in self.positions(at_least)}
         size = {group: sum(self.sizes[block] for block in group) for group in sets}
@@ -309,10 +309,10 @@ class _NoRotation(Schedule):
     def positions(self, at_least: int = 0) -> Iterator[Position]:
         return iter([self.first()] * max(1, at_least))
 
-    def too_short(self, steps: int) -> str | None:
+    def too_short_reason(self, steps: int) -> str | None:
         return None
 
-    def heaviest(self, at_least: int = 0) -> list[Group]:
+    def heaviest_sets(self, at_least: int = 0) -> list[Group]:
         return [()]
 
 

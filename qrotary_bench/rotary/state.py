@@ -11,7 +11,7 @@ from qrotary_bench.backends.fp8 import AmaxWindow
 from qrotary_bench.backends.registry import default_options, plain_options, with_saved_options
 from qrotary_bench.errors import InputError
 from qrotary_bench.migrations import ROTATION_STATE_VERSION, has_version, upgrade_rotation_state
-from qrotary_bench.rotary.model import ADAPTER_FILES, RotaryModel, check_equal_start, guard_saving  # noqa
+from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.schedule import Position, RotationSettings
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
@@ -79,14 +79,14 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
     with warnings.catch_warnings():
         if len(compatible) == len(saved):  # The saved tensors replace whatever this quantizes.
             warnings.filterwarnings("ignore", ".*no calibration data")
-        rotary.move(position.active)
+        rotary.set_active(position.active)
     for weight, entry in compatible.items():
         _load_weight(weight, entry)
     rotary.sync_after_load()
     return position, state["steps"]
 
 
-def regrouped(
+def reshard_state(
     states: Sequence[Mapping[str, Any]], rotary: RotaryModel, rank: int, world_size: int
 ) -> dict[str, Any]:
     """Build this rank's state from those of any number of ranks. Either side may be sharded.
@@ -117,7 +117,7 @@ def _for_this_rank(state: dict[str, Any], rotary: RotaryModel) -> dict[str, Any]
             f"This is the state of rank {saved[0]} of {saved[1]} of a sharded rotation, and only "
             "that rank can load it. To resume on other ranks, load what qr.save_rotary wrote."
         )
-    return regrouped([state], rotary, *rotary.shard) if rotary.shard and not saved else state
+    return reshard_state([state], rotary, *rotary.shard) if rotary.shard and not saved else state
 
 
 def _drop_untrained_blocks(state: dict[str, Any], rotary: RotaryModel) -> dict[str, Any]:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, cast
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.training.generation import (
-    Outputs,
+    CheckOutputs,
+    CheckWork,
     Prompt,
     Request,
-    Work,
     batch_requests,
     held_out_prompts,
     until_stop,
@@ -117,7 +117,7 @@ class CheckPlan:
     seq_len: int
     decode: Callable[[Sequence[int]], str]
 
-    def lacking(self, done: Mapping[str, object]) -> list[str]:
+    def missing(self, done: Mapping[str, object]) -> list[str]:
         """Return the checks still to run. `done` maps each finished one to its `asked` value."""
         return [name for name, entry in self.entries.items() if done.get(name) != entry["asked"]]
 
@@ -146,8 +146,8 @@ class CheckPlan:
         return [Request(prompt.ids, limit) for prompt, limit in self.limits.items()]
 
     @property
-    def work(self) -> Work:
-        return Work("forgetting" in self.entries, self.requests, self.stops)
+    def work(self) -> CheckWork:
+        return CheckWork("forgetting" in self.entries, self.requests, self.stops)
 
 
 def plan_checks(
@@ -200,8 +200,8 @@ class _Answer(NamedTuple):
     whole: bool
 
 
-def scored(
-    plan: CheckPlan, before: Outputs, after: Outputs
+def score_checks(
+    plan: CheckPlan, before: CheckOutputs, after: CheckOutputs
 ) -> tuple[dict[str, float], dict[str, dict[str, Any]]]:
     """Return a record's metrics and `checks`. A `failed` check has a note instead of metrics."""
     checks = {name: {**entry, "notes": [*entry["notes"]]} for name, entry in plan.entries.items()}
@@ -231,7 +231,7 @@ def scored(
     return metrics, checks
 
 
-def _answers(plan: CheckPlan, outputs: Outputs) -> dict[Prompt, _Answer]:
+def _answers(plan: CheckPlan, outputs: CheckOutputs) -> dict[Prompt, _Answer]:
     ended = (until_stop(ids, plan.stops) for ids in outputs["answers"])
     answers = (_Answer(plan.decode(ids), whole) for ids, whole in ended)
     return dict(zip(plan.limits, answers, strict=True))

@@ -23,7 +23,7 @@ from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.models.empty import streamed_model
 from qrotary_bench.training.loop import evaluate
-from qrotary_bench.training.run import Read
+from qrotary_bench.training.run import WeightReader
 from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.training.spec import TaskSpec
 from qrotary_bench.training.tasks.base import Memo, Task
@@ -36,7 +36,7 @@ _TEXT_PROMPT_LEN = 32  # Plain text has no prompt, so this many of its tokens se
 _SAVED_STATES = 6
 
 # As plain JSON: `general_loss` and `answers`, and under `failures` why either is missing.
-Outputs = dict[str, Any]
+CheckOutputs = dict[str, Any]
 
 
 class Prompt(NamedTuple):
@@ -147,7 +147,7 @@ def batch_requests(
         yield batch
 
 
-def greedy(
+def generate_greedy(
     model: Any, requests: Sequence[Request], stops: Sequence[int], progress: Callable[[], None]
 ) -> Tensor:
     """Return a row of new tokens for each request. Ignore those past a stop token or its limit."""
@@ -187,7 +187,7 @@ def _max_sequences(config: Any, settings: RunSettings) -> float:
     return settings.batch_size * saved * heads / (2 * kv_heads)
 
 
-class Work(NamedTuple):
+class CheckWork(NamedTuple):
     """What a model must compute for the checks, as plain JSON."""
 
     general: bool  # Whether to measure the loss on general text.
@@ -196,28 +196,30 @@ class Work(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Examiner:
+class CheckRunner:
     """Computes a model's outputs. It needs no tokenizer, so a worker can run it."""
 
-    work: Work
+    work: CheckWork
     settings: RunSettings
     placement: Placement
     progress: Callable[[], None]
 
-    def outputs_of(self, spec: TaskSpec) -> Outputs:
+    def outputs_of(self, spec: TaskSpec) -> CheckOutputs:
         """Return the outputs under a task's weights. Files that have gone count as a failure."""
-        outputs = Outputs(failures={})
+        outputs = CheckOutputs(failures={})
         with _record_failure(outputs, "general_loss", "answers"):
             task = spec.open(self.placement.precision)
             return self.outputs(task, task.weights.read)
         return outputs
 
-    def outputs(self, task: Task, read: Read, memo: Memo = lambda key, make: make()) -> Outputs:
+    def outputs(
+        self, task: Task, read: WeightReader, memo: Memo = lambda key, make: make()
+    ) -> CheckOutputs:
         """Return the outputs of an unmodified model that reads its weights a block at a time.
 
         If one output fails, the other is still computed. The RNG state is left unchanged.
         """
-        device, outputs = self.placement.device, Outputs(failures={})
+        device, outputs = self.placement.device, CheckOutputs(failures={})
 
         @functools.cache
         def model() -> Any:
@@ -251,7 +253,7 @@ class Examiner:
 
         for batch in batch_requests(requests, model.config, self.settings):
             chosen = [requests[index] for index in batch]
-            make = functools.partial(greedy, model, chosen, self.work.stops, after_token)
+            make = functools.partial(generate_greedy, model, chosen, self.work.stops, after_token)
             with self.placement.precision.autocast(self.placement.device):
                 rows = memo(f"answers {batch}", make).tolist()
             for index, row in zip(batch, rows, strict=True):
@@ -260,7 +262,7 @@ class Examiner:
 
 
 @contextlib.contextmanager
-def _record_failure(outputs: Outputs, *parts: str) -> Iterator[None]:
+def _record_failure(outputs: CheckOutputs, *parts: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # An architecture's `generate` may raise anything.

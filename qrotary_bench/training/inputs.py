@@ -13,14 +13,14 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from qrotary_bench.backends.engines import ENGINE_NAMES
-from qrotary_bench.backends.registry import backend_names, build_backend_map, runnable
+from qrotary_bench.backends.registry import backend_names, build_backend_map, runnable_backends
 from qrotary_bench.backends.spec import ALL_BACKENDS, BackendSpec, MapSpec, RunSpec
 from qrotary_bench.errors import InputError, UnavailableError, check_choice
 from qrotary_bench.machine.devices import DTYPES, Placement
 from qrotary_bench.migrations import has_early_adapters
 from qrotary_bench.options import build_settings, recorded_values
 from qrotary_bench.rotary.plan import make_plan, model_names
-from qrotary_bench.rotary.schedule import ADAPTER_LR, Schedule, adapter_rate, make_schedule
+from qrotary_bench.rotary.schedule import ADAPTER_LR, Schedule, default_adapter_lr, make_schedule
 from qrotary_bench.training.settings import ADAPTER_RANK, CLIP, RunSettings, StepSettings
 from qrotary_bench.training.spec import TaskSpec
 from qrotary_bench.training.tasks.base import TaskInputs
@@ -38,7 +38,7 @@ _LR_FACTOR_WITH_LORA = 0.25
 _MIN_SECONDS_TO_COMPILE, _FLOPS, _BLOCK_LAUNCH_SECONDS = 300, 2e14, 3e-3
 
 
-def placed(
+def resolve_placement(
     settings: StepSettingsT, device: str | None = None, must_exist: bool = True
 ) -> tuple[StepSettingsT, Placement]:
     """Resolve the device and the precision, before anything else. `device` overrides `--device`."""
@@ -48,7 +48,7 @@ def placed(
     return dataclasses.replace(settings, device=device, compute_dtype=dtype), placement
 
 
-def with_stored(settings: RunSettingsT, stored: Mapping[str, Any] | None) -> RunSettingsT:
+def with_stored_settings(settings: RunSettingsT, stored: Mapping[str, Any] | None) -> RunSettingsT:
     """Default to a stored run's settings. Call this before the placement is resolved."""
     if not stored:
         return settings
@@ -68,7 +68,7 @@ def with_stored(settings: RunSettingsT, stored: Mapping[str, Any] | None) -> Run
     return dataclasses.replace(settings, **changes)
 
 
-def with_rotation(settings: StepSettingsT, model: Any) -> tuple[StepSettingsT, Schedule]:
+def resolve_rotation(settings: StepSettingsT, model: Any) -> tuple[StepSettingsT, Schedule]:
     """Resolve the number of active blocks, and refuse a rotation that `model` cannot have."""
     plan = make_plan(model, settings.rotation())
     sizes = [sum(p.numel() for p in block.parameters) for block in plan.blocks if block.parameters]
@@ -126,16 +126,16 @@ def resolve_compile(
     gpu_seconds = 4 * sum(schedule.sizes) * settings.batch_size * length / _FLOPS
     per_step = settings.grad_accum * max(gpu_seconds, _BLOCK_LAUNCH_SECONDS * len(schedule.sizes))
     seconds = min(per_step * (settings.steps or math.inf), settings.time_budget or math.inf)
-    possible = str(settings.device).startswith("cuda") and settings.may_compile_unasked
+    possible = str(settings.device).startswith("cuda") and settings.can_auto_compile
     return dataclasses.replace(settings, compile=possible and seconds >= _MIN_SECONDS_TO_COMPILE)
 
 
-def settled_adapter_rate(settings: RunSettings, lr: float, begun_early: bool) -> float | None:
+def resolve_adapter_lr(settings: RunSettings, lr: float, uses_legacy_lora: bool) -> float | None:
     """Return LoRA's learning rate when blocks train at `lr` too. A given `--lr` scales it."""
     if not settings.mode.has_two_lrs:
         return None
-    follows_lr = settings.lr and not begun_early  # Legacy: `--lr` did not affect it.
-    return settings.adapter_lr or (adapter_rate(lr) if follows_lr else ADAPTER_LR)
+    follows_lr = settings.lr and not uses_legacy_lora  # Legacy: `--lr` did not affect it.
+    return settings.adapter_lr or (default_adapter_lr(lr) if follows_lr else ADAPTER_LR)
 
 
 def _default_lr(schedule: Schedule) -> float:
@@ -174,13 +174,13 @@ def with_overrides(spec: RunSpec, settings: StepSettingsT) -> StepSettingsT:
             changes.setdefault("adapter_lr", None)
         settings = dataclasses.replace(settings, **changes)
         if given:
-            with_method(settings).rotation()  # Raises if the options conflict.
+            resolve_adapter_rank(settings).rotation()  # Raises if the options conflict.
     except InputError as error:
         raise InputError(f"{spec.given.label}: {error}") from error
     return settings
 
 
-def with_method(settings: StepSettingsT, specs: Sequence[RunSpec] = ()) -> StepSettingsT:
+def resolve_adapter_rank(settings: StepSettingsT, specs: Sequence[RunSpec] = ()) -> StepSettingsT:
     """Resolve the LoRA rank. It defaults to 0 for a custom task, or if a spec asks for LoRA."""
     if settings.adapter_rank is not None:
         return settings
@@ -203,7 +203,7 @@ def expand_specs(
             options = spec.given.typed_options
             each = {n: RunSpec.of(BackendSpec(n, typed_options=options)) for n in backend_names()}
             names = [name for name in each if each[name] not in asked]
-            specs += [each[name] for name in runnable(names, settings.engine, device, log)]
+            specs += [each[name] for name in runnable_backends(names, settings.engine, device, log)]
             continue
         with contextlib.suppress(UnavailableError):
             build_backend_map(spec.backend, settings.engine)
@@ -217,7 +217,7 @@ def check_map(spec: RunSpec, settings: StepSettings, empty_model: Any) -> None:
         plan = make_plan(empty_model, with_overrides(spec, settings).rotation())
         with contextlib.suppress(UnavailableError):
             backends = build_backend_map(spec.backend, settings.engine)
-            backends.deciding_globs(model_names(empty_model, plan))
+            backends.assign_globs(model_names(empty_model, plan))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -228,11 +228,11 @@ class PreparedInputs(Generic[RunSettingsT]):
     task: TaskSpec  # For the first seed.
     shared: dict[str, Any]  # The `settings`, `model` and `data` of every run's record.
     schedule: Schedule
-    compiles_unasked: bool = False  # Compiling was not asked for, so it may fall back to eager.
+    auto_compiled: bool = False  # Compiling was not asked for, so it may fall back to eager.
     notes: tuple[str, ...] = ()  # Which settings were changed to fit in memory.
 
     @property
-    def begun_early(self) -> bool:
+    def uses_legacy_lora(self) -> bool:
         """Whether this continues a run of a release whose LoRA skipped experts and ignored --lr."""
         return has_early_adapters(self.shared["data"])
 
@@ -241,7 +241,7 @@ class PreparedInputs(Generic[RunSettingsT]):
         rotation = with_overrides(spec, self.settings).rotation(seed=self.settings.seeds[0])
         return make_schedule(self.schedule.sizes, rotation)
 
-    def rates(self, spec: RunSpec) -> tuple[float, ...]:
+    def learning_rates(self, spec: RunSpec) -> tuple[float, ...]:
         """Return the learning rates to try for a backend. With LoRA alone, they are LoRA's."""
         schedule = self.schedule_of(spec)
         fixed = schedule.settings.adapter_lr and schedule.settings.mode.lr_is_for_adapters
@@ -251,9 +251,9 @@ class PreparedInputs(Generic[RunSettingsT]):
         """Log what was read, and what the user should know before waiting for a run."""
         for line in (*self.source.describe(self.shared["data"]).splitlines(), *self.notes):
             log(line)
-        if self.compiles_unasked:
+        if self.auto_compiled:
             log("The blocks are compiled, so the first steps are slow. --no-compile turns it off.")
-        short = self.settings.steps and self.schedule.too_short(self.settings.steps)
+        short = self.settings.steps and self.schedule.too_short_reason(self.settings.steps)
         for warning in filter(None, (short, self.placement.warning())):
             log(f"Warning: {warning}")
 
@@ -279,7 +279,7 @@ def prepare(
     settings, source = (
         make_source(settings) if make_source else (settings, CausalLmInputs(settings, earlier))
     )
-    settings, schedule = with_rotation(settings, source.empty_model)
+    settings, schedule = resolve_rotation(settings, source.empty_model)
     for spec in specs:
         check_map(spec, settings, source.empty_model)
     per_step, wanted = settings.batch_size * settings.grad_accum * ranks, None
@@ -302,5 +302,5 @@ def prepare(
     shared = {"settings": recorded_values(settings), "model": model, "data": data}
     schedule = make_schedule(schedule.sizes, settings.rotation(seed=settings.seeds[0]))
     task = source.spec(scratch, settings.seeds[0])
-    by_default = bool(settings.compile and not asked and settings.may_compile_unasked)
+    by_default = bool(settings.compile and not asked and settings.can_auto_compile)
     return PreparedInputs(settings, placement, source, task, shared, schedule, by_default)

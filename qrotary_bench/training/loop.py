@@ -62,7 +62,7 @@ class TrainingStep:
         self.method, self.update = method, update
         self.device = next(method.model.parameters()).device
         self.ranks, self._parameters = ranks or Ranks(self.device, alone=True), method.parameters()
-        self.scale = LossScale() if precision.scales_loss else None
+        self.loss_scale = LossScale() if precision.scales_loss else None
         self._grad_scale = 1.0  # The loss scale that the current gradients carry.
         if checkpointing:
             task.enable_checkpointing(method.model)
@@ -71,7 +71,7 @@ class TrainingStep:
         self.inner_optimizer = make_optimizer(
             update.optimizer, self._parameters, update.lr, update.weight_decay
         )
-        if self.scale:
+        if self.loss_scale:
             self.inner_optimizer.register_step_pre_hook(self._unscale)
         self.inner_optimizer.register_step_post_hook(lambda *_: self.loss.mark("rotation"))
         self.optimizer = method.attach(self.inner_optimizer)
@@ -85,24 +85,24 @@ class TrainingStep:
 
         If the model is `untrained`, raise NonFiniteStartError for what no loss scale can cure.
         """
-        loss = self.accumulate(batches)
+        loss = self.accumulate_gradients(batches)
         self.method.reduce_gradients(self._parameters, self.ranks)
         if untrained and not math.isfinite(self.ranks.all_reduce_sum(loss.item())[0]):
             raise NonFiniteStartError("loss", batches)
         if untrained and self._grad_scale <= 1 and not gradients.are_finite(self._parameters):
             raise NonFiniteStartError("gradient", batches)
-        if self.scale is None:
+        if self.loss_scale is None:
             self._clip_and_step()
             return StepResult(loss, {})
         skipped = not gradients.are_finite(self._parameters)  # They are summed, so all ranks agree.
         self.discard_gradients() if skipped else self._clip_and_step()
-        self.scale.update(self._grad_scale, skipped)
+        self.loss_scale.update(self._grad_scale, skipped)
         return StepResult(loss, {"loss_scale": self._grad_scale, "skipped": skipped})
 
-    def accumulate(self, batches: Sequence[TaskBatch]) -> Tensor:
+    def accumulate_gradients(self, batches: Sequence[TaskBatch]) -> Tensor:
         """Run forward and backward, and return this rank's part of the mean loss over all ranks."""
         num_terms = self.ranks.all_reduce_sum(sum(batch.num_loss_terms for batch in batches))[0]
-        self._grad_scale = self.scale.current(num_terms) if self.scale else 1.0
+        self._grad_scale = self.loss_scale.current(num_terms) if self.loss_scale else 1.0
         if self.before_retry:
             rng_states, buffers = get_rng_states(self.device), clone_buffers(self.method.model)
             try:
@@ -114,17 +114,17 @@ class TrainingStep:
             set_buffers(self.method.model, buffers)
         return self._forward_backward(batches, num_terms)
 
-    def rehearse(self, batches: Sequence[TaskBatch]) -> None:
+    def take_for_profiling(self, batches: Sequence[TaskBatch]) -> None:
         """Take a step to measure memory. Never skip it, which would hide the optimizer's share.
 
         With no batches the gradients are zeros, which is enough to create the optimizer's state.
         """
         if batches:
-            self.accumulate(batches)
+            self.accumulate_gradients(batches)
         else:
             for parameter in (p for p in self._parameters if p.requires_grad):
                 parameter.grad = torch.zeros_like(parameter)
-        if self.scale and not gradients.are_finite(self._parameters):
+        if self.loss_scale and not gradients.are_finite(self._parameters):
             gradients.zero_gradients(self._parameters)
         self._clip_and_step()
 
@@ -137,7 +137,7 @@ class TrainingStep:
         for batch in batches:
             loss = self.loss.total(batch.to(self.device)) * (1 / num_terms)
             self.loss.mark("backward")  # Only a memory meter listens to these marks.
-            (loss * self._grad_scale if self.scale else loss).backward()
+            (loss * self._grad_scale if self.loss_scale else loss).backward()
             losses.append(loss.detach())
         return torch.stack(losses).sum()
 
@@ -179,7 +179,7 @@ class History:
         else:
             self.seconds += seconds
 
-    def measure(self, steps: int | None, time_budget: float | None) -> None:
+    def update_done(self, steps: int | None, time_budget: float | None) -> None:
         """Set `done`, for a run that ends after `steps` steps or `time_budget` seconds."""
         by_time = self.seconds / (time_budget or math.inf)
         self.done = min(1, max(len(self.steps) / (steps or math.inf), by_time))
@@ -222,8 +222,8 @@ def training_steps(
     while history.done < 1:
         steps_done = len(history.steps)
         batches, active = get_batches(steps_done), method.active_blocks()
-        passes_before = method.passes(steps_done, history.skipped)
-        set_lr(step.inner_optimizer, step.update.rate(steps_done))
+        passes_before = method.num_passes(steps_done, history.skipped)
+        set_lr(step.inner_optimizer, step.update.lr_at(steps_done))
         compiled_before = compat.num_compilations()
         take = functools.partial(step.take, batches, untrained=steps_done == history.skipped)
         (local_loss, scaling), seconds = timed(step.device, take)
@@ -242,13 +242,13 @@ def training_steps(
         history.steps.append({**record, "active": active, "compiled": bool(compiled), **scaling})
         history.skipped += scaling.get("skipped", 0)
         history.add_to_totals(int(tokens), seconds, bool(compiled))
-        if method.passes(steps_done + 1, history.skipped) > passes_before and history.seconds:
+        if method.num_passes(steps_done + 1, history.skipped) > passes_before and history.seconds:
             history.tokens_per_s = (history.tokens - history.compile_tokens) / history.seconds
-        history.measure(steps, time_budget)
+        history.update_done(steps, time_budget)
         yield history.steps[-1]
 
 
-def step_text(record: Mapping[str, Any]) -> str:
+def format_step(record: Mapping[str, Any]) -> str:
     """Return a step's record as text for a progress bar."""
     outcome = "skipped" if record.get("skipped") else f"loss {record['loss']:.3f}"
     return f"step {record['step']}, {outcome}"
@@ -303,7 +303,7 @@ def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
 
 
 @contextlib.contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
+def preserve_buffers(model: nn.Module) -> Iterator[None]:
     """Restore the buffers afterwards, so that BatchNorm learns nothing from a measurement."""
     values = clone_buffers(model)
     yield

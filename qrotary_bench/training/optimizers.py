@@ -33,7 +33,7 @@ class UpdateSettings:
         given = {k: v for k, v in shared_fields(settings, cls).items() if v is not None}
         return cls(**{**given, "lr": lr})
 
-    def rate(self, steps_done: int) -> float:
+    def lr_at(self, steps_done: int) -> float:
         """Return the next step's learning rate, never 0: an active period may be a single step."""
         if steps_done < self.warmup_steps:
             return self.lr * ((steps_done + 1) / self.warmup_steps)
@@ -75,7 +75,7 @@ def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
         group["lr"] = lr * group.get("lr_factor", 1)
 
 
-def starting_scale(num_terms: float) -> float:
+def initial_loss_scale(num_terms: float) -> float:
     """Return a loss scale for a mean of `num_terms`, whose gradient falls as their square root.
 
     torch's 65,536 overflows on pretrained models, and a short run would skip many of its steps.
@@ -94,7 +94,7 @@ class LossScale:
     good_steps: int = 0  # Steps since the value last changed.
 
     def current(self, num_terms: float) -> float:
-        return self.value or starting_scale(num_terms)
+        return self.value or initial_loss_scale(num_terms)
 
     def update(self, used: float, overflowed: bool) -> None:
         if overflowed and used <= 1:

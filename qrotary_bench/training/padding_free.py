@@ -25,7 +25,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from qrotary_bench.kernels.trial import self_check_failure
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import gpu_unavailable_reason
-from qrotary_bench.rotary.compiling import mark_varying
+from qrotary_bench.rotary.compiling import mark_dynamic
 
 _aten = torch.ops.aten
 # Before torch 2.13, grouped queries need no option.
@@ -195,8 +195,8 @@ class RowLayout(NamedTuple):
         # Padding repeats its row's first token. The causal mask hides it from the real ones.
         tensors = bounds.int(), bounds[:-1, None] + steps * inside, inside.flatten().nonzero()[:, 0]
         bounds, pad_index, unpad_index = (t.to(device, non_blocking=True) for t in tensors)
-        mark_varying(pad_index, 1)
-        mark_varying(unpad_index, 0)
+        mark_dynamic(pad_index, 1)
+        mark_dynamic(unpad_index, 0)
         fused = fused and varlen_unavailable_reason(device) is None
         return cls(bounds, pad_index, unpad_index, max_len, fused)
 
@@ -249,7 +249,7 @@ def _make_mask(original: Callable[..., Any], **arguments: Any) -> Any:
     arguments.update(q_length=longest, kv_length=longest, attention_mask=None)
     mask = original(**arguments)
     if mask is not None:
-        mark_varying(mask, 2, 3)
+        mark_dynamic(mask, 2, 3)
     return rows._replace(mask=mask)
 
 

@@ -22,7 +22,7 @@ from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.models.empty import streamed_model
 from qrotary_bench.rotary.compiling import compile_blocks, uncompile_blocks
 from qrotary_bench.rotary.sharding.model import rotary_model
-from qrotary_bench.training.inputs import settled_adapter_rate, with_overrides
+from qrotary_bench.training.inputs import resolve_adapter_lr, with_overrides
 from qrotary_bench.training.loop import (
     Evaluation,
     History,
@@ -41,7 +41,7 @@ from qrotary_bench.training.spec import TaskSpec, baseline_class
 from qrotary_bench.training.tasks.base import Loss, Memo, Task, TaskBatch
 
 # Returns the values of the model's Parameter of that name.
-Read = Callable[[str], torch.Tensor]
+WeightReader = Callable[[str], torch.Tensor]
 
 
 class TrainingRun:
@@ -55,13 +55,13 @@ class TrainingRun:
         seed: int,
         ranks: Ranks | None = None,
         shard: bool = False,
-        compiles_unasked: bool = False,
-        begun_early: bool = False,
+        auto_compiled: bool = False,
+        uses_legacy_lora: bool = False,
     ) -> None:
         """Load the model and build its optimizer. `PreparedInputs` explains the last two flags."""
         self.task, self.device, self._settings, self._seed = task, placement.device, settings, seed
         self.adapter_lr: float | None = None  # Set only for rotation with LoRA.
-        self._uses_legacy_lora = begun_early
+        self._uses_legacy_lora = uses_legacy_lora
         torch.manual_seed(seed)
         if spec.is_baseline:
             self.method: Method = self._load_baseline(spec, placement.precision.dtype)
@@ -72,7 +72,7 @@ class TrainingRun:
         )
         self.compile_failure: str | None = None  # A note on why the run fell back to eager mode.
         if settings.compile:
-            self._compile(can_fall_back=compiles_unasked)
+            self._compile(can_fall_back=auto_compiled)
 
     @property
     def compiled(self) -> bool:
@@ -92,7 +92,7 @@ class TrainingRun:
 
     def warm_up(self) -> None:
         """Run forward and backward without an update, so that first-call costs are not timed."""
-        self.step.accumulate(self.batches(0))
+        self.step.accumulate_gradients(self.batches(0))
         self.step.discard_gradients()
         self.reseed()
 
@@ -107,8 +107,8 @@ class TrainingRun:
 
     def evaluate(
         self,
-        weights: Read | None = None,
-        reference: Read | None = None,
+        weights: WeightReader | None = None,
+        reference: WeightReader | None = None,
         split: str = "heldout",
         progress: Callable[[], None] = lambda: None,
         memo: Memo | None = None,
@@ -120,25 +120,25 @@ class TrainingRun:
         """
         batches = self.task.held_out(split, self._settings.batch_size)
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
-            loss = self.stock_loss(weights) if weights else self.step.loss
-            if weights == self.method.shipped:  # Buffers are exported too, as in BatchNorm.
+            loss = self.streamed_loss(weights) if weights else self.step.loss
+            if weights == self.method.exported_weight:  # Buffers are exported too, as in BatchNorm.
                 set_buffers(loss.model, clone_buffers(self.method.model))
-            reference_loss = self.stock_loss(reference) if reference else None
+            reference_loss = self.streamed_loss(reference) if reference else None
             (reference_loss or loss).memo = memo
             try:
                 result = evaluate(loss, batches, progress, reference_loss)
             finally:
                 loss.memo = None
             del loss, reference_loss
-        self.tidy()
+        self.free_memory()
         return result
 
-    def tidy(self) -> None:
+    def free_memory(self) -> None:
         self.task.weights.close()
         gc.collect()
         release_freed_memory()
 
-    def stock_loss(self, read: Read, trained: Sequence[str] = ()) -> Loss:
+    def streamed_loss(self, read: WeightReader, trained: Sequence[str] = ()) -> Loss:
         """Return the loss on an unmodified model that reads its weights a block at a time."""
         empty_model = self.task.weights.empty_model(self.device)
         return self.task.loss(streamed_model(empty_model, read, self.device, trained))
@@ -146,11 +146,11 @@ class TrainingRun:
     def _load_rotary(self, spec: RunSpec, lr: float, shard_ranks: Ranks | None) -> Method:
         settings = with_overrides(spec, self._settings)
         weights, calibration = self.task.weights, None
-        self.adapter_lr = settled_adapter_rate(settings, lr, self._uses_legacy_lora)
+        self.adapter_lr = resolve_adapter_lr(settings, lr, self._uses_legacy_lora)
         settings = dataclasses.replace(settings, adapter_lr=self.adapter_lr or settings.adapter_lr)
         backends = build_backend_map(spec.backend, settings.engine)
         rank, world_size = (shard_ranks.rank, shard_ranks.world_size) if shard_ranks else (0, 1)
-        if backends.calibrating():
+        if backends.first_calibrating():
             calibration = self.task.calibration(self._seed, settings.batch_size, rank, world_size)
         empty_model, rotation = weights.empty_model(self.device), settings.rotation(seed=self._seed)
         rotary = rotary_model(empty_model, backends, rotation, shard_ranks)
@@ -187,7 +187,7 @@ class TrainingRun:
         compat.COMPILE_FAILURES.append(self.compile_failure)
 
 
-class StartCheck:
+class NonFiniteStartCheck:
     """Explains a NaN or infinity before the first update, where the learning rate is not to blame.
 
     It runs the original model on the batches that failed: in fp32, then in the compute dtype.

@@ -27,7 +27,7 @@ from qrotary_bench.training.tasks.base import Loss, Task
 # A scale that maps the maximum onto the largest value may overshoot by fp32's own rounding.
 _OVERSHOOT = 1 + 2**-20
 
-Figures = dict[str, float | None]  # What was measured on one matrix, by column name.
+MatrixMetrics = dict[str, float | None]  # What was measured on one matrix, by column name.
 
 
 class Lost(NamedTuple):
@@ -36,7 +36,7 @@ class Lost(NamedTuple):
     saturation: int  # Clamped to the format's largest value.
 
 
-def lost_inputs(x: Tensor, weight: QuantizedWeight) -> Lost | None:
+def count_lost_inputs(x: Tensor, weight: QuantizedWeight) -> Lost | None:
     """Count what quantizing a 2-D fp32 input loses. Return None for a weight-only format."""
     quantizer = weight.backend.quantizer
     if isinstance(quantizer, Fp8Quantizer):
@@ -48,7 +48,7 @@ def lost_inputs(x: Tensor, weight: QuantizedWeight) -> Lost | None:
     return _lost_micro(x, quantizer) if isinstance(quantizer, MicroQuantizer) else None
 
 
-def lost_gradients(grad: Tensor, weight: QuantizedWeight) -> Lost | None:
+def count_lost_gradients(grad: Tensor, weight: QuantizedWeight) -> Lost | None:
     """Count what quantizing the output's gradient loses, with any row scales folded into it."""
     quantizer = weight.backend.quantizer
     if isinstance(quantizer, Fp8Quantizer):
@@ -110,22 +110,22 @@ class _Observer:
         for values, grad_out, part in zip(exact, grads, self._parts[first:], strict=False):
             out = part.backend.linear(x, part.packed, part.shape, None, part.scaling)
             deltas.append(torch.linalg.vecdot(out - F.linear(x, values.float()), grad_out))
-            if lost := lost_inputs(x, part):
+            if lost := count_lost_inputs(x, part):
                 self._lost["input"].append(lost)
             if quantizes_gradient(self.weight):
-                if lost := lost_gradients(grad_out.contiguous(), part):
+                if lost := count_lost_gradients(grad_out.contiguous(), part):
                     self._lost["gradient"].append(lost)
         self._add(torch.stack(deltas).sum(0))
 
     def add_lookup(self, change: Tensor, grad: Tensor) -> None:
         self._add(torch.linalg.vecdot(_fp32_rows(change), _fp32_rows(grad)))
 
-    def metrics(self, num_terms: int) -> Figures:
+    def metrics(self, num_terms: int) -> MatrixMetrics:
         """Return the metrics, or none if the loss never reached this matrix or was not finite."""
         total = sum(self._divergences)
         if not self._divergences or not math.isfinite(total):
             return {}
-        metrics: Figures = {"sensitivity": total / num_terms}
+        metrics: MatrixMetrics = {"sensitivity": total / num_terms}
         for operand, counts in self._lost.items():
             nonzero, *lost = map(sum, zip(*counts, strict=True))
             for kind, count in zip(Lost._fields[1:], lost, strict=True):
@@ -211,19 +211,19 @@ def _expert(
     return _on_backward(out, measure, x, exact) if name in observers else out
 
 
-def sensitivities(
+def measure_sensitivities(
     rotary: RotaryModel,
     make_original_loss: Callable[[], Loss],
     task: Task,
     seed: int,
     sequences: int,
     progress: Callable[[], None] = lambda: None,
-) -> dict[str, Figures]:
+) -> dict[str, MatrixMetrics]:
     """Measure each matrix of an all-frozen `rotary`, on training sequences taken one at a time.
 
     The sequences come after those that a backend calibrates on.
     """
-    lossless: dict[str, Figures] = {
+    lossless: dict[str, MatrixMetrics] = {
         w.name: {"sensitivity": 0.0} for w in rotary.weights.values() if w.backend.lossless
     }
     if len(lossless) == len(rotary.weights):

@@ -123,7 +123,7 @@ class RunSettings(StepSettings, DataSettings):
         None, "The folder for the results. Default: one under qrotary-results/.", recorded=False
     )
 
-    def idle_options(self) -> list[str]:
+    def ignored_options(self) -> list[str]:
         """Return the given options that have no effect because no block is active."""
         names = ["interval", "order", "churn", *["lr"] * bool(self.adapter_lr)]
         given = [name for name in names if getattr(self, name) != getattr(RunSettings, name)]
@@ -134,16 +134,16 @@ class RunSettings(StepSettings, DataSettings):
         return _SHORT_TEXT_LEN if self.device == "cpu" else TEXT_LEN
 
     @property
-    def may_compile_unasked(self) -> bool:
+    def can_auto_compile(self) -> bool:
         """Whether every run can compile, and can fall back to eager mode if that fails."""
         return True
 
     @property
-    def may_join_rows(self) -> bool:
+    def can_be_padding_free(self) -> bool:
         """Whether every run can use padding-free batches."""
         return True
 
     @property
-    def sweeps_rates(self) -> bool:
+    def can_sweep_lr(self) -> bool:
         """Whether the command can sweep learning rates, and so needs a validation split."""
         return True

@@ -8,7 +8,7 @@ from micro_cases import ALL_OPERANDS, quantized
 from support import backend_or_skip
 
 from qrotary_bench.backends.engines.base import QuantizedWeight
-from qrotary_bench.training.sensitivity import lost_gradients, lost_inputs
+from qrotary_bench.training.sensitivity import count_lost_gradients, count_lost_inputs
 
 
 def matrix(spec, size):
@@ -39,8 +39,8 @@ def matrix(spec, size):
 def test_counts(spec, values, of_inputs, of_gradients):
     x = torch.zeros(1, 64)
     x[0, : len(values)] = torch.tensor(values)
-    assert lost_inputs(x, matrix(spec, 64)) == of_inputs
-    assert lost_gradients(x, matrix(spec, 64)) == of_gradients
+    assert count_lost_inputs(x, matrix(spec, 64)) == of_inputs
+    assert count_lost_gradients(x, matrix(spec, 64)) == of_gradients
 
 
 @pytest.mark.parametrize("name", ALL_OPERANDS)
@@ -48,12 +48,12 @@ def test_counts(spec, values, of_inputs, of_gradients):
 def test_what_underflows_is_what_the_oracle_quantizes_to_zero(name, columns, power):
     x = torch.randn(5, columns).pow(power)
     zeros = (quantized(name, x)[0] == 0) & (x != 0)
-    assert lost_inputs(x, matrix(name, columns)).underflow == zeros.sum()
+    assert count_lost_inputs(x, matrix(name, columns)).underflow == zeros.sum()
 
 
 def test_a_scale_from_earlier_steps_saturates_what_has_grown():
     weight = matrix("te-fp8:scaling=delayed", 4)
     weight.scaling.input.recording = True
-    lost_inputs(torch.ones(1, 4), weight)
+    count_lost_inputs(torch.ones(1, 4), weight)
     weight.scaling.input.advance()
-    assert lost_inputs(torch.tensor([[1, 0.5, 1.1, -3]]), weight) == (4, 0, 2)
+    assert count_lost_inputs(torch.tensor([[1, 0.5, 1.1, -3]]), weight) == (4, 0, 2)

@@ -3,7 +3,7 @@ import torch
 from support import rotating, train
 
 import qrotary_bench as qr
-from qrotary_bench.backends.registry import survey
+from qrotary_bench.backends.registry import survey_backends
 from qrotary_bench.machine import devices
 from qrotary_bench.testing import check_backend
 
@@ -81,7 +81,7 @@ def test_the_conformance_suite_catches(fault, rule):
 
 
 def test_plugins_are_listed_and_a_broken_one_is_unavailable(plugins):
-    rows = {row["backend"]: row for row in survey()}
+    rows = {row["backend"]: row for row in survey_backends()}
     assert (rows["example-int8"]["status"], rows["example-int8"]["engine"]) == ("ok", "emulated")
     assert rows["broken"]["status"] == "unavailable"
     assert "cannot find its kernels" in rows["broken"]["detail"]

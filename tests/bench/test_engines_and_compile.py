@@ -70,8 +70,8 @@ def test_a_gpus_compiled_peak_is_that_of_a_round_that_compiled_nothing(
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: rounds.append(0))
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: rounds[-1])
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: len(rounds))
-    steps = sum(run.training.method.heavy_positions(0))
-    assert measure_compiled_peaks(run.training.step, run.full_batches, 0, progress) == (
+    steps = sum(run.training.method.activate_worst_cases(0))
+    assert measure_compiled_peaks(run.training.step, run.largest_batches, 0, progress) == (
         steps,
         1 + compiles,
     )

@@ -32,7 +32,10 @@ def errors_of(run):
 def test_gradient_error_against_two_unmodified_models(start, options):
     run, backend = start("bnb-nf4", **options), qr.get_backend("bnb-nf4", "vendor")
     dense = AutoModelForCausalLM.from_pretrained(run.training.task.weights.folder).double()
-    depths, batches = run.training.method.depths(), run.training.task.held_out("heldout", 1)[:4]
+    depths, batches = (
+        run.training.method.probe_groups(),
+        run.training.task.held_out("heldout", 1)[:4],
+    )
     assert len({name.split(".")[2] for names in depths for name in names}) == 3
 
     def gradient(model, names, batch):

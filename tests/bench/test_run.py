@@ -8,7 +8,7 @@ import tempfile
 import pytest
 import torch
 from forked import ForkedWorker
-from runs import measured, run_maker, stock_loss
+from runs import measured, run_maker, transformers_loss
 from transformers import AutoModelForCausalLM
 
 import qrotary_bench as qr
@@ -27,7 +27,7 @@ def test_every_figure_of_quality_against_plain_transformers(start, tmp_path, mon
         AutoModelForCausalLM.from_pretrained(tmp_path),
         qr.get_backend("bnb-nf4", "vendor"),
     )
-    assert metrics["export_loss"] == pytest.approx(stock_loss(trained, run), abs=1e-5)
+    assert metrics["export_loss"] == pytest.approx(transformers_loss(trained, run), abs=1e-5)
     name = "model.layers.2.mlp.up_proj.weight"
     before, after = dense.get_parameter(name), trained.get_parameter(name)
     layer = next(layer for layer in run.result["layers"] if layer["layer"] == name)
@@ -37,8 +37,8 @@ def test_every_figure_of_quality_against_plain_transformers(start, tmp_path, mon
     for model in (quantized, trained):
         for p in (p for p in model.model.layers.parameters() if p.dim() == 2):
             p.data = backend.unpack(backend.pack(p), p.shape, p.dtype)
-    assert metrics["initial_loss"] == pytest.approx(stock_loss(quantized, run), abs=1e-5)
-    assert metrics["eval_loss"] == pytest.approx(stock_loss(trained, run), abs=1e-5)
+    assert metrics["initial_loss"] == pytest.approx(transformers_loss(quantized, run), abs=1e-5)
+    assert metrics["eval_loss"] == pytest.approx(transformers_loss(trained, run), abs=1e-5)
     exact, rounded = (
         torch.cat([p.flatten() for p in m.model.layers.parameters() if p.dim() == 2]).double()
         for m in (dense, quantized)

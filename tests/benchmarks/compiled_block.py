@@ -32,7 +32,7 @@ from qrotary_bench.kernels.trial import unobserved
 from qrotary_bench.memory import DryRunLog, is_view, leaves
 from qrotary_bench.models.configs import read_config
 from qrotary_bench.models.empty import build_empty_model
-from qrotary_bench.planning.trace import Nowhere, Unread
+from qrotary_bench.planning.trace import StubMasterStore, StubWeightSource
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.rotation import RotationDriver
 from qrotary_bench.rotary.schedule import RotationSettings
@@ -145,7 +145,11 @@ def counted(backend, **options):
     model, backends = build_empty_model(config), as_backend_map(qr.get_backend(backend, "triton"))
     settings = RotationSettings(order="ascending", **(options or ACTIVE))
     with DryRunLog():
-        RotationDriver(RotaryModel(model, backends, settings, Nowhere("host")), None, Unread(model))
+        RotationDriver(
+            RotaryModel(model, backends, settings, StubMasterStore("host")),
+            None,
+            StubWeightSource(model),
+        )
     block = model.train().model.layers[0 if options.get("active_blocks") else 1]
     hidden = torch.empty(16, 1024, config.hidden_size, requires_grad=True)
     angles = model.model.rotary_emb(hidden, torch.arange(1024)[None])

@@ -14,7 +14,7 @@ import pandas as pd
 import qrotary_bench as qr
 from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.memory import measure_memory, worst_case_batches
-from qrotary_bench.training.inputs import placed, prepare
+from qrotary_bench.training.inputs import prepare, resolve_placement
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.settings import RunSettings
@@ -28,7 +28,9 @@ def measured(backend, baseline, **options):
     """Measure the peak as the last phase of a run does."""
     gc.collect()
     with tempfile.TemporaryDirectory() as folder:
-        inputs = prepare(*placed(RunSettings(interval=50, steps=1, **options)), Path(folder))
+        inputs = prepare(
+            *resolve_placement(RunSettings(interval=50, steps=1, **options)), Path(folder)
+        )
         settings, placement = inputs.settings, inputs.placement
         task, spec = inputs.task.open(placement.precision), RunSpec.parse(backend, baseline)
         update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)

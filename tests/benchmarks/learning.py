@@ -18,7 +18,7 @@ from pathlib import Path
 from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.machine.devices import FP32
 from qrotary_bench.options import build_settings
-from qrotary_bench.training.inputs import placed, prepare
+from qrotary_bench.training.inputs import prepare, resolve_placement
 from qrotary_bench.training.loop import History
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
@@ -34,8 +34,8 @@ class RampedUpdate(UpdateSettings):
     ramp: int
     interval: int
 
-    def rate(self, steps_done):
-        return super().rate(steps_done) * min(1, (steps_done % self.interval + 1) / self.ramp)
+    def lr_at(self, steps_done):
+        return super().lr_at(steps_done) * min(1, (steps_done % self.interval + 1) / self.ramp)
 
 
 def keep_moments(step):
@@ -56,7 +56,7 @@ def losses(data, lr, ramp=1, keep=False, seed=0, method=None, **options):
         RunSettings, {**DEFAULTS, "data": data, "eval_sequences": 16, **options}
     )
     with tempfile.TemporaryDirectory() as scratch:
-        inputs = prepare(*placed(settings), Path(scratch))
+        inputs = prepare(*resolve_placement(settings), Path(scratch))
         usual = dataclasses.asdict(UpdateSettings.of(inputs.settings, lr))
         update = RampedUpdate(**usual, ramp=ramp, interval=settings.interval)
         spec = RunSpec.parse(method or "dense", is_baseline=bool(method))

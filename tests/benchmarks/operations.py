@@ -28,7 +28,7 @@ from qrotary_bench.machine.devices import Precision
 from qrotary_bench.memory import DryRunLog, is_view, leaves
 from qrotary_bench.models.configs import read_config
 from qrotary_bench.models.empty import build_empty_model
-from qrotary_bench.planning.trace import Nowhere, Unread
+from qrotary_bench.planning.trace import StubMasterStore, StubWeightSource
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.rotation import RotationDriver
 from qrotary_bench.rotary.schedule import RotationSettings
@@ -103,9 +103,11 @@ def step(backend, counter):
     config = read_config(Path(__file__).with_name("llama_1b.json"))
     method = Method()
     method.model = model = build_empty_model(config)
-    weights = Unread(model)
+    weights = StubWeightSource(model)
     with counter:
-        rotary = RotaryModel(model, as_backend_map(backend), STEP.rotation(), Nowhere("host"))
+        rotary = RotaryModel(
+            model, as_backend_map(backend), STEP.rotation(), StubMasterStore("host")
+        )
         rotary.install((10, 11), None, weights)
         task = CausalLm(
             weights, STEP.seq_len, Precision.from_name(STEP.compute_dtype), None, True, "cuda"
@@ -114,7 +116,9 @@ def step(backend, counter):
         taken = TrainingStep(method, task, update, STEP.checkpointing)
         plain_text = np.ones((STEP.batch_size, STEP.seq_len), np.int32)
         batches = [Batch.from_rows(plain_text)]
-        return counter.count(lambda: (taken.accumulate(batches), taken.discard_gradients()))
+        return counter.count(
+            lambda: (taken.accumulate_gradients(batches), taken.discard_gradients())
+        )
 
 
 def vocabulary(backend, counter):
@@ -123,8 +127,8 @@ def vocabulary(backend, counter):
     config.vocab_size, config.hidden_size = 128_256, 4096
     model, settings = build_empty_model(config), RotationSettings(embeddings="packed")
     with counter:
-        rotary = RotaryModel(model, as_backend_map(backend), settings, Nowhere("host"))
-        rotary.install((), None, Unread(model))
+        rotary = RotaryModel(model, as_backend_map(backend), settings, StubMasterStore("host"))
+        rotary.install((), None, StubWeightSource(model))
     return model.get_input_embeddings(), model.get_output_embeddings(), torch.arange(4096) * 31
 
 
@@ -148,9 +152,9 @@ def amax_update(backend, counter):
     model = build_empty_model(read_config(Path(__file__).with_name("llama_1b.json")))
     with counter:
         settings = RotationSettings(active_blocks=1, interval=9)
-        rotary = RotaryModel(model, as_backend_map(backend), settings, Nowhere("host"))
-        driver = RotationDriver(rotary, None, Unread(model))
-        driver.attach([optimizer := torch.optim.SGD(rotary.trained().values(), lr=0)])
+        rotary = RotaryModel(model, as_backend_map(backend), settings, StubMasterStore("host"))
+        driver = RotationDriver(rotary, None, StubWeightSource(model))
+        driver.attach([optimizer := torch.optim.SGD(rotary.trainable_parameters().values(), lr=0)])
         return counter.count(optimizer.step)
 
 

@@ -24,7 +24,7 @@ from qrotary_bench.training.loop import History
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.padding_free import RowLayout, run_padding_free
 from qrotary_bench.training.run import TrainingRun
-from qrotary_bench.training.tasks.causal_lm import keeps_rows_apart
+from qrotary_bench.training.tasks.causal_lm import supports_padding_free
 
 LENGTHS = (20, 9, 33, 14)
 
@@ -33,7 +33,7 @@ LENGTHS = (20, 9, 33, 14)
 def outcome(kind):
     try:
         model = model_sweep.tiny_model(kind).eval()
-        apart = keeps_rows_apart(copy.deepcopy(model.config))
+        apart = supports_padding_free(copy.deepcopy(model.config))
     except Exception:
         return "not built"
     if not apart:

@@ -20,7 +20,7 @@ from qrotary_bench.machine.environment import describe_hardware
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.memory import measure_memory
 from qrotary_bench.reports.records import Hardware
-from qrotary_bench.training.inputs import placed, prepare
+from qrotary_bench.training.inputs import prepare, resolve_placement
 from qrotary_bench.training.loop import History
 
 SETTINGS = CompareSettings(batch_size=2, seq_len=256, active_blocks=3, interval=2, steps=60)
@@ -59,9 +59,9 @@ def serve(job, pipe):
     while pipe.recv():
         next(steps)
         pipe.send(None)
-    if not run.method.passes(len(history.steps)):
+    if not run.method.num_passes(len(history.steps)):
         raise SystemExit(f"{job.spec.label} made no whole pass")
-    memory = measure_memory(run.step, measured.full_batches, len(history.steps), lambda: None)
+    memory = measure_memory(run.step, measured.largest_batches, len(history.steps), lambda: None)
     peaks = (nbytes / 2**20 for nbytes in (memory["peak_device_bytes"], peak_rss_bytes()))
     pipe.send((run.method.engine, history.tokens_per_s, *peaks))
 
@@ -101,7 +101,7 @@ def time_group(methods, settings, placement):
 
 
 def main(out=Path("qrotary-results/peers")):
-    (settings, placement), parts = placed(SETTINGS), []
+    (settings, placement), parts = resolve_placement(SETTINGS), []
     for title, (methods, checkpointing) in GROUPS.items():
         parts.append(f"## {title}")
         changed = dataclasses.replace(settings, checkpointing=checkpointing)

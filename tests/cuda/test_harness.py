@@ -8,7 +8,7 @@ from runs import measured, run_maker
 from support import hf_model
 
 import qrotary_bench as qr
-from qrotary_bench.planning.gpus import find_card
+from qrotary_bench.planning.gpus import find_gpu
 
 pytestmark = pytest.mark.cuda
 
@@ -58,7 +58,7 @@ def test_the_estimate_is_near_the_allocators_peak(start, checkpointing, tmp_path
 
 def test_the_plan_for_this_gpu_by_name_has_its_memory_and_its_engines():
     try:
-        gpu = find_card(torch.cuda.get_device_name())
+        gpu = find_gpu(torch.cuda.get_device_name())
     except qr.InputError:
         pytest.skip("the table lacks this GPU")
     real = torch.cuda.get_device_properties(0)

@@ -16,8 +16,8 @@ from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.data.corpus import DataAmount
 from qrotary_bench.options import build_settings
 from qrotary_bench.planning import fitting_rows
-from qrotary_bench.planning.estimate import predictions
-from qrotary_bench.training.inputs import with_method, with_overrides
+from qrotary_bench.planning.estimate import predict_runs
+from qrotary_bench.training.inputs import resolve_adapter_rank, with_overrides
 from qrotary_bench.training.settings import StepSettings
 
 LONGEST = 400
@@ -77,7 +77,7 @@ def test_the_length_follows_the_data(cli, bare, monkeypatch, command, data, cont
         raise qr.InputError("That is all.")
 
     for module in ("finetune.command", "bench.compare"):
-        monkeypatch.setattr(f"qrotary_bench.{module}.fitted", stop)
+        monkeypatch.setattr(f"qrotary_bench.{module}.fit_to_memory", stop)
     cli(*command.split(), "--model", "base", "--data", data, "--device", "cpu", "--dry-run")
     assert seen == [(length, cut)]
 
@@ -94,7 +94,7 @@ def test_the_length_follows_the_data(cli, bare, monkeypatch, command, data, cont
 )
 def test_a_command_that_names_a_method_keeps_it(options, ranks):
     given = build_settings(CompareSettings, options)
-    settings = with_method(given, given.backends)
+    settings = resolve_adapter_rank(given, given.backends)
     assert [with_overrides(spec, settings).adapter_rank for spec in given.backends] == ranks
 
 
@@ -134,7 +134,7 @@ def test_a_batch_that_would_not_fit_is_checkpointed_then_split_then_refused(cli,
 
     def need(**options):
         settings = StepSettings(model="base", adapter_rank=16, seq_len=LONGEST, **options)
-        return predictions(settings, [RunSpec.parse("dense")])["dense"]["peak_rss_bytes"]
+        return predict_runs(settings, [RunSpec.parse("dense")])["dense"]["peak_rss_bytes"]
 
     def train(free, *flags):
         monkeypatch.setattr(fitting_rows, "free_bytes", lambda *args, **more: free)
@@ -154,7 +154,7 @@ def test_a_batch_that_would_not_fit_is_checkpointed_then_split_then_refused(cli,
     assert train(2**40, "--out", "least", "--steps", 3)[0] == 0 and setup("least") == [True, 1, 2]
 
     monkeypatch.setattr(fitting_rows, "_LENGTH_RATIO", 2)
-    monkeypatch.setattr(fitting_rows, "_SHORTEST", 200)
+    monkeypatch.setattr(fitting_rows, "_MIN_SEQ_LEN", 200)
     status, _, err = train(leanest - 1)
     assert status == 2 and not Path("out/checkpoints").exists()
     assert "--seq-len 200 --checkpointing --batch-size 1" in err

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import qrotary_bench as qr
 from qrotary_bench.backends.spec import RunSpec
-from qrotary_bench.bench.scheduling import as_begun
+from qrotary_bench.bench.scheduling import with_stored_format_defaults
 from qrotary_bench.finetune.fine_tune import EventLog
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.reports.records import read_records, with_distinct_labels
@@ -142,5 +142,5 @@ def test_such_a_row_of_a_comparison_stays_apart_from_a_new_one(tmp_path):
         (tmp_path / f"runs/{name}.json").write_text(json.dumps(content))
     rows = {r.label: r.spec for r in with_distinct_labels(read_records(tmp_path))}
     assert [qr.get_backend(spec).scale_rule for spec in rows.values()] == ["floor", "rceil"]
-    begun = as_begun(RunSpec.parse("mxfp8"), read_records(tmp_path)[:1])
+    begun = with_stored_format_defaults(RunSpec.parse("mxfp8"), read_records(tmp_path)[:1])
     assert qr.get_backend(str(begun)).scale_rule == "floor"

@@ -11,9 +11,9 @@ import qrotary_bench as qr
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine import distributed
 from qrotary_bench.machine.devices import Placement, Precision, gpu_unavailable_reason, local_device
-from qrotary_bench.planning.gpus import CARDS
+from qrotary_bench.planning.gpus import GPUS
 from qrotary_bench.planning.settings import EstimateSettings
-from qrotary_bench.planning.target import targeted
+from qrotary_bench.planning.target import resolve_target
 
 
 @pytest.mark.parametrize("name", ["fp32", "bf16", "fp16"])
@@ -45,11 +45,11 @@ def test_the_default_dtype_is_that_of_the_tensor_cores(gpu, capability, name, mo
 
 
 def test_a_run_on_each_gpu_takes_the_dtype_that_was_planned_for_it(monkeypatch):
-    planned = [targeted(EstimateSettings(gpu=gpu.name))[1].dtype for gpu in CARDS]
-    for gpu, dtype in zip(CARDS, planned, strict=True):
+    planned = [resolve_target(EstimateSettings(gpu=gpu.name))[1].dtype for gpu in GPUS]
+    for gpu, dtype in zip(GPUS, planned, strict=True):
         simulate_gpu(monkeypatch, gpu.capability, gpu.name)
         assert Placement.resolve("cuda", None).precision.dtype == dtype
-        assert dtype == (torch.bfloat16 if "bf16" in gpu.rates else torch.float16)
+        assert dtype == (torch.bfloat16 if "bf16" in gpu.peak_flops else torch.float16)
 
 
 def test_under_torchrun_each_rank_takes_its_own_gpu(monkeypatch):

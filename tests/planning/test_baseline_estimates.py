@@ -11,7 +11,7 @@ import qrotary_bench as qr
 from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.memory import AllocationLog, StepMeter, worst_case_batches
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
-from qrotary_bench.training.inputs import placed
+from qrotary_bench.training.inputs import resolve_placement
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.run import TrainingRun
 from qrotary_bench.training.settings import RunSettings
@@ -21,7 +21,7 @@ WIDE = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 3000, "num_h
 
 
 def real_peak(folder, spec, options):
-    settings, placement = placed(RunSettings(**options))
+    settings, placement = resolve_placement(RunSettings(**options))
     update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
     task = CausalLm(PretrainedWeights(folder), settings.seq_len, placement.precision)
     run = TrainingRun(task, RunSpec.parse(spec, True), settings, placement, update, 0)

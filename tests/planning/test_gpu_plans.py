@@ -11,7 +11,7 @@ import qrotary_bench as qr
 from qrotary_bench.backends.engines import torch_mm, triton
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.planning.advice import suggest_smaller_batches
-from qrotary_bench.planning.gpus import find_card
+from qrotary_bench.planning.gpus import find_gpu
 from qrotary_bench.planning.scores import Score
 from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.units import format_size
@@ -90,7 +90,7 @@ def test_grouped_query_attention_keeps_all_scores_without_flash_attention():
 def test_the_speed_is_a_labelled_bound_from_the_gpus_peak_flops(model):
     options = {"backends": "bf16,int8", "baselines": "full,lora", "gpu": "A100 80GB"}
     options.update(active_blocks=0, adapter_rank=8)
-    table, gpu = qr.estimate(model, seq_len=2048, **options), find_card("A100 80GB")
+    table, gpu = qr.estimate(model, seq_len=2048, **options), find_gpu("A100 80GB")
     expected = [312e12 / 4, 624e12 / 4, 312e12 / 6, 312e12 / 4]  # Operations for each weight.
     assert list(table["tokens_per_s_bound"] * WEIGHTS) == pytest.approx(expected)
     assert table["detail"].str.contains("bound").all()

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qrotary_bench.errors import InputError
-from qrotary_bench.planning.gpus import CARDS, find_card
+from qrotary_bench.planning.gpus import GPUS, find_gpu
 
-every_gpu = pytest.mark.parametrize("gpu", CARDS, ids=lambda gpu: gpu.name)
+every_gpu = pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.name)
 
 SPELLINGS = {
     "RTX 4090": ["4090", "rtx-4090", "rtx4090", "NVIDIA GeForce RTX 4090", " RTX 4090 24GB\n"],
@@ -44,10 +44,10 @@ SPELLINGS = {
 def suggestions(text):
     """Return the GPUs that the error for `text` lists, after checking its value and remedy."""
     with pytest.raises(InputError, match="--device cuda --memory SIZE") as caught:
-        find_card(text)
+        find_gpu(text)
     _, quoted, rest = str(caught.value).partition(repr(text))
     assert quoted
-    names = "|".join(re.escape(gpu.name) for gpu in CARDS)
+    names = "|".join(re.escape(gpu.name) for gpu in GPUS)
     return re.findall(rf"\b(?:{names})\b", rest)
 
 
@@ -55,16 +55,16 @@ def suggestions(text):
     ("text", "name"), [(text, name) for name, texts in SPELLINGS.items() for text in texts]
 )
 def test_a_name_is_matched_as_typed(text, name):
-    assert find_card(text).name == name
+    assert find_gpu(text).name == name
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(st.randoms(use_true_random=True))
 def test_every_gpu_is_found_in_any_case_and_with_any_separators(rng):
-    for gpu in CARDS:
+    for gpu in GPUS:
         words = [*rng.choice([[], ["NVIDIA"]]), *gpu.name.split()]
         text = "".join(word + rng.choice(["", " ", "  ", "-", "_"]) for word in words)
-        assert find_card("".join(rng.choice([c.lower(), c.upper()]) for c in text)) is gpu
+        assert find_gpu("".join(rng.choice([c.lower(), c.upper()]) for c in text)) is gpu
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_every_gpu_is_found_in_any_case_and_with_any_separators(rng):
 def test_a_missing_memory_size_is_refused_with_the_choices(text, choices):
     assert suggestions(text) == choices.split(", ")
     with pytest.raises(InputError, match="memory size"):
-        find_card(text)
+        find_gpu(text)
 
 
 @pytest.mark.parametrize(
@@ -120,17 +120,17 @@ def test_a_missing_memory_size_is_refused_with_the_choices(text, choices):
 def test_another_gpu_is_refused_with_the_nearest(text, near):
     assert near in suggestions(text)
     with pytest.raises(InputError, match=r"(?i)unknown"):
-        find_card(text)
+        find_gpu(text)
 
 
 @pytest.mark.parametrize("text", ["", " ", "NVIDIA", "80GB", "(", "MI300X"])
 def test_text_that_names_no_gpu_is_refused(text):
     with pytest.raises(InputError, match=rf"(?i)unknown.*{re.escape(repr(text))}"):
-        find_card(text)
+        find_gpu(text)
 
 
 def test_the_table_is_ordered_by_memory():
-    sizes = [gpu.memory_bytes for gpu in CARDS]
+    sizes = [gpu.memory_bytes for gpu in GPUS]
     assert sizes == sorted(sizes)
 
 
@@ -138,7 +138,9 @@ def test_the_table_is_ordered_by_memory():
 def test_the_precisions_are_those_of_the_capability(gpu):
     since = {"fp32": 0, "fp16": 70, "int8": 75, "bf16": 80, "fp8": 89, "fp4": 100}
     major, minor = gpu.capability
-    assert set(gpu.rates) == {key for key, first in since.items() if 10 * major + minor >= first}
+    assert set(gpu.peak_flops) == {
+        key for key, first in since.items() if 10 * major + minor >= first
+    }
 
 
 @every_gpu
@@ -148,10 +150,12 @@ def test_the_peak_flops_keep_the_ratios_of_the_architecture(gpu):
     over_fp32 = {(7, 0): 8, (7, 5): 8, (8, 0): 16, (9, 0): 14.8, (10, 0): 30}
     halved = geforce or gpu.name == "A10G"
     expected = over_fp32.get(gpu.capability, 2 if halved else 4)
-    assert gpu.rates["fp16"] / gpu.rates["fp32"] == pytest.approx(expected, rel=0.02)
+    assert gpu.peak_flops["fp16"] / gpu.peak_flops["fp32"] == pytest.approx(expected, rel=0.02)
     over_fp16 = {"bf16": 1, "fp8": 2, "int8": 4 if geforce else 2, "fp4": 8 if geforce else 4}
-    for key in over_fp16.keys() & gpu.rates.keys():
-        assert gpu.rates[key] / gpu.rates["fp16"] == pytest.approx(over_fp16[key], rel=0.02)
+    for key in over_fp16.keys() & gpu.peak_flops.keys():
+        assert gpu.peak_flops[key] / gpu.peak_flops["fp16"] == pytest.approx(
+            over_fp16[key], rel=0.02
+        )
 
 
 @pytest.mark.parametrize(
@@ -168,7 +172,7 @@ def test_the_peak_flops_keep_the_ratios_of_the_architecture(gpu):
     ],
 )
 def test_fp32_is_two_operations_per_core_per_cycle(text, cores, mhz):
-    assert find_card(text).rates["fp32"] == pytest.approx(2 * cores * mhz * 1e6, rel=0.01)
+    assert find_gpu(text).peak_flops["fp32"] == pytest.approx(2 * cores * mhz * 1e6, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -176,16 +180,16 @@ def test_fp32_is_two_operations_per_core_per_cycle(text, cores, mhz):
     [("T4", 14.56), ("4090", 23.51), ("L40S", 44.39), ("H200", 139.72), ("B200", 178.35)],
 )
 def test_memory_is_just_under_what_torch_reports(text, reported_gib):
-    assert reported_gib - 0.1 < find_card(text).memory_bytes / 2**30 <= reported_gib
+    assert reported_gib - 0.1 < find_gpu(text).memory_bytes / 2**30 <= reported_gib
 
 
 def test_a_recorded_run_is_within_the_limits_of_its_gpu():
     runs = Path(__file__).parents[1] / "reports/recorded/h200/runs"
     run = json.loads(next(runs.glob("*-full-*.json")).read_text())
-    gpu = find_card(run["hardware"]["gpu"])
+    gpu = find_gpu(run["hardware"]["gpu"])
     assert run["metrics"]["peak_reserved_bytes"] < gpu.memory_bytes
     flops = 6 * run["model"]["parameters"] * run["metrics"]["tokens_per_s"]
-    assert 0.1 < flops / gpu.rates["bf16"] < 1
+    assert 0.1 < flops / gpu.peak_flops["bf16"] < 1
 
 
 def test_finding_a_gpu_does_not_import_torch():

@@ -158,7 +158,7 @@ def test_mix_takes_less_memory_than_training_under_the_larger_format(monkeypatch
     options, cpu, real = {"seq_len": 64, "device": "cpu"}, torch.device("cpu"), TrialRunner.run
     with AllocationLog(cpu) as log:
         step, batches = rotary_step(Path("model"), "bnb-blockwise", checkpointing=True, **options)
-        for count in step.method.heavy_positions(0):
+        for count in step.method.activate_worst_cases(0):
             StepMeter(step, log).run_steps(batches, count, lambda: None)
     peaks = []
 

@@ -27,14 +27,14 @@ SEVEN_B = {"hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 32000}
 SEVEN_B.update(num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=32)
 
 
-MEASURE_RUNTIME = target._measure  # Before the stub in `conftest.py` replaces it.
+MEASURE_RUNTIME = target._measure_runtime_bytes  # Before the stub in `conftest.py` replaces it.
 
 
 def real_peak(folder, spec, options, with_loading=True):
     with AllocationLog(torch.device("cpu")) as log:
         step, batches = rotary_step(folder, spec, **options)
         since = 0 if with_loading else len(log.events)
-        for count in step.method.heavy_positions(0):
+        for count in step.method.activate_worst_cases(0):
             StepMeter(step, log).run_steps(batches, count, lambda: None)
     return sum(peak_by_component(log.events, lambda allocation: allocation.nbytes, since).values())
 

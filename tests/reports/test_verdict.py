@@ -9,7 +9,7 @@ import pytest
 
 import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.planning.scores import from_report
+from qrotary_bench.planning.scores import scores_from_report
 from qrotary_bench.reports import tables
 from qrotary_bench.reports.report import summary_rows
 from qrotary_bench.reports.results_folder import ResultsFolder, default_folder
@@ -165,8 +165,11 @@ def test_with_no_noise_floor_a_loss_within_the_sequences_scatter_is_no_regressio
 def test_pick_ranks_by_kl_where_losses_say_nothing(results, pretrained):
     results.template["model"]["pretrained"] = pretrained
     near = {"label": "near", "loss": 2.3, "more": {"kl": 0.001}}
-    scores, _ = from_report(str(results("a", DENSE, near, {"label": "far", "more": {"kl": 0.1}})))
-    assert (scores["far"].loss < scores["near"].loss) == pretrained
+    scores, _ = scores_from_report(
+        str(results("a", DENSE, near, {"label": "far", "more": {"kl": 0.1}}))
+    )
+    losses = {spec.label: score.loss for spec, score in scores.items()}
+    assert (losses["far"] < losses["near"]) == pretrained
 
 
 def test_the_default_folder_follows_the_first_seed_and_a_sweep_keeps_its_own(results):

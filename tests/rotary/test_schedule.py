@@ -61,7 +61,7 @@ def test_churn_replaces_that_fraction(order, churn, kept):
 
 
 def test_the_heaviest_sets_are_the_lowest_and_the_largest():
-    assert Schedule([1, 1, 9, 1], RotationSettings()).heaviest() == [(0,), (2,)]
+    assert Schedule([1, 1, 9, 1], RotationSettings()).heaviest_sets() == [(0,), (2,)]
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from torch import nn
 
 import qrotary_bench as qr
 from qrotary_bench.training.tasks.base import checkpoint_block, checkpoint_layers
-from qrotary_bench.training.tasks.causal_lm import checkpointing_switch
+from qrotary_bench.training.tasks.causal_lm import checkpointing_method_name
 
-ENABLE = checkpointing_switch(transformers.PreTrainedModel)
+ENABLE = checkpointing_method_name(transformers.PreTrainedModel)
 
 
 class Centred(nn.Module):

@@ -90,7 +90,7 @@ def test_an_overflow_changes_no_weight_and_the_rotation_waits(start, spec, optio
     history, states = overflow_at(run, {2}, forward), []
     names = run.task.weights.names
     for _ in run.train(history):
-        states.append(torch.cat([run.method.shipped(name).flatten() for name in names]))
+        states.append(torch.cat([run.method.exported_weight(name).flatten() for name in names]))
     assert [step["skipped"] for step in history.steps] == [False, True, False, False, False]
     assert [step["active"][0][-1] for step in history.steps] == list("00011")
     assert torch.equal(states[0], states[1]) and not torch.equal(states[1], states[2])

@@ -28,4 +28,4 @@ def test_schedules_follow_transformers_but_never_reach_zero(name, warmup, rest):
     optimizer = torch.optim.SGD([torch.zeros(1)])
     (theirs,) = get_scheduler(name, optimizer, warmup, warmup + rest).lr_lambdas
     for done in range(warmup + rest):
-        assert 0 < update.rate(done) == pytest.approx(theirs(done + (done < warmup)))
+        assert 0 < update.lr_at(done) == pytest.approx(theirs(done + (done < warmup)))

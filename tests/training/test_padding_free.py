@@ -16,9 +16,9 @@ from qrotary_bench.data.corpus import PAD, Batch
 from qrotary_bench.machine.devices import FP32
 from qrotary_bench.memory import AllocationLog
 from qrotary_bench.training import padding_free
-from qrotary_bench.training.generation import Request, greedy
+from qrotary_bench.training.generation import Request, generate_greedy
 from qrotary_bench.training.loss import NextTokenLoss
-from qrotary_bench.training.tasks.causal_lm import CausalLm, keeps_rows_apart
+from qrotary_bench.training.tasks.causal_lm import CausalLm, supports_padding_free
 
 
 def rows_of(*lengths, limit=24):
@@ -107,7 +107,7 @@ def test_loss_gradients_and_scores_are_the_original_models(kind, fields, layout)
 def test_models_of_full_width_are_tried_without_their_weights(kind, fields, apart):
     config = transformers.CONFIG_MAPPING[kind](**{"num_hidden_layers": 2, **fields})
     state = torch.get_rng_state()
-    assert keeps_rows_apart(config) is apart
+    assert supports_padding_free(config) is apart
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -177,7 +177,7 @@ def test_cudnn_attention_is_left_out_just_where_lengths_vary():
         Batch.from_rows(rows_of(24, 24)),
     ):
         loss.total(batch).backward()
-    greedy(model.eval(), [Request([3, 4], 2)], [], lambda: None)
+    generate_greedy(model.eval(), [Request([3, 4], 2)], [], lambda: None)
     assert seen == [False] * 4 + [True] * 2 + [False] * 2 and enabled()
 
 

@@ -50,11 +50,11 @@ class ShardedModel(RotaryModel):
         self.reducer = Reducer(ranks, self.spread, self._on_every_rank)
         check_equal_settings(self, ranks)
 
-    def writer(self, parameter: nn.Parameter) -> int:
+    def writer_rank(self, parameter: nn.Parameter) -> int:
         return self._ownership.owners.get(parameter, 0)
 
-    def updates(self, parameter: nn.Parameter) -> bool:
-        return self.keeps(parameter) or parameter in self._ownership.mirrored
+    def has_optimizer_state(self, parameter: nn.Parameter) -> bool:
+        return self.has_values(parameter) or parameter in self._ownership.mirrored
 
     def install(
         self,
@@ -67,16 +67,16 @@ class ShardedModel(RotaryModel):
         self.model.register_load_state_dict_post_hook(self._after_loading)
         self.server.attach(self.model)
 
-    def trained(self) -> dict[str, nn.Parameter]:
+    def trainable_parameters(self) -> dict[str, nn.Parameter]:
         self._gatherer.put_back()
-        return super().trained()
+        return super().trainable_parameters()
 
-    def move(self, active: Sequence[int]) -> None:
+    def set_active(self, active: Sequence[int]) -> None:
         self._gatherer.reset()
         wanted = self._active_parameters(active)
         moving = [weight for p, weight in self.weights.items() if weight.frozen == (p in wanted)]
         add_moments([weight for weight in moving if not weight.frozen], self.owners, self.ranks)
-        super().move(active)
+        super().set_active(active)
         self._announce(moving)
         self._gatherer.watch(self._on_every_rank(wanted))
 
@@ -140,12 +140,12 @@ class ShardedModel(RotaryModel):
         return super()._build_wrappers()
 
     def _new_weight(self, name: str, parameter: nn.Parameter, *args: Any, **options: Any) -> Any:
-        if self.writer(parameter) == self.ranks.rank:
+        if self.writer_rank(parameter) == self.ranks.rank:
             weight = RotaryWeight(name, parameter, *args, **options)
         else:
             options.update(mirrored=parameter in self._ownership.mirrored, fetch=self.server.fetch)
             weight = RemoteWeight(name, parameter, *args, **options)
-        self.owners[weight] = self.writer(parameter)
+        self.owners[weight] = self.writer_rank(parameter)
         return weight
 
     def _master_bytes(self, lossy: Sequence[nn.Parameter]) -> int:

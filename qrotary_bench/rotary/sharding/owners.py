@@ -28,13 +28,13 @@ def share_out(plan: Plan, count: int) -> Ownership:
     modules = [block.module for block in plan.blocks if block.module]
     inside = {inner for module in modules for inner in module.modules()}
     outside = (mount.module for mount in plan.mounts if mount.module not in inside)
-    mirrored = {p for module in outside for p in module.parameters() if p in plan.packed}
+    mirrored = {p for module in outside for p in module.parameters() if p in plan.quantized}
     groups = [[p for p in module.parameters() if p not in mirrored] for module in modules]
     owners, loads = dict[nn.Parameter, int](), [0] * count
-    for number, group in enumerate([*groups, list(plan.packed)]):
+    for number, group in enumerate([*groups, list(plan.quantized)]):
         # Ties go round-robin, so that a format for one kind of matrix does not load one rank.
         turn = [(number + step) % count for step in range(count)]
-        waiting = [p for p in group if p in plan.packed and p not in owners]
+        waiting = [p for p in group if p in plan.quantized and p not in owners]
         for parameter in sorted(waiting, key=lambda parameter: -plan.sizes[parameter]):
             owners[parameter] = min(turn, key=loads.__getitem__)
             loads[owners[parameter]] += plan.sizes[parameter]
@@ -59,7 +59,7 @@ def heavy_places(
         total = frozen + loads((p for index in active for p in blocks[index]), _ACTIVE_BYTES)
         return max(((nbytes, rank) for rank, nbytes in total.items()), default=(0, 0))
 
-    sets = schedule.heaviest(at_least)
+    sets = schedule.heaviest_sets(at_least)
     every = sorted({tuple(sorted(position.active)) for position in schedule.positions(at_least)})
     sets.append(max([*sets, *every], key=lambda active: fullest(active)[0]))
     return [(active, fullest(active)[1]) for active in dict.fromkeys(sets)]

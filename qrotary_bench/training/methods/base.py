@@ -17,14 +17,16 @@ from qrotary_bench.rotary.weights.gradients import all_reduce_gradients
 class Method:
     """A model that is set up for training. Parameters go by their names in the original model.
 
-    Training needs only the methods down to `passes`. The rest serve to measure and export.
+    Training needs only the methods down to `num_passes`. The rest serve to measure and export.
     """
 
     model: Any
     engine = "vendor"
     is_emulated = False  # Whether its arithmetic is emulated, so that its speed is not real.
     is_exact = False  # Whether it is known to compute exactly what the original model does.
-    merges = False  # Whether exporting merges LoRA adapters, which changes 16-bit rounding.
+    merges_adapters = (
+        False  # Whether exporting merges LoRA adapters, which changes 16-bit rounding.
+    )
 
     def parameters(self) -> list[nn.Parameter]:
         """Return every Parameter that will ever train, for the optimizer."""
@@ -38,14 +40,14 @@ class Method:
         """Sum the gradients over the ranks, after a step's last backward."""
         all_reduce_gradients(parameters, ranks)
 
-    def blocks(self) -> list[str]:
+    def rotating_blocks(self) -> list[str]:
         """Return the names of the blocks that rotate, if any do."""
         return []
 
     def active_blocks(self) -> list[str]:
         return []
 
-    def passes(self, steps: int, skipped: int = 0) -> int:
+    def num_passes(self, steps: int, skipped: int = 0) -> int:
         """Return the number of whole passes after `steps` steps. Without rotation, a step is one.
 
         The `skipped` steps count too, so that all runs are timed over the same steps.
@@ -58,39 +60,39 @@ class Method:
     def resume(self) -> None:
         """Undo `freeze_all`."""
 
-    def heavy_positions(self, steps: int) -> Iterator[int]:
+    def activate_worst_cases(self, steps: int) -> Iterator[int]:
         """Activate each set of blocks that may need the most memory, and yield a step count."""
         yield 2
 
-    def fixed_position(self) -> None:
+    def activate_fixed_blocks(self) -> None:
         """Activate blocks that are the same in every process, to time equal work."""
 
-    def depths(self) -> list[list[str]]:
+    def probe_groups(self) -> list[list[str]]:
         """Return groups of Parameters from several depths. Each group could be active at once."""
         return []
 
-    def trial(
+    def temporarily_active(
         self, names: Sequence[str], warm_up: Callable[[], object]
     ) -> contextlib.AbstractContextManager[None]:
-        """Activate one group of `depths` in an all-frozen model, and restore it afterwards.
+        """Activate one group of `probe_groups` in an all-frozen model, and restore it afterwards.
 
         `warm_up` is called first if a backend takes its scales from earlier steps.
         """
         raise NotImplementedError
 
-    def shipped(self, name: str) -> Tensor:
+    def exported_weight(self, name: str) -> Tensor:
         """Return a Parameter's values as they would be exported."""
         return self.model.get_parameter(name).detach()
 
-    def trained(self, name: str) -> bool:
+    def was_trained(self, name: str) -> bool:
         """Return False if a Parameter differs from the original only by rounding."""
         return True
 
-    def unchanged(self, name: str) -> Tensor | None:
+    def original_copy(self, name: str) -> Tensor | None:
         """Return the model's exact copy of an original Parameter, if any. Call before training."""
-        return self.shipped(name)
+        return self.exported_weight(name)
 
-    def as_packed(self, name: str) -> Tensor | None:
+    def frozen_weight(self, name: str) -> Tensor | None:
         """Return the values that a frozen matrix computes with, or None for other Parameters."""
         return None
 
@@ -120,7 +122,7 @@ class Baseline(Method):
     libraries: tuple[str, ...] = ()
     options: tuple[str, ...] = ("lr",)  # What its spec may set, as in `lora:rank=32`.
     trains_everything = False  # Whether all weights have gradients and optimizer state at once.
-    follows: tuple[str, ...] = ()  # The rotation options that apply to it too.
+    rotation_options: tuple[str, ...] = ()  # The rotation options that apply to it too.
 
     @classmethod
     def load(cls, **values: Any) -> "Baseline":

@@ -75,7 +75,7 @@ class Lora(Baseline):
     lr, rank = ADAPTER_LR, 16
     libraries: tuple[str, ...] = ("peft",)
     options = ("lr", "rank")
-    follows = ("adapter_rank", "adapter_lr")
+    rotation_options = ("adapter_rank", "adapter_lr")
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ class Lora(Baseline):
             _init_experts(self._experts[name], module, name, rank, seed)
         self._by_name = dict(model.named_parameters())  # PEFT renames the adapted layers'.
 
-    def shipped(self, name: str) -> Tensor:
+    def exported_weight(self, name: str) -> Tensor:
         """Merge any adapter into the original weight, as PEFT advises for a quantized base."""
         layer = self._layers.get(name)
         if name in self._by_name:
@@ -142,10 +142,10 @@ class Lora(Baseline):
         down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
         return values + self._reorient(name, (up @ down).detach() * layer.scaling["default"])
 
-    def unchanged(self, name: str) -> Tensor | None:
-        return self.shipped(name) if name in self._by_name else None
+    def original_copy(self, name: str) -> Tensor | None:
+        return self.exported_weight(name) if name in self._by_name else None
 
-    def as_packed(self, name: str) -> Tensor | None:
+    def frozen_weight(self, name: str) -> Tensor | None:
         if name not in self._layers:
             return None
         return self._dequantize(name, self._layers[name].get_base_layer().weight)
@@ -269,7 +269,7 @@ class BAdam(Full):
 
     libraries = ("badam",)
     trains_everything = False
-    follows = ("interval",)
+    rotation_options = ("interval",)
 
     def __init__(
         self,
@@ -308,32 +308,32 @@ class BAdam(Full):
         )
         return self._optimizer
 
-    def blocks(self) -> list[str]:
+    def rotating_blocks(self) -> list[str]:
         return self._blocks
 
     def active_blocks(self) -> list[str]:
         return [prefix.strip("^.") for prefix in self._optimizer.active_param_prefixs[:1]]
 
-    def passes(self, steps: int, skipped: int = 0) -> int:
+    def num_passes(self, steps: int, skipped: int = 0) -> int:
         # BAdam's first active period is one step short.
         return (steps + (self._interval > 1)) // (self._interval * len(self._blocks))
 
-    def shipped(self, name: str) -> Tensor:
-        return super().shipped(name).float()
+    def exported_weight(self, name: str) -> Tensor:
+        return super().exported_weight(name).float()
 
-    def trained(self, name: str) -> bool:
+    def was_trained(self, name: str) -> bool:
         values = self.model.get_parameter(name)
         return not torch.equal(values, self._weights.read(name).to(values))
 
-    def unchanged(self, name: str) -> Tensor | None:
+    def original_copy(self, name: str) -> Tensor | None:
         values = self.model.get_parameter(name).detach()
         return values if values.dtype == torch.float32 else None
 
-    def heavy_positions(self, steps: int) -> Iterator[int]:
+    def activate_worst_cases(self, steps: int) -> Iterator[int]:
         self._activate(0)
         yield min(self._interval, 2)
 
-    def fixed_position(self) -> None:
+    def activate_fixed_blocks(self) -> None:
         self._activate(max(0, len(self._blocks) - 2))
 
     def _activate(self, block: int) -> None:

@@ -41,22 +41,22 @@ class RotaryMethod(Method):
         self._weights = {weight.name: weight for weight in rotary.weights.values()}
         lossless = all(backend.lossless for backend in rotary.backends)
         self.is_exact = lossless and rotary.settings.active_precision == "full"
-        self.merges = bool(rotary.adapters.by_parameter)
+        self.merges_adapters = bool(rotary.adapters.by_parameter)
 
     def parameters(self) -> list[nn.Parameter]:
-        return list(self.rotary.trained().values())
+        return list(self.rotary.trainable_parameters().values())
 
     def attach(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         self.driver.attach([optimizer])
         return optimizer
 
-    def blocks(self) -> list[str]:
+    def rotating_blocks(self) -> list[str]:
         return [block.name for block in self.rotary.blocks if self.rotary.settings.mode.rotates]
 
     def active_blocks(self) -> list[str]:
         return self.driver.active()
 
-    def passes(self, steps: int, skipped: int = 0) -> int:
+    def num_passes(self, steps: int, skipped: int = 0) -> int:
         settings, position = self.rotary.settings, self.driver.position
         if not settings.mode.rotates:
             return steps
@@ -70,26 +70,28 @@ class RotaryMethod(Method):
     def resume(self) -> None:
         self.driver.resume()
 
-    def heavy_positions(self, steps: int) -> Iterator[int]:
+    def activate_worst_cases(self, steps: int) -> Iterator[int]:
         interval = self.rotary.settings.interval
         # From the second step of an active period, the optimizer's state adds to the activations.
         num_steps = min(interval, 2)
-        groups = self._heaviest(steps // interval)
-        if num_steps == 1 and self.merges:  # The adapters' state outlives a period of one step.
+        groups = self._worst_case_groups(steps // interval)
+        if (
+            num_steps == 1 and self.merges_adapters
+        ):  # The adapters' state outlives a period of one step.
             groups = [groups[0], *groups]
         for active in groups:
             self.driver.jump(active, steps_left=num_steps)
             yield num_steps
 
-    def _heaviest(self, at_least: int) -> list[Group]:
-        return self.rotary.schedule.heaviest(at_least)
+    def _worst_case_groups(self, at_least: int) -> list[Group]:
+        return self.rotary.schedule.heaviest_sets(at_least)
 
-    def fixed_position(self) -> None:
+    def activate_fixed_blocks(self) -> None:
         # Near the top, so that it is quick, with a frozen block for backward to go through.
         active = (max(0, len(self.rotary.blocks) - 2),) if self.rotary.settings.mode.rotates else ()
         self.driver.jump(active, steps_left=1)
 
-    def depths(self) -> list[list[str]]:
+    def probe_groups(self) -> list[list[str]]:
         """Pick evenly spaced blocks, and group them within the limits of a real active set.
 
         With LoRA alone each is a group: an adapter's gradient is a projection of its matrix's.
@@ -109,10 +111,14 @@ class RotaryMethod(Method):
         return [[names[p] for i in group for p in blocks[i].parameters] for group in groups]
 
     @contextlib.contextmanager
-    def trial(self, names: Sequence[str], warm_up: Callable[[], object]) -> Iterator[None]:
+    def temporarily_active(
+        self, names: Sequence[str], warm_up: Callable[[], object]
+    ) -> Iterator[None]:
         wanted, weights = set(map(self.model.get_parameter, names)), self._weights.values()
         saved = {w: [t.clone() for t in w.tensors()] for each in weights for w in each.windows()}
-        self.rotary.move([i for i, b in enumerate(self.rotary.blocks) if wanted & {*b.parameters}])
+        self.rotary.set_active(
+            [i for i, b in enumerate(self.rotary.blocks) if wanted & {*b.parameters}]
+        )
         for weight in weights:
             weight.input_moments = None  # Or freezing would calibrate on these inputs.
         if windows := [window for weight in weights for window in weight.windows()]:
@@ -120,24 +126,24 @@ class RotaryMethod(Method):
             for window in windows:
                 window.advance()
         yield
-        self.rotary.move(())
+        self.rotary.set_active(())
         for window, tensors in saved.items():
             window.load(tensors)
 
-    def shipped(self, name: str) -> Tensor:
+    def exported_weight(self, name: str) -> Tensor:
         return exported_values(self.model, name)
 
-    def trained(self, name: str) -> bool:
+    def was_trained(self, name: str) -> bool:
         weight = self._weights.get(name)
         if weight is None or weight.master or weight.backend.lossless:
             return True
         was_updated = weight.survival[1] > 0  # The squared norm of its updates.
         return was_updated or weight.parameter in self.rotary.adapters.by_parameter
 
-    def unchanged(self, name: str) -> Tensor | None:
-        return None if name in self._weights else self.shipped(name)
+    def original_copy(self, name: str) -> Tensor | None:
+        return None if name in self._weights else self.exported_weight(name)
 
-    def as_packed(self, name: str) -> Tensor | None:
+    def frozen_weight(self, name: str) -> Tensor | None:
         return self._weights[name].dequantize() if name in self._weights else None
 
     def frozen_tensors(self) -> tuple[list[Tensor], int]:
@@ -164,7 +170,12 @@ class RotaryMethod(Method):
         if not self.rotary.settings.mode.rotates and (share := self._unquantized_share()) >= 0.05:
             notes.append(f"{share:.0%} of the blocks' weights are unquantized, so did not train.")
         settings, lossy = self.rotary.settings, not all(b.lossless for b in self.rotary.backends)
-        if self.merges and lossy and settings.master == "none" and settings.mode.needs_masters:
+        if (
+            self.merges_adapters
+            and lossy
+            and settings.master == "none"
+            and settings.mode.needs_masters
+        ):
             notes.append("Without master weights, LoRA adapters merge into quantized weights.")
         if (survival := self.driver.update_survival()) is not None:
             notes.append(f"With --master none, {survival:.0%} of the update survived quantization.")
@@ -193,7 +204,7 @@ class ShardedMethod(RotaryMethod):
     def reduce_gradients(self, parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
         self.rotary.reducer.finish()
 
-    def _heaviest(self, at_least: int) -> list[Group]:
+    def _worst_case_groups(self, at_least: int) -> list[Group]:
         rotary = self.rotary
         places = heavy_places(rotary.plan, rotary.schedule, rotary.ranks.world_size, at_least)
         return [active for active, _ in places]

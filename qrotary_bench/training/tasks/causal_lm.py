@@ -87,7 +87,7 @@ class CausalLmInputs:
         training = reader(settings.data)
         held_out = reader(settings.eval_data, held_out=True) if settings.eval_data else None
         # Legacy: under version 1, `train` set a validation split aside too.
-        validate = settings.sweeps_rates or rules.version == 1
+        validate = settings.can_sweep_lr or rules.version == 1
         amount = None if wanted is None else self._amount(wanted, rules)
         num_held_out, pool = settings.eval_sequences, (earlier or {}).get("pool")
         data = write_splits(folder, training, held_out, amount, num_held_out, validate, pool)
@@ -131,7 +131,7 @@ class CausalLmInputs:
 
     def spec(self, folder: Path, seed: int = 0) -> TaskSpec:
         path, trust = self._model_path(folder), self._settings.trust_remote_code
-        layout: Layout = "joined" if self._settings.may_join_rows else "masked"
+        layout: Layout = "joined" if self._settings.can_be_padding_free else "masked"
         return task_spec(path, folder, self._seq_len, trust, layout, self._untrained)
 
     def _amount(self, wanted: int, rules: Rules) -> DataAmount:
@@ -184,7 +184,7 @@ class CausalLm:
         return loss
 
     def enable_checkpointing(self, model: Any) -> None:
-        checkpoint_layers(model, checkpointing_switch(model))
+        checkpoint_layers(model, checkpointing_method_name(model))
 
     def training_batch(self, seed: int, start: int, size: int) -> Batch:
         return self._with_layout(self.split("train").shuffled_batch(seed, start, size))
@@ -224,7 +224,7 @@ class CausalLm:
 
     @functools.cached_property
     def _layout(self) -> Layout:
-        supported = keeps_rows_apart(self.weights.config, self.weights.trust_remote_code)
+        supported = supports_padding_free(self.weights.config, self.weights.trust_remote_code)
         return self._preferred_layout if supported else "masked"
 
     def _with_layout(self, batch: Batch) -> Batch:
@@ -282,7 +282,7 @@ def open_reader(
     return reader
 
 
-def checkpointing_switch(model: object) -> str:
+def checkpointing_method_name(model: object) -> str:
     """Return the name of the method that enables checkpointing, which transformers 5 renamed."""
     new = "activation_checkpointing_enable"
     return new if hasattr(model, new) else "gradient_checkpointing_enable"
@@ -309,7 +309,7 @@ _MAX_FILLED_SIZE, _STAND_IN_RANK, _TOLERANCE = 2**16, 32, 1e-4
 _PROBE_RESULTS: dict[str, bool] = {}  # By the model's config.
 
 
-def keeps_rows_apart(config: Any, trust_remote_code: bool = False) -> bool:
+def supports_padding_free(config: Any, trust_remote_code: bool = False) -> bool:
     """Return whether concatenated rows give the same block outputs, logits and loss as padded ones.
 
     A recurrence, a convolution or ALiBi carries one row into the next, and some models ignore
@@ -415,6 +415,3 @@ def _random_factors(rows: int, columns: int) -> tuple[Tensor, Tensor]:
     generator = torch.Generator().manual_seed(rows + columns)
     down = torch.randn(rows, _STAND_IN_RANK, generator=generator) * rows**-0.5
     return down, torch.randn(_STAND_IN_RANK, columns, generator=generator) * _STAND_IN_RANK**-0.5
-
-
-task_inputs = CausalLmInputs

@@ -5,11 +5,11 @@ import math
 
 import pytest
 import torch
-from runs import measured, stock_loss
+from runs import measured, transformers_loss
 from support import hf_model
 
 import qrotary_bench as qr
-from qrotary_bench.bench.measures import packing_errors
+from qrotary_bench.bench.measures import quantization_errors
 from qrotary_bench.training.settings import OPTIMIZERS
 
 
@@ -27,7 +27,7 @@ def test_baselines_learn_from_the_same_start(start, name, kind, tmp_path):
     metrics = measured(run)["metrics"]
     quantized = name in ("qlora", "lora-torchao")
     assert metrics["initial_loss"] == pytest.approx(
-        stock_loss(original, run), abs=0.03 if quantized else 1e-5
+        transformers_loss(original, run), abs=0.03 if quantized else 1e-5
     )
     assert metrics["export_loss"] == pytest.approx(
         metrics["eval_loss"], abs=0.03 if quantized else 1e-5
@@ -66,7 +66,7 @@ def test_qlora_never_runs_on_a_kernel_that_misplaces_scales(start, faulty, tmp_p
             start("qlora", True, model=tmp_path)
     else:
         run = start("qlora", True, model=tmp_path)
-        assert packing_errors(run.training.method, run.training.task.weights)[1] < 0.1
+        assert quantization_errors(run.training.method, run.training.task.weights)[1] < 0.1
 
 
 @pytest.mark.parametrize("name", ["lora", "badam"])
@@ -100,5 +100,5 @@ def test_lora_trains_the_experts_as_our_adapters_do(start, kind, tmp_path):
             run.training.step.take(run.training.batches(step))
     for name, values in original.named_parameters():
         if ".experts." in name:
-            theirs, ours = (run.training.method.shipped(name) - values for run in runs)
+            theirs, ours = (run.training.method.exported_weight(name) - values for run in runs)
             assert (ours - theirs).norm() < 0.01 * theirs.norm()

@@ -197,7 +197,7 @@ class _SeedTask:
             values = parameter.detach().cpu().contiguous()
             save_file({"values": values}, folder / f"{index}.safetensors")
         (folder / "model").write_bytes(pickle.dumps(self._serialized))
-        throughout = set(make_plan(self.empty_model, settings.rotation()).throughout)
+        throughout = set(make_plan(self.empty_model, settings.rotation()).always_trained)
         heads = [name for name, p in self.empty_model.named_parameters() if p in throughout]
         contents = {"names": list(parameters), "heads": heads, "splits": splits.entries}
         (folder / "index.json").write_text(json.dumps(contents))
@@ -270,7 +270,7 @@ class CustomInputs:
         """Describe the model that `write_data` wrote. Only the user knows if it is pretrained."""
         count = sum(parameter.numel() for parameter in self.empty_model.parameters())
         facts = {"digest": self._model_digest, "parameters": count, "pretrained": None}
-        quantized = make_plan(self.empty_model, self._settings.rotation()).packed
+        quantized = make_plan(self.empty_model, self._settings.rotation()).quantized
         facts["packed_parameters"] = sum(parameter.numel() for parameter in quantized)
         return {**facts, "class": type(self.empty_model).__name__, **self._outside_blocks()}
 
@@ -295,7 +295,7 @@ class CustomInputs:
     def _outside_blocks(self) -> dict[str, list[str]]:
         """Return the modules that train at every step (`heads`) and never (`fixed`)."""
         plan = make_plan(self.empty_model, self._settings.rotation())
-        heads, rotated = set(plan.throughout), {p for b in plan.blocks for p in b.parameters}
+        heads, rotated = set(plan.always_trained), {p for b in plan.blocks for p in b.parameters}
         modules: dict[str, dict[str, None]] = {"heads": {}, "fixed": {}}
         for name, parameter in self.empty_model.named_parameters():
             if parameter.requires_grad and parameter not in rotated:

@@ -30,7 +30,7 @@ from qrotary_bench.rotary import discovery
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.plan import mark_heads
 from qrotary_bench.training.tasks.base import BatchScores, Memo, checkpoint_block, checkpoint_layers
-from qrotary_bench.training.tasks.causal_lm import checkpointing_switch
+from qrotary_bench.training.tasks.causal_lm import checkpointing_method_name
 from qrotary_bench.training.tasks.custom.pickling import Serialized, serialize
 
 _CALIBRATION_BATCHES = 8
@@ -341,7 +341,7 @@ class CustomTask:
         covered: set[nn.Module] = set()
         for module in _transformers_models(model):
             if module.supports_gradient_checkpointing and module not in covered:
-                checkpoint_layers(module, checkpointing_switch(module))
+                checkpoint_layers(module, checkpointing_method_name(module))
                 covered.update(module.modules())
         for block in set(find_blocks(model).values()) - covered:
             checkpoint_block(block)

@@ -103,9 +103,9 @@ def _without_activations(forward: Callable[[], Any]) -> Any:
     A loss that differentiates within itself does, as the chunked loss and gradient penalties do.
     """
     reads: list[None] = []
-    discard: Any = lambda saved: None  # noqa: E731
+    hooks: Any = lambda saved: None, reads.append
     try:
-        with torch.autograd.graph.saved_tensors_hooks(discard, reads.append):
+        with torch.autograd.graph.saved_tensors_hooks(*hooks):
             return forward()
     except Exception:
         if not reads:
