@@ -1,5 +1,6 @@
 """The docs' Python runs, their commands parse, and their links lead somewhere."""
 
+import ast
 import json
 import re
 import shlex
@@ -101,3 +102,16 @@ def test_links_lead_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+
+
+def test_the_files_and_classes_that_the_architecture_names_exist():
+    page, package = (ROOT / "docs/architecture.md").read_text(), ROOT / "qrotary_bench"
+    paths = re.findall(r"`([\w/]+\.py)`", page)
+    assert (
+        paths and [p for p in paths if not (package / p).exists() and not (ROOT / p).exists()] == []
+    )
+    trees = (ast.parse(path.read_text()) for path in package.rglob("*.py"))
+    classes = [node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    defined = {cls.name for cls in classes}
+    defined |= {f"{cls.name}.{getattr(node, 'name', '')}" for cls in classes for node in cls.body}
+    assert set(re.findall(r"`([A-Z][a-z]\w*(?:\.\w+)?)`", page)) - defined == {"Linear"}  # torch's

@@ -103,9 +103,7 @@ class Engine(Generic[B]):
     # Whether a run on a CPU allocates about what it would on a GPU, for `estimate` to go by.
     allocates_like_gpu = True
     capability = (0, 0)  # The compute capability of the oldest GPU that it runs on.
-    dequantizes_whole_matrix = (
-        False  # Whether on a GPU its only workspace is one dequantized matrix.
-    )
+    dequantizes_whole_matrix = False  # Whether that is its only workspace on a GPU.
     makes_casts = False  # Whether `cast` returns a `Cast`, or only changes the dtype.
     traces_casts = False  # Whether the compiler gets its casts in plain torch, to fuse them.
     has_block_scaled_gemm = False  # Whether the hardware applies microscaling's scales.

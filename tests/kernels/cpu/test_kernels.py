@@ -144,11 +144,11 @@ def test_the_integer_gemm_stays_exact_where_avx2_saturates():
 import torch
 from qrotary_bench.backends.engines.fused import integer_gemm
 gemm = integer_gemm()
-a = (torch.randint(2, (40, 333)) * 2 - 1).mul(gemm.levels).to(torch.int8)
+a = (torch.randint(2, (40, 333)) * 2 - 1).mul(gemm.max_code).to(torch.int8)
 b = (torch.randint(2, (333, 50)) * 2 - 1).mul(127).to(torch.int8)
 for layout in (b, b.t().contiguous().t()):
     assert torch.equal(gemm.multiply(a, layout).long(), a.long() @ b.long())
-print(gemm.levels)
+print(gemm.max_code)
 """
     environment = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
     max_code = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
