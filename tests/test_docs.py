@@ -16,11 +16,12 @@ from qrotary_bench.cli.main import cli as group
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "reports/README.md"]
+TUTORIAL = ROOT / "docs/tutorial.md"
 EXAMPLES = {
     f"{page.stem}-{number}": code
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    if "tuned/model" not in code  # It ends the walk-through.
+    if page != TUTORIAL
 }
 
 
@@ -68,17 +69,27 @@ def test_python_examples_do_what_they_say(name, tmp_path, monkeypatch, forked_wo
     assert OUTCOMES[name](scope)
 
 
-def test_the_walk_through_leads_from_pick_to_a_loaded_model(cli, capsys, forked_workers):
-    """As written, but with the built-in model."""
-    rows = ({"prompt": f"What is {n} + 3?", "completion": f"It is {n + 3}."} for n in range(90))
-    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    page = (ROOT / "docs/training.md").read_text().replace("HuggingFaceTB/SmolLM2-135M", "tiny")
-    commands, python = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
-    for line in commands.splitlines():
-        status, _, err = cli(*shlex.split(line)[1:], *["--timing-runs", 1] * ("compare" in line))
-        assert status == 0, err
-    exec(python, {})
-    assert "What is 2 + 3?\nIt is" in capsys.readouterr().out
+def test_the_tutorial_leads_from_rows_to_a_loaded_model(cli, capsys, forked_workers):
+    """As written, but with the built-in model. Each command prints what the page shows of it."""
+    page = TUTORIAL.read_text()
+    for model in ("HuggingFaceTB/SmolLM2-135M", "tests/benchmarks/llama_7b.json"):
+        page = page.replace(model, "tiny")
+    ran, printed = [], ""
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
+        if language == "python":
+            exec(code, {})
+            printed = capsys.readouterr().out
+        elif language == "sh":
+            name, *words = shlex.split(code)[1:]
+            status, out, err = cli(name, *words, *["--timing-runs", 1] * (name == "compare"))
+            assert status == 0, err
+            ran, printed = [*ran, name], out + err
+        else:
+            assert [w for w in re.findall(r"(?m)^[A-Z][\w ]+:", code) if w not in printed] == []
+            assert "Ship 7" not in code or printed.startswith(code.splitlines()[0])
+    assert ran == ["data", "compare", "train", "pick"]
+    losses = json.loads(Path("tuned/run.json").read_text())["metrics"]
+    assert losses["export_loss"] < 0.8 * losses["initial_loss"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=short)
@@ -99,7 +110,8 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("reports/**/*.md")}), ids=short)
 def test_links_lead_to_a_file_and_a_heading(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    text = re.sub(r'<img src="([^"]*)"', r"](\1)", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
 

@@ -3,7 +3,7 @@
 NEW is the working tree if it is left out. Each runs the commands on `tiny` with this interpreter's
 libraries: every backend and baseline, each training mode, a backend map, `--compile`, `--task`,
 and `--shard` on two ranks. Times, resident memory, prose, format versions and what only NEW
-records are not compared. It exits 1 if anything else differs, and takes about ten minutes on two
+records are not compared. It exits 1 if anything else differs, and takes about 13 minutes on two
 cores.
 """
 
@@ -83,7 +83,7 @@ PLANS = [
 ]
 UNSTEADY = re.compile(
     r"(.*_)?seconds|(tokens|examples)_per_s.*|speed_ratio.*|peak_rss_bytes|versions|hardware|turns"
-    r"|timings|code|directory|format_version"
+    r"|all_ranks_host_bytes|timings|code|directory|format_version"
 )
 PROSE = {"notes", "reason", "detail", "verdict", "caveats"}
 # Several commands in one process, through the entry point alone, which every release has.
