@@ -157,5 +157,5 @@ def _need_on_modern_gpu(fitter: Fitter, candidate: Candidate) -> int:
 
 
 def _format_usage(need: int, budget: int | None, flag: str) -> str:
-    limit = f"of {format_size(budget)}" if budget else f"(no {flag} was given)"
+    limit = f"of {format_size(budget)}" if budget else f"is needed (set a limit with {flag})"
     return f"{format_size(need)} {limit}"

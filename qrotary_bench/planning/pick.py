@@ -260,8 +260,9 @@ def _make_choice(
     )
     notes = [
         *resource_notes(fitter, winner),
-        f"These figures are for batches of {settings.batch_size} x {settings.seq_len} tokens, with "
-        "the loss from qr.next_token_loss. Computing the full logits takes more memory.",
+        f"These figures are for batches of {settings.batch_size} x {settings.seq_len} tokens. In "
+        "your own loop, take the loss from qr.next_token_loss, as train does: full logits need "
+        "more.",
     ]
     if settings.compute_dtype == "fp16":
         notes.append("In your own loop, use torch.autocast in float16 and a GradScaler.")

@@ -143,7 +143,8 @@ def sample_texts(sample: Sample) -> dict[str, str]:
 
 
 def _answers(check: Check) -> str:
-    how = "taken whole" if check.asked is True else f"picked by {shlex.quote(str(check.asked))}"
+    pattern = shlex.quote(str(check.asked))
+    how = "compared in full" if check.asked is True else f"picked by {pattern}"
     return f"{counted(check.answers, 'held-out answer')}, {how}"
 
 

@@ -17,10 +17,11 @@ from qrotary_bench.units import format_size, printable
 OPERANDS, RANGE_ERRORS = ("input", "gradient"), ("underflow", "saturation")
 LAYER_FIGURES = ["sensitivity", *(f"{op}_{error}" for op in OPERANDS for error in RANGE_ERRORS)]
 LEGEND = (
-    "Peak tensors is the most that training holds on the device, and Peak RSS the process's memory "
-    "on the host. Masters is the size of the master weights, on the host or on disk. Export loss "
-    "is the held-out loss of the exported weights: lower is better. Above dense is that loss minus "
-    "dense's, and the outcome says whether that matters. Ranges are 95% intervals."
+    "Peak tensors is the most that training holds on the device. Peak RSS is the whole process's "
+    "memory on the host, with its libraries, loading and evaluation. Masters is the size of the "
+    "master weights, on the host or on disk. Export loss is the held-out loss of the exported "
+    "weights: lower is better. Above dense is that loss minus dense's, and the outcome says "
+    "whether that matters. Ranges are 95% intervals."
 )
 _NUM_WORST_MATRICES = 3
 _NEGLIGIBLE = 1e-12  # The square of fp32's own rounding, as when fp16 holds a bf16 checkpoint.

@@ -168,7 +168,7 @@ def _advice(choice: Choice, rows: Sequence[SummaryRow]) -> str:
     if all(row is leader or row.outcome_over(leader) == "worse" for row in rows):
         return f"{use}: every other configuration ends with a higher loss."
     if any(_is_lighter(row, winner) for row in rows):
-        return f"{use} if it fits: nothing that needs less memory is shown to learn as well."
+        return f"{use} if it fits: no leaner configuration is proven to learn equally well."
     return f"{use}: nothing else needs clearly less memory, or is shown to learn better."
 
 
@@ -180,7 +180,7 @@ def _certainty(choice: Choice, rival: SummaryRow) -> str:
         f"On {counted(len(winner.best_runs), 'seed')} and {sequences} held-out {unit}, compared "
         f"with {rival.label}, it {_loss(winner, rival)}. Losses within "
         f"{leader.equivalence_margin:.2g} count as equivalent: {leader.tolerance * 100:g}% of the "
-        f"{max(0.0, scale.gain):.2g} that {scale.label} gained."
+        f"{max(0.0, scale.gain):.2g} by which {scale.label} lowered its loss."
     )
 
 
@@ -190,7 +190,8 @@ def _alternatives(choice: Choice) -> list[str]:
     if challenger:
         sentences.append(f"{challenger.label} may be better: it {_loss(challenger, leader)}.")
     if passed_over and passed_over is not lighter:
-        sentences.append(f"{passed_over.label} learns as well. It {_costs(passed_over, winner)}.")
+        costs = _costs(passed_over, winner)
+        sentences.append(f"{passed_over.label} learns equally well. It {costs}.")
     if lighter:
         sentences.append(
             f"If {format_size(winner.peak_bytes)} do not fit, {lighter.label} "
@@ -232,7 +233,7 @@ def _costs(row: SummaryRow, other: SummaryRow) -> str:
     parts = [f"needs {'the same' if abs(change) < 0.005 else amount} memory"]
     extra = _off_device_bytes(row) - _off_device_bytes(other)
     if abs(extra) > _NOTABLE_MASTERS * row.peak_bytes:
-        verb, holder = ("takes", row) if extra > 0 else ("saves", other)
+        verb, holder = ("takes", row) if extra > 0 else ("does without", other)
         place = "host memory" if holder.first.master_location == "host" else "disk"
         parts.append(f"{verb} {format_size(abs(extra))} of {place} for master weights")
     parts += _speed(row, other)
@@ -282,14 +283,15 @@ def _next_step(
         text = (
             f"If the gap stays as it is, even {_MAX_SEEDS} seeds would not decide {row.label}: "
             "the gain is small relative to the noise, which more --steps or a wider --tolerance "
-            f"would change. {_amount(gap, count, sequences)} would show whether it stays."
+            f"would change. {_amount(gap, count, sequences)} would only measure the gap better."
         )
     unused = (seed for seed in itertools.count() if seed not in seeds)
     changes = {"seeds": [*seeds, *itertools.islice(unused, count - gap.seeds)]}
     text += " Add your --python to the command." * any(r.own_interpreter for r in records)
     if sequences == gap.sequences:
         again = repeat_command(records, row.tolerance, {**changes, "out": str(folder)})
-        return f"{text} Unless the code has changed, this keeps the runs so far:", again
+        lead = "This command reuses the finished runs, unless qrotary-bench or a plug-in changed:"
+        return f"{text} {lead}", again
     again = repeat_command(records, row.tolerance, {**changes, "eval_sequences": sequences})
     return f"{text} With other sequences, every run is repeated:", again
 
