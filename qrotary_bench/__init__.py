@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from qrotary_bench.rotary.linear import RotaryLinear
     from qrotary_bench.rotary.rotation import Rotation, rotate
     from qrotary_bench.training.loss import next_token_loss
-    from qrotary_bench.training.tasks.custom.task import Task
+    from qrotary_bench.training.tasks.custom import Task
 
 __version__ = "0.1.0"
 
@@ -55,7 +55,7 @@ _HOMES = {
     "Report": "reports.report",
     "RotaryLinear": "rotary.linear",
     "Rotation": "rotary.rotation",
-    "Task": "training.tasks.custom.task",
+    "Task": "training.tasks.custom",
     "UnavailableError": "errors",
     "attach_trainer": "integrations.trainer",
     "compare": "bench.compare",

@@ -47,13 +47,13 @@ from qrotary_bench.training.inputs import (
 )
 from qrotary_bench.training.tasks.base import TaskInputs
 from qrotary_bench.training.tasks.causal_lm import CausalLmInputs
+from qrotary_bench.training.tasks.custom import Task
 from qrotary_bench.training.tasks.custom.inputs import (
     CustomInputs,
     TaskFunction,
     load_task_function,
     task_name,
 )
-from qrotary_bench.training.tasks.custom.task import Task
 
 _ROUGH = "Its peak memory is a rough figure from the model's shapes, as if nothing were quantized."
 _NOT_PREDICTED = "Memory is predicted only for language models. Run the comparison to measure it."

@@ -27,7 +27,13 @@ from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.files import hash_files
 from qrotary_bench.machine.environment import CODE_SUFFIXES, import_closure, package_files
 from qrotary_bench.progress import ProgressListener, ProgressTotal
-from qrotary_bench.reports.records import REFERENCE, RunRecord, best_learning_rate, new_record
+from qrotary_bench.reports.records import (
+    REFERENCE,
+    DamagedError,
+    RunRecord,
+    best_learning_rate,
+    new_record,
+)
 from qrotary_bench.reports.results_folder import ResultsFolder
 from qrotary_bench.training.checks import CheckPlan, score_checks
 from qrotary_bench.training.inputs import PreparedInputs
@@ -205,7 +211,14 @@ class Comparison:
             if self.checks and (outputs := result.pop("check_outputs", None)):
                 figures, result["checks"] = score_checks(self.checks, *outputs)
                 result["metrics"].update(figures)
-            record = new_record(spec, run.seed, run.lr, self.inputs.shared, result)
+            make_record = functools.partial(new_record, spec, run.seed, run.lr, self.inputs.shared)
+            try:
+                record = make_record(result)
+            except DamagedError as error:  # One run's figures must not end the whole comparison.
+                detail = f"Its result cannot be reported: {error}. Check the scale of the loss."
+                record = make_record(
+                    {"status": "crashed", "detail": detail, "code": result["code"]}
+                )
             self.folder.save(record)
         for line in record.traceback.splitlines():
             self.listener.log(line)

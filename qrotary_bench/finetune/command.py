@@ -214,9 +214,8 @@ def _resolve(inputs: PreparedInputs[TrainSettings], ranks: Ranks) -> PreparedInp
     adapter_lr = resolve_adapter_lr(settings, lr, inputs.uses_legacy_lora) or settings.adapter_lr
     settings = dataclasses.replace(settings, lr=(lr,), adapter_lr=adapter_lr)
     recorded = inputs.shared["settings"]
-    if (
-        not inputs.uses_legacy_lora
-    ):  # Legacy: such a run's checkpoints have it only if it was given.
+    # Legacy: the checkpoints of a run with the older LoRA rules have it only if it was given.
+    if not inputs.uses_legacy_lora:
         recorded["adapter_lr"] = adapter_lr
     recorded.update(lr=[lr], ranks=ranks.world_size, backend=settings.backend.given.content)
     del recorded["device"], recorded["epochs"]  # A run may move, and the steps say how long it is.

@@ -48,9 +48,12 @@ _SETTING_TYPES = {
     "lr seeds": list[float],
 }
 
-# No run writes a number beyond these bounds, and the statistics would overflow on one.
-Figure = Annotated[float, -1e100, 1e100]
-Magnitude = Annotated[float, 0, 1e100]
+# The parts of a finished run that enter the statistics, which would overflow on larger numbers.
+# A diverged run, or a custom task's own metric, may hold any finite number.
+_IN_STATISTICS = ("metrics", "steps", "layers", "heldout", "memory", "gradient_errors", "twin")
+_LARGEST_FIGURE = 1e100
+
+Magnitude = Annotated[float, 0, 1e308]
 Positive = Annotated[float, 1e-9, 1e15]
 Count = Annotated[int, 0, 1e15]
 StoredT = TypeVar("StoredT", bound="Stored")
@@ -176,7 +179,7 @@ class Check(Stored):
 @dataclass(frozen=True, kw_only=True)
 class StepRecord(Stored):
     step: Count
-    loss: Figure | None  # A step that overflowed in fp16 may have none.
+    loss: float | None  # A step that overflowed in fp16 may have none.
     seconds: Positive
     tokens: Count
     active: list[str]
@@ -192,7 +195,7 @@ class LayerRecord(Stored):
     parameters: Count
     weight_error: Magnitude | None
     distance: Magnitude
-    sensitivity: Figure | None = None
+    sensitivity: float | None = None
     input_underflow: Magnitude | None = None
     input_saturation: Magnitude | None = None
     gradient_underflow: Magnitude | None = None
@@ -204,16 +207,16 @@ class HeldOutSums(Stored):
     """Each list has an item for each held-out sequence, by which runs' losses are paired."""
 
     tokens: list[Count] = field(default_factory=list)
-    initial_loss_sums: list[Figure] = field(default_factory=list)
-    export_loss_sums: list[Figure] = field(default_factory=list)
+    initial_loss_sums: list[float] = field(default_factory=list)
+    export_loss_sums: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
 class NoiseFloorRun(Stored):
     """The reference run repeated with perturbed gradients, which shows the noise of training."""
 
-    losses: list[Figure | None]
-    export_loss_sums: list[Figure]
+    losses: list[float | None]
+    export_loss_sums: list[float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -250,7 +253,7 @@ class Record(RunIdentity):
     engine: str | None  # None for a run that died early.
     emulated: bool  # Its times are not those of hardware with this format.
     notes: list[str]
-    metrics: dict[str, Figure | None]
+    metrics: dict[str, float | None]
     versions: dict[str, str]
     hardware: Hardware
     checks: dict[str, Check] = field(default_factory=dict)
@@ -320,11 +323,11 @@ class RunRecord(Record):
     steps: list[StepRecord]
     layers: list[LayerRecord]
     heldout: HeldOutSums
-    memory: dict[str, Figure]  # The peak's bytes, by component.
+    memory: dict[str, float]  # The peak's bytes, by component.
     probe_seconds: list[Positive]  # Timings of one fixed step, each in its own process.
     gradient_errors: list[Magnitude] = field(default_factory=list)
-    task_metrics: dict[str, dict[str, Figure | None]] = field(default_factory=dict)
-    update_survival: Figure | None = None
+    task_metrics: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    update_survival: float | None = None
     estimated_padding_share: float = 0.0  # From `migrations`, where none was measured.
     twin: NoiseFloorRun | None = None
     turns: str | None = None  # Runs with the same value had interleaved timing.
@@ -373,6 +376,8 @@ class RunRecord(Record):
             raise DamagedError(f"spec cannot be parsed: {str(error).partition('. ')[0]}") from error
         if not self.ok:
             return
+        for key in _IN_STATISTICS:
+            _require_moderate(self.original.get(key), key)
         metrics, heldout, count = self.metrics, self.heldout, len(self.heldout.tokens)
         for name in ("initial_loss", "export_loss"):
             _parse_key(float, metrics, name, "metrics.")
@@ -433,6 +438,14 @@ def _parse(annotation: Any, value: Any, key: str) -> Any:
 def _require(condition: object, key: str) -> None:
     if not condition:
         raise DamagedError(f"{key} is empty, or does not fit the rest")
+
+
+def _require_moderate(value: Any, key: str) -> None:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _require_moderate(item, f"{key}.{name}")
+    elif isinstance(value, float) and abs(value) > _LARGEST_FIGURE:
+        raise DamagedError(f"{key} cannot be {value}")
 
 
 def _dump(value: Any) -> Any:

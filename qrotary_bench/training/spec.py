@@ -1,5 +1,6 @@
 """Baselines and tasks by name, so that settings and jobs can refer to them without torch."""
 
+import os
 import pkgutil
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ class TaskSpec(NamedTuple):
 
 def read_baselines(given: Any) -> list[Any]:
     """Read the value of `--baselines` as `RunSpec`s. Other types pass, for the caller to refuse."""
-    items = split_list(given)
+    items = [os.fspath(i) if isinstance(i, os.PathLike) else i for i in split_list(given)]
     return [RunSpec.parse(i.strip(), is_baseline=True) if isinstance(i, str) else i for i in items]
 
 

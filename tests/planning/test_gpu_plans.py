@@ -9,6 +9,7 @@ from support import hf_config
 
 import qrotary_bench as qr
 from qrotary_bench.backends.engines import torch_mm, triton
+from qrotary_bench.backends.engines.self_check import SelfChecked
 from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.planning.advice import suggest_smaller_batches
 from qrotary_bench.planning.gpus import find_gpu
@@ -52,17 +53,17 @@ def test_a_planned_engine_has_the_limits_that_the_real_one_checks(capability, mo
     def unavailable_reason(device, needed=(0, 0), *named):
         return "too old" if capability < needed else None
 
-    for module in (torch_mm, torch_mm):
-        monkeypatch.setattr(module, "gpu_unavailable_reason", unavailable_reason)
+    monkeypatch.setattr(torch_mm, "gpu_unavailable_reason", unavailable_reason)
     monkeypatch.setattr(
         triton, "triton_unavailable_reason", lambda d, needed, named: unavailable_reason(d, needed)
     )
     for spec in ("int8", "int8:outliers=65", "te-fp8", "te-fp8:scaling=block", "gptq-int4"):
         backend = build_backend(spec)
-        for engine in backend.candidates.values():
-            if hasattr(engine, "obstacle"):
-                real = engine.obstacle(backend, torch.device("cuda")) is None
-                assert engine.runs_on(backend, capability) == real, (spec, engine.name)
+        engines = [e for e in backend.candidates.values() if isinstance(e, SelfChecked)]
+        real = [
+            engine.unmet_requirement(backend, torch.device("cuda")) is None for engine in engines
+        ]
+        assert real and [engine.runs_on(backend, capability) for engine in engines] == real, spec
 
 
 def test_a_named_engine_that_the_gpu_lacks_is_unavailable():

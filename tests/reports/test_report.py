@@ -214,3 +214,14 @@ def test_the_page_in_a_browser(results, width, tmp_path):
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     seen = json.loads(re.search(r'<pre id="out">(.*?)</pre>', dom)[1])
     assert seen == [["b", "d", "dense", "c"], ["dense", "d", "b", "c"], 6, 0]
+
+
+def test_a_diverged_run_opens_whatever_its_figures(tmp_path):
+    shutil.copytree(Path(__file__).parent / "format-1-bbff008/runs", tmp_path / "runs")
+    path = max((tmp_path / "runs").iterdir())
+    record = {**json.loads(path.read_text()), "status": "diverged"}
+    record["steps"][-1]["loss"] = record["metrics"]["export_loss"] = 1e139
+    path.write_text(json.dumps(record))
+    report = qr.load_report(tmp_path)
+    report.save(tmp_path)
+    assert report.steps["loss"].max() == 1e139

@@ -34,7 +34,7 @@ def task_of(model, limit=24, **options):
 
 
 def laid_out(model, rows, **options):
-    return task_of(model, **options)._laid_out(Batch.from_rows(rows))
+    return task_of(model, **options)._with_layout(Batch.from_rows(rows))
 
 
 def padded_output(model, rows):
@@ -138,7 +138,7 @@ def test_no_batch_takes_more_memory_than_the_largest(kind, layout):
 
     lengths = [(24, 24, 24), (24, 24, 23), (24, 3, 3)]
     batches = [
-        task._laid_out(Batch.from_rows(np.where(r == PAD, r, 5)))
+        task._with_layout(Batch.from_rows(np.where(r == PAD, r, 5)))
         for r in (rows_of(*n) for n in lengths)
     ]
     assert max(map(peak, batches)) <= peak(task.largest_batch(3))

@@ -24,9 +24,7 @@ class Method:
     engine = "vendor"
     is_emulated = False  # Whether its arithmetic is emulated, so that its speed is not real.
     is_exact = False  # Whether it is known to compute exactly what the original model does.
-    merges_adapters = (
-        False  # Whether exporting merges LoRA adapters, which changes 16-bit rounding.
-    )
+    merges_adapters = False  # Whether exporting merges LoRA, which changes 16-bit rounding.
 
     def parameters(self) -> list[nn.Parameter]:
         """Return every Parameter that will ever train, for the optimizer."""

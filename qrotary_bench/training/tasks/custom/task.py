@@ -1,4 +1,4 @@
-"""A custom task: `Task` as the user defines it, and `CustomTask` as a worker runs it."""
+"""A custom task as a worker runs it, and the checks on what the user's code returns."""
 
 import contextlib
 import copy
@@ -31,29 +31,11 @@ from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.plan import mark_heads
 from qrotary_bench.training.tasks.base import BatchScores, Memo, checkpoint_block, checkpoint_layers
 from qrotary_bench.training.tasks.causal_lm import checkpointing_method_name
+from qrotary_bench.training.tasks.custom import Task
 from qrotary_bench.training.tasks.custom.pickling import Serialized, serialize
 
 _CALIBRATION_BATCHES = 8
 _SEED_STRIDE = 1_000_003
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Task:
-    """What `compare(task=f)` trains. `f(seed)` returns one.
-
-    Attributes:
-        model: An `nn.Module` in float32, with a list of repeated blocks.
-        train: Batches, taken in their order and again from the start if they run out.
-        heldout: Batches that are only evaluated. Loss intervals are over these, so give several.
-        loss: `loss(model, batch)`, the mean over the batch's examples, as a scalar tensor.
-        metrics: `{name: f(model, batch)}`, more such means, reported before and after training.
-    """
-
-    model: Any
-    train: Iterable[Any]
-    heldout: Iterable[Any]
-    loss: Callable[[Any, Any], Any]
-    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None
 
 
 @contextlib.contextmanager

@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_flatten
 from qrotary_bench.errors import InputError
 from qrotary_bench.rotary.discovery import find_blocks, mark_blocks
 from qrotary_bench.rotary.weights.calibration import evaluating
+from qrotary_bench.training.tasks.custom import Task
 from qrotary_bench.training.tasks.custom.pickling import copy_with, serialize
 from qrotary_bench.training.tasks.custom.task import (
-    Task,
     check_loss,
     check_metric,
     common_leading_sizes,

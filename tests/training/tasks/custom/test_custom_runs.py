@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from custom_tasks import QUICK, accuracy, batches, loss, task
+from custom_tasks import QUICK, accuracy, batches, in_this_process, loss, task
 from torch import nn
 from transformers import BatchEncoding, BertConfig, BertModel
 
@@ -189,3 +189,22 @@ def test_a_time_budget_repeats_no_batch_while_others_are_unread(tmp_path, quick_
         return task(seed, train=itertools.cycle(task(seed).train))
 
     assert len(qr.compare(task=endless, out=tmp_path, **options).steps) == 3
+
+
+def test_a_metric_may_be_as_large_as_a_perplexity_gets(tmp_path, quick_runs):
+    huge = functools.partial(task, metrics={"big": lambda m, b: loss(m, b).item() * 1e200})
+    qr.compare(task=huge, backends=[], out=tmp_path, **QUICK)
+    row = qr.load_report(tmp_path).summary.iloc[0]
+    assert row.filter(like="big").max() == pytest.approx(row["initial_loss"] * 1e200, rel=1e-4)
+
+
+def test_a_result_that_cannot_be_recorded_fails_only_its_own_run(tmp_path, quick_runs, monkeypatch):
+    def run(launcher, job, *rest):
+        result = in_this_process(launcher, job, *rest)
+        result["metrics"]["export_loss"] *= 1e200 if job.spec.label == "int8" else 1
+        return result
+
+    monkeypatch.setattr("qrotary_bench.bench.launcher.Launcher.run", run)
+    summary = qr.compare(task=task, backends="int8,fp16", out=tmp_path, **QUICK).summary
+    assert list(summary["status"]) == ["ok", "crashed", "ok"]
+    assert "export_loss" in summary["detail"][1]
