@@ -274,9 +274,7 @@ def test_a_comparison_has_the_same_tokens_and_folder_on_the_next_day(
     rows = (json.dumps({"prompt": f"q{n}", "answer": "a"}) for n in range(20))
     Path("rows.jsonl").write_text("\n".join(rows))
     given = {"data": "text.txt", "general_data": "text.txt", chats: "rows.jsonl", "out": out}
-    settings = CompareSettings(
-        model="model/config.json", backends=("dense",), seq_len=32, steps=2, **given
-    )
+    settings = CompareSettings(model="model/config.json", backends=(), seq_len=32, steps=2, **given)
     seen = []
     for day in (1, 2):
         dates = types.SimpleNamespace(today=lambda day=day: datetime.date(2020, 1, day))

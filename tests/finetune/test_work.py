@@ -210,13 +210,11 @@ def test_a_pretrained_model_with_no_tokenizer_is_warned_of(cli, chat):
 
 
 def as_released(monkeypatch):
-    """Runs begin under the first rules, and their records do not say so."""
+    """Runs begin under the first rules."""
     write = causal_lm.CausalLmInputs.write_data
 
     def write_data(inputs, folder, wanted, earlier):
-        return {
-            k: v for k, v in write(inputs, folder, wanted, {"rules": 1}).items() if k != "rules"
-        }
+        return write(inputs, folder, wanted, {"rules": 1})
 
     monkeypatch.setattr(causal_lm.CausalLmInputs, "write_data", write_data)
 
@@ -225,9 +223,10 @@ def test_a_released_run_keeps_its_split_or_is_offered_the_new_tokens(cli, chat, 
     with monkeypatch.context() as patch:
         as_released(patch)
         assert cli(*chat, "--steps", 2)[0] == 0
-    record = json.loads(Path("out/run.json").read_text())
-    del record["data"]["rules"]
-    Path("out/run.json").write_text(json.dumps(record))
+    for path in (Path("out/run.json"), *Path("out").glob("checkpoints/*/checkpoint.json")):
+        record = json.loads(path.read_text())
+        del record["data"]["rules"]  # That release did not store it.
+        path.write_text(json.dumps(record))
     assert json.loads(Path("out/heldout.jsonl").read_text().splitlines()[0])["labels"][-1] != -100
     status, _, err = cli(*chat, "--steps", 3)
     assert status == 0 and splits() == {"train": 16, "heldout": 2, "validation": 2}

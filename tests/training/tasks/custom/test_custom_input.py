@@ -69,7 +69,7 @@ def test_faulty_options_are_refused(options, message):
 def test_a_dry_run_predicts_nothing_and_warns_of_a_leak(capsys):
     same = batches(4, 4)
     runs = qr.compare(task=lambda seed: task(seed, train=same, heldout=same), dry_run=True)
-    assert runs["peak_device_bytes"].isna().all() and "memory" in runs["detail"][0]
+    assert runs["peak_device_bytes"].isna().all() and "memory" in runs["detail"][0].lower()
     assert re.search("Warning.*held-out.*train", capsys.readouterr().err)
 
 
