@@ -279,11 +279,10 @@ def test_a_comparison_has_the_same_tokens_and_folder_on_the_next_day(
     for day in (1, 2):
         dates = types.SimpleNamespace(today=lambda day=day: datetime.date(2020, 1, day))
         monkeypatch.setattr(reading, "datetime", types.SimpleNamespace(date=dates))
-        with _prepare_comparison(settings, SilentListener(), None) as (inputs, _, scratch, _):
+        with _prepare_comparison(settings, SilentListener(), None) as (inputs, specs, scratch, _):
             folder = Path(out or default_folder(inputs.shared))
             seen.append((folder, inputs.shared["data"], (scratch / "general").read_bytes()))
         (folder / "runs").mkdir(parents=True, exist_ok=True)
-        method = {"label": "dense", "spec": "dense", "baseline": False}
-        record = new_record(method, 0, 1e-3, inputs.shared, {"status": "oom", "detail": ""})
+        record = new_record(specs[0], 0, 1e-3, inputs.shared, {"status": "oom", "detail": ""})
         (folder / "runs" / "0001.json").write_text(json.dumps(record.to_json()))
     assert seen[0] == seen[1]
