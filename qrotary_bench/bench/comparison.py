@@ -27,14 +27,9 @@ from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.files import hash_files
 from qrotary_bench.machine.environment import CODE_SUFFIXES, import_closure, package_files
 from qrotary_bench.progress import ProgressListener, ProgressTotal
-from qrotary_bench.reports.records import (
-    REFERENCE,
-    DamagedError,
-    RunRecord,
-    best_learning_rate,
-    new_record,
-)
+from qrotary_bench.reports.records import REFERENCE, RunRecord, best_learning_rate, new_record
 from qrotary_bench.reports.results_folder import ResultsFolder
+from qrotary_bench.reports.stored import DamagedError
 from qrotary_bench.training.checks import CheckPlan, score_checks
 from qrotary_bench.training.inputs import PreparedInputs
 

@@ -41,8 +41,9 @@ from qrotary_bench.models.files import (
     save_tensors,
     save_tree,
 )
-from qrotary_bench.reports.records import DamagedError, TrainIdentity, read_stored
+from qrotary_bench.reports.records import TrainIdentity
 from qrotary_bench.reports.results_folder import next_archive
+from qrotary_bench.reports.stored import DamagedError, read_stored
 from qrotary_bench.rotary.rotation import RotationDriver
 from qrotary_bench.rotary.state import reshard_state
 from qrotary_bench.training.loop import History, TrainingStep

@@ -32,8 +32,9 @@ from qrotary_bench.models.pretrained import export_model
 from qrotary_bench.models.pretrained_weights import ReinitializedWeights
 from qrotary_bench.options import format_flags
 from qrotary_bench.reports import columns
-from qrotary_bench.reports.records import DamagedError, TrainRecord, read_stored
+from qrotary_bench.reports.records import TrainRecord
 from qrotary_bench.reports.sharing import redact
+from qrotary_bench.reports.stored import DamagedError, read_stored
 from qrotary_bench.units import escape_markdown, printable
 
 

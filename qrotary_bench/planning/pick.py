@@ -262,7 +262,7 @@ def _make_choice(
         *resource_notes(fitter, winner),
         f"These figures are for batches of {settings.batch_size} x {settings.seq_len} tokens. In "
         "your own loop, take the loss from qr.next_token_loss, as train does: full logits need "
-        "more.",
+        "more memory.",
     ]
     if settings.compute_dtype == "fp16":
         notes.append("In your own loop, use torch.autocast in float16 and a GradScaler.")

@@ -6,23 +6,27 @@ then validate it. Workers import this module, so it needs no pandas.
 
 import dataclasses
 import functools
-import json
 import math
-import types
-import typing
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from qrotary_bench import migrations
 from qrotary_bench.backends.spec import (
     RunSpec,
-    brief,
     unused_label,
 )
-from qrotary_bench.errors import InputError, one_line
+from qrotary_bench.errors import InputError
 from qrotary_bench.migrations import CURRENT_DEFAULTS, RECORD_VERSION, Json
+from qrotary_bench.reports.stored import (
+    DamagedError,
+    Stored,
+    parse_key,
+    parse_value,
+    read_stored,
+    require,
+)
 
 REFERENCE = "dense"
 TOLERANCE = 0.05
@@ -56,41 +60,6 @@ _LARGEST_FIGURE = 1e100
 Magnitude = Annotated[float, 0, 1e308]
 Positive = Annotated[float, 1e-9, 1e15]
 Count = Annotated[int, 0, 1e15]
-StoredT = TypeVar("StoredT", bound="Stored")
-
-
-class DamagedError(InputError):
-    """A stored file is not as any release writes it. The caller adds its path and the remedy."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stored:
-    """A JSON object, typed. The field `class_` is the key `class`."""
-
-    # The object as it was read, so that keys without a field survive a rewrite.
-    original: Json = field(default_factory=dict, repr=False, compare=False)
-
-    @classmethod
-    def from_json(cls: type[StoredT], stored: Json, prefix: str = "") -> StoredT:
-        """Build and validate the object, or raise a DamagedError that names the key."""
-        values = {
-            spec.name: _parse_key(spec.type, stored, key, prefix)
-            for key, (spec, default) in _json_fields(cls).items()
-            if key in stored or default is dataclasses.MISSING
-        }
-        (parsed := cls(**values, original=stored)).validate()
-        return parsed
-
-    def to_json(self) -> Json:
-        """Return plain JSON values. A key that was absent stays so while it has its default."""
-        stored = dict(self.original)
-        for key, (spec, default) in _json_fields(type(self)).items():
-            if (value := getattr(self, spec.name)) != default or key in stored:
-                stored[key] = _dump(value)
-        return stored
-
-    def validate(self) -> None:
-        """Raise DamagedError if values that have the right types do not fit together."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,15 +204,15 @@ class RunIdentity(Stored):
         settings = self.settings
         for names, kind in _SETTING_TYPES.items():
             for name in names.split():
-                _parse_key(kind, settings, name, "settings.")
-        _parse(str | None, settings.get("task"), "settings.task")
+                parse_key(kind, settings, name, "settings.")
+        parse_value(str | None, settings.get("task"), "settings.task")
         needed = ["interval", "time_budget" if settings["steps"] is None else "steps"]
         needed += ["active_params"] * (settings["active_blocks"] is None)
         needed += ["model", "seq_len", "batch_size", "eval_sequences"] * (not self.is_custom_task)
         for name in needed:
-            _require(settings[name], f"settings.{name}")
-        _require(self.model.parameters, "model.parameters")
-        _require(all(map(self.data.sequences.get, ("train", "heldout"))), "data.sequences")
+            require(settings[name], f"settings.{name}")
+        require(self.model.parameters, "model.parameters")
+        require(all(map(self.data.sequences.get, ("train", "heldout"))), "data.sequences")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -285,10 +254,10 @@ class TrainIdentity(RunIdentity):
 
     def validate(self) -> None:
         super().validate()
-        _require(self.export_dtype in ("fp32", "bf16", "fp16"), "export_dtype")
-        _parse_key(str, self.settings, "backend", "settings.")
+        require(self.export_dtype in ("fp32", "bf16", "fp16"), "export_dtype")
+        parse_key(str, self.settings, "backend", "settings.")
         for name in ("ranks", "batch_size", "grad_accum"):
-            _parse_key(Annotated[int, 1, 1e15], self.settings, name, "settings.")
+            parse_key(Annotated[int, 1, 1e15], self.settings, name, "settings.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -306,7 +275,7 @@ class TrainRecord(Record, TrainIdentity):
         for check in CHECK_FIGURES.keys() & self.metrics.keys():
             needed += CHECK_FIGURES[check]
         for name in needed:
-            _parse_key(float, self.metrics, name, "metrics.")
+            parse_key(float, self.metrics, name, "metrics.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -371,7 +340,7 @@ class RunRecord(Record):
     def validate(self) -> None:
         super().validate()
         try:
-            _require(self.run_spec, "spec")
+            require(self.run_spec, "spec")
         except InputError as error:
             raise DamagedError(f"spec cannot be parsed: {str(error).partition('. ')[0]}") from error
         if not self.ok:
@@ -380,64 +349,24 @@ class RunRecord(Record):
             _require_moderate(self.original.get(key), key)
         metrics, heldout, count = self.metrics, self.heldout, len(self.heldout.tokens)
         for name in ("initial_loss", "export_loss"):
-            _parse_key(float, metrics, name, "metrics.")
-        _parse_key(Positive, metrics, "peak_device_bytes", "metrics.")
+            parse_key(float, metrics, name, "metrics.")
+        parse_key(Positive, metrics, "peak_device_bytes", "metrics.")
         for name in ("tokens_per_s", "master_bytes"):
-            _parse(Positive | None, metrics.get(name) or None, f"metrics.{name}")
-        _require(self.steps, "steps")
-        _require(sum(heldout.tokens), "heldout.tokens")
-        _require(len(heldout.export_loss_sums) == count, "heldout.export_loss_sums")
-        _require(len(heldout.initial_loss_sums) in (0, count), "heldout.initial_loss_sums")
+            parse_value(Positive | None, metrics.get(name) or None, f"metrics.{name}")
+        require(self.steps, "steps")
+        require(sum(heldout.tokens), "heldout.tokens")
+        require(len(heldout.export_loss_sums) == count, "heldout.export_loss_sums")
+        require(len(heldout.initial_loss_sums) in (0, count), "heldout.initial_loss_sums")
         if self.twin:
-            _require(len(self.twin.losses) == len(self.steps), "twin.losses")
-            _require(len(self.twin.export_loss_sums) == count, "twin.export_loss_sums")
+            require(len(self.twin.losses) == len(self.steps), "twin.losses")
+            require(len(self.twin.export_loss_sums) == count, "twin.export_loss_sums")
         if self.is_interleaved:
             timed = self.steps[: self.timed_steps]
             rounds = [1, *(step.round for step in timed), len(self.steps) + 100]
-            _require(rounds == sorted(rounds), "steps[].round")
-            _require(any(step.tokens and not step.compiled for step in timed), "timed_steps")
-            _require(len(timed) == self.timed_steps, "timed_steps")
-            _require(metrics.get("tokens_per_s"), "metrics.tokens_per_s")
-
-
-def _json_fields(cls: type) -> dict[str, tuple[dataclasses.Field[Any], Any]]:
-    """Return each field with its default, by its key in the JSON."""
-    return {
-        f.name.rstrip("_"): (f, f.default_factory() if callable(f.default_factory) else f.default)
-        for f in dataclasses.fields(cls)[1:]
-    }
-
-
-def _parse_key(kind: Any, stored: Json, key: str, prefix: str) -> Any:
-    if key not in stored:
-        raise DamagedError(f"{prefix}{key} is missing")
-    return _parse(kind, stored[key], prefix + key)
-
-
-def _parse(annotation: Any, value: Any, key: str) -> Any:
-    """Return the JSON `value` as the annotated type."""
-    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    for kind in typing.get_args(annotation) if is_union else [annotation]:
-        base, args = typing.get_origin(kind) or kind, typing.get_args(kind)
-        base, low, high = args if base is Annotated else (base, -1e308, 1e308)
-        if base is Any:
-            return value
-        if type(value) is dict and issubclass(base, Stored):
-            return base.from_json(value, f"{key}.")
-        if type(value) is base is dict:
-            return {name: _parse(args[1], item, f"{key}.{name}") for name, item in value.items()}
-        if type(value) is base is list:
-            return [_parse(args[0], item, f"{key}[{i}]") for i, item in enumerate(value)]
-        is_whole = base is float and type(value) is int and abs(value) < 2**63
-        if is_whole or type(value) is base:
-            if base not in (int, float) or low <= value <= high:
-                return value
-    raise DamagedError(f"{key} cannot be {brief(value)}")
-
-
-def _require(condition: object, key: str) -> None:
-    if not condition:
-        raise DamagedError(f"{key} is empty, or does not fit the rest")
+            require(rounds == sorted(rounds), "steps[].round")
+            require(any(step.tokens and not step.compiled for step in timed), "timed_steps")
+            require(len(timed) == self.timed_steps, "timed_steps")
+            require(metrics.get("tokens_per_s"), "metrics.tokens_per_s")
 
 
 def _require_moderate(value: Any, key: str) -> None:
@@ -446,32 +375,6 @@ def _require_moderate(value: Any, key: str) -> None:
             _require_moderate(item, f"{key}.{name}")
     elif isinstance(value, float) and abs(value) > _LARGEST_FIGURE:
         raise DamagedError(f"{key} cannot be {value}")
-
-
-def _dump(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_dump(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _dump(item) for key, item in value.items()}
-    return value.to_json() if isinstance(value, Stored) else value
-
-
-def read_stored(
-    path: Path, cls: type[StoredT], upgrade: Callable[[Json], Json], newest: int = RECORD_VERSION
-) -> StoredT:
-    """Read, upgrade and validate a file. Raise DamagedError, or InputError if it is too new."""
-    try:
-        stored = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise DamagedError(one_line(error)) from error
-    if not migrations.has_version(stored, newest, path):
-        raise DamagedError("it has no format_version")
-    try:
-        parsed = cls.from_json(upgrade(stored))
-        json.dumps(parsed.to_json(), allow_nan=False)  # Unknown keys must be writable too.
-    except (ValueError, RecursionError) as error:
-        raise DamagedError(str(error)) from error
-    return parsed
 
 
 def identity_of(shared: Mapping[str, Any]) -> RunIdentity:

@@ -178,8 +178,9 @@ def _certainty(choice: Choice, rival: SummaryRow) -> str:
     unit = held_out_unit(winner.first, plural=sequences != 1)
     return (
         f"On {counted(len(winner.best_runs), 'seed')} and {sequences} held-out {unit}, compared "
-        f"with {rival.label}, it {_loss(winner, rival)}. Losses within "
-        f"{leader.equivalence_margin:.2g} count as equivalent: {leader.tolerance * 100:g}% of the "
+        f"with {rival.label}, it {_loss(winner, rival)}. To count as "
+        f"equivalent, the whole interval must lie within {leader.equivalence_margin:.2g}, which is "
+        f"{leader.tolerance * 100:g}% of the "
         f"{max(0.0, scale.gain):.2g} by which {scale.label} lowered its loss."
     )
 
@@ -281,9 +282,9 @@ def _next_step(
     else:
         count, sequences = gap.seeds + _SEEDS_TO_MEASURE, gap.sequences
         text = (
-            f"If the gap stays as it is, even {_MAX_SEEDS} seeds would not decide {row.label}: "
-            "the gain is small relative to the noise, which more --steps or a wider --tolerance "
-            f"would change. {_amount(gap, count, sequences)} would only measure the gap better."
+            f"At the noise seen so far, even {_MAX_SEEDS} seeds would not decide {row.label}; more "
+            "--steps or a wider --tolerance could. That estimate is rough, and "
+            f"{_amount(gap, count, sequences)} would check it."
         )
     unused = (seed for seed in itertools.count() if seed not in seeds)
     changes = {"seeds": [*seeds, *itertools.islice(unused, count - gap.seeds)]}
