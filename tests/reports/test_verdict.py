@@ -145,7 +145,7 @@ def test_exporting_exact_weights_does_not_pass_for_learning(results):
     assert "--lr" in verdict and "--steps" not in verdict and "Use " not in verdict
     qlora = {"label": "qlora", "loss": 1.5, "baseline": True, "more": {"initial_loss": 9.0}}
     assert re.search(
-        r"0\.05 .*5% .*\b1 .*dense", qr.load_report(results("b", DENSE, qlora)).verdict
+        r"0\.05\b.*5% .*\b1 .*dense", qr.load_report(results("b", DENSE, qlora)).verdict
     )
 
 
