@@ -161,7 +161,7 @@ _ESTIMATE_COLUMNS = {
     "Device peak": "peak_device_bytes",
     "Host peak": "peak_rss_bytes",
     "On disk": "disk_bytes",
-    "Quant. weights": "packed_weights_bytes",
+    "Frozen matrices": "packed_weights_bytes",
     "Dense weights": "dense_weights_bytes",
     "Active weights": "active_weights_bytes",
     "Grads": "gradients_bytes",

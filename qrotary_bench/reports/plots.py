@@ -230,7 +230,7 @@ def _draw_memory(figure: Any, looks: Looks) -> None:
     for index, component in enumerate(COMPONENTS):
         widths = np.array([row.heaviest_run.memory.get(component, 0) for row in looks]) / 2**20
         style = {"color": _COMPONENT_COLOURS(index), "edgecolor": "#666", "linewidth": 0.4}
-        label = component.replace("packed", "quantized").replace("_", " ")
+        label = component.replace("packed_weights", "frozen matrices").replace("_", " ")
         bars = axes.barh(range(len(looks)), widths, left=left, label=label, **style)
         left = left + widths
     axes.bar_label(bars, [f"{total:,.0f}" for total in left], padding=3)
