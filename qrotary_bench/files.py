@@ -15,6 +15,8 @@ from filelock import FileLock, Timeout
 
 from qrotary_bench.errors import InputError
 
+# How messages and records name the data that needs no download.
+BUILT_IN_EXAMPLES, BUILT_IN_TEXT = "the built-in examples", "the built-in text"
 # `run.json` marks the others as generated, so it is written first and moved last.
 _TRAIN_OUTPUTS = (
     "model",

@@ -44,6 +44,6 @@ def task(seed, **changes):
     return qr.Task(**{**parts, **changes})
 
 
-def in_this_process(launcher, job, python, on_progress):
+def in_this_process(launcher, job, python, supervisor):
     """Replace `Launcher.run` in tests that do not need a worker process."""
-    return worker._run_job(Job.from_json(job.to_json()), on_progress, lambda *turn: False)
+    return worker._run_job(Job.from_json(job.to_json()), supervisor)

@@ -44,7 +44,7 @@ def run_maker(folder, device, model="tiny"):
             lr=lr,
             scratch=str(folder),
         )
-        return MeasuredRun(job, {}, lambda *progress: None)
+        return MeasuredRun(job, {})
 
     return make
 

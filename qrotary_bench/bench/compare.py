@@ -21,6 +21,7 @@ from qrotary_bench.bench.scheduling import (
     with_stored_format_defaults,
 )
 from qrotary_bench.bench.settings import LANGUAGE_OPTIONS, CompareSettings
+from qrotary_bench.bench.supervisor import describe_kept
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import lock_directory
 from qrotary_bench.machine.host import scratch_folder, scratch_root
@@ -99,8 +100,11 @@ def run_comparison(
                 for s in assign_labels(specs, folder.records)
             ]
             notes = {spec: ignored_option_notes(spec, given, inputs) for spec in specs}
+            parts = inputs, scratch, folder, notes, listener, checks
             try:
-                finished = Comparison(inputs, scratch, folder, notes, listener, checks).run()
+                finished = Comparison(*parts, interval_given=bool(given.interval)).run()
+            except KeyboardInterrupt:
+                raise KeyboardInterrupt(describe_kept(folder.records)) from None
             finally:
                 if folder.records:
                     write_tolerance(out, given.tolerance)

@@ -15,7 +15,7 @@ from qrotary_bench.backends.formats import BUILT_IN
 from qrotary_bench.backends.registry import ENTRY_POINT_GROUP
 from qrotary_bench.backends.spec import MapSpec, RunSpec
 from qrotary_bench.bench import scheduling
-from qrotary_bench.bench.job import Job, JobKind, WaitCallback
+from qrotary_bench.bench.job import Job, JobKind, Phase
 from qrotary_bench.bench.launcher import (
     Launcher,
     SameModelCheck,
@@ -24,11 +24,20 @@ from qrotary_bench.bench.launcher import (
 )
 from qrotary_bench.bench.scheduling import Interleaver, PlannedRun
 from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.bench.supervisor import RunSupervisor, has_trained, result_to_resume
+from qrotary_bench.data.corpus import EXTRA
 from qrotary_bench.files import hash_files
 from qrotary_bench.machine.environment import CODE_SUFFIXES, import_closure, package_files
 from qrotary_bench.progress import ProgressListener, ProgressTotal
-from qrotary_bench.reports.records import REFERENCE, RunRecord, best_learning_rate, new_record
+from qrotary_bench.reports.records import (
+    INTERRUPTED,
+    REFERENCE,
+    RunRecord,
+    best_learning_rate,
+    new_record,
+)
 from qrotary_bench.reports.results_folder import ResultsFolder
+from qrotary_bench.reports.rows import is_undecided
 from qrotary_bench.reports.stored import DamagedError
 from qrotary_bench.training.checks import CheckPlan, score_checks
 from qrotary_bench.training.inputs import PreparedInputs
@@ -73,12 +82,13 @@ class Comparison:
     specs: Mapping[RunSpec, list[str]]  # The configurations, each with the notes for its records.
     listener: ProgressListener
     checks: CheckPlan | None = None
+    interval_given: bool = False
 
     def __post_init__(self) -> None:
         self._settings = settings = self.inputs.settings
         self._pythons = scheduling.resolve_interpreters(settings.python, list(self.specs))
         self._code = {spec: code_digests(spec) for spec in self.specs}
-        self._launcher, self._progress = Launcher(), ProgressTotal(self.listener)
+        self._launcher, self._progress = Launcher(self.listener.log), ProgressTotal(self.listener)
         self._lock = threading.Lock()
         self._can_time = not has_repeated_device(settings.devices)
         self._runs: dict[RunSpec, list[RunRecord]] = {spec: [] for spec in self.specs}
@@ -123,7 +133,7 @@ class Comparison:
         runs = [
             record
             for record in self.folder.records
-            if record.ok and (record.label, record.seed) in asked
+            if (record.ok or has_trained(record)) and (record.label, record.seed) in asked
             if self.checks and self.checks.missing({n: c.asked for n, c in record.checks.items()})
         ]
         self._archive(runs, f"{_labels(runs)} lacks the requested exact match or forgetting")
@@ -161,7 +171,8 @@ class Comparison:
         missing = [run for run in planned if not self._stored_record(run)]
         records: dict[PlannedRun, RunRecord | None] = {}
         if len(settings.devices) == 1 and not settings.no_turns:
-            for group in scheduling.interleaved_groups(missing, self.inputs, self.scratch, log):
+            untrained = [run for run in missing if not has_trained(self.folder.record(*run.key))]
+            for group in scheduling.interleaved_groups(untrained, self.inputs, self.scratch, log):
                 train = functools.partial(self._train_interleaved, Interleaver(len(group)))
                 tasks = [functools.partial(train, index, run) for index, run in enumerate(group)]
                 results = run_on_devices(tasks, settings.devices * len(group), self._launcher)
@@ -181,45 +192,78 @@ class Comparison:
     ) -> RunRecord | None:
         """Return None if sharing may be why the run failed: no memory, or an exclusive GPU."""
         try:
-            result = self._run_job(run, device, wait=functools.partial(group.wait, index))
+            result = self._run_job(run, device, group=group, index=index)
         finally:
             group.leave(index)
         if result["status"] == "oom" or (result["status"] == "crashed" and device != "cpu"):
-            self.listener.log(f"{run.spec.label} failed while interleaved, and will run alone.")
+            self.listener.log(f"{run.spec.label} failed while interleaved, and will go on alone.")
             self._progress.add_work(1.0)
             return None
-        return self._save(run, {**result, "turns": group.name})
+        return self._finish(run, group, result)
 
     def _train_alone(self, run: PlannedRun, device: str) -> RunRecord | None:
-        time_step = self._can_time and self._settings.timing_runs > 1
-        result = self._run_job(run, device, also_time_step=time_step)
-        if not self._can_time:
-            result.update(shared_device=True)
-            result.get("metrics", {}).pop("tokens_per_s", None)
-        return self._save(run, result)
+        stored = self.folder.record(*run.key)
+        was_interleaved = stored and has_trained(stored) and stored.turns
+        time_step = self._can_time and self._settings.timing_runs > 1 and not was_interleaved
+        return self._finish(run, None, self._run_job(run, device, also_time_step=time_step))
 
-    def _save(self, run: PlannedRun, result: Mapping[str, Any]) -> RunRecord:
-        spec, result = run.spec, dict(result)
-        result["notes"] = [*result.get("notes", ()), *self.specs[spec]]
-        result.update(code=self._code[spec], own_interpreter=spec.label in self._pythons)
-        with self._lock:
-            if self.checks and (outputs := result.pop("check_outputs", None)):
-                figures, result["checks"] = score_checks(self.checks, *outputs)
-                result["metrics"].update(figures)
-            make_record = functools.partial(new_record, spec, run.seed, run.lr, self.inputs.shared)
-            try:
-                record = make_record(result)
-            except DamagedError as error:  # One run's figures must not end the whole comparison.
-                detail = f"Its result cannot be reported: {error}. Check the scale of the loss."
-                record = make_record(
-                    {"status": "crashed", "detail": detail, "code": result["code"]}
-                )
-            self.folder.save(record)
+    def _finish(
+        self, run: PlannedRun, group: Interleaver | None, result: Mapping[str, Any]
+    ) -> RunRecord:
+        try:
+            record = self._save(run, group, result)
+        except DamagedError as error:  # One run's figures must not end the whole comparison.
+            detail = f"Its result cannot be reported: {error}. Check the scale of the loss."
+            record = self._save(run, None, {"status": "crashed", "detail": detail})
         for line in record.traceback.splitlines():
             self.listener.log(line)
         if not record.ok:
             self.listener.log(f"{run.spec.label}: {record.status}. {record.detail}")
         return record
+
+    def _save_phases(
+        self, run: PlannedRun, group: Interleaver | None, result: dict[str, Any]
+    ) -> RunRecord | None:
+        if result["status"] == INTERRUPTED:
+            result["detail"] = "It was stopped before its end. Repeat the command to finish it."
+            group = group if Phase.TRAINING in result["phases"] else None  # It has no times yet.
+        try:
+            return self._save(run, group, result)
+        except DamagedError:  # The run's final result will say so.
+            return None
+
+    def _save(
+        self, run: PlannedRun, group: Interleaver | None, result: Mapping[str, Any]
+    ) -> RunRecord:
+        spec, result = run.spec, dict(result)
+        result["notes"] = [*dict.fromkeys([*result.get("notes", ()), *self.specs[spec]])]
+        result.update(code=self._code[spec], own_interpreter=spec.label in self._pythons)
+        result.update({"turns": group.name} if group else {}, interval_given=self.interval_given)
+        if not self._can_time:
+            result.update(shared_device=True)
+            result.get("metrics", {}).pop("tokens_per_s", None)
+        with self._lock:
+            if self.checks and (outputs := result.pop("check_outputs", None)):
+                figures, result["checks"] = score_checks(self.checks, *outputs)
+                result["metrics"].update(figures)
+            self.folder.save(record := new_record(*run[:3], self.inputs.shared, result))
+        return record
+
+    def _is_undecided(self, record: RunRecord) -> bool:
+        """Return whether a run that has just trained should evaluate the extra sequences."""
+        with self._lock:
+            records = self.folder.records
+        labels = {spec.label for spec in self.specs} | {each.label for each in records}
+        if record.label == REFERENCE or REFERENCE not in labels:
+            return record.label == REFERENCE  # Any other run may come to need them.
+        same = [r for r in records if r.ok and (r.label, r.lr) == (record.label, record.lr)]
+        if same:  # Sequences count only if every seed has them.
+            return all(each.heldout.extra_tokens for each in same)
+        compared = [spec for spec in self.specs if spec.label in (record.label, REFERENCE)]
+        if any(len(scheduling.learning_rates(spec, self.inputs)) > 1 for spec in compared):
+            return True  # Which learning rates will be compared is not known yet.
+        reference = [r for r in records if r.label == REFERENCE]
+        return is_undecided(record, reference, len(labels) - 1, self._settings.tolerance)
 
     def _time_all(self) -> None:
         """Time each configuration that ran alone in more processes, to measure the drift."""
@@ -250,10 +294,11 @@ class Comparison:
         device: str,
         kind: JobKind = JobKind.TRAIN,
         also_time_step: bool = False,
-        wait: WaitCallback | None = None,
+        group: Interleaver | None = None,
+        index: int = 0,
     ) -> dict[str, Any]:
-        """Run one worker, and return its result. With `wait`, the run is interleaved."""
-        spec = run.spec
+        """Run one worker, and return its result. With a `group`, the run is interleaved."""
+        spec, stored = run.spec, self.folder.record(*run.key)
         with tempfile.TemporaryDirectory(dir=self.scratch) as master_dir:
             job = Job(
                 settings=dataclasses.replace(self._settings, master_dir=master_dir, device=device),
@@ -269,7 +314,10 @@ class Comparison:
                 also_noise_floor=self._has_noise_floor(run),
                 kind=kind,
                 also_time_step=also_time_step,
-                interleaved=wait is not None,
+                has_extra=EXTRA in self.inputs.shared["data"]["sequences"],
+                interleaved=group is not None,
+                one_torch=not self._pythons,
+                resumed=result_to_resume(stored, own_interpreter=spec.label in self._pythons),
             )
             python = self._pythons.get(spec.label)
             if python and (refusal := self._same_model.refusal(job, python)):
@@ -277,15 +325,17 @@ class Comparison:
             training = 1 + _NOISE_FLOOR_WORK * job.also_noise_floor
             work = _TIME_STEP_WORK if kind is JobKind.TIME_STEP else training
             with self._progress.track(spec.label, work) as progress:
-                if wait:
-                    return self._launcher.run(job, python, progress, wait)
-                return self._launcher.run(job, python, progress)
+                save = functools.partial(self._save_phases, run, group)
+                supervisor = RunSupervisor(progress, save, self._is_undecided, group, index)
+                return self._launcher.run(job, python, supervisor)
 
     def _has_noise_floor(self, run: PlannedRun) -> bool:
         return run.spec.label == REFERENCE and run.seed == self._settings.seeds[0]
 
     def _stored_record(self, run: PlannedRun) -> RunRecord | None:
-        return self.folder.finished_record(run.spec.label, run.seed, run.lr)
+        """Return a run's record if it need not be repeated. One that diverged would do so again."""
+        record = self.folder.record(*run.key)
+        return record if record and record.status in ("ok", "diverged") else None
 
 
 def _labels(records: Sequence[RunRecord]) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, get_args
 
 from qrotary_bench.backends.spec import RunSpec
@@ -11,8 +11,13 @@ from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.options import build_settings
 from qrotary_bench.training.spec import TaskSpec
 
-ProgressCallback = Callable[[str, float], None]  # It takes the fields of `Progress`.
-WaitCallback = Callable[[int, float], bool]  # It takes those of `Waiting`. False skips the stage.
+
+class Phase(str, enum.Enum):
+    """A part of a run whose results are kept, and that the same command does not repeat."""
+
+    QUANTIZATION = "quantization"  # All that is measured before training.
+    TRAINING = "training"  # With all that needs the trained weights, since those are not stored.
+    MEMORY = "memory"
 
 
 class JobKind(str, enum.Enum):
@@ -38,7 +43,12 @@ class Job:
     validate: bool = False  # Also evaluate on the validation split, for a learning rate sweep.
     also_time_step: bool = False
     also_noise_floor: bool = False  # Afterwards, train the noise-floor run.
+    has_extra: bool = (
+        False  # There are extra held-out sequences, which it may be asked to evaluate.
+    )
     interleaved: bool = False  # Work only when the launcher allows it.
+    one_torch: bool = True  # All runs have this interpreter, and so can take its fastest matmul.
+    resumed: dict[str, Any] | None = None  # The result of the phases that an earlier worker did.
     # When standard input closes, the launcher has died: delete `scratch` and exit.
     ends_with_launcher: bool = False
 
@@ -60,6 +70,35 @@ class Job:
         return cls(**fields)
 
 
+class Supervisor:
+    """What a run reports to and asks. This base class suits a run that nothing depends on.
+
+    In a worker, each call becomes a `Message`, and the launcher calls the parent's supervisor.
+    """
+
+    @property
+    def is_at_stake(self) -> bool:
+        """Whether stopping the worker now would waste a finished training."""
+        return False
+
+    def progress(self, phase: str, fraction: float) -> None:
+        pass
+
+    def wait(self, stage: int, round: float) -> bool:
+        """Block until an interleaved run may work. Return False to skip a repeat of the timing."""
+        return False
+
+    def hold_weights(self, holds: bool) -> None:
+        """Learn whether the run has trained weights that it has yet to evaluate."""
+
+    def keep(self, result: dict[str, Any]) -> None:
+        """Store the result so far."""
+
+    def wants_extra(self) -> bool:
+        """Return whether to evaluate the extra held-out sequences, given what was last kept."""
+        return False
+
+
 @dataclasses.dataclass(frozen=True)
 class Progress:
     phase: str
@@ -67,11 +106,27 @@ class Progress:
 
 
 @dataclasses.dataclass(frozen=True)
-class Waiting:
-    """An interleaved worker sleeps until the launcher answers with `PROCEED` or `SKIP`."""
+class HoldsWeights:
+    holds: bool
 
+
+# After each of the next three, the worker sleeps until the launcher answers with `YES` or `NO`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Waiting:
     stage: int
     round: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Keep:
+    result: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class OffersExtra:
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,8 +134,8 @@ class Finished:
     result: dict[str, Any]  # The worker's part of the run's record.
 
 
-Message = Progress | Waiting | Finished
-PROCEED, SKIP = b"y", b"n"
+Message = Progress | HoldsWeights | Waiting | Keep | OffersExtra | Finished
+YES, NO = b"y", b"n"
 
 
 def encode_message(message: Message) -> str:

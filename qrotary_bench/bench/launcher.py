@@ -18,7 +18,7 @@ from typing import IO, Any, TypeVar
 import torch
 
 from qrotary_bench.bench import job as protocol
-from qrotary_bench.bench.job import Job, JobKind, ProgressCallback, WaitCallback
+from qrotary_bench.bench.job import Job, JobKind, Supervisor
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import Placement
@@ -40,33 +40,25 @@ class StoppedLauncherError(Exception):
 class Launcher:
     """Runs jobs in worker processes, from any thread. No worker outlives its call to `run`."""
 
-    def __init__(self) -> None:
-        self._running: set[Process] = set()
+    def __init__(self, log: Callable[[str], None] = lambda message: None) -> None:
+        self._running: dict[Process, Supervisor] = {}
+        self._log = log
         self._lock, self._stopped = threading.Lock(), False
 
-    def run(
-        self,
-        job: Job,
-        python: str | None,
-        on_progress: ProgressCallback,
-        wait: WaitCallback = lambda stage, round: True,
-    ) -> dict[str, Any]:
-        """Return the worker's result, or a status that says why there is none.
-
-        For an interleaved job, `wait` calls `Interleaver.wait`, and the worker is sent its answer.
-        """
+    def run(self, job: Job, python: str | None, supervisor: Supervisor) -> dict[str, Any]:
+        """Return the worker's result, or a status that says why there is none."""
         kills = _num_oom_kills()
         with tempfile.TemporaryFile(dir=job.scratch) as log:
             try:
-                process = self._start(job, python, log)
+                process = self._start(job, python, log, supervisor)
             except OSError as error:
                 detail = f"Cannot start {python}: {error.strerror}. Check --python."
                 return {"status": "unavailable", "detail": detail}
             try:
-                result = _exchange_messages(process, job, on_progress, wait)
+                result = _exchange_messages(process, job, supervisor, lambda: self._stopped)
             finally:
                 with self._lock:
-                    self._running.remove(process)
+                    del self._running[process]
                 _reap(process)
             text = _read_tail(log)
         if result is None and self._stopped:
@@ -78,18 +70,27 @@ class Launcher:
             result["traceback"] = _redact_secrets(result["traceback"])
         return result
 
-    def stop(self) -> None:
+    def stop(self, spare_trained: bool = False) -> None:
+        """Kill the workers. With `spare_trained`, those that have trained may first evaluate."""
         with self._lock:
             self._stopped = True
-            for process in self._running:
+            spared = [p for p, each in self._running.items() if spare_trained and each.is_at_stake]
+            for process in self._running.keys() - spared:
                 _kill(process)
+        if spared:
+            self._log(
+                "Stopping once the runs that have trained are evaluated, so that they need not "
+                "train again. Interrupt again to stop now."
+            )
 
-    def _start(self, job: Job, python: str | None, log: IO[bytes]) -> Process:
+    def _start(
+        self, job: Job, python: str | None, log: IO[bytes], supervisor: Supervisor
+    ) -> Process:
         with self._lock:
             if self._stopped:
                 raise StoppedLauncherError
             process = start_worker(python, job.scratch, _worker_environment(python), log)
-            self._running.add(process)
+            self._running[process] = supervisor
         return process
 
 
@@ -106,7 +107,7 @@ def start_worker(python: str | None, folder: str, env: dict[str, str], log: IO[b
 
 
 def _exchange_messages(
-    process: Process, job: Job, on_progress: ProgressCallback, wait: WaitCallback
+    process: Process, job: Job, supervisor: Supervisor, is_stopped: Callable[[], bool]
 ) -> dict[str, Any] | None:
     """Send the job, and sleep between messages. Return None if the worker dies without a result."""
     lines: queue.Queue[bytes] = queue.Queue()
@@ -118,9 +119,18 @@ def _exchange_messages(
                 case protocol.Finished(result):
                     return result
                 case protocol.Progress(phase, fraction):
-                    on_progress(phase, fraction)
+                    supervisor.progress(phase, fraction)
+                case protocol.HoldsWeights(holds):
+                    supervisor.hold_weights(holds)
+                    if is_stopped() and not supervisor.is_at_stake:
+                        return None
                 case protocol.Waiting(stage, round):
-                    _send(process, protocol.PROCEED if wait(stage, round) else protocol.SKIP)
+                    _send(process, protocol.YES if supervisor.wait(stage, round) else protocol.NO)
+                case protocol.Keep(result):
+                    supervisor.keep(result)
+                    _send(process, protocol.YES)
+                case protocol.OffersExtra():
+                    _send(process, protocol.YES if supervisor.wants_extra() else protocol.NO)
     except queue.Empty:
         seconds = job.settings.timeout
         detail = f"No progress for {seconds:g} s. If steps are that slow, raise --timeout."
@@ -240,13 +250,18 @@ def run_on_devices(
             free.put(device)
 
     with concurrent.futures.ThreadPoolExecutor(len(devices)) as pool:
+        futures: list[concurrent.futures.Future[T]] = []
         try:
-            futures = [pool.submit(run, task) for task in tasks]
+            futures.extend(pool.submit(run, task) for task in tasks)
             for future in concurrent.futures.as_completed(futures):
                 future.result()
-        except BaseException:
-            pool.shutdown(wait=False, cancel_futures=True)
-            launcher.stop()
+        except BaseException as error:
+            try:
+                pool.shutdown(wait=False, cancel_futures=True)
+                launcher.stop(spare_trained=isinstance(error, KeyboardInterrupt))
+                concurrent.futures.wait([future for future in futures if not future.cancelled()])
+            finally:  # As after a second interrupt.
+                launcher.stop()
             raise
     return [future.result() for future in futures]
 
@@ -277,7 +292,7 @@ class SameModelCheck:
         with self._lock:
             if key not in self._results:
                 job = dataclasses.replace(job, kind=JobKind.CHECK_MODEL)
-                self._results[key] = self._launcher.run(job, python, lambda *progress: None)
+                self._results[key] = self._launcher.run(job, python, Supervisor())
             return dict(self._results[key])
 
 

@@ -18,13 +18,14 @@ import torch
 from torch import Tensor, nn
 
 from qrotary_bench.bench.job import Job
+from qrotary_bench.data.corpus import EXTRA
 from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.machine.devices import Placement, pause_timer, timed
 from qrotary_bench.machine.host import disk_shortfall
 from qrotary_bench.models.empty import streamed_model
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.weights.gradients import get_gradient
-from qrotary_bench.training.loop import History, TrainingStep, evaluate
+from qrotary_bench.training.loop import Evaluation, History, TrainingStep, evaluate
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.methods.rotary import RotaryMethod
 from qrotary_bench.training.optimizers import initial_loss_scale
@@ -36,6 +37,7 @@ _CACHE_BYTES = 2**30  # Beyond this, each run computes the remaining references 
 _NUM_SEQUENCES = 4  # For the sensitivities, the gradient error and the original losses.
 _BUCKETS = 16_381  # A prime, so that no column of a matrix falls into a single bucket.
 _BUDGET_ROUNDS = 20
+_BLOCKS_PER_BATCH, _MAX_BATCH_FACTOR = 4, 6
 # On a shared machine, time slices of this length had a third of the noise of one-second ones.
 _SLICE_SECONDS = 0.2
 _FIXED_STEP_SECONDS = 0.5
@@ -272,7 +274,23 @@ def time_fixed_step(step: TrainingStep, batch: TaskBatch, progress: Callable[[],
     return statistics.fmean(seconds[1:])
 
 
-def train_noise_floor(run: TrainingRun, progress: Callable[[float], None]) -> dict[str, Any] | None:
+def evaluate_export(
+    run: TrainingRun, job: Job, progress: Callable[[], None], split: str = "heldout"
+) -> Evaluation:
+    """Evaluate the weights that would be exported, in the unmodified model.
+
+    Each batch reads all the weights again, so the batches are larger where training has left room:
+    it kept the activations of many blocks, and this keeps those of one.
+    """
+    has_room = getattr(run.step.loss, "chunked", False) and not job.settings.checkpointing
+    factor = len(find_blocks(run.method.model)) // _BLOCKS_PER_BATCH if has_room else 1
+    size = job.settings.batch_size * min(max(1, factor), _MAX_BATCH_FACTOR)
+    return run.evaluate(run.method.exported_weight, split=split, progress=progress, batch_size=size)
+
+
+def train_noise_floor(
+    run: TrainingRun, job: Job, progress: Callable[[float], None]
+) -> dict[str, Any] | None:
     """Repeat the reference run with rounded gradients. How far the two differ is training noise.
 
     Return the loss at each step and on each held-out sequence, or None if the run diverged. Only
@@ -286,11 +304,14 @@ def train_noise_floor(run: TrainingRun, progress: Callable[[float], None]) -> di
         for _ in run.train(history):
             progress(history.done)
         run.method.freeze_all()
-        exported = run.method.exported_weight if run.method.merges_adapters else None
-        sums = run.evaluate(exported, progress=lambda: progress(1.0)).sums
+        exported = functools.partial(evaluate_export, run, job, lambda: progress(1.0))
+        live = functools.partial(run.evaluate, progress=lambda: progress(1.0))
+        sums = (exported if run.method.merges_adapters else live)().sums  # As for the reference.
+        extra = exported(EXTRA).sums if job.has_extra else []
     except NonFiniteError:
         return None
-    return {"losses": [step["loss"] for step in history.steps], "export_loss_sums": sums}
+    losses = [step["loss"] for step in history.steps]
+    return {"losses": losses, "export_loss_sums": sums, "extra_loss_sums": extra}
 
 
 def _hook_gradient(output: object, hook: Callable[[Tensor], Tensor | None]) -> None:

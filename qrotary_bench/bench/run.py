@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from qrotary_bench.bench import measures
-from qrotary_bench.bench.job import Job, ProgressCallback, WaitCallback
+from qrotary_bench.bench.job import Job, Phase, Supervisor
 from qrotary_bench.bench.measures import ReferenceCache, StepPacer, quantization_errors
-from qrotary_bench.bench.scheduling import LOADING, MEASURING, REPEATS, TRAINING
+from qrotary_bench.bench.scheduling import EVALUATING, LOADING, MEASURING, REPEATS, TRAINING
+from qrotary_bench.data.corpus import EXTRA
 from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import Placement, timed
@@ -24,6 +25,7 @@ from qrotary_bench.memory import (
     measure_memory,
     worst_case_batches,
 )
+from qrotary_bench.reports.records import INTERRUPTED
 from qrotary_bench.training.generation import CheckRunner, CheckWork
 from qrotary_bench.training.loop import History, format_step, preserve_buffers
 from qrotary_bench.training.optimizers import UpdateSettings
@@ -35,49 +37,92 @@ from qrotary_bench.training.settings import RunSettings
 class MeasuredRun:
     """A run that fills `result` as it goes, so that a failure keeps what was already measured.
 
-    `wait` paces an interleaved run. For a run that is alone it returns False, which skips the
-    repeats of its timing.
+    The supervisor stores it after each `Phase`. A job that is `resumed` does only the other phases.
     """
 
     def __init__(
-        self,
-        job: Job,
-        result: dict[str, Any],
-        report: ProgressCallback,
-        wait: WaitCallback = lambda stage, round: False,
+        self, job: Job, result: dict[str, Any], supervisor: Supervisor | None = None
     ) -> None:
-        self.job, self.result, self._report, self._wait = job, result, report, wait
-        self.metrics: dict[str, Any] = result.setdefault("metrics", {})
+        self.job, self.result, self._supervisor = job, result, supervisor or Supervisor()
+        self._report, self._wait = self._supervisor.progress, self._supervisor.wait
         self._wait(LOADING, 0)
         self._report("loading", 0.0)
         settings = job.settings
         self._placement = Placement.from_name(str(settings.device), str(settings.compute_dtype))
         self._placement.make_current()
         result["hardware"] = describe_hardware(self._placement.device)
+        if job.resumed and job.resumed["hardware"] == result["hardware"]:  # Or it starts afresh.
+            result.update(job.resumed)
+        self._done = [*map(Phase, result.pop("phases", ()))]
+        self.metrics: dict[str, Any] = result.setdefault("metrics", {})
         self.training = self._load(settings)
         task = self.training.task
         self.largest_batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)
         result.update(engine=self.training.method.engine, emulated=self.training.method.is_emulated)
 
     def measure(self) -> None:
-        start = NonFiniteStartCheck(self.training, self.job.task, self._placement.precision)
-        size = self.job.settings.batch_size
-        with start.evaluating(size), preserve_buffers(self.training.method.model):
-            errors = self._before_training()
-        with start.training():
-            self._train()
-        self._wait(MEASURING, 0)
-        self._after_training(errors)
-        if self.job.checks:
-            self._run_checks()
-        if self.job.also_time_step:
-            self.time_step()
-        self._measure_memory()
-        self._note_compile_failure()
-        self._repeat_timing()
+        if Phase.TRAINING in self._done:
+            self.training.method.freeze_all()
+        else:
+            self._train_and_evaluate()
+        if Phase.MEMORY not in self._done:
+            if self.job.also_time_step:
+                self.time_step()
+            self._measure_memory()
+            self._keep(Phase.MEMORY)
         if self.job.also_noise_floor:
             self._train_noise_floor()
+        self._note_compile_failure()
+        self._supervisor.keep(self.result)  # It is complete. Repeats only refine its speed.
+        self._repeat_timing()
+
+    def _train_and_evaluate(self) -> None:
+        job, supervisor = self.job, self._supervisor
+        start = NonFiniteStartCheck(self.training, job.task, self._placement.precision)
+        if is_resumed := Phase.QUANTIZATION in self._done:
+            self.training.method.freeze_all()  # Without master weights, this changes the weights.
+        else:
+            size = job.settings.batch_size
+            with start.evaluating(size), preserve_buffers(self.training.method.model):
+                self.result["matrix_errors"] = self._before_training()
+            self._keep(Phase.QUANTIZATION)
+        self.training.method.resume()
+        with start.training():
+            self._train(is_warm=not is_resumed)
+        supervisor.hold_weights(True)
+        self._wait(EVALUATING, 0)
+        self._after_training(self.result.pop("matrix_errors"))
+        if job.checks:
+            self._run_checks()
+        self._keep(Phase.TRAINING)
+        if job.also_noise_floor:  # It goes first, since what is undecided depends on that.
+            self._evaluate_extra()
+            self._wait(MEASURING, 0)
+        else:
+            self._wait(MEASURING, 1)
+            self._evaluate_extra()
+
+    def _evaluate_extra(self) -> None:
+        """Evaluate more held-out sequences if they are wanted, as the trained weights' last use."""
+        if self.job.has_extra and self._supervisor.wants_extra():
+            progress = self._phase("evaluating more sequences", 0.84)
+            extra = measures.evaluate_export(self.training, self.job, progress, EXTRA)
+            sums = {"extra_tokens": extra.num_loss_terms, "extra_loss_sums": extra.sums}
+            self.result["heldout"].update(sums)
+            self._keep()
+        self._supervisor.hold_weights(False)
+
+    def _keep(self, *finished: Phase) -> None:
+        self._done += finished
+        self._note_peak_rss()
+        if Phase.TRAINING in self._done:
             self._note_compile_failure()
+        self._supervisor.keep({**self.result, "status": INTERRUPTED, "phases": self._done})
+
+    def _note_peak_rss(self) -> None:
+        """Record the highest of the processes that the run has had."""
+        peaks = self.metrics.get("peak_rss_bytes"), peak_rss_bytes()
+        self.metrics["peak_rss_bytes"] = max(filter(None, peaks), default=None)
 
     def time_step(self) -> None:
         step, progress = self.training.step, self._phase("timing one step", 0.85)
@@ -85,7 +130,7 @@ class MeasuredRun:
         self.result["probe_seconds"] = [seconds]
 
     def _note_compile_failure(self) -> None:
-        if (failure := self.training.compile_failure) and "compile_failure" not in self.result:
+        if (failure := self.training.compile_failure) and not self.result.get("compile_failure"):
             self.result["compile_failure"] = failure
             self.result["notes"].append(failure)
 
@@ -119,12 +164,11 @@ class MeasuredRun:
         progress = self._phase("measuring gradient error", 0.15)
         gradient = measures.gradient_errors(run, self._read_original, references, progress)
         self.result["gradient_errors"] = gradient if all(map(math.isfinite, gradient)) else []
-        run.method.resume()
         return {name: {"weight_error": e, **figures.get(name, {})} for name, e in errors.items()}
 
-    def _train(self) -> None:
+    def _train(self, is_warm: bool) -> None:
         run, history = self.training, History(self.result.setdefault("steps", []))
-        self._warm_up(history)
+        self._warm_up(history, is_warm)
         for record in self._paced_steps(TRAINING, run, history):
             self._report(format_step(record), 0.25 + 0.5 * history.done)
             if history.tokens_per_s != self.metrics.get("tokens_per_s"):
@@ -138,11 +182,11 @@ class MeasuredRun:
         if history.compile_seconds:
             self.metrics["compile_seconds"] = history.compile_seconds
 
-    def _warm_up(self, history: History) -> None:
+    def _warm_up(self, history: History, is_warm: bool) -> None:
         """Warm up, unless measuring the gradient error did: on a CPU, uncompiled, without LoRA."""
         run, compiled_before = self.training, compat.num_compilations()
         eager_cpu = run.device.type == "cpu" and not self.job.settings.compile
-        if eager_cpu and run.method.probe_groups() and not run.method.merges_adapters:
+        if is_warm and eager_cpu and run.method.probe_groups() and not run.method.merges_adapters:
             return run.reseed()
         with preserve_buffers(run.method.model):
             seconds = timed(run.device, run.warm_up)[1]
@@ -150,7 +194,8 @@ class MeasuredRun:
 
     def _after_training(self, errors: dict[str, MatrixMetrics]) -> None:
         run, method, metrics = self.training, self.training.method, self.metrics
-        evaluate = functools.partial(run.evaluate, progress=self._phase("evaluating", 0.8))
+        progress = self._phase("evaluating", 0.8)
+        evaluate_export = functools.partial(measures.evaluate_export, run, self.job, progress)
         method.freeze_all()
         run.free_memory()
         changes = measures.weight_changes(method, run.task.weights, errors)
@@ -158,19 +203,15 @@ class MeasuredRun:
         self.result.update(notes=method.notes() + self.result["notes"], **method.details())
         metrics["master_bytes"] = method.master_bytes()
         metrics["frozen_bytes_per_param"] = frozen_bytes_per_param(run.step)
-        frozen = evaluate()
-        exported = (
-            frozen
-            if method.is_exact and not method.merges_adapters
-            else evaluate(method.exported_weight)
-        )
+        frozen = run.evaluate(progress=progress)
+        exported = frozen if method.is_exact and not method.merges_adapters else evaluate_export()
         before, after = metrics["initial_loss"], exported.loss
         metrics.update(eval_loss=frozen.loss, export_loss=after)
         self.result["heldout"]["export_loss_sums"] = exported.sums
         if exported.metrics:
             self.result["task_metrics"]["after"] = exported.metrics
         if self.job.validate:
-            metrics["validation_loss"] = evaluate(method.exported_weight, split="validation").loss
+            metrics["validation_loss"] = evaluate_export("validation").loss
         if after > before + abs(before):  # A custom task's loss may be negative.
             raise NonFiniteError(
                 f"The held-out loss rose from {before:.3g} to {after:.3g}. Lower --lr."
@@ -192,7 +233,7 @@ class MeasuredRun:
         smallest = [self.training.task.smallest_batch()] if step.device.type == "cpu" else None
         memory = measure_memory(step, self.largest_batches, steps, progress, compiled, smallest)
         self.result["memory"] = memory.pop("components")
-        self.metrics.update(memory, peak_rss_bytes=peak_rss_bytes())
+        self.metrics.update(memory)
         self.result["notes"] += step.loss.notes()
         if self.training.compiled:
             self.result["notes"].append(compiled_memory_note(step.device))
@@ -214,8 +255,10 @@ class MeasuredRun:
     def _train_noise_floor(self) -> None:
         steps = len(self.result["steps"])
         settings = dataclasses.replace(self.job.settings, steps=steps, time_budget=None)
+        has_extra = bool(self.result["heldout"].get("extra_tokens"))  # An interrupt may lose them.
         self.result["twin"] = measures.train_noise_floor(
             self._reload(settings),
+            dataclasses.replace(self.job, has_extra=has_extra),
             lambda done: self._report("measuring training noise", 1 + done / 2),
         )
 

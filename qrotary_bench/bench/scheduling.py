@@ -30,7 +30,7 @@ from qrotary_bench.training.inputs import (
 from qrotary_bench.training.spec import baseline_class
 
 # The stages of an interleaved run. Each stage from `REPEATS` on trains and times it again.
-LOADING, TRAINING, MEASURING, REPEATS = range(4)
+LOADING, TRAINING, EVALUATING, MEASURING, REPEATS = range(5)
 
 _REFERENCE_SPEC = RunSpec.parse(REFERENCE)
 _CUDA_CONTEXT_BYTES = 2**30
@@ -44,6 +44,11 @@ class PlannedRun(NamedTuple):
     seed: int
     lr: float
     lr_index: int = 0  # The position of its learning rate in a sweep.
+
+    @property
+    def key(self) -> tuple[str, int, float]:
+        """The `key` of its record."""
+        return self.spec.label, self.seed, self.lr
 
 
 def resolve_specs(
@@ -224,6 +229,7 @@ class Interleaver:
 
     def __init__(self, count: int) -> None:
         self.name = uuid.uuid4().hex[:12]  # Stored as `turns`, in the record of each of these runs.
+        self.has_trained = False  # One run has, so the others are at most a round from their end.
         self._present = set(range(count))
         self._waiting: dict[int, tuple[float, ...]] = {}
         self._began: dict[int, float] = {}
@@ -251,6 +257,6 @@ class Interleaver:
         return min(self._waiting, key=self._waiting.__getitem__)
 
     def _has_time_for(self, stage: int) -> bool:
-        once = self._began[MEASURING] - self._began[TRAINING]
+        once = self._began[EVALUATING] - self._began[TRAINING]
         spent = once + self._began[stage] - self._began[REPEATS]
         return stage - REPEATS < _MAX_REPEATS and spent + once < self._budget

@@ -1,6 +1,7 @@
 """The worker process of one run. It reads a `Job` from standard input, and writes `Message`s."""
 
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -10,10 +11,10 @@ import sys
 import threading
 import time
 import traceback
-from typing import Any
+from typing import IO, Any
 
 from qrotary_bench.bench import job as protocol
-from qrotary_bench.bench.job import Job, JobKind, ProgressCallback, WaitCallback
+from qrotary_bench.bench.job import Job, JobKind, Supervisor
 from qrotary_bench.errors import (
     InputError,
     NonFiniteError,
@@ -38,22 +39,40 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _import_libraries()
     threading.Thread(target=_listen_to_launcher, args=(parent, job, answers), daemon=True).start()
-
-    def send(message: protocol.Message) -> None:
-        print(protocol.encode_message(message), file=channel)
-
-    def wait(stage: int, round: float) -> bool:
-        if not job.interleaved:
-            return False
-        _wait_until_idle()
-        send(protocol.Waiting(stage, round))
-        return answers.get() == protocol.PROCEED
-
-    result = _run_job(job, lambda phase, fraction: send(protocol.Progress(phase, fraction)), wait)
-    send(protocol.Finished(result))
+    launcher = _LauncherProxy(channel, answers, job.interleaved)
+    launcher.send(protocol.Finished(_run_job(job, launcher)))
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # The parent clears the scratch files; tearing torch down only takes time.
+
+
+class _LauncherProxy(Supervisor):
+    def __init__(self, channel: IO[str], answers: queue.SimpleQueue[bytes], interleaved: bool):
+        self._channel, self._answers, self._interleaved = channel, answers, interleaved
+
+    def send(self, message: protocol.Message) -> None:
+        print(protocol.encode_message(message), file=self._channel)
+
+    def progress(self, phase: str, fraction: float) -> None:
+        self.send(protocol.Progress(phase, fraction))
+
+    def wait(self, stage: int, round: float) -> bool:
+        if self._interleaved:
+            _wait_until_idle()
+        return self._interleaved and self._ask(protocol.Waiting(stage, round))
+
+    def hold_weights(self, holds: bool) -> None:
+        self.send(protocol.HoldsWeights(holds))
+
+    def keep(self, result: dict[str, Any]) -> None:
+        self._ask(protocol.Keep(_with_versions(result)))
+
+    def wants_extra(self) -> bool:
+        return self._ask(protocol.OffersExtra())
+
+    def _ask(self, message: protocol.Message) -> bool:
+        self.send(message)
+        return self._answers.get() == protocol.YES
 
 
 def _import_libraries() -> None:
@@ -64,27 +83,35 @@ def _import_libraries() -> None:
     gc.enable()
 
 
-def _run_job(job: Job, report: ProgressCallback, wait: WaitCallback) -> dict[str, Any]:
+def _run_job(job: Job, supervisor: Supervisor) -> dict[str, Any]:
     """Do the job and return its result, in which any exception has become a status."""
     from qrotary_bench.bench.measures import original_losses
     from qrotary_bench.bench.run import MeasuredRun
-    from qrotary_bench.machine import environment
+    from qrotary_bench.machine.cpu_matmul import one_library
 
     result: dict[str, Any] = {"status": "ok", "detail": ""}
     try:
-        if job.kind is JobKind.CHECK_MODEL:
-            losses = original_losses(job, lambda: report("checking the model", 0.5))
-            result["original_losses"] = losses
-        elif job.kind is JobKind.TIME_STEP:
-            MeasuredRun(job, result, report, wait).time_step()
-        else:
-            MeasuredRun(job, result, report, wait).measure()
+        with one_library(str(job.settings.device), allow_onednn=job.one_torch) as onednn:
+            result["onednn"] = onednn
+            if job.kind is JobKind.CHECK_MODEL:
+                progress = functools.partial(supervisor.progress, "checking the model", 0.5)
+                result["original_losses"] = original_losses(job, progress)
+            elif job.kind is JobKind.TIME_STEP:
+                MeasuredRun(job, result, supervisor).time_step()
+            else:
+                MeasuredRun(job, result, supervisor).measure()
     except Exception as error:
         with contextlib.suppress(OSError):  # The log's disk may be full.
             traceback.print_exc()
         result["status"], result["detail"] = _classify_error(error, started="steps" in result)
         if isinstance(error, TaskError):
             result.update(status="crashed", traceback=error.trace)
+    return _with_versions(result)
+
+
+def _with_versions(result: dict[str, Any]) -> dict[str, Any]:
+    from qrotary_bench.machine import environment
+
     return {**result, "versions": environment.library_versions()}
 
 

@@ -26,6 +26,7 @@ from qrotary_bench.units import display_unit, format_size
 
 if TYPE_CHECKING:
     from qrotary_bench.planning.mix import Mix
+    from qrotary_bench.planning.pick import Choice
     from qrotary_bench.planning.planner import Request
 
 
@@ -45,7 +46,10 @@ def compare(as_json: bool, quiet: bool, **options: Any) -> int:
         if settings.dry_run:
             runs = list_runs(settings, bar)
         else:
-            result, finished = run_comparison(settings, bar)
+            try:
+                result, finished = run_comparison(settings, bar)
+            except KeyboardInterrupt as stop:
+                raise click.Abort(f"Interrupted. {stop}".strip()) from stop
     if settings.dry_run:
         return common.show_runs(runs, as_json)
     if as_json:
@@ -54,6 +58,7 @@ def compare(as_json: bool, quiet: bool, **options: Any) -> int:
         common.show_json({"summary": summary, **parts, "directory": folder})
     else:
         common.show_report(result)
+        common.show_line("")
         common.show_line(f"The full report is {result.directory / 'report.html'}")
     return 0 if finished else 1
 
@@ -77,6 +82,7 @@ def report(
     if out:
         result.save(out)
     common.show_report(result)
+    common.show_line("")
     common.show_line(
         f"The full report is in {out}" if out else "To write the merged report, give --out."
     )
@@ -169,7 +175,15 @@ _ESTIMATE_COLUMNS = {
     "Activ- ations": "activations_bytes",
     "Logits": "logits_bytes",
 }
-_CHOICE_FIELDS = ("command", "python", "host_bytes", "disk_bytes", "sent_bytes_per_step", "notes")
+_CHOICE_FIELDS = (
+    "command",
+    "train_command",
+    "python",
+    "host_bytes",
+    "disk_bytes",
+    "sent_bytes_per_step",
+    "notes",
+)
 _SHARDING_COLUMNS = {
     "Gathered blocks": "gathered_bytes",
     "Sent per step": "sent_bytes_per_step",
@@ -223,19 +237,32 @@ def pick(as_json: bool, **options: Any) -> int:
         extras["baselines"] = baselines
         rows.sort(key=lambda row: not row["chosen"])
         common.show_json([{**row, **extras} if row["chosen"] else row for row in rows])
-    else:
-        common.show_table(["Backend", "Why"], [[r["backend"], r["reason"]] for r in rows], 2)
-        _show_baselines(baselines)
     if choice is None:
         click.echo(search.explain_shortfall(), err=True)
-        return 1
+    elif not as_json:
+        _show_choice(search.label, choice)
     if not as_json:
-        need, budget = format_size(choice.need_bytes), format_size(choice.budget_bytes)
-        common.show_line("")
-        common.show_line(f"Use {search.label}: it needs up to {need} of {budget}.", "bold")
-        for line in ("", choice.command, "", *choice.python.splitlines(), "", *choice.notes):
+        losers = [[row["backend"], row["reason"]] for row in rows if not row["chosen"]]
+        if losers:
+            common.show_line("")
+            common.show_table(["Backend", "Why not"], losers, 2)
+        _show_baselines(baselines)
+    return int(choice is None)
+
+
+def _show_choice(label: str, choice: "Choice") -> None:
+    need, budget = format_size(choice.need_bytes), format_size(choice.budget_bytes)
+    common.show_line(f"Use {label}: it needs up to {need} of {budget}.", "bold")
+    recipes = {
+        "To check it in a short run, add your --data to this:": choice.command,
+        "To fine-tune, add your --data to this:": choice.train_command,
+        "In your own loop:": choice.python,
+    }
+    for title, recipe in list(recipes.items())[choice.command == choice.train_command :]:
+        for line in ("", title, *recipe.splitlines()):
             common.show_line(line)
-    return 0
+    for line in ("", *choice.notes):
+        common.show_line(line)
 
 
 def _show_sharding(rows: list[dict[str, Any]]) -> None:
@@ -371,14 +398,16 @@ def data(as_json: bool, **options: Any) -> None:
     settings = settings_from_flags(DataSettings, options)
     from qrotary_bench.data.reading import Rules, format_summary
     from qrotary_bench.models.choice import ModelChoice
-    from qrotary_bench.training.tasks.causal_lm import open_reader, reading_rules
+    from qrotary_bench.training.tasks.causal_lm import open_reader, reading_rules, training_data
 
     model = ModelChoice.find(
         settings.model, settings.trust_remote_code, weights=False, revision=settings.revision
     )
     model.check_length(settings.seq_len)
     limit, rules = reading_rules(model, settings, Rules())
-    reader = open_reader(model, limit, settings.read_options(), settings.data, rules)
+    reader = open_reader(
+        model, limit, settings.read_options(), training_data(model, settings), rules
+    )
     rows = iter(reader)
     sample = reader.decode_row(next(rows))
     for _ in rows:

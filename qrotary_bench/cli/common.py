@@ -95,16 +95,6 @@ def _click_arguments(field: dataclasses.Field[Any]) -> dict[str, Any]:
     return {"metavar": metavar, "multiple": is_list(field), "help": help}
 
 
-# Columns that the report's pages have, and that the terminal has no room for.
-_PAGE_ONLY_COLUMNS = (
-    "Bytes per weight",
-    "Peak RSS",
-    "Masters",
-    "Speed over dense",
-    "Loss before",
-    "Export loss",
-    "KL",
-)
 _DRY_RUN_COLUMNS = {
     "Peak tensors": "peak_device_bytes",
     "Peak RSS": "peak_rss_bytes",
@@ -132,7 +122,7 @@ def show_json(value: object) -> None:
 
 def json_rows(table: "pd.DataFrame") -> list[dict[str, Any]]:
     """Return the table's rows as JSON values, with None for missing ones and integer counts."""
-    counts = ("_bytes", "_blocks", "seeds", "steps")
+    counts = ("_bytes", "_blocks", "seeds", "steps", "_sequences")
     return [
         {k: int(v) if k.endswith(counts) and v is not None else v for k, v in row.items()}
         for row in json.loads(table.to_json(orient="records", double_precision=15))
@@ -187,18 +177,18 @@ def show_runs(table: "pd.DataFrame", as_json: bool) -> int:
 
 
 def show_report(report: "Report") -> None:
-    from qrotary_bench.reports import tables
-    from qrotary_bench.reports.report import summary_rows
+    from qrotary_bench.reports.report import summary_rows, verdict_parts
+    from qrotary_bench.reports.tables import terminal_tables
 
-    titles, rows = tables.display_table(report.summary, summary_rows(report))
-    shown = [i for i, title in enumerate(titles) if title not in _PAGE_ONLY_COLUMNS]
-    cells = [[f"{row[i].text}\n{row[i].interval}".strip() for i in shown] for row in rows]
-    # An interval's ends go on two lines, so that the table fits 80 columns.
-    cells = [[cell.replace(" to ", "\nto ") for cell in row] for row in cells]
-    show_table([titles[i] for i in shown], cells, 2)
+    for index, table in enumerate(terminal_tables(report.summary, summary_rows(report))):
+        _make_console().line(index > 0)
+        show_table(list(table), zip(*table.values(), strict=True), text_columns=1)
     show_notes(report.summary, report.caveats)
-    show_line("")
-    show_line(report.verdict, "bold")
+    verdict = verdict_parts(report)
+    for lines in (verdict[:3], verdict[3:5], verdict[5:6], verdict[6:]):
+        _make_console().line(any(lines))
+        for line in filter(None, lines):
+            show_line(line, "bold" if line is verdict.advice else None)
 
 
 _LOG_SECONDS = 30

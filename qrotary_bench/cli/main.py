@@ -68,8 +68,7 @@ def main() -> None:
     except (FailedError, UnavailableError, OSError) as error:
         status = _fail(str(error), 1)
     except click.Abort as stop:
-        rest = "Finished runs are saved. Repeat the command to continue."
-        status = _fail(str(stop) or f"Interrupted. {rest}", 130)
+        status = _fail(str(stop) or "Interrupted.", 130)
     sys.exit(status)
 
 

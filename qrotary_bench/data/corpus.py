@@ -22,16 +22,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qrotary_bench.data.reading import ReadOptions, ReadStats, Rules, join_names
-from qrotary_bench.data.sources import read_examples
+from qrotary_bench.data.reading import (
+    ReadOptions,
+    ReadStats,
+    Rules,
+    join_names,
+)
+from qrotary_bench.data.sources import BUILT_IN_EXAMPLES_FILE, read_examples
 from qrotary_bench.data.tokenizing import ExampleTokenizer
 from qrotary_bench.errors import InputError
+from qrotary_bench.files import BUILT_IN_EXAMPLES, BUILT_IN_TEXT
 
 PAD = np.iinfo(np.int32).min
-# A file of extra training sequences, which `compare` would use for validation. They come last in
-# the first epoch, so that until then `train` draws the same batches as `compare`.
+# A file of extra training sequences, which `compare` would evaluate on. They come last in the
+# first epoch, so that until then `train` draws the same batches as `compare`.
 SPARE = "spare"
-SPLITS = ("train", "heldout", "validation", SPARE)
+EXTRA = "extra"  # More held-out sequences, for a run of `compare` that the first leave undecided.
+SPLITS = ("train", "heldout", "validation", SPARE, EXTRA)
+# With more held-out sequences than this, training noise is nearly all that is left of an interval.
+_ENOUGH_HELD_OUT, _EXTRA_FACTOR = 48, 3
 _LEGACY_POOL = 4096
 
 # How rows of unequal length go through the model: padded with a mask, or concatenated ("joined").
@@ -168,7 +177,7 @@ class SequenceReader:
         rules: Rules | None = None,
         held_out: bool = False,  # Read the held-out part of a folder or a data set.
     ) -> None:
-        self.name = data or "the built-in text"
+        self.name = BUILT_IN_EXAMPLES if data == BUILT_IN_EXAMPLES_FILE else data or BUILT_IN_TEXT
         self.tokenizer, self.stats = vocabulary.tokenizer, ReadStats()
         self.num_sequences, self.num_tokens, self.exhausted = 0, 0, False
         self.rules = rules = rules or Rules()
@@ -262,22 +271,24 @@ def write_splits(
     validate: bool = True,
     pool_size: int | None = None,
 ) -> dict[str, Any]:
-    """Write the splits `train`, `heldout` and `validation`, and return their summary.
+    """Write the splits `train`, `heldout`, `validation` and `extra`, and return their summary.
 
-    `wanted` is enough to train on (None: all). Each other split gets up to `num_eval` sequences,
-    whose duplicates are not trained on. Without `validate`, the validation sequences are spare
-    training data. Both splits are drawn from all that is read, or from its first `pool_size`
+    `wanted` is enough to train on (None: all). The next two splits get up to `num_eval` sequences.
+    Duplicates of evaluated sequences are not trained on. Without `validate`, the last two splits
+    are spare training data. All are drawn from all that is read, or from its first `pool_size`
     sequences: an extended run passes its summary's `pool`, and so keeps its held-out sequences.
     """
     legacy, copies = training.rules.version < 3, collections.Counter[bytes]()
     # Legacy: before version 3, the pools were the first 4,096 sequences, or more for a large split.
-    stream = iter(training) if legacy else _read_enough(training, wanted, num_eval)
+    num_extra = max(0, min(_EXTRA_FACTOR * num_eval, _ENOUGH_HELD_OUT - num_eval))
+    num_extra *= training.rules.version >= 4  # Legacy: there were no extra sequences.
+    stream = iter(training) if legacy else _read_enough(training, wanted, 2 * num_eval + num_extra)
     pool = _Pool(folder / "pool", stream, max(_LEGACY_POOL, 10 * num_eval) if legacy else pool_size)
     count = min(num_eval, max(1, len(pool.order) // 10))
     if held_out is None:
         heldout = [*itertools.islice(pool.distinct_rows(), count)]
     else:
-        rows = iter(held_out) if legacy else _read_enough(held_out, DataAmount(), num_eval)
+        rows = iter(held_out) if legacy else _read_enough(held_out, DataAmount(), 2 * num_eval)
         eval_pool = _Pool(folder / "others", rows, max(_LEGACY_POOL, num_eval) if legacy else None)
         heldout = [*itertools.islice(eval_pool.distinct_rows(), num_eval)]
     remaining = itertools.filterfalse(set(heldout).__contains__, pool.distinct_rows())
@@ -288,9 +299,18 @@ def write_splits(
             "the held-out ones. Give more or other data, or a shorter --seq-len."
         )
     validation = candidates[:-1]
-    reserved = {*heldout, *validation}
+    if held_out is None:  # At most a tenth of the data is held out.
+        extra = [
+            *itertools.islice(remaining, max(0, min(num_extra, len(pool.order) // 10 - count)))
+        ]
+    else:
+        extra = [*itertools.islice(eval_pool.distinct_rows(), num_eval, num_eval + num_extra)]
+        trained = set(extra).intersection(read_rows(pool.path) if extra else ())
+        extra = [row for row in extra if row not in trained]
+    set_aside = validation + extra * (held_out is None)
+    reserved = {*heldout, *set_aside}
     # Duplicates of spare sequences are trained on. Legacy: before version 3, they were dropped.
-    spare = set() if validate or legacy else set(validation)
+    spare = set() if validate or legacy else set(set_aside)
 
     def drop_reserved(rows: Iterable[bytes]) -> Iterator[bytes]:
         for row in rows:
@@ -306,14 +326,16 @@ def write_splits(
         train, later = itertools.islice(itertools.chain(train, later), limit), iter(())
     splits = {"train": train, "heldout": heldout, "validation": validation if validate else []}
     if not validate:
-        splits[SPARE] = itertools.chain(validation, later)
+        splits[SPARE] = itertools.chain(set_aside, later)
+    elif extra:
+        splits[EXTRA] = extra
     sizes = {name: write_rows(folder / name, rows) for name, rows in splits.items()}
     sizes["train"] += sizes.pop(SPARE, 0)
     pool.path.unlink()
     summary = {**training.summary(), "sequences": sizes}
     summary["digest"] = splits_digest(folder, training.digest_width)
     # A sequence that was taken from this data is not a duplicate of itself.
-    if (dropped := copies.total() - len(validation) - len(heldout) * (held_out is None)) > 0:
+    if (dropped := copies.total() - len(set_aside) - len(heldout) * (held_out is None)) > 0:
         summary["heldout_copies"] = dropped
     if not legacy and (pool_size or not training.exhausted):  # Legacy: the pool's size was fixed.
         summary["pool"] = pool.size
@@ -342,11 +364,11 @@ def splits_digest(folder: Path, width: int | None, shorter: Mapping[str, Any] | 
 
 
 def _read_enough(
-    reader: SequenceReader, wanted: DataAmount | None, num_eval: int
+    reader: SequenceReader, wanted: DataAmount | None, num_set_aside: int
 ) -> Iterator[bytes]:
     for row in reader:
         yield row
-        sequences, tokens = reader.num_sequences - 2 * num_eval, reader.num_tokens
+        sequences, tokens = reader.num_sequences - num_set_aside, reader.num_tokens
         has_minimum = sequences >= MIN_READ.sequences or tokens >= MIN_READ.tokens
         if has_minimum and wanted and sequences >= wanted.sequences and tokens >= wanted.tokens:
             return

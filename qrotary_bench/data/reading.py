@@ -51,7 +51,7 @@ class Rules:
     version 1, `train` also set validation sequences aside, as `compare` does.
     """
 
-    version: int = 3
+    version: int = 4
     # The date that a chat template gets for today.
     date: str = dataclasses.field(default_factory=lambda: datetime.date.today().isoformat())
     # Without --seq-len, the length of a plain-text sequence. Prompts and chats then stay whole.
@@ -189,9 +189,10 @@ def format_summary(summary: dict[str, Any]) -> str:
     """Return the data summary as text for the user, with one line for each topic."""
     lines = _source_lines(summary)
     if sizes := summary.get("sequences"):
+        extra = f" and {sizes['extra']} more in reserve" if sizes.get("extra") else ""
         validation = f", {sizes['validation']} for validation" if sizes["validation"] else ""
         lines[0] += f" Sequences: {sizes['train']:,} to train on, {sizes['heldout']} held out"
-        lines[0] += f"{validation}."
+        lines[0] += f"{extra}{validation}."
     if copies := summary.get("heldout_copies"):
         lines.append(f"Not trained on: {copies:,} duplicates of held-out or validation sequences.")
     if heldout := summary.get("heldout"):

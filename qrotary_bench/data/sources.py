@@ -1,4 +1,4 @@
-"""Reading the examples that `--data` names: a file, a folder, a Hub data set or built-in text."""
+"""Reading the examples that `--data` names: a file, a folder, a Hub data set or built-in data."""
 
 import re
 from collections.abc import Iterator
@@ -24,6 +24,9 @@ _ROWS_TO_FIND_COLUMNS = 100
 _MAX_CACHED_LAYOUTS = 256
 _LATE_SKIP_COST = 16  # A row that is skipped after tokenizing takes as long as this many others.
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]*){0,2}")
+
+# Short functions of Python's standard library, each with its entry in an API reference to write.
+BUILT_IN_EXAMPLES_FILE = str(Path(__file__).parent / "built_in" / "examples.jsonl")
 
 Document = Iterator[str]  # A plain text file, streamed in pieces.
 

@@ -18,6 +18,7 @@ from qrotary_bench.finetune.fine_tune import FineTune
 from qrotary_bench.finetune.results import model_card, record_bytes, samples_page, summary_bytes
 from qrotary_bench.finetune.resume import StoredRun, with_stored_defaults
 from qrotary_bench.finetune.settings import DEFAULT_SAMPLES, TrainSettings
+from qrotary_bench.machine.cpu_matmul import one_library
 from qrotary_bench.machine.distributed import (
     LostRankError,
     Ranks,
@@ -147,7 +148,7 @@ def run_training(
     with process_group(placement.device, settings.timeout) as ranks:
         build_backend_map(settings.backend.given, settings.engine).engine_on(placement.device)
         folder = RunFolder(out, ranks)
-        with folder.open(settings.master_dir) as scratch:
+        with folder.open(settings.master_dir) as scratch, one_library(placement.device.type):
             settings = dataclasses.replace(given, master_dir=str(scratch))
             listener = SilentListener() if ranks.rank else listener
             _warn_of_ignored_options(settings, listener)

@@ -8,7 +8,7 @@ from qrotary_bench.backends.spec import (
 )
 from qrotary_bench.errors import InputError
 from qrotary_bench.options import option
-from qrotary_bench.training.settings import TEXT_LEN, RunSettings
+from qrotary_bench.training.settings import DEFAULT_BACKEND, TEXT_LEN, RunSettings
 
 DEFAULT_SAMPLES = 3
 DEFAULT_KEEP = 2
@@ -17,7 +17,7 @@ DEFAULT_KEEP = 2
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainSettings(RunSettings):
     backend: RunSpec = option(
-        RunSpec.parse("bnb-blockwise"),
+        RunSpec.parse(DEFAULT_BACKEND),
         "A backend with options (bnb-nf4:double_quant=true), or a .json file of {glob: backend}.",
         read=read_backend,
     )

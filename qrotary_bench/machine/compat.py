@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ HAS_FUSED_CPU_ADAMW = _VERSION >= (2, 4)
 HAS_CPU_INT_MM = _VERSION >= (2, 6)
 HAS_STORAGE_WEAKREFS = _VERSION >= (2, 2)
 HAS_SCALED_MM = _VERSION >= (2, 5)
+HAS_GET_KERNEL = _VERSION >= (2, 9)
 HAS_TRITON_KERNELS = _VERSION >= (2, 11)
 HAS_VARLEN_ATTENTION = _VERSION >= (2, 11)
 HAS_CPU_ROW_SCALES = _VERSION >= (2, 13)  # In `torch._scaled_mm`.
@@ -100,6 +102,23 @@ def _is_amd_with_avx512() -> bool:
         return False
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkl.is_available()
     return wide and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+
+
+@contextlib.contextmanager
+def cpu_kernels_replaced(kernels: Mapping[str, Callable[..., Tensor]]) -> Iterator[None]:
+    """Replace the CPU kernels of aten operators. Each new one gets the original as an argument."""
+
+    def replacement(name: str) -> Callable[..., Tensor]:
+        original = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+        keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+        return functools.partial(kernels[name], functools.partial(original, keys))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That a kernel is being overridden.
+            for name in kernels:
+                library.impl(name, replacement(name), "CPU")
+        yield
 
 
 def turn_off_encoder_fast_path() -> None:

@@ -24,6 +24,7 @@ from qrotary_bench.units import format_size, parse_size
 _RESOURCES = {"device": "on the device", "host": "of host memory", "disk": "on disk"}
 # In a small model, checkpointing or quantized embeddings may add a little memory instead of saving.
 _PRUNING_MARGIN = 1.05
+_ROOMY_SHARE = 0.95
 _MIN_BYTES_PER_WEIGHT = {"full": 8, "lora": 2, "qlora": 0.5}
 _COLUMNS = ["baseline", "fits", "checkpointing", "need_bytes", "host_bytes", "tokens_per_s_bound"]
 
@@ -121,6 +122,11 @@ class Fitter:
             return False
         ruled_out = self.fit(leaner).need.device > _PRUNING_MARGIN * self.device_budget
         return not ruled_out and not self.fit(candidate).excess
+
+    def is_tight(self, candidate: Candidate) -> bool:
+        """Return whether it leaves so little of a GPU that a small error would end the run."""
+        need = self.fit(candidate).need.device
+        return not self.target.on_cpu and need > _ROOMY_SHARE * self.device_budget
 
     def lower_bound(self, candidate: Candidate) -> int:
         """Return the device memory for only the weights, the gradients and the optimizer state."""

@@ -157,7 +157,7 @@ def _too_long_message(
     rows = [n for s in SPLITS if (scratch / s).exists() for n in row_lengths(scratch / s).tolist()]
     over = [n - length for n in rows if n > length]
     cost = f"which would cut {sum(over):,} tokens off {len(over):,} of the {len(rows):,} rows"
-    if inputs.shared["data"]["columns"] in ([], ["text"]):
+    if inputs.shared["data"]["columns"] in ([], ["text"]) or inputs.settings.text_column:
         cost = "which would split the text into shorter sequences, and cut nothing"
     remedy = f"--seq-len {length} {_changed_flags(leanest, inputs.settings)}".strip()
     return f"{lead} It would fit with {remedy}, {cost}."

@@ -1,15 +1,14 @@
 """`pick`: searching for the best configuration within the budgets, as a command and as Python."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
-from transformers import PreTrainedModel
 
 from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.errors import InputError, UnavailableError, one_line
-from qrotary_bench.options import format_flags, shared_fields
 from qrotary_bench.planning.advice import explain_shortfall, resource_notes
 from qrotary_bench.planning.budgets import (
     Budgets,
@@ -22,6 +21,7 @@ from qrotary_bench.planning.budgets import (
     search_space,
 )
 from qrotary_bench.planning.planner import Request, resolve_request
+from qrotary_bench.planning.recipes import Recipes, write_recipes
 from qrotary_bench.planning.scores import (
     Score,
     combine_scores,
@@ -32,13 +32,14 @@ from qrotary_bench.planning.scores import (
 from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.planning.sharded import make_planner
 from qrotary_bench.planning.target import CUDA_NOTE
-from qrotary_bench.rotary.schedule import RotationSettings
+from qrotary_bench.reports.records import REFERENCE
 from qrotary_bench.training.inputs import with_overrides
-from qrotary_bench.training.settings import StepSettings
-from qrotary_bench.training.tasks.causal_lm import checkpointing_method_name
+from qrotary_bench.training.settings import DEFAULT_BACKEND
 
 _CHECKPOINTING_TIME = 4 / 3  # One more forward through the half of the model that backward covers.
-_NF4 = RunSpec.parse("bnb-nf4")
+_NF4, _DEFAULT = RunSpec.parse("bnb-nf4"), RunSpec.parse(DEFAULT_BACKEND)
+_PROBE_FACTOR = 2  # Output errors within this factor may rank otherwise on a real model.
+_SMALLER = 0.9  # A format is worth comparing if its weights take under this share of the bytes.
 _SEARCHED = ("active_blocks", "checkpointing", "embeddings")
 _COLUMNS = ["backend", "chosen", *_SEARCHED, "need_bytes", "reason", "adapter_rank"]
 
@@ -62,6 +63,7 @@ class Choice:
     disk_bytes: int = 0  # For the master weights.
     sent_bytes_per_step: int = 0  # By each rank.
     command: str = dataclasses.field(repr=False)
+    train_command: str = dataclasses.field(repr=False, default="")
     python: str = dataclasses.field(repr=False)
     notes: list[str] = dataclasses.field(repr=False)
     candidates: pd.DataFrame = dataclasses.field(repr=False, compare=False)
@@ -92,6 +94,7 @@ class Search:
 
     def __init__(self, request: Request[PickSettings], log: Callable[[str], None]) -> None:
         name, settings, self._given = request.model.name, request.settings, request.given
+        self._checkpoint_dtype = request.model.dtype  # Building the model resets it to fp32.
         budgets = Budgets.for_pick(settings, request.target, log)
         measured, measured_on = (
             scores_from_report(settings.report) if settings.report else (None, name)
@@ -108,15 +111,27 @@ class Search:
         self._scores = {s: score for s in planner.specs if (score := self._score(s, by_content))}
         if not self._scores:
             raise InputError(f"No backend can be ranked. {' '.join(set(self._excluded.values()))}")
+        self._flattered = [] if measured else self._rank_behind_default()
         self._emulated = {spec for spec in self._scores if self._is_emulated_on_gpu(spec)}
         candidates = [Candidate(s, variant) for s in self._scores for variant in self._spaces[s]]
         self._order = sorted(candidates, key=lambda c: (self._last_resorts(c), self._sort_key(c)))
-        self._winner = winner = next(filter(self._fits, self._order), None)
+        roomy = (c for c in self._order if self._fits(c) and not fitter.is_tight(c))
+        self._winner = winner = next(roomy, None) or next(filter(self._fits, self._order), None)
         self.table = pd.DataFrame([self._row(spec) for spec in planner.specs], columns=_COLUMNS)
         native = [spec for spec in self._scores if spec not in self._emulated] or self._scores
         self._best = winner or fitter.nearest(map(self._leanest, native))
         self.baselines = baseline_table(fitter, self._best.settings)
-        self.choice = _make_choice(winner, fitter, self.table, self.baselines) if winner else None
+        self.choice = None
+        if winner:
+            recipes = write_recipes(winner, self._rivals(winner), fitter)
+            self.choice = _make_choice(winner, recipes, fitter, self.table, self.baselines)
+            if (first := next(filter(self._fits, self._order))) != winner:
+                share = fitter.fit(first).need.device / fitter.device_budget
+                self.choice.notes.append(
+                    f"{first.spec.label} with {describe(first.settings)} ranks higher, but would "
+                    f"fill {share:.0%} of the memory. To take it anyway: "
+                    f"{write_recipes(first, [], fitter).train}"
+                )
 
     @property
     def label(self) -> str:
@@ -142,7 +157,8 @@ class Search:
             parts = planner.inventories(spec, settings)
             backends = [target.local_backend(member) for member in parts]
             if measured is None:
-                probes = [probe_layer(b, *workload, by_speed and target.is_local) for b in backends]
+                how = by_speed and target.is_local, self._checkpoint_dtype
+                probes = [probe_layer(b, *workload, *how) for b in backends]
                 score = combine_scores(probes, [p.num_quantized_weights for p in parts.values()])
                 return with_speed_bound(score, self._speed_bound(spec)) if target.gpu else score
         except Exception as error:  # It is unavailable, or a plug-in's code failed.
@@ -153,6 +169,36 @@ class Search:
             self._excluded[spec] = f"The report has no {self._prefer} for it."
             return None
         return reported
+
+    def _rank_behind_default(self) -> list[RunSpec]:
+        """Rank `train`'s default first among the formats that the probe cannot tell from it.
+
+        Gaussian data has no outliers, and so flatters integer formats. Return those that moved.
+        """
+        if not (default := self._scores.get(_DEFAULT)):
+            return []
+        scores, behind = self._scores, math.nextafter(default.loss, math.inf)
+        near = [s for s in scores if default.loss / _PROBE_FACTOR < scores[s].loss < default.loss]
+        scores.update({spec: scores[spec]._replace(loss=behind) for spec in near})
+        return near
+
+    def _rivals(self, winner: Candidate) -> list[RunSpec]:
+        """Return what to compare the winner with: dense and a smaller format, if they fit."""
+        if self._fitter.target.world_size > 1:
+            return []
+        planner, settings = self._planner, winner.settings
+
+        def size(spec: RunSpec) -> int:
+            return planner.quantized_bytes(planner.inventories(spec, settings))
+
+        def fits(spec: RunSpec) -> bool:
+            return self._fitter.fits(Candidate(spec, settings), Candidate(spec, settings))
+
+        usable = [s for s in self._scores if settings in self._spaces[s] and not s.overrides]
+        usable = [s for s in usable if s not in self._emulated and s != winner.spec]
+        smaller = [s for s in usable if size(s) < _SMALLER * size(winner.spec)]
+        nearest = sorted(smaller, key=lambda spec: self._scores[spec].loss)[:1]
+        return [*filter(fits, [s for s in usable if s.label == REFERENCE] + nearest)]
 
     def _speed_bound(self, spec: RunSpec) -> float | None:
         """Bound the speed with the fewest blocks active, where the format matters most."""
@@ -180,8 +226,9 @@ class Search:
         quantized_embeddings, blocks = settings.embeddings == "packed", settings.active_blocks or 0
         time = score.time_bucket(_CHECKPOINTING_TIME if settings.checkpointing else 1)
         if self._prefer == "speed":
-            return time, score.loss, bool(settings.checkpointing), quantized_embeddings, blocks
-        return score.loss, quantized_embeddings, -blocks, time
+            checkpointing = bool(settings.checkpointing)
+            return time, score.loss, checkpointing, quantized_embeddings, blocks, score.tiebreak
+        return score.loss, quantized_embeddings, -blocks, score.tiebreak, time
 
     def _fits(self, candidate: Candidate) -> bool:
         spec, settings = candidate
@@ -204,6 +251,16 @@ class Search:
             return {**row, "reason": reason}
         else:
             first = next(candidate for candidate in self._order if candidate.spec == spec)
+            if (
+                winner
+                and winner.spec == _DEFAULT
+                and spec in self._flattered
+                and text == "loss_text"
+            ):
+                reason = (
+                    f"The probe cannot tell it from {_DEFAULT.label}, which is train's default."
+                )
+                return {**row, "reason": reason}
             if winner and self._sort_key(first)[0] > self._sort_key(winner)[0]:
                 worse, best = getattr(score, text), getattr(self._scores[winner.spec], text)
                 return {**row, "reason": f"Worse in {self._prefer}: {worse}, against {best}."}
@@ -212,7 +269,8 @@ class Search:
             if excess or winner is None:
                 reason = f"Does not fit: its smallest configuration needs {format_excess(excess)}."
             else:
-                candidate = next(c for c in self._order if c.spec == spec and self._fits(c))
+                fitting = (c for c in self._order if c.spec == spec and self._fits(c))
+                candidate = next((c for c in fitting if not self._fitter.is_tight(c)), candidate)
                 reason = self._explain_runner_up(candidate, winner)
         row |= {name: getattr(candidate.settings, name) for name in (*_SEARCHED, "adapter_rank")}
         need = self._fitter.fit(candidate).need.device
@@ -220,11 +278,16 @@ class Search:
 
     def _explain_runner_up(self, candidate: Candidate, winner: Candidate) -> str:
         score, best = self._scores[candidate.spec], self._scores[winner.spec]
+        if self._fitter.is_tight(candidate) and not self._fitter.is_tight(winner):
+            share = self._fitter.fit(candidate).need.device / self._fitter.device_budget
+            return f"Too tight: its smallest configuration needs {share:.0%} of the memory."
         if self._sort_key(candidate) == self._sort_key(winner):
             return f"Ties with {winner.spec.label}, which is listed first."
         tied = self._sort_key(candidate)[0] == self._sort_key(winner)[0]
         if tied and score.loss > best.loss:
             return f"Ties on speed, but has {score.loss_text}, against {best.loss_text}."
+        if tied and candidate.settings == winner.settings and score.tiebreak > best.tiebreak:
+            return f"Ties with {winner.spec.label}, which {best.tiebreak_text}."
         if candidate.settings == winner.settings:
             lead = "Ties on loss, but has" if tied else "Worse in speed:"
             return f"{lead} {score.speed_text}, against {best.speed_text}."
@@ -232,32 +295,13 @@ class Search:
 
 
 def _make_choice(
-    winner: Candidate, fitter: Fitter, table: pd.DataFrame, baselines: pd.DataFrame
+    winner: Candidate,
+    recipes: Recipes,
+    fitter: Fitter,
+    table: pd.DataFrame,
+    baselines: pd.DataFrame,
 ) -> Choice:
     settings, prediction, need, _ = fitter.fit(winner)
-    backend = winner.spec.backend.shortest
-    on_cpu, world_size = fitter.target.on_cpu, fitter.target.world_size
-    defaults = dataclasses.asdict(StepSettings(compute_dtype="fp32" if on_cpu else None))
-    values = shared_fields(settings, StepSettings)
-    values["seq_len"] = fitter.planner.request.given.seq_len  # Without one, no row is truncated.
-    always_shown = ("model", "batch_size", "embeddings")
-    values = {k: v for k, v in values.items() if v != defaults[k] or k in always_shown}
-    options = {k: v for k, v in values.items() if hasattr(RotationSettings, k)}
-    compare_flags = format_flags({**values, "backends": backend, "no_reference": True})
-    command = " ".join(["qrotary-bench compare", *compare_flags])
-    train = " ".join(["train", *format_flags({**values, "backend": backend})])
-    if world_size > 1:  # A comparison cannot shard.
-        values["shard"] = options["shard"] = True
-        command = f"torchrun --nproc-per-node {world_size} -m qrotary_bench {train} --shard"
-
-    spec = backend if settings.engine == "auto" else f"{backend}:engine={settings.engine}"
-    accepted = (*options, "device", "trust_remote_code", "revision")
-    keywords = [f"{k}={v!r}" for k, v in values.items() if k in accepted]
-    arguments = ", ".join([repr(settings.model), repr(spec), *keywords])
-    lines = ["import qrotary_bench as qr", f"model, rotation = qr.load_rotary({arguments})"]
-    lines += [f"model.{checkpointing_method_name(PreTrainedModel)}()"] * bool(
-        settings.checkpointing
-    )
     notes = [
         *resource_notes(fitter, winner),
         f"These figures are for batches of {settings.batch_size} x {settings.seq_len} tokens. In "
@@ -266,23 +310,28 @@ def _make_choice(
     ]
     if settings.compute_dtype == "fp16":
         notes.append("In your own loop, use torch.autocast in float16 and a GradScaler.")
-    notes += [f"To fine-tune: qrotary-bench {train}"] * (world_size == 1)
-    if not on_cpu:
+    if fitter.is_tight(winner):
+        notes.append(
+            "Nothing fits with room to spare. If this runs out of memory, lower --batch-size and "
+            "raise --grad-accum."
+        )
+    if not fitter.target.on_cpu:
         notes.append("These are estimates, by a method that was checked on only one GPU, an H200.")
         notes += filter(None, [prediction["detail"].removeprefix(CUDA_NOTE).strip()])
     return Choice(
-        backend=backend,
+        backend=winner.spec.backend.shortest,
         active_blocks=settings.active_blocks,
         checkpointing=bool(settings.checkpointing),
         embeddings=str(settings.embeddings),
-        options=options,
+        options=recipes.options,
         need_bytes=need.device,
         budget_bytes=fitter.device_budget,
         host_bytes=need.host,
         disk_bytes=need.disk,
         sent_bytes_per_step=prediction.get("sent_bytes_per_step", 0),
-        command=command,
-        python="\n".join(lines),
+        command=recipes.compare or recipes.train,
+        train_command=recipes.train,
+        python=recipes.python,
         notes=notes,
         candidates=table,
         baselines=baselines,

@@ -1,6 +1,7 @@
 """Predicting the memory of one backend or baseline under given settings, from cached traces."""
 
 import collections
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -75,7 +76,7 @@ def resolve_request(
         settings, target = resolve_target(
             build_settings(cls, {**options, "model": name}, config_keys)
         )
-        choice = ModelChoice(name, config, None, False, settings.trust_remote_code)
+        choice = ModelChoice(name, copy.deepcopy(config), None, False, settings.trust_remote_code)
     elif isinstance(model, nn.Module):
         raise InputError("Planning needs a Hugging Face language model. Give one, or its name.")
     else:

@@ -71,6 +71,7 @@ class PickSettings(EstimateSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MixSettings(DataSettings):
+    data: str | None = option(None, "File, folder or Hub data set. Default: built-in plain text.")
     backends: tuple[RunSpec, ...] = option(
         (RunSpec.parse("bnb-nf4"), RunSpec.parse("bnb-blockwise")),
         "Two or more backend names with options, or all.",
@@ -89,3 +90,7 @@ class MixSettings(DataSettings):
     device: str | None = reuse_option(RunSettings, "device")
     compute_dtype: str | None = reuse_option(RunSettings, "compute_dtype")
     master_dir: str | None = option(None, "The folder for scratch files.")
+
+    @property
+    def fine_tunes(self) -> bool:
+        return False

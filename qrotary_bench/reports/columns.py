@@ -59,6 +59,10 @@ FIGURES = {
     "gradient_error_low": DERIVED,
     "gradient_error_high": DERIVED,
     "padding_share": MEASURED,
+    "gain_kept": DERIVED,
+    "gain_kept_low": DERIVED,
+    "gain_kept_high": DERIVED,
+    "compared_sequences": DERIVED,
 }
 # None of our columns begins with `task_`, so a custom task's metric cannot replace one.
 _TASK_COLUMN = re.compile(r"task_(.*)_(before|after)")

@@ -81,8 +81,12 @@ class LossGap(NamedTuple):
     by_sequence: float = 0.0  # The variance that more sequences would shrink.
     by_seed: float | None = None  # Training noise, which more seeds would; None if not measured.
     from_noise_floor: bool = False
+    # 2 if an undecided gap gets more sequences. Either interval may end up as the one that is
+    # shown, so each takes half of the chance to be wrong.
+    looks: int = 1
 
     def interval(self, comparisons: int = 1) -> Interval:
+        comparisons *= self.looks
         if self.by_seed is None:
             return Interval(self.value)
         variance = self.by_sequence + self.by_seed
@@ -168,13 +172,36 @@ def noise_floor_ratio(
     return max(_MIN_NOISE_RATIO, abs(value) / spread, late / spread)
 
 
-def outcome(interval: Interval, tolerance: float) -> str:
-    """Classify a loss gap, with `tolerance` in loss. Merely covering zero decides nothing."""
+def outcome(interval: Interval, tolerance: float, tolerance_margin: float = 0.0) -> str:
+    """Classify a loss gap, with `tolerance` in loss. Merely covering zero decides nothing.
+
+    The tolerance is a share of a measured gain, so it has a margin too. With that, `equivalent`
+    means just that the interval of `gain_kept` lies within the share.
+    """
     if interval.low is None or interval.high is None:
         return "undecided"
-    if -tolerance <= interval.low and interval.high <= tolerance:
+    centre, margin = (interval.high + interval.low) / 2, (interval.high - interval.low) / 2
+    if abs(centre) + math.hypot(margin, tolerance_margin) <= tolerance:
         return "equivalent"
     return "better" if interval.high < 0 else "worse" if interval.low > 0 else "undecided"
+
+
+def gain_kept(gap: Interval, gain: Interval) -> Interval | None:
+    """Return 1 - gap / gain with Fieller's interval, or None unless the gain is clearly positive.
+
+    The interval has every ratio at which `gap - ratio * gain` could be zero, given both margins.
+    So it leaves out 1 exactly when the gap's interval leaves out 0.
+    """
+    gain_margin = 0.0 if gain.high is None else gain.high - gain.value
+    if gain.value <= gain_margin:
+        return None
+    value = 1 - gap.value / gain.value
+    if gap.high is None:
+        return Interval(value)
+    scale = gain.value**2 - gain_margin**2
+    centre = 1 - gap.value * gain.value / scale
+    margin = math.sqrt((gap.value * gain_margin) ** 2 + scale * (gap.high - gap.value) ** 2) / scale
+    return Interval(value, centre - margin, centre + margin)
 
 
 def _scores(differences: ArrayLike, tokens: ArrayLike) -> tuple[float, NDArray[np.float64]]:

@@ -9,11 +9,17 @@ import pandas as pd
 
 from qrotary_bench.reports import tables
 from qrotary_bench.reports.columns import counted
+from qrotary_bench.reports.commands import repeat_command
 from qrotary_bench.reports.plots import row_colour
-from qrotary_bench.reports.records import RunRecord
+from qrotary_bench.reports.records import DataRead, RunRecord
 from qrotary_bench.reports.rows import SummaryRow
 from qrotary_bench.reports.verdict import Verdict
 from qrotary_bench.units import escape_markdown, printable
+
+_TERMS = (
+    "dense is the same training with nothing quantized. A run's gain is how far it lowered the "
+    "loss on held-out data."
+)
 
 
 def render(
@@ -33,23 +39,26 @@ def render(
     environment.filters.update(base64=lambda data: base64.b64encode(data).decode(), code=_Code)
     titles, cells = tables.display_table(summary, rows)
     records = [record for row in rows for record in row.records]
+    answers = [
+        ("What it costs", verdict.cost, ""),
+        ("How sure that is", verdict.certainty, ""),
+        ("How to train", verdict.train_step, verdict.train_command),
+        ("Alternatives", verdict.alternatives, ""),
+        ("To know more", verdict.next_step, verdict.next_command),
+    ]
     return environment.get_template(f"{template}.jinja").render(
         model=printable(records[0].settings.get("task") or records[0].settings["model"]),
         setting={name: printable(fact) for name, fact in _describe_setting(records).items()},
         verdict=verdict,
-        answers={
-            "What it costs": verdict.cost,
-            "How sure that is": verdict.certainty,
-            "Alternatives": verdict.alternatives,
-            "To know more": verdict.next_step,
-        },
+        answers=[answer for answer in answers if answer[1]],
+        terms=_TERMS,
         titles=titles,
         legend=tables.LEGEND,
         rows=cells,
         colours=[row_colour(index) for index in range(len(rows))],
         remarks=tables.group_details(summary),
         facts={name: printable(fact) for name, fact in _provenance(records, summary).items()},
-        command=tables.repeat_command(records, rows[0].tolerance),
+        command=repeat_command(records, rows[0].tolerance),
         **parts,
     )
 
@@ -69,10 +78,13 @@ def _describe_setting(records: Sequence[RunRecord]) -> dict[str, str]:
     renewed = ", and new rows in its head for untrained tokens" * bool(model.renewed_tokens)
     outside = {"Always trained": model.heads, "Trained only by full": model.fixed}
     overridden = any(r.run_spec.overrides.keys() - {"embeddings"} for r in records)
+    sources: list[tuple[str, str, DataRead]] = [("Data", data.source, data)]
+    if data.heldout_source:
+        sources.append(("Held-out data", data.heldout_source, data.heldout))
     return {
         "Hardware": "; ".join(filter(None, dict.fromkeys(str(r.hardware) for r in records))),
         "Model": f"{name}, with {model.parameters:,} {weights}parameters{renewed}",
-        "Data": data.source,
+        **{title: _describe_data(name, read, settings["seq_len"]) for title, name, read in sources},
         "Training": f"{length} of {batch}, in {settings['compute_dtype']}, "
         f"{'with' if settings['checkpointing'] else 'without'} activation checkpointing. Each "
         f"backend trains {_describe_trained(settings)}, and holds the rest frozen and quantized. "
@@ -81,6 +93,22 @@ def _describe_setting(records: Sequence[RunRecord]) -> dict[str, str]:
         * overridden,
         **{title: ", ".join(names) for title, names in outside.items() if names},
     }
+
+
+def _describe_data(source: str, read: DataRead, seq_len: int | None) -> str:
+    """Name a source, and say how many of its rows were not used as they stand."""
+    rows, skipped, cut = read.rows, read.skipped, read.cut
+    if not read.columns:  # Plain text is split into sequences, and loses nothing.
+        return source
+    extent = "its" if read.whole else "its first"
+    return (
+        f"{source}. Of {extent} {rows:,} rows, {skipped or 'none'} {_were(skipped)} skipped, and "
+        f"{cut or 'none'} {_were(cut)} cut{f' to {seq_len:,} tokens' if cut else ''}."
+    )
+
+
+def _were(count: int) -> str:
+    return "were" if count > 1 else "was"
 
 
 def _describe_trained(settings: dict[str, Any]) -> str:

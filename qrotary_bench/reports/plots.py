@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from qrotary_bench.reports.columns import COMPONENTS, speed_unit
 from qrotary_bench.reports.intervals import Interval
+from qrotary_bench.reports.point_labels import NamedPoint, label_points
 from qrotary_bench.reports.rows import SummaryRow
 from qrotary_bench.reports.tables import OPERANDS, RANGE_ERRORS, matrix_means, worst_matrices
 from qrotary_bench.units import printable
@@ -38,6 +39,7 @@ _COMPONENT_COLOURS = matplotlib.colormaps["Set3"]  # Pale, so that none is taken
 _MAP_COLOURS = matplotlib.colormaps["YlOrRd"].with_extremes(bad="#d9dee5")
 _MIN_SHARE = 1e-4  # Where the colour scale of the matrices' map begins.
 _NO_BLOCK = "-"
+_WITH_NARROW = ("gain", "fidelity")
 _LINEAR_BELOW = 0.01  # The fidelity axis is logarithmic above this, and reaches dense's 0 below.
 _MAP_CAPTION = (
     "A matrix's sensitivity estimates the KL that quantizing it alone causes, and is shown as a "
@@ -87,21 +89,31 @@ def make_plots(rows: Sequence[SummaryRow]) -> list[Plot]:
     unit = speed_unit(rows[0].first)
     errors = "Relative Frobenius error of quantization, before training."
     recipes: list[tuple[str, str, str, Callable[[Any, Looks], None]]] = [
-        ("fidelity", "Fidelity against memory", _fidelity_caption(list(looks)), _draw_fidelity),
+        ("fidelity", "Fidelity against memory", _fidelity_caption(looks), _draw_fidelity),
         ("memory", "Memory by component", "Live tensors at each peak.", _draw_memory),
         ("pareto", "Memory, speed and loss", f"{front} It ignores the intervals.", _draw_pareto),
         ("loss-tokens", f"Loss against {unit}", curves, partial(_draw_loss, by_time=False)),
         ("loss-time", "Loss against time", curves, partial(_draw_loss, by_time=True)),
         ("layers", "Error by layer", errors, _draw_layers),
     ]
-    first, *rest = (
-        Plot(name, title, text, _svg(draw, looks, 8)) for name, title, text, draw in recipes
-    )
+    if _gains(looks):
+        caption = _gain_caption(rows[0].tolerance)
+        recipes.insert(0, ("gain", "Gain kept against memory", caption, _draw_gain))
+    plots = [
+        Plot(
+            name,
+            title,
+            text,
+            _svg(draw, looks, 8),
+            _svg(draw, looks, 4.2) if name in _WITH_NARROW else b"",
+        )
+        for name, title, text, draw in recipes
+    ]
     if worst := worst_matrices(list(looks)):
         svg = _svg(_draw_map, looks, 8)
         caption = _MAP_CAPTION + _CUSTOM_LOSS * rows[0].first.is_custom_task
-        rest.append(Plot("matrices", "Where each format hurts", caption, svg, findings=worst))
-    return [first._replace(narrow_svg=_svg(_draw_fidelity, looks, 4.2)), *rest]
+        plots.append(Plot("matrices", "Where each format hurts", caption, svg, findings=worst))
+    return plots
 
 
 def pareto_front(points: Sequence[Sequence[float]]) -> list[bool]:
@@ -118,50 +130,77 @@ def _svg(draw: Callable[[Any, Looks], None], looks: Looks, inches: float) -> byt
     return file.getvalue()
 
 
-def _fidelity_caption(rows: Sequence[SummaryRow]) -> str:
+def _gains(rows: Iterable[SummaryRow]) -> dict[SummaryRow, Interval]:
+    gains = {row: row.reference and row.gain_kept_of(row.reference) for row in rows}
+    return {row: gain for row, gain in gains.items() if gain}
+
+
+def _errors(rows: Sequence[SummaryRow]) -> dict[SummaryRow, Interval]:
     if not _plots_gradients(rows):
+        return {row: Interval(row.metric("kl") or 0) for row in rows}
+    return {row: error for row in rows if (error := row.gradient_error)}
+
+
+def _gain_caption(tolerance: float) -> str:
+    return (
+        "How far each run lowered the held-out loss, as a share of what dense did, with its 95% "
+        f"interval. One that lies inside the band, {100 * tolerance:g} points to each side, is "
+        "equivalent. Higher and further left is better."
+    )
+
+
+def _fidelity_caption(looks: Looks) -> str:
+    if not _plots_gradients(list(looks)):
         return "KL is how far quantizing moves the predictions. Lower and further left is better."
-    lines = " A configuration that has none, such as a baseline, is a line at its memory."
+    missing = ", ".join(look.name for row, look in looks.items() if row.gradient_error is None)
     return (
         "Gradient error is the relative distance from the unquantized model's gradient, with its "
         "95% interval. Lower and further left is better."
-    ) + lines * any(row.gradient_error is None for row in rows)
+    ) + f" There is none for {missing}." * bool(missing)
+
+
+def _draw_gain(figure: Any, looks: Looks) -> None:
+    axes, tolerance = figure.subplots(), next(iter(looks)).tolerance
+    points = _draw_points(axes, _gains(looks), looks)
+    axes.axhspan(1 - tolerance, 1 + tolerance, color="#e9f1e9", zorder=0)
+    axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+    axes.set_ylabel("Gain kept")
+    axes.margins(y=0.12)
+    label_points(axes, points)
 
 
 def _draw_fidelity(figure: Any, looks: Looks) -> None:
-    """Plot error against memory. Points often coincide, so the names stand in a column."""
-    figure.set_figheight(max(3.0, 0.9 + 0.22 * len(looks)))
-    axes, by_gradient = figure.subplots(), _plots_gradients(list(looks))
-    errors = {
-        row: row.gradient_error if by_gradient else Interval(row.metric("kl") or 0) for row in looks
-    }
-    heights = {row: error.value if error else float("inf") for row, error in errors.items()}
-    for place, row in enumerate(sorted(looks, key=heights.__getitem__)):
-        look, error, x = looks[row], errors[row], row.peak_bytes / 2**20
-        share = (place + 0.5) / len(looks)
-        if error is None:
-            axes.axvline(x, color=look.colour, linestyle="--", linewidth=1)
-            point = {"xy": (x, share), "xycoords": axes.get_xaxis_transform()}
-        else:
-            if error.low is not None:
-                axes.vlines(x, error.low, error.high, color=look.colour, linewidth=1.2)
-            axes.plot(x, error.value, look.marker, color=look.colour, clip_on=False, zorder=3)
-            point = {"xy": (x, error.value)}
-        leader = {"arrowstyle": "-", "color": look.colour, "alpha": 0.35, "relpos": (0, 0.5)}
-        text = {"xytext": (1.04, share), "textcoords": "axes fraction", "va": "center"}
-        axes.annotate(
-            look.name, color=look.colour, arrowprops=leader, annotation_clip=False, **point, **text
-        )
+    axes, errors = figure.subplots(), _errors(list(looks))
+    points = _draw_points(axes, errors, looks)
     axes.set_yscale("symlog", linthresh=_LINEAR_BELOW, linscale=0.5)
     axes.yaxis.set(major_formatter=lambda value, _: f"{value:g}", minor_formatter=lambda *_: "")
-    top = max((error.high or error.value for error in errors.values() if error), default=0)
-    axes.set(xlabel="Peak tensors, MiB", ylabel="Gradient error" if by_gradient else "KL")
-    axes.set_ylim(-_LINEAR_BELOW / 5, max(2 * top, _LINEAR_BELOW))
+    top = max((error.high or error.value for error in errors.values()), default=0)
+    axes.set_ylabel("Gradient error" if _plots_gradients(list(looks)) else "KL")
+    axes.set_ylim(-_LINEAR_BELOW / 3, max(2 * top, _LINEAR_BELOW))
+    label_points(axes, points)
+
+
+def _draw_points(
+    axes: Any, values: Mapping[SummaryRow, Interval], looks: Looks
+) -> list[NamedPoint]:
+    """Plot each row's value and its interval against its memory, and return the points to name."""
+    figure, points = axes.get_figure(), []
+    figure.set_figheight(max(3.0, 1.2 + 0.25 * len(values)))
+    for row, value in values.items():
+        look, x = looks[row], row.peak_bytes / 2**20
+        if value.low is not None:
+            axes.vlines(x, value.low, value.high, color=look.colour, linewidth=1.2)
+        axes.plot(x, value.value, look.marker, color=look.colour, zorder=3)
+        points.append(NamedPoint(look.name, look.colour, x, value))
+    axes.set_xlabel("Peak tensors, MiB")
+    axes.margins(x=2 / figure.get_figwidth())  # Room for the names of the outermost points.
+    axes.set_xlim(left=max(0, axes.get_xlim()[0]))
     axes.locator_params(axis="x", nbins=int(figure.get_figwidth()))
+    return points
 
 
 def _plots_gradients(rows: Sequence[SummaryRow]) -> bool:
-    """Return whether to plot gradient error. A row with no KL is then a line, not a point at 0."""
+    """Return whether to plot gradient error. A row with no KL is then left out."""
     return any(row.gradient_error or row.metric("kl") is None for row in rows)
 
 

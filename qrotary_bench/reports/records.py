@@ -18,6 +18,7 @@ from qrotary_bench.backends.spec import (
     unused_label,
 )
 from qrotary_bench.errors import InputError
+from qrotary_bench.files import BUILT_IN_TEXT
 from qrotary_bench.migrations import CURRENT_DEFAULTS, RECORD_VERSION, Json
 from qrotary_bench.reports.stored import (
     DamagedError,
@@ -30,6 +31,7 @@ from qrotary_bench.reports.stored import (
 
 REFERENCE = "dense"
 TOLERANCE = 0.05
+INTERRUPTED = "interrupted"  # The status of a run whose remaining phases the same command will do.
 RESULTS = Path("qrotary-results")
 # The `metrics` that each check adds.
 CHECK_FIGURES = {
@@ -85,19 +87,29 @@ class TaskDigests(Stored):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataIdentity(Stored):
+class DataRead(Stored):
+    """How much of one source was used."""
+
+    whole: bool = False  # It was read to its end.
+    rows: Count = 0  # A text file counts as one.
+    skipped: Count = 0
+    cut: Count = 0
+    columns: list[str] = field(default_factory=list)  # Empty for a text file.
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataIdentity(DataRead):
     digest: str
     source: str
     rules: int  # The version of the rules by which it was read and split.
     sequences: dict[str, Count]  # By split.
-    whole: bool = False  # The source was read to its end.
     longest: Count | None = None  # Set only if rows were not cut to a --seq-len.
     text_len: Count | None = None
     pool: Count | None = None
     special_tokens: list[Count] = field(default_factory=list)
     date: str | None = None  # What the chat template took for today.
     heldout_source: str | None = None
-    heldout: Json = field(default_factory=dict)
+    heldout: DataRead = field(default_factory=DataRead)
     guessed_encodings: list[str] = field(default_factory=list)
     # The rest is a custom task's, whose model and data may differ by seed.
     by_seed: dict[str, TaskDigests] = field(default_factory=dict)
@@ -178,6 +190,9 @@ class HeldOutSums(Stored):
     tokens: list[Count] = field(default_factory=list)
     initial_loss_sums: list[float] = field(default_factory=list)
     export_loss_sums: list[float] = field(default_factory=list)
+    # The exported weights on more sequences: for the reference, and for a run that was undecided.
+    extra_tokens: list[Count] = field(default_factory=list)
+    extra_loss_sums: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,6 +201,7 @@ class NoiseFloorRun(Stored):
 
     losses: list[float | None]
     export_loss_sums: list[float]
+    extra_loss_sums: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,7 +253,8 @@ class Record(RunIdentity):
     def repeat_options(self) -> Json:
         """Return the options that repeat this run under the current defaults."""
         options = dict(self.settings)
-        if self.data.longest:  # Its rows were whole. A length would cut any longer ones.
+        # A length would cut longer rows. But without one, the built-in examples replace the text.
+        if self.data.longest and not (self.data.source == BUILT_IN_TEXT and self.model.pretrained):
             options["seq_len"] = None
         options["adapter_lr"] = options["adapter_lr"] or self.implied_adapter_lr
         options["warmup_steps"] = options["warmup_steps"] or None
@@ -303,6 +320,11 @@ class RunRecord(Record):
     timed_steps: Count = 0  # The speed is that of the first so many steps.
     shared_device: bool = False
     own_interpreter: bool = False
+    interval_given: bool | None = None  # If not, it was chosen for this short run. None if unknown.
+    onednn: bool = False  # All its fp32 matmuls had oneDNN in place of MKL.
+    # Only while it is `INTERRUPTED`: its finished phases, and what will go into `layers`.
+    phases: list[str] = field(default_factory=list)
+    matrix_errors: dict[str, dict[str, float | None]] = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)  # Digests of our code and any plug-ins'.
     outdated: bool = False
     log: str = ""
@@ -357,7 +379,11 @@ class RunRecord(Record):
         require(sum(heldout.tokens), "heldout.tokens")
         require(len(heldout.export_loss_sums) == count, "heldout.export_loss_sums")
         require(len(heldout.initial_loss_sums) in (0, count), "heldout.initial_loss_sums")
+        extra = len(heldout.extra_tokens)
+        require(extra in (0, self.data.sequences.get("extra")), "heldout.extra_tokens")
+        require(len(heldout.extra_loss_sums) == extra, "heldout.extra_loss_sums")
         if self.twin:
+            require(len(self.twin.extra_loss_sums) in (0, extra), "twin.extra_loss_sums")
             require(len(self.twin.losses) == len(self.steps), "twin.losses")
             require(len(self.twin.export_loss_sums) == count, "twin.export_loss_sums")
         if self.is_interleaved:

@@ -13,6 +13,7 @@ import pandas as pd
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import atomic_write, check_free_for_report
 from qrotary_bench.reports import columns, tables
+from qrotary_bench.reports.caveats import interval_notes, list_warnings
 from qrotary_bench.reports.intervals import speed
 from qrotary_bench.reports.records import (
     TOLERANCE,
@@ -24,7 +25,7 @@ from qrotary_bench.reports.records import (
 from qrotary_bench.reports.results_folder import read_tolerance, validate_tolerance
 from qrotary_bench.reports.rows import SummaryRow, make_rows
 from qrotary_bench.reports.sharing import bare_name, redact_runs
-from qrotary_bench.reports.verdict import Verdict, interval_notes, list_warnings, make_verdict
+from qrotary_bench.reports.verdict import Verdict, make_verdict
 from qrotary_bench.units import printable
 
 # A change since an earlier report counts if it exceeds these and any interval excludes a tie.
@@ -38,8 +39,8 @@ class Report:
         summary: A row per backend or baseline.
         steps: A row per optimizer step of every run.
         layers: A row per matrix of every run.
-        verdict: What the runs support, in a paragraph. If more runs would decide something, it
-            ends with the command that makes them.
+        verdict: A line each on what to use, what it costs and how sure that is, and then the
+            `train` command. If more runs would decide something, it ends with their command.
         caveats: What limits the verdict, and what the intervals cover.
         directory: The folder that it was loaded from; the first, if several.
     """
@@ -58,7 +59,7 @@ class Report:
             columns.add_task_figures(self.summary, [row.best_runs for row in self._rows])
             self.steps = self.steps.rename(columns={"tokens": self._unit})
         self._verdict = Verdict(*map(printable, make_verdict(self._rows, directory)))
-        self.verdict = " ".join(filter(None, self._verdict))
+        self.verdict = "\n".join(filter(None, self._verdict))
         self._warnings, self._coverage = list_warnings(self._rows), interval_notes(self._rows)
         self.caveats = [*map(printable, self._warnings), *self._coverage]
 
@@ -113,6 +114,11 @@ class Report:
 def summary_rows(report: Report) -> list[SummaryRow]:
     """Return the runs behind each row of the summary. This is not public API."""
     return report._rows
+
+
+def verdict_parts(report: Report) -> Verdict:
+    """Return the verdict line by line. This is not public API."""
+    return report._verdict
 
 
 def load_report(

@@ -56,10 +56,8 @@ class ResultsFolder:
                 f"{kept[0].seed}, or give another --out."
             )
 
-    def finished_record(self, label: str, seed: int, lr: float) -> RunRecord | None:
-        """Return a run's record if it need not be repeated. One that diverged would do so again."""
-        matches = (record for record in self.records if record.key == (label, seed, lr))
-        return next((record for record in matches if record.status in ("ok", "diverged")), None)
+    def record(self, label: str, seed: int, lr: float) -> RunRecord | None:
+        return next((record for record in self.records if record.key == (label, seed, lr)), None)
 
     def archive(self, stale: Sequence[RunRecord]) -> Path:
         """Move records into a new folder under `earlier`, which `report` can read."""

@@ -7,16 +7,22 @@ import statistics
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from qrotary_bench.reports import intervals
 from qrotary_bench.reports.intervals import Drift, Interval, LossGap
 from qrotary_bench.reports.records import (
+    INTERRUPTED,
     REFERENCE,
     TOLERANCE,
     Hardware,
+    HeldOutSums,
+    NoiseFloorRun,
     RunRecord,
     best_learning_rate,
 )
+
+_MIN_GAIN = 1e-3
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,6 +35,7 @@ class SummaryRow:
     noise_ratio: float | None = None  # From the reference's noise-floor run.
     comparisons: int = 1  # How many rows are compared with the reference.
     tolerance: float = TOLERANCE
+    unfinished: int = 0  # Interrupted runs, which `records` leaves out.
     reference: "SummaryRow | None" = dataclasses.field(default=None, repr=False)
 
     @functools.cached_property
@@ -66,6 +73,8 @@ class SummaryRow:
         """Return why two rows' times cannot be compared even on one machine, or None."""
         if self.compile_failed != other.compile_failed:
             return "only one ran compiled"
+        if self.first.onednn != other.first.onednn:
+            return "only one multiplied with oneDNN"
         same_padding = self.first.is_padded == other.first.is_padded
         return None if same_padding else "only one padded its batches"
 
@@ -103,6 +112,28 @@ class SummaryRow:
         start = (self.reference or self).metric("initial_loss") or 0
         return start - max(self.metric(name) or 0 for name in ends)
 
+    @functools.cached_property
+    def clear_gain(self) -> Interval | None:
+        """The gain with its interval, if it is more than the choice of sequences explains."""
+        start = (self.reference or self).first.heldout
+        ends, is_custom = [run.heldout for run in self.best_runs], self.first.is_custom_task
+        # A custom task may have another model and other data for each seed, and a loss in any unit.
+        starts, margin = ends if is_custom else [start] * len(ends), 0.0
+        unit = min(1, abs(self.metric("initial_loss") or 0)) if is_custom else 1
+        if all(each.initial_loss_sums for each in starts):
+            pairs = zip(ends, starts, strict=True)
+            falls = [np.subtract(a.export_loss_sums, b.initial_loss_sums) for a, b in pairs]
+            sums, counts = intervals.stack_seeds(falls, [end.tokens for end in ends])
+            change = intervals.loss_gap([np.asarray(sums).mean(axis=0)], counts, 0.0).interval()
+            margin = 0.0 if change.high is None else change.high - change.value
+        is_clear = self.gain > max(_MIN_GAIN * unit, margin)
+        return Interval(self.gain, self.gain - margin, self.gain + margin) if is_clear else None
+
+    def gain_kept_of(self, other: "SummaryRow") -> Interval | None:
+        """Return this row's fall in held-out loss, as a share of the other's."""
+        gap = self.loss_over(other)
+        return gap and other.clear_gain and intervals.gain_kept(gap, other.clear_gain)
+
     @property
     def gradient_error(self) -> Interval | None:
         """The mean over the held-out sequences, which are the same for every seed."""
@@ -119,14 +150,32 @@ class SummaryRow:
         return max(values) if name.endswith("_bytes") else statistics.fmean(values)
 
     def gap_over(self, other: "SummaryRow") -> LossGap | None:
-        """Return `export_loss` minus the other row's, paired by seed and by held-out sequence."""
+        """Return `export_loss` minus the other row's, paired by seed and by held-out sequence.
+
+        If that is undecided, the extra sequences count too, provided that all the runs have them.
+        """
         theirs = {record.seed: record.heldout for record in other.best_runs}
         pairs = [(r.heldout, theirs[r.seed]) for r in self.best_runs if r.seed in theirs]
         if self.failure or other.failure or not pairs:
             return None
-        gaps = [np.subtract(a.export_loss_sums, b.export_loss_sums) for a, b in pairs]
-        sums, tokens = intervals.stack_seeds(gaps, [a.tokens for a, _ in pairs])
-        return intervals.loss_gap(sums, tokens, self.noise_ratio)
+        looks = 2 if self.reference and self.reference.first.heldout.extra_tokens else 1
+
+        def estimate(extra: bool) -> LossGap:
+            gaps = [_differences(a, b, extra) for a, b in pairs]
+            counts = [a.tokens + a.extra_tokens * extra for a, _ in pairs]
+            gap = intervals.loss_gap(*intervals.stack_seeds(gaps, counts), self.noise_ratio)
+            return gap._replace(looks=looks)
+
+        first = estimate(extra=False)
+        outcome = other.judge(first.interval(self.comparisons))
+        has_extra = all(each.extra_tokens for pair in pairs for each in pair)
+        return estimate(extra=True) if has_extra and outcome == "undecided" else first
+
+    @property
+    def compared_sequences(self) -> int | None:
+        """The number of held-out sequences on which its loss is compared with the reference's."""
+        gap = self.reference and self.gap_over(self.reference)
+        return gap.sequences if gap else None
 
     def loss_over(self, other: "SummaryRow") -> Interval | None:
         gap = self.gap_over(other)
@@ -137,6 +186,12 @@ class SummaryRow:
         """How far another row's loss may lie from this one's and count as equivalent."""
         return self.tolerance * max(0.0, (self.reference or self).gain)
 
+    def judge(self, gap: Interval) -> str:
+        """Classify another row's loss minus this one's."""
+        gain = (self.reference or self).clear_gain
+        doubt = self.tolerance * (gain.high - gain.value) if gain and gain.high else 0.0
+        return intervals.outcome(gap, self.equivalence_margin, doubt)
+
     def outcome_over(self, other: "SummaryRow") -> str | None:
         if not (interval := self.loss_over(other)):
             return None
@@ -144,7 +199,7 @@ class SummaryRow:
             return "undecided"
         if self.first.settings["time_budget"] and self.timing_mismatch(other):
             return "undecided"  # The mismatch also decided how far each trained.
-        return intervals.outcome(interval, other.equivalence_margin)
+        return other.judge(interval)
 
     def interleaved_with(self, other: "SummaryRow") -> list[tuple[RunRecord, RunRecord]]:
         """Return the pairs of the two rows' runs that had interleaved timing with each other."""
@@ -190,6 +245,9 @@ def make_rows(records: Sequence[RunRecord], tolerance: float = TOLERANCE) -> lis
         SummaryRow(k[0], sorted(runs, key=lambda r: order[id(r)])) for k, runs in groups.items()
     ]
     rows.sort(key=lambda row: order[id(row.records[0])])
+    for row in rows:  # An interrupt, unlike a failure, says nothing about a seed's luck.
+        if finished := [record for record in row.records if record.status != INTERRUPTED]:
+            row.records, row.unfinished = finished, len(row.records) - len(finished)
     comparisons = max(1, sum(not row.failure for row in rows) - 1)
     references = [row for row in rows if row.label == REFERENCE and not row.failure]
     for row in rows:
@@ -198,6 +256,27 @@ def make_rows(records: Sequence[RunRecord], tolerance: float = TOLERANCE) -> lis
         row.noise_ratio = _noise_ratio(row.reference) if row.reference else None
         row.comparisons, row.tolerance = comparisons, tolerance
     return rows
+
+
+def is_undecided(
+    trained: RunRecord, reference: Sequence[RunRecord], comparisons: int, tolerance: float
+) -> bool:
+    """Return whether a run that has only just been evaluated lacks an outcome over the reference.
+
+    `reference` are that row's records so far. Until it has finished, nothing is decided.
+    """
+    dense = SummaryRow(REFERENCE, [*reference], tolerance=tolerance)
+    if not reference or dense.failure:
+        return not reference or dense.status == INTERRUPTED
+    row = SummaryRow(trained.label, [dataclasses.replace(trained, status="ok")], reference=dense)
+    row.noise_ratio, row.comparisons, dense.reference = _noise_ratio(dense), comparisons, dense
+    return row.outcome_over(dense) in ("undecided", None)
+
+
+def _differences(a: HeldOutSums | NoiseFloorRun, b: HeldOutSums, extra: bool) -> ArrayLike:
+    """Subtract two runs' summed losses by sequence, with or without the `extra` sequences."""
+    ours, theirs = (run.export_loss_sums + run.extra_loss_sums * extra for run in (a, b))
+    return np.subtract(ours, theirs)
 
 
 def _drift(rows: Sequence[SummaryRow]) -> Drift | None:
@@ -212,8 +291,11 @@ def _noise_ratio(reference: SummaryRow) -> float | None:
     ratios = []
     for record in reference.best_runs:
         if record.twin:
-            gaps = np.subtract(record.twin.export_loss_sums, record.heldout.export_loss_sums)
+            heldout, extra = record.heldout, bool(record.twin.extra_loss_sums)
+            gaps, tokens = _differences(record.twin, heldout, extra), heldout.tokens
             pairs = zip(record.twin.losses, (step.loss for step in record.steps), strict=True)
             step_gaps = [a - b for a, b in pairs if a is not None and b is not None]
-            ratios.append(intervals.noise_floor_ratio(gaps, record.heldout.tokens, step_gaps))
+            ratios.append(
+                intervals.noise_floor_ratio(gaps, tokens + heldout.extra_tokens * extra, step_gaps)
+            )
     return max(filter(None, ratios), default=None)

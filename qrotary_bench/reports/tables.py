@@ -2,35 +2,30 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from qrotary_bench.options import format_flags
 from qrotary_bench.reports import columns
 from qrotary_bench.reports.columns import COMPONENTS, FIGURES, MEASURED
-from qrotary_bench.reports.records import CHECK_FIGURES, TOLERANCE, RunRecord
+from qrotary_bench.reports.records import CHECK_FIGURES, RunRecord
 from qrotary_bench.reports.rows import SummaryRow
 from qrotary_bench.units import format_size, printable
 
 OPERANDS, RANGE_ERRORS = ("input", "gradient"), ("underflow", "saturation")
 LAYER_FIGURES = ["sensitivity", *(f"{op}_{error}" for op in OPERANDS for error in RANGE_ERRORS)]
 LEGEND = (
-    "Peak tensors is the most that training holds on the device. Peak RSS is the whole process's "
-    "memory on the host, with its libraries, loading and evaluation. Masters is the size of the "
-    "master weights, on the host or on disk. Export loss is the held-out loss of the exported "
-    "weights: lower is better. Above dense is that loss minus dense's, and the outcome says "
-    "whether that matters. Ranges are 95% intervals."
+    "Gain kept is a run's gain as a share of dense's, and the outcome says whether the difference "
+    "matters. Peak tensors is the most that "
+    "training holds on the device. Peak RSS is the whole process's memory on the host. Masters is "
+    "the size of the master weights, on the host or on disk. Export loss is the held-out loss of "
+    "the exported weights, and above dense is the paired difference from dense's. Ranges are 95% "
+    "intervals."
 )
+_TERMINAL_WIDTH, _LABEL_WIDTH, _COLUMN_GAP = 80, 48, 2
 _NUM_WORST_MATRICES = 3
 _NEGLIGIBLE = 1e-12  # The square of fp32's own rounding, as when fp16 holds a bf16 checkpoint.
-# Defaults that hold for every model and machine. A command is easier to read without them.
-_DEFAULTS = [
-    *[("loss_on", "answers"), ("engine", "auto"), ("grad_accum", 1), ("optimizer", "adamw")],
-    *[("order", "shuffled"), ("churn", 1.0), ("master", "auto"), ("embeddings", "dense")],
-    *[("active_precision", "full"), ("batch_size", 2), ("eval_sequences", 12)],
-]
 # By title: the column, the format of its value, and that of its interval.
 _OPTIONAL_CELLS = {
     "Match before": ("initial_exact_match", ".0%", ".0%"),
@@ -130,6 +125,8 @@ def _summarize(
     intervals = {"tokens_per_s": row.speed_among(rows), "gradient_error": row.gradient_error}
     if reference:
         intervals.update(loss_delta=row.loss_over(reference), speed_ratio=row.speed_over(reference))
+        intervals["gain_kept"] = row.gain_kept_of(reference)
+        values["compared_sequences"] = row.compared_sequences
         values["loss_outcome"] = row.outcome_over(reference) if has_tolerance else None
     for name, interval in intervals.items():
         values.update(zip((name, f"{name}_low", f"{name}_high"), interval or (), strict=False))
@@ -171,13 +168,15 @@ def _explain_gaps(values: dict[str, Any], row: SummaryRow) -> list[str]:
         if any(run.turns for run in (*row.records, *reference.records)):
             reasons.append("It was not interleaved with dense, so its speed ratio is less certain.")
     if reference is None:
-        reasons.append("No loss_delta: there is no finished dense run.")
+        reasons.append("No loss_delta or gain_kept: there is no finished dense run.")
     elif lacks("loss_delta"):
-        reasons.append("No loss_delta: dense ran with other seeds.")
+        reasons.append("No loss_delta or gain_kept: dense ran with other seeds.")
     elif lacks("loss_delta_low") and len(first.heldout.tokens) == 1:
         reasons.append(f"No loss interval: only one {columns.held_out_unit(first)} is held out.")
     elif lacks("loss_delta_low"):
         reasons.append("No loss interval: one seed, and no noise-floor run to show training noise.")
+    if not lacks("loss_delta") and lacks("gain_kept"):
+        reasons.append("No gain_kept: dense did not clearly lower the held-out loss.")
     if not lacks("loss_delta") and lacks("loss_outcome"):
         reasons.append("No loss_outcome: the runs are older than it; give report a --tolerance.")
     if lacks("gradient_error"):
@@ -198,10 +197,61 @@ def _explain_gaps(values: dict[str, Any], row: SummaryRow) -> list[str]:
 def display_table(
     summary: pd.DataFrame, rows: Sequence[SummaryRow]
 ) -> tuple[list[str], list[list[Cell]]]:
-    """Return the titles and the cells of the short table that the terminal and the pages show."""
+    """Return the titles and the cells of the short table that the pages show."""
     pairs = zip(summary.to_dict("records"), rows, strict=True)
     table = [_cells(values, row.first.emulated and not row.failure) for values, row in pairs]
     return list(table[0]), [list(cells.values()) for cells in table]
+
+
+def terminal_tables(
+    summary: pd.DataFrame, rows: Sequence[SummaryRow]
+) -> list[dict[str, list[str]]]:
+    """Return the columns of tables that have one line for each row, and fit in 80 characters.
+
+    The first table has the main figures. Others have what it has no room for, or was asked for.
+    """
+    titles, cells = display_table(summary, rows)
+    by_title = dict(zip(titles, zip(*cells, strict=True), strict=True))
+    names, has_reference = [cell.text for cell in by_title["Backend"]], bool(rows[0].reference)
+    if len(set(names)) < len(names):  # A merged report has a backend on several engines.
+        names = [f"{n} ({cell.text})" for n, cell in zip(names, by_title["Engine"], strict=True)]
+    loss = "Gain kept" if summary["gain_kept"].notna().any() else "Above dense"
+    speed = f"{columns.speed_unit(rows[0].first).title()}/s"
+    shown = [loss if has_reference else "Export loss", "Outcome", "Peak tensors", speed]
+    shown += ["Gradient error", *titles[titles.index("KL") + 1 :]]
+    tables = [first := {"Backend": [_shorten(name, _LABEL_WIDTH) for name in names]}]
+    for title in shown:
+        texts = [_one_line(title, cell) for cell in by_title[title]]
+        if not any(texts):
+            continue
+        title = _shorten(title, _TERMINAL_WIDTH - _LABEL_WIDTH - _COLUMN_GAP)
+        if _width({**tables[-1], title: texts}) > _TERMINAL_WIDTH:
+            tables.append({"Backend": first["Backend"]})
+        tables[-1][title] = texts
+    return tables
+
+
+def _one_line(title: str, cell: Cell) -> str:
+    """Show a loss by its interval, and a share of answers with it. Speed's is left to the page."""
+    if title in ("Gain kept", "Above dense") or cell.interval == "emulated":
+        return cell.interval or cell.text
+    return (
+        f"{cell.text} ({cell.interval})"
+        if cell.interval and title in _OPTIONAL_CELLS
+        else cell.text
+    )
+
+
+def _width(table: dict[str, list[str]]) -> int:
+    """Return the table's width, where the last word of a title has a line of its own."""
+    widths = [max(map(len, [*title.rsplit(" ", 1), *texts])) for title, texts in table.items()]
+    return sum(widths) + _COLUMN_GAP * (len(widths) - 1)
+
+
+def _shorten(text: str, width: int) -> str:
+    """Cut the middle, since labels differ at their start and in their last option."""
+    half = (width - 3) // 2
+    return text if len(text) <= width else f"{text[:half]}...{text[-half:]}"
 
 
 def group_details(summary: pd.DataFrame) -> list[str]:
@@ -218,28 +268,6 @@ def group_details(summary: pd.DataFrame) -> list[str]:
     return [printable(f"{names}: {' '.join(sentences)}") for names, sentences in notes.items()]
 
 
-def repeat_command(
-    records: Sequence[RunRecord], tolerance: float, changes: Mapping[str, Any] | None = None
-) -> str:
-    """Return a command that repeats these runs, with any `changes` to its options."""
-    first, values = records[0], records[0].repeat_options()
-    for name, is_baseline in (("backends", False), ("baselines", True)):
-        pairs = dict.fromkeys((r.label, r.spec) for r in records if r.baseline == is_baseline)
-        values[name] = [spec for _, spec in pairs]
-    values.update(no_reference="dense" not in values["backends"], backends=values["backends"] or "")
-    values.update(seeds=list(dict.fromkeys(r.seed for r in records)), revision=first.model.commit)
-    values.update(columns.check_options(first), forgetting="forgetting" in first.checks)
-    values["tolerance"] = None if tolerance == TOLERANCE else tolerance
-    values = {k: v for k, v in {**values, **(changes or {})}.items() if (k, v) not in _DEFAULTS}
-    task = str(values.get("task"))
-    if task.startswith("__main__:") or "<" in task:  # A command line cannot name that function.
-        given = [(k, v) for k, v in values.items() if k != "task" and format_flags({k: v})]
-        arguments = ", ".join(f"{name}={value!r}" for name, value in given)
-        name = re.split("[:.]", task)[-1]
-        return printable(f"qr.compare(task={name if name.isidentifier() else '...'}, {arguments})")
-    return printable(" ".join(["qrotary-bench compare", *format_flags(values)]))
-
-
 def loss_decimals(initial: float | None) -> int:
     """Return how many decimals to show of a loss: three, or more for one below 0.1."""
     return 2 - math.floor(math.log10(abs(initial))) if initial and abs(initial) < 0.1 else 3
@@ -254,25 +282,31 @@ def _cells(row: dict[Any, Any], emulated: bool) -> dict[str, Cell]:
         interval = f"{low:{bounds}} to {high:{bounds}}" if has_interval else ""
         return Cell(form(value) if callable(form) else format(value, form), value, interval)
 
-    engine = row["engine"] if row["status"] == "ok" else row["status"].upper()
-    mark = "emulated" * emulated  # The engine's name does not always say it.
+    def speed(name: str, form: str) -> Cell:
+        value = cell(name, form, form)
+        return value._replace(interval="emulated") if emulated and value.text else value
+
+    outcome = row["loss_outcome"] if row["status"] == "ok" else row["status"].upper()
     unit, pace = ("examples", ",.1f") if "examples_per_s" in row else ("tokens", ",.0f")
     decimals = loss_decimals(row["initial_loss"])
     loss, gap = f".{decimals}f", f"+.{decimals + 1}f"
+    engine = row["engine"] if pd.notna(row["engine"]) else ""
+    mark = "emulated" * (emulated and engine != "emulated")  # The name does not always say it.
     return {
         "Backend": Cell(printable(row["backend"])),
-        "Engine": Cell(printable(engine), interval=mark if engine != mark else ""),
-        "Bytes per weight": cell("frozen_bytes_per_param", ".2f"),
+        "Outcome": Cell(outcome if pd.notna(outcome) else ""),
+        "Gain kept": cell("gain_kept", ".1%", ".1%"),
         "Peak tensors": cell("peak_device_bytes", format_size),
+        "Speed over dense": speed("speed_ratio", ".2f"),
+        f"{unit.title()}/s": speed(f"{unit}_per_s", pace),
+        "Gradient error": cell("gradient_error", ".2g", ".2g"),
+        "Engine": Cell(printable(engine), interval=mark),
+        "Bytes per weight": cell("frozen_bytes_per_param", ".2f"),
         "Peak RSS": cell("peak_rss_bytes", format_size),
         "Masters": cell("master_bytes", lambda nbytes: format_size(nbytes) if nbytes else "none"),
-        f"{unit.title()}/s": cell(f"{unit}_per_s", pace, pace),
-        "Speed over dense": cell("speed_ratio", ".2f", ".2f"),
         "Loss before": cell("initial_loss", loss),
         "Export loss": cell("export_loss", loss),
         "Above dense": cell("loss_delta", gap, gap),
-        "Loss outcome": Cell(row["loss_outcome"] if pd.notna(row["loss_outcome"]) else ""),
-        "Gradient error": cell("gradient_error", ".2g", ".2g"),
         "KL": cell("kl", ".4f"),
         **{title: cell(name, ".4g") for name, title in columns.task_metric_titles(row).items()},
         **{title: cell(*how) for title, how in _OPTIONAL_CELLS.items() if how[0] in row},

@@ -92,7 +92,7 @@ def write_general_text(
             log(f"--general-data: {line}")
     entry: dict[str, Any] = {"asked": hashlib.sha256(content).hexdigest(), "notes": []}
     entry.update(given=settings.general_data, source=summary["source"], sequences=len(rows))
-    if settings.general_data == settings.data or _overlaps_training(folder, set(rows)):
+    if summary["source"] == data["source"] or _overlaps_training(folder, set(rows)):
         entry["notes"] = [
             "The general text is also training data, so its loss does not show forgetting: give "
             "other text as --general-data."

@@ -138,7 +138,7 @@ def resolve_adapter_lr(settings: RunSettings, lr: float, uses_legacy_lora: bool)
     return settings.adapter_lr or (default_adapter_lr(lr) if follows_lr else ADAPTER_LR)
 
 
-def _default_lr(schedule: Schedule) -> float:
+def default_lr(schedule: Schedule) -> float:
     """Return the default learning rate, which goes as 1 / sqrt(the share of active blocks).
 
     A weight trains for only that share of the steps. Nothing under a tenth was measured, so it
@@ -245,7 +245,7 @@ class PreparedInputs(Generic[RunSettingsT]):
         """Return the learning rates to try for a backend. With LoRA alone, they are LoRA's."""
         schedule = self.schedule_of(spec)
         fixed = schedule.settings.adapter_lr and schedule.settings.mode.lr_is_for_adapters
-        return self.settings.lr if self.settings.lr and not fixed else (_default_lr(schedule),)
+        return self.settings.lr if self.settings.lr and not fixed else (default_lr(schedule),)
 
     def announce(self, log: Callable[[str], None]) -> None:
         """Log what was read, and what the user should know before waiting for a run."""

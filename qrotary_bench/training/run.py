@@ -112,13 +112,14 @@ class TrainingRun:
         split: str = "heldout",
         progress: Callable[[], None] = lambda: None,
         memo: Memo | None = None,
+        batch_size: int | None = None,
     ) -> Evaluation:
         """Evaluate the live model, or an unmodified one with `weights`. Training is not affected.
 
         With `reference`, also measure the KL from an unmodified model with those weights. `memo`
         caches the reference's forward passes, or without one, those of the evaluated model.
         """
-        batches = self.task.held_out(split, self._settings.batch_size)
+        batches = self.task.held_out(split, batch_size or self._settings.batch_size)
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
             loss = self.streamed_loss(weights) if weights else self.step.loss
             if weights == self.method.exported_weight:  # Buffers are exported too, as in BatchNorm.

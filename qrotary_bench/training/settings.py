@@ -10,6 +10,7 @@ from qrotary_bench.rotary.schedule import RotationOptions, RotationSettings
 SCHEDULES = ("constant", "linear", "cosine")
 OPTIMIZERS = ("adamw", "adamw-8bit", "adamw-fp8")
 ADAPTER_RANK, CLIP = 16, 1.0
+DEFAULT_BACKEND = "bnb-blockwise"  # That of `train`.
 TEXT_LEN, _SHORT_TEXT_LEN = 1024, 128
 
 
@@ -32,7 +33,11 @@ class ModelSettings:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataSettings(ReadOptions, ModelSettings):
-    data: str | None = option(None, "File, folder or Hub data set. Default: Python's help topics.")
+    data: str | None = option(
+        None,
+        "File, folder or Hub data set. Default: built-in prompts and answers, or built-in plain "
+        "text with --seq-len or random weights.",
+    )
 
     def read_options(self) -> ReadOptions:
         return ReadOptions(**shared_fields(self, ReadOptions))
@@ -41,6 +46,11 @@ class DataSettings(ReadOptions, ModelSettings):
     def text_len(self) -> int:
         """The length of a plain-text sequence if `--seq-len` is not given."""
         return TEXT_LEN
+
+    @property
+    def fine_tunes(self) -> bool:
+        """Whether the data is for a fine-tune, so that it may default to prompts and answers."""
+        return True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,7 +110,10 @@ class RunSettings(StepSettings, DataSettings):
     )
     no_compile: bool = option(False, "Do not compile, however long the run.", recorded=False)
     eval_data: str | None = option(None, "Held-out data. Default: split off from --data.")
-    eval_sequences: int = option(12, "The number of held-out sequences.")
+    eval_sequences: int = option(
+        12,
+        "The number of held-out sequences. compare takes more where they leave a loss undecided.",
+    )
     exact_match: str | bool = option(
         False,
         "Report the share of held-out answers that greedy decoding gets right. With a regular "

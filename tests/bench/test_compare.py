@@ -58,7 +58,7 @@ def test_a_comparison_its_files_and_running_it_again(cli, monkeypatch):
     )
     assert list(losses["bnb-blockwise"]) == list(losses["bnb-blockwise#2"])
     assert (active.nunique(axis=1) == 1).all() and active["dense"].nunique() == 4
-    assert report.verdict in out and "tokens" in err
+    assert set(report.verdict.splitlines()) <= set(out.splitlines()) and "tokens" in err
     record = json.loads(min(Path("out/runs").iterdir()).read_text())
     assert (
         record["format_version"] == 2 and record["versions"]["torch"] and record["hardware"]["cpu"]
@@ -153,7 +153,7 @@ def test_each_gpu_takes_one_run_at_a_time(cli, monkeypatch):
     """The GPUs and the workers are stand-ins."""
     names, busy, seen, both = ["A100", "A100", "T4"], set(), [], threading.Barrier(2, timeout=60)
 
-    def run(self, job, python, on_progress):
+    def run(self, job, python, supervisor):
         assert job.settings.device not in busy
         busy.add(job.settings.device), seen.append(job.settings.device), both.wait()
         busy.remove(job.settings.device)
@@ -220,7 +220,7 @@ def test_an_interpreter_that_builds_another_model_is_refused(cli, tmp_path):
 
 
 def test_a_continued_comparison_keeps_its_dtype_where_the_default_is_fp16(cli, monkeypatch):
-    def run(self, job, python, on_progress):
+    def run(self, job, python, supervisor):
         seen.append(job.settings.compute_dtype)
         return {"status": "crashed", "detail": "A stand-in."}
 

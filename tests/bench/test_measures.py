@@ -72,7 +72,7 @@ def test_measuring_gradients_does_not_change_the_training(start, spec):
         run = start(spec, steps=3, interval=1)
         measure(run)
         run.training.method.resume()
-        run._train()
+        run._train(is_warm=True)
         losses.append([step["loss"] for step in run.result["steps"]])
     assert losses[0] == losses[1]
 
@@ -105,7 +105,7 @@ def test_a_sketch_is_linear_and_keeps_the_norm(rows, columns, low_rank):
 def test_the_noise_floor_run_drifts_from_the_reference_only_as_it_trains(start):
     reference, run = measured(start(lr=1e-2)), start(lr=1e-2)
     run.training.reseed()
-    noisy = train_noise_floor(run.training, lambda done: None)
+    noisy = train_noise_floor(run.training, run.job, lambda done: None)
     gaps = np.abs(np.subtract(noisy["losses"], [step["loss"] for step in reference["steps"]]))
     assert gaps[0] == 0 < gaps[-1] < 0.1
     ours, theirs = noisy["export_loss_sums"], reference["heldout"]["export_loss_sums"]

@@ -4,7 +4,7 @@ import numpy as np
 from support import hf_model
 
 from qrotary_bench.backends.spec import RunSpec
-from qrotary_bench.bench.job import Job
+from qrotary_bench.bench.job import Job, Supervisor
 from qrotary_bench.bench.launcher import Launcher
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.data.corpus import write_rows
@@ -29,7 +29,9 @@ def test_a_worker_trains_and_measures(tmp_path):
     spec, phases = RunSpec.parse("msamp-fp8:scaling=delayed"), []
     task = task_spec(tmp_path / "model", tmp_path, 16)
     job = Job(settings=settings, spec=spec, task=task, seed=0, lr=1e-2, scratch=str(tmp_path))
-    result = Launcher().run(job, None, lambda phase, fraction: phases.append(fraction))
+    supervisor = Supervisor()
+    supervisor.progress = lambda phase, fraction: phases.append(fraction)
+    result = Launcher().run(job, None, supervisor)
     assert result["status"] == "ok", result.get("log")
     metrics = result["metrics"]
     assert metrics["export_loss"] < metrics["initial_loss"]

@@ -15,7 +15,7 @@ from qrotary_bench.training.settings import RunSettings
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*no calibration data")
     with tempfile.TemporaryDirectory() as folder:
-        inputs = prepare(*resolve_placement(RunSettings(device="cpu")), Path(folder))
+        inputs = prepare(*resolve_placement(RunSettings(device="cpu", seq_len=128)), Path(folder))
         task, rotation = inputs.task.open(FP32), inputs.settings.rotation()
         dense = task.loss(task.weights.dense_model("cpu"))
         for name, calibration in (("uncalibrated", None), ("calibrated", task.calibration(0, 2))):

@@ -52,7 +52,7 @@ GROUPS = {
 
 
 def serve(job, pipe):
-    measured, history = MeasuredRun(job, {}, lambda *news: None), History()
+    measured, history = MeasuredRun(job, {}), History()
     run, steps = measured.training, measured.training.train(history)
     run.warm_up()
     pipe.send(None)

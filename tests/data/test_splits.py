@@ -76,11 +76,35 @@ def test_an_extended_run_keeps_its_split_and_repeats_no_row(tmp_path, monkeypatc
         return summary, source.digest_width, prompts_in(tmp_path, "heldout"), order
 
     first, width, heldout, order = write(DataAmount(10))
-    assert (first["rows"], first["pool"], first["whole"]) == (58, 58, False)
+    assert (first["rows"], first["pool"], first["whole"]) == (70, 70, False)
     second, _, later_heldout, later_order = write(DataAmount(tokens=1500), first["pool"])
     assert 1500 <= second["tokens"] < 1510 and later_heldout == heldout
     assert later_order[: len(order)] == order and len(set(later_order)) == len(later_order) > 200
     assert splits_digest(tmp_path, width, first) == first["digest"] != second["digest"]
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(100, 2), (900, 24)])
+def test_extra_sequences_are_held_out_of_compare_and_come_last_in_train(tmp_path, rows, expected):
+    def write(name, validate, **rules):
+        (tmp_path / name).mkdir()
+        source = reader(tmp_path, [*range(rows)] * 2, **rules)
+        sizes = write_splits(tmp_path / name, source, None, None, 8, validate)["sequences"]
+        drawn = StoredSplit(tmp_path / name / "train").shuffled_batch(0, 0, sizes["train"])
+        return [*map(number, drawn.ids)]
+
+    drawn = write("compare", True)
+    extra = prompts_in(tmp_path / "compare", "extra")
+    others = [n for s in ("heldout", "validation") for n in prompts_in(tmp_path / "compare", s)]
+    assert len(set(extra)) == expected and set(extra).isdisjoint(drawn + others)
+    assert set(write("train", False)[-expected:]) == set(extra)
+    assert set(write("earlier", True, version=3)) == {*drawn, *extra}
+
+
+def test_extra_sequences_of_other_data_are_none_that_are_trained_on(tmp_path):
+    held_out = reader(tmp_path, range(50, 70), "other.csv")
+    write_splits(tmp_path, reader(tmp_path, range(60)), held_out, None, 5)
+    heldout, extra = (set(prompts_in(tmp_path, name)) for name in ("heldout", "extra"))
+    assert extra == set(range(60, 70)) - heldout
 
 
 def test_a_run_extended_to_all_the_data_keeps_its_split(tmp_path, monkeypatch):

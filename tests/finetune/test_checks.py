@@ -80,9 +80,9 @@ def test_the_figures_and_samples_are_plain_transformers(train):
     assert f"{summary['general_loss']:.4f}" in Path("out/model/README.md").read_text()
 
 
-def in_this_process(launcher, job, python, on_progress):
+def in_this_process(launcher, job, python, supervisor):
     result = {"status": "ok", "detail": ""}
-    MeasuredRun(Job.from_json(job.to_json()), result, on_progress).measure()
+    MeasuredRun(Job.from_json(job.to_json()), result, supervisor).measure()
     return json.loads(json.dumps(result))
 
 

@@ -96,9 +96,9 @@ def test_a_finished_run_takes_more_epochs(cli, command):
 def test_and_more_steps_through_data_that_it_had_read_in_part(cli, command, monkeypatch):
     monkeypatch.setattr("qrotary_bench.data.corpus.MIN_READ", DataAmount(8, 1000))
     command = [*command, "--resume", "--out", "out", "--eval-sequences", 1, "--backend", "dense"]
-    assert cli(*command, "--steps", 2)[0] == 0 and splits()["train"] == 9
+    assert cli(*command, "--steps", 2)[0] == 0 and splits()["train"] == 12
     status, _, err = cli(*command, "--steps", 8)
-    assert status == 0 and splits()["train"] == 17 and "step-000002" in err
+    assert status == 0 and splits()["train"] == 20 and "step-000002" in err
 
 
 def test_a_truncated_model_is_exported_again(cli, command):

@@ -2,10 +2,11 @@
 
 import json
 import re
+import warnings
 
 import pytest
 import torch
-from support import hf_config
+from support import hf_config, hf_model
 
 import qrotary_bench as qr
 from qrotary_bench.backends.engines import torch_mm, triton
@@ -227,3 +228,48 @@ def test_a_budget_beyond_the_gpus_memory_is_lowered_with_a_note(cli):
     words = "pick --model tiny --backends bf16 --baselines lora --gpu 4090 --memory 24GiB"
     _, out, err = cli(*words.split())
     assert "23.5 GiB" in out and "23.5 GiB" in err and "--memory" in err
+
+
+def test_a_gpu_is_filled_to_the_brim_only_if_nothing_else_fits(model):
+    options = {"baselines": [], "device": "cuda:7", "active_blocks": 1, "seq_len": 8}
+    options.update(checkpointing=False, embeddings="dense")
+    need = qr.pick_backend(model, "80GiB", backends="bf16", **options).need_bytes
+    for share, backends, expected in [
+        (0.9, "bf16,bnb-nf4", "bf16"),
+        (0.98, "bf16,bnb-nf4", "bnb-nf4"),
+        (0.98, "bf16", "bf16"),
+    ]:
+        choice = qr.pick_backend(model, round(need / share), backends=backends, **options)
+        assert choice.backend == expected
+        assert any("98%" in note for note in choice.notes) == (expected == "bnb-nf4")
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("bfloat16", "bf16"), ("float16", "fp16")])
+def test_a_format_that_holds_the_checkpoint_exactly_is_preferred(dtype, expected):
+    options = {"backends": "fp16,bf16", "baselines": [], "device": "cpu", "seq_len": 8}
+    config = hf_config(dtype=dtype)
+    assert qr.pick_backend(config, "64GiB", **options).backend == expected
+    assert config.dtype == getattr(torch, dtype)
+
+
+def test_the_answer_comes_first_and_is_trains_default_among_the_8_bit_formats(cli):
+    backends = "gptq-int8,torchao-int8,int8,bnb-blockwise,bnb-nf4"
+    _, out, _ = cli("pick", "--model", "tiny", "--gpu", "4090", "--backends", backends)
+    assert out.startswith("Use bnb-blockwise") and "--backends bnb-blockwise,bnb-nf4 " in out
+    assert out.index("qrotary-bench compare") < out.index("qrotary-bench train") < out.index("gptq")
+
+
+@pytest.mark.parametrize("backend", ["gptq-int8", "msamp-fp8"])
+def test_the_printed_python_trains_as_train_does_and_does_not_warn(tmp_path, cli, backend):
+    hf_model().save_pretrained(tmp_path / "model")
+    options = {"backends": backend, "baselines": [], "device": "cpu", "seq_len": 8}
+    choice, scope = qr.pick_backend("model", "64GiB", checkpointing=True, **options), {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        exec(choice.python, scope)
+        qr.next_token_loss(scope["model"], torch.arange(8)[None]).backward()
+        scope["optimizer"].step()
+    assert cli(*choice.train_command.split()[1:], "--steps", 1, "--out", "out")[0] == 0
+    settings = json.loads((tmp_path / "out/run.json").read_text())["settings"]
+    lrs = [group["lr"] for group in scope["optimizer"].param_groups]
+    assert lrs == pytest.approx([*settings["lr"], settings["adapter_lr"]])

@@ -190,7 +190,7 @@ def test_pick_falls_back_to_lora_alone_where_no_rotation_fits():
     config = hf_config(**{**SEVEN_B, "num_hidden_layers": 2})
     options = {"backends": "int8", "device": "cuda:7", "checkpointing": False}
     options.update(embeddings="dense", seq_len=8)
-    roomy = qr.pick_backend(config, "7GiB", **options)
+    roomy = qr.pick_backend(config, "8GiB", **options)
     assert roomy.active_blocks == 1 and roomy.options["adapter_rank"] == 16
     tight = qr.pick_backend(config, "4GiB", **options)
     assert tight.options["adapter_rank"] == 16 and "--active-blocks 0" in tight.command

@@ -10,6 +10,7 @@ from scipy import stats
 
 from qrotary_bench.reports.intervals import (
     Interval,
+    gain_kept,
     loss_gap,
     mean_distance,
     noise_floor_ratio,
@@ -124,3 +125,38 @@ def test_interleaving_cancels_the_drift_and_the_rotations_and_covers_a_known_rat
         intervals.append(speed_ratio([(timed(ours), timed(theirs))]))
     assert np.mean([interval.covers(1 / 1.2) for interval in intervals]) >= 0.93
     assert np.median([interval.high / interval.value for interval in intervals]) < 1.07
+
+
+@pytest.mark.parametrize("lost", [0.0, 0.6])
+def test_gain_kept_covers_the_truth_where_the_gain_is_uncertain_too(lost):
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(TRIALS):
+        draws = random.normal(lost, 0.1, (1, 12)), random.normal(1, 0.5, (1, 12))
+        gap, gain = (loss_gap(each, [1] * 12, 0).interval() for each in draws)
+        kept = gain_kept(gap, gain)
+        covered += kept.covers(1 - lost)
+        assert kept.covers(1) == gap.covers(0)
+    assert 0.93 < covered / TRIALS < 0.98
+    assert gain_kept(Interval(0.1, 0, 0.2), Interval(1, -0.5, 2.5)) is None
+
+
+def test_a_second_look_calls_noise_a_difference_no_more_often_than_one_look():
+    random, wrong = np.random.default_rng(0), {1: 0, 2: 0}
+    for _ in range(2 * TRIALS):
+        gaps = [
+            loss_gap(g, [1] * g.size, 0)
+            for d in [random.normal(size=(1, 48))]
+            for g in (d[:, :12], d)
+        ]
+        for looks in wrong:
+            wrong[looks] += any(not gap._replace(looks=looks).interval().covers(0) for gap in gaps)
+    assert wrong[2] / (2 * TRIALS) < 0.055 < 0.07 < wrong[1] / (2 * TRIALS)
+
+
+@given(st.floats(-0.08, 0.08), st.floats(0, 0.06), st.floats(0, 0.9))
+def test_equivalent_means_that_gain_kept_lies_within_the_tolerance(value, margin, gain_margin):
+    gap = Interval(value, value - margin, value + margin)
+    kept = gain_kept(gap, Interval(1, 1 - gain_margin, 1 + gain_margin))
+    room = min(kept.low - 0.95, 1.05 - kept.high)
+    is_equivalent = outcome(gap, 0.05, 0.05 * gain_margin) == "equivalent"
+    assert is_equivalent == (room > 0) or abs(room) < 1e-9

@@ -213,7 +213,7 @@ def test_the_page_in_a_browser(results, width, tmp_path):
     command = [browser, *(f"--{flag}" for flag in flags), (tmp_path / "page.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     seen = json.loads(re.search(r'<pre id="out">(.*?)</pre>', dom)[1])
-    assert seen == [["b", "d", "dense", "c"], ["dense", "d", "b", "c"], 6, 0]
+    assert seen == [["b", "d", "dense", "c"], ["dense", "d", "b", "c"], 7, 0]
 
 
 def test_a_diverged_run_opens_whatever_its_figures(tmp_path):

@@ -37,7 +37,7 @@ def test_an_old_records_pages_have_no_path_and_no_row(results, tmp_path, monkeyp
     )
     report = qr.load_report(folder)
     report.save(folder)
-    assert str(folder) in report.verdict and "Patient" in report.summary["detail"][3]
+    assert "/home/ada" in report.verdict and "Patient" in report.summary["detail"][3]
     for file in (folder / "report.html", folder / "report.md"):
         for private in ("/home", "secret", "Patient", tmp_path.name):
             assert private not in file.read_text(), file

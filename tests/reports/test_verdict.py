@@ -10,10 +10,11 @@ import pytest
 import qrotary_bench as qr
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.planning.scores import scores_from_report
-from qrotary_bench.reports import tables
+from qrotary_bench.reports import commands
 from qrotary_bench.reports.report import summary_rows
 from qrotary_bench.reports.results_folder import ResultsFolder, default_folder
 from qrotary_bench.reports.verdict import choose
+from qrotary_bench.training.settings import ADAPTER_RANK, CLIP
 
 RECORDED = Path(__file__).with_name("recorded")
 DENSE = {"label": "dense", "error": 0}
@@ -22,12 +23,12 @@ DENSE = {"label": "dense", "error": 0}
 @pytest.mark.parametrize(
     ("other", "outcome", "verdict"),
     [
-        ({"loss": 2.001, "memory": 50}, "equivalent", "Use b: .*50% less.* ties"),
+        ({"loss": 2.001, "memory": 50}, "equivalent", "Use b: .*50% less.*\n.* ties"),
         ({"loss": 2.02, "memory": 50, "noise": 0}, "equivalent", "Use b: .*dense"),
-        ({"loss": 2.1, "memory": 50}, "worse", "Use dense: .*100 MiB.*, b .*0.1 higher"),
-        ({"loss": 2.0, "memory": 50, "noise": 0.2}, "undecided", "Use dense if"),
-        ({"loss": 1.8, "memory": 150, "speed": 500}, "better", "Use b: .*0.50 times"),
-        ({"loss": 3.0, "memory": 50}, "worse", "Use dense: (?!.*, b )"),
+        ({"loss": 2.1, "memory": 50}, "worse", "(?s)Use dense: .*100 MiB.*, b .*88.4% to 91.6%"),
+        ({"loss": 2.0, "memory": 50, "noise": 0.2}, "undecided", "Undecided: b .*50% less"),
+        ({"loss": 1.8, "memory": 150, "speed": 500}, "better", "Use b: .*\n.*0.46 to 0.54 times"),
+        ({"loss": 3.0, "memory": 50}, "worse", "(?s)Use dense: (?!.*, b )"),
         ({"status": "oom"}, "", "(?!Use).*dense.*3.000 to 2.000"),
     ],
 )
@@ -89,7 +90,11 @@ def test_an_undecided_row_comes_with_the_command_that_would_decide_it(results):
 
 
 def test_a_printed_command_leaves_out_only_real_defaults():
-    assert all(getattr(CompareSettings, name) == value for name, value in tables._DEFAULTS)
+    assert all(getattr(CompareSettings, name) == value for name, value in commands._DEFAULTS)
+    assert commands._TRAIN_DEFAULTS[len(commands._DEFAULTS) :] == [
+        ("adapter_rank", ADAPTER_RANK),
+        ("clip", CLIP),
+    ]
 
 
 def test_an_emulated_time_is_marked_and_decides_nothing(results):
@@ -118,11 +123,11 @@ def test_the_headline_says_when_master_weights_decided(results):
     masters = {"more": {"master_bytes": 200 * 2**20}}
     lora = {"label": "lora", "memory": 105, "baseline": True}
     cases = {
-        "Use dense: [^.]*master.*b needs 20% less": (
+        "(?s)Use dense: [^.]*master.*b needs 20% less": (
             DENSE,
             {"label": "b", "memory": 80, **masters},
         ),
-        "Use lora: [^.]*dense[^.]*master": ({**DENSE, **masters}, lora),
+        "Use lora: .*dense.*master": ({**DENSE, **masters}, lora),
         "Use dense: (?![^.]*master)": (DENSE, {"label": "b", "memory": 99.5, "error": 1}),
     }
     for number, (verdict, rows) in enumerate(cases.items()):
@@ -144,9 +149,54 @@ def test_exporting_exact_weights_does_not_pass_for_learning(results):
     verdict = qr.load_report(results("a", *rows)).verdict
     assert "--lr" in verdict and "--steps" not in verdict and "Use " not in verdict
     qlora = {"label": "qlora", "loss": 1.5, "baseline": True, "more": {"initial_loss": 9.0}}
-    assert re.search(
-        r"0\.05\b.*5% .*\b1 .*dense", qr.load_report(results("b", DENSE, qlora)).verdict
-    )
+    kept = qr.load_report(results("b", DENSE, qlora)).summary["gain_kept"]
+    assert list(kept) == pytest.approx([1, 1.5])  # Both from the unquantized model's loss of 3.
+
+
+def test_gain_kept_is_the_fall_in_loss_over_the_references(results):
+    row = qr.load_report(results("a", DENSE, {"label": "b", "loss": 2.25})).summary.iloc[1]
+    assert row["gain_kept"] == pytest.approx(0.75)
+    ends = [row["gain_kept_low"], row["gain_kept_high"]]
+    assert ends == pytest.approx([1 - row["loss_delta_high"], 1 - row["loss_delta_low"]], abs=2e-3)
+    unclear = qr.load_report(results("b", {**DENSE, "loss": 2.999}, {"label": "b"})).summary
+    assert unclear["gain_kept"].isna().all() and unclear["detail"].str.contains("gain_kept").all()
+
+
+def test_the_fallback_is_the_nearest_that_saves_real_memory(results):
+    def fallback(name, **fields):
+        sizes = {"sliver": (97, 0.001), "near": (70, 0.08), "far": (68, 0.3), "least": (40, 0.7)}
+        rows = [
+            {"label": label, "memory": memory, "error": error, "loss": 2 + error / 2, **fields}
+            for label, (memory, error) in sizes.items()
+        ]
+        rows[0]["noise"] = 0.3
+        report = qr.load_report(results(name, DENSE, *rows))
+        return choose(summary_rows(report)).fallback.label, report.verdict
+
+    label, verdict = fallback("undecided", noise=0.3)
+    assert label == "near" and verdict.startswith("Undecided: near") and "Use " not in verdict
+    assert "--backend near" in verdict
+    assert fallback("worse", noise=0.001)[0] == "near"
+
+
+def test_where_seeds_would_not_decide_the_advice_is_a_longer_run_and_no_seeds(results):
+    report = qr.load_report(results("a", DENSE, {"label": "b", "memory": 50, "noise": 0.3}))
+    words = shlex.split(report.verdict.splitlines()[-1])
+    assert int(words[words.index("--steps") + 1]) == 4 * results.template["settings"]["steps"]
+    assert words[words.index("--seeds") + 1] == "0" and "--interval" not in words
+
+
+@pytest.mark.parametrize("options", ["", "--interval 3 --lr 1e-3 --clip 0 --embeddings packed"])
+def test_the_verdicts_train_command_takes_the_very_steps_that_were_compared(
+    cli, options, forked_workers
+):
+    shared = ["--model", "tiny", "--backends", "int8:adapter_rank=4", "--no-reference"]
+    assert cli("compare", *shared, "--timing-runs", 1, "--out", "a", *options.split())[0] == 0
+    (row,) = summary_rows(report := qr.load_report("a"))
+    command = shlex.split(commands.train_command(row))[1:]
+    assert ("--interval" in command) == bool(options) and "--steps" not in command
+    assert cli(*command, "--steps", len(report.steps), "--samples", 0, "--out", "b")[0] == 0
+    assert list(pd.read_csv("b/steps.csv")["loss"]) == pytest.approx(list(report.steps["loss"]))
 
 
 def test_the_command_recalls_another_interpreter(results):
@@ -186,12 +236,34 @@ def test_the_default_folder_follows_the_first_seed_and_a_sweep_keeps_its_own(res
 
 
 def test_a_sliver_of_memory_does_not_outweigh_a_much_lower_kl():
-    report = qr.load_report(RECORDED / "gsm8k")
-    table = report.summary.set_index("backend").loc[["msamp-fp8", "bnb-blockwise"]]
-    assert (
-        table["peak_device_bytes"].is_monotonic_increasing and table["kl"].is_monotonic_decreasing
-    )
-    assert choose(summary_rows(report)).lighter.label == "bnb-blockwise"
+    rows = {row.label: row for row in summary_rows(qr.load_report(RECORDED / "gsm8k"))}
+    smaller, nearer = rows["msamp-fp8"], rows["bnb-blockwise"]
+    assert smaller.peak_bytes < nearer.peak_bytes and smaller.metric("kl") > nearer.metric("kl")
+    assert choose([rows["lora:lr=5e-4"], smaller, nearer]).fallback is nearer
+
+
+def test_an_interrupted_seed_leaves_the_finished_ones_their_verdict(results):
+    rows = [DENSE, {"label": "b", "memory": 50}]
+    stopped = [{**row, "seed": 1, "status": "interrupted"} for row in rows]
+    report = qr.load_report(results("a", *rows, *stopped))
+    assert report.verdict.startswith("Use b") and list(report.summary["seeds"]) == [1, 1]
+    assert any("interrupted" in caveat for caveat in report.caveats)
+
+
+def test_speeds_under_two_matmul_libraries_are_not_compared(results):
+    report = qr.load_report(results("a", DENSE, {"label": "b", "onednn": True, "speed": 2000}))
+    assert pd.isna(report.summary["speed_ratio"][1]) and " times " not in report.verdict
+
+
+@pytest.mark.parametrize(("blocks", "has_lr"), [(1, True), (0, False)])
+def test_the_train_command_keeps_the_length_of_text_and_any_rate_that_counts(
+    results, blocks, has_lr
+):
+    options = {"lr": [1e-3], "adapter_lr": 1e-3, "adapter_rank": 4, "text_column": "content"}
+    results.template["settings"].update(options, active_blocks=blocks)
+    results.template["data"].update(text_len=32, longest=32, columns=["content"], source="a.csv")
+    verdict = qr.load_report(results("a", DENSE, {"label": "b", "memory": 50, "lr": 1e-3})).verdict
+    assert ("--lr 0.001" in verdict) == has_lr and "--seq-len 32" in verdict
 
 
 def test_caveats_say_what_intervals_cover(results):

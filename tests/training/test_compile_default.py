@@ -94,7 +94,7 @@ def test_a_run_falls_back_to_eager_and_ends_as_an_uncompiled_one(start, phase):
     eager, explicit = measured(start("fp16", **options)), start("fp16", compile=True, **options)
     with failing(phase):
         job = dataclasses.replace(explicit.job, auto_compiled=True)
-        result = measured(MeasuredRun(job, {}, lambda *progress: None))
+        result = measured(MeasuredRun(job, {}))
     assert "no such kernel" in result["compile_failure"]
     assert result["compile_failure"] in result["notes"]
     assert result["metrics"]["export_loss"] == pytest.approx(eager["metrics"]["export_loss"], 1e-5)
@@ -119,9 +119,7 @@ def test_train_records_it_and_may_resume_without_compiling(cli, monkeypatch):
 def test_a_failed_compile_is_not_timed_as_training(start):
     job = dataclasses.replace(start("fp16", compile=True).job, auto_compiled=True)
     with failing("compile"):
-        steps = list(
-            MeasuredRun(job, {}, lambda *progress: None).training.train(history := History())
-        )
+        steps = list(MeasuredRun(job, {}).training.train(history := History()))
     assert [step["compiled"] for step in steps] == [True] + [False] * 7
     assert history.compile_seconds == steps[0]["seconds"]
 

@@ -15,7 +15,6 @@ from qrotary_bench.backends.engines.base import (
     EmulatedInt8,
     QuantizedWeight,
     backward_recast,
-    join_notes,
 )
 from qrotary_bench.backends.fp8 import AmaxWindow, Fp8Quantizer
 from qrotary_bench.backends.quantizers import (
@@ -35,10 +34,6 @@ _EMULATION_NOTES: dict[type, str] = {
     Fp8Quantizer: FP8_EMULATED,
     LlmInt8Quantizer: "Integer arithmetic is emulated. Engine vendor times bitsandbytes' matmul.",
 }
-_ONEDNN_NOTE = (
-    "In fp32 the fused engine multiplies with oneDNN, which on this CPU is faster than the MKL "
-    "that dense and the baselines use. A lead in speed comes from that, not from the format."
-)
 
 
 class IntegerGemm(NamedTuple):
@@ -101,8 +96,7 @@ class Fused(Emulated):
         return type(backend.quantizer) in _EMULATION_NOTES or super().is_emulated(backend, device)
 
     def caveat(self, backend: Backend, device: torch.device) -> str | None:
-        onednn_note = _ONEDNN_NOTE if compat.onednn_beats_mkl() else None
-        return join_notes(_EMULATION_NOTES.get(type(backend.quantizer)), onednn_note)
+        return _EMULATION_NOTES.get(type(backend.quantizer))
 
     def unpack(self, weight: QuantizedWeight[Backend], dtype: torch.dtype) -> Tensor:
         return _dequantize(weight, dtype)

@@ -27,13 +27,11 @@ from qrotary_bench.kernels.micro import (
     MicroFormat,
     Recast,
 )
-from qrotary_bench.machine import compat
+from qrotary_bench.machine.cpu_matmul import onednn_linear, prefers_onednn
 
 # A 16-bit matrix needs no table: torch's upcasting copy is already vectorized.
 _Matrix = Coded | Recast | Tensor
 
-# Below this many multiply-adds in a tile, setting up oneDNN costs more than it saves.
-_ONEDNN_MIN_WORK = 2**23
 # Smaller tiles would stay in a nearer cache, but lose more than that in launches.
 _TILE_ROWS = 640
 _NIBBLE_SHIFTS = [4, 0, 12, 8, 20, 16, 28, 24]  # The high nibble of each byte comes first.
@@ -46,8 +44,8 @@ def linear(x: Tensor, matrix: _Matrix, bias: Tensor | None) -> Tensor:
         return _linear(x, decode(matrix).to(x.dtype), bias)
     out = x.new_empty(len(x), matrix.shape[0])
     for rows, tile in _tiles(matrix, x):
-        if _prefers_onednn(x, tile):
-            out[:, rows] = _onednn_linear(x, tile, None if bias is None else bias[rows])
+        if prefers_onednn(x, tile):
+            out[:, rows] = onednn_linear(x, tile, None if bias is None else bias[rows])
         elif bias is None:
             torch.mm(x, tile.t(), out=out[:, rows])
         else:
@@ -63,11 +61,11 @@ def input_grad(grad: Tensor, matrix: _Matrix) -> Tensor:
     dtype = torch.promote_types(grad.dtype, torch.float32)
     out = grad.new_empty(0)
     for rows, tile in _tiles(matrix, grad):
-        part, onednn = grad[:, rows], _prefers_onednn(grad, tile)
+        part, onednn = grad[:, rows], prefers_onednn(grad, tile)
         if rows.start and grad.dtype == dtype and not onednn:
             out.addmm_(part, tile)
             continue
-        partial = _onednn_linear(part, tile.t(), None) if onednn else part @ tile
+        partial = onednn_linear(part, tile.t()) if onednn else part @ tile
         out = out.add_(partial) if rows.start else partial.to(dtype)
         del partial
     return out.to(grad.dtype)
@@ -81,17 +79,7 @@ def decode(matrix: _Matrix) -> Tensor:
 
 
 def _linear(x: Tensor, tile: Tensor, bias: Tensor | None) -> Tensor:
-    return _onednn_linear(x, tile, bias) if _prefers_onednn(x, tile) else F.linear(x, tile, bias)
-
-
-def _prefers_onednn(operand: Tensor, tile: Tensor) -> bool:
-    if not compat.onednn_beats_mkl() or tile.dtype != torch.float32:
-        return False
-    return len(operand) * tile.numel() >= _ONEDNN_MIN_WORK and min(tile.shape) > 1
-
-
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    return onednn_linear(x, tile, bias) if prefers_onednn(x, tile) else F.linear(x, tile, bias)
 
 
 def _is_one_tile(matrix: _Matrix) -> bool:

@@ -27,8 +27,9 @@ from qrotary_bench.data.corpus import (
     write_splits,
 )
 from qrotary_bench.data.reading import ReadOptions, Rules, format_summary
+from qrotary_bench.data.sources import BUILT_IN_EXAMPLES_FILE
 from qrotary_bench.errors import InputError, oom_message
-from qrotary_bench.files import hash_files
+from qrotary_bench.files import BUILT_IN_EXAMPLES, hash_files
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import Precision
 from qrotary_bench.machine.distributed import env_world_size
@@ -84,7 +85,7 @@ class CausalLmInputs:
         reader = functools.partial(
             open_reader, self.model, limit, settings.read_options(), rules=rules
         )
-        training = reader(settings.data)
+        training = reader(training_data(self.model, settings, earlier))
         held_out = reader(settings.eval_data, held_out=True) if settings.eval_data else None
         # Legacy: under version 1, `train` set a validation split aside too.
         validate = settings.can_sweep_lr or rules.version == 1
@@ -253,6 +254,21 @@ def task_spec(
     options = {"seq_len": seq_len, "layout": layout, "renewed": list(renewed)}
     arguments = {**paths, **options, "trust_remote_code": trust_remote_code}
     return TaskSpec(f"{__name__}:_open_task", arguments)
+
+
+def training_data(
+    model: ModelChoice, settings: DataSettings, earlier: Mapping[str, Any] | None = None
+) -> str | None:
+    """Return `--data`, or else the built-in examples' file, or else None for the built-in text.
+
+    The examples are a fine-tune for a pretrained model. The text fills any `--seq-len`, as a
+    measurement of memory and speed needs. `earlier` is the `data` of a run that this one joins.
+    """
+    suits = model.pretrained and not (model.uses_byte_tokenizer or settings.seq_len)
+    uses_examples = (
+        earlier.get("source") == BUILT_IN_EXAMPLES if earlier else suits and settings.fine_tunes
+    )
+    return settings.data or (BUILT_IN_EXAMPLES_FILE if uses_examples else None)
 
 
 def reading_rules(model: ModelChoice, settings: DataSettings, rules: Rules) -> tuple[int, Rules]:

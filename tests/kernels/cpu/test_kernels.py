@@ -68,7 +68,7 @@ def test_tiled_matmuls_match_float64_across_tiles(dtype, limit, tokens):
 def test_either_matmul_library_matches_float64(rows, onednn, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(float_matmul.compat, "onednn_beats_mkl", lambda: onednn)
+    monkeypatch.setattr("qrotary_bench.machine.compat.onednn_beats_mkl", lambda: onednn)
     matrix, bias = random_coded(rows, 135), torch.randn(rows)
     x, grad = torch.randn(135, 301).t(), torch.randn(1, rows).expand(301, -1)
     exact = matrix.decode().double()

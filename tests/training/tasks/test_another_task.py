@@ -96,9 +96,9 @@ class RegressionInputs:
         return TaskSpec(f"{__name__}:Regression", {"blocks": 3})
 
 
-def in_this_process(launcher, job, python, on_progress):
+def in_this_process(launcher, job, python, supervisor):
     result = {"status": "ok", "detail": ""}
-    MeasuredRun(Job.from_json(job.to_json()), result, on_progress).measure()
+    MeasuredRun(Job.from_json(job.to_json()), result, supervisor).measure()
     return result
 
 

@@ -10,7 +10,7 @@ from support import hf_model
 from torch import nn
 
 import qrotary_bench as qr
-from qrotary_bench.reports import tables
+from qrotary_bench.reports import commands, tables
 from qrotary_bench.reports.records import read_records
 from qrotary_bench.reports.report import summary_rows
 from qrotary_bench.training.tasks.custom.task import count_examples
@@ -36,7 +36,7 @@ def test_every_hidden_layer_of_an_mlp_is_a_block(widths, tmp_path, quick_runs):
     quantized = report.layers.query("backend == 'int8'")["weight_error"].notna()
     assert list(quantized) == [True] * (len(widths) - 1) + [False]
 
-    command = tables.repeat_command(
+    command = commands.repeat_command(
         read_records(tmp_path), 0.05
     )  # No command line can name `task`.
     again = eval(command[:-1] + ", dry_run=True)", {"qr": qr, "task": task})
