@@ -1,8 +1,9 @@
 """The report's plots, as SVG."""
 
+import contextlib
 import io
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,7 +40,8 @@ _COMPONENT_COLOURS = matplotlib.colormaps["Set3"]  # Pale, so that none is taken
 _MAP_COLOURS = matplotlib.colormaps["YlOrRd"].with_extremes(bad="#d9dee5")
 _MIN_SHARE = 1e-4  # Where the colour scale of the matrices' map begins.
 _NO_BLOCK = "-"
-_WITH_NARROW = ("gain", "fidelity")
+_MAX_NAMED_POINTS = 8
+_WITH_NARROW = ("gain", "fidelity", "memory")
 _LINEAR_BELOW = 0.01  # The fidelity axis is logarithmic above this, and reaches dense's 0 below.
 _MAP_CAPTION = (
     "A matrix's sensitivity estimates the KL that quantizing it alone causes, and is shown as a "
@@ -143,60 +145,80 @@ def _errors(rows: Sequence[SummaryRow]) -> dict[SummaryRow, Interval]:
 
 def _gain_caption(tolerance: float) -> str:
     return (
-        "How far each run lowered the held-out loss, as a share of what dense did, with its 95% "
-        f"interval. One that lies inside the band, {100 * tolerance:g} points to each side, is "
-        "equivalent. Higher and further left is better."
+        "Each run's gain as a share of dense's, with its 95% interval. An interval inside "
+        f"the band, {100 * tolerance:g} points to each side, is equivalent. More gain in less "
+        "memory is better."
     )
 
 
 def _fidelity_caption(looks: Looks) -> str:
     if not _plots_gradients(list(looks)):
-        return "KL is how far quantizing moves the predictions. Lower and further left is better."
+        return (
+            "KL is how far quantizing moves the predictions. Less of it, in less memory, is better."
+        )
     missing = ", ".join(look.name for row, look in looks.items() if row.gradient_error is None)
     return (
         "Gradient error is the relative distance from the unquantized model's gradient, with its "
-        "95% interval. Lower and further left is better."
+        "95% interval. Less of it, in less memory, is better."
     ) + f" There is none for {missing}." * bool(missing)
 
 
 def _draw_gain(figure: Any, looks: Looks) -> None:
-    axes, tolerance = figure.subplots(), next(iter(looks)).tolerance
-    points = _draw_points(axes, _gains(looks), looks)
-    axes.axhspan(1 - tolerance, 1 + tolerance, color="#e9f1e9", zorder=0)
-    axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
-    axes.set_ylabel("Gain kept")
-    axes.margins(y=0.12)
-    label_points(axes, points)
+    tolerance = next(iter(looks)).tolerance
+    with _against_memory(figure, _gains(looks), looks) as (axes, name):
+        span = axes.axhspan if name == "y" else axes.axvspan
+        span(1 - tolerance, 1 + tolerance, color="#e9f1e9", zorder=0)
+        getattr(axes, f"{name}axis").set_major_formatter(lambda value, _: f"{100 * value:g}%")
+        axes.set(**{f"{name}label": "Gain kept", f"{name}margin": 0.12})
 
 
 def _draw_fidelity(figure: Any, looks: Looks) -> None:
-    axes, errors = figure.subplots(), _errors(list(looks))
-    points = _draw_points(axes, errors, looks)
-    axes.set_yscale("symlog", linthresh=_LINEAR_BELOW, linscale=0.5)
-    axes.yaxis.set(major_formatter=lambda value, _: f"{value:g}", minor_formatter=lambda *_: "")
+    errors, label = _errors(list(looks)), "Gradient error" if _plots_gradients([*looks]) else "KL"
     top = max((error.high or error.value for error in errors.values()), default=0)
-    axes.set_ylabel("Gradient error" if _plots_gradients(list(looks)) else "KL")
-    axes.set_ylim(-_LINEAR_BELOW / 3, max(2 * top, _LINEAR_BELOW))
+    with _against_memory(figure, errors, looks) as (axes, name):
+        getattr(axes, f"set_{name}scale")("symlog", linthresh=_LINEAR_BELOW, linscale=0.5)
+        ticks = {"major_formatter": lambda value, _: f"{value:g}", "minor_formatter": lambda *_: ""}
+        getattr(axes, f"{name}axis").set(**ticks)
+        limits = -_LINEAR_BELOW / 3, max(2 * top, _LINEAR_BELOW)
+        axes.set(**{f"{name}label": label, f"{name}lim": limits})
+
+
+@contextlib.contextmanager
+def _against_memory(
+    figure: Any, values: Mapping[SummaryRow, Interval], looks: Looks
+) -> Iterator[tuple[Any, str]]:
+    """Plot each row's value with its interval. Yield the axes, and which axis has the values.
+
+    Many points crowd too closely to be named, so each then gets a line, in order of memory.
+    """
+    axes, is_crowded = figure.subplots(), len(values) > _MAX_NAMED_POINTS
+    figure.set_figheight(max(3.0, 1.2 + 0.22 * len(values)))
+    rows, points = sorted(values, key=lambda row: row.peak_bytes), []
+    for line, row in enumerate(rows):
+        look, (value, low, high), memory = looks[row], values[row], row.peak_bytes / 2**20
+        point = (value, line) if is_crowded else (memory, value)
+        axes.plot(*point, look.marker, color=look.colour, zorder=3)
+        if low is not None:
+            draw, place = (axes.hlines, line) if is_crowded else (axes.vlines, memory)
+            draw(place, low, high, color=look.colour, linewidth=1.2)
+        points.append(NamedPoint(look.name, look.colour, memory, values[row]))
+    if is_crowded:
+        axes.set_yticks(range(len(rows)), [f"{p.name}, {p.x:,.0f} MiB" for p in points], fontsize=8)
+        for label, named in zip(axes.get_yticklabels(), points, strict=True):
+            label.set_color(named.colour)
+        axes.set_ylim(len(rows) - 0.5, -0.5)
+        yield axes, "x"
+        return
+    # The margin is for the names of the outermost points.
+    axes.set(xlabel="Peak tensors, MiB", xmargin=0.9 if _is_narrow(figure) else 0.25)
+    axes.set_xlim(left=max(0, axes.get_xlim()[0]))
+    axes.locator_params(axis="x", nbins=int(figure.get_figwidth()))
+    yield axes, "y"
     label_points(axes, points)
 
 
-def _draw_points(
-    axes: Any, values: Mapping[SummaryRow, Interval], looks: Looks
-) -> list[NamedPoint]:
-    """Plot each row's value and its interval against its memory, and return the points to name."""
-    figure, points = axes.get_figure(), []
-    figure.set_figheight(max(3.0, 1.2 + 0.25 * len(values)))
-    for row, value in values.items():
-        look, x = looks[row], row.peak_bytes / 2**20
-        if value.low is not None:
-            axes.vlines(x, value.low, value.high, color=look.colour, linewidth=1.2)
-        axes.plot(x, value.value, look.marker, color=look.colour, zorder=3)
-        points.append(NamedPoint(look.name, look.colour, x, value))
-    axes.set_xlabel("Peak tensors, MiB")
-    axes.margins(x=2 / figure.get_figwidth())  # Room for the names of the outermost points.
-    axes.set_xlim(left=max(0, axes.get_xlim()[0]))
-    axes.locator_params(axis="x", nbins=int(figure.get_figwidth()))
-    return points
+def _is_narrow(figure: Any) -> bool:
+    return figure.get_figwidth() < 6
 
 
 def _plots_gradients(rows: Sequence[SummaryRow]) -> bool:
@@ -264,7 +286,8 @@ def _draw_grid(axes: Any, grid: pd.DataFrame, labelled: bool) -> Any:
 
 
 def _draw_memory(figure: Any, looks: Looks) -> None:
-    figure.set_figheight(max(2.6, 1 + 0.3 * len(looks)))
+    narrow = _is_narrow(figure)
+    figure.set_figheight(max(2.6, 1 + 0.3 * len(looks)) + narrow)
     axes, left = figure.subplots(), np.zeros(len(looks))
     for index, component in enumerate(COMPONENTS):
         widths = np.array([row.heaviest_run.memory.get(component, 0) for row in looks]) / 2**20
@@ -276,8 +299,9 @@ def _draw_memory(figure: Any, looks: Looks) -> None:
     axes.set_yticks(range(len(looks)), [look.name for look in looks.values()])
     for label, look in zip(axes.get_yticklabels(), looks.values(), strict=True):
         label.set_color(look.colour)
-    axes.set(xlabel="MiB", xlim=(0, left.max() * 1.1), ylim=(len(looks) - 0.5, -0.5))
-    figure.legend(loc="outside right upper", frameon=False)
+    axes.set(xlabel="MiB", xlim=(0, left.max() * 1.2), ylim=(len(looks) - 0.5, -0.5))
+    place = "outside lower center" if narrow else "outside right upper"
+    figure.legend(loc=place, ncols=1 + narrow, frameon=False)
 
 
 def _draw_pareto(figure: Any, looks: Looks) -> None:
@@ -291,19 +315,30 @@ def _draw_pareto(figure: Any, looks: Looks) -> None:
         (row.peak_bytes / 2**20, -speed, row.export_loss)
         for row, speed in zip(looks, speeds, strict=True)
     ]
-    marks = []
+    marks, named = [], {axes: list[NamedPoint]() for axes in (by_memory, by_speed)}
     for (memory, slowness, loss), best, look in zip(
         points, pareto_front(points), looks.values(), strict=True
     ):
         style = {"edgecolors": look.colour, "facecolors": look.colour if best else "none", "s": 50}
         marks.append(by_memory.scatter(memory, loss, marker=look.marker, **style))
+        named[by_memory].append(NamedPoint(look.name, look.colour, memory, Interval(loss)))
         if slowness:
+            named[by_speed].append(NamedPoint(look.name, look.colour, -slowness, Interval(loss)))
             by_speed.scatter(-slowness, loss, marker=look.marker, **style)
     by_memory.set(xlabel="Peak tensors, MiB (left is better)", ylabel="Export loss")
+    # The axis spans the tolerance at least, so that noise does not look like a difference.
+    memory, _, loss = points[0]
+    margin = next(iter(looks)).equivalence_margin
+    by_memory.update_datalim([(memory, loss - margin), (memory, loss + margin)])
     by_memory.ticklabel_format(useOffset=False)
     unit = speed_unit(next(iter(looks)).first).title()
     by_speed.set_xlabel(f"{unit}/s, unless emulated" if timed else "No comparable speeds")
-    _legend(figure, marks, list(looks.values()))
+    if len(looks) > _MAX_NAMED_POINTS:
+        return _legend(figure, marks, list(looks.values()))
+    for axes in named:
+        axes.margins(x=0.5, y=0.15)
+    for axes, each in named.items():
+        label_points(axes, each)
 
 
 def _draw_loss(figure: Any, looks: Looks, by_time: bool) -> None:

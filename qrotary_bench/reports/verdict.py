@@ -61,15 +61,17 @@ def make_verdict(rows: Sequence[SummaryRow], folder: Path) -> Verdict:
     if reason := _why_loss_says_nothing(good, leader):
         return Verdict(reason, _memory_range(good), alternatives=_ranking(good, with_memory=True))
     undecided = [row for row in good if row.outcome_over(leader) == "undecided"]
-    open_row = next((row for row in (challenger, fallback, *undecided) if row in undecided), None)
     # The reference, or what stands in for it, is no recommendation while a rival is undecided.
     is_open = winner is leader is _nearest_to_dense(good) and not passed_over
+    of_interest = (challenger, fallback, *undecided * is_open)
+    open_row = next((row for row in of_interest if row in undecided), None)
     subject = open_row if open_row and is_open else winner
     base = leader.reference or leader
     rivals = [base] if subject is not base else [row for row in good if row is not subject]
     rival = min(rivals, key=lambda row: row.export_loss)
     alternatives = _alternatives(choice, subject, base)
-    alternatives += [_ranking([leader, *undecided])] * bool(undecided)
+    if open_row:
+        alternatives.append(_ranking([row for row in good if row.outcome_over(leader) != "worse"]))
     # Under a time budget, more runs with the same mismatch in timing would decide nothing.
     budget = leader.first.settings["time_budget"]
     if open_row and budget and open_row.timing_mismatch(leader):

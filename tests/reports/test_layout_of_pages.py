@@ -1,6 +1,7 @@
 """That the terminal's table and the page's plots can be read."""
 
 import itertools
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -48,3 +49,12 @@ def test_the_page_states_the_rows_that_were_cut_or_skipped(results):
     for name in ("report.md", "report.html"):
         page = (folder / name).read_text()
         assert all(f"7 were skipped, and {cut} were cut to 32" in page for cut in (31, 13))
+
+
+def test_many_configurations_get_a_line_each_in_order_of_memory(results):
+    rows = [{"label": f"b{n}", "memory": 90 - n, "error": 0.1} for n in range(9)]
+    folder = results("a", {"label": "dense", "error": 0}, *rows)
+    qr.load_report(folder).save(folder)
+    for name in ("gain", "fidelity"):
+        sizes = re.findall(r", (\d+) MiB", (folder / f"plots/{name}.svg").read_text())
+        assert [*map(int, sizes)] == [*range(82, 91), 100]

@@ -156,7 +156,7 @@ def test_the_page_opens_with_the_verdict_and_17_rows_keep_their_colours(results)
     assert len(set(colours)) == 17
     for name in ("fidelity", "memory"):
         plot = (folder / f"plots/{name}.svg").read_text()
-        drawn = dict(re.findall(r'fill: (#\w+)"[^>]*>(row-\d+)<', plot))
+        drawn = dict(re.findall(r'fill: (#\w+)"[^>]*>(row-\d+)[,<]', plot))
         assert drawn == {colour: f"row-{n}" for n, colour in enumerate(colours[1:])}
 
 
