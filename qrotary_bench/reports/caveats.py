@@ -70,7 +70,8 @@ def interval_notes(rows: Sequence[SummaryRow]) -> list[str]:
     seeds, sequences = min(len(r.best_runs) for r in good), len(row.first.heldout.tokens)
     if sequences > 1 and (seeds > 1 or row.noise_ratio):
         noise = f"{seeds} seeds" if seeds > 1 else "training noise, from a noise-floor run,"
-        joint = f", and hold for all {row.comparisons} comparisons at once" * (row.comparisons > 1)
+        each = "both" if row.comparisons == 2 else f"all {row.comparisons}"
+        joint = f", and hold for {each} comparisons at once" * (row.comparisons > 1)
         held_out = f"{sequences} held-out {held_out_unit(row.first, plural=True)}"
         notes.append(f"The 95% loss intervals cover {noise} and {held_out}{joint}.")
     counts = {r.label: r.compared_sequences or 0 for r in good}
