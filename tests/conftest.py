@@ -105,8 +105,11 @@ def graphs():
 
 
 @pytest.fixture
-def forked_workers(monkeypatch):
-    """Fork real workers, to save the ten seconds that each takes to import its libraries."""
+def forked_workers(monkeypatch, request):
+    """Fork real workers, to save the ten seconds that each takes to import its libraries.
+
+    A report's plots take seconds too, so they are drawn only for a test that is marked `plots`.
+    """
     from forked import ForkedWorker
 
     from qrotary_bench.bench import launcher
@@ -117,6 +120,8 @@ def forked_workers(monkeypatch):
         return fresh(python, *rest) if python else ForkedWorker(*rest)
 
     monkeypatch.setattr(launcher, "start_worker", start_worker)
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("qrotary_bench.reports.plots.make_plots", lambda rows: [])
 
 
 @pytest.fixture

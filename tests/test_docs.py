@@ -69,6 +69,7 @@ def test_python_examples_do_what_they_say(name, tmp_path, monkeypatch, forked_wo
     assert OUTCOMES[name](scope)
 
 
+@pytest.mark.plots
 def test_the_tutorial_leads_from_rows_to_a_loaded_model(cli, capsys, forked_workers):
     """As written, but with the built-in model. Each command prints what the page shows of it."""
     page = TUTORIAL.read_text()

@@ -13,6 +13,7 @@ from qrotary_bench.options import build_settings
 ALONE = "dense:adapter_rank=16:active_blocks=0"
 
 
+@pytest.mark.plots
 def test_one_comparison_has_configurations_with_and_without_lora(tmp_path, forked_workers):
     pytest.importorskip("peft")
     options = {"model": "tiny", "seq_len": 16, "device": "cpu", "interval": 1}

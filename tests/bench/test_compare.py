@@ -41,6 +41,7 @@ FIGURES = [
 ]
 
 
+@pytest.mark.plots
 def test_a_comparison_its_files_and_running_it_again(cli, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     command = [*QUICK, "--backends", "fp16,bnb-blockwise,bnb-blockwise", "--timing-runs", 1]

@@ -10,8 +10,7 @@ pytestmark = pytest.mark.usefixtures("forked_workers")
 QUICK = {"model": "tiny", "steps": 4, "seq_len": 16, "eval_sequences": 6, "device": "cpu"}
 
 
-def test_only_an_undecided_run_evaluates_them_and_its_later_seeds_follow(tmp_path, monkeypatch):
-    monkeypatch.setattr("qrotary_bench.reports.plots.make_plots", lambda rows: [])
+def test_only_an_undecided_run_evaluates_them_and_its_later_seeds_follow(tmp_path):
     options = {"backends": "fp16,bnb-fp4", "tolerance": 0.01, "timing_runs": 1, **QUICK}
     summary = qr.compare(out=tmp_path, **options).summary
     assert summary["loss_outcome"][1] == "equivalent"

@@ -23,7 +23,6 @@ SAME = ["export_loss", "eval_loss", "loss_delta_low", "kl", "gradient_error", "p
 @pytest.fixture
 def compare(cli, monkeypatch):
     """Run the command, interrupting it at each of the `phases`. Also return all that it showed."""
-    monkeypatch.setattr("qrotary_bench.reports.plots.make_plots", lambda rows: [])
     previous = set_handler(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
 
     def run(out, *phases, more=()):
