@@ -231,21 +231,19 @@ def pick(as_json: bool, **options: Any) -> int:
 
     search = Search(_plan_request(PickSettings, options), ProgressBar().log)
     choice, rows = search.choice, common.json_rows(search.table)
+    rows.sort(key=lambda row: not row["chosen"])
     baselines = common.json_rows(search.baselines)
     if as_json:
         extras = {name: getattr(choice, name) for name in _CHOICE_FIELDS if choice}
         extras["baselines"] = baselines
-        rows.sort(key=lambda row: not row["chosen"])
         common.show_json([{**row, **extras} if row["chosen"] else row for row in rows])
     if choice is None:
         click.echo(search.explain_shortfall(), err=True)
     elif not as_json:
         _show_choice(search.label, choice)
     if not as_json:
-        losers = [[row["backend"], row["reason"]] for row in rows if not row["chosen"]]
-        if losers:
-            common.show_line("")
-            common.show_table(["Backend", "Why not"], losers, 2)
+        common.show_line("")
+        common.show_table(["Backend", "Why"], [[r["backend"], r["reason"]] for r in rows], 2)
         _show_baselines(baselines)
     return int(choice is None)
 

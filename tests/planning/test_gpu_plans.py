@@ -257,6 +257,7 @@ def test_the_answer_comes_first_and_is_trains_default_among_the_8_bit_formats(cl
     _, out, _ = cli("pick", "--model", "tiny", "--gpu", "4090", "--backends", backends)
     assert out.startswith("Use bnb-blockwise") and "--backends bnb-blockwise,bnb-nf4 " in out
     assert out.index("qrotary-bench compare") < out.index("qrotary-bench train") < out.index("gptq")
+    assert re.findall(r"(?m)^([\w-]+)  ", out)[1:3] == ["bnb-blockwise", "gptq-int8"]
 
 
 @pytest.mark.parametrize("backend", ["gptq-int8", "msamp-fp8"])
