@@ -23,12 +23,8 @@ from qrotary_bench.finetune.checkpoints import Checkpoints, Manifest, RunFolder,
 from qrotary_bench.finetune.results import model_damage, read_record
 from qrotary_bench.finetune.settings import DEFAULT_KEEP, TrainSettings
 from qrotary_bench.migrations import with_former_defaults
-from qrotary_bench.reports.records import (
-    TrainIdentity,
-    TrainRecord,
-    identity_of,
-    pairing_differences,
-)
+from qrotary_bench.reports.pairing import pairing_differences
+from qrotary_bench.reports.records import TrainIdentity, TrainRecord, identity_of
 from qrotary_bench.training.inputs import PreparedInputs, with_stored_settings
 
 _LENGTHS = ("steps", "time_budget")

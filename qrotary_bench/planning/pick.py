@@ -258,7 +258,7 @@ class Search:
                 and text == "loss_text"
             ):
                 reason = (
-                    f"The probe cannot tell it from {_DEFAULT.label}, which is train's default."
+                    f"Its output error is too close to that of {_DEFAULT.label}, train's default."
                 )
                 return {**row, "reason": reason}
             if winner and self._sort_key(first)[0] > self._sort_key(winner)[0]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from qrotary_bench.files import BUILT_IN_EXAMPLES
-from qrotary_bench.reports.columns import held_out_unit, task_warnings
+from qrotary_bench.reports.columns import counted, held_out_unit, task_warnings
 from qrotary_bench.reports.rows import SummaryRow
 
 _NOISY_DEVIATION = 0.05
@@ -29,7 +29,7 @@ def list_warnings(rows: Sequence[SummaryRow]) -> list[str]:
         notes.append("This is a toy model: its times are mostly overhead, and do not carry over.")
     if failed := [row.label for row in rows if row.failure]:
         notes.append(f"The verdict leaves out what did not finish: {', '.join(failed)}.")
-    if stopped := [f"{row.label} ({row.unfinished})" for row in good if row.unfinished]:
+    if stopped := [f"{counted(r.unfinished, 'run')} of {r.label}" for r in good if r.unfinished]:
         notes.append(f"Runs that were interrupted are left out: {', '.join(stopped)}.")
     if slowed := [row.label for row in good if row.emulation_set_steps]:
         notes.append(

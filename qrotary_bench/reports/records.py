@@ -1,4 +1,4 @@
-"""The stored records of runs: their types, reading them, and which ones can be paired.
+"""The stored records of runs: their types, and reading them.
 
 Every later release must go on reading them: `migrations` upgrades the JSON, and the types below
 then validate it. Workers import this module, so it needs no pandas.
@@ -7,7 +7,7 @@ then validate it. Workers import this module, so it needs no pandas.
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -40,9 +40,6 @@ CHECK_FIGURES = {
     ],
     "forgetting": ["initial_general_loss", "general_loss", "forgetting"],
 }
-# Settings that need not be equal for losses to pair. The digests stand for the model and the data.
-_FREE = {"model", "data", "eval_data", "engine", "device", "seeds", "encoding", "trust_remote_code"}
-_FREE |= {"revision", "task", "text_column", "prompt_column", "answer_column", "messages_column"}
 # The settings that code reads by name. Any others are only compared and printed.
 _SETTING_TYPES = {
     "model data eval_data": str | None,
@@ -454,42 +451,3 @@ def best_learning_rate(records: Sequence[RunRecord]) -> float:
     losses = [(r, r.metrics.get("validation_loss")) for r in records if r.seed == records[0].seed]
     scores = {r.lr: (not r.ok, math.inf if loss is None else loss) for r, loss in losses}
     return min(scores, key=scores.__getitem__)
-
-
-def pairing_differences(
-    a: RunIdentity, b: RunIdentity, strict: bool = False, ignored: Collection[str] = ()
-) -> list[str]:
-    """Return why two runs cannot be paired or, if `strict`, cannot share a folder."""
-    if a.is_custom_task != b.is_custom_task:
-        return ["the task"]
-    if not a.is_custom_task:
-        parts = ["model"] * (a.model.digest != b.model.digest)
-        parts += ["data"] * (a.data.digest != b.data.digest)
-        configs = {a.model.config_digest, b.model.config_digest} - {None}
-        parts += ["the model's config"] * (len(configs) > 1 and "model" not in parts)
-    elif a.data.by_seed.keys().isdisjoint(b.data.by_seed):
-        parts = ["every seed, so that nothing shows their task to be the same"]
-    else:
-        task, train = _task_changes(a, b)
-        parts = ["the task"] * task + ["the training batches"] * train
-    return parts + _setting_differences(a, b, strict, ignored)
-
-
-def _setting_differences(
-    a: RunIdentity, b: RunIdentity, strict: bool, ignored: Collection[str]
-) -> list[str]:
-    free = {*ignored, *(_FREE - {"engine", "device", "seeds"} if strict else _FREE)}
-    pairs = ((key, value, b.settings.get(key, value)) for key, value in a.settings.items())
-    return [f"{key} ({x} and {y})" for key, x, y in pairs if x != y and key not in free]
-
-
-def _task_changes(a: RunIdentity, b: RunIdentity) -> tuple[bool, bool]:
-    """Return whether a custom task, and whether its training batches, differ on any common seed."""
-    pairs = [(x, b.data.by_seed.get(seed, x)) for seed, x in a.data.by_seed.items()]
-    return any(x.task != y.task for x, y in pairs), any(x.train != y.train for x, y in pairs)
-
-
-def has_changed_task(record: RunIdentity, current: RunIdentity) -> bool:
-    """Return whether a custom task has changed. Other settings alone read other batches too."""
-    task, train = _task_changes(record, current)
-    return task or (train and not _setting_differences(record, current, True, ["seeds"]))

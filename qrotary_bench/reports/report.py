@@ -15,13 +15,8 @@ from qrotary_bench.files import atomic_write, check_free_for_report
 from qrotary_bench.reports import columns, tables
 from qrotary_bench.reports.caveats import interval_notes, list_warnings
 from qrotary_bench.reports.intervals import speed
-from qrotary_bench.reports.records import (
-    TOLERANCE,
-    RunRecord,
-    pairing_differences,
-    read_records,
-    with_distinct_labels,
-)
+from qrotary_bench.reports.pairing import pairing_differences
+from qrotary_bench.reports.records import TOLERANCE, RunRecord, read_records, with_distinct_labels
 from qrotary_bench.reports.results_folder import read_tolerance, validate_tolerance
 from qrotary_bench.reports.rows import SummaryRow, make_rows
 from qrotary_bench.reports.sharing import bare_name, redact_runs

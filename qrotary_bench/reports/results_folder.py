@@ -11,13 +11,12 @@ from typing import Any
 import qrotary_bench
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.files import REPORT_FILES, atomic_write, check_no_user_files, slugify
+from qrotary_bench.reports.pairing import has_changed_task, pairing_differences
 from qrotary_bench.reports.records import (
     RESULTS,
     TOLERANCE,
     RunRecord,
-    has_changed_task,
     identity_of,
-    pairing_differences,
     read_records,
     record_paths,
 )

@@ -203,7 +203,8 @@ def _certainty(row: SummaryRow, rival: SummaryRow, leader: SummaryRow) -> str:
 def _train_step(row: SummaryRow, is_decided: bool) -> tuple[str, str]:
     if command := train_command(row):
         data = "" if row.first.settings["data"] else ", add your --data to this"
-        return f"To fine-tune with it{' all the same' * (not is_decided)}{data}:", command
+        python = "train has no --python, so another engine may run it. " * row.first.own_interpreter
+        return f"{python}To fine-tune with it{' all the same' * (not is_decided)}{data}:", command
     return f"train does not run {row.label}, which is a baseline." * row.first.baseline, ""
 
 

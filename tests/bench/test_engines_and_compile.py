@@ -12,7 +12,8 @@ from support import backend_or_skip
 import qrotary_bench as qr
 from qrotary_bench.machine import compat
 from qrotary_bench.memory import measure_compiled_peaks
-from qrotary_bench.reports.records import identity_of, pairing_differences
+from qrotary_bench.reports.pairing import pairing_differences
+from qrotary_bench.reports.records import identity_of
 
 FORMAT_1 = Path(__file__).parents[1] / "reports/format-1"
 TOY = Path(__file__).parents[1] / "benchmarks/llama_toy.json"

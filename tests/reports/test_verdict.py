@@ -202,6 +202,8 @@ def test_the_verdicts_train_command_takes_the_very_steps_that_were_compared(
 def test_the_command_recalls_another_interpreter(results):
     other = {"label": "fp16", "noise": 0.05, "own_interpreter": True}
     assert "--python" in qr.load_report(results("a", DENSE, other)).verdict
+    decided = qr.load_report(results("b", DENSE, {**other, "noise": 0.01, "memory": 50})).verdict
+    assert decided.startswith("Use fp16") and "--python" in decided
 
 
 def test_with_no_noise_floor_a_loss_within_the_sequences_scatter_is_no_regression(results, cli):
