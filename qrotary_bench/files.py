@@ -21,6 +21,7 @@ BUILT_IN_EXAMPLES, BUILT_IN_TEXT = "the built-in examples", "the built-in text"
 _TRAIN_OUTPUTS = (
     "model",
     "adapter",
+    "served-codes",
     "samples.md",
     "heldout.jsonl",
     "steps.csv",

@@ -28,7 +28,7 @@ SIGNATURES = {
     "pick_backend": "model memory",
     "reduce_gradients": "rotation tokens",
     "rotate": f"model backend * {ROTATION} seed master_dir blocks train calibration",
-    "save_rotary": "model folder * dtype",
+    "save_rotary": "model folder * dtype quantized calibration",
     "check_backend": "backend * device tolerance",
 }
 MEMBERS = {
@@ -55,9 +55,11 @@ FLAGS = {
     "tolerance no_turns forgetting task",
     "data": f"{MODEL} {DATA} json",
     "estimate": f"{STEP} backends baselines gpu host_memory disk ranks json",
+    "export": f"{DATA} config revision trust_remote_code seq_len out backend skip export_dtype "
+    "eval_data eval_sequences device json quiet",
     "mix": f"{MODEL} {DATA} backends bytes_per_weight out sequences seed eval_data eval_sequences "
-    "batch_size embeddings skip engine device compute_dtype master_dir json quiet",
-    "pick": f"{STEP} backends baselines gpu host_memory disk ranks memory prefer report json",
+    "batch_size embeddings skip engine device compute_dtype master_dir serve json quiet",
+    "pick": f"{STEP} backends baselines gpu host_memory disk ranks memory prefer report serve json",
     "report": "out against tolerance",
     "train": f"{RUN} backend epochs warmup_steps schedule clip weight_decay eval_every save_every "
     "keep resume export_dtype accept_changed_data samples shard",

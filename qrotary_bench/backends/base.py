@@ -33,6 +33,7 @@ class Backend:
     lossless: ClassVar[bool] = False
     calibrates: ClassVar[bool] = False  # Whether `pack_calibrated` uses its Hessian.
     microscaled: ClassVar[bool] = False  # Whether running it natively takes a block-scaled GEMM.
+    shares_scale: ClassVar[bool] = False  # Whether `pack_fused` uses its amax.
 
     engine: str = "auto"
 
@@ -45,6 +46,10 @@ class Backend:
 
     def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:
         """Quantize for inputs whose second moments, `x.T @ x`, are `hessian`."""
+        return self.pack(weight)
+
+    def pack_fused(self, weight: Tensor, largest: float) -> Packed:
+        """Quantize one part of a matrix that a server fuses, and whose amax is `largest`."""
         return self.pack(weight)
 
     def stored(self, packed: Packed, shape: Shape) -> Coded | Tensor:

@@ -171,6 +171,11 @@ class RunSpec:
     def overrides(self) -> dict[str, Any]:
         return {key: value for key, value in self.given.options.items() if key in OVERRIDES}
 
+    @property
+    def changes_only_the_format(self) -> bool:
+        """Whether it trains the same Parameters as a comparison's reference does."""
+        return not self.is_baseline and not self.overrides.keys() - {"embeddings"}
+
 
 def parse_spec(text: str) -> Spec:
     """Parse a spec's text, as a record stores it. No file is read."""

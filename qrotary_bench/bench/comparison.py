@@ -308,6 +308,7 @@ class Comparison:
                 lr=run.lr,
                 scratch=str(self.scratch),
                 checks=self.checks.work if self.checks else (),
+                quantize_afterwards=self._other_formats() if spec.label == REFERENCE else (),
                 auto_compiled=self.inputs.auto_compiled,
                 uses_legacy_lora=self.inputs.uses_legacy_lora,
                 validate=len(scheduling.learning_rates(spec, self.inputs)) > 1,
@@ -328,6 +329,11 @@ class Comparison:
                 save = functools.partial(self._save_phases, run, group)
                 supervisor = RunSupervisor(progress, save, self._is_undecided, group, index)
                 return self._launcher.run(job, python, supervisor)
+
+    def _other_formats(self) -> list[str]:
+        """Return the configurations that differ from the reference by their format alone."""
+        specs = [*self.specs, *(record.run_spec for record in self.folder.records)]
+        return [str(s) for s in specs if s.label != REFERENCE and s.changes_only_the_format]
 
     def _has_noise_floor(self, run: PlannedRun) -> bool:
         return run.spec.label == REFERENCE and run.seed == self._settings.seeds[0]

@@ -38,6 +38,7 @@ class Job:
     scratch: str  # The folder that all the jobs of a comparison share.
     kind: JobKind = JobKind.TRAIN
     checks: Sequence[Any] = ()  # The fields of `CheckPlan.work`, for exact match or forgetting.
+    quantize_afterwards: Sequence[str] = ()  # Specs in which to evaluate its weights too.
     auto_compiled: bool = False
     uses_legacy_lora: bool = False  # As `PreparedInputs` has it.
     validate: bool = False  # Also evaluate on the validation split, for a learning rate sweep.

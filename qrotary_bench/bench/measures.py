@@ -277,15 +277,20 @@ def time_fixed_step(step: TrainingStep, batch: TaskBatch, progress: Callable[[],
 def evaluate_export(
     run: TrainingRun, job: Job, progress: Callable[[], None], split: str = "heldout"
 ) -> Evaluation:
-    """Evaluate the weights that would be exported, in the unmodified model.
+    """Evaluate the weights that would be exported, in the unmodified model."""
+    size = export_batch_size(run, job)
+    return run.evaluate(run.method.exported_weight, split=split, progress=progress, batch_size=size)
 
-    Each batch reads all the weights again, so the batches are larger where training has left room:
-    it kept the activations of many blocks, and this keeps those of one.
+
+def export_batch_size(run: TrainingRun, job: Job) -> int:
+    """Return the batch size for a model that reads all its weights again for each batch.
+
+    It is larger where training has left room: that kept the activations of many blocks, and such a
+    model keeps those of one.
     """
     has_room = getattr(run.step.loss, "chunked", False) and not job.settings.checkpointing
     factor = len(find_blocks(run.method.model)) // _BLOCKS_PER_BATCH if has_room else 1
-    size = job.settings.batch_size * min(max(1, factor), _MAX_BATCH_FACTOR)
-    return run.evaluate(run.method.exported_weight, split=split, progress=progress, batch_size=size)
+    return job.settings.batch_size * min(max(1, factor), _MAX_BATCH_FACTOR)
 
 
 def train_noise_floor(

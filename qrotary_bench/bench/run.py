@@ -13,6 +13,7 @@ from qrotary_bench.bench import measures
 from qrotary_bench.bench.job import Job, Phase, Supervisor
 from qrotary_bench.bench.measures import ReferenceCache, StepPacer, quantization_errors
 from qrotary_bench.bench.scheduling import EVALUATING, LOADING, MEASURING, REPEATS, TRAINING
+from qrotary_bench.bench.serving import measure_served
 from qrotary_bench.data.corpus import EXTRA
 from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.machine import compat
@@ -216,6 +217,10 @@ class MeasuredRun:
             raise NonFiniteError(
                 f"The held-out loss rose from {before:.3g} to {after:.3g}. Lower --lr."
             )
+        served = measure_served(run, self.job, exported, self._phase("evaluating as served", 0.81))
+        self.result["notes"] += served.pop("notes", ())
+        self.result["served"], sums = served, served.get("loss_sums")
+        metrics["served_loss"] = exported._replace(sums=sums).loss if sums else None
 
     def _run_checks(self) -> None:
         """Collect the checks' outputs. The parent scores them, because it has the tokenizer."""

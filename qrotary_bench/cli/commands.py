@@ -1,6 +1,8 @@
 """The commands. Each imports its work only when it runs, so that `--help` needs no torch."""
 
 import collections
+import dataclasses
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +19,8 @@ from qrotary_bench.cli.common import (
     settings_from_flags,
 )
 from qrotary_bench.errors import FailedError, oom_message
-from qrotary_bench.finetune.settings import TrainSettings
+from qrotary_bench.finetune.settings import ExportSettings, TrainSettings
+from qrotary_bench.options import format_flags
 from qrotary_bench.planning.settings import EstimateSettings, MixSettings, PickSettings
 from qrotary_bench.reports import columns
 from qrotary_bench.reports.records import TrainRecord
@@ -108,9 +111,10 @@ _SAMPLE_CHARACTERS = 400
 @json_flag
 @quiet_flag
 def train(as_json: bool, quiet: bool, **options: Any) -> int:
-    """Fine-tune a model under one backend, and export it.
+    """Fine-tune a model under one backend.
 
-    Saves checkpoints that --resume continues from. The exported model is unquantized.
+    Saves checkpoints that --resume continues from. OUT/model has the exact, unquantized weights,
+    from which `export` makes a folder to serve.
     """
     settings = settings_from_flags(TrainSettings, options)
     from qrotary_bench.finetune.command import list_run, run_training
@@ -140,11 +144,14 @@ def _show_fine_tune(folder: Path, record: TrainRecord, as_json: bool) -> None:
     verdict = f"Held-out loss went from {before:.4f} to {after:.4f}.{advice}"
     findings, notes = columns.describe_checks(record), record.notes + columns.check_notes(record)
     samples = record.check("samples").shown
+    flags = format_flags({"out": folder.parent / "served", "backend": record.serve_as or None})
+    command = " ".join(["qrotary-bench export", shlex.quote(str(folder.parent)), *flags])
     if as_json:
         summary = {"backend": record.backend, "engine": record.engine, **record.metrics}
         parts: dict[str, Any] = {"verdict": " ".join([verdict, *findings]), "caveats": notes}
         parts.update(samples=[each.to_json() for each in samples], directory=str(folder.parent))
-        return common.show_json({"summary": [summary], **parts, "model": str(folder)})
+        parts.update(model=str(folder), export_command=command)
+        return common.show_json({"summary": [summary], **parts})
     for sample in samples:
         for title, text in columns.sample_texts(sample).items():
             common.show_line(f"{title + ':':<11}{_shorten(text)}")
@@ -154,6 +161,10 @@ def _show_fine_tune(folder: Path, record: TrainRecord, as_json: bool) -> None:
     for sentence in (verdict, *findings):
         common.show_line(sentence, "bold")
     common.show_line(f"The model is in {folder}")
+    common.show_line("")
+    lead = "To get a folder to serve, and the loss that it will have:"
+    for line in (" ".join(filter(None, (record.unserved, lead))), command):
+        common.show_line(line)
 
 
 def _shorten(text: str) -> str:
@@ -161,6 +172,39 @@ def _shorten(text: str) -> str:
     half = _SAMPLE_CHARACTERS // 2
     short = f"{text[:half]} [...] {text[-half:]}" if len(text) > _SAMPLE_CHARACTERS + 20 else text
     return short.replace("\n", "\\n")
+
+
+@click.command()
+@click.argument("source")
+@settings_flags(ExportSettings)
+@json_flag
+@quiet_flag
+def export(source: str, as_json: bool, quiet: bool, **options: Any) -> None:
+    """Write a folder to serve, and measure its held-out loss.
+
+    SOURCE is the --out of train, or any model: a folder or a Hub name. Its weights are quantized
+    once, for vLLM, SGLang, transformers or llama.cpp. The result is then loaded and evaluated.
+    """
+    settings = settings_from_flags(ExportSettings, options)
+    with common.stdout_to_stderr(), ProgressBar(quiet) as bar:
+        from qrotary_bench.finetune.export import run_export
+
+        result = run_export(source, settings, bar)
+    if as_json:
+        return common.show_json(dataclasses.asdict(result))
+    for note in result.caveats:
+        common.show_line(f"- {note}", "dim")
+    losses = f"{result.served_loss:.4f} as served, against {result.export_loss:.4f} for the exact"
+    original = f" and {result.initial_loss:.4f} before training" if result.initial_loss else ""
+    common.show_line(f"Held-out loss is {losses} weights{original}.", "bold")
+    common.show_line(f"That is on {result.held_out}.")
+    size = format_size(result.model_bytes)
+    common.show_line(f"The {result.backend} model is in {result.directory} ({size}).")
+    common.show_line("")
+    if "transformers" in result.servers:
+        common.show_line("AutoModelForCausalLM.from_pretrained loads it.")
+    for line in ("To serve it:", *result.commands) if result.commands else ():
+        common.show_line(line)
 
 
 _ESTIMATE_COLUMNS = {

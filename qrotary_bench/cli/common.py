@@ -18,7 +18,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.finetune.settings import TrainSettings
+from qrotary_bench.finetune.settings import ExportSettings, TrainSettings
 from qrotary_bench.options import build_settings, flag_name, is_list, is_switch_or_string, item_type
 from qrotary_bench.planning.settings import MixSettings, PickSettings
 from qrotary_bench.units import format_size, printable
@@ -34,7 +34,7 @@ Command = Callable[..., Any]
 # One config file may serve every command.
 CONFIG_KEYS = [
     field.name
-    for cls in (CompareSettings, MixSettings, PickSettings, TrainSettings)
+    for cls in (CompareSettings, MixSettings, PickSettings, TrainSettings, ExportSettings)
     for field in dataclasses.fields(cls)
 ]
 
@@ -177,13 +177,18 @@ def show_runs(table: "pd.DataFrame", as_json: bool) -> int:
 
 
 def show_report(report: "Report") -> None:
-    from qrotary_bench.reports.report import summary_rows, verdict_parts
+    from qrotary_bench.reports.report import serving_sentences, summary_rows, verdict_parts
     from qrotary_bench.reports.tables import terminal_tables
 
     for index, table in enumerate(terminal_tables(report.summary, summary_rows(report))):
         _make_console().line(index > 0)
         show_table(list(table), zip(*table.values(), strict=True), text_columns=1)
     show_notes(report.summary, report.caveats)
+    if serving := serving_sentences(report):
+        for line in ("", "Train in the format that you serve, or quantize afterwards?"):
+            show_line(line)
+        for sentence in serving:
+            show_line(f"- {sentence}")
     verdict = verdict_parts(report)
     for lines in (verdict[:3], verdict[3:5], verdict[5:6], verdict[6:]):
         _make_console().line(any(lines))

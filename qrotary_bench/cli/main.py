@@ -26,6 +26,7 @@ from qrotary_bench.units import printable
         commands.estimate,
         commands.pick,
         commands.train,
+        commands.export,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
@@ -38,7 +39,7 @@ def cli() -> None:
     By default LoRA adapters train as well. A backend is a quantization format, such as bnb-nf4.
 
     Use `pick` to find settings that fit your GPU, `compare` to see what each backend costs in
-    memory, speed and loss, and `train` to fine-tune.
+    memory, speed and loss, `train` to fine-tune, and `export` to get a folder to serve.
 
     Exit status: 0 when every run finished, 1 when one did not, 2 for bad input.
     """

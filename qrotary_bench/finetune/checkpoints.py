@@ -51,7 +51,7 @@ from qrotary_bench.training.optimizers import LossScale
 
 DIVERGED = -1  # In place of a rank's step. No rank saves then.
 _MANIFEST = "checkpoint.json"
-_PARTIAL_NAMES = re.compile(r"qrotary-.*|step-\d+|model|adapter|mark|[0-9a-f]{32}")
+_PARTIAL_NAMES = re.compile(r"qrotary-.*|step-\d+|model|adapter|served-codes|mark|[0-9a-f]{32}")
 _SHARD_BYTES = 64 * 2**20  # Small, because a shard is in memory on top of all that training holds.
 _POLL_SECONDS, _WRITING_SECONDS = 0.02, 600.0
 

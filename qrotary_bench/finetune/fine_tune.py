@@ -27,12 +27,19 @@ from qrotary_bench.finetune.checkpoints import (
 )
 from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.machine import environment
-from qrotary_bench.machine.devices import get_rng_states, set_rng_states
+from qrotary_bench.machine.devices import DTYPES, get_rng_states, set_rng_states
 from qrotary_bench.machine.distributed import LostRankError, Ranks, destroy_distributed
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.migrations import CURRENT_DEFAULTS, RECORD_VERSION, upgrade_train_record
 from qrotary_bench.models.export import Origin
 from qrotary_bench.models.pretrained_weights import PretrainedWeights, ReinitializedWeights
+from qrotary_bench.models.served.plan import (
+    ServingPlan,
+    container_of,
+    live_matrices,
+    suggest_format,
+)
+from qrotary_bench.models.served.weights import CodeFolder, keep_codes
 from qrotary_bench.progress import ProgressListener
 from qrotary_bench.reports.records import TrainRecord
 from qrotary_bench.rotary.model import check_ranks_start_equal
@@ -212,6 +219,10 @@ class FineTune:
         self._inherited: list[str] = []
         self._start = NonFiniteStartCheck(self.run, inputs.task, inputs.placement.precision)
         self._rescue = _Rescue(self.run.step, self.method.driver, self._save_on_error)
+        self._matrices = live_matrices(self.method.model)
+        self._serve_as, self._unserved = suggest_format(self.method.model, self._matrices)
+        if self._unserved and all(container_of(matrix.backend) for matrix in self._matrices):
+            listener.log(f"Warning: this run cannot be served as it trains. {self._unserved}")
         if ranks.world_size > 1:
             check_ranks_start_equal(self.method.rotary, ranks)
         torch.manual_seed(seed + ranks.rank * 2**20)
@@ -265,9 +276,14 @@ class FineTune:
         partial, history = folder.partial / "model", self.history
         stops, dtype = self._shared["data"].get("stop_tokens", ()), self._shared["export_dtype"]
         model, tokenizer = self.method.model, self._source.tokenizer()
-        at_first_rank(
-            model, lambda: results.export(model, self._origin, tokenizer, stops, partial, dtype)
-        )
+        codes = CodeFolder(folder.partial / results.CODES)
+
+        def export() -> None:
+            results.export(model, self._origin, tokenizer, stops, partial, dtype)
+            if not self._serve_as:
+                keep_codes(model, ServingPlan(model, self._matrices), codes, can_calibrate=True)
+
+        at_first_rank(model, export)
         destroy_distributed()
         if self.ranks.rank:
             return None
@@ -283,8 +299,12 @@ class FineTune:
             "peak_rss_bytes": max(peak, peak_rss_bytes() or 0) or None,
             "skipped_steps": history.skipped if self.run.step.loss_scale else None,
         }
+        stamps = {m.name: results.stamp(m, exported) for m in self._matrices if m.name in codes}
         exported.close()
         result = {"format_version": RECORD_VERSION, "backend": self.settings.backend.label}
+        result.update(serve_as=self._serve_as, unserved=self._unserved, served_codes=stamps)
+        original = self._origin.stored_config.dtype
+        result["original_dtype"] = next((n for n in DTYPES if DTYPES[n] == original), None)
         result.update(engine=self.method.engine, emulated=self.method.is_emulated)
         notes = self.method.notes() + self.run.step.loss.notes()
         notes += history.notes(self.method.rotating_blocks()) + self._source.notes()
@@ -308,6 +328,8 @@ class FineTune:
         results.write_results(folder.path, heldout, record, history.steps)
         if not self.settings.mode.rotates:
             atomic_rename(folder.partial / "adapter", folder.path / "adapter")
+        if codes.names:
+            atomic_rename(codes.path, folder.path / results.CODES)
         atomic_rename(partial, folder.model)
         return record
 

@@ -4,12 +4,14 @@ The card is made to be uploaded. The samples quote the data, so they stay outsid
 """
 
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -19,23 +21,29 @@ from qrotary_bench.backends.spec import (
     parse_spec,
 )
 from qrotary_bench.data.corpus import Batch
-from qrotary_bench.errors import InputError
+from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.files import atomic_write
 from qrotary_bench.finetune.settings import DEFAULT_SAMPLES, TrainSettings
 from qrotary_bench.machine.devices import Precision
 from qrotary_bench.migrations import upgrade_train_record
 from qrotary_bench.models.choice import ModelChoice, has_tokenizer, save_byte_tokenizer
-from qrotary_bench.models.export import Origin
-from qrotary_bench.models.files import WeightFiles
+from qrotary_bench.models.export import Origin, export_model
+from qrotary_bench.models.files import WeightFiles, checksum
 from qrotary_bench.models.peft import write_adapter
-from qrotary_bench.models.pretrained import export_model
-from qrotary_bench.models.pretrained_weights import ReinitializedWeights
+from qrotary_bench.models.pretrained_weights import PretrainedWeights, ReinitializedWeights
+from qrotary_bench.models.served.container import Matrix
+from qrotary_bench.models.served.plan import ServingPlan
+from qrotary_bench.models.served.weights import CodeFolder
 from qrotary_bench.options import format_flags
 from qrotary_bench.reports import columns
 from qrotary_bench.reports.records import TrainRecord
 from qrotary_bench.reports.sharing import redact
 from qrotary_bench.reports.stored import DamagedError, read_stored
+from qrotary_bench.rotary.linear import exported_values
+from qrotary_bench.text_files import read_text
 from qrotary_bench.units import escape_markdown, printable
+
+CODES = "served-codes"
 
 
 def export(
@@ -48,7 +56,8 @@ def export(
         if not set(stops) <= set(known):
             generation.eos_token_id = list(dict.fromkeys([*known, *stops]))
             generation._from_model_config = False  # Or loading would take the config's own.
-    export_model(model, folder, Precision.from_name(dtype).dtype, origin)
+    read = functools.partial(exported_values, model)
+    export_model(model, read, folder, Precision.from_name(dtype).dtype, origin)
     origin.copy_files(folder)
     if not has_tokenizer(folder):  # The data was read as bytes.
         save_byte_tokenizer(tokenizer, folder)
@@ -67,6 +76,39 @@ def export_adapter(
         return [*notes, "The adapter folder names no base model, because that is a local folder."]
     cause = "has an adapter of its own, to be merged first" if base.pretrained else "is random"
     return [*notes, f"The adapter folder names no base model, because that {cause}."]
+
+
+def stored_codes(
+    folder: Path, record: TrainRecord, plan: ServingPlan, weights: PretrainedWeights
+) -> CodeFolder:
+    """Return those of a run's codes that are in the plan's format, and belong to these weights."""
+    stored, wanted = record.served_codes, plan.quantized
+    alike = [n for n in stored if n in wanted and stored[n].startswith(f"{wanted[n].format} ")]
+    return CodeFolder(folder / CODES, (n for n in alike if stored[n] == stamp(wanted[n], weights)))
+
+
+def stamp(matrix: Matrix, weights: PretrainedWeights) -> str:
+    """Identify the format and the weights that a matrix's codes were made for."""
+    return f"{matrix.format} {checksum(weights.read(matrix.name)):08x}"
+
+
+def read_heldout(file: Path, vocabulary_size: int) -> list[bytes]:
+    """Read `heldout.jsonl` as a split's rows, in which a token without loss is inverted."""
+    remedy = "Restore it, or give other rows as --eval-data."
+    if not file.is_file():
+        raise InputError(f"{file} is missing. {remedy}")
+    rows = []
+    try:
+        for row in map(json.loads, filter(str.strip, read_text(file).splitlines())):
+            ids, labels = np.array([row["input_ids"], row["labels"]], np.int64)
+            if not (0 <= ids.min() <= ids.max() < vocabulary_size and (labels[1:] >= 0).any()):
+                raise ValueError("a row has no label, or a token outside the vocabulary")
+            rows.append(np.where(labels < 0, ~ids, ids).astype("<i4").tobytes())
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        raise InputError(f"{file} is damaged ({one_line(error)}). {remedy}") from error
+    if not rows:
+        raise InputError(f"{file} is empty. {remedy}")
+    return rows
 
 
 def model_damage(folder: Path, record: TrainRecord) -> str | None:
@@ -89,20 +131,24 @@ def write_results(
     folder: Path, heldout: Sequence[Batch], record: TrainRecord, steps: list[dict[str, Any]]
 ) -> None:
     """Write the record, the CSV files and `heldout`, which has a batch for each sequence."""
-    lines = []
-    for batch in heldout:
-        labels = torch.full_like(batch.ids[0], -100)
-        labels[batch.label_positions + 1] = batch.targets
-        lines.append(json.dumps({"input_ids": batch.ids[0].tolist(), "labels": labels.tolist()}))
     rows = [{**step, "active": " ".join(step["active"])} for step in steps]
     files = {  # The record is first, as it marks the others as ours.
         "run.json": record_bytes(record),
-        "heldout.jsonl": "".join(f"{line}\n" for line in lines).encode(),
+        "heldout.jsonl": heldout_bytes(heldout),
         "steps.csv": columns.csv_bytes(pd.DataFrame(rows)),
         "summary.csv": summary_bytes(record),
     }
     for name, content in files.items():
         atomic_write(folder / name, content)
+
+
+def heldout_bytes(heldout: Sequence[Batch]) -> bytes:
+    lines = []
+    for batch in heldout:
+        labels = torch.full_like(batch.ids[0], -100)
+        labels[batch.label_positions + 1] = batch.targets
+        lines.append(json.dumps({"input_ids": batch.ids[0].tolist(), "labels": labels.tolist()}))
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 def record_bytes(record: TrainRecord) -> bytes:

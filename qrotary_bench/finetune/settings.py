@@ -6,8 +6,9 @@ from qrotary_bench.backends.spec import (
     RunSpec,
     read_backend,
 )
+from qrotary_bench.data.reading import ReadOptions
 from qrotary_bench.errors import InputError
-from qrotary_bench.options import option
+from qrotary_bench.options import option, reuse_option, shared_fields
 from qrotary_bench.training.settings import DEFAULT_BACKEND, TEXT_LEN, RunSettings
 
 DEFAULT_SAMPLES = 3
@@ -85,3 +86,42 @@ class TrainSettings(RunSettings):
         if self.epochs and (self.steps or self.time_budget):
             raise InputError("Give --epochs, or --steps or --time-budget, but not both.")
         return None if self.steps or self.time_budget else self.epochs or 1.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportSettings(ReadOptions):
+    out: str | None = option(None, "The folder to write, which must be new or empty.")
+    backend: RunSpec | None = option(
+        None,
+        "The format to serve: a backend, bf16 or fp16, or a .json map. Default: the run's own.",
+        read=read_backend,
+    )
+    skip: tuple[str, ...] = option((), "Globs of more modules or parameters to leave unquantized.")
+    export_dtype: str | None = option(
+        None,
+        "The dtype of the unquantized tensors. Default: fp16 for an fp16 model, or else bf16.",
+        choices=("fp32", "bf16", "fp16"),
+    )
+    data: str | None = option(
+        None,
+        "Rows to calibrate GPTQ on. Without a run, also to hold out. Default: the run's, or "
+        "built-in ones.",
+    )
+    eval_data: str | None = option(None, "Rows to measure on. Default: those that are held out.")
+    eval_sequences: int | None = option(
+        None, f"How many to measure on. Default: the run's, or {RunSettings.eval_sequences}."
+    )
+    seq_len: int = option(0, "Truncate rows at this many tokens. Default: as in train.", minimum=2)
+    revision: str | None = reuse_option(RunSettings, "revision")
+    trust_remote_code: bool = reuse_option(RunSettings, "trust_remote_code")
+    device: str | None = reuse_option(RunSettings, "device")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.backend and (options := self.backend.overrides):
+            raise InputError(
+                f"export trains nothing, so it takes no {', '.join(options)}. Drop it."
+            )
+
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(**shared_fields(self, ReadOptions))

@@ -169,10 +169,7 @@ class ModelChoice:
 
     @property
     def max_seq_len(self) -> int:
-        """Return the maximum sequence length. Without position embeddings there may be none."""
-        config = self.config.get_text_config()
-        limits = (getattr(config, name, None) for name in _CONTEXT_FIELDS)
-        return next((n for n in limits if isinstance(n, int) and n > 0), _UNLIMITED)
+        return max_positions(self.config)
 
     def check_length(self, seq_len: int) -> None:
         if (limit := self.max_seq_len) < seq_len and limit != _UNLIMITED:
@@ -180,6 +177,12 @@ class ModelChoice:
                 f"--seq-len {seq_len} is more than the {limit} positions that {self.name} allows. "
                 f"Use {limit} or less."
             )
+
+
+def max_positions(config: Any) -> int:
+    """Return the maximum sequence length. Without position embeddings there may be none."""
+    limits = (getattr(config.get_text_config(), name, None) for name in _CONTEXT_FIELDS)
+    return next((n for n in limits if isinstance(n, int) and n > 0), _UNLIMITED)
 
 
 def _find_weight_file(folder: Path) -> Path | None:

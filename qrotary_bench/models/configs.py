@@ -230,6 +230,13 @@ class StoredConfig:
     def fields(self) -> Fields:
         return json.loads(self.content)
 
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The dtype that the file declares for the weights."""
+        parts = (self.fields, self.fields.get("text_config") or {})
+        names = (part.get(key) for part in parts for key in _DTYPE_KEYS)
+        return getattr(torch, str(next(filter(None, names), None)), None)
+
     def serialize(self, fields: Fields) -> bytes:
         """Serialize `fields`, keeping the original bytes if nothing has changed."""
         same = json.dumps(fields) == json.dumps(self.fields)

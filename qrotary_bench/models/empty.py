@@ -112,16 +112,21 @@ def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> An
 
 
 def streamed_model(
-    model: Any, read: Callable[[str], Tensor], device: torch.device, trained: Collection[str] = ()
+    model: Any,
+    read: Callable[[str], Tensor],
+    device: torch.device,
+    trained: Collection[str] = (),
+    by_layer: Collection[str] = (),
 ) -> Any:
     """Make an empty model `read` each block's weights when it runs, and again in backward.
 
     None of our layers is in it, so its loss is that of an exported model. The `trained` Parameters
-    stay loaded and take gradients.
+    stay loaded and take gradients. Those in `by_layer` are read only while their own module runs,
+    which takes less memory, and allows no backward.
     """
     model.requires_grad_(False)
     names = {parameter: name for name, parameter in model.named_parameters()}
-    resident = dict(names)
+    resident = {parameter: name for parameter, name in names.items() if name not in by_layer}
 
     def run(block: nn.Module, streamed: dict[str, str], *args: Any, **kwargs: Any) -> Any:
         def call(*inputs: Any) -> Any:
@@ -132,8 +137,23 @@ def streamed_model(
             return checkpoint(call, *args, use_reentrant=False)
         return call(*args)
 
+    def load(own: list[nn.Parameter], *call: Any) -> None:
+        for parameter in own:
+            parameter.data = read(names[parameter]).to(device)
+
+    def unload(own: list[nn.Parameter], *call: Any) -> None:
+        for parameter in own:
+            # NaN, so that code which reads the weight without calling its layer cannot pass.
+            parameter.data = parameter.new_full((), torch.nan).expand(parameter.shape)
+
+    for module in model.modules() if by_layer else ():
+        if own := [p for p in module.parameters(recurse=False) if names[p] in by_layer]:
+            unload(own)
+            module.register_forward_pre_hook(functools.partial(load, own))
+            module.register_forward_hook(functools.partial(unload, own))
+    apart = {*trained, *by_layer}
     for block in find_blocks(model).values():
-        streamed = {local: p for local, p in block.named_parameters() if names[p] not in trained}
+        streamed = {local: p for local, p in block.named_parameters() if names[p] not in apart}
         for parameter in streamed.values():
             resident.pop(parameter, None)
         sources = {local: names[parameter] for local, parameter in streamed.items()}

@@ -8,26 +8,31 @@ import json
 import math
 import re
 import tempfile
+import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qrotary_bench.errors import InputError
+from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.models.choice import ModelChoice, has_tokenizer, load_tokenizer, tokenizer_state
 from qrotary_bench.models.configs import (
+    INCIDENTAL,
     StoredConfig,
     commit_of,
     config_json,
     fields_of,
+    generation_json,
     without_paths,
 )
 from qrotary_bench.models.empty import build_empty_model, tensor_dtype
 from qrotary_bench.models.files import save_tensors
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
+from qrotary_bench.models.rounding import round_stochastically
 from qrotary_bench.rotary.linear import full_shape
 from qrotary_bench.rotary.lora import base_parameters
 
@@ -170,20 +175,75 @@ def _matches(name: str, patterns: list[re.Pattern[str]]) -> bool:
     return any(pattern.fullmatch(name) for pattern in patterns)
 
 
+class QuantizedTensors(NamedTuple):
+    """The Parameters that a folder holds in another form."""
+
+    names: Collection[str]
+    encode: Callable[
+        [str], dict[str, Tensor]
+    ]  # Gives one's tensors, under their keys in the files.
+    config: dict[str, Any]  # The `quantization_config`.
+
+
+def export_model(
+    model: Any,
+    read: Callable[[str], Tensor],
+    folder: Path,
+    dtype: torch.dtype,
+    origin: Origin | None,
+    quantized: QuantizedTensors | None = None,
+) -> None:
+    """Write what `write_model` does, and generation_config.json."""
+    try:
+        write_model(model, read, folder, dtype, origin, quantized)
+    except BaseException:  # Or the next try would take the shards so far for a model.
+        for shard in folder.glob("model*.safetensors*"):
+            shard.unlink()
+        raise
+    file, settings = folder / "generation_config.json", getattr(model, "generation_config", None)
+    if settings is None:
+        return
+    origin = origin or Origin.of(model)
+    content = generation_json(settings, origin.stored_generation if origin else None)
+    if not file.exists():
+        file.write_bytes(content)
+    elif not is_one_of(file, [fields_of(settings), json.loads(content)]):
+        warnings.warn(f"{file} is kept, though the model's own settings differ.", stacklevel=6)
+
+
+def is_one_of(file: Path, configs: list[dict[str, Any]]) -> bool:
+    """Return whether a JSON file says nothing that one of `configs` does not."""
+    ignored = (*INCIDENTAL, "_from_model_config")
+
+    def is_subset(stored: Any, ours: Any) -> bool:
+        if not isinstance(stored, dict) or not isinstance(ours, dict):
+            return stored == ours
+        return all(is_subset(v, ours.get(k)) for k, v in stored.items() if k not in ignored)
+
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        stored = json.loads(file.read_bytes())
+        return bool(stored) and any(is_subset(stored, fields) for fields in configs)
+    return False
+
+
 def write_model(
     model: Any,
     read: Callable[[str], Tensor],
     folder: Path,
     dtype: torch.dtype,
     origin: Origin | None = None,
+    quantized: QuantizedTensors | None = None,
 ) -> None:
     """Save `model`'s Parameters as `read` gives them, in `dtype`, and then its config.
 
     With `origin`, the files have that folder's keys, and also its tensors that the model lacks.
     """
     config = exported_config(model, dtype, origin)
+    if quantized:
+        fields = {**json.loads(config), "quantization_config": quantized.config}
+        config = f"{json.dumps(fields, indent=2)}\n".encode()
     folder.mkdir(parents=True, exist_ok=True)
-    shards, weight_map, total = _shard_builders(model, read, dtype, origin), {}, 0
+    shards, weight_map, total = _shard_builders(model, read, dtype, origin, quantized), {}, 0
     for number, build_shard in enumerate(shards, 1):
         suffix = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
         file, tensors = folder / f"model{suffix}.safetensors", build_shard()
@@ -191,6 +251,7 @@ def write_model(
         weight_map.update(dict.fromkeys(tensors, file.name))
         total += sum(values.nbytes for values in tensors.values())
         del tensors
+        release_freed_memory()
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
@@ -215,28 +276,42 @@ def stored_config_of(model: Any) -> StoredConfig | None:
 
 
 def _shard_builders(
-    model: Any, read: Callable[[str], Tensor], dtype: torch.dtype, origin: Origin | None
+    model: Any,
+    read: Callable[[str], Tensor],
+    dtype: torch.dtype,
+    origin: Origin | None,
+    quantized: QuantizedTensors | None,
 ) -> list[Callable[[], dict[str, Tensor]]]:
     """Return a function for each weight file, which builds its tensors."""
     from transformers.core_model_loading import revert_weight_conversion
 
     buffers, source = persistent_buffers(model), origin.weights if origin else None
+    codes = quantized.names if quantized else ()  # They take at most about a byte a weight.
 
     def cast(name: str, values: Tensor) -> Tensor:
-        target = tensor_dtype(model, name, dtype) if values.is_floating_point() else None
-        return values.detach().to("cpu", target)
+        target = tensor_dtype(model, name, dtype) if values.is_floating_point() else values.dtype
+        if name in buffers or target == values.dtype:
+            return values.detach().to("cpu", target)
+        return round_stochastically(name, values, target)
 
     def build(names: list[str], unused_keys: list[str]) -> dict[str, Tensor]:
-        tensors = {n: cast(n, buffers[n] if n in buffers else read(n)) for n in names}
+        tensors, coded = {}, {}
+        for name in names:
+            if quantized and name in quantized.names:
+                coded.update(quantized.encode(name))
+            else:
+                tensors[name] = cast(name, buffers[name] if name in buffers else read(name))
         if source is None:  # Under the names that the family's published checkpoints use.
-            return revert_weight_conversion(model, tensors)
+            return {**revert_weight_conversion(model, tensors), **coded}
         return {
             **{key: source.files.read(key) for key in unused_keys},
             **source.to_checkpoint_layout(model, tensors),
+            **coded,
         }
 
     tensors = {**base_parameters(model), **buffers}
     sizes = {name: full_shape(model, name).numel() * dtype.itemsize for name in tensors}
+    sizes.update({name: sizes[name] // dtype.itemsize for name in codes})
     if source is None:
         return [
             functools.partial(build, names, []) for names in split_into_shards(sizes, SHARD_BYTES)
@@ -275,7 +350,8 @@ def write_random_model(config: Any, folder: Path, trust_remote_code: bool = Fals
             values.fill_(torch.nan)
             model._init_weights(module)
             # A few models initialize a tensor from its parent module, or only when they build it.
-            return values.normal_(std=0.02) if values.flatten()[0].isnan() else values
+            values = values.normal_(std=0.02) if values.flatten()[0].isnan() else values
+            return values.to(tensor_dtype(model, name, dtype))
 
     write_model(model, initialize, folder, dtype)
 

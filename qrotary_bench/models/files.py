@@ -1,11 +1,13 @@
 """Reading and writing tensor files, without running any code that they hold."""
 
+import bisect
 import contextlib
 import errno
 import json
 import os
 import shutil
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from qrotary_bench.errors import InputError, one_line
+from qrotary_bench.files import atomic_rename
+from qrotary_bench.machine.host import ScratchFolder
 
 # Pages of a mapped file count as this process's memory until the file is closed.
 _REOPEN_AFTER_BYTES = 32 * 2**20
@@ -38,6 +42,7 @@ class WeightFiles:
         self._stamps = {path: _stamp(path) for path in self.paths}
         self._current: tuple[Path, Any] | None = None
         self._bytes_read = 0
+        self._sorted: list[str] | None = None
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}  # As the file names them.
         self._file_of: dict[str, Path] = {}
@@ -58,7 +63,7 @@ class WeightFiles:
         if _stamp(path) == self._stamps[path]:
             mapped = self._map(key)
             if key not in self._checksums:
-                self._checksums[key] = _checksum(mapped)
+                self._checksums[key] = checksum(mapped)
         else:
             mapped = self._map_if_unchanged(key)
         self._bytes_read += mapped.nbytes
@@ -66,6 +71,13 @@ class WeightFiles:
             self._current = None
         dtype = dtype if dtype and mapped.is_floating_point() else mapped.dtype
         return mapped.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def keys_within(self, path: str) -> list[str]:
+        """Return the keys of the tensors that lie in a module."""
+        if self._sorted is None:
+            self._sorted = sorted(self.shapes)
+        first, end = (bisect.bisect_left(self._sorted, path + mark) for mark in "./")
+        return self._sorted[first:end]
 
     def prefetch(self, key: str) -> None:
         """Ask the operating system to read a safetensors entry into whatever memory is spare."""
@@ -104,8 +116,8 @@ class WeightFiles:
         self._current = None
         with contextlib.suppress(InputError, KeyError, SafetensorError):
             mapped = self._map(key)
-            checksum = _checksum(mapped)
-            if mapped.shape == self.shapes[key] and self._checksums.get(key, checksum) == checksum:
+            actual = checksum(mapped)
+            if mapped.shape == self.shapes[key] and self._checksums.get(key, actual) == actual:
                 return mapped
         raise SourceChangedError(
             f"{self._file_of[key]} was changed or removed after loading, and untrained blocks are "
@@ -160,7 +172,7 @@ def _open_file(path: Path) -> Any:
         ) from error
 
 
-def _checksum(values: Tensor) -> int:
+def checksum(values: Tensor) -> int:
     return zlib.crc32(values.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
@@ -168,6 +180,37 @@ def _stamp(path: Path) -> tuple[int, int] | None:
     with contextlib.suppress(OSError):
         return path.stat().st_size, path.stat().st_mtime_ns
     return None
+
+
+@contextlib.contextmanager
+def staged_folder(target: Path) -> Iterator[Path]:
+    """Yield a folder to write a model in, which then becomes `target`, whole or not at all.
+
+    An empty `target` stays, as it may be a mount point. config.json then arrives in it last.
+    """
+    existed, created = target.is_dir(), [path for path in target.parents if not path.exists()]
+    try:
+        if os.path.lexists(target) and not existed:
+            raise InputError(f"{target} is not a folder. Give another.")
+        scratch = ScratchFolder(target if existed else target.parent, "qrotary-export-")
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {target}: {error.strerror}. Give another folder."
+        ) from error
+    try:
+        (staged := scratch.path / "model").mkdir()
+        yield staged
+        if os.path.lexists(target) and set(os.listdir(target)) - {scratch.path.name}:  # noqa: PTH208
+            raise InputError(f"Files have appeared in {target} meanwhile. Give another folder.")
+        if not existed:
+            return atomic_rename(staged, target)
+        for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):
+            atomic_rename(path, target / path.name)
+    finally:
+        scratch.remove()
+        with contextlib.suppress(OSError):  # They are empty only if it failed.
+            for path in created:
+                path.rmdir()
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:

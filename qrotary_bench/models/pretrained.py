@@ -1,12 +1,13 @@
 """`load_rotary` and `save_rotary`, which go block by block and never hold the dense model."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import json
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,22 @@ from qrotary_bench.backends.registry import as_backend_map
 from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.devices import check_gpu_supported, local_device
 from qrotary_bench.machine.distributed import Ranks, init_distributed
-from qrotary_bench.models.configs import INCIDENTAL, fields_of, generation_json, model_folder
-from qrotary_bench.models.empty import non_text_parameters
+from qrotary_bench.machine.host import scratch_folder
+from qrotary_bench.models.configs import fields_of, generation_json, model_folder
+from qrotary_bench.models.empty import build_empty_model, non_text_parameters
 from qrotary_bench.models.export import (
     Origin,
+    export_model,
     exported_config,
+    is_one_of,
     standalone_config,
     stored_config_of,
-    write_model,
 )
-from qrotary_bench.models.files import SourceChangedError
+from qrotary_bench.models.files import SourceChangedError, staged_folder
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
+from qrotary_bench.models.served.folder import ServedFolder
+from qrotary_bench.models.served.plan import ServingPlan, live_matrices
+from qrotary_bench.models.served.weights import ROUNDED_TWICE, CodeFolder, ServedWeights, keep_codes
 from qrotary_bench.rotary.linear import exported_values
 from qrotary_bench.rotary.model import ADAPTER_FILES, check_ranks_start_equal, hook_save_pretrained
 from qrotary_bench.rotary.plan import select_parameters
@@ -34,6 +40,7 @@ from qrotary_bench.rotary.rotation import Rotation, RotationDriver
 from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.sharding.model import rotary_model
 from qrotary_bench.rotary.sharding.serving import at_first_rank
+from qrotary_bench.rotary.weights.calibration import as_batches
 
 
 def load_rotary(
@@ -88,14 +95,27 @@ def load_rotary(
 
 
 def save_rotary(
-    model: Any, folder: str | os.PathLike[str], *, dtype: torch.dtype = torch.float32
+    model: Any,
+    folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    quantized: bool = False,
+    calibration: Iterable[Any] | None = None,
 ) -> None:
     """Write a Hugging Face model's master weights as an ordinary folder, one shard at a time.
 
     LoRA adapters are merged in. After `load_rotary`, the source's other tensors, tokenizer and
     processor are copied too. If the model is sharded, call this on every rank: rank 0 writes.
+    `dtype` is float32 by default, and 16 bits are rounded stochastically.
+
+    With `quantized`, the matrices are written in the model's own formats for an inference server,
+    and `dtype` is that of the other tensors: by default 16 bits. A GPTQ matrix keeps its
+    calibration. Given `calibration`, as for `rotate`, it is calibrated again where that is better.
     """
-    at_first_rank(model, functools.partial(_save, model, Path(folder), dtype))
+    if calibration is not None and not quantized:
+        raise InputError("calibration is for a quantized folder. Add quantized=True, or drop it.")
+    write = functools.partial(_write_quantized, calibration) if quantized else _write_exact
+    at_first_rank(model, functools.partial(_save, model, Path(folder), dtype, write))
 
 
 @contextlib.contextmanager
@@ -120,33 +140,60 @@ def restore_original_configs(
         origin.copy_files(folder, with_tokenizer=False)
 
 
-def _save(model: Any, folder: Path, dtype: torch.dtype) -> None:
+def _save(model: Any, folder: Path, dtype: torch.dtype | None, write: Callable[..., None]) -> None:
     origin = Origin.of(model)
     configs = [model.config, *([origin.config(model)] if origin else [])]
-    fields = [*map(fields_of, configs), json.loads(exported_config(model, dtype, origin))]
-    _check_no_model_in(folder, fields)
-    export_model(model, folder, dtype, origin if origin and _can_copy_unused(origin) else None)
-    if origin:
-        origin.copy_files(folder)
+    exported = json.loads(exported_config(model, dtype or torch.float32, origin))
+    _check_no_model_in(folder, [*map(fields_of, configs), exported])
+    # Among the user's files we write in place. The config comes last, so a part never loads.
+    in_use = folder.is_dir() and any(folder.iterdir())
+    with contextlib.nullcontext(folder) if in_use else staged_folder(folder) as target:
+        write(model, target, dtype, origin if origin and _can_copy_unused(origin) else None)
+        if origin:
+            origin.copy_files(target)
 
 
-def export_model(model: Any, folder: Path, dtype: torch.dtype, origin: Origin | None) -> None:
-    """Write the master weights, config.json and generation_config.json."""
-    try:
-        write_model(model, lambda name: exported_values(model, name), folder, dtype, origin)
-    except BaseException:  # Or the next try would take the shards so far for a model.
-        for shard in folder.glob("model*.safetensors*"):
-            shard.unlink()
-        raise
-    file, settings = folder / "generation_config.json", getattr(model, "generation_config", None)
-    if settings is None:
-        return
-    origin = origin or Origin.of(model)
-    content = generation_json(settings, origin.stored_generation if origin else None)
-    if not file.exists():
-        file.write_bytes(content)
-    elif not _matches_any(file, [fields_of(settings), json.loads(content)]):
-        warnings.warn(f"{file} is kept, though the model's own settings differ.", stacklevel=5)
+def _write_exact(
+    model: Any, folder: Path, dtype: torch.dtype | None, origin: Origin | None
+) -> None:
+    read = functools.partial(exported_values, model)
+    export_model(model, read, folder, dtype or torch.float32, origin)
+
+
+def _write_quantized(
+    calibration: Iterable[Any] | None,
+    model: Any,
+    folder: Path,
+    dtype: torch.dtype | None,
+    origin: Origin | None,
+) -> None:
+    if not (matrices := live_matrices(model)):
+        raise InputError(
+            "This model does not rotate, so it has no formats of its own. Save it before unwrap(), "
+            "or quantize its folder with `qrotary-bench export`."
+        )
+    plan, stored = ServingPlan(model, matrices), stored_config_of(model)
+    dtype, device = plan.dtype(stored.dtype if stored else None, dtype), model.device
+    with scratch_folder(folder) as scratch:
+        codes, read = CodeFolder(scratch), functools.partial(exported_values, model)
+        served = ServedWeights(plan, model, read, dtype, device, [codes])
+        files, notes = ServedFolder(model, served, origin), []
+        if keep_codes(model, plan, codes, can_calibrate=calibration is not None):
+            notes.append(ROUNDED_TWICE)
+        if calibration is not None and served.uncalibrated():
+            trust = bool(origin and origin.weights.trust_remote_code)
+            empty = build_empty_model(copy.deepcopy(model.config), device, trust_remote_code=trust)
+            served.calibrate(empty, as_batches(calibration), lambda: None)
+        if left := served.uncalibrated():
+            notes.append(
+                f"{len(left)} GPTQ matrices, such as {left[0]}, have no calibration that fits "
+                "their trained weights, so they are rounded to nearest. Give calibration=."
+            )
+        if plan.transformers_fault:
+            notes.append(plan.notes[-1])
+        for note in notes:
+            warnings.warn(note, stacklevel=5)
+        files.write(folder)
 
 
 def _can_copy_unused(origin: Origin) -> bool:
@@ -170,19 +217,5 @@ def _check_no_model_in(folder: Path, configs: list[dict[str, Any]]) -> None:
             "another folder."
         )
     file = folder / "config.json"
-    if file.exists() and not _matches_any(file, configs):
+    if file.exists() and not is_one_of(file, configs):
         raise InputError(f"{folder} holds an unrelated config.json. Save to another folder.")
-
-
-def _matches_any(file: Path, configs: list[dict[str, Any]]) -> bool:
-    ignored = (*INCIDENTAL, "_from_model_config")
-
-    def is_subset(stored: Any, ours: Any) -> bool:
-        if not isinstance(stored, dict) or not isinstance(ours, dict):
-            return stored == ours
-        return all(is_subset(v, ours.get(k)) for k, v in stored.items() if k not in ignored)
-
-    with contextlib.suppress(OSError, ValueError, RecursionError):
-        stored = json.loads(file.read_bytes())
-        return bool(stored) and any(is_subset(stored, fields) for fields in configs)
-    return False

@@ -36,10 +36,14 @@ class PretrainedWeights:
     """A model folder's weights. Opening it checks that every Parameter is there, with its shape."""
 
     def __init__(
-        self, folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False
+        self,
+        folder: Path,
+        dtype: torch.dtype = torch.float32,
+        trust_remote_code: bool = False,
+        config: Any = None,
     ) -> None:
         self.folder, self.dtype, self.trust_remote_code = folder, dtype, trust_remote_code
-        self.config = read_config(folder, trust_remote_code)
+        self.config = copy.deepcopy(config) or read_config(folder, trust_remote_code)
         self.files = WeightFiles(folder)
         self.source_folder: Path | None = folder.resolve()  # Until `relocate`.
         self._scratch_folders: list[ScratchFolder] = []
@@ -110,6 +114,14 @@ class PretrainedWeights:
     def fused_group(self, name: str) -> str:
         """Return a name shared by all the tensors that are fused into one in the file."""
         return self._split_from.get(name, name)
+
+    def shares_a_tensor(self, name: str) -> bool:
+        """Return whether the file holds that Parameter and another in one tensor."""
+        return name in self._split_from or name in self._split_from.values()
+
+    def keys_of(self, name: str) -> list[str]:
+        """Return the keys under which the files hold a Parameter of that very name."""
+        return [key for key, _, _ in self._untied_keys.get(name, ())]
 
     def to_checkpoint_layout(self, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Convert `model`'s tensors back to this checkpoint's keys, splits and fusions."""

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.backends.registry import backend_names, build_backend
-from qrotary_bench.backends.spec import MapSpec, read_spec
+from qrotary_bench.backends.spec import MapSpec, read_backends, read_spec
 from qrotary_bench.errors import FailedError, InputError, one_line
 from qrotary_bench.files import atomic_write, slugify
 from qrotary_bench.machine.devices import Placement
@@ -33,6 +33,7 @@ from qrotary_bench.memory import storage_bytes
 from qrotary_bench.models.empty import streamed_model
 from qrotary_bench.options import build_settings, format_flags, shared_fields
 from qrotary_bench.planning.costs import MemoryCosts, take_inventory
+from qrotary_bench.planning.serving import DEFAULT_MIXES, allocation_units, mixable
 from qrotary_bench.planning.settings import MixSettings
 from qrotary_bench.progress import ProgressListener, ProgressTotal, SilentListener
 from qrotary_bench.reports.records import RESULTS
@@ -88,6 +89,7 @@ def run_mix(given: MixSettings, listener: ProgressListener) -> Mix:
     sizes = {
         name: p.numel() for p, name in make_plan(source.empty_model, rotation).quantized.items()
     }
+    units = allocation_units(given.serve, source.empty_model, rotation, backends)
     weights = sum(sizes.values())
     _check_budget(budget, _min_bytes(backends, source.empty_model, rotation, placement), weights)
     _check_output(path := _output_path(given))
@@ -105,12 +107,11 @@ def run_mix(given: MixSettings, listener: ProgressListener) -> Mix:
         for spec, backend in backends.items():
             with total.track(spec, 1.0) as progress:
                 trials[spec] = runner.run(BackendMap.uniform(backend), progress)
-        options = {
-            name: [Format(t.nbytes[name], t.sensitivity[name] or 0.0, s) for s, t in trials.items()]
-            for name in sizes
-        }
+        options = {u.names[0]: [trials[s].total(u.names, s) for s in u.backends] for u in units}
         _check_budget(budget, sum(min(formats).nbytes for formats in options.values()), weights)
-        chosen = {name: best.backend for name, best in allocate(options, budget * weights).items()}
+        best = allocate(options, budget * weights)
+        by_name = {name: best[unit.names[0]].backend for unit in units for name in unit.names}
+        chosen = {name: by_name[name] for name in sizes}
         mix = Mix(_to_globs(chosen))
         with total.track("the mix", _CHECK_WORK) as progress:
             backend_map = BackendMap({glob: backends[spec] for glob, spec in mix.items()})
@@ -123,7 +124,7 @@ def run_mix(given: MixSettings, listener: ProgressListener) -> Mix:
 
 
 class Format(NamedTuple):
-    """One matrix under one backend. These sort by size, and then by sensitivity."""
+    """A matrix or a fused group, under one backend. These sort by size, and then by sensitivity."""
 
     nbytes: int
     sensitivity: float
@@ -161,6 +162,10 @@ class Trial(NamedTuple):
     engine: str
     nbytes: dict[str, int]
     sensitivity: dict[str, float | None]
+
+    def total(self, names: Sequence[str], backend: str) -> Format:
+        sensitivity = sum(self.sensitivity[name] or 0.0 for name in names)
+        return Format(sum(self.nbytes[name] for name in names), sensitivity, backend)
 
 
 @dataclasses.dataclass
@@ -234,18 +239,23 @@ def _build_backends(
     given: MixSettings, settings: StepSettings, device: torch.device, log: Callable[[str], None]
 ) -> dict[str, Backend]:
     """Check `--backends`, and return them by their specs' text."""
-    backends = {}
-    for spec in expand_specs(given.backends, settings, device, log):
+    backends, asked = {}, given.backends
+    if given.serve and asked is MixSettings.backends:
+        asked = tuple(read_backends(DEFAULT_MIXES[given.serve]))
+    for spec in expand_specs(asked, settings, device, log):
         if isinstance(spec.backend, MapSpec):
             raise InputError(f"mix cannot take the backend map {spec.label}. List its backends.")
         if spec.overrides:
             raise InputError(f"mix takes no training options, as in {spec}. Give {spec.backend}.")
         backends[str(spec)] = backend = build_backend(spec.backend, given.engine)
         backend.engine_on(device)  # Raises if it cannot run.
+    if given.serve:
+        backends = mixable(given.serve, backends, [*map(str, asked)], log)
     if len(backends) < 2:
+        example = DEFAULT_MIXES.get(given.serve or "", "bnb-nf4,bnb-blockwise")
         raise InputError(
             f"mix needs two or more different backends, but got {', '.join(backends) or 'none'}. "
-            "Give them as --backends bnb-nf4,bnb-blockwise."
+            f"Give them as --backends {example}."
         )
     return backends
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import pandas as pd
 
+from qrotary_bench.backends.registry import build_backend_map
 from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.errors import InputError, UnavailableError, one_line
+from qrotary_bench.models.served.plan import planned_matrices
 from qrotary_bench.planning.advice import explain_shortfall, resource_notes
 from qrotary_bench.planning.budgets import (
     Budgets,
@@ -29,6 +31,7 @@ from qrotary_bench.planning.scores import (
     scores_from_report,
     with_speed_bound,
 )
+from qrotary_bench.planning.serving import refusal
 from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.planning.sharded import make_planner
 from qrotary_bench.planning.target import CUDA_NOTE
@@ -154,6 +157,9 @@ class Search:
         shape = max(shapes, key=lambda shape: shape[0] * shape[1] * shapes[shape])
         workload = shape, settings.batch_size * settings.seq_len, target.local_device, target.dtype
         try:
+            if settings.serve and (reason := self._serving_refusal(spec, settings)):
+                self._excluded[spec] = reason
+                return None
             parts = planner.inventories(spec, settings)
             backends = [target.local_backend(member) for member in parts]
             if measured is None:
@@ -169,6 +175,11 @@ class Search:
             self._excluded[spec] = f"The report has no {self._prefer} for it."
             return None
         return reported
+
+    def _serving_refusal(self, spec: RunSpec, settings: PickSettings) -> str | None:
+        model, backends = self._planner.empty_model, build_backend_map(spec.backend)
+        matrices = planned_matrices(model, backends, settings.rotation())
+        return refusal(str(settings.serve), model, matrices)
 
     def _rank_behind_default(self) -> list[RunSpec]:
         """Rank `train`'s default first among the formats that the probe cannot tell from it.
@@ -308,6 +319,8 @@ def _make_choice(
         "your own loop, take the loss from qr.next_token_loss, as train does: full logits need "
         "more memory.",
     ]
+    if settings.serve:
+        notes.append(f"train ends with the export command, whose folder is for {settings.serve}.")
     if settings.compute_dtype == "fp16":
         notes.append("In your own loop, use torch.autocast in float16 and a GradScaler.")
     if fitter.is_tight(winner):

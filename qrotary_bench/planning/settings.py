@@ -10,6 +10,7 @@ from qrotary_bench.training.settings import DataSettings, RunSettings, StepSetti
 from qrotary_bench.training.spec import read_baselines
 
 PREDICTED_BASELINES = ("full", "lora", "qlora")
+SERVERS = ("vllm", "llama.cpp", "transformers")
 
 
 def _read_baselines(value: Any) -> list[Any]:
@@ -67,6 +68,9 @@ class PickSettings(EstimateSettings):
     report: str | None = option(
         None, "A results folder from compare, to rank backends by. Default: a test of one layer."
     )
+    serve: str | None = option(
+        None, "Choose only formats that this program loads after `export`.", choices=SERVERS
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,10 +78,12 @@ class MixSettings(DataSettings):
     data: str | None = option(None, "File, folder or Hub data set. Default: built-in plain text.")
     backends: tuple[RunSpec, ...] = option(
         (RunSpec.parse("bnb-nf4"), RunSpec.parse("bnb-blockwise")),
-        "Two or more backend names with options, or all.",
+        "Two or more backend names with options, or all. Default: bnb-nf4,bnb-blockwise, or with "
+        "--serve a 4-bit and an 8-bit format that it loads.",
         read=read_backends,
     )
     bytes_per_weight: float | None = option(None, "The budget, as a mean over quantized weights.")
+    serve: str | None = reuse_option(PickSettings, "serve")
     out: str | None = option(None, "The .json file to write. Default: one under qrotary-results/.")
     sequences: int = option(8, "How many training sequences to measure each matrix on.")
     seed: int = option(0, "The seed that chooses the training sequences.", minimum=0)

@@ -63,6 +63,11 @@ FIGURES = {
     "gain_kept_low": DERIVED,
     "gain_kept_high": DERIVED,
     "compared_sequences": DERIVED,
+    "served_loss": MEASURED,
+    "afterwards_loss": DERIVED,
+    "served_delta": DERIVED,
+    "served_delta_low": DERIVED,
+    "served_delta_high": DERIVED,
 }
 # None of our columns begins with `task_`, so a custom task's metric cannot replace one.
 _TASK_COLUMN = re.compile(r"task_(.*)_(before|after)")

@@ -20,6 +20,10 @@ _TERMS = (
     "dense is the same training with nothing quantized. A run's gain is how far it lowered the "
     "loss on held-out data."
 )
+_SERVING = (
+    "For each format that a server loads, this sets the run that trained in it beside dense's "
+    "trained weights, quantized in the same way. The range is the 95% interval of the difference."
+)
 
 
 def render(
@@ -52,6 +56,7 @@ def render(
         verdict=verdict,
         answers=[answer for answer in answers if answer[1]],
         terms=_TERMS,
+        serving_caption=_SERVING,
         titles=titles,
         legend=tables.LEGEND,
         rows=cells,

@@ -53,7 +53,8 @@ _SETTING_TYPES = {
 
 # The parts of a finished run that enter the statistics, which would overflow on larger numbers.
 # A diverged run, or a custom task's own metric, may hold any finite number.
-_IN_STATISTICS = ("metrics", "steps", "layers", "heldout", "memory", "gradient_errors", "twin")
+_IN_STATISTICS = ["metrics", "steps", "layers", "heldout", "memory", "gradient_errors"]
+_IN_STATISTICS += ["served", "twin"]
 _LARGEST_FIGURE = 1e100
 
 Magnitude = Annotated[float, 0, 1e308]
@@ -193,6 +194,21 @@ class HeldOutSums(Stored):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServedSums(Stored):
+    """Each held-out sequence's loss under the trained weights in one format, or why not."""
+
+    loss_sums: list[float] = field(default_factory=list)
+    reason: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Served(ServedSums):
+    """Those of a run in its own format. The reference also has them in the other rows' formats."""
+
+    afterwards: dict[str, ServedSums] = field(default_factory=dict)  # By the spec's `content`.
+
+
+@dataclass(frozen=True, kw_only=True)
 class NoiseFloorRun(Stored):
     """The reference run repeated with perturbed gradients, which shows the noise of training."""
 
@@ -282,6 +298,11 @@ class TrainRecord(Record, TrainIdentity):
     shard: bool
     epochs: float | None
     model_files: list[str]
+    original_dtype: str | None = None  # That of the checkpoint which the run began from.
+    serve_as: str = "bf16"  # The --backend to give `export`, or "" if the run's own will do.
+    unserved: str | None = None  # Why it will not.
+    # For each matrix in `served-codes/`, its format and the CRC-32 of its weights in `model/`.
+    served_codes: dict[str, str] = field(default_factory=dict)
 
     def validate(self) -> None:
         super().validate()
@@ -312,6 +333,7 @@ class RunRecord(Record):
     task_metrics: dict[str, dict[str, float | None]] = field(default_factory=dict)
     update_survival: float | None = None
     estimated_padding_share: float = 0.0  # From `migrations`, where none was measured.
+    served: Served = field(default_factory=Served)
     twin: NoiseFloorRun | None = None
     turns: str | None = None  # Runs with the same value had interleaved timing.
     timed_steps: Count = 0  # The speed is that of the first so many steps.
@@ -376,6 +398,10 @@ class RunRecord(Record):
         require(sum(heldout.tokens), "heldout.tokens")
         require(len(heldout.export_loss_sums) == count, "heldout.export_loss_sums")
         require(len(heldout.initial_loss_sums) in (0, count), "heldout.initial_loss_sums")
+        for served in (self.served, *self.served.afterwards.values()):
+            require(len(served.loss_sums) in (0, count), "served.loss_sums")
+        is_served = metrics.get("served_loss") is not None
+        require(is_served == bool(self.served.loss_sums), "metrics.served_loss")
         extra = len(heldout.extra_tokens)
         require(extra in (0, self.data.sequences.get("extra")), "heldout.extra_tokens")
         require(len(heldout.extra_loss_sums) == extra, "heldout.extra_loss_sums")

@@ -19,8 +19,9 @@ from qrotary_bench.reports.pairing import pairing_differences
 from qrotary_bench.reports.records import TOLERANCE, RunRecord, read_records, with_distinct_labels
 from qrotary_bench.reports.results_folder import read_tolerance, validate_tolerance
 from qrotary_bench.reports.rows import SummaryRow, make_rows
+from qrotary_bench.reports.serving import serving_advice
 from qrotary_bench.reports.sharing import bare_name, redact_runs
-from qrotary_bench.reports.verdict import Verdict, make_verdict
+from qrotary_bench.reports.verdict import Verdict, losses_are_meaningful, make_verdict
 from qrotary_bench.units import printable
 
 # A change since an earlier report counts if it exceeds these and any interval excludes a tie.
@@ -55,6 +56,8 @@ class Report:
             self.steps = self.steps.rename(columns={"tokens": self._unit})
         self._verdict = Verdict(*map(printable, make_verdict(self._rows, directory)))
         self.verdict = "\n".join(filter(None, self._verdict))
+        references = [row for row in self._rows if row.reference is row]
+        self._serving = serving_advice(self._rows, any(map(losses_are_meaningful, references)))
         self._warnings, self._coverage = list_warnings(self._rows), interval_notes(self._rows)
         self.caveats = [*map(printable, self._warnings), *self._coverage]
 
@@ -103,6 +106,7 @@ class Report:
 
         report = self._redacted
         parts = {"warnings": report._warnings, "coverage": report._coverage, "plots": self._plots}
+        parts["serving"] = [*map(printable, report._serving)]
         return render(name, report.summary, report._rows, verdict=report._verdict, **parts)
 
 
@@ -114,6 +118,11 @@ def summary_rows(report: Report) -> list[SummaryRow]:
 def verdict_parts(report: Report) -> Verdict:
     """Return the verdict line by line. This is not public API."""
     return report._verdict
+
+
+def serving_sentences(report: Report) -> list[str]:
+    """Return the advice on training in a format or quantizing after. This is not public API."""
+    return report._serving
 
 
 def load_report(

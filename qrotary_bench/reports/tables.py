@@ -11,6 +11,7 @@ from qrotary_bench.reports import columns
 from qrotary_bench.reports.columns import COMPONENTS, FIGURES, MEASURED
 from qrotary_bench.reports.records import CHECK_FIGURES, RunRecord
 from qrotary_bench.reports.rows import SummaryRow
+from qrotary_bench.reports.serving import explain_missing, quantized_afterwards
 from qrotary_bench.units import format_size, printable
 
 OPERANDS, RANGE_ERRORS = ("input", "gradient"), ("underflow", "saturation")
@@ -20,8 +21,8 @@ LEGEND = (
     "matters. Peak tensors is the most that "
     "training holds on the device. Peak RSS is the whole process's memory on the host. Masters is "
     "the size of the master weights, on the host or on disk. Export loss is the held-out loss of "
-    "the exported weights, and above dense is the paired difference from dense's. Ranges are 95% "
-    "intervals."
+    "the exact trained weights, and above dense is the paired difference from dense's. Served loss "
+    "is that of the same weights in the row's format. Ranges are 95% intervals."
 )
 _TERMINAL_WIDTH, _LABEL_WIDTH, _COLUMN_GAP = 80, 48, 2
 _NUM_WORST_MATRICES = 3
@@ -128,6 +129,8 @@ def _summarize(
         intervals["gain_kept"] = row.gain_kept_of(reference)
         values["compared_sequences"] = row.compared_sequences
         values["loss_outcome"] = row.outcome_over(reference) if has_tolerance else None
+    if afterwards := quantized_afterwards(row):
+        values["afterwards_loss"], intervals["served_delta"] = afterwards
     for name, interval in intervals.items():
         values.update(zip((name, f"{name}_low", f"{name}_high"), interval or (), strict=False))
     notes = [*first.notes, *_compile_note(values["compile_seconds"], first)]
@@ -183,6 +186,7 @@ def _explain_gaps(values: dict[str, Any], row: SummaryRow) -> list[str]:
         cause = predated.get("gradient_errors", "the gradient was zero or not finite")
         cause = "a baseline trains other parameters than dense does" if first.baseline else cause
         reasons.append(f"No gradient_error: {cause}.")
+    reasons += explain_missing(row)
     if lacks("frozen_bytes_per_param"):
         also = " or weight_error" if lacks("weight_error") else ""
         reasons.append(f"No frozen bytes{also}: no matrix is frozen in a backend's format.")
@@ -307,6 +311,7 @@ def _cells(row: dict[Any, Any], emulated: bool) -> dict[str, Cell]:
         "Loss before": cell("initial_loss", loss),
         "Export loss": cell("export_loss", loss),
         "Above dense": cell("loss_delta", gap, gap),
+        "Served loss": cell("served_loss", loss),
         "KL": cell("kl", ".4f"),
         **{title: cell(name, ".4g") for name, title in columns.task_metric_titles(row).items()},
         **{title: cell(*how) for title, how in _OPTIONAL_CELLS.items() if how[0] in row},

@@ -107,6 +107,12 @@ def exported_values(model: nn.Module, name: str) -> Tensor:
     return model.get_parameter(name).detach()
 
 
+def rotary_weights(model: nn.Module) -> list[RotaryWeight]:
+    """Return the state of each Parameter that the model's layers quantize."""
+    layers = (module for module in model.modules() if isinstance(module, RotaryModule))
+    return list(dict.fromkeys(weight for layer in layers for weight in layer._weights.values()))
+
+
 def full_shape(model: nn.Module, name: str) -> torch.Size:
     """Return the shape of a Parameter or a buffer, even if another rank has the values."""
     path, _, attribute = name.rpartition(".")

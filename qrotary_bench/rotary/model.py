@@ -17,13 +17,13 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import check_gpu_supported
 from qrotary_bench.machine.distributed import Ranks, fingerprint
 from qrotary_bench.machine.host import HeapTrimmer, release_freed_memory
-from qrotary_bench.rotary import discovery
+from qrotary_bench.rotary import discovery, fusing
 from qrotary_bench.rotary.layers import VOCABULARY_LAYOUT
 from qrotary_bench.rotary.linear import RotaryLinear, RotaryModule
 from qrotary_bench.rotary.lora import Adapters, adapted_layers
 from qrotary_bench.rotary.plan import make_plan, model_names
 from qrotary_bench.rotary.schedule import RotationSettings, make_schedule
-from qrotary_bench.rotary.weights.calibration import calibrate
+from qrotary_bench.rotary.weights.calibration import as_batches, calibrate
 from qrotary_bench.rotary.weights.masters import CheckpointMaster, MasterStore, WeightSource
 from qrotary_bench.rotary.weights.weight import FrozenState, RotaryWeight, read_back
 
@@ -63,6 +63,7 @@ class RotaryModel:
         self._trainable: dict[str, nn.Parameter] = {}
         self.weights: dict[nn.Parameter, RotaryWeight] = {}
         self._wrappers = self._build_wrappers()
+        self._scale_groups = fusing.scale_groups(self.weights.values())
         adapted = [w for w in self.weights.values() if w.name not in self.plan.unadapted]
         self.adapters = Adapters(adapted if settings.adapter_rank else [], settings)
         self._original_requires_grad = {
@@ -90,7 +91,8 @@ class RotaryModel:
         return 0
 
     def sync_after_load(self) -> None:
-        """Tell the other ranks of quantized tensors that have changed outside a rotation."""
+        """Catch up with weights that have changed outside a rotation. Every rank must call it."""
+        self._share_scales(self.weights.values())
 
     def exact(self, parameter: nn.Parameter) -> torch.Tensor:
         """Return the Parameter's unquantized values, whether it is frozen or active."""
@@ -122,6 +124,7 @@ class RotaryModel:
                 weight.quantize(weight.parameter.detach(), quiet=True)
         self._mount()
         try:
+            self._share_scales(self.weights.values(), source)
             if source is not None:
                 self._load_weights(source)
             if batches:
@@ -149,6 +152,7 @@ class RotaryModel:
         leaving = [w for p, w in self.weights.items() if not w.frozen and p not in wanted]
         for weight in leaving:  # Freeing the gradients makes room for quantizing.
             weight.parameter.grad = None
+        self._share_scales(leaving)
         readbacks = read_back([weight.parameter.detach() for weight in leaving])
         pairs = zip(leaving, readbacks, strict=True)
         states = self._run_on_all_ranks(
@@ -215,6 +219,17 @@ class RotaryModel:
         """Call `work`. Under sharding, an error on one rank is raised on all of them."""
         return work()
 
+    def _from_all_ranks(self, own: dict[str, T]) -> dict[str, T]:
+        return own
+
+    def _share_scales(
+        self, changed: Iterable[RotaryWeight], source: WeightSource | None = None
+    ) -> None:
+        among = set(changed)
+        if groups := [group for group in self._scale_groups if among.intersection(group)]:
+            own = self._run_on_all_ranks(lambda: fusing.local_amaxes(groups, source))
+            fusing.share_scales(groups, self._from_all_ranks(own))
+
     def _check_disk_space(self) -> None:
         lossy = [p for p, weight in self.weights.items() if not weight.backend.lossless]
         for device in {parameter.device for parameter in lossy}:
@@ -241,6 +256,7 @@ class RotaryModel:
                     self.store,
                     is_linear=issubclass(wrapper, RotaryLinear) and layout != VOCABULARY_LAYOUT,
                     active_fp8=self.settings.active_precision == "fp8",
+                    rotates=self.settings.mode.rotates,
                 )
             wrappers[module] = wrapper(module, {n: self.weights[p] for n, p in matrices.items()})
         return wrappers
@@ -254,6 +270,9 @@ class RotaryModel:
         owners = {".".join(b.name.split(".")[:-2]) for b in self.plan.blocks if b.module}
         for owner in map(self.model.get_submodule, owners | {""}):
             self._undo.callback(owner.register_forward_pre_hook(discovery.before_forward).remove)
+        if self._scale_groups and not self.shard:  # A sharded model has a hook of its own.
+            hook = self.model.register_load_state_dict_post_hook(fusing.after_loading)
+            self._undo.callback(hook.remove)
         for module in self.model.modules():
             if getattr(module, "use_nested_tensor", False):  # That path reads weights directly.
                 self._replace_attr(module, "use_nested_tensor", False, True)
@@ -299,11 +318,7 @@ class RotaryModel:
         calibrating = self.backends.first_calibrating()
         if calibrating is None:
             return []
-        if isinstance(calibration, torch.Tensor) or hasattr(calibration, "keys"):
-            calibration = [calibration]
-        batches = [] if calibration is None else list(calibration)
-        if calibration is not None and not batches:
-            raise InputError("calibration is empty. Give a few training batches, or None.")
+        batches = [] if calibration is None else as_batches(calibration)
         if not batches:
             warnings.warn(
                 f"{calibrating.name} has no calibration data, so each block is rounded to nearest "

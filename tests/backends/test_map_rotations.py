@@ -7,7 +7,17 @@ import json
 
 import pytest
 import torch
-from support import Net, hf_model, needs_new_torch, rotating, snapshot, tokens, train, uncalibrated
+from serving import rounded
+from support import (
+    Net,
+    hf_model,
+    needs_new_torch,
+    rotating,
+    snapshot,
+    tokens,
+    train,
+    uncalibrated,
+)
 
 import qrotary_bench as qr
 from qrotary_bench.backends.mapping import GlobList, ModelNames
@@ -54,10 +64,11 @@ def test_the_model_computes_with_each_matrix_in_its_own_format(given, tmp_path):
     backend = {"dict": plan, "text": str(file), "path": file}[given]
     model, rotation = qr.load_rotary(tmp_path / "model", backend, device="cpu", embeddings="packed")
     frozen_weights(rotation)
+    exact = snapshot(original)
     for name, matrix in original.named_parameters():
         if matrix.dim() == 2 and "1.mlp.down" not in name:
             kind = "mxfp4" if "down" in name else "bf16" if "embed" in name else "nvfp4"
-            matrix.data = round_trip(kind, matrix.data)
+            matrix.data = rounded(kind, exact, name)
     torch.testing.assert_close(model.eval()(tokens()).logits, original(tokens()).logits)
 
 

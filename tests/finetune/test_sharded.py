@@ -144,3 +144,19 @@ def test_under_fp16_an_overflow_on_one_rank_skips_the_step_on_all(command):
     run = (command_line, *command, "--shard", "--out", "out")
     assert [status for status, _ in ranks([run], [(overflow_at, 2), run])] == [0, 0]
     assert list(pd.read_csv("out/steps.csv")["skipped"]) == [False, True, False, False]
+
+
+def test_ranks_share_nvfp4s_scale_and_send_the_codes_to_serve(cli, steady):
+    hf_config(vocab_size=257, intermediate_size=64).save_pretrained("base")
+    plan = '{"*.mlp.*": "gptq-int4:group_size=32", "*": "nvfp4"}'
+    steady += ["--steps", 2, "--backend", plan, "--data", "text.txt", "--batch-size", 1]
+    steady += ["--adapter-rank", 2, "--active-blocks", 0, "--adapter-lr", 1e-5]
+    sharded(2, *steady, "--out", "two")
+    assert cli(*steady, "--batch-size", 2, "--out", "one")[0] == 0
+    ours, theirs = (pd.read_csv(f"{out}/steps.csv")["loss"] for out in ("two", "one"))
+    assert list(ours) == pytest.approx(list(theirs), rel=2e-5)
+    files = sorted(Path("one/served-codes").iterdir())
+    assert len(files) == 9
+    for file in files:
+        ((codes, _),), ((other, _),) = map(load_tree, (file, Path("two/served-codes", file.name)))
+        assert (codes == other).float().mean() > 0.95

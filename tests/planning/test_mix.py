@@ -89,17 +89,17 @@ class SensitivityOracle(TorchFunctionMode):
 def test_each_sensitivity_matches_the_original_models(kind, fields, options, used_batches):
     model = save_model(kind, **fields).double()
     model.config._experts_implementation = "eager"
-    mix = qr.mix_backends("model", backends="nvfp4,dense", bytes_per_weight=1, **SMALL, **options)
+    mix = qr.mix_backends("model", backends="mxfp4,dense", bytes_per_weight=1, **SMALL, **options)
     assert mix.matrices["layer"].str.contains("experts").any() == (kind == "mixtral")
     batches = [batch for batch in used_batches["training_batch"] if len(batch.ids) == 1][-2:]
-    with SensitivityOracle(model, "nvfp4") as oracle:
+    with SensitivityOracle(model, "mxfp4") as oracle:
         for batch in batches:
             logits = model(batch.ids).logits[0, batch.label_positions]
             F.cross_entropy(logits, batch.targets, reduction="sum").backward()
     ours = mix.matrices.set_index(["backend", "layer"])["sensitivity"]
     terms = sum(batch.num_loss_terms for batch in batches)
-    exact = {name: oracle.sums[name] / terms for name in ours["nvfp4"].index}
-    assert dict(ours["nvfp4"]) == pytest.approx(exact, rel=2e-3) and min(exact.values()) > 0
+    exact = {name: oracle.sums[name] / terms for name in ours["mxfp4"].index}
+    assert dict(ours["mxfp4"]) == pytest.approx(exact, rel=2e-3) and min(exact.values()) > 0
     assert (ours["dense"] == 0).all()
     assert ("model.embed_tokens.weight" in exact) == bool(options)
     assert any("--embeddings packed" in note for note in mix.notes) == bool(options)

@@ -22,4 +22,6 @@ BUILT_IN = {
     "int8": "integers:Int8",
     "gptq-int4": "integers:GptqInt4",
     "gptq-int8": "integers:GptqInt8",
+    "gguf-q8_0": "gguf:GgufQ8",
+    "gguf-q4_0": "gguf:GgufQ4",
 }

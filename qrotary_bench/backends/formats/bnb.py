@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -161,6 +161,18 @@ class Bnb4bit(Backend):
         scales = _8bit_table(codes.device)[scale_codes[chunk * per_chunk + indices].long()]
         scales.mul_(absmax[chunk * -(-per_chunk // _NESTED_BLOCK) + indices // _NESTED_BLOCK])
         return dequantize_rows(coded, ids, scales.add_(offsets.flatten()[chunk])).to(dtype)
+
+    def quant_state(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Any:
+        """Return the library's `QuantState` for these tensors, as its own layers would save it."""
+        from bitsandbytes.functional import QuantState
+
+        device, nested = packed[0].device, dict[str, Any]()
+        if self.double_quant:
+            table = _8bit_table(device)
+            state = QuantState(packed[2], code=table, blocksize=_NESTED_BLOCK, dtype=torch.float32)
+            nested = {"offset": packed[3], "state2": state}
+        table, size = _4bit_table(self.quant_type, device), torch.Size(shape)
+        return QuantState(packed[1], size, table, self.block_size, self.quant_type, dtype, **nested)
 
     def _absmax(self, packed: Packed) -> Tensor:
         if not self.double_quant:

@@ -39,7 +39,8 @@ class Int8(Backend):
 
     def pack(self, weight: Tensor) -> Packed:
         weight = check_weight(weight).float().contiguous()
-        scales = group_amax(weight, 1, weight.shape[1]) / 127
+        # Servers load the scales in bf16. That is near enough for the largest code to stay 127.
+        scales = (group_amax(weight, 1, weight.shape[1]) / 127).bfloat16().float()
         return (weight / scales.clamp(min=1e-37)).round_().to(torch.int8), scales.view(-1)
 
     @functools.cached_property
@@ -57,7 +58,7 @@ def gptq_codes(weight: Tensor, scales: Tensor, hessian: Tensor, half: int) -> Te
     This is GPTQ with static group scales and act-order: the most used columns go first.
     """
     order = hessian.diagonal().argsort(descending=True, stable=True)
-    upper = _inverse_factor(hessian.float()[order][:, order])
+    upper = _inverse_factor(hessian.float(), order)
     # Transposed, so that the column being rounded is contiguous.
     pending, scales = weight.t()[order].contiguous(), scales.t()[order].contiguous()
     codes = torch.empty_like(pending)
@@ -71,27 +72,33 @@ def gptq_codes(weight: Tensor, scales: Tensor, hessian: Tensor, half: int) -> Te
     return codes[order.argsort()].t().contiguous()
 
 
-def _inverse_factor(hessian: Tensor) -> Tensor:
-    """Return the upper Cholesky factor of the damped inverse, each row divided by its diagonal."""
-    mean = hessian.diagonal().mean()
+def _inverse_factor(hessian: Tensor, order: Tensor) -> Tensor:
+    """Return the upper Cholesky factor of the damped inverse, each row divided by its diagonal.
+
+    Its rows and columns are in that `order`. Besides `hessian`, two of its size exist at a time.
+    """
+    mean = hessian.diagonal()[order].mean()
     if not mean.isfinite():
         raise NonFiniteError(
             "The layer's inputs held NaN or infinity. Check the checkpoint and the calibration "
             "data, or if the model has trained, lower the learning rate."
         )
-    hessian = hessian / mean if mean > 0 else hessian
-    hessian.diagonal().add_(_DAMPING)
     # Factoring the matrix with its axes reversed, and inverting that, gives the same factor with
     # one decomposition instead of two.
-    lower = torch.linalg.cholesky(hessian.flip(0, 1))
-    identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
-    upper = torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True)
-    return (upper / upper.diagonal().unsqueeze(1)).contiguous()
+    backwards = order.flip(0)
+    matrix = hessian[backwards[:, None], backwards].div_(mean if mean > 0 else 1)
+    matrix.diagonal().add_(_DAMPING)
+    matrix = torch.linalg.cholesky(matrix)
+    matrix = matrix.flip(0, 1)
+    upper = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device).t()  # As LAPACK's.
+    torch.linalg.solve_triangular(matrix, upper, upper=True, out=upper)
+    del matrix
+    return upper.div_(upper.diagonal().unsqueeze(1).clone()).contiguous()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Gptq(Backend):
-    """Symmetric integers with one fp32 scale per `group_size` weights of a row.
+class Gptq(Backend):
+    """Symmetric integers with one scale per `group_size` weights of a row.
 
     Given the inputs' second moments, each column's rounding error is made up for by the columns
     still to be rounded (GPTQ; Frantar et al., 2022).
@@ -116,28 +123,51 @@ class _Gptq(Backend):
 
     def pack_calibrated(self, weight: Tensor, hessian: Tensor | None) -> Packed:
         weight, half = check_weight(weight).float().contiguous(), 2 ** (self.bits - 1)
-        rows, columns = weight.shape
-        group_size = min(self.group_size, columns)
-        scales = group_amax(weight, 1, group_size) / (half - 0.5)
-        tiny = torch.finfo(torch.float32).tiny
-        steps = expand_grid(scales, (rows, columns), 1, group_size).clamp(min=tiny)
+        scales = self._scales(weight)
         if hessian is None:
-            signed = (weight / steps).round_().clamp_(-half, half - 1)
+            signed = self._nearest(weight, scales)
         else:
-            signed = gptq_codes(weight, steps.expand_as(weight), hessian, half)
-        codes = signed.add_(half).to(torch.uint8).flatten()
-        if self.bits == 4:
-            codes = torch.nn.functional.pad(codes, (0, len(codes) % 2))
-            codes = codes[0::2] << 4 | codes[1::2]
-        return codes, scales
+            signed = gptq_codes(weight, self._steps(weight, scales), hessian, half)
+        return pack_integers(signed, self.bits), scales
+
+    def pack_updated(self, weight: Tensor, before: Tensor, packed: Packed) -> tuple[Packed, float]:
+        """Quantize `weight`, and keep the corrections that calibration made when it was `before`.
+
+        Calibrating again would round about a third of the codes differently, and so lose what
+        training has learned about their errors. This moves only those that the update carries over
+        a rounding boundary, and also returns their share. The more move, the less the corrections
+        fit.
+        """
+        weight, half = check_weight(weight).float().contiguous(), 2 ** (self.bits - 1)
+        coded, scales = self.stored(packed, (len(weight), weight.shape[1])), self._scales(weight)
+        moves = self._nearest(weight, scales).sub_(self._nearest(before.float(), coded.scales))
+        signed = coded._replace(scales=torch.ones_like(scales)).decode().add_(moves)
+        share = moves.count_nonzero().item() / moves.numel()
+        return (pack_integers(signed.clamp_(-half, half - 1), self.bits), scales), share
+
+    def _scales(self, weight: Tensor) -> Tensor:
+        """Return the groups' scales, rounded up to values of bf16, in which servers load them."""
+        largest = group_amax(weight, 1, min(self.group_size, weight.shape[1]))
+        bits = largest.div_(2 ** (self.bits - 1) - 0.5).view(torch.int32)
+        return bits.add_(0xFFFF).bitwise_and_(-0x10000).view(torch.float32)
+
+    def _steps(self, weight: Tensor, scales: Tensor) -> Tensor:
+        """Return the scale of each weight."""
+        (rows, columns), tiny = weight.shape, torch.finfo(torch.float32).tiny
+        steps = expand_grid(scales.clamp(min=tiny), (rows, columns), 1, self.group_size)
+        return steps.expand_as(weight)
+
+    def _nearest(self, weight: Tensor, scales: Tensor) -> Tensor:
+        half = 2 ** (self.bits - 1)
+        return (weight / self._steps(weight, scales)).round_().clamp_(-half, half - 1)
 
     def stored(self, packed: Packed, shape: Shape) -> Coded:
         codes, scales = packed
-        table = _integer_table(self.bits, codes.device)
+        table = integer_table(self.bits, codes.device)
         return Coded(codes, table, scales, shape, min(self.group_size, shape[1]))
 
 
-class GptqInt4(_Gptq):
+class GptqInt4(Gptq):
     """Error-compensated 4-bit integers with group scales."""
 
     name = "gptq-int4"
@@ -145,7 +175,7 @@ class GptqInt4(_Gptq):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GptqInt8(_Gptq):
+class GptqInt8(Gptq):
     """Error-compensated 8-bit integers with group scales."""
 
     name = "gptq-int8"
@@ -154,7 +184,16 @@ class GptqInt8(_Gptq):
     group_size: int = 128
 
 
+def pack_integers(signed: Tensor, bits: int) -> Tensor:
+    """Return the codes that `integer_table` decodes to these whole numbers. Overwrites `signed`."""
+    codes = signed.add_(2 ** (bits - 1)).to(torch.uint8).flatten()
+    if bits == 4:
+        codes = torch.nn.functional.pad(codes, (0, len(codes) % 2))
+        codes = codes[0::2] << 4 | codes[1::2]
+    return codes
+
+
 @functools.cache
-def _integer_table(bits: int, device: torch.device) -> Tensor:
+def integer_table(bits: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         return torch.arange(-(2 ** (bits - 1)), 2 ** (bits - 1), dtype=torch.float32, device=device)

@@ -9,10 +9,16 @@ import torch.nn.functional as F
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.engines.base import join_notes
 from qrotary_bench.backends.packed import Packed, Shape, check_weight
-from qrotary_bench.backends.quantizers import MicroQuantizer, global_scale
+from qrotary_bench.backends.quantizers import MicroQuantizer
 from qrotary_bench.errors import check_choice
-from qrotary_bench.kernels.coded import Coded
-from qrotary_bench.kernels.micro import MicroFormat, code_tables, encode_elements, scale_blocks
+from qrotary_bench.kernels.coded import Coded, amax
+from qrotary_bench.kernels.micro import (
+    MicroFormat,
+    code_tables,
+    encode_elements,
+    scale_blocks,
+    tensor_scale,
+)
 
 # A large weight is quantized in this many slices of rows, of at least so many weights each. More
 # would save memory, and cost launches.
@@ -47,8 +53,13 @@ class MicroBackend(Backend):
         return not self.micro.has_tensor_scale
 
     def pack(self, weight: torch.Tensor) -> Packed:
+        return self.pack_fused(weight, 0.0)
+
+    def pack_fused(self, weight: torch.Tensor, largest: float) -> Packed:
         weight, micro = check_weight(weight), self.micro
-        (rows, columns), overall = weight.shape, global_scale(micro, weight)
+        (rows, columns), overall = weight.shape, None
+        if micro.has_tensor_scale:
+            overall = tensor_scale(micro, amax(weight).clamp_(min=largest))
         codes = weight.new_empty(rows, columns, dtype=torch.uint8)
         scales = codes.new_empty(rows, -(-columns // micro.block_size))
         height = max(-(-rows // _SLICES), _MIN_SLICE // columns)
@@ -129,10 +140,12 @@ class NvFp4(MicroBackend):
     """NVFP4: E2M1 with an E4M3 scale for each 16 values, and an fp32 scale for the tensor.
 
     NVIDIA's training recipe adds 16 x 16 blocks of weights, stochastic rounding and a Hadamard
-    transform. This is the format alone, as torchao's `NVFP4Tensor` holds it.
+    transform. This is the format alone, as torchao's `NVFP4Tensor` holds it. In a model, the
+    matrices that a server fuses share the tensor's scale.
     """
 
     name = "nvfp4"
+    shares_scale = True
 
     @functools.cached_property
     def micro(self) -> MicroFormat:

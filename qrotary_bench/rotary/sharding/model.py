@@ -81,6 +81,7 @@ class ShardedModel(RotaryModel):
         self._gatherer.watch(self._on_every_rank(wanted))
 
     def sync_after_load(self) -> None:
+        super().sync_after_load()
         self._announce(list(self.owners))
 
     def restore(self) -> None:
@@ -100,9 +101,7 @@ class ShardedModel(RotaryModel):
             for weight in weights
             if weight.is_local
         }
-        return {
-            name: told for each in self.ranks.all_gather_object(own) for name, told in each.items()
-        }
+        return self._from_all_ranks(own)
 
     def _on_every_rank(self, among: Iterable[nn.Parameter] | None = None) -> list[nn.Parameter]:
         """Return the replicated Parameters of `among`, by default of all that train."""
@@ -114,6 +113,9 @@ class ShardedModel(RotaryModel):
 
     def _after_loading(self, model: nn.Module, incompatible: Any) -> None:
         self.sync_after_load()
+
+    def _from_all_ranks(self, own: dict[str, T]) -> dict[str, T]:
+        return {k: v for each in self.ranks.all_gather_object(own) for k, v in each.items()}
 
     def _announce(self, weights: Sequence[RotaryWeight]) -> None:
         """Sync weights that their owners have changed. A plug-in's tensors may change in size."""
@@ -143,7 +145,7 @@ class ShardedModel(RotaryModel):
         if self.writer_rank(parameter) == self.ranks.rank:
             weight = RotaryWeight(name, parameter, *args, **options)
         else:
-            options.update(mirrored=parameter in self._ownership.mirrored, fetch=self.server.fetch)
+            options.update(mirrored=parameter in self._ownership.mirrored, server=self.server)
             weight = RemoteWeight(name, parameter, *args, **options)
         self.owners[weight] = self.writer_rank(parameter)
         return weight
@@ -160,7 +162,7 @@ class ShardedModel(RotaryModel):
 
     def _load_weights(self, source: WeightSource) -> None:
         self._run_on_all_ranks(functools.partial(super()._load_weights, source))
-        self.sync_after_load()
+        self._announce(list(self.owners))
 
     @contextlib.contextmanager
     def _temporarily_active(self, block: nn.Module) -> Iterator[None]:

@@ -1,11 +1,12 @@
 """What a rank has of a Parameter that another rank owns."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qrotary_bench.backends.packed import Packed
+from qrotary_bench.rotary.sharding.serving import Server
 from qrotary_bench.rotary.weights.masters import replace_placeholder
 from qrotary_bench.rotary.weights.weight import FrozenState, Readback, RotaryWeight
 
@@ -20,11 +21,9 @@ class RemoteWeight(RotaryWeight):
 
     is_local = False
 
-    def __init__(
-        self, *args: Any, mirrored: bool, fetch: Callable[[RotaryWeight], Tensor], **options: Any
-    ) -> None:
+    def __init__(self, *args: Any, mirrored: bool, server: Server, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.mirrored, self._fetch = mirrored, fetch
+        self.mirrored, self._server = mirrored, server
 
     @property
     def can_requantize(self) -> bool:
@@ -46,4 +45,7 @@ class RemoteWeight(RotaryWeight):
         """Do nothing: the owner stores the values."""
 
     def exact(self) -> Tensor:
-        return self._fetch(self)
+        return self._server.fetch(self)
+
+    def last_quantized(self) -> tuple[list[Packed], Tensor | None]:
+        return self._server.fetch_quantized(self)

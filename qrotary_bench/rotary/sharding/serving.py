@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from qrotary_bench.backends.packed import Packed
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine.distributed import LostRankError, Ranks
 from qrotary_bench.rotary.weights.weight import RotaryWeight
@@ -29,7 +31,8 @@ class Server:
             return self._ranks.run_on_all(functools.partial(self._asking, work))
         weights = list(self._owners)
         while (number := self._request(0)) != _DONE:
-            self._send(weights[number])
+            quantized, index = divmod(number, len(weights))
+            (self._send_quantized if quantized else self._send)(weights[index])
         return self._ranks.run_on_all(lambda: None)
 
     def attach(self, model: nn.Module) -> None:
@@ -44,6 +47,17 @@ class Server:
             )
         self._request(list(self._owners).index(weight))
         return self._send(weight)
+
+    def fetch_quantized(self, weight: RotaryWeight) -> tuple[list[Packed], Tensor | None]:
+        """Get a weight's `last_quantized` from its owner, onto the CPU."""
+        self._request(len(self._owners) + list(self._owners).index(weight))
+        return self._send_quantized(weight)
+
+    def _send_quantized(self, weight: RotaryWeight) -> tuple[list[Packed], Tensor | None]:
+        own = (
+            tree_map_only(Tensor, Tensor.cpu, weight.last_quantized()) if weight.is_local else None
+        )
+        return self._ranks.all_gather_object(own)[self._owners[weight]]
 
     def _request(self, number: int) -> int:
         return int(self._ranks.all_reduce_sum(number)[0])

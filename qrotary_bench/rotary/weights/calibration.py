@@ -1,7 +1,7 @@
 """Calibration for GPTQ: the Hessian of each layer's inputs, gathered a block at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +48,14 @@ class _AllBlocksSeen(Exception):
     pass
 
 
+def as_batches(calibration: Iterable[Any]) -> list[Any]:
+    """List the user's calibration data, which may also be a single batch."""
+    is_single = isinstance(calibration, Tensor) or hasattr(calibration, "keys")
+    if not (batches := [calibration] if is_single else list(calibration)):
+        raise InputError("calibration is empty. Give a few training batches, or None.")
+    return batches
+
+
 def calibrate(
     model: nn.Module,
     blocks: Sequence[nn.Module],
@@ -87,7 +95,7 @@ def _trace(model: nn.Module, blocks: Sequence[nn.Module], batch: Any) -> dict[nn
 
     def record(block: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         nonlocal last
-        if block in calls:
+        if block in calls or block not in blocks:  # A streamed block's copy has its hooks too.
             return
         calls[block] = _substitute(_Call(args, kwargs), last, _PREVIOUS)
         last = _hidden_state(output)

@@ -98,12 +98,13 @@ class RotaryWeight:
         *,
         is_linear: bool = True,
         active_fp8: bool = False,
+        rotates: bool = True,
     ) -> None:
         self.name, self.parameter, self.layout = name, parameter, layout
         self.backend, self.store, self.backend_key = backend, store, key_for(backend)
         self.shape, self.trainable = parameter.shape, parameter.requires_grad
         self.shapes: list[Shape] = [(len(p), p.shape[1]) for p in layout.split(parameter.data)]
-        self.frozen = False
+        self.frozen, self.rotates = False, rotates
         self.set_packed([])
         self.master: Master | None = None
         # Without master weights: the sums of (quantized change * update), and of update squared.
@@ -112,6 +113,7 @@ class RotaryWeight:
         self._collects_hessian = backend.calibrates and is_linear
         self.active_fp8 = active_fp8 and is_linear
         self.input_moments: InputMoments | None = None
+        self.fused_amax = 0.0  # That of the matrices which share its tensor scale, if any do.
         self._last_read: weakref.ref[Tensor] | None = None
         self._begin_active_period()
 
@@ -207,6 +209,15 @@ class RotaryWeight:
     def switch_to(self, backend: Backend) -> None:
         """Change to the same format with another option, such as its scale rule."""
         self.backend, self.backend_key = backend, key_for(backend)
+        self._quantize_again()
+
+    def share_scale(self, fused_amax: float) -> None:
+        """Take the tensor scale from `fused_amax`, which needs master weights if it is frozen."""
+        changed, self.fused_amax = fused_amax != self.fused_amax, fused_amax
+        if changed and self.master:
+            self._quantize_again()
+
+    def _quantize_again(self) -> None:
         if self.frozen and self.is_local:
             values = self.exact().to(self.parameter.device)
             self.commit(FrozenState(self.quantize(values, quiet=True), self.master))
@@ -224,6 +235,10 @@ class RotaryWeight:
             self._last_read = weakref.ref(values)
         return values
 
+    def last_quantized(self) -> tuple[list[Packed], Tensor | None]:
+        """Return the tensors from its last freezing, if kept, and the values they came from."""
+        return self.packed, self.master.load() if self.master else None
+
     def quantize(
         self, values: Tensor, hessian: Tensor | None = None, quiet: bool = False
     ) -> list[Packed]:
@@ -231,6 +246,8 @@ class RotaryWeight:
         parts = self.layout.split(values)
 
         def quantize_part(index: int) -> Packed:
+            if self.fused_amax:
+                return self.backend.pack_fused(parts[index], self.fused_amax)
             if hessian is None and self._collects_hessian and not quiet:
                 return self.backend.pack(parts[index])
             return self.backend.pack_calibrated(parts[index], hessian)

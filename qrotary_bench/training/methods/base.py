@@ -121,6 +121,7 @@ class Baseline(Method):
     options: tuple[str, ...] = ("lr",)  # What its spec may set, as in `lora:rank=32`.
     trains_everything = False  # Whether all weights have gradients and optimizer state at once.
     rotation_options: tuple[str, ...] = ()  # The rotation options that apply to it too.
+    served_as = "dense"  # The backend that has its format.
 
     @classmethod
     def load(cls, **values: Any) -> "Baseline":

@@ -35,6 +35,7 @@ class FullFloat8(Full):
     """Full fine-tuning under torchao's `rowwise` FP8 recipe, like `--active-precision fp8`."""
 
     libraries = ("torchao.float8",)
+    served_as = "fp8-rowwise"
 
     def __init__(self, weights: Weights, device: torch.device) -> None:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
@@ -201,6 +202,7 @@ class QLora(Lora):
     """LoRA over bitsandbytes' NF4 with double quantization."""
 
     libraries = ("bitsandbytes", "peft")
+    served_as = "bnb-nf4:double_quant=true"
 
     def _convert_base(self, path: str) -> None:
         from bitsandbytes.nn import Linear4bit, Params4bit
@@ -247,6 +249,7 @@ class LoraTorchao(Lora):
     """LoRA over torchao's weight-only int8."""
 
     libraries = ("torchao.quantization", "peft")
+    served_as = "torchao-int8"
 
     def _convert_base(self, path: str) -> None:
         from torchao.quantization import Int8WeightOnlyConfig, quantize_

@@ -42,13 +42,13 @@ from qrotary_bench.models.pretrained_weights import (
     ReinitializedWeights,
     find_untrained_tokens,
 )
+from qrotary_bench.models.served.weights import CALIBRATION_TOKENS
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.training.loss import NextTokenLoss
 from qrotary_bench.training.settings import DataSettings, RunSettings
 from qrotary_bench.training.spec import TaskSpec
 from qrotary_bench.training.tasks.base import checkpoint_layers
 
-_CALIBRATION_TOKENS = 4096
 _MAX_FLOPS = {"cpu": 1e13, "cuda": 1e15}  # More than any run's forward passes reach.
 _LEGACY_TOKENS_PER_SECOND = {"cpu": 5_000, "cuda": 200_000}
 
@@ -99,26 +99,35 @@ class CausalLmInputs:
 
     def write_model(self, folder: Path) -> dict[str, Any]:
         """Write the weights only if they are random. Pretrained ones are read where they are."""
-        model, trust, path = self.model, self._settings.trust_remote_code, self._model_path(folder)
-        parameters = sum(parameter.numel() for parameter in self.empty_model.parameters())
-        if not model.pretrained:
-            if shortfall := disk_shortfall(folder.parent, parameters * model.dtype.itemsize):
-                raise InputError(
-                    f"The random weights need {shortfall}. Give a --master-dir on a larger disk."
-                )
-            write_random_model(model.config, path, trust)
-        weights = PretrainedWeights(path, trust_remote_code=trust)
+        model, trust = self.model, self._settings.trust_remote_code
+        weights = PretrainedWeights(self.weights_folder(folder), trust_remote_code=trust)
         if model.pretrained:
             self._untrained = find_untrained_tokens(weights, self._special, model.stop_tokens())
         return {
             **({"renewed_tokens": self._untrained} if self._untrained else {}),
             "digest": hash_files(weights.paths),
-            "parameters": parameters,
+            "parameters": self._num_parameters,
             "pretrained": model.pretrained,
             "byte_tokens": model.uses_byte_tokenizer,
             "config_digest": model.config_digest(),
             "commit": model.commit,
         }
+
+    def weights_folder(self, folder: Path) -> Path:
+        """Return where the weights are, after writing random ones into `folder`."""
+        model, path = self.model, self._model_path(folder)
+        if not model.pretrained:
+            nbytes = self._num_parameters * model.dtype.itemsize
+            if shortfall := disk_shortfall(folder.parent, nbytes):
+                raise InputError(
+                    f"The random weights need {shortfall}. Give a --master-dir on a larger disk."
+                )
+            write_random_model(model.config, path, self._settings.trust_remote_code)
+        return path
+
+    @property
+    def _num_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.empty_model.parameters())
 
     def describe(self, data: dict[str, Any]) -> str:
         text = " ".join([*self.model.notes(), format_summary(data)])
@@ -214,7 +223,8 @@ class CausalLm:
 
     def calibration(self, seed: int, size: int, rank: int = 0, ranks: int = 1) -> list[Any]:
         """Return rows of unequal length one at a time, so that no padding enters the statistics."""
-        sequences = math.ceil(min(_CALIBRATION_TOKENS / self._seq_len, len(self.split("train"))))
+        longest = self._seq_len or self.split("train").seq_len
+        sequences = math.ceil(min(CALIBRATION_TOKENS / longest, len(self.split("train"))))
         inputs: list[Any] = []
         for start in range(0, sequences, size * ranks):
             batch = self.training_batch(seed, start, size * ranks)
