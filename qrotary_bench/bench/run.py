@@ -19,7 +19,7 @@ from qrotary_bench.errors import NonFiniteError
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import Placement, timed
 from qrotary_bench.machine.environment import describe_hardware
-from qrotary_bench.machine.host import peak_rss_bytes
+from qrotary_bench.machine.host import RssMeter
 from qrotary_bench.memory import (
     compiled_memory_note,
     frozen_bytes_per_param,
@@ -54,6 +54,7 @@ class MeasuredRun:
         result["hardware"] = describe_hardware(self._placement.device)
         if job.resumed and job.resumed["hardware"] == result["hardware"]:  # Or it starts afresh.
             result.update(job.resumed)
+        self._rss = RssMeter()
         self._done = [*map(Phase, result.pop("phases", ()))]
         self.metrics: dict[str, Any] = result.setdefault("metrics", {})
         self.training = self._load(settings)
@@ -122,7 +123,7 @@ class MeasuredRun:
 
     def _note_peak_rss(self) -> None:
         """Record the highest of the processes that the run has had."""
-        peaks = self.metrics.get("peak_rss_bytes"), peak_rss_bytes()
+        peaks = self.metrics.get("peak_rss_bytes"), self._rss.peak()
         self.metrics["peak_rss_bytes"] = max(filter(None, peaks), default=None)
 
     def time_step(self) -> None:
@@ -217,7 +218,9 @@ class MeasuredRun:
             raise NonFiniteError(
                 f"The held-out loss rose from {before:.3g} to {after:.3g}. Lower --lr."
             )
-        served = measure_served(run, self.job, exported, self._phase("evaluating as served", 0.81))
+        with self._rss.aside():  # Or the reference's peak would depend on the other rows' formats.
+            progress = self._phase("evaluating as served", 0.81)
+            served = measure_served(run, self.job, exported, progress)
         self.result["notes"] += served.pop("notes", ())
         self.result["served"], sums = served, served.get("loss_sums")
         metrics["served_loss"] = exported._replace(sums=sums).loss if sums else None

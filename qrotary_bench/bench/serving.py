@@ -45,9 +45,11 @@ def measure_served(
             result = _evaluate(run, job, spec, notes if is_own else None, progress) or exported
         except NonFiniteError:
             return {"reason": "In that format, the held-out loss is not finite."}
-        except (UnservableError, UnavailableError) as error:
+        except UnservableError as error:
             return {"reason": str(error)}
-        except Exception as error:  # The training is worth keeping. The message may quote a row.
+        except UnavailableError:
+            return {"reason": "A library that the format needs cannot be imported in this worker."}
+        except Exception as error:  # The training is worth keeping. The message may be private.
             return {"reason": f"Evaluating it in that format failed with {type(error).__name__}."}
         return {"loss_sums": result.sums}
 

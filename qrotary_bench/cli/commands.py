@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -144,7 +145,10 @@ def _show_fine_tune(folder: Path, record: TrainRecord, as_json: bool) -> None:
     verdict = f"Held-out loss went from {before:.4f} to {after:.4f}.{advice}"
     findings, notes = columns.describe_checks(record), record.notes + columns.check_notes(record)
     samples = record.check("samples").shown
-    flags = format_flags({"out": folder.parent / "served", "backend": record.serve_as or None})
+    usual = folder.parent / "served"
+    names = itertools.chain([usual], (Path(f"{usual}-{n}") for n in itertools.count(2)))
+    free = next(path for path in names if not path.exists())
+    flags = format_flags({"out": free, "backend": record.serve_as or None})
     command = " ".join(["qrotary-bench export", shlex.quote(str(folder.parent)), *flags])
     if as_json:
         summary = {"backend": record.backend, "engine": record.engine, **record.metrics}
@@ -162,8 +166,9 @@ def _show_fine_tune(folder: Path, record: TrainRecord, as_json: bool) -> None:
         common.show_line(sentence, "bold")
     common.show_line(f"The model is in {folder}")
     common.show_line("")
+    earlier = f"{usual} is left as it was, and may be of an earlier model." * (free != usual)
     lead = "To get a folder to serve, and the loss that it will have:"
-    for line in (" ".join(filter(None, (record.unserved, lead))), command):
+    for line in filter(None, (record.unserved, earlier, lead, command)):
         common.show_line(line)
 
 
@@ -194,11 +199,12 @@ def export(source: str, as_json: bool, quiet: bool, **options: Any) -> None:
         return common.show_json(dataclasses.asdict(result))
     for note in result.caveats:
         common.show_line(f"- {note}", "dim")
-    losses = f"{result.served_loss:.4f} as served, against {result.export_loss:.4f} for the exact"
+    losses = f"{result.served_loss:.4f} as served, against {result.export_loss:.4f} unrounded"
     original = f" and {result.initial_loss:.4f} before training" if result.initial_loss else ""
-    common.show_line(f"Held-out loss is {losses} weights{original}.", "bold")
+    common.show_line(f"Held-out loss is {losses}{original}.", "bold")
     common.show_line(f"That is on {result.held_out}.")
     size = format_size(result.model_bytes)
+    size += ", in fp32 until llama.cpp quantizes it" * (result.servers == ["llama.cpp"])
     common.show_line(f"The {result.backend} model is in {result.directory} ({size}).")
     common.show_line("")
     if "transformers" in result.servers:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import random
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,7 @@ from qrotary_bench.training.tasks.causal_lm import (
 from qrotary_bench.units import escape_markdown
 
 _BATCH_TOKENS = 2048  # Each batch reads all the weights again.
-_CALIBRATION_ROWS = 256  # So many are set aside, in case they are short.
+_CALIBRATION_POOL = 4096  # The rows that calibration draws from.
 Progress = Callable[[str, float], None]
 
 
@@ -73,7 +74,7 @@ class Export:
     backend: str
     dtype: str  # Of the tensors that are not quantized.
     model_bytes: int
-    export_loss: float  # Of the exact weights, in fp32.
+    export_loss: float  # Of the source's weights, in fp32.
     served_loss: float
     initial_loss: float | None  # The original model's, if the run measured it on the same rows.
     held_out: str
@@ -98,7 +99,7 @@ class _ModelSource:
 
     def write_heldout(self, scratch: Path, log: Callable[[str], None]) -> str:
         """Write the split `heldout`, and return where its rows come from."""
-        data = self._inputs.write_data(scratch, _CALIBRATION_ROWS, None)
+        data = self._inputs.write_data(scratch, _CALIBRATION_POOL, None)
         log(self._inputs.describe(data))
         return str(data.get("heldout_source") or data["source"])
 
@@ -142,20 +143,23 @@ class _RunSource:
         return settings.eval_data or self.record.data.heldout_source or self.record.data.source
 
     def calibration(self, task: CausalLm) -> list[Tensor]:
-        """Return the first rows of the data that are not held out."""
+        """Draw rows of the data that are not held out, at whatever length those were cut."""
         data = DataSettings(data=self._settings.data or self.record.settings["data"])
-        held_out, rows = {*self._heldout, *self._stored_rows()}, list[Tensor]()
+        held_out = [*map(_token_bytes, {*self._heldout, *self._stored_rows()})]
         try:
-            for row in self._rows(training_data(self.choice, data, self.record.data.to_json())):
-                marked = np.frombuffer(row, "<i4").astype(np.int64)
-                rows += [torch.from_numpy(np.maximum(marked, ~marked))] * (row not in held_out)
-                if sum(map(len, rows)) >= CALIBRATION_TOKENS:
-                    break
+            rows = self._rows(training_data(self.choice, data, self.record.data.to_json()))
+            pool = [*map(_token_bytes, itertools.islice(rows, _CALIBRATION_POOL))]
         except InputError as error:
             raise InputError(f"GPTQ needs rows to calibrate on, from --data. {error}") from error
-        if not rows:
+        random.Random(0).shuffle(pool)
+        drawn = list[Tensor]()
+        for row in pool:
+            is_held_out = any(row.startswith(each) or each.startswith(row) for each in held_out)
+            if not is_held_out and sum(map(len, drawn)) < CALIBRATION_TOKENS:
+                drawn.append(torch.tensor(np.frombuffer(row, "<i4"), dtype=torch.long))
+        if not drawn:
             raise InputError("GPTQ needs rows to calibrate on that are not held out. Give --data.")
-        return rows
+        return drawn
 
     def ignored_options(self, calibrated: bool) -> list[str]:
         names = ["data"] * (not calibrated)
@@ -185,6 +189,8 @@ def run_export(name: str, settings: ExportSettings, listener: ProgressListener) 
     out, path = _check_out(settings.out), Path(name).expanduser()
     placement = Placement.resolve(settings.device, "fp32")
     placement.make_current()
+    if path.name == "model" and (path.parent / "run.json").exists():  # The folder that train names.
+        path = path.parent
     is_run = not (path / "config.json").exists() and any(
         (path / entry).exists() for entry in ("run.json", "checkpoints")
     )
@@ -290,11 +296,12 @@ class _Exporter:
         served_loss = loss_of(NextTokenLoss(model, FP32, chunked), "the written weights", 0.8)
         written.close()
         record, settings = source.record, self._settings
+        dtype = next(name for name, each in DTYPES.items() if each == self.served.dtype)
         same_rows = record and not settings.eval_data and not settings.eval_sequences
         return Export(
             directory=str(out),
-            backend="+".join(plan.formats),
-            dtype=str(self.served.dtype).removeprefix("torch."),
+            backend=dtype if plan.is_exact else "+".join(plan.formats),
+            dtype=dtype,
             model_bytes=sum(path.stat().st_size for path in staged.glob("*.safetensors")),
             export_loss=export_loss,
             served_loss=served_loss,
@@ -357,13 +364,22 @@ def _rounding_notes(record: TrainRecord | None, plan: ServingPlan, codes: CodeFo
 
 def _card(record: TrainRecord | None, name: str, result: Export) -> bytes:
     """Return the model card: the run's if there is one, and then the served figures."""
-    title = f"# {escape_markdown(bare_name(name, 'A model', is_folder=True))}\n".encode()
-    front = b"---\nlibrary_name: transformers\n---\n\n"
+    title = escape_markdown(bare_name(name, "A model", is_folder=True))
+    top = f"---\nlibrary_name: transformers\n---\n\n# {title}\n".encode()
+    count, _, data = result.held_out.partition(" of ")
+    rows = "the same rows as above" if result.initial_loss else bare_name(data, "other rows")
     facts = [
-        f"Format: {result.backend}, with the other tensors in {result.dtype}.",
-        f"Held-out loss: {result.served_loss:.4f} as served, and {result.export_loss:.4f} before "
-        "quantization.",
+        f"Format: {result.backend}, with the other tensors rounded to {result.dtype}.",
+        f"Held-out loss on {count} ({rows}): {result.served_loss:.4f} as served, and "
+        f"{result.export_loss:.4f} before quantization.",
         *result.caveats,
     ]
     lines = ["", "## As served", "", *(f"- {escape_markdown(fact)}" for fact in facts), ""]
-    return (results.model_card(record) if record else front + title) + "\n".join(lines).encode()
+    top = results.model_card(record, "the fine-tune before this export") if record else top
+    return top + "\n".join(lines).encode()
+
+
+def _token_bytes(row: bytes) -> bytes:
+    """Return a stored row without the marks of which tokens carry loss."""
+    marked = np.frombuffer(row, "<i4")
+    return np.maximum(marked, ~marked).tobytes()

@@ -171,7 +171,7 @@ def read_record(folder: Path) -> TrainRecord:
         ) from error
 
 
-def model_card(record: TrainRecord) -> bytes:
+def model_card(record: TrainRecord, after: str = "this one") -> bytes:
     record = redact(record)
     settings, model, data, metrics = record.settings, record.model, record.data, record.metrics
     base, commit = settings["model"], model.commit
@@ -198,7 +198,7 @@ def model_card(record: TrainRecord) -> bytes:
         "## Command",
         _fenced(_command(record), "sh"),
         "## Results",
-        "Before is the base model, and after is this one.",
+        f"Before is the base model, and after is {after}.",
         "\n".join(f"- {escape_markdown(sentence)}" for sentence in results),
     ]
     return ("\n\n".join(parts) + "\n").encode()

@@ -64,6 +64,29 @@ def peak_rss_bytes() -> int | None:
     return None
 
 
+class RssMeter:
+    """This process's peak RSS, without work that is done `aside`. Only Linux can leave that out."""
+
+    def __init__(self) -> None:
+        self._earlier_peak = self._kept_bytes = 0
+
+    def peak(self) -> int | None:
+        now = peak_rss_bytes()
+        return now and max(self._earlier_peak, now - self._kept_bytes)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Count neither the body's peak nor what it leaves resident, such as imported libraries."""
+        release_freed_memory()
+        peak, before = self.peak() or 0, psutil.Process().memory_info().rss
+        yield
+        release_freed_memory()
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # Lowers the peak to the current RSS.
+            self._earlier_peak = peak
+            self._kept_bytes += max(0, psutil.Process().memory_info().rss - before)
+
+
 def available_host_bytes() -> int:
     """Return the available host memory, within any cgroup limit, which psutil does not read."""
     available = psutil.virtual_memory().available

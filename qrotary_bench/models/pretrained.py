@@ -180,6 +180,8 @@ def _write_quantized(
         files, notes = ServedFolder(model, served, origin), []
         if keep_codes(model, plan, codes, can_calibrate=calibration is not None):
             notes.append(ROUNDED_TWICE)
+        if calibration is not None and not any(matrix.backend.calibrates for matrix in matrices):
+            notes.append("calibration has no effect, because only the gptq formats use it.")
         if calibration is not None and served.uncalibrated():
             trust = bool(origin and origin.weights.trust_remote_code)
             empty = build_empty_model(copy.deepcopy(model.config), device, trust_remote_code=trust)

@@ -299,8 +299,8 @@ class TrainRecord(Record, TrainIdentity):
     epochs: float | None
     model_files: list[str]
     original_dtype: str | None = None  # That of the checkpoint which the run began from.
-    serve_as: str = "bf16"  # The --backend to give `export`, or "" if the run's own will do.
-    unserved: str | None = None  # Why it will not.
+    serve_as: str = ""  # The --backend to give `export`, if the run's own will not do.
+    unserved: str | None = None  # Why not.
     # For each matrix in `served-codes/`, its format and the CRC-32 of its weights in `model/`.
     served_codes: dict[str, str] = field(default_factory=dict)
 

@@ -98,6 +98,7 @@ def test_train_ends_with_a_command_that_works(train, cli, backend, served):
     if backend == "bnb-blockwise":
         assert "is int8" in refusal(cli, "run", "--out", "out")
     status, out, _ = cli(*shlex.split(command)[1:])
+    assert "--out run/served-2" in train("--backend", backend, "--resume")["export_command"]
     assert status == 0 and f"The {served} model is in run/served" in out
     assert stock("run/served").dtype == torch.bfloat16
     card = Path("run/served/README.md").read_text()
@@ -118,7 +119,7 @@ def test_gptq_keeps_the_runs_codes_and_needs_neither_data_nor_checkpoints(train,
     )
     Path("rows.csv").rename("moved.csv")
     shutil.rmtree("run/checkpoints")
-    assert export()["caveats"] == []
+    assert export(source="run/model")["caveats"] == []
     exact, kept = stored_tensors(Path("run/model")), loaded_weights(Path("out"))[NAME]
     assert error(kept, rounded("gptq-int4", exact, NAME)) > 0.03 and error(kept, exact[NAME]) < 0.2
     # Codes that belong to other weights are not used.
@@ -137,11 +138,12 @@ def test_gptq_is_never_calibrated_on_held_out_rows(train, export, cli, monkeypat
     monkeypatch.setattr(
         export_module, "joined_calibration", lambda r, n: seen.extend(r) or join(r, n)
     )
-    export()
+    export("--seq-len", 9)
     heldout = [
         json.loads(line)["input_ids"] for line in Path("run/heldout.jsonl").read_text().splitlines()
     ]
-    assert len(seen) == 200 - len(heldout) and not any(row.tolist() in heldout for row in seen)
+    assert len(seen) == 200 - len(heldout)
+    assert not any(row.tolist() == ids[:9] for row in seen for ids in heldout)
     Path("rows.csv").unlink()
     assert "--data" in refusal(cli, "run", "--out", "again")
 
@@ -163,16 +165,20 @@ def test_other_rows_can_be_measured_and_unused_options_are_named(train, export):
     result = export("--eval-data", "eval.csv", "--eval-sequences", 5, "--data", "rows.csv")
     assert result["held_out"] == "2 sequences of eval.csv" and result["initial_loss"] is None
     assert "Only 2" in result["caveats"][0] and "--data" in result["caveats"][1]
+    assert "eval.csv" in Path("out/README.md").read_text().partition("## As served")[2]
 
 
 def test_llama_cpp_is_told_of_each_matrix_that_has_another_type(train, export):
     train("--backend", '{"*.1.mlp.down_proj": "gguf-q8_0", "*": "gguf-q4_0"}')
     commands = export("--skip", "*.0.self_attn.v_proj")["commands"]
     assert commands[1].endswith("out/tensor-types.txt out-f32.gguf out-q4_0.gguf q4_0")
-    patterns = dict(line.split("=") for line in Path("out/tensor-types.txt").read_text().split())
+    patterns = dict(
+        line.rsplit("=", 1) for line in Path("out/tensor-types.txt").read_text().split()
+    )
     names = [f"blk.{n}.{layer}.weight" for n in (0, 1, 11) for layer in ("attn_v", "ffn_down")]
-    types = {name: kind for name in names for p, kind in patterns.items() if re.search(p, name)}
-    assert types == {"blk.0.attn_v.weight": "bf16", "blk.1.ffn_down.weight": "q8_0"}
+    types = {n: next(kind for p, kind in patterns.items() if re.search(p, n)) for n in names}
+    others = {"blk.0.attn_v.weight": "bf16", "blk.1.ffn_down.weight": "q8_0"}
+    assert types == {**dict.fromkeys(names, "q4_0"), **others} and "--pure" not in commands[1]
 
 
 def test_nothing_is_replaced_and_a_refusal_writes_nothing(train, export, cli):

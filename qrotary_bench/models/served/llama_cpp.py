@@ -42,18 +42,20 @@ class LlamaCpp(Container):
         types = {m.name: _type_of(m) for m in matrices if _type_of(m) != usual}
         types |= dict.fromkeys(unquantized, _TYPE_NAMES[dtype])
         lines = [f"{_gguf_pattern(name)}={kind}\n" for name, kind in types.items()]
-        return {_TYPES_FILE: "".join(lines).encode()} if lines else {}
+        rest = rf"^blk\.={usual}"  # The first pattern that matches decides.
+        return {_TYPES_FILE: "".join([*lines, f"{rest}\n"]).encode()} if lines else {}
 
     def commands(self, matrices: Sequence[Matrix], folder: Path, dtype: torch.dtype) -> list[str]:
         kind, floats = _usual_type(matrices), _TYPE_NAMES[dtype]
         exact, final = (shlex.quote(f"{folder}-{ending}.gguf") for ending in ("f32", kind))
         types = f"--token-embedding-type {floats} --output-tensor-type {floats}"
-        if (folder / _TYPES_FILE).exists():
-            types += f" --tensor-type-file {shlex.quote(str(folder / _TYPES_FILE))}"
+        # Some builds ignore the file under --pure. Its last line does the same job.
+        file = folder / _TYPES_FILE
+        types += f" --tensor-type-file {shlex.quote(str(file))}" if file.exists() else " --pure"
         source = shlex.quote(str(folder))
         return [
             f"python convert_hf_to_gguf.py {source} --outtype f32 --outfile {exact}",
-            f"llama-quantize --pure {types} {exact} {final} {kind}",
+            f"llama-quantize {types} {exact} {final} {kind}",
             f"llama-server --model {final}",
         ]
 

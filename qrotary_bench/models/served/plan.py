@@ -134,13 +134,12 @@ class ServingPlan:
             if asked not in (None, torch.bfloat16):
                 raise InputError(f"{micro.name} loads only in bfloat16. Leave the dtype out.")
             return torch.bfloat16
-        if backends:  # In fp16, an fp16 model's untrained weights keep their bits.
-            return asked or (torch.float16 if original == torch.float16 else torch.bfloat16)
-        names = {matrix.backend.name for matrix in self.matrices}
+        names = set() if backends else {matrix.backend.name for matrix in self.matrices}
         own = torch.bfloat16 if "bf16" in names else torch.float16 if "fp16" in names else None
         if own and asked not in (None, own):
             raise InputError(f"The backend's dtype is {own}, and not {asked}. Leave the dtype out.")
-        return own or asked or torch.float32
+        # In fp16, an fp16 model's untrained weights keep their bits.
+        return own or asked or (torch.float16 if original == torch.float16 else torch.bfloat16)
 
     def commands(self, folder: Path, dtype: torch.dtype) -> list[str]:
         """Return the shell commands that serve a folder of this plan, if there are any."""
@@ -159,7 +158,8 @@ class ServingPlan:
 def suggest_format(model: nn.Module, matrices: Sequence[Matrix]) -> tuple[str, str | None]:
     """Return a backend to export in, or "" for the matrices' own, and why those will not do."""
     try:
-        return "bf16" * ServingPlan(model, matrices).is_exact, None
+        ServingPlan(model, matrices)
+        return "", None
     except UnservableError as error:
         reason = str(error)
     unserved = [matrix.backend for matrix in matrices if container_of(matrix.backend) is None]

@@ -52,7 +52,11 @@ class CodeFolder:
         self.names.add(name)
 
     def load(self, name: str, device: torch.device) -> list[Packed]:
-        return [tuple(tensor.to(device) for tensor in part) for part in load_tree(self._file(name))]
+        try:
+            parts = load_tree(file := self._file(name))
+        except InputError as error:
+            raise InputError(f"{file} is damaged. Delete it, and it is made anew.") from error
+        return [tuple(tensor.to(device) for tensor in part) for part in parts]
 
     def _file(self, name: str) -> Path:
         return self.path / f"{name}.safetensors"
@@ -66,7 +70,7 @@ def keep_codes(model: nn.Module, plan: ServingPlan, codes: CodeFolder, can_calib
 
     Return whether some matrix has no master weights, and so must be quantized a second time.
     """
-    rounds_twice = False
+    rounds_twice, tensor_scales = False, {}
     for weight in rotary_weights(model):
         backend, masterless = weight.backend, weight.store.kind == "none"
         if weight.name not in plan.quantized or not (backend.calibrates or masterless):
@@ -81,6 +85,8 @@ def keep_codes(model: nn.Module, plan: ServingPlan, codes: CodeFolder, can_calib
         before = weight.dequantize(packed) if master is None else master.to(merged)
         if torch.equal(merged, before):
             codes.save(weight.name, packed)
+            if backend.shares_scale:
+                tensor_scales[weight.name] = packed[0][-1].item()
         elif master is None:
             rounds_twice = True
         elif isinstance(backend, Gptq) and merged.dim() == 2 and limit:
@@ -88,6 +94,10 @@ def keep_codes(model: nn.Module, plan: ServingPlan, codes: CodeFolder, can_calib
             updated, moved = backend.pack_updated(now, then, packed[0])
             if moved <= limit:
                 codes.save(weight.name, [updated])
+    for group in plan.fused:  # A server would misread them, unless all have one tensor scale.
+        if len({tensor_scales.get(name) for name in group}) > 1:
+            codes.names.difference_update(group)
+            rounds_twice = True
     return rounds_twice
 
 

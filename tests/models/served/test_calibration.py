@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from serving import loaded_weights, rounded
+from serving import loaded_weights, rounded, stored_tensors
 from support import error, hf_model, snapshot, tokens, train
 
 import qrotary_bench as qr
@@ -101,3 +101,20 @@ def test_arguments_that_would_do_nothing_are_refused(tmp_path):
     with pytest.raises(qr.InputError, match="unwrap"):
         qr.save_rotary(model, tmp_path / "a", quantized=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_codes_whose_tensor_scales_differ_are_not_served(tmp_path):
+    model = hf_model(hidden_size=64, intermediate_size=128, num_hidden_layers=2)
+    model.model.layers[0].self_attn.k_proj.requires_grad_(False)
+    rotation = qr.rotate(model, "nvfp4", master="none", interval=1, order="ascending")
+    rotation.attach(optimizer := torch.optim.AdamW(rotation.parameters(), lr=3e-2))
+    train(model, optimizer, 1)
+    with pytest.warns(UserWarning, match="master weights"):
+        qr.save_rotary(model, tmp_path, quantized=True)
+    key = "model.layers.0.self_attn.{}_proj.weight_global_scale"
+    assert len({stored_tensors(tmp_path)[key.format(name)].item() for name in "qkv"}) == 1
+
+
+def test_calibration_that_no_format_uses_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="no effect"):
+        qr.save_rotary(rotating("int8")[0], tmp_path, quantized=True, calibration=BATCHES)
