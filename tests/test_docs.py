@@ -88,7 +88,7 @@ def test_the_tutorial_leads_from_rows_to_a_loaded_model(cli, capsys, forked_work
         else:
             assert [w for w in re.findall(r"(?m)^[A-Z][\w ]+:", code) if w not in printed] == []
             assert "Ship 7" not in code or printed.startswith(code.splitlines()[0])
-    assert ran == ["data", "compare", "train", "pick"]
+    assert ran == ["data", "compare", "train", "export", "pick"]
     losses = json.loads(Path("tuned/run.json").read_text())["metrics"]
     assert losses["export_loss"] < 0.8 * losses["initial_loss"]
 

@@ -47,10 +47,7 @@ _EXPERT_LAYOUTS = (_PACKED, "float-quantized", "mxfp4-pack-quantized")
 def _preset_and_layout(backend: Backend) -> tuple[str, str]:
     preset, layout = _SCHEMES[backend.name]
     if isinstance(backend, Int8) and backend.outliers:
-        return (
-            "W8A16",
-            _PACKED,
-        )  # No server keeps an input's outliers, and rounding them is ruinous.
+        return "W8A16", _PACKED  # No server exempts outliers, and rounding them costs loss.
     is_weight_only = backend.name.startswith("mx") and not backend.quantizer
     return preset + "A16" * is_weight_only, layout
 
