@@ -11,7 +11,7 @@ from types import FrameType
 import click
 
 import qrotary_bench
-from qrotary_bench.cli import commands
+from qrotary_bench.cli import commands, planning
 from qrotary_bench.errors import FailedError, InputError, TaskError, UnavailableError
 from qrotary_bench.units import printable
 
@@ -22,9 +22,9 @@ from qrotary_bench.units import printable
         commands.report,
         commands.backends,
         commands.data,
-        commands.mix,
-        commands.estimate,
-        commands.pick,
+        planning.mix,
+        planning.estimate,
+        planning.pick,
         commands.train,
         commands.export,
     ],
