@@ -196,7 +196,7 @@ def export(source: str, as_json: bool, quiet: bool, **options: Any) -> None:
         return common.show_json(dataclasses.asdict(result))
     for note in result.caveats:
         common.show_line(f"- {note}", "dim")
-    losses = f"{result.served_loss:.4f} as served, against {result.export_loss:.4f} unrounded"
+    losses = f"{result.served_loss:.4f} as served, against {result.export_loss:.4f} unquantized"
     original = f" and {result.initial_loss:.4f} before training" if result.initial_loss else ""
     common.show_line(f"Held-out loss is {losses}{original}.", "bold")
     common.show_line(f"That is on {result.held_out}.")

@@ -89,6 +89,7 @@ class _ModelSource:
     record: TrainRecord | None = None
 
     def __init__(self, name: str, settings: ExportSettings) -> None:
+        self._settings = settings
         options = {**shared_fields(settings, DataSettings), "eval_data": settings.eval_data}
         options["eval_sequences"] = settings.eval_sequences or RunSettings.eval_sequences
         self._inputs = CausalLmInputs(TrainSettings(**options, model=name))
@@ -107,7 +108,7 @@ class _ModelSource:
         return task.calibration(0, 1)
 
     def ignored_options(self, calibrated: bool) -> list[str]:
-        return []
+        return ["data"] * bool(self._settings.data and self._settings.eval_data and not calibrated)
 
 
 class _RunSource:
@@ -168,10 +169,12 @@ class _RunSource:
         return [n for n in names if getattr(self._settings, n) != getattr(ExportSettings, n)]
 
     def _rows(self, data: str | None, held_out: bool = False) -> Iterator[bytes]:
-        """Read rows as the run did, unless the command has options of its own for that."""
-        stored, options = self.record.repeat_options(), self._settings.read_options()
-        if options == ReadOptions():
-            options = ReadOptions(**{k: stored[k] for k in vars(options) if k in stored})
+        """Read rows with the run's options, and over them any that the command was given."""
+        stored, typed = self.record.repeat_options(), vars(self._settings.read_options())
+        given = {key: value for key, value in typed.items() if value != getattr(ReadOptions, key)}
+        has_columns = any(key.endswith("_column") for key in given)  # They replace all the run's.
+        kept = [k for k in typed if k in stored and not (has_columns and k.endswith("_column"))]
+        options = ReadOptions(**{**{key: stored[key] for key in kept}, **given})
         length = DataSettings(seq_len=self._settings.seq_len or stored["seq_len"] or 0)
         rules = Rules.from_summary(self.record.data.to_json())
         limit, rules = reading_rules(self.choice, length, rules)
@@ -267,7 +270,10 @@ class _Exporter:
             self._calibrate(task)
         if ignored := source.ignored_options(calibrates):
             flags = ", ".join(map(flag_name, ignored))
-            self._notes.append(f"The run has its own held-out rows, so {flags} had no effect.")
+            self._notes.append(
+                f"{flags} had no effect: nothing was calibrated, and the held-out rows came from "
+                "elsewhere."
+            )
         self._files.write(staged, self._counter("writing", len(weights.names), 0.4, 0.6))
         self._origin.copy_files(staged)
         if not has_tokenizer(staged) and not source.choice.pretrained:

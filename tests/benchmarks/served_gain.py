@@ -81,7 +81,8 @@ def served_losses(arm, run, arguments, scratch):
     origin.copy_files(scratch / "merged")
     for name in FORMATS:
         options = {"backend": name, "data": arguments.data, "out": str(scratch / name)}
-        settings = build_settings(ExportSettings, {**options, "eval_sequences": 1})
+        options["eval_sequences"] = arguments.sequences  # So that it calibrates on none of them.
+        settings = build_settings(ExportSettings, options)
         run_export(str(scratch / "merged"), settings, SilentListener())
         yield name, stock_loss(scratch / name, heldout)
 

@@ -213,3 +213,14 @@ def test_an_interrupt_leaves_no_folder(train, cli, monkeypatch):
     monkeypatch.setattr(export_module, "served_model", interrupt)
     before = sorted(Path().iterdir())
     assert cli("export", "run", "--out", "out")[0] == 130 and sorted(Path().iterdir()) == before
+
+
+def test_one_option_for_reading_keeps_the_runs_others(train, export):
+    train("--backend", "int8", "--prompt-column", "answer", "--answer-column", "prompt")
+    Path("eval.csv").write_text("prompt,answer\n1+1,2\n2+2,4\n")
+    words = ["--eval-data", "eval.csv"]
+    usual = export(*words)["export_loss"]
+    assert export(*words, "--encoding", "utf-8", out="same")["export_loss"] == usual
+    assert export(*words, "--text-column", "prompt", out="other")["export_loss"] != usual
+    unused = export(*words, "--data", "rows.csv", "--backend", "bf16", source="base", out="base-16")
+    assert "--data" in unused["caveats"][-1]
