@@ -29,6 +29,9 @@ _FORMER_DEFAULTS = {"mxfp8": {"scale_rule": "floor"}}
 # What a run used if it is older than the option.
 _BEFORE_OPTIONS: Json = {"compile": False, "adapter_rank": 0, "adapter_lr": None}
 _BEFORE_OPTIONS |= {"clip": 0.0, "warmup_steps": 0, "schedule": "constant"}
+_BEFORE_OPTIONS |= {"adapter_alpha": None, "adapter_dropout": 0.0, "adapter_targets": []}
+# A rotation's state leaves these out of its schedule while they are at their defaults.
+ABSENT_SETTINGS: Json = dict.fromkeys(("adapter_rank", "adapter_alpha", "adapter_targets"))
 _EARLY_ADAPTER_LR = 5e-4
 # Every line, outside the code blocks, of a model card that quoted the data.
 _OLD_CARD_LINE = re.compile(
@@ -103,7 +106,7 @@ def upgrade_progress(stored: Json) -> Json:
 
 def upgrade_rotation_state(state: Json) -> Json:
     """Upgrade a `Rotation.state_dict()`. It omits these keys if it can, to remain version 1."""
-    schedule = {"adapter_rank": None, **state["schedule"]}
+    schedule = {**ABSENT_SETTINGS, **state["schedule"]}
     return {"expert_adapters": False, **state, "schedule": schedule}
 
 

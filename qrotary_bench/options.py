@@ -26,7 +26,7 @@ _MUTUALLY_EXCLUSIVE = (
     (["device"], ["devices"]),
     (["device=cpu"], ["gpu"]),
     (["model"], ["task"]),
-    (["adapter_rank=0"], ["adapter_lr"]),
+    (["adapter_rank=0"], ["adapter_lr", "adapter_alpha", "adapter_dropout", "adapter_targets"]),
     (["adapter_rank=0"], ["active_blocks=0"]),
     (["active_blocks=0"], ["embeddings=rotate", "active_precision=fp8"]),
 )

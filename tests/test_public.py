@@ -11,7 +11,7 @@ from qrotary_bench.cli.main import cli
 
 ROTATION = (
     "active_blocks active_params interval order churn master embeddings active_precision skip "
-    "adapter_rank adapter_lr"
+    "adapter_rank adapter_lr adapter_alpha adapter_dropout adapter_targets"
 )
 # The arguments in order; those after * by keyword only.
 SIGNATURES = {
@@ -28,7 +28,7 @@ SIGNATURES = {
     "pick_backend": "model memory",
     "reduce_gradients": "rotation tokens",
     "rotate": f"model backend * {ROTATION} seed master_dir blocks train calibration",
-    "save_rotary": "model folder * dtype quantized calibration",
+    "save_rotary": "model folder * dtype quantized calibration adapter",
     "check_backend": "backend * device tolerance",
 }
 MEMBERS = {

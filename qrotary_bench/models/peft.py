@@ -4,7 +4,7 @@ import copy
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.models.files import WeightFiles, save_tensors
 from qrotary_bench.rotary.layers import RotaryExperts, matrix_layout
 from qrotary_bench.rotary.lora import adapted_layers, adapter_path, merge_adapter, peft_factors
-from qrotary_bench.rotary.weights.lora_ops import SCALE
+from qrotary_bench.rotary.schedule import ADAPTER_SCALE
 
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.(lora_[AB])(?:\.default)?\.weight)?")
 # The path of the text decoder in a multimodal checkpoint's class.
@@ -145,7 +145,8 @@ class UnmergedAdapters:
         if name not in self._pairs:
             return values
         layout = matrix_layout(self._model.get_submodule(name.rpartition(".")[0]))
-        return merge_adapter(values, layout, *map(self._files.read, self._pairs[name]))
+        down, up = map(self._files.read, self._pairs[name])
+        return merge_adapter(values, layout, down, up, ADAPTER_SCALE)
 
 
 def write_adapter(
@@ -155,11 +156,13 @@ def write_adapter(
     revision: str | None = None,
     stored_config: Any = None,
     head_rows: Mapping[int, Tensor] | None = None,
+    whole: Sequence[str] = (),
 ) -> list[str]:
     """Write the model's LoRA adapters as a PEFT folder. Return notes on any trouble loading it.
 
     `base` names the base model, and `stored_config` is its config. `head_rows` replace those
-    tokens' rows of the head, as PEFT's trainable tokens do.
+    tokens' rows of the head, as PEFT's trainable tokens do. The modules at the paths in `whole`,
+    such as a classifier, are stored whole.
 
     A multimodal checkpoint has two classes whose layer paths differ: the one that it names, and the
     text model that `AutoModelForCausalLM` extracts. PEFT renames no key between them, and only
@@ -205,6 +208,10 @@ def write_adapter(
             config["trainable_token_indices"] = {path.rpartition(".")[2]: list(head_rows)}
             key = f"base_model.model.{path}.token_adapter.trainable_tokens_delta"
             tensors[key] = torch.stack([*head_rows.values()])
+    if whole:
+        config["modules_to_save"] = list(whole)
+        for path in whole:
+            tensors.update(model.get_submodule(path).state_dict(prefix=f"base_model.model.{path}."))
     if skipped:
         notes.append(
             f"PEFT cannot load all of this adapter: it renames the keys of {len(skipped)} layers "
@@ -279,7 +286,8 @@ def _lora_config(model: Any, layers: Mapping[str, Any], full_paths: bool) -> dic
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if causal else None,
         "r": adapter.rank,
-        "lora_alpha": SCALE * adapter.rank,
+        "lora_alpha": int(adapter.alpha) if adapter.alpha % 1 == 0 else adapter.alpha,
+        "lora_dropout": 0.0 if parameters else adapter.dropout.p,  # PEFT refuses it with experts.
         "target_modules": modules,
         **({"target_parameters": parameters} if parameters else {}),
         "fan_in_fan_out": adapter.layout.transposed and not parameters,

@@ -18,7 +18,7 @@ from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.devices import check_gpu_supported, local_device
 from qrotary_bench.machine.distributed import Ranks, init_distributed
 from qrotary_bench.machine.host import scratch_folder
-from qrotary_bench.models.configs import fields_of, generation_json, model_folder
+from qrotary_bench.models.configs import commit_of, fields_of, generation_json, model_folder
 from qrotary_bench.models.empty import build_empty_model, non_text_parameters
 from qrotary_bench.models.export import (
     Origin,
@@ -29,11 +29,13 @@ from qrotary_bench.models.export import (
     stored_config_of,
 )
 from qrotary_bench.models.files import SourceChangedError, staged_folder
+from qrotary_bench.models.peft import write_adapter
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.models.served.folder import ServedFolder
 from qrotary_bench.models.served.plan import ServingPlan, live_matrices
 from qrotary_bench.models.served.weights import ROUNDED_TWICE, CodeFolder, ServedWeights, keep_codes
-from qrotary_bench.rotary.linear import exported_values
+from qrotary_bench.rotary.linear import exported_values, rotary_weights
+from qrotary_bench.rotary.lora import adapted_layers, base_parameters
 from qrotary_bench.rotary.model import ADAPTER_FILES, check_ranks_start_equal, hook_save_pretrained
 from qrotary_bench.rotary.plan import select_parameters
 from qrotary_bench.rotary.rotation import Rotation, RotationDriver
@@ -101,6 +103,7 @@ def save_rotary(
     dtype: torch.dtype | None = None,
     quantized: bool = False,
     calibration: Iterable[Any] | None = None,
+    adapter: bool = False,
 ) -> None:
     """Write a Hugging Face model's master weights as an ordinary folder, one shard at a time.
 
@@ -111,7 +114,16 @@ def save_rotary(
     With `quantized`, the matrices are written in the model's own formats for an inference server,
     and `dtype` is that of the other tensors: by default 16 bits. A GPTQ matrix keeps its
     calibration. Given `calibration`, as for `rotate`, it is calibrated again where that is better.
+
+    With `adapter`, only the LoRA adapters are written, for `PeftModel.from_pretrained`. That is the
+    whole fine-tune only under `active_blocks=0`.
     """
+    if adapter:
+        if quantized or dtype or calibration is not None:
+            raise InputError(
+                "An adapter is saved in float32. Drop dtype, quantized and calibration."
+            )
+        return at_first_rank(model, functools.partial(_save_adapter, model, Path(folder)))
     if calibration is not None and not quantized:
         raise InputError("calibration is for a quantized folder. Add quantized=True, or drop it.")
     write = functools.partial(_write_quantized, calibration) if quantized else _write_exact
@@ -151,6 +163,34 @@ def _save(model: Any, folder: Path, dtype: torch.dtype | None, write: Callable[.
         write(model, target, dtype, origin if origin and _can_copy_unused(origin) else None)
         if origin:
             origin.copy_files(target)
+
+
+def _save_adapter(model: Any, folder: Path) -> None:
+    if not adapted_layers(model) or any(weight.rotates for weight in rotary_weights(model)):
+        raise InputError(
+            "A PEFT adapter can hold only a fine-tune of LoRA alone, with adapter_rank and "
+            "active_blocks=0. Drop adapter=True to save this model whole."
+        )
+    if any(folder.glob("model*.safetensors*")) or any(
+        map(Path.exists, map(folder.joinpath, ADAPTER_FILES))
+    ):
+        raise InputError(f"{folder} holds a model or an adapter already. Save to another folder.")
+    trained = (
+        name.rpartition(".")[0] for name, p in base_parameters(model).items() if p.requires_grad
+    )
+    whole, origin, name = list(dict.fromkeys(trained)), Origin.of(model), model.name_or_path
+    if nested := next((p for p in whole if adapted_layers(model.get_submodule(p))), None):
+        raise InputError(
+            f"{nested} trains whole and has adapters, unlike in PEFT. Drop adapter=True."
+        )
+    notes, commit = [], commit_of(origin.weights.folder) if origin else None
+    if not name or Path(name).expanduser().exists() or (origin and origin.weights.has_adapter):
+        name = commit = None  # A path would be private, and is of no use to others.
+    if origin and origin.weights.has_adapter:
+        notes.append("The base model has an adapter of its own. Merge that before adding this one.")
+    stored_config = origin.weights.config if origin else None
+    for note in notes + write_adapter(model, folder, name, commit, stored_config, whole=whole):
+        warnings.warn(note, stacklevel=4)
 
 
 def _write_exact(

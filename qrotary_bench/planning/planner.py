@@ -29,6 +29,7 @@ from qrotary_bench.planning.target import (
 from qrotary_bench.planning.trace import (
     Assignments,
     BackendTraits,
+    LoraShape,
     MethodFactory,
     StubFactory,
     Trace,
@@ -96,19 +97,20 @@ def resolve_request(
 @dataclasses.dataclass(frozen=True)
 class _PredictedBaseline:
     name: str
-    lora_rank: int | None
+    lora: LoraShape | None
 
     @classmethod
     def of(cls, spec: RunSpec, settings: StepSettings) -> "_PredictedBaseline":
         baseline, options = baseline_class(spec), spec.given.options
         rank = options.get("rank", settings.adapter_rank or getattr(baseline, "rank", None))
-        return cls(spec.given.names[0], rank if "rank" in baseline.options else None)
+        lora = LoraShape(rank or 0, settings.adapter_dropout or 0.0, settings.adapter_targets)
+        return cls(spec.given.names[0], lora if "rank" in baseline.options else None)
 
     def build_method(self, target: Target, model: nn.Module, make_stub: StubFactory) -> Method:
-        if self.lora_rank is None:
+        if self.lora is None:
             return TracedFull(model)
         backend = make_stub(0, BackendTraits()) if self.name == "qlora" else None
-        return TracedLora(model, self.lora_rank, target.dtype, backend, not target.on_cpu)
+        return TracedLora(model, self.lora, target.dtype, backend, not target.on_cpu)
 
 
 class Planner:
@@ -196,7 +198,7 @@ class Planner:
         return {
             "backend": str(spec),
             "engine": "vendor",
-            "detail": " ".join(notes + [DENSE_EXPERTS_NOTE] * bool(experts and baseline.lora_rank)),
+            "detail": " ".join(notes + [DENSE_EXPERTS_NOTE] * bool(experts and baseline.lora)),
             "frozen_bytes_per_param": per_weight,
             **self._memory_columns(peak, inventory, quantized, 0),
             "master_bytes": 0,

@@ -33,7 +33,7 @@ from qrotary_bench.memory import (
 from qrotary_bench.models.empty import build_empty_model
 from qrotary_bench.planning.costs import CostKind, MemoryCosts
 from qrotary_bench.planning.target import Target
-from qrotary_bench.rotary.discovery import find_blocks
+from qrotary_bench.rotary.discovery import find_blocks, match_adapter_targets
 from qrotary_bench.rotary.layers import expert_tensor_names
 from qrotary_bench.rotary.linear import plain_layout
 from qrotary_bench.rotary.model import RotaryModel
@@ -243,22 +243,42 @@ class TracedFull(Method):
             parameter.data = torch.zeros(parameter.shape)
 
 
+class LoraShape(NamedTuple):
+    """The settings of a LoRA baseline that decide its memory."""
+
+    rank: int
+    dropout: float
+    targets: tuple[str, ...]
+
+
 class TracedLora(Method):
     """The LoRA baseline, or with a `backend` QLoRA. It allocates as PEFT does, without PEFT."""
 
     def __init__(
-        self, model: nn.Module, rank: int, dtype: torch.dtype, backend: Backend | None, on_gpu: bool
+        self,
+        model: nn.Module,
+        lora: LoraShape,
+        dtype: torch.dtype,
+        backend: Backend | None,
+        on_gpu: bool,
     ) -> None:
         self.model, self._layers = model.requires_grad_(False), []
         # PEFT's 4-bit layer asks only CUDA whether autocast is on.
         upcasts = backend is None or not on_gpu or dtype == torch.float32
-        for prefix, block in find_blocks(model).items():
-            for path, module in list(block.named_modules(prefix=prefix)):
-                if plain_layout(module):
-                    self._layers.append(_LoraLayer(module, rank, dtype, backend, upcasts))
-                    model.set_submodule(path, self._layers[-1])
-                elif expert_tensor_names(module):
-                    model.set_submodule(path, _LoraExperts(module, rank))
+        blocks = find_blocks(model).items()
+        modules = {path: m for prefix, b in blocks for path, m in b.named_modules(prefix=prefix)}
+        own = {
+            p: ["weight"] if plain_layout(m) else expert_tensor_names(m) for p, m in modules.items()
+        }
+        targeted = match_adapter_targets(lora.targets, [f"{p}.{n}" for p in own for n in own[p]])
+        for path, module in modules.items():
+            adapted = [name for name in own[path] if f"{path}.{name}" in targeted]
+            if plain_layout(module):
+                shape = lora if adapted else lora._replace(rank=0)
+                self._layers.append(_LoraLayer(module, shape, dtype, backend, upcasts))
+                model.set_submodule(path, self._layers[-1])
+            elif adapted:
+                model.set_submodule(path, _LoraExperts(module, adapted, lora.rank))
         for parameter in model.parameters():
             if parameter.untyped_storage().nbytes() < parameter.nbytes:  # It has no values yet.
                 parameter.data = torch.zeros(parameter.shape)
@@ -270,7 +290,12 @@ class TracedLora(Method):
 
 class _LoraLayer(nn.Module):
     def __init__(
-        self, linear: Any, rank: int, dtype: torch.dtype, backend: Backend | None, upcasts: bool
+        self,
+        linear: Any,
+        lora: LoraShape,
+        dtype: torch.dtype,
+        backend: Backend | None,
+        upcasts: bool,
     ) -> None:
         super().__init__()
         self._dtype, self._backend, self._upcasts, self.bias = dtype, backend, upcasts, linear.bias
@@ -278,8 +303,9 @@ class _LoraLayer(nn.Module):
         self.shape, self.weight = (rows, columns), linear.weight.detach()  # Some models look at it.
         matrix = torch.zeros(()).expand(self.shape)
         self.base = backend.pack(matrix) if backend else (torch.zeros(self.shape, dtype=dtype),)
-        self.down = nn.Parameter(torch.zeros(rank, columns))
-        self.up = nn.Parameter(torch.zeros(rows, rank))
+        self.dropout = nn.Dropout(lora.dropout)
+        self.down = nn.Parameter(torch.zeros(lora.rank, columns), bool(lora.rank))
+        self.up = nn.Parameter(torch.zeros(rows, lora.rank), bool(lora.rank))
 
     def forward(self, x: Tensor) -> Tensor:
         if self._backend is None:
@@ -288,17 +314,19 @@ class _LoraLayer(nn.Module):
             output = _QuantizedMatmul.apply(x.to(self._dtype), self._backend, self.base, self.shape)
             result = output.to(x.dtype).clone()
             del output
+        if not len(self.down):
+            return result
         x = x.float() if self._upcasts else x
-        update = F.linear(F.linear(x, self.down), self.up) * 2
+        update = F.linear(F.linear(self.dropout(x), self.down), self.up) * 2
         return result + (update.to(result.dtype) if self._upcasts else update)
 
 
 class _LoraExperts(nn.Module):
     """Experts under PEFT, which merges the adapters into copies that are saved for backward."""
 
-    def __init__(self, experts: nn.Module, rank: int) -> None:
+    def __init__(self, experts: nn.Module, names: list[str], rank: int) -> None:
         super().__init__()
-        self.experts, self._names = experts, expert_tensor_names(experts)
+        self.experts, self._names = experts, names
         shapes = [experts.get_parameter(name).shape for name in self._names]
         self.lefts = nn.ParameterList(torch.zeros(count, rows, rank) for count, rows, _ in shapes)
         self.rights = nn.ParameterList(torch.zeros(count, rank, last) for count, _, last in shapes)

@@ -122,7 +122,18 @@ def _describe_trained(settings: dict[str, Any]) -> str:
         parts.append(f"{counted(blocks, 'block')} at a time")
     elif blocks is None:
         parts.append(f"{settings['active_params']:,} parameters at a time")
-    return " and ".join(parts + [f"LoRA adapters of rank {rank}"] * bool(rank))
+    return " and ".join(
+        parts + [f"LoRA adapters of rank {rank}{_lora_details(settings)}"] * bool(rank)
+    )
+
+
+def _lora_details(settings: dict[str, Any]) -> str:
+    alpha, dropout, targets = (settings[f"adapter_{n}"] for n in ("alpha", "dropout", "targets"))
+    parts = [
+        f"{name} {value:g}" for name, value in (("alpha", alpha), ("dropout", dropout)) if value
+    ]
+    parts += [f"on {', '.join(targets)}"] * bool(targets)
+    return f" ({', '.join(parts)})" * bool(parts)
 
 
 def _provenance(records: Sequence[RunRecord], summary: pd.DataFrame) -> dict[str, str]:

@@ -46,7 +46,8 @@ _SETTING_TYPES = {
     "compute_dtype engine master schedule": str,
     "seq_len batch_size eval_sequences steps active_blocks active_params": int | None,
     "grad_accum interval adapter_rank warmup_steps": int,
-    "time_budget adapter_lr clip": float | None,
+    "time_budget adapter_lr adapter_alpha adapter_dropout clip": float | None,
+    "adapter_targets": list[str],
     "compile checkpointing": bool,
     "lr seeds": list[float],
 }
@@ -270,7 +271,7 @@ class Record(RunIdentity):
         if self.data.longest and not (self.data.source == BUILT_IN_TEXT and self.model.pretrained):
             options["seq_len"] = None
         options["adapter_lr"] = options["adapter_lr"] or self.implied_adapter_lr
-        options["warmup_steps"] = options["warmup_steps"] or None
+        options.update({key: options[key] or None for key in ("warmup_steps", "adapter_dropout")})
         options["schedule"] = None if options["schedule"] == "constant" else options["schedule"]
         return {**options, "no_compile": bool(self.hardware.gpu) and not options["compile"]}
 

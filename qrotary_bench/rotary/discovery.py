@@ -43,6 +43,30 @@ def match_globs(option: str, globs: Sequence[str], names: Iterable[str]) -> set[
     return matched
 
 
+def match_adapter_targets(targets: Sequence[str], names: Sequence[str]) -> set[str]:
+    """Return the matrices, of these names, that LoRA's `targets` choose. No target means all.
+
+    A target is a glob of a matrix or of a module that holds it. As in PEFT, it may match only the
+    end of a dotted name, and `all-linear` matches all.
+    """
+    chosen = set() if targets else set(names)
+    for target in targets:
+        glob = "*" if target == "all-linear" else f"*.{target}"
+        matches = {
+            name
+            for name in names
+            if any(fnmatch.fnmatchcase(f".{path}", glob) for path in (name, *parent_names(name)))
+        }
+        if not matches:
+            layers = dict.fromkeys(n.removesuffix(".weight").rpartition(".")[2] for n in names)
+            raise InputError(
+                f"adapter_targets={target!r} matches no layer that can take a LoRA adapter. "
+                f"Those are the blocks' quantized layers: {', '.join(layers) or 'none'}."
+            )
+        chosen |= matches
+    return chosen
+
+
 def find_blocks(model: nn.Module, globs: Sequence[str] = ()) -> NamedModules:
     """Return the model's blocks, in order: what `globs` name, or else every stack's layers."""
     if globs := globs or vars(model).get("marked_blocks", ()):

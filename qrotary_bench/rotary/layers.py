@@ -15,7 +15,6 @@ from qrotary_bench.backends.packed import CHUNK_ROWS
 from qrotary_bench.machine import compat
 from qrotary_bench.rotary.linear import RotaryModule, frozen_linear, linear_layout, quantized_part
 from qrotary_bench.rotary.weights import ops
-from qrotary_bench.rotary.weights.lora_ops import SCALE
 from qrotary_bench.rotary.weights.weight import Layout, RotaryWeight
 
 VOCABULARY_LAYOUT = Layout(chunk_rows=CHUNK_ROWS)
@@ -69,6 +68,7 @@ def is_plain_embedding(module: nn.Module) -> bool:
 class _Routing(NamedTuple):
     expert_rows: dict[int, slice]  # Only for the experts that got any.
     layout: Layout
+    scale: float  # LoRA's alpha over the rank.
     dtype: torch.dtype
 
 
@@ -78,10 +78,9 @@ def _adapted_linear(
     weight: RotaryWeight,
     values: Tensor,
     biases: Tensor | None,
-    down: Tensor,
-    up: Tensor,
+    adapter: Any,
 ) -> Tensor:
-    """Compute `F.linear` of each expert's rows, with its matrix plus `SCALE * up[e] @ down[e]`.
+    """Compute `F.linear` of each expert's rows, with its matrix plus its part of the adapter.
 
     `x` is sorted by expert, and `counts` says how many rows each has. `values` is the layer's
     Parameter, which is read only while `weight` is active.
@@ -89,9 +88,9 @@ def _adapted_linear(
     bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
     rows = {expert: slice(*pair) for expert, pair in enumerate(bounds) if counts[expert]}
     frozen = {expert: quantized_part(weight, expert) for expert in rows if weight.frozen}
-    routing = _Routing(rows, weight.layout, ops.compute_dtype(x))
+    routing = _Routing(rows, weight.layout, adapter.scale, ops.compute_dtype(x))
     active = None if weight.frozen else values
-    return _AdaptedExperts.apply(x, active, biases, down, up, frozen, routing)
+    return _AdaptedExperts.apply(x, active, biases, adapter.down, adapter.up, frozen, routing)
 
 
 class _AdaptedExperts(torch.autograd.Function):
@@ -105,7 +104,7 @@ class _AdaptedExperts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         x, active, biases, down, up, frozen, ctx.routing = inputs
-        expert_rows, layout, dtype = ctx.routing
+        expert_rows, layout, scale, dtype = ctx.routing
         x, matrices = x.detach().to(dtype), () if active is None else layout.split(active)
         out, inner = x.new_empty(len(x), up.shape[1]), x.new_empty(len(x), down.shape[1])
         with compat.without_autocast():
@@ -117,7 +116,7 @@ class _AdaptedExperts(torch.autograd.Function):
                 else:
                     out[rows] = F.linear(x[rows], matrices[expert].to(dtype), bias)
                 torch.mm(x[rows], downs[expert].t(), out=inner[rows])
-                out[rows].addmm_(inner[rows], ups[expert].t(), alpha=SCALE)
+                out[rows].addmm_(inner[rows], ups[expert].t(), alpha=scale)
         # Quantized tensors are held only as saved ones, which checkpointing and sharding can drop.
         ctx.frozen = {e: (m.backend, len(m.packed), m.shape, m.scaling) for e, m in frozen.items()}
         packed = (tensor for matrix in frozen.values() for tensor in matrix.packed)
@@ -129,7 +128,8 @@ class _AdaptedExperts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, inner, active, biases, down, up, *packed = ctx.saved_tensors
         ops.clear_cast_cache()
-        (expert_rows, layout, dtype), remaining, grad = ctx.routing, iter(packed), grad.contiguous()
+        expert_rows, layout, scale, dtype = ctx.routing
+        remaining, grad = iter(packed), grad.contiguous()
         wanted = zip((x, active, biases, down, up), ctx.needs_input_grad, strict=False)
         grads: list[Any] = [torch.zeros_like(like) if needed else None for like, needed in wanted]
         x_grad, active_grad, bias_grad, down_grad, up_grad = grads
@@ -140,9 +140,9 @@ class _AdaptedExperts(torch.autograd.Function):
             downs, ups = down.to(dtype), up.to(dtype)
             for expert, rows in expert_rows.items():
                 out_grad = grad[rows]
-                inner_grad = (out_grad @ ups[expert]).mul_(SCALE)
+                inner_grad = (out_grad @ ups[expert]).mul_(scale)
                 if up_grad is not None:
-                    up_grad[expert] = (out_grad.t() @ inner[rows]).mul_(SCALE)
+                    up_grad[expert] = (out_grad.t() @ inner[rows]).mul_(scale)
                 if down_grad is not None:
                     down_grad[expert] = inner_grad.t() @ x[rows]
                 if bias_grad is not None:
@@ -236,7 +236,7 @@ class RotaryExperts(RotaryModule):
             groups = enumerate(x.split(list(counts)))
             return torch.cat([self._linear(rows, name, expert) for expert, rows in groups])
         dense = getattr(self, name), self._parameters.get(f"{name}_bias")
-        return _adapted_linear(x, counts, self._weights[name], *dense, adapter.down, adapter.up)
+        return _adapted_linear(x, counts, self._weights[name], *dense, adapter)
 
     def _linear(self, x: Tensor, name: str, expert: int) -> Tensor:
         biases = self._parameters.get(f"{name}_bias")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import traceback
+import warnings
 import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -16,9 +17,13 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
 from qrotary_bench.rotary.layers import RotaryExperts
 from qrotary_bench.rotary.linear import RotaryLinear, RotaryModule, quantized_part
-from qrotary_bench.rotary.schedule import ADAPTER_LR, RotationSettings, default_adapter_lr
+from qrotary_bench.rotary.schedule import (
+    ADAPTER_LR,
+    ADAPTER_SCALE,
+    RotationSettings,
+    default_adapter_lr,
+)
 from qrotary_bench.rotary.weights.lora_ops import (
-    SCALE,
     adapted_fp8_linear,
     adapted_linear,
     reads_fp8_codes,
@@ -27,32 +32,39 @@ from qrotary_bench.rotary.weights.lora_ops import (
 from qrotary_bench.rotary.weights.ops import compute_dtype
 from qrotary_bench.rotary.weights.weight import Layout, RotaryWeight
 
+NO_EXPERT_DROPOUT = "As in PEFT, the LoRA adapters of experts take no dropout."
+
 
 class Adapter(nn.Module):
-    """Adds `SCALE * up @ down` to an (out, in) matrix. It is initialized as PEFT's LoRA is.
+    """Adds `scale * up @ down` to an (out, in) matrix. It is initialized as PEFT's LoRA is.
 
     For a tensor of experts, each factor has a first axis with a matrix for each. The initial values
     depend on the seed and the weight's name alone, so every rank draws the same.
     """
 
-    def __init__(self, weight: RotaryWeight, rank: int, seed: int) -> None:
+    def __init__(self, weight: RotaryWeight, settings: RotationSettings) -> None:
         super().__init__()
+        rank, seed = settings.adapter_rank or 0, settings.seed
+        self.alpha = settings.adapter_alpha or ADAPTER_SCALE * rank
+        self.scale = self.alpha / rank
         like, experts, (outputs, inputs) = weight.parameter, weight.shape[:-2], weight.shapes[0]
         dtype = torch.promote_types(like.dtype, torch.float32)  # 16 bits would lose the updates.
         initial = init_down(weight.name, math.prod(experts) * rank, inputs, seed)
         self.down = nn.Parameter(initial.view(*experts, rank, inputs).to(like.device, dtype))
         self.up = nn.Parameter(self.down.new_zeros(*experts, outputs, rank))
         self.layout = weight.layout
+        # A module, so that whatever turns a model's dropout off, as TRL does for DPO, finds it.
+        self.dropout = nn.Dropout(0.0 if experts else settings.adapter_dropout or 0.0)
 
     @property
     def rank(self) -> int:
         return self.up.shape[-1]
 
     def merged_with(self, values: Tensor) -> Tensor:
-        return merge_adapter(values, self.layout, self.down, self.up)
+        return merge_adapter(values, self.layout, self.down, self.up, self.scale)
 
     def extra_repr(self) -> str:
-        return f"rank={self.rank}"
+        return f"rank={self.rank}, alpha={self.alpha:g}"
 
 
 def init_down(name: str, rank: int, inputs: int, seed: int) -> Tensor:
@@ -74,28 +86,32 @@ class AdaptedLinear(RotaryLinear):
             return super().forward(input)
         weight, dtype = self._weights["weight"], compute_dtype(input)
         bias, compiling = self._parameters.get("bias"), compat.is_compiling()
-        if weight.frozen and not compiling:
+        up, scale = adapter.up, adapter.scale
+        dropout = adapter.dropout.p if self.training else 0.0  # Then it has an input of its own.
+        if weight.frozen and not compiling and not dropout:
             matrix = quantized_part(weight, 0)
-            return adapted_linear(input, matrix, bias, adapter.down, adapter.up, dtype)
+            return adapted_linear(input, matrix, bias, adapter.down, up, scale, dtype)
         adapters, index = self.siblings
         downs: list[Tensor] = [each.down for each in adapters]
-        if weight.frozen and input.numel() and reads_fp8_codes(weight.backend_key, input.device):
+        shares_cast = weight.frozen and input.numel() and not dropout
+        if shares_cast and reads_fp8_codes(weight.backend_key, input.device):
             stored = weight.backend_key, weight.packed[0], weight.shapes[0]
-            return adapted_fp8_linear(input, *stored, bias, downs, index, adapter.up, dtype)
+            return adapted_fp8_linear(input, *stored, bias, downs, index, up, scale, dtype)
         # One cast for both matmuls, or autocast would have each save a copy of its own.
         x = input.reshape(-1, input.shape[-1]).to(dtype)
-        if compiling:
-            inner = shared_down(input, downs, index, dtype)
+        if compiling and not dropout:
+            inner = shared_down(input, downs, index, scale, dtype)
         else:
-            inner = (x @ adapter.down.to(dtype).t()) * SCALE
-        out = super().forward(x).addmm_(inner, adapter.up.to(dtype).t())
+            kept = nn.functional.dropout(x, dropout) if dropout else x
+            inner = (kept @ adapter.down.to(dtype).t()) * scale
+        out = super().forward(x).addmm_(inner, up.to(dtype).t())
         return out.view(*input.shape[:-1], self.out_features)
 
     def adapters(self) -> dict[str, Any]:
         return {"weight": self.adapter} if "adapter" in self._modules else {}
 
     def _saves_input(self) -> bool:
-        return "adapter" in self._modules
+        return "adapter" in self._modules and not self.adapter.dropout.p
 
 
 def _guess_siblings(parent: nn.Module) -> list[list[AdaptedLinear]]:
@@ -112,13 +128,13 @@ def _guess_siblings(parent: nn.Module) -> list[list[AdaptedLinear]]:
     return list(groups.values())
 
 
-def merge_adapter(values: Tensor, layout: Layout, down: Tensor, up: Tensor) -> Tensor:
-    """Return `values + SCALE * up @ down` as a new tensor, laid out as `values` is."""
+def merge_adapter(values: Tensor, layout: Layout, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """Return `values + scale * up @ down` as a new tensor, laid out as `values` is."""
     factors = (down.mT, up.mT) if layout.transposed else (up, down)
     left, right = (factor.detach().to(values.device) for factor in factors)
     add = torch.baddbmm if values.dim() == 3 else torch.addmm
     with compat.without_autocast():
-        return add(values.to(left.dtype), left, right, alpha=SCALE).to(values.dtype)
+        return add(values.to(left.dtype), left, right, alpha=scale).to(values.dtype)
 
 
 def peft_factors(layer: Any, layout: Layout, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
@@ -140,11 +156,11 @@ class Adapters:
     """A model's LoRA adapters, one for each of `weights`. Layers that share a weight share one."""
 
     def __init__(self, weights: Collection[RotaryWeight], settings: RotationSettings) -> None:
-        self._settings, rank = settings, settings.adapter_rank or 0
-        self.by_parameter = {
-            weight.parameter: Adapter(weight, rank, settings.seed) for weight in weights
-        }
+        self._settings = settings
+        self.by_parameter = {weight.parameter: Adapter(weight, settings) for weight in weights}
         self._removed: set[nn.Parameter] = set()
+        if settings.adapter_dropout and self.experts:
+            warnings.warn(NO_EXPERT_DROPOUT, stacklevel=4)
 
     @property
     def experts(self) -> list[nn.Parameter]:
@@ -283,7 +299,8 @@ def _merge(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: An
             key = f"{prefix}{path}.{name}"
             keys = [f"{adapter_path(key, adapter.up.dim())}.{side}" for side in ("down", "up")]
             if keys[0] in state:
-                state[key] = merge_adapter(state[key], adapter.layout, *map(state.pop, keys))
+                down, up = map(state.pop, keys)
+                state[key] = merge_adapter(state[key], adapter.layout, down, up, adapter.scale)
 
 
 def _excuse_missing_keys(adapted: nn.Module, incompatible: Any) -> None:

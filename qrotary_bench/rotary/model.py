@@ -17,12 +17,13 @@ from qrotary_bench.errors import InputError
 from qrotary_bench.machine.devices import check_gpu_supported
 from qrotary_bench.machine.distributed import Ranks, fingerprint
 from qrotary_bench.machine.host import HeapTrimmer, release_freed_memory
+from qrotary_bench.migrations import ABSENT_SETTINGS
 from qrotary_bench.rotary import discovery, fusing
 from qrotary_bench.rotary.layers import VOCABULARY_LAYOUT
 from qrotary_bench.rotary.linear import RotaryLinear, RotaryModule
 from qrotary_bench.rotary.lora import Adapters, adapted_layers
 from qrotary_bench.rotary.plan import make_plan, model_names
-from qrotary_bench.rotary.schedule import RotationSettings, make_schedule
+from qrotary_bench.rotary.schedule import ADAPTER_SCALE, RotationSettings, make_schedule
 from qrotary_bench.rotary.weights.calibration import as_batches, calibrate
 from qrotary_bench.rotary.weights.masters import CheckpointMaster, MasterStore, WeightSource
 from qrotary_bench.rotary.weights.weight import FrozenState, RotaryWeight, read_back
@@ -201,6 +202,12 @@ class RotaryModel:
         settings = {key: getattr(self.settings, key) for key in _SCHEDULE_OPTIONS}
         if self.settings.adapter_rank:
             settings["adapter_rank"] = self.settings.adapter_rank
+        if (alpha := self.settings.adapter_alpha) and alpha != ADAPTER_SCALE * settings[
+            "adapter_rank"
+        ]:
+            settings["adapter_alpha"] = alpha
+        if self.settings.adapter_targets:
+            settings["adapter_targets"] = sorted(self.settings.adapter_targets)
         if settings["active_params"] is None:
             settings["active_blocks"] = self.settings.max_active_blocks
         return {**settings, "blocks": [block.name for block in self.blocks]}
@@ -346,7 +353,7 @@ def check_equal_settings(rotary: RotaryModel, ranks: Ranks) -> None:
     weights = rotary.weights.values()
     backends = [weight.backend for weight in weights]
     settings = {
-        "adapter_rank": None,
+        **ABSENT_SETTINGS,
         **rotary.schedule_settings(),
         "the model": [name for name, _ in rotary.model.named_parameters()],
         "what is quantized": [(w.name, w.shape, str(w.parameter.dtype)) for w in weights],

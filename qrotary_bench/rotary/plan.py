@@ -112,7 +112,7 @@ def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
     quantized = {p: name for p, name in names.items() if p not in reasons}
     unadapted: dict[str, str] = {}
     if settings.adapter_rank:
-        mounts, unadapted = _plan_adapters(mounts, quantized, settings.mode.rotates)
+        mounts, unadapted = _plan_adapters(mounts, quantized, settings)
     return Plan(
         blocks=blocks,
         mounts=mounts,
@@ -211,7 +211,7 @@ def _vocabulary_mount(path: str, module: nn.Module) -> Mount | str:
 
 
 def _plan_adapters(
-    mounts: Sequence[Mount], quantized: Mapping[nn.Parameter, str], rotates: bool
+    mounts: Sequence[Mount], quantized: Mapping[nn.Parameter, str], settings: RotationSettings
 ) -> tuple[list[Mount], dict[str, str]]:
     """Return the mounts with LoRA layers among them, and why each other matrix gets no adapter."""
     reasons = {}
@@ -223,9 +223,14 @@ def _plan_adapters(
                 reasons[parameter] = "not to be trained"
             elif hasattr(mount.module, "adapter" if parameter.dim() == 2 else "adapted"):
                 reasons[parameter] = "a layer with an adapter of its own"
+    eligible = {
+        name: parameter for parameter, name in quantized.items() if parameter not in reasons
+    }
+    targeted = discovery.match_adapter_targets(settings.adapter_targets, list(eligible))
+    reasons.update({p: "not a target" for name, p in eligible.items() if name not in targeted})
     if len(reasons) == len(quantized):
         cause = "No quantized linear layer can take a LoRA adapter"
-        if not rotates:
+        if not settings.mode.rotates:
             raise InputError(f"{cause}, so nothing would train. Drop skip or active_blocks=0.")
         warnings.warn(f"{cause}, so the blocks rotate without any.", stacklevel=5)
     mounts = [

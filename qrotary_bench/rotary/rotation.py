@@ -235,6 +235,9 @@ def rotate(
     calibration: Iterable[Any] | None = None,
     adapter_rank: int | None = None,
     adapter_lr: float | None = None,
+    adapter_alpha: float | None = None,
+    adapter_dropout: float | None = None,
+    adapter_targets: Globs = (),
 ) -> Rotation:
     """Convert `model` in place, so that a few blocks train at a time and the rest are quantized.
 
@@ -263,11 +266,14 @@ def rotate(
         skip: Globs of modules or parameters to leave unquantized. They train with their block.
         train: Globs of modules or parameters to train at every step, as a task head is.
         calibration: A few model inputs, for a backend that calibrates, such as `gptq-int4`.
-        adapter_rank: Add a LoRA adapter of this rank, with alpha twice that, to each quantized
-            linear layer and expert of the blocks. The adapters train at every step.
+        adapter_rank: Add a LoRA adapter of this rank to each quantized linear layer and expert of
+            the blocks. The adapters train at every step.
         adapter_lr: The adapters' learning rate, which `attach` sets. The default is ten times the
             optimizer's, capped at 5e-4 but never below the optimizer's. With `active_blocks=0`, or
             if you give the adapters their own parameter group, it is the optimizer's.
+        adapter_alpha: PEFT's `lora_alpha`, by default twice the rank.
+        adapter_dropout: PEFT's `lora_dropout`, by default 0. As there, experts take none.
+        adapter_targets: Names or globs of the only layers to adapt, as PEFT's `target_modules`.
     """
     options = {name: value for name, value in locals().items() if hasattr(RotationSettings, name)}
     settings = RotationSettings(**options)

@@ -16,6 +16,9 @@ MASTERS = ("auto", "host", "disk", "none")
 EMBEDDINGS = ("dense", "packed", "rotate")
 ACTIVE_PRECISIONS = ("full", "fp8")
 ADAPTER_LR = 5e-4  # LoRA's usual learning rate.
+ADAPTER_SCALE = 2.0  # The default of LoRA's alpha over its rank.
+# The options that mean nothing without LoRA adapters.
+ADAPTER_OPTIONS = ("adapter_lr", "adapter_alpha", "adapter_dropout", "adapter_targets")
 
 Globs = str | Sequence[str]
 Group = tuple[int, ...]  # Indices of blocks. The lowest block is 0.
@@ -91,6 +94,17 @@ class RotationOptions:
         f"The LoRA adapters' learning rate. Default: ten times --lr, capped at {ADAPTER_LR:g}; "
         "for LoRA alone, --lr.",
     )
+    adapter_alpha: float | None = option(
+        None, "LoRA's alpha: an adapter is scaled by alpha / rank. Default: twice the rank."
+    )
+    adapter_dropout: float | None = option(
+        None, "The dropout on the input of each LoRA adapter. Default: 0.", minimum=0
+    )
+    adapter_targets: tuple[str, ...] = option(
+        (),
+        "The layers that get LoRA adapters, as names (q_proj,v_proj) or globs ('*.mlp.*'). "
+        "Default: all linear layers and experts of the blocks.",
+    )
 
     @property
     def mode(self) -> TrainingMode:
@@ -139,16 +153,21 @@ class RotationSettings(RotationOptions):
                 "churn, the fraction of the active blocks that a rotation replaces, must be above "
                 f"0 and at most 1, not {self.churn!r}."
             )
-        for name in ("blocks", "skip", "train"):
+        for name in ("blocks", "skip", "train", "adapter_targets"):
             globs = getattr(self, name) or ()
             object.__setattr__(self, name, (globs,) if isinstance(globs, str) else tuple(globs))
 
     def _check_adapters(self) -> None:
-        lr = self.adapter_lr
-        if lr is not None and not (isinstance(lr, int | float) and 0 < lr < math.inf):
-            raise InputError(f"adapter_lr must be a number above 0, not {lr!r}.")
-        if lr and not self.adapter_rank:
-            raise InputError("adapter_lr is LoRA's learning rate. Give an adapter_rank too.")
+        for name in ("adapter_lr", "adapter_alpha"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise InputError(f"{name} must be a number above 0, not {value!r}.")
+        dropout = self.adapter_dropout
+        if dropout is not None and not (isinstance(dropout, int | float) and 0 <= dropout < 1):
+            raise InputError(f"adapter_dropout must be at least 0 and below 1, not {dropout!r}.")
+        for name in () if self.adapter_rank else ADAPTER_OPTIONS:
+            if getattr(self, name):
+                raise InputError(f"{name} is a setting of LoRA. Give an adapter_rank too.")
         if self.mode.rotates:
             return
         if not self.adapter_rank:

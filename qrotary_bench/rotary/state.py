@@ -10,7 +10,12 @@ from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.fp8 import AmaxWindow
 from qrotary_bench.backends.registry import default_options, plain_options, with_saved_options
 from qrotary_bench.errors import InputError
-from qrotary_bench.migrations import ROTATION_STATE_VERSION, has_version, upgrade_rotation_state
+from qrotary_bench.migrations import (
+    ABSENT_SETTINGS,
+    ROTATION_STATE_VERSION,
+    has_version,
+    upgrade_rotation_state,
+)
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.schedule import Position, RotationSettings
 from qrotary_bench.rotary.weights.weight import RotaryWeight
@@ -25,11 +30,13 @@ def save_state(rotary: RotaryModel, position: Position, steps: int) -> dict[str,
         weights[weight.name] = _save_weight(weight)
         if (quantization := _quantization_settings(weight.backend, rotary.settings)) != first:
             weights[weight.name]["packing"] = quantization
+    schedule = rotary.schedule_settings()
+    # Version 2 adds these keys. A state without them stays one that earlier releases can read.
+    is_newer = rotary.adapters.experts or schedule.keys() & {"adapter_alpha", "adapter_targets"}
     return {
-        # Version 2 adds one key. A state without it stays one that earlier releases can read.
-        "format_version": ROTATION_STATE_VERSION if rotary.adapters.experts else 1,
+        "format_version": ROTATION_STATE_VERSION if is_newer else 1,
         **({"expert_adapters": True} if rotary.adapters.experts else {}),
-        "schedule": rotary.schedule_settings(),
+        "schedule": schedule,
         "packing": first,
         "active": list(position.active),
         "waiting": [list(group) for group in position.waiting],
@@ -49,7 +56,7 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
             "Rotation.state_dict() returned."
         )
     state = _drop_untrained_blocks(_for_this_rank(upgrade_rotation_state(state), rotary), rotary)
-    for key, current in {"adapter_rank": None, **rotary.schedule_settings()}.items():
+    for key, current in {**ABSENT_SETTINGS, **rotary.schedule_settings()}.items():
         if (stored := state["schedule"].get(key)) != current:
             raise InputError(
                 f"The state was saved with {key}={stored!r}, but this rotation "

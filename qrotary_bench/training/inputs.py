@@ -20,7 +20,13 @@ from qrotary_bench.machine.devices import DTYPES, Placement
 from qrotary_bench.migrations import has_early_adapters
 from qrotary_bench.options import build_settings, recorded_values
 from qrotary_bench.rotary.plan import make_plan, model_names
-from qrotary_bench.rotary.schedule import ADAPTER_LR, Schedule, default_adapter_lr, make_schedule
+from qrotary_bench.rotary.schedule import (
+    ADAPTER_LR,
+    ADAPTER_OPTIONS,
+    Schedule,
+    default_adapter_lr,
+    make_schedule,
+)
 from qrotary_bench.training.settings import ADAPTER_RANK, CLIP, RunSettings, StepSettings
 from qrotary_bench.training.spec import TaskSpec
 from qrotary_bench.training.tasks.base import TaskInputs
@@ -59,8 +65,13 @@ def with_stored_settings(settings: RunSettingsT, stored: Mapping[str, Any] | Non
     for name in ("adapter_rank", "clip", "warmup_steps", "schedule"):
         if getattr(settings, name) is None:
             changes[name] = previous[name]
-    if changes.get("adapter_rank", settings.adapter_rank) and settings.mode.rotates:
-        changes["adapter_lr"] = settings.adapter_lr or previous["adapter_lr"]
+    if changes.get("adapter_rank", settings.adapter_rank):
+        changes["adapter_alpha"] = settings.adapter_alpha or previous["adapter_alpha"]
+        changes["adapter_targets"] = settings.adapter_targets or (*previous["adapter_targets"],)
+        if settings.adapter_dropout is None:
+            changes["adapter_dropout"] = previous["adapter_dropout"]
+        if settings.mode.rotates:
+            changes["adapter_lr"] = settings.adapter_lr or previous["adapter_lr"]
     if "longest" not in stored["data"]:
         changes["seq_len"] = settings.seq_len or previous["seq_len"] or 0
     elif settings.seq_len in (0, previous["seq_len"]):  # That was only the longest whole row.
@@ -171,7 +182,7 @@ def with_overrides(spec: RunSpec, settings: StepSettingsT) -> StepSettingsT:
         if "active_blocks" in changes:
             changes["active_params"] = None
         if changes.get("adapter_rank") == 0:
-            changes.setdefault("adapter_lr", None)
+            changes = {**{name: getattr(StepSettings, name) for name in ADAPTER_OPTIONS}, **changes}
         settings = dataclasses.replace(settings, **changes)
         if given:
             resolve_adapter_rank(settings).rotation()  # Raises if the options conflict.
@@ -299,7 +310,8 @@ def prepare(
     if len(settings.lr) > 1 and not data["sequences"]["validation"]:
         raise InputError("There is too little data to sweep --lr. Give more, or a single --lr.")
     model = {} if settings.dry_run else source.write_model(scratch)  # That reads every weight.
-    shared = {"settings": recorded_values(settings), "model": model, "data": data}
+    recorded = {**recorded_values(settings), "adapter_dropout": settings.adapter_dropout or 0.0}
+    shared = {"settings": recorded, "model": model, "data": data}
     schedule = make_schedule(schedule.sizes, settings.rotation(seed=settings.seeds[0]))
     task = source.spec(scratch, settings.seeds[0])
     by_default = bool(settings.compile and not asked and settings.can_auto_compile)

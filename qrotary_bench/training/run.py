@@ -168,6 +168,9 @@ class TrainingRun:
             checkpointing=self._settings.checkpointing,
             seed=self._seed,
             adapts_experts=not self._uses_legacy_lora,  # Legacy: experts had no LoRA adapters.
+            alpha=self._settings.adapter_alpha,
+            dropout=self._settings.adapter_dropout,
+            targets=self._settings.adapter_targets,
             **{"rank": self._settings.adapter_rank or None, **spec.given.options},
         )
 

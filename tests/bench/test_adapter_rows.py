@@ -116,3 +116,17 @@ def test_with_no_active_block_badam_still_makes_a_pass(tmp_path):
 def test_a_configurations_options_are_checked_first(spec, message):
     with pytest.raises(qr.InputError, match=message):
         qr.compare(model="tiny", backends=spec)
+
+
+def test_the_baselines_follow_alpha_dropout_and_targets(start):
+    pytest.importorskip("peft")
+    lora = {"adapter_rank": 4, "adapter_alpha": 20, "adapter_targets": ("v_proj", "*.3.mlp")}
+    lora.update(active_blocks=0, adapter_dropout=0.2)
+    ours, theirs = (measured(start(s, s == "lora", **lora)) for s in ("dense", "lora"))
+    losses = [[step["loss"] for step in run["steps"]] for run in (ours, theirs)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+    for name in ("export_loss", "trained_fraction", "frozen_bytes_per_param"):
+        assert ours["metrics"][name] == pytest.approx(theirs["metrics"][name], abs=1e-5)
+    quantized = measured(start("qlora", True, **lora))["metrics"]  # Untargeted layers are too.
+    assert quantized["frozen_bytes_per_param"] < 0.6
+    assert quantized["trained_fraction"] == ours["metrics"]["trained_fraction"]

@@ -14,7 +14,6 @@ from transformers import AutoTokenizer
 import qrotary_bench as qr
 from qrotary_bench.backends.fp8 import E4M3
 from qrotary_bench.rotary.lora import adapted_layers
-from qrotary_bench.rotary.weights.lora_ops import SCALE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 FORMAT = qr.get_backend("fp8-rowwise", "emulated")
@@ -40,7 +39,8 @@ def fake_quantize(values):
 def gradients_from_fp8(layer, x, grad):
     scales, adapter = FORMAT.pack(layer.state_dict()["weight"].to(x.device))[1], layer.adapter
     x, grad = fake_quantize(x), fake_quantize(grad * scales) / scales
-    return SCALE * (grad @ adapter.up).t() @ x, SCALE * grad.t() @ (x @ adapter.down.t())
+    scale = adapter.scale
+    return scale * (grad @ adapter.up).t() @ x, scale * grad.t() @ (x @ adapter.down.t())
 
 
 def main():

@@ -72,3 +72,24 @@ def test_a_folder_of_that_name_is_left_to_its_owner(cli, command):
     status, _, err = cli(*command, *ADAPTERS, "--active-blocks", 0, "--out", "out")
     assert status == 2 and "adapter" in err and "--out" in err
     assert cli(*command, *ADAPTERS, "--out", "out")[0] == 0 and Path("out/adapter").exists()
+
+
+def test_the_adapter_and_a_resumed_run_keep_alpha_dropout_and_targets(cli, command):
+    peft = pytest.importorskip("peft")
+    hf_model(vocab_size=257).save_pretrained("real")
+    command += [*ADAPTERS, "--model", "real", "--active-blocks", 0, "--resume"]
+    lora = ["--adapter-alpha", 12, "--adapter-dropout", 0.25, "--adapter-targets", "q_proj,*.mlp"]
+    assert cli(*command, *lora, "--out", "whole")[0] == 0
+    assert cli(*command, *lora, "--out", "cut", "--steps", 3)[0] == 0
+    assert cli(*command, "--out", "cut")[0] == 0
+    file = "model/model.safetensors"
+    assert Path("cut", file).read_bytes() == Path("whole", file).read_bytes()
+    adapted = AutoModelForCausalLM.from_pretrained("real")
+    adapted = peft.PeftModel.from_pretrained(adapted, "cut/adapter")
+    config = adapted.peft_config["default"]
+    assert (config.lora_alpha, config.lora_dropout, len(config.target_modules)) == (12, 0.25, 12)
+    merged = AutoModelForCausalLM.from_pretrained("cut/model")
+    assert error(adapted(tokens()).logits, merged(tokens()).logits) < 1e-5
+    assert "--adapter-alpha 12" in Path("cut/model/README.md").read_text()
+    status, _, err = cli(*command, "--out", "cut", "--adapter-alpha", 8)
+    assert status == 2 and "adapter_alpha (12.0 and 8.0)" in err

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import Net, changed, hf_model, loss_of, snapshot, train, uncalibrated
+from support import Net, changed, error, hf_model, loss_of, snapshot, tokens, train, uncalibrated
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     Trainer,
     TrainerCallback,
     TrainingArguments,
@@ -231,3 +232,30 @@ def test_embeddings_get_the_32_bit_state_that_the_trainer_gives_them():
         optimizer.state[m.weight]["state1"] for m in (model.model.embed_tokens, model.lm_head)
     ]
     assert [state.dtype for state in states] == [torch.float32, torch.uint8]
+
+
+@pytest.mark.parametrize("has_classifier", [False, True])
+def test_with_lora_alone_peft_loads_the_saved_adapter(has_classifier):
+    peft = pytest.importorskip("peft")
+    options = {"adapter_rank": 4, "active_blocks": 0, "adapter_alpha": 3, "adapter_targets": "mlp"}
+    base = hf_model()
+    if has_classifier:
+        base = AutoModelForSequenceClassification.from_config(base.config).eval()
+    trainer, rotation = make_trainer("out", "dense", copy.deepcopy(base), options, max_steps=4)
+    if has_classifier:
+        trainer.train_dataset = [{**row, "labels": 1} for row in trainer.train_dataset]
+    qr.attach_trainer(trainer, rotation)
+    trainer.train()
+    qr.save_rotary(trainer.model, "adapter", adapter=True)
+    before, trained = base(tokens()).logits, trainer.model.eval()(tokens()).logits
+    loaded = peft.PeftModel.from_pretrained(base, "adapter")(tokens()).logits
+    assert error(loaded, trained) < 1e-5 < 0.01 < error(before, trained)
+    with pytest.raises(qr.InputError, match="already"):
+        qr.save_rotary(trainer.model, "adapter", adapter=True)
+
+
+def test_an_adapter_is_not_saved_as_the_whole_of_a_rotation():
+    trainer, _ = make_trainer("out", options={"adapter_rank": 4})
+    with pytest.raises(qr.InputError, match="active_blocks=0"):
+        qr.save_rotary(trainer.model, "adapter", adapter=True)
+    assert not Path("adapter").exists()

@@ -39,6 +39,7 @@ def real_peak(folder, spec, options):
     ("kind", "options"),
     [
         ("llama", {"grad_accum": 2, "adapter_rank": 32}),
+        ("llama", {"adapter_targets": ("q_proj", "down_proj"), "adapter_dropout": 0.1}),
         ("gpt2", {"checkpointing": True, "optimizer": "adamw-fp8"}),
         ("mixtral", {"compute_dtype": "bf16", "seq_len": 32}),
     ],

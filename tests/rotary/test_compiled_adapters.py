@@ -28,7 +28,7 @@ def adapted(backend, same_input=True):
     """Return the model, a float64 forward that merges its adapters, and that one's factors."""
     model = nn.Sequential(Gated(same_input), Gated(same_input))
     exact = copy.deepcopy(model).double()
-    qr.rotate(model, backend, adapter_rank=4, active_blocks=0)
+    qr.rotate(model, backend, adapter_rank=4, adapter_alpha=7, active_blocks=0)
     for name, parameter in model.named_parameters():
         if name.endswith("adapter.up"):
             parameter.data.normal_(std=0.1)
@@ -42,7 +42,7 @@ def adapted(backend, same_input=True):
         weights = dict(exact.named_parameters())
         for path in (name[:-7] for name in list(weights) if name.endswith("weight")):
             update = factors[f"{path}.adapter.up"] @ factors[f"{path}.adapter.down"]
-            weights[f"{path}.weight"] = weights[f"{path}.weight"] + 2 * update
+            weights[f"{path}.weight"] = weights[f"{path}.weight"] + 1.75 * update
         return torch.func.functional_call(exact, weights, x.double())
 
     return model, merged, list(factors.values())

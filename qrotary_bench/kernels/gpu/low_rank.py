@@ -27,7 +27,7 @@ from qrotary_bench.kernels.gpu.launch import (
 
 
 def project(
-    codes: Tensor, inv_scales: Tensor, factor: Tensor, alpha: int, dtype: torch.dtype
+    codes: Tensor, inv_scales: Tensor, factor: Tensor, alpha: float, dtype: torch.dtype
 ) -> Tensor:
     """Return `alpha * values @ factor.T`."""
     rows, constants = len(codes), _constants(factor, ALPHA=alpha, SIDE=_tile_side())
@@ -45,7 +45,7 @@ def project(
     return out
 
 
-def expand(base: Tensor | None, thin: Tensor, factor: Tensor, alpha: int) -> Tensor:
+def expand(base: Tensor | None, thin: Tensor, factor: Tensor, alpha: float) -> Tensor:
     """Return `base + alpha * thin @ factor`, in the dtype of `thin`."""
     rows, columns, thin = len(thin), factor.shape[1], _row_major(thin)
     out, base = thin.new_empty(rows, columns), None if base is None else base.contiguous()
@@ -55,7 +55,7 @@ def expand(base: Tensor | None, thin: Tensor, factor: Tensor, alpha: int) -> Ten
     return out
 
 
-def down_gradient(codes: Tensor, inv_scales: Tensor, thin: Tensor, alpha: int) -> Tensor:
+def down_gradient(codes: Tensor, inv_scales: Tensor, thin: Tensor, alpha: float) -> Tensor:
     """Return `alpha * thin.T @ values`, in fp32."""
     partials = inv_scales.new_empty(cdiv(len(codes), 1024), thin.shape[1], codes.shape[1])
     _sum_tiles(codes, inv_scales, thin, partials, None, None, None, (1024, 128), alpha)
@@ -90,7 +90,7 @@ def _sum_tiles(
     up: Tensor | None,
     terms: Tensor | None,
     tile: tuple[int, int],
-    alpha: int,
+    alpha: float,
 ) -> None:
     """Write each tile's sums to `partials`. Atomics would make the result vary between runs."""
     (rows, columns), thin = codes.shape, _row_major(thin)

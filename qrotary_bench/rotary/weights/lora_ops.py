@@ -29,34 +29,44 @@ from qrotary_bench.machine import compat
 from qrotary_bench.rotary.weights import ops
 from qrotary_bench.rotary.weights.ops import OPS, OpaqueOps, Weight, as_matrix
 
-SCALE = 2  # LoRA's alpha over the rank.
-
 
 def adapted_linear(
-    x: Tensor, weight: Weight, bias: Tensor | None, down: Tensor, up: Tensor, dtype: torch.dtype
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    down: Tensor,
+    up: Tensor,
+    scale: float,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """Compute `F.linear` in `dtype`, with `weight + SCALE * up @ down`."""
+    """Compute `F.linear` in `dtype`, with `weight + scale * up @ down`."""
     if torch.is_grad_enabled():
-        return _AdaptedLinear.apply(x, bias, down, up, weight, dtype)
-    return _forward(x, bias, down, up, weight, dtype)[0]
+        return _AdaptedLinear.apply(x, bias, down, up, weight, scale, dtype)
+    return _forward(x, bias, down, up, weight, scale, dtype)[0]
 
 
 def _forward(
-    x: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, weight: Weight, dtype: torch.dtype
+    x: Tensor,
+    bias: Tensor | None,
+    down: Tensor,
+    up: Tensor,
+    weight: Weight,
+    scale: float,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, the input in `dtype`, and the low-rank activation `x @ down.T`."""
     x = ops.downcast(x, dtype, down)
     out = ops.linear_no_grad(x, weight, bias, dtype).contiguous()
     with compat.without_autocast():
         inner = as_matrix(x) @ as_dtype(down, dtype).t()
-        as_matrix(out).addmm_(inner, as_dtype(up, dtype).t(), alpha=SCALE)
+        as_matrix(out).addmm_(inner, as_dtype(up, dtype).t(), alpha=scale)
     return out, x, inner
 
 
 class _AdaptedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        _, _, down, up, weight, _ = inputs
+        _, _, down, up, weight, ctx.scale, _ = inputs
         ctx.backend, ctx.shape, ctx.scaling = weight.backend, weight.shape, weight.scaling
         out, x, inner = _forward(*inputs)
         ctx.save_for_backward(x, inner, down, up, *weight.packed)
@@ -73,14 +83,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     needs_x, needs_bias, needs_down, needs_up = ctx.needs_input_grad[:4]
     rows, dtype, x_grad = as_matrix(grad), grad.dtype, None
     with compat.without_autocast():
-        inner_grad = (rows @ as_dtype(up, dtype)).mul_(SCALE)
-        up_grad = (rows.t() @ inner).mul_(SCALE) if needs_up else None
+        inner_grad = (rows @ as_dtype(up, dtype)).mul_(ctx.scale)
+        up_grad = (rows.t() @ inner).mul_(ctx.scale) if needs_up else None
         down_grad = inner_grad.t() @ as_matrix(x) if needs_down else None
         if needs_x:
             weight = QuantizedWeight(ctx.backend, tuple(packed), ctx.shape, ctx.scaling)
             x_grad = ops.input_grad(rows, weight).addmm_(inner_grad, as_dtype(down, dtype))
             x_grad = x_grad.view(x.shape)
-    return x_grad, rows.sum(0) if needs_bias else None, down_grad, up_grad, None, None
+    return x_grad, rows.sum(0) if needs_bias else None, down_grad, up_grad, None, None, None
 
 
 _guarded_backward = once_differentiable(_backward)
@@ -102,12 +112,14 @@ def reads_fp8_codes(key: str, device: torch.device) -> bool:
     return by_row and _kernels_work(device)
 
 
-def shared_down(x: Tensor, downs: list[Tensor], index: int, dtype: torch.dtype) -> Tensor:
-    """Compute `SCALE * x @ downs[index].T`, as a matrix."""
+def shared_down(
+    x: Tensor, downs: list[Tensor], index: int, scale: float, dtype: torch.dtype
+) -> Tensor:
+    """Compute `scale * x @ downs[index].T`, as a matrix."""
 
     def compute() -> Sequence[Tensor]:
         inner = x.reshape(-1, x.shape[-1]).to(dtype) @ torch.cat(downs).to(dtype).t()
-        return (inner * SCALE).chunk(len(downs), dim=1)
+        return (inner * scale).chunk(len(downs), dim=1)
 
     return _share_results(x, downs, index, (dtype,), compute)
 
@@ -121,15 +133,16 @@ def adapted_fp8_linear(
     downs: list[Tensor],
     index: int,
     up: Tensor,
+    scale: float,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Compute `F.linear` in `dtype`, with the frozen weight plus `SCALE * up @ downs[index]`."""
+    """Compute `F.linear` in `dtype`, with the frozen weight plus `scale * up @ downs[index]`."""
     if x.shape[-1] != shape[1]:  # The kernels do not check bounds.
         raise RuntimeError(f"The layer takes {shape[1]} features, but its input has {x.shape[-1]}.")
 
     def compute() -> list[tuple[Any, ...]]:
         cast = OpaqueOps(key).cast(as_matrix(x), dtype, None)
-        first, inner = _Down.apply(x, torch.cat(downs), cast)
+        first, inner = _Down.apply(x, torch.cat(downs), cast, scale)
         parts = enumerate(inner.chunk(len(downs), dim=1))
         return [(x if i != index else first, part, cast) for i, part in parts]
 
@@ -156,17 +169,21 @@ class _Down(torch.autograd.Function):
     """Projects FP8 codes down. It passes `x` on to one layer, to add to its input gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, down: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, down: Tensor, cast: Cast, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        ctx.scale = scale
         ctx.save_for_backward(cast.codes, cast.scales, down)
         passed_on = x.to(cast.dtype).view_as(x)
-        return passed_on, OPS.project(cast.codes, cast.scales, down, SCALE, cast.dtype)
+        return passed_on, OPS.project(cast.codes, cast.scales, down, scale, cast.dtype)
 
     @staticmethod
     def backward(ctx: Any, frozen_grad: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
         (codes, scales, down), x_grad = ctx.saved_tensors, None
         if ctx.needs_input_grad[0]:
-            x_grad = OPS.expand(as_matrix(frozen_grad), grad, down, SCALE).view(frozen_grad.shape)
-        return x_grad, OPS.down_gradient(codes, scales, grad, SCALE), None
+            x_grad = OPS.expand(as_matrix(frozen_grad), grad, down, ctx.scale)
+            x_grad = x_grad.view(frozen_grad.shape)
+        return x_grad, OPS.down_gradient(codes, scales, grad, ctx.scale), None, None
 
 
 class _Up(torch.autograd.Function):
@@ -208,15 +225,15 @@ def _define(signature: str, fake: Callable[..., Any], returns: str = "Tensor") -
     ops.define_op(f"{signature} -> {returns}", real, fake)
 
 
-def _fake_project(codes: Tensor, scales: Any, factor: Tensor, alpha: int, dtype: Any) -> Tensor:
+def _fake_project(codes: Tensor, scales: Any, factor: Tensor, alpha: float, dtype: Any) -> Tensor:
     return codes.new_empty(codes.shape[0], factor.shape[0], dtype=dtype)
 
 
-def _fake_expand(base: Any, thin: Tensor, factor: Tensor, alpha: int) -> Tensor:
+def _fake_expand(base: Any, thin: Tensor, factor: Tensor, alpha: float) -> Tensor:
     return thin.new_empty(thin.shape[0], factor.shape[1])
 
 
-def _fake_down(codes: Tensor, scales: Tensor, thin: Tensor, alpha: int) -> Tensor:
+def _fake_down(codes: Tensor, scales: Tensor, thin: Tensor, alpha: float) -> Tensor:
     return scales.new_empty(thin.shape[1], codes.shape[1])
 
 
@@ -253,9 +270,9 @@ def _compare_kernels(device: torch.device) -> list[tuple[float, float]]:
 
 if compat.HAS_CUSTOM_OP:
     _CODES = "Tensor codes, Tensor scales"
-    _define(f"project({_CODES}, Tensor factor, int alpha, ScalarType dtype)", _fake_project)
-    _define("expand(Tensor? base, Tensor thin, Tensor factor, int alpha)", _fake_expand)
-    _define(f"down_gradient({_CODES}, Tensor thin, int alpha)", _fake_down)
+    _define(f"project({_CODES}, Tensor factor, float alpha, ScalarType dtype)", _fake_project)
+    _define("expand(Tensor? base, Tensor thin, Tensor factor, float alpha)", _fake_expand)
+    _define(f"down_gradient({_CODES}, Tensor thin, float alpha)", _fake_down)
     _UP_GRADIENTS = f"up_gradients({_CODES}, Tensor undo, Tensor thin, Tensor up)"
     _define(_UP_GRADIENTS, _fake_up, returns="(Tensor, Tensor)")
     torch.compiler.allow_in_graph(shared_down)

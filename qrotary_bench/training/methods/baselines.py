@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from qrotary_bench.errors import UnavailableError
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.rotary.active_fp8 import has_fp8_gemm
-from qrotary_bench.rotary.discovery import find_blocks
+from qrotary_bench.rotary.discovery import find_blocks, match_adapter_targets
 from qrotary_bench.rotary.layers import expert_tensor_names, matrix_layout
 from qrotary_bench.rotary.linear import plain_layout
 from qrotary_bench.rotary.lora import init_down, peft_factors
 from qrotary_bench.rotary.plan import marked_heads
-from qrotary_bench.rotary.schedule import ADAPTER_LR
+from qrotary_bench.rotary.schedule import ADAPTER_LR, ADAPTER_OPTIONS, ADAPTER_SCALE
 from qrotary_bench.training.methods.base import Baseline
 from qrotary_bench.training.tasks.base import Weights
 
@@ -68,7 +68,7 @@ class FullFloat8(Full):
 
 
 class Lora(Baseline):
-    """PEFT's LoRA on all linear layers and experts, with alpha twice the rank.
+    """PEFT's LoRA on the blocks' linear layers and experts, with our adapters' settings.
 
     Its adapters are initialized as ours are, so that runs of one seed can be paired.
     """
@@ -76,7 +76,7 @@ class Lora(Baseline):
     lr, rank = ADAPTER_LR, 16
     libraries: tuple[str, ...] = ("peft",)
     options = ("lr", "rank")
-    rotation_options = ("adapter_rank", "adapter_lr")
+    rotation_options = ("adapter_rank", *ADAPTER_OPTIONS)
 
     def __init__(
         self,
@@ -86,6 +86,9 @@ class Lora(Baseline):
         rank: int | None = None,
         seed: int = 0,
         adapts_experts: bool = True,
+        alpha: float | None = None,
+        dropout: float | None = None,
+        targets: Sequence[str] = (),
     ) -> None:
         from peft import LoraConfig, get_peft_model
 
@@ -103,7 +106,11 @@ class Lora(Baseline):
         experts = {
             f"{path}.{name}": m for path, m in modules.items() for name in expert_tensor_names(m)
         }
-        experts = experts if adapts_experts else {}
+        targeted = match_adapter_targets(
+            targets, [*(f"{path}.weight" for path in layouts), *experts]
+        )
+        experts = {name: m for name, m in experts.items() if adapts_experts and name in targeted}
+        self._num_frozen = sum(model.get_submodule(path).weight.numel() for path in layouts)
         self._transposed = {name for name, layout in layouts.items() if layout.transposed}
         for name in [name for name, _ in model.named_parameters()]:
             parameter, path = model.get_parameter(name), name.removesuffix(".weight")
@@ -113,22 +120,29 @@ class Lora(Baseline):
                 release_freed_memory()
         config = LoraConfig(
             r=rank,
-            lora_alpha=2 * rank,
-            target_modules=list(layouts),
+            lora_alpha=alpha or ADAPTER_SCALE * rank,
+            target_modules=[path for path in layouts if f"{path}.weight" in targeted],
             target_parameters=list(experts) or None,
             fan_in_fan_out=bool(self._transposed) and type(self) is Lora,
         )
         get_peft_model(model, config)  # In place.
         for parameter in marked_heads(model).values():
             parameter.requires_grad_(True)
-        self._layers = {f"{name}.weight": model.get_submodule(name) for name in layouts}
+        layers = {f"{name}.weight": model.get_submodule(name) for name in layouts}
+        self._layers = {name: layer for name, layer in layers.items() if name in targeted}
+        self._bases = layers | {
+            name: layer.get_base_layer() for name, layer in self._layers.items()
+        }
         for name, layer in self._layers.items():
+            if dropout:  # PEFT's config refuses it if experts, which take none, are adapted too.
+                layer.lora_dropout["default"] = nn.Dropout(dropout)
             initial = init_down(name, rank, layer.in_features, seed)
             layer.lora_A["default"].weight.detach().copy_(initial)
         self._experts = {name: _peft_wrapper(model, name) for name in experts}
         for name, module in experts.items():
             _init_experts(self._experts[name], module, name, rank, seed)
-        self._by_name = dict(model.named_parameters())  # PEFT renames the adapted layers'.
+        # The Parameters that are as they were loaded. PEFT renames those of the adapted layers.
+        self._by_name = {n: p for n, p in model.named_parameters() if n not in layers}
 
     def exported_weight(self, name: str) -> Tensor:
         """Merge any adapter into the original weight, as PEFT advises for a quantized base."""
@@ -147,14 +161,11 @@ class Lora(Baseline):
         return self.exported_weight(name) if name in self._by_name else None
 
     def frozen_weight(self, name: str) -> Tensor | None:
-        if name not in self._layers:
-            return None
-        return self._dequantize(name, self._layers[name].get_base_layer().weight)
+        return self._dequantize(name, self._bases[name].weight) if name in self._bases else None
 
     def frozen_tensors(self) -> tuple[list[Tensor], int]:
-        layers = self._layers.values()
-        tensors = [t for layer in layers for t in self._storage(layer.get_base_layer().weight)]
-        return tensors, sum(layer.in_features * layer.out_features for layer in layers)
+        tensors = [t for layer in self._bases.values() for t in self._storage(layer.weight)]
+        return tensors, self._num_frozen
 
     def _convert_base(self, path: str) -> None:
         # Autocast would save a bf16 copy beside each fp32 weight, and compute the same.

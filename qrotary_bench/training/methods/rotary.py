@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from qrotary_bench.machine.distributed import Ranks
 from qrotary_bench.rotary.active_fp8 import has_fp8_gemm
 from qrotary_bench.rotary.linear import exported_values
+from qrotary_bench.rotary.lora import NO_EXPERT_DROPOUT
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.rotation import RotationDriver
 from qrotary_bench.rotary.schedule import Group
@@ -167,6 +168,8 @@ class RotaryMethod(Method):
             notes.append("Experts and embeddings are quantized without calibration.")
         for reason, count in collections.Counter(self.rotary.plan.unadapted.values()).items():
             notes.append(f"No LoRA adapter is on {count} of the quantized tensors: {reason}.")
+        if self.rotary.settings.adapter_dropout and self.rotary.adapters.experts:
+            notes.append(NO_EXPERT_DROPOUT)
         if not self.rotary.settings.mode.rotates and (share := self._unquantized_share()) >= 0.05:
             notes.append(f"{share:.0%} of the blocks' weights are unquantized, so did not train.")
         settings, lossy = self.rotary.settings, not all(b.lossless for b in self.rotary.backends)
