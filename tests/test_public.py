@@ -62,7 +62,7 @@ FLAGS = {
     "pick": f"{STEP} backends baselines gpu host_memory disk ranks memory prefer report serve json",
     "report": "out against tolerance",
     "train": f"{RUN} backend epochs warmup_steps schedule clip weight_decay eval_every save_every "
-    "keep resume export_dtype accept_changed_data samples shard",
+    "keep resume export_dtype accept_changed_data samples shard report_to",
 }
 
 

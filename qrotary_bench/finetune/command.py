@@ -18,6 +18,7 @@ from qrotary_bench.finetune.fine_tune import FineTune
 from qrotary_bench.finetune.results import model_card, record_bytes, samples_page, summary_bytes
 from qrotary_bench.finetune.resume import StoredRun, with_stored_defaults
 from qrotary_bench.finetune.settings import DEFAULT_SAMPLES, TrainSettings
+from qrotary_bench.finetune.trackers import check_installed
 from qrotary_bench.machine.cpu_matmul import one_library
 from qrotary_bench.machine.distributed import (
     LostRankError,
@@ -140,6 +141,7 @@ def run_training(
 ) -> tuple[Path, TrainRecord] | None:
     """Run or resume a fine-tune. Return the model's folder and the record, on rank 0 only."""
     epochs = settings.resolve_epochs()
+    check_installed(settings.report_to)
     name = slugify(f"train-{Path(settings.model).name}-{settings.backend.label}")
     out = Path(settings.out).expanduser() if settings.out else RESULTS / name
     given, device = _with_spec_options(settings), rank_device(settings.device)
@@ -174,6 +176,7 @@ def run_training(
 def list_run(settings: TrainSettings, listener: ProgressListener) -> pd.DataFrame:
     """Predict the run for `--dry-run`, as a single process unless it is sharded. Write nothing."""
     epochs = settings.resolve_epochs()
+    check_installed(settings.report_to)
     ranks, specs = env_world_size() if settings.shard else 1, [settings.backend]
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
@@ -264,6 +267,7 @@ def _options_without_effect(settings: TrainSettings, record: TrainRecord) -> lis
     """Return the options that were given to a finished run, and would have changed how it went."""
     names = ["eval_every", "save_every", "no_compile" if record.settings["compile"] else "compile"]
     has_samples = settings.samples == 0 and "samples" in record.checks
+    names += ["report_to"] * bool({*settings.report_to} - {*TrainSettings.report_to, "none"})
     return [name for name in names if getattr(settings, name)] + ["samples"] * has_samples
 
 

@@ -1,8 +1,6 @@
 """The steps of `train`: evaluations and checkpoints between them, and after errors and signals."""
 
 import contextlib
-import io
-import os
 import signal
 import time
 import traceback
@@ -11,9 +9,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from qrotary_bench.errors import InputError, NonFiniteError
 from qrotary_bench.files import atomic_rename, train_outputs
@@ -26,6 +21,7 @@ from qrotary_bench.finetune.checkpoints import (
     write_snapshot,
 )
 from qrotary_bench.finetune.settings import TrainSettings
+from qrotary_bench.finetune.trackers import TrackedRun, Trackers
 from qrotary_bench.machine import environment
 from qrotary_bench.machine.devices import DTYPES, get_rng_states, set_rng_states
 from qrotary_bench.machine.distributed import LostRankError, Ranks, destroy_distributed
@@ -145,44 +141,6 @@ class _Rescue:
             self._failed_rotation = error
 
 
-class EventLog:
-    """Writes scalars for TensorBoard, hiding what an earlier process logged from `first_step` on.
-
-    A full disk costs only the scalars. `SummaryWriter` would raise or block after a failed write.
-    """
-
-    def __init__(self, folder: Path, first_step: int, warn: Callable[[str], None]) -> None:
-        self._path = folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
-        self._warn, self._has_failed = warn, False
-        self._pending, self._written = io.BytesIO(), 0
-        self._add(Event(file_version="brain.Event:2"))
-        self._add(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
-
-    def add_scalar(self, tag: str, value: float, step: int) -> None:
-        summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
-        self._add(Event(step=step, summary=summary))
-
-    def flush(self) -> None:
-        """Write the pending events. If that fails, the next call retries over any partial write."""
-        try:
-            self._path.parent.mkdir(exist_ok=True)
-            with self._path.open("r+b" if self._written else "wb") as file:
-                file.seek(self._written)
-                file.write(self._pending.getvalue())
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                os.truncate(self._path, self._written)
-            if not self._has_failed:
-                self._warn(f"Warning: cannot log to {self._path.parent}: {error.strerror}.")
-            self._has_failed = True
-        else:
-            self._pending, self._written = io.BytesIO(), self._written + self._pending.tell()
-
-    def _add(self, event: Event) -> None:
-        event.wall_time = time.time()
-        RecordWriter(self._pending).write(event.SerializeToString())
-
-
 class FineTune:
     """One run. Rank 0 alone evaluates, logs and exports. Sharded ranks send it their weights."""
 
@@ -246,19 +204,17 @@ class FineTune:
 
     def train(self, logs: Path) -> None:
         """Train to the end and save a checkpoint there, so that a failed export loses nothing."""
-        first, writer = len(self.history.steps), None
-        if self.ranks.rank == 0:  # Steps that a killed run logged after its checkpoint are hidden.
-            writer = EventLog(logs, first + 1 if first else 0, self._listener.log)
+        first, names = len(self.history.steps), () if self.ranks.rank else self.settings.report_to
+        tracked = TrackedRun(logs.resolve().parent.name, logs, self._shared["settings"], first)
+        trackers = Trackers(names, tracked, self._listener.log)
         try:
             if not first:
                 self.history.initial_loss = loss = self._original_loss()
-                if writer:
-                    writer.add_scalar("eval/export_loss", loss, 0)
+                trackers.log(0, {"eval/export_loss": loss})
             with self._start.training(), _DeferredStop() as stop, self._rescue.saving():
-                self._steps(writer, stop)
+                self._steps(trackers, stop)
         finally:
-            if writer:
-                writer.flush()
+            trackers.close(finished=self.history.done >= 1)
 
     def finish(self, folder: RunFolder) -> TrainRecord | None:
         """Export, and return the record on rank 0. A folder with `model` lacks only the checks."""
@@ -333,7 +289,7 @@ class FineTune:
         atomic_rename(partial, folder.model)
         return record
 
-    def _steps(self, writer: EventLog | None, stop: _DeferredStop) -> None:
+    def _steps(self, trackers: Trackers, stop: _DeferredStop) -> None:
         settings, saved_at, failure = self.settings, time.monotonic(), None
         for record in self.run.train(self.history):
             if failure != self.run.compile_failure:
@@ -342,12 +298,9 @@ class FineTune:
             step, last = record["step"], self.history.done >= 1
             record["lr"] = self.run.step.update.lr_at(step - 1)
             self._rescue.after_step()
-            if writer:
-                self._log(writer, record)
+            self._log(trackers, record)
             if last or _is_due(step, settings.eval_every):
-                self._evaluate(writer, record)
-            if writer:
-                writer.flush()
+                self._evaluate(trackers, record)
             late = not settings.save_every and time.monotonic() - saved_at > _SAVE_SECONDS
             stopping, overdue = self.ranks.all_reduce_max(stop.requested, late)
             if stopping or overdue or last or _is_due(step, settings.save_every):
@@ -355,20 +308,21 @@ class FineTune:
                 if self.ranks.all_reduce_max(stop.requested)[0]:
                     raise StoppedError(f"Stopped, and saved {path}.")
 
-    def _log(self, writer: EventLog, record: dict[str, Any]) -> None:
-        step = record["step"]
-        for name in ("loss", "lr", "loss_scale"):
-            if record.get(name) is not None:
-                writer.add_scalar(f"train/{name}", record[name], step)
+    def _log(self, trackers: Trackers, record: dict[str, Any]) -> None:
+        values = {f"train/{n}": record.get(n) for n in ("loss", "lr", "grad_norm", "loss_scale")}
         if not record["compiled"]:
-            writer.add_scalar("train/tokens_per_s", record["tokens"] / record["seconds"], step)
+            values["train/tokens_per_s"] = record["tokens"] / record["seconds"]
+        values["memory/peak_rss_bytes"] = peak_rss_bytes()
+        if self.run.device.type == "cuda":
+            values["memory/peak_device_bytes"] = torch.cuda.max_memory_allocated(self.run.device)
+        trackers.log(record["step"], values)
         self._listener.progress(self.history.done, 1, format_step(record))
 
-    def _evaluate(self, writer: EventLog | None, record: dict[str, Any]) -> None:
+    def _evaluate(self, trackers: Trackers, record: dict[str, Any]) -> None:
         loss = self._export_loss()
-        if writer and loss is not None:
+        if loss is not None:
             record["export_loss"] = loss
-            writer.add_scalar("eval/export_loss", loss, record["step"])
+            trackers.log(record["step"], {"eval/export_loss": loss})
             self._listener.log(f"Step {record['step']}: held-out loss {loss:.4f}")
 
     def _original_loss(self) -> float:

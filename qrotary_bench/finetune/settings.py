@@ -13,6 +13,7 @@ from qrotary_bench.training.settings import DEFAULT_BACKEND, TEXT_LEN, RunSettin
 
 DEFAULT_SAMPLES = 3
 DEFAULT_KEEP = 2
+TRACKERS = ("tensorboard", "wandb", "mlflow", "none")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,9 @@ class TrainSettings(RunSettings):
     weight_decay: float = option(0.0, "AdamW's weight decay, on matrices only.", minimum=0)
     eval_every: int | None = option(
         None, "Steps between evaluations. Default: only at the ends.", recorded=False
+    )
+    report_to: tuple[str, ...] = option(
+        TRACKERS[:1], "The trackers to log each step to.", choices=TRACKERS, recorded=False
     )
     samples: int | None = option(
         None,
@@ -66,6 +70,8 @@ class TrainSettings(RunSettings):
         for name in ("lr", "seeds"):
             if len(getattr(self, name)) > 1:
                 raise InputError(f"train makes one run. Give --{name} one value, or use compare.")
+        if "none" in self.report_to and len(set(self.report_to)) > 1:
+            raise InputError("--report-to names a tracker and none. Drop one of them.")
         if self.accept_changed_data and not self.resume:
             raise InputError("--accept-changed-data is for a resumed run. Add --resume.")
 

@@ -23,6 +23,7 @@ from qrotary_bench.models.export import Origin
 from qrotary_bench.models.files import WeightFiles, load_tree, save_tree
 from qrotary_bench.models.pretrained import restore_original_configs
 from qrotary_bench.rotary.layers import RotaryEmbedding
+from qrotary_bench.rotary.linear import rotary_weights
 from qrotary_bench.rotary.lora import base_parameters
 from qrotary_bench.rotary.rotation import Rotation, driver_of
 
@@ -188,6 +189,15 @@ def _use_32_bit_embedding_state(model: Any, optimizer: Any) -> None:
                 optimizer.mng.register_module_override(module, "weight", {"optim_bits": 32})
 
 
+def _holds_dense_reference(trainer: Any) -> bool:
+    """Return whether a trainer such as DPO's runs a plain copy of the same checkpoint each step."""
+    reference = getattr(trainer, "ref_model", None)
+    if reference is None or getattr(trainer.args, "precompute_ref_log_probs", True):
+        return False
+    names = (getattr(model, "name_or_path", None) for model in (reference, trainer.model))
+    return len(set(names)) == 1 and not rotary_weights(reference)
+
+
 def _check_supported(trainer: Any, rotation: Rotation) -> None:
     if not isinstance(trainer, Trainer) or not isinstance(rotation, Rotation):
         raise InputError("Call attach_trainer(trainer, rotation) with a Trainer and a Rotation.")
@@ -212,6 +222,10 @@ def _check_supported(trainer: Any, rotation: Rotation) -> None:
         ),
         "TRL reads the head's matrix directly. Use embeddings='dense'.": (
             head and head.weight in rotary.weights
+        ),
+        "TRL has loaded a second, unquantized copy of the model as its reference. Set "
+        "precompute_ref_log_probs=True in its config, so that the model is its own reference.": (
+            _holds_dense_reference(trainer)
         ),
     }
     for message, applies in problems.items():

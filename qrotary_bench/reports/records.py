@@ -164,6 +164,7 @@ class StepRecord(Stored):
     tokens: Count
     active: list[str]
     compiled: bool
+    grad_norm: Magnitude | None = None  # Before clipping.
     round: Count = 0  # Of interleaved timing, from 1.
     loss_scale: Magnitude | None = None  # This and the next are set only under fp16.
     skipped: bool | None = None

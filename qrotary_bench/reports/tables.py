@@ -88,11 +88,11 @@ def summary_table(rows: Sequence[SummaryRow], has_tolerance: bool) -> pd.DataFra
 
 
 def step_table(records: Sequence[RunRecord]) -> pd.DataFrame:
-    fp16 = ["loss_scale", "skipped"]
-    names = ["step", "loss", "seconds", "tokens", "active", "compiled", *fp16]
+    optional = ["grad_norm", "loss_scale", "skipped"]
+    names = ["step", "loss", "seconds", "tokens", "active", "compiled", *optional]
     table = _part_table(records, "steps", names).astype({"compiled": bool})
     table["active"] = table["active"].map(" ".join)
-    return table.drop(columns=[name for name in fp16 if table[name].isna().all()])
+    return table.drop(columns=[name for name in optional if table[name].isna().all()])
 
 
 def layer_table(records: Sequence[RunRecord]) -> pd.DataFrame:

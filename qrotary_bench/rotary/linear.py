@@ -1,5 +1,8 @@
 """The linear layer that can be frozen and activated, and what all rotary modules share."""
 
+import hashlib
+import itertools
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +15,7 @@ from qrotary_bench.backends.engines.base import Cast, QuantizedWeight
 from qrotary_bench.backends.fp8 import DelayedScaling
 from qrotary_bench.backends.packed import Packed, Shape
 from qrotary_bench.backends.quantizers import Int8Quantizer, MicroQuantizer
-from qrotary_bench.backends.registry import as_backend
+from qrotary_bench.backends.registry import as_backend, plain_options
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
 from qrotary_bench.rotary.active_fp8 import fp8_linear
@@ -77,6 +80,8 @@ class RotaryModule(nn.Module):
         for name, weight in self._weights.items():
             if not weight.is_local:
                 del destination[prefix + name]
+            elif weight.frozen and _is_for_trl_hash():
+                destination[prefix + name] = _fingerprint(weight)
             elif weight.frozen and not weight.parameter.is_meta:
                 destination[prefix + name] = weight.exact()
 
@@ -96,6 +101,23 @@ class RotaryModule(nn.Module):
             super()._load_from_state_dict(state, prefix, metadata, *rest)
         finally:
             self._parameters.update(withheld)
+
+
+def _is_for_trl_hash() -> bool:
+    """Return whether TRL wants the state dict only to key its cache of reference log-probabilities.
+
+    The master weights would fill the host's memory, and are the same under every backend.
+    """
+    hashing = (f for f, _ in traceback.walk_stack(None) if f.f_code.co_name == "hash_module")
+    return any(frame.f_globals["__name__"].startswith("trl.") for frame in hashing)
+
+
+def _fingerprint(weight: RotaryWeight) -> Tensor:
+    """Return a small tensor that depends on everything that a frozen weight computes with."""
+    digest = hashlib.sha256(repr((weight.backend.name, plain_options(weight.backend))).encode())
+    for tensor in itertools.chain.from_iterable(weight.packed):
+        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return torch.tensor(list(digest.digest()), dtype=torch.uint8)
 
 
 def exported_values(model: nn.Module, name: str) -> Tensor:

@@ -36,6 +36,7 @@ from qrotary_bench.training.tasks.base import Loss, Task, TaskBatch
 
 class StepResult(NamedTuple):
     loss: Tensor  # This rank's part of the mean loss.
+    grad_norm: Tensor | None  # Over all ranks, before clipping. None for a skipped step.
     scaling: dict[str, Any]  # `loss_scale` and `skipped`, for the step's record. Empty unless fp16.
 
 
@@ -92,12 +93,12 @@ class TrainingStep:
         if untrained and self._grad_scale <= 1 and not gradients.are_finite(self._parameters):
             raise NonFiniteStartError("gradient", batches)
         if self.loss_scale is None:
-            self._clip_and_step()
-            return StepResult(loss, {})
+            return StepResult(loss, self._clip_and_step(), {})
         skipped = not gradients.are_finite(self._parameters)  # They are summed, so all ranks agree.
-        self.discard_gradients() if skipped else self._clip_and_step()
+        norm = None if skipped else self._clip_and_step()
+        self.discard_gradients()
         self.loss_scale.update(self._grad_scale, skipped)
-        return StepResult(loss, {"loss_scale": self._grad_scale, "skipped": skipped})
+        return StepResult(loss, norm, {"loss_scale": self._grad_scale, "skipped": skipped})
 
     def accumulate_gradients(self, batches: Sequence[TaskBatch]) -> Tensor:
         """Run forward and backward, and return this rank's part of the mean loss over all ranks."""
@@ -141,12 +142,12 @@ class TrainingStep:
             losses.append(loss.detach())
         return torch.stack(losses).sum()
 
-    def _clip_and_step(self) -> None:
-        if self.update.clip:
-            gradients.clip_gradients(self._parameters, self.update.clip, self._grad_scale)
+    def _clip_and_step(self) -> Tensor:
+        norm = gradients.clip_gradients(self._parameters, self.update.clip or 0, self._grad_scale)
         self.loss.mark("update")
         self.optimizer.step()  # At the end of an active period, its post-hook rotates.
         self.discard_gradients()
+        return norm
 
     def _unscale(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
         """Remove the loss scale. As a pre-hook, it runs after BAdam has upcast its gradients."""
@@ -226,7 +227,7 @@ def training_steps(
         set_lr(step.inner_optimizer, step.update.lr_at(steps_done))
         compiled_before = compat.num_compilations()
         take = functools.partial(step.take, batches, untrained=steps_done == history.skipped)
-        (local_loss, scaling), seconds = timed(step.device, take)
+        (local_loss, grad_norm, scaling), seconds = timed(step.device, take)
 
         counts = sum(b.tokens for b in batches), sum(b.padding or 0 for b in batches)
         loss, tokens, padding = ranks.all_reduce_sum(local_loss.item(), *counts)
@@ -236,6 +237,8 @@ def training_steps(
             raise NonFiniteError(f"The loss is {loss} at step {steps_done + 1}. Lower --lr.")
 
         record = {"step": steps_done + 1, "loss": loss if math.isfinite(loss) else None}
+        norm = math.nan if grad_norm is None else grad_norm.item()
+        record["grad_norm"] = norm if math.isfinite(norm) else None
         record.update(seconds=seconds, tokens=int(tokens))
         if batches[0].padding is not None:
             record["padding"] = int(padding)

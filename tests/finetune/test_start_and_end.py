@@ -1,6 +1,5 @@
 """What `train` starts from, why it cannot start, and what a finished run can still be told."""
 
-import errno
 import json
 import shutil
 from pathlib import Path
@@ -10,12 +9,10 @@ import torch
 from runs import run_maker
 from safetensors.torch import load_file
 from support import hf_model
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import qrotary_bench as qr
 from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.bench.scheduling import with_stored_format_defaults
-from qrotary_bench.finetune.fine_tune import EventLog
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.reports.records import read_records, with_distinct_labels
 
@@ -101,23 +98,6 @@ def test_a_finished_run_is_exported_and_pruned_as_it_was_last_told(cli, command)
     assert state("--steps", 3, "--export-dtype", "bf16") == (torch.bfloat16, 3)
     assert state("--steps", 4) == state("--steps", 4) == (torch.bfloat16, 4)
     assert state("--steps", 4, "--keep", 1) == (torch.bfloat16, 1)
-
-
-def test_a_log_that_cannot_be_written_catches_up(tmp_path, monkeypatch):
-    def full(path, mode):
-        with open(path, "ab") as file:  # noqa: PTH123
-            file.write(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    log = EventLog(tmp_path, 0, (warnings := []).append)
-    for step in range(30):
-        with monkeypatch.context() as patch:
-            if 2 < step < 28:
-                patch.setattr(Path, "open", full)
-            log.add_scalar("loss", step / 2, step)
-            log.flush()
-    events = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
-    assert [event.value for event in events] == [n / 2 for n in range(30)] and len(warnings) == 1
 
 
 def test_a_run_that_was_stored_under_plain_mxfp8_keeps_floor(cli, command):

@@ -77,11 +77,12 @@ def test_it_is_adamw_with_a_schedule_clipping_and_decay(cli, command, tmp_path):
     optimizer = torch.optim.AdamW(
         [{"params": matrices, "weight_decay": 0.5}, {"params": others, "weight_decay": 0}]
     )
-    for step, rate in enumerate(pd.read_csv("out/steps.csv")["lr"]):
+    for step, rate, norm in pd.read_csv("out/steps.csv")[["lr", "grad_norm"]].itertuples():
         batch = data.shuffled_batch(0, 2 * step, 2)
         logits = model(batch.ids).logits.flatten(0, 1)[batch.label_positions]
         torch.nn.functional.cross_entropy(logits, batch.targets).backward()
-        assert torch.nn.utils.clip_grad_norm_(trained, 0.05) > 0.05
+        assert torch.nn.utils.clip_grad_norm_(trained, 0.05).item() == pytest.approx(norm, rel=1e-3)
+        assert norm > 0.05
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()

@@ -100,14 +100,17 @@ def drop_gradient(parameter: nn.Parameter) -> None:
         quantized.total = None
 
 
-def clip_gradients(parameters: Iterable[nn.Parameter], limit: float, scale: float = 1.0) -> None:
-    """Clip as `clip_grad_norm_` does, dequantizing at most one FP8 gradient at a time.
+def clip_gradients(parameters: Iterable[nn.Parameter], limit: float, scale: float = 1.0) -> Tensor:
+    """Clip as `clip_grad_norm_` does, unless `limit` is 0, and return the norm before clipping.
 
-    The gradients are `scale` times their true values, and stay so.
+    The gradients are `scale` times their true values, and stay so. At most one FP8 gradient is
+    dequantized at a time.
     """
     with_grads = list(filter(has_gradient, parameters))
-    norm = torch.stack(gradient_norms(with_grads)).norm() / scale
-    scale_gradients(with_grads, (limit / (norm + 1e-6)).clamp(max=1.0))
+    norm = torch.stack(gradient_norms(with_grads) or [torch.zeros(())]).norm() / scale
+    if limit:
+        scale_gradients(with_grads, (limit / (norm + 1e-6)).clamp(max=1.0))
+    return norm
 
 
 def are_finite(parameters: Iterable[nn.Parameter]) -> bool:
