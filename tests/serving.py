@@ -1,10 +1,11 @@
 """Stock transformers as the oracle of what a server loads."""
 
 import json
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Mxfp4Config
 
 import qrotary_bench as qr
 
@@ -14,7 +15,10 @@ IDS = torch.arange(3, 35)[None]
 
 def stock(folder):
     """Load a folder with no argument of ours, and with every tensor accounted for."""
-    model, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    # Even on a CPU, transformers would otherwise fetch kernels for gpt-oss from the Hub.
+    is_gpt_oss = '"quant_method": "mxfp4"' in (Path(folder) / "config.json").read_text()
+    options = {"quantization_config": Mxfp4Config(dequantize=True)} if is_gpt_oss else {}
+    model, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(found.values()), found
     return model
 

@@ -54,6 +54,7 @@ OUTCOMES = {
     "planning-0": lambda s: 0.65 < s["memory"]["frozen_bytes_per_param"].item() <= 0.7,
     "sharding-0": lambda s: s["rotation"].state_dict()["steps"] == 2 and Path("tuned").exists(),
     "training-0": lambda s: s["trainer"].state.global_step == 3 and s["rotation"].passes == 1,
+    "training-1": lambda s: abs(s["trainer"].state.log_history[0]["rewards/margins"]) < 1e-5,
     "writing-a-backend-0": lambda s: qr.rotate(Net(), s["Halves"]()).active != [],
 }
 

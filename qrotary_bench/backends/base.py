@@ -37,6 +37,11 @@ class Backend:
 
     engine: str = "auto"
 
+    @property
+    def peak_code(self) -> int:
+        """The magnitude that a block's largest weight must keep, if its scale is found from it."""
+        return 0
+
     def __post_init__(self) -> None:
         check_choice("engine", self.engine, ENGINE_NAMES)
 

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qrotary_bench.errors import InputError, NonFiniteError
-from qrotary_bench.kernels.coded import Coded, amax
+from qrotary_bench.kernels.coded import Coded, amax, expand_grid
 
 Packed = tuple[Tensor, ...]  # One quantized matrix, as `Backend.pack` returns it.
 Shape = tuple[int, int]  # (out, in)
@@ -136,6 +136,12 @@ def dequantize_rows(chunks: Coded, ids: Tensor, scales: Tensor | None = None) ->
         codes = codes.reshape(-1, columns // 2 if chunks.nibbles else columns).index_select(0, ids)
     shape, group_size = (len(ids), columns), _columns_per_scale(chunks)
     return Coded(codes, table, scales, shape, group_size, factor=chunks.factor).decode()
+
+
+def scales_of_rows(matrix: Coded, ids: Tensor) -> Tensor:
+    """Return what each code's value is multiplied by in the rows `ids`, to broadcast over them."""
+    grid, shape = _gather_scales(matrix, ids) * matrix.factor, (len(ids), matrix.shape[1])
+    return expand_grid(grid, shape, 1, _columns_per_scale(matrix))
 
 
 def _gather_scales(chunks: Coded, ids: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from qrotary_bench.text_files import read_text
 
 # Options of the training mode that a spec may set for its own runs, as in `int8:adapter_rank=16`.
 OVERRIDES = ("adapter_rank", "adapter_lr", "active_blocks", "embeddings")
+DEFAULT_BACKEND = "bnb-blockwise"  # Unless the checkpoint is quantized.
 UNNAMED = "The backend map"  # What a message calls a map that has no file.
 _EXAMPLE = '{"*.down_proj": "int8", "*": "bnb-nf4"}'
 _INLINE = re.compile(r"\s*(?:([^{},:=]+)=)?\s*(?=\{)")

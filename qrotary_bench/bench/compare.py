@@ -25,6 +25,7 @@ from qrotary_bench.bench.supervisor import describe_kept
 from qrotary_bench.errors import InputError
 from qrotary_bench.files import lock_directory
 from qrotary_bench.machine.host import scratch_folder, scratch_root
+from qrotary_bench.models.quantized.default import named_own_backend
 from qrotary_bench.options import build_settings
 from qrotary_bench.planning.costs import rough_footprint
 from qrotary_bench.planning.estimate import dry_run_table, predict_runs
@@ -155,6 +156,9 @@ def _prepare_comparison(
     earlier = read_records(Path(given.out).expanduser()) if given.out else []
     first = earlier[0].to_json() if earlier else None
     settings, placement = resolve_devices(with_stored_settings(given, first))
+    if given.backends is CompareSettings.backends and not given.task:
+        if own := named_own_backend(settings):
+            settings = dataclasses.replace(settings, backends=(RunSpec.of(own),))
     settings = resolve_adapter_rank(settings, settings.backends)
     specs = resolve_specs(settings, placement.device, listener.log)
     resolve_interpreters(settings.python, specs)

@@ -23,6 +23,7 @@ from qrotary_bench.models.served.weights import (
     ServedWeights,
     joined_calibration,
     keep_codes,
+    keep_own_codes,
     served_model,
 )
 from qrotary_bench.rotary.schedule import RotationSettings
@@ -83,6 +84,7 @@ def _evaluate(
         if notes is not None:
             rounds_twice = keep_codes(method.model, plan, codes, can_calibrate=True)
             notes += [*plan.notes, *[ROUNDED_TWICE] * rounds_twice]
+        keep_own_codes(weights, plan, method.exported_weight, codes, device)
         if served.uncalibrated():
             rows = run.task.calibration(job.seed, job.settings.batch_size)
             batches = joined_calibration(rows, max_positions(weights.config))

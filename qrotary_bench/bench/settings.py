@@ -27,7 +27,8 @@ class CompareSettings(RunSettings):
     backends: tuple[RunSpec, ...] = option(
         DEFAULT_BACKENDS,
         "The quantization formats to compare: names with options (bnb-nf4:double_quant=true), "
-        ".json files of {glob: backend}, or all.",
+        ".json files of {glob: backend}, or all. Default: a quantized checkpoint's own format, or "
+        f"else {','.join(map(str, DEFAULT_BACKENDS))}.",
         recorded=False,
         read=read_backends,
     )

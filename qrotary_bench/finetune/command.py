@@ -37,6 +37,7 @@ from qrotary_bench.machine.host import (
 )
 from qrotary_bench.migrations import is_old_card, upgrade_card
 from qrotary_bench.models.files import SourceChangedError
+from qrotary_bench.models.quantized.default import named_own_backend
 from qrotary_bench.options import flag_name
 from qrotary_bench.planning.estimate import dry_run_table, predict_runs
 from qrotary_bench.planning.fitting_rows import fit_to_memory
@@ -142,6 +143,7 @@ def run_training(
     """Run or resume a fine-tune. Return the model's folder and the record, on rank 0 only."""
     epochs = settings.resolve_epochs()
     check_installed(settings.report_to)
+    settings = _with_own_backend(settings)
     name = slugify(f"train-{Path(settings.model).name}-{settings.backend.label}")
     out = Path(settings.out).expanduser() if settings.out else RESULTS / name
     given, device = _with_spec_options(settings), rank_device(settings.device)
@@ -177,6 +179,7 @@ def list_run(settings: TrainSettings, listener: ProgressListener) -> pd.DataFram
     """Predict the run for `--dry-run`, as a single process unless it is sharded. Write nothing."""
     epochs = settings.resolve_epochs()
     check_installed(settings.report_to)
+    settings = _with_own_backend(settings)
     ranks, specs = env_world_size() if settings.shard else 1, [settings.backend]
     root = Path(settings.master_dir).expanduser() if settings.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
@@ -194,6 +197,12 @@ def list_run(settings: TrainSettings, listener: ProgressListener) -> pd.DataFram
     (row,) = predict_runs(settings, specs, ranks).values()
     (seed,), (lr,) = settings.seeds, inputs.learning_rates(settings.backend)
     return dry_run_table([{**row, "seed": seed, "lr": lr, "steps": settings.steps}])
+
+
+def _with_own_backend(settings: TrainSettings) -> TrainSettings:
+    """Without `--backend`, take the format of a checkpoint that is quantized."""
+    own = settings.backend is TrainSettings.backend and named_own_backend(settings)
+    return dataclasses.replace(settings, backend=RunSpec.of(own)) if own else settings
 
 
 def _with_spec_options(settings: TrainSettings) -> TrainSettings:

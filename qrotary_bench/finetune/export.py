@@ -31,6 +31,7 @@ from qrotary_bench.models.choice import ModelChoice, has_tokenizer, save_byte_to
 from qrotary_bench.models.export import Origin
 from qrotary_bench.models.files import staged_folder
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
+from qrotary_bench.models.quantized.default import own_backend
 from qrotary_bench.models.served.container import UnservableError
 from qrotary_bench.models.served.folder import ServedFolder
 from qrotary_bench.models.served.plan import ServingPlan, planned_matrices
@@ -40,6 +41,7 @@ from qrotary_bench.models.served.weights import (
     CodeFolder,
     ServedWeights,
     joined_calibration,
+    keep_own_codes,
     layerwise_model,
     served_model,
 )
@@ -49,6 +51,7 @@ from qrotary_bench.reports.records import TrainRecord
 from qrotary_bench.reports.sharing import bare_name
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.schedule import RotationSettings
+from qrotary_bench.rotary.weights.grid import second_quantization_note
 from qrotary_bench.training.loop import evaluate
 from qrotary_bench.training.loss import NextTokenLoss
 from qrotary_bench.training.settings import DataSettings, RunSettings
@@ -198,7 +201,9 @@ def run_export(name: str, settings: ExportSettings, listener: ProgressListener) 
         (path / entry).exists() for entry in ("run.json", "checkpoints")
     )
     if not (is_run or settings.backend):
-        raise InputError("Only a folder of train has a format of its own. Give --backend.")
+        arguments = name, settings.trust_remote_code
+        if not ModelChoice.find(*arguments, weights=False, revision=settings.revision).scheme:
+            raise InputError(f"{name} is neither a folder of train nor quantized. Give --backend.")
     source = _RunSource(path, settings) if is_run else _ModelSource(name, settings)
     with (
         staged_folder(out) as staged,
@@ -248,17 +253,23 @@ class _Exporter:
         )
         model = weights.empty_model("cpu")
         self._origin = Origin(weights, model, source.choice)
-        self.plan = plan = _plan(model, settings, record)
+        own = own_backend(source.choice, RotationSettings(skip=settings.skip), weights)
+        self.plan = plan = _plan(model, settings, record, own)
         original = DTYPES.get(record.original_dtype or "") if record else None
         asked = DTYPES.get(settings.export_dtype or "")
         dtype = plan.dtype(original or self._origin.stored_config.dtype, asked)
-        codes = [CodeFolder(scratch / "codes")]
+        self._codes = CodeFolder(scratch / "codes")
+        codes = [self._codes]
         if isinstance(source, _RunSource):
             codes.insert(0, results.stored_codes(source.folder, source.record, plan, weights))
-        self.served = ServedWeights(plan, model, weights.read, dtype, device, codes)
+        is_trained = not weights.scheme or weights.has_adapter
+        self.served = ServedWeights(plan, model, weights.read, dtype, device, codes, is_trained)
         self._files = ServedFolder(model, self.served, self._origin)
         self._notes = [*plan.notes, *_rounding_notes(record, plan, codes[0])]
-        if lack := disk_shortfall(scratch, self._files.estimated_bytes()):
+        anew = [n for n, m in plan.quantized.items() if not weights.has_codes(n, m.backend)]
+        self._notes += filter(None, [second_quantization_note(weights, anew)])
+        copies = 1 if len(anew) == len(plan.quantized) else 2  # Kept codes wait in `scratch`.
+        if lack := disk_shortfall(scratch, copies * self._files.estimated_bytes()):
             cause = lack.replace(str(scratch), "its disk")
             raise InputError(f"The export needs about {cause}. Give an --out on a larger disk.")
 
@@ -266,6 +277,7 @@ class _Exporter:
         source, weights, device, plan = self._source, self._weights, self._device, self.plan
         data = source.write_heldout(self._scratch, log)
         task = CausalLm(weights, 0, FP32, self._scratch)
+        keep_own_codes(weights, plan, weights.read, self._codes, device)
         if calibrates := bool(self.served.uncalibrated()):
             self._calibrate(task)
         if ignored := source.ignored_options(calibrates):
@@ -297,7 +309,7 @@ class _Exporter:
             parameter.data = parameter.new_empty(0)
         weights.close()
         release_freed_memory()
-        written = self._files.read_back(staged, weights)
+        written = PretrainedWeights(staged, self._files.dtype, weights.trust_remote_code)
         model = served_model(written.empty_model(device), plan, written.read, device)
         served_loss = loss_of(NextTokenLoss(model, FP32, chunked), "the written weights", 0.8)
         written.close()
@@ -334,9 +346,11 @@ class _Exporter:
         return lambda: self._progress(phase, start + (end - start) * min(1, next(done) / count))
 
 
-def _plan(model: Any, settings: ExportSettings, record: TrainRecord | None) -> ServingPlan:
+def _plan(
+    model: Any, settings: ExportSettings, record: TrainRecord | None, own: Spec | None
+) -> ServingPlan:
     stored = record.settings if record else {}
-    spec: Spec = settings.backend.given if settings.backend else parse_spec(stored["backend"])
+    spec = settings.backend.given if settings.backend else own or parse_spec(stored["backend"])
     backends, skip = build_backend_map(spec), (*stored.get("skip", ()), *settings.skip)
     matrices = functools.partial(planned_matrices, model, backends)
     try:

@@ -35,7 +35,7 @@ from qrotary_bench.models.served.plan import (
     live_matrices,
     suggest_format,
 )
-from qrotary_bench.models.served.weights import CodeFolder, keep_codes
+from qrotary_bench.models.served.weights import CodeFolder, keep_codes, keep_own_codes
 from qrotary_bench.progress import ProgressListener
 from qrotary_bench.reports.records import TrainRecord
 from qrotary_bench.rotary.model import check_ranks_start_equal
@@ -181,6 +181,8 @@ class FineTune:
         self._serve_as, self._unserved = suggest_format(self.method.model, self._matrices)
         if self._unserved and all(container_of(matrix.backend) for matrix in self._matrices):
             listener.log(f"Warning: this run cannot be served as it trains. {self._unserved}")
+        if note := self.method.rotary.quantized_twice:
+            listener.log(f"Warning: {note}")
         if ranks.world_size > 1:
             check_ranks_start_equal(self.method.rotary, ranks)
         torch.manual_seed(seed + ranks.rank * 2**20)
@@ -237,7 +239,9 @@ class FineTune:
         def export() -> None:
             results.export(model, self._origin, tokenizer, stops, partial, dtype)
             if not self._serve_as:
-                keep_codes(model, ServingPlan(model, self._matrices), codes, can_calibrate=True)
+                plan, exact = ServingPlan(model, self._matrices), self.method.exported_weight
+                keep_codes(model, plan, codes, can_calibrate=True)
+                keep_own_codes(self._weights, plan, exact, codes, self.run.device)
 
         at_first_rank(model, export)
         destroy_distributed()

@@ -3,13 +3,14 @@
 import dataclasses
 
 from qrotary_bench.backends.spec import (
+    DEFAULT_BACKEND,
     RunSpec,
     read_backend,
 )
 from qrotary_bench.data.reading import ReadOptions
 from qrotary_bench.errors import InputError
 from qrotary_bench.options import option, reuse_option, shared_fields
-from qrotary_bench.training.settings import DEFAULT_BACKEND, TEXT_LEN, RunSettings
+from qrotary_bench.training.settings import TEXT_LEN, RunSettings
 
 DEFAULT_SAMPLES = 3
 DEFAULT_KEEP = 2
@@ -20,7 +21,8 @@ TRACKERS = ("tensorboard", "wandb", "mlflow", "none")
 class TrainSettings(RunSettings):
     backend: RunSpec = option(
         RunSpec.parse(DEFAULT_BACKEND),
-        "A backend with options (bnb-nf4:double_quant=true), or a .json file of {glob: backend}.",
+        "A backend with options (bnb-nf4:double_quant=true), or a .json file of {glob: backend}. "
+        f"Default: a quantized checkpoint's own format, or else {DEFAULT_BACKEND}.",
         read=read_backend,
     )
     epochs: float | None = option(None, "Epochs to train for. Default: 1.")
@@ -99,7 +101,8 @@ class ExportSettings(ReadOptions):
     out: str | None = option(None, "The folder to write, which must be new or empty.")
     backend: RunSpec | None = option(
         None,
-        "The format to serve: a backend, bf16 or fp16, or a .json map. Default: the run's own.",
+        "The format to serve: a backend, bf16 or fp16, or a .json map. Default: the run's or the "
+        "checkpoint's own.",
         read=read_backend,
     )
     skip: tuple[str, ...] = option((), "Globs of more modules or parameters to leave unquantized.")

@@ -16,9 +16,11 @@ from qrotary_bench.models.configs import (
     commit_of,
     model_folder,
     read_config,
+    read_scheme,
     refuse_revision,
     tiny_config,
 )
+from qrotary_bench.models.quantized.scheme import Scheme
 from qrotary_bench.text_files import read_text
 
 # Any of these files marks a tokenizer.
@@ -114,13 +116,25 @@ class ModelChoice:
         return cls(name, read_config(folder, trust_remote_code), folder, True, trust_remote_code)
 
     def notes(self) -> list[str]:
-        return [] if self.pretrained else ["The model starts from random weights."]
+        if not self.pretrained:
+            return ["The model starts from random weights."]
+        return list(self.scheme.notes) if self.scheme else []
+
+    @functools.cached_property
+    def scheme(self) -> Scheme | None:
+        """How the checkpoint is quantized, if it is."""
+        return read_scheme(file) if (file := self._config_file) else None
+
+    @property
+    def _config_file(self) -> Path | None:
+        if self.folder is None:
+            return None
+        return self.folder / "config.json" if self.pretrained else Path(self.name).expanduser()
 
     def config_digest(self) -> str | None:
         """Hash the config file, since the same weights under another config are another model."""
-        if self.folder is None:
+        if (file := self._config_file) is None:
             return None
-        file = self.folder / "config.json" if self.pretrained else Path(self.name).expanduser()
         fields = {**json.loads(read_text(file)), "transformers_version": None}
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 
 from qrotary_bench.errors import InputError, one_line
+from qrotary_bench.models.quantized.files import find_scheme
+from qrotary_bench.models.quantized.scheme import Scheme
 from qrotary_bench.text_files import read_text
 
 TINY = "tiny"
@@ -66,12 +68,7 @@ def read_config(path: Path, trust_remote_code: bool = False) -> Any:
         )
     if not file.is_file():
         raise InputError(f"{path} has no config.json. Give a Hugging Face model's folder, or tiny.")
-    try:
-        fields = json.loads(read_text(file), object_hook=_decode_float)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(
-            f"{file} is not valid JSON ({error}). Repair or download it again."
-        ) from error
+    fields = _read_fields(file)
     model_type = fields.get("model_type") if isinstance(fields, dict) else None
     known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
     if not known and not (model_type and "auto_map" in fields):
@@ -85,6 +82,7 @@ def read_config(path: Path, trust_remote_code: bool = False) -> Any:
             "its authors, pass --trust-remote-code."
         )
     _check_sizes(file, fields)
+    find_scheme(file, fields)  # Refuses one that we cannot read.
     try:
         config = _build_config(file, fields, trust_remote_code)
     except Exception as error:  # Each config class validates in its own way.
@@ -92,15 +90,28 @@ def read_config(path: Path, trust_remote_code: bool = False) -> Any:
         raise InputError(f"{file} is not a usable config ({cause}). Correct that field.") from error
     # Remote code and TRL's tokenizer are looked for there, and the file's own value may be stale.
     config.name_or_path = str(file.parent)
-    parts = (config, config.get_text_config())
-    if any(getattr(part, "quantization_config", None) for part in parts):
-        raise InputError(f"{path} is quantized already. Give the full-precision model.")
+    for part in (config, config.get_text_config()):  # The model is built and saved unquantized.
+        vars(part).pop("quantization_config", None)
     masked = any("MaskedLM" in name for name in config.architectures or ())
     if masked or getattr(config, "is_encoder_decoder", False):
         raise InputError(
             f"{path} is not a causal language model. Load it yourself and call rotate() on it."
         )
     return config
+
+
+def read_scheme(file: Path) -> Scheme | None:
+    """Return how a checkpoint is quantized, if the config.json that `read_config` took says so."""
+    return find_scheme(file, _read_fields(file))
+
+
+def _read_fields(file: Path) -> Any:
+    try:
+        return json.loads(read_text(file), object_hook=_decode_float)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{file} is not valid JSON ({error}). Repair or download it again."
+        ) from error
 
 
 def _check_sizes(file: Path, fields: dict[str, Any]) -> None:
@@ -255,6 +266,10 @@ def config_json(
         current = json.loads(config.to_json_string())
         stored = StoredConfig(_as_json(for_transformers_4(current)), fields_of(config))
     fields = _apply_changes(stored.fields, stored.loaded, config)
+    for part in (
+        () if hasattr(config, "quantization_config") else (fields, fields.get("text_config"))
+    ):
+        (part or {}).pop("quantization_config", None)
     if architecture:
         fields["architectures"] = [architecture]
     if not fields.keys() & _DTYPE_KEYS:  # Every release reads this spelling.

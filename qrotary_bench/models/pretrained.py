@@ -14,10 +14,12 @@ from typing import Any
 import torch
 
 from qrotary_bench.backends.registry import as_backend_map
+from qrotary_bench.backends.spec import DEFAULT_BACKEND
 from qrotary_bench.errors import InputError, check_choice
 from qrotary_bench.machine.devices import check_gpu_supported, local_device
 from qrotary_bench.machine.distributed import Ranks, init_distributed
 from qrotary_bench.machine.host import scratch_folder
+from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.models.configs import commit_of, fields_of, generation_json, model_folder
 from qrotary_bench.models.empty import build_empty_model, non_text_parameters
 from qrotary_bench.models.export import (
@@ -31,9 +33,16 @@ from qrotary_bench.models.export import (
 from qrotary_bench.models.files import SourceChangedError, staged_folder
 from qrotary_bench.models.peft import write_adapter
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
+from qrotary_bench.models.quantized.default import own_backend
 from qrotary_bench.models.served.folder import ServedFolder
 from qrotary_bench.models.served.plan import ServingPlan, live_matrices
-from qrotary_bench.models.served.weights import ROUNDED_TWICE, CodeFolder, ServedWeights, keep_codes
+from qrotary_bench.models.served.weights import (
+    ROUNDED_TWICE,
+    CodeFolder,
+    ServedWeights,
+    keep_codes,
+    keep_own_codes,
+)
 from qrotary_bench.rotary.linear import exported_values, rotary_weights
 from qrotary_bench.rotary.lora import adapted_layers, base_parameters
 from qrotary_bench.rotary.model import ADAPTER_FILES, check_ranks_start_equal, hook_save_pretrained
@@ -47,7 +56,7 @@ from qrotary_bench.rotary.weights.calibration import as_batches
 
 def load_rotary(
     name_or_path: str | os.PathLike[str],
-    backend: Any = "bnb-blockwise",
+    backend: Any = None,
     *,
     device: str | torch.device | None = None,
     dtype: torch.dtype = torch.float32,
@@ -64,17 +73,25 @@ def load_rotary(
     model. With master weights on disk, blocks that have not trained are read from the checkpoint,
     so leave it in place.
 
+    `backend` defaults to `bnb-blockwise`. For a checkpoint that is quantized already, it defaults
+    to that checkpoint's format, whose codes are then kept as they are.
+
     With `shard`, each rank of torch.distributed's default group keeps a share of the matrices, and
     all must call the model together. Under torchrun the group is started if need be.
     """
     for option in options:
         check_choice("option", option, [f.name for f in dataclasses.fields(RotationSettings)])
-    settings, backends = RotationSettings(**options), as_backend_map(backend)
+    settings = RotationSettings(**options)
+    backends = None if backend is None else as_backend_map(backend)
     if shard and str(device) == "cuda" and torch.cuda.is_available():
         device = None  # Or every rank would take the first GPU.
     check_gpu_supported(device := torch.device(device or local_device()))
     folder = model_folder(os.fspath(name_or_path), True, trust_remote_code, revision)
     weights = PretrainedWeights(folder, dtype, trust_remote_code)
+    choice = ModelChoice(os.fspath(name_or_path), weights.config, folder, True, trust_remote_code)
+    if backends is None:
+        own = own_backend(choice, settings, weights)
+        backends = as_backend_map(str(own or DEFAULT_BACKEND))
     model = weights.empty_model(device)
     if not Path(name_or_path).expanduser().exists():
         model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
@@ -88,6 +105,8 @@ def load_rotary(
         warnings.warn("shard=True does nothing in one process. Use torchrun.", stacklevel=2)
     rotary = rotary_model(model, backends, settings, ranks)
     driver = RotationDriver(rotary, calibration, weights)
+    for note in filter(None, (*choice.notes(), rotary.quantized_twice)):
+        warnings.warn(note, stacklevel=2)
     if rotary.shard:
         check_ranks_start_equal(rotary, ranks)
     hook_save_pretrained(
@@ -220,6 +239,8 @@ def _write_quantized(
         files, notes = ServedFolder(model, served, origin), []
         if keep_codes(model, plan, codes, can_calibrate=calibration is not None):
             notes.append(ROUNDED_TWICE)
+        if source := Origin.of(model):
+            keep_own_codes(source.weights, plan, read, codes, device)
         if calibration is not None and not any(matrix.backend.calibrates for matrix in matrices):
             notes.append("calibration has no effect, because only the gptq formats use it.")
         if calibration is not None and served.uncalibrated():

@@ -19,32 +19,39 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.packed import Packed
+from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.errors import InputError, one_line
 from qrotary_bench.machine.host import ScratchFolder, scratch_root
-from qrotary_bench.models.configs import read_config
+from qrotary_bench.models.configs import read_config, read_scheme
 from qrotary_bench.models.empty import build_empty_model, tensor_dtype
 from qrotary_bench.models.files import WeightFiles
 from qrotary_bench.models.peft import PeftAdapter, UnmergedAdapters
+from qrotary_bench.models.quantized.files import DequantizedFiles
+from qrotary_bench.rotary.linear import linear_layout
 
 _FP8, _INTEGERS = re.compile(r"F8_|torch\.float8"), re.compile(r"[IU]\d|torch\.u?int")
+_STACKED = [("MergeModulelist", 0)]
 # Two rows of the head are duplicates within this fraction of the median row's norm. Trained rows
 # of similar tokens lie several times further apart.
 _DUPLICATE_DISTANCE = 0.05
 
 
 class PretrainedWeights:
-    """A model folder's weights. Opening it checks that every Parameter is there, with its shape."""
+    """A model folder's weights. Opening it checks that every Parameter is there, with its shape.
+
+    `read` dequantizes those that are quantized, and as a `QuantizedSource` it has their codes too.
+    """
 
     def __init__(
-        self,
-        folder: Path,
-        dtype: torch.dtype = torch.float32,
-        trust_remote_code: bool = False,
-        config: Any = None,
+        self, folder: Path, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False
     ) -> None:
         self.folder, self.dtype, self.trust_remote_code = folder, dtype, trust_remote_code
-        self.config = copy.deepcopy(config) or read_config(folder, trust_remote_code)
-        self.files = WeightFiles(folder)
+        self.config = read_config(folder, trust_remote_code)
+        self.scheme = read_scheme(folder / "config.json")
+        self._quantized = DequantizedFiles(folder, self.scheme) if self.scheme else None
+        self.files = self._quantized or WeightFiles(folder)
         self.source_folder: Path | None = folder.resolve()  # Until `relocate`.
         self._scratch_folders: list[ScratchFolder] = []
         self._model = build_empty_model(self.config, "cpu", dtype, trust_remote_code)
@@ -111,6 +118,31 @@ class PretrainedWeights:
         adapter = self._adapter if self._adapter.files else self._unmerged
         return adapter.merge_into(name, self._read_unadapted(name))
 
+    def own_formats(self, name: str) -> list[str] | None:
+        keys = self._keys.get(self.fused_group(name), ())
+        layers = self._quantized.layers if self._quantized else {}
+        if (layer := next((layers[key] for key, _, _ in keys if key in layers), None)) is None:
+            return None
+        return [spec for spec in layer.formats if self.has_codes(name, build_backend(spec))]
+
+    def has_codes(self, name: str, backend: Backend) -> bool:
+        files = self._quantized
+        parts = self._keys_by_part(name) if files else []
+        return bool(files and parts and all(files.holds(keys, backend) for keys in parts))
+
+    def codes(self, name: str, backend: Backend) -> list[Packed]:
+        assert self._quantized
+        parts = self._keys_by_part(name)
+        return [packed for keys in parts for packed in self._quantized.codes(keys, backend)]
+
+    def is_as_quantized(self, name: str) -> bool:
+        adapted = self._adapter.changes(name) or self._unmerged.keys
+        return not adapted and self.own_formats(name) is not None
+
+    def stored_dtype(self, name: str) -> str:
+        """Return the dtype of a Parameter in the files, as they name it."""
+        return self.files.dtypes[self._keys[self.fused_group(name)][0][0]]
+
     def fused_group(self, name: str) -> str:
         """Return a name shared by all the tensors that are fused into one in the file."""
         return self._split_from.get(name, name)
@@ -137,6 +169,20 @@ class PretrainedWeights:
         reverting = copy.copy(model)
         reverting._weight_conversions = [entry for entry in self._conversions if entry.was_used()]
         return {**stored, **revert_weight_conversion(reverting, rest)}
+
+    def _keys_by_part(self, name: str) -> list[list[str]]:
+        """Return the keys whose rows make up a matrix, or each of its experts.
+
+        There are none if transformers does more to the tensors than stack and join them.
+        """
+        keys = [] if self.shares_a_tensor(name) else self._keys.get(name, [])
+        if not keys or (converter := keys[0][1]) is None:
+            return [[key] for key, _, _ in keys[:1]]
+        steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
+        if steps not in (_STACKED, [*_STACKED, ("Concatenate", 1)]):
+            return []
+        by_pattern = ([k for k, _, p in keys if p == each] for each in converter.source_patterns)
+        return [list(part) for part in zip(*by_pattern, strict=False)]
 
     def _read_unadapted(self, name: str) -> Tensor:
         first, dtype = self.fused_group(name), tensor_dtype(self._model, name, self.dtype)
@@ -179,6 +225,10 @@ class PretrainedWeights:
                 self.unused_keys.append(key)
                 continue
             self._keys[name].append((key, converter, pattern))
+            if self._quantized and key in self._quantized.layers and converter is None:
+                layout = linear_layout(self._model.get_submodule(name.rpartition(".")[0]))
+                if layout and layout.transposed:
+                    self._quantized.transpose(key)
             targets = converter.target_patterns if converter else []
             for target in targets[1:]:
                 self._split_from[name.replace(targets[0], target)] = name
@@ -205,8 +255,9 @@ class PretrainedWeights:
         for key, _, _ in keys if self._model.get_parameter(name).is_floating_point() else ():
             if self._is_quantized(key):
                 raise InputError(
-                    f"{self.folder} is quantized already: {key} holds {self.files.dtypes[key]} "
-                    "codes. Give the full-precision model."
+                    f"{self.folder} is quantized in a way that we cannot read: {key} holds "
+                    f"{self.files.dtypes[key]} codes, with no scale that its config.json accounts "
+                    "for. Download it again, or give the original model."
                 )
         shapes = [self.files.shapes[key] for key, _, _ in keys]
         if keys[0][1] is None:
@@ -219,7 +270,7 @@ class PretrainedWeights:
     def _is_quantized(self, key: str) -> bool:
         """Return whether a tensor holds codes. FP8 with no scale anywhere is an ordinary dtype."""
         if _FP8.match(self.files.dtypes[key]):
-            return any("scale" in other for other in self.unused_keys)
+            return bool(self.scheme) or any("scale" in other for other in self.unused_keys)
         return bool(_INTEGERS.match(self.files.dtypes[key]))
 
     def _shape_error(self, name: str, found: str) -> InputError:

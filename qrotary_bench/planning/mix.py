@@ -78,6 +78,12 @@ def mix_backends(model: Any = None, **options: Any) -> Mix:
     return run_mix(build_settings(MixSettings, {**options, "model": model}), SilentListener())
 
 
+_QUANTIZED_ALREADY = (
+    "The checkpoint is quantized already. The KL is from its dequantized weights, and any format "
+    "but its own quantizes them a second time."
+)
+
+
 def run_mix(given: MixSettings, listener: ProgressListener) -> Mix:
     settings, placement = resolve_placement(
         RunSettings(**shared_fields(given, RunSettings), master="none")
@@ -96,7 +102,9 @@ def run_mix(given: MixSettings, listener: ProgressListener) -> Mix:
     root = Path(given.master_dir).expanduser() if given.master_dir else scratch_root()
     with scratch_folder(root) as scratch:
         data, model = source.write_data(scratch, given.sequences, None), source.write_model(scratch)
-        for line in (notes := source.describe(data).splitlines()):
+        notes = source.describe(data).splitlines()
+        notes += [_QUANTIZED_ALREADY] * bool(source.model.scheme and source.model.pretrained)
+        for line in notes:
             listener.log(line)
         task, available = source.spec(scratch).open(placement.precision), data["sequences"]["train"]
         calibrates = any(backend.calibrates for backend in backends.values())

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from qrotary_bench.backends.registry import build_backend_map
-from qrotary_bench.backends.spec import RunSpec
+from qrotary_bench.backends.spec import DEFAULT_BACKEND, RunSpec
 from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.models.served.plan import planned_matrices
 from qrotary_bench.planning.advice import explain_shortfall, resource_notes
@@ -37,7 +37,6 @@ from qrotary_bench.planning.sharded import make_planner
 from qrotary_bench.planning.target import CUDA_NOTE
 from qrotary_bench.reports.records import REFERENCE
 from qrotary_bench.training.inputs import with_overrides
-from qrotary_bench.training.settings import DEFAULT_BACKEND
 
 _CHECKPOINTING_TIME = 4 / 3  # One more forward through the half of the model that backward covers.
 _NF4, _DEFAULT = RunSpec.parse("bnb-nf4"), RunSpec.parse(DEFAULT_BACKEND)

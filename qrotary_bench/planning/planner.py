@@ -14,6 +14,7 @@ from qrotary_bench.backends.spec import BackendSpec, RunSpec, with_distinct_labe
 from qrotary_bench.errors import InputError, UnavailableError, one_line
 from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.models.empty import build_empty_model
+from qrotary_bench.models.quantized.default import own_backend
 from qrotary_bench.options import build_settings, flag_name, shared_fields
 from qrotary_bench.planning.costs import Inventory, MemoryCosts, take_inventory
 from qrotary_bench.planning.gpus import MatmulCounts, MatrixGroup, speed_bound, weights_per_token
@@ -121,7 +122,12 @@ class Planner:
         request.model.check_length(self.settings.seq_len)
         self._config = request.model.config
         self._runtime_bytes = start_measuring_runtime() if self.target.on_cpu else None
-        self.specs = with_distinct_labels(self.target.run_specs(self.settings, log), {})
+        asked = self.settings
+        if asked.backends is EstimateSettings.backends:
+            if own := own_backend(request.model, RotationSettings(skip=asked.skip)):
+                log(f"The checkpoint is quantized as {own.label}. For others, give --backends.")
+                asked = dataclasses.replace(asked, backends=(RunSpec.of(own),))
+        self.specs = with_distinct_labels(self.target.run_specs(asked, log), {})
         self.baselines = _predictable_baselines(self.settings.baselines, log)
         trust = self.settings.trust_remote_code
         self.empty_model = build_empty_model(self._config, trust_remote_code=trust)

@@ -27,7 +27,8 @@ def _read_baselines(value: Any) -> list[Any]:
 class EstimateSettings(StepSettings):
     backends: tuple[RunSpec, ...] = option(
         (RunSpec.of(ALL_BACKENDS),),
-        "Backend names with options, backend maps (.json files of {glob: backend}), or all.",
+        "Backend names with options, backend maps (.json files of {glob: backend}), or all. "
+        "Default: a quantized checkpoint's own format, or else all.",
         read=read_backends,
     )
     baselines: tuple[RunSpec, ...] = option(

@@ -47,7 +47,7 @@ def fused_groups(names: Iterable[str]) -> list[list[str]]:
 
 def scale_groups(weights: Iterable[RotaryWeight]) -> Groups:
     """Return the fused groups among the weights whose format has a tensor scale to share."""
-    sharing = {weight.name: weight for weight in weights if weight.backend.shares_scale}
+    sharing = {w.name: w for w in weights if w.backend.shares_scale and not w.keeps_codes}
     return [[sharing[name] for name in group] for group in fused_groups(sharing)]
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.backends.registry import Plugin, plain_options
 from qrotary_bench.errors import InputError
@@ -25,6 +26,7 @@ from qrotary_bench.rotary.lora import Adapters, adapted_layers
 from qrotary_bench.rotary.plan import make_plan, model_names
 from qrotary_bench.rotary.schedule import ADAPTER_SCALE, RotationSettings, make_schedule
 from qrotary_bench.rotary.weights.calibration import as_batches, calibrate
+from qrotary_bench.rotary.weights.grid import QuantizedSource, second_quantization_note
 from qrotary_bench.rotary.weights.masters import CheckpointMaster, MasterStore, WeightSource
 from qrotary_bench.rotary.weights.weight import FrozenState, RotaryWeight, read_back
 
@@ -65,6 +67,7 @@ class RotaryModel:
         self.weights: dict[nn.Parameter, RotaryWeight] = {}
         self._wrappers = self._build_wrappers()
         self._scale_groups = fusing.scale_groups(self.weights.values())
+        self.quantized_twice: str | None = None  # A note, if the checkpoint has another format.
         adapted = [w for w in self.weights.values() if w.name not in self.plan.unadapted]
         self.adapters = Adapters(adapted if settings.adapter_rank else [], settings)
         self._original_requires_grad = {
@@ -119,6 +122,8 @@ class RotaryModel:
         stores_masters = source is None or self.settings.mode.needs_masters
         if stores_masters:
             self._run_on_all_ranks(self._check_disk_space)
+        if isinstance(source, QuantizedSource):
+            self._find_own_codes(source)
         batches = self._calibration_batches(calibration)
         if source is None and self.store.kind == "none":
             for weight in self.weights.values():  # A dry run: freezing could not be undone.
@@ -196,6 +201,10 @@ class RotaryModel:
         for module, wrapper in self._wrappers.items():
             module.training = wrapper.training
         self._undo.close()
+
+    def first_calibrating(self) -> Backend | None:
+        """Return the backend of the first matrix that needs calibration data, if any does."""
+        return next((w.backend for w in self.weights.values() if w.calibrates), None)
 
     def schedule_settings(self) -> dict[str, Any]:
         """Return the settings that a saved state, or another rank, must have in common with us."""
@@ -288,28 +297,50 @@ class RotaryModel:
         setattr(owner, name, new)
         self._undo.callback(setattr, owner, name, old)
 
+    def _find_own_codes(self, source: QuantizedSource) -> None:
+        for weight in self.weights.values():
+            is_whole = weight.layout != VOCABULARY_LAYOUT
+            weight.keeps_codes = is_whole and source.has_codes(weight.name, weight.backend)
+        self._scale_groups = fusing.scale_groups(self.weights.values())
+        lossy = [w.name for w in self.weights.values() if w.backend.coded and not w.keeps_codes]
+        self.quantized_twice = second_quantization_note(source, lossy)
+
     def _load_weights(self, source: WeightSource) -> None:
-        bytes_read = 0
+        bytes_read, quantized = 0, source if isinstance(source, QuantizedSource) else None
         for name, parameter in self.model.named_parameters():
             weight = self.weights.get(parameter)
             if weight and not weight.is_local:
                 weight.commit(weight.prepare())
                 continue
-            values = source.read(name).to(parameter.device, parameter.dtype)
             if weight is None:
-                parameter.data = values
+                parameter.data = source.read(name).to(parameter.device, parameter.dtype)
                 continue
-            if weight.backend.lossless:
-                master = None
-            elif self.store.kind_for(values.device) == "host" and self.settings.copies_masters:
-                master = self.store.save(values)
-            else:
-                master = CheckpointMaster(source, name)
-            weight.commit(FrozenState(weight.quantize(values, quiet=True), master))
-            bytes_read += values.nbytes
+            weight.commit(self._first_state(weight, source, quantized))
+            bytes_read += parameter.nbytes
             if bytes_read > _RELEASE_AFTER_BYTES:
                 bytes_read = 0
                 release_freed_memory()
+
+    def _first_state(
+        self, weight: RotaryWeight, source: WeightSource, quantized: QuantizedSource | None
+    ) -> FrozenState:
+        name, like = weight.name, weight.parameter
+        read = functools.cache(lambda: source.read(name).to(like.device, like.dtype))
+        as_quantized, packed = bool(quantized and quantized.is_as_quantized(name)), None
+        if quantized and weight.keeps_codes:
+            packed = weight.take_grid(quantized.codes(name, weight.backend))
+        if not (packed and as_quantized):
+            values = read()
+            packed = (
+                weight.first_codes(values, as_quantized)
+                if quantized
+                else weight.quantize(values, quiet=True)
+            )
+        if weight.backend.lossless:
+            return FrozenState(packed, None)
+        if self.store.kind_for(like.device) == "host" and self.settings.copies_masters:
+            return FrozenState(packed, self.store.save(read()))
+        return FrozenState(packed, CheckpointMaster(source, name))
 
     @contextlib.contextmanager
     def _temporarily_active(self, block: nn.Module) -> Iterator[None]:
@@ -322,7 +353,7 @@ class RotaryModel:
         release_freed_memory()
 
     def _calibration_batches(self, calibration: Iterable[Any] | None) -> list[Any]:
-        calibrating = self.backends.first_calibrating()
+        calibrating = self.first_calibrating()
         if calibrating is None:
             return []
         batches = [] if calibration is None else as_batches(calibration)
@@ -337,7 +368,7 @@ class RotaryModel:
 
 def check_ranks_start_equal(rotary: RotaryModel, ranks: Ranks) -> None:
     """Raise unless the ranks have equal settings and replicated weights: we broadcast neither."""
-    calibrating = rotary.backends.first_calibrating()
+    calibrating = rotary.first_calibrating()
     if calibrating and rotary.settings.master == "none" and not rotary.shard:
         raise InputError(
             f"Each rank calibrates {calibrating.name} on its own batches, so with master=none "

@@ -10,7 +10,6 @@ from qrotary_bench.rotary.schedule import RotationOptions, RotationSettings
 SCHEDULES = ("constant", "linear", "cosine")
 OPTIMIZERS = ("adamw", "adamw-8bit", "adamw-fp8")
 ADAPTER_RANK, CLIP = 16, 1.0
-DEFAULT_BACKEND = "bnb-blockwise"  # That of `train`.
 TEXT_LEN, _SHORT_TEXT_LEN = 1024, 128
 
 

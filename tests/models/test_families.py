@@ -178,14 +178,31 @@ def test_codes_are_not_taken_for_weights(dtype, tmp_path):
         qr.load_rotary(tmp_path)
 
 
-def test_a_quantized_model_is_refused_before_its_weights_are_downloaded(tmp_path, monkeypatch):
-    text = {"quantization_config": {"quant_method": "fp8"}}
+COMPRESSED = {"quant_method": "compressed-tensors"}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name"),
+    [
+        ({"quant_method": "awq"}, "awq"),
+        ({"quant_method": "gptq", "bits": 4}, "gptq"),
+        ({"bits": 4, "group_size": 64}, "no quant_method"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({**COMPRESSED, "format": "marlin-24"}, "marlin-24"),
+        ({**COMPRESSED, "transform_config": {"config_groups": {}}}, "transforms"),
+        ({**COMPRESSED, "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity"),
+        ({**COMPRESSED, "config_groups": {"g": {"weights": {"actorder": "group"}}}}, "actorder"),
+        (COMPRESSED, "config_groups"),
+    ],
+)
+def test_another_scheme_is_refused_by_name_before_the_download(tmp_path, monkeypatch, scheme, name):
+    text = {"quantization_config": scheme}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
     asked = []
     monkeypatch.setattr(
         configs, "_download", lambda name, patterns, _: asked.extend(patterns) or tmp_path
     )
-    with pytest.raises(qr.InputError, match=r"\bquantized\b"):
+    with pytest.raises(qr.InputError, match=name):
         qr.load_rotary("owner/name")
     assert "*.json" in asked and "safetensors" not in str(asked)
 

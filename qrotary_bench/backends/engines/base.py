@@ -139,6 +139,9 @@ class Engine(Generic[B]):
         """Quantize with a vendor's own code, or return None to leave that to the format."""
         return None
 
+    def check_foreign(self, packed: Packed) -> None:
+        """Raise if it would misread a checkpoint's own tensors, whose scales follow no rule."""
+
     def unpack(self, weight: QuantizedWeight[B], dtype: torch.dtype) -> Tensor:
         stored = weight.stored()
         return as_dtype(stored.decode() if isinstance(stored, Coded) else stored, dtype)

@@ -14,6 +14,7 @@ from qrotary_bench.backends.engines.base import Engine, QuantizedWeight
 from qrotary_bench.backends.engines.triton import fp8_granularity, kernel_dtype
 from qrotary_bench.backends.fp8 import AmaxWindow, flag_overflow
 from qrotary_bench.backends.packed import Packed, Shape, crop, pad
+from qrotary_bench.errors import UnavailableError
 from qrotary_bench.kernels.coded import amax
 from qrotary_bench.machine.devices import gpu_unavailable_reason, import_unavailable_reason
 
@@ -307,6 +308,15 @@ class TeBlockVendor(TeVendor):
     multiple = 128
     grad_format = "kFloat8E4M3"
     inverse_name = "_rowwise_scale_inv"
+
+    def check_foreign(self, packed: Packed) -> None:
+        scales = packed[1]
+        is_blackwell = scales.is_cuda and torch.cuda.get_device_capability(scales.device) >= (10, 0)
+        if is_blackwell and (scales.frexp().mantissa != 0.5).any():
+            raise UnavailableError(
+                "On this GPU, Transformer Engine takes only scales that are powers of two, and the "
+                "checkpoint has others. Use the engine triton."
+            )
 
     @_on_operand_device
     def pack(self, backend: Backend, weight: Tensor) -> Packed:

@@ -24,6 +24,10 @@ class GgufBackend(Backend):
     bits: ClassVar[int]
     extreme: ClassVar[int]  # The code of a block's largest magnitude.
 
+    @property
+    def peak_code(self) -> int:
+        return abs(self.extreme)  # llama.cpp's quantizer must find the same scales again.
+
     def pack(self, weight: Tensor) -> Packed:
         (rows, columns), largest = check_weight(weight).shape, weight_amax(weight)
         if largest >= FP16_OVERFLOW * abs(self.extreme):

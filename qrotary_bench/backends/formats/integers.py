@@ -98,7 +98,7 @@ def _inverse_factor(hessian: Tensor, order: Tensor) -> Tensor:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gptq(Backend):
-    """Symmetric integers with one scale per `group_size` weights of a row.
+    """Symmetric integers with one scale per `group_size` weights of a row, or with -1 per row.
 
     Given the inputs' second moments, each column's rounding error is made up for by the columns
     still to be rounded (GPTQ; Frantar et al., 2022).
@@ -111,7 +111,11 @@ class Gptq(Backend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("group_size", self.group_size)
+        if self.group_size != -1:
+            check_count("group_size", self.group_size)
+
+    def _group_width(self, columns: int) -> int:
+        return columns if self.group_size == -1 else min(self.group_size, columns)
 
     def pack(self, weight: Tensor) -> Packed:
         warnings.warn(
@@ -147,14 +151,14 @@ class Gptq(Backend):
 
     def _scales(self, weight: Tensor) -> Tensor:
         """Return the groups' scales, rounded up to values of bf16, in which servers load them."""
-        largest = group_amax(weight, 1, min(self.group_size, weight.shape[1]))
+        largest = group_amax(weight, 1, self._group_width(weight.shape[1]))
         bits = largest.div_(2 ** (self.bits - 1) - 0.5).view(torch.int32)
         return bits.add_(0xFFFF).bitwise_and_(-0x10000).view(torch.float32)
 
     def _steps(self, weight: Tensor, scales: Tensor) -> Tensor:
         """Return the scale of each weight."""
         (rows, columns), tiny = weight.shape, torch.finfo(torch.float32).tiny
-        steps = expand_grid(scales.clamp(min=tiny), (rows, columns), 1, self.group_size)
+        steps = expand_grid(scales.clamp(min=tiny), (rows, columns), 1, self._group_width(columns))
         return steps.expand_as(weight)
 
     def _nearest(self, weight: Tensor, scales: Tensor) -> Tensor:
@@ -164,7 +168,7 @@ class Gptq(Backend):
     def stored(self, packed: Packed, shape: Shape) -> Coded:
         codes, scales = packed
         table = integer_table(self.bits, codes.device)
-        return Coded(codes, table, scales, shape, min(self.group_size, shape[1]))
+        return Coded(codes, table, scales, shape, self._group_width(shape[1]))
 
 
 class GptqInt4(Gptq):

@@ -68,14 +68,6 @@ class Bitsandbytes(Container):
         state = matrix.backend.quant_state(packed, matrix.part_shape, dtype).as_dict(packed=True)
         return {"weight": packed[0], **{f"weight.{key}": value for key, value in state.items()}}
 
-    def decode(self, matrix: Matrix, tensors: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
-        from bitsandbytes.functional import QuantState, dequantize_4bit, int8_vectorwise_dequant
-
-        codes = tensors.pop("weight")
-        if "SCB" in tensors:
-            return int8_vectorwise_dequant(codes, tensors["SCB"])
-        return dequantize_4bit(codes, QuantState.from_dict(tensors, codes.device))
-
     def config(
         self, paths: Mapping[Matrix, Sequence[str]], ignored: Sequence[str], dtype: torch.dtype
     ) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The layouts of compressed-tensors, which vLLM, SGLang and transformers load.
 
-Our codes and scales are written as they are. The library supplies the schemes and the config, and
-reads the result back.
+Our codes and scales are written as they are. The library supplies the schemes and the config.
 """
 
 import functools
@@ -15,10 +14,12 @@ from torch import Tensor
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.formats.integers import Gptq, Int8
 from qrotary_bench.backends.formats.micro import MicroBackend
+from qrotary_bench.backends.fp8 import FP8_BLOCK
 from qrotary_bench.backends.packed import Packed
 from qrotary_bench.errors import UnavailableError
 from qrotary_bench.kernels.coded import Coded
 from qrotary_bench.machine.devices import import_unavailable_reason
+from qrotary_bench.models.quantized.scheme import swap_nibbles
 from qrotary_bench.models.served.container import (
     Container,
     InputRounding,
@@ -33,6 +34,7 @@ _PACKED = "pack-quantized"
 # By backend: the library's preset, and its name for the layout.
 _SCHEMES = {
     "fp8-rowwise": ("FP8_DYNAMIC", "float-quantized"),
+    "te-fp8": ("FP8_BLOCK", "float-quantized"),
     "int8": ("W8A8", "int-quantized"),
     "gptq-int4": ("W4A16", _PACKED),
     "gptq-int8": ("W8A16", _PACKED),
@@ -59,7 +61,7 @@ def _scheme(backend: Backend, targets: Sequence[str] = ("Linear",)) -> Any:
 
     preset, layout = _preset_and_layout(backend)
     fields = preset_name_to_scheme(preset, list(targets)).model_dump()
-    if isinstance(backend, Gptq):
+    if isinstance(backend, Gptq) and backend.group_size != -1:
         fields["weights"]["group_size"] = backend.group_size
     elif layout == _PACKED:
         fields["weights"].update(strategy="channel", group_size=None)
@@ -81,19 +83,28 @@ class CompressedTensors(Container):
     servers = ("vllm", "transformers")
     stores_codes = fuses = True
 
+    def holds(self, backend: Backend) -> bool:
+        return super().holds(backend) and getattr(backend, "scaling", "block") == "block"
+
     def refusal(self, matrix: Matrix) -> str | None:
         backend, inputs = matrix.backend, matrix.part_shape[1]
         if matrix.layout.transposed and not matrix.is_experts:
             return "it is a Conv1D, and servers quantize only nn.Linear. Use bnb-nf4 or bf16."
         if isinstance(backend, MicroBackend):
             return width_refusal(matrix, backend.micro.block_size, "fp8-rowwise")
-        if not isinstance(backend, Gptq):
+        if backend.name == "te-fp8":
+            is_pair = matrix.is_experts and matrix.name.endswith("gate_up_proj")
+            if is_pair and matrix.part_shape[0] % (2 * FP8_BLOCK):
+                return "its gate and up projections would share a block. Use fp8-rowwise."
+            return width_refusal(matrix, FP8_BLOCK, "fp8-rowwise")
+        if not isinstance(backend, Gptq) or backend.group_size == -1:
             is_packed = _preset_and_layout(backend)[1] == _PACKED
-            return width_refusal(matrix, 4 if is_packed else 1, "fp8-rowwise")
+            per_word = 32 // getattr(backend, "bits", 8) if is_packed else 1
+            return width_refusal(matrix, per_word, "fp8-rowwise")
         sizes = [f"{backend.name}:group_size={n}" for n in _GROUP_SIZES if inputs % n == 0]
         remedy = next(iter(sizes), "fp8-rowwise")
         if backend.group_size not in _GROUP_SIZES:
-            return f"servers take only groups of 32, 64 or 128. Use {remedy}."
+            return f"servers take only groups of 32, 64, 128 or a row. Use {remedy}."
         return width_refusal(matrix, backend.group_size, remedy)
 
     def check(self, matrices: Sequence[Matrix]) -> None:
@@ -150,11 +161,9 @@ class CompressedTensors(Container):
         assert isinstance(coded, Coded)
         height, layout = coded.shape[0], _preset_and_layout(matrix.backend)[1]
         codes = coded.codes.view(torch.uint8).view(height, -1)[rows]
-        scales = coded.scales.view(height, -1)[rows]
-        if (
-            coded.nibbles
-        ):  # We put a byte's first value in its high nibble, and they in the low one.
-            codes = codes >> 4 | codes << 4
+        groups = slice(rows.start // coded.group_rows, -(-rows.stop // coded.group_rows))
+        scales = coded.scales.view(-(-height // coded.group_rows), -1)[groups]
+        codes = swap_nibbles(codes) if coded.nibbles else codes
         if layout == _PACKED:
             codes = codes ^ 0x80 if matrix.backend.name == "int8" else codes  # They add 128.
             return {
@@ -172,15 +181,6 @@ class CompressedTensors(Container):
             return {"weight_packed": codes, "weight_scale": scales}
         kind = torch.int8 if layout == "int-quantized" else torch.float8_e4m3fn
         return {"weight": codes.view(kind), "weight_scale": scales}
-
-    def decode(self, matrix: Matrix, tensors: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
-        from compressed_tensors.compressors import BaseCompressor
-
-        scheme = _scheme(matrix.backend)
-        if tensors["weight_scale"].dtype == torch.float32:  # As transformers loads it.
-            tensors["weight_scale"] = tensors["weight_scale"].to(dtype)
-        compressor = BaseCompressor.get_value_from_registry(_preset_and_layout(matrix.backend)[1])
-        return compressor.decompress(tensors, scheme)["weight"]
 
     def config(
         self, paths: Mapping[Matrix, Sequence[str]], ignored: Sequence[str], dtype: torch.dtype

@@ -72,7 +72,11 @@ class Container:
     backends: tuple[str, ...] = ("dense", "fp16", "bf16")
     servers: tuple[str, ...] = ("vllm", "llama.cpp", "transformers")
     stores_codes = False  # Whether the files hold quantized tensors, and not their values.
+    stacks_experts = False  # Whether a tensor of experts is stored whole, and not as layers.
     fuses = False  # Whether a server that loads it fuses q, k and v, and gate and up.
+
+    def holds(self, backend: Backend) -> bool:
+        return backend.name in self.backends and not backend.opaque
 
     def refusal(self, matrix: Matrix) -> str | None:
         """Return the end of a sentence on why it cannot hold the matrix, with the remedy."""
@@ -96,14 +100,24 @@ class Container:
         """Return how a server quantizes a linear layer's input, if it does."""
         return None
 
+    def tensors(
+        self,
+        matrix: Matrix,
+        parts: Sequence[Packed],
+        layers: Sequence[StoredLayer],
+        dtype: torch.dtype,
+    ) -> dict[str, Tensor]:
+        """Return all the tensors of a matrix, under their keys in the files."""
+        return {
+            f"{path}.{name}": values.cpu()
+            for path, part, rows in layers
+            for name, values in self.encode(matrix, parts[part], rows, dtype).items()
+        }
+
     def encode(
         self, matrix: Matrix, packed: Packed, rows: slice, dtype: torch.dtype
     ) -> dict[str, Tensor]:
         """Return the tensors of one stored layer, by their names within it."""
-        raise NotImplementedError
-
-    def decode(self, matrix: Matrix, tensors: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
-        """Dequantize what `encode` gave to (out, in), with the code of the format's makers."""
         raise NotImplementedError
 
     def config(

@@ -1,7 +1,6 @@
-"""Writing served weights as a model's folder, and reading that folder back."""
+"""Writing served weights as a model's folder."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 
 from qrotary_bench.models.export import Origin, QuantizedTensors, export_model
-from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.models.served.container import StoredLayer
 from qrotary_bench.models.served.keys import ignored_modules, module_paths, stored_layers
 from qrotary_bench.models.served.weights import ServedWeights
@@ -33,8 +31,10 @@ class ServedFolder:
         matrices, dtype = list(self._plan.quantized.values()), served.dtype
         self._files = self._container.extra_files(matrices, self._unquantized_layers(), dtype)
         if self._container.stores_codes:
-            source = origin.weights if origin else None
-            self._layers = {m.name: stored_layers(model, m, source) for m in matrices}
+            source, stacks = origin.weights if origin else None, self._container.stacks_experts
+            self._layers = {
+                m.name: [] if stacks else stored_layers(model, m, source) for m in matrices
+            }
             paths = {matrix: module_paths(matrix, self._layers[matrix.name]) for matrix in matrices}
             ignored = ignored_modules(model, paths, source)
             self._config = self._container.config(paths, ignored, dtype)
@@ -61,35 +61,14 @@ class ServedFolder:
 
         def encode(name: str) -> dict[str, Tensor]:
             step()
-            return self._encode(name)
+            matrix, layers = self._plan.quantized[name], self._layers[name]
+            return self._container.tensors(matrix, served.packed(name), layers, self.dtype)
 
         if self._layers:
             quantized = QuantizedTensors(self._layers.keys(), encode, self._config)
         export_model(self._model, read, folder, self.dtype, self._origin, quantized)
         for name, content in self._files.items():
             (folder / name).write_bytes(content)
-
-    def read_back(self, folder: Path, original: PretrainedWeights) -> PretrainedWeights:
-        """Open what `write` wrote. The formats' own libraries dequantize it."""
-        decoders = {name: functools.partial(self._decode, name) for name in self._layers}
-        return _WrittenWeights(folder, self.dtype, original, decoders)
-
-    def _encode(self, name: str) -> dict[str, Tensor]:
-        matrix, packed, tensors = self._plan.quantized[name], self._served.packed(name), {}
-        for path, part, rows in self._layers[name]:
-            own = self._container.encode(matrix, packed[part], rows, self.dtype)
-            tensors.update({f"{path}.{key}": values.cpu() for key, values in own.items()})
-        return tensors
-
-    def _decode(self, name: str, weights: PretrainedWeights) -> Tensor:
-        matrix, files = self._plan.quantized[name], weights.files
-        values = torch.empty(matrix.shape, dtype=self.dtype)
-        parts = matrix.layout.split(values)
-        for path, part, rows in self._layers[name]:
-            keys = [key for key in files.keys_within(path) if key != f"{path}.bias"]
-            tensors = {key.removeprefix(f"{path}."): files.read(key) for key in keys}
-            parts[part][rows] = self._container.decode(matrix, tensors, self.dtype)
-        return values
 
     def _unquantized_layers(self) -> list[str]:
         """Return the blocks' linear weights and tensors of experts that stay floats."""
@@ -100,24 +79,3 @@ class ServedFolder:
                 own = ["weight"] if linear_layout(plain) else expert_tensor_names(plain)
                 names += [f"{path}.{attribute}" for attribute in own]
         return [name for name in names if name in base and name not in self._plan.quantized]
-
-
-class _WrittenWeights(PretrainedWeights):
-    """A folder with the `original`'s config, whose quantized matrices have `decoders`."""
-
-    def __init__(
-        self,
-        folder: Path,
-        dtype: torch.dtype,
-        original: PretrainedWeights,
-        decoders: Mapping[str, Callable[[PretrainedWeights], Tensor]],
-    ) -> None:
-        self._decoders = decoders
-        super().__init__(folder, dtype, original.trust_remote_code, original.config)
-
-    def read(self, name: str) -> Tensor:
-        return self._decoders[name](self) if name in self._decoders else super().read(name)
-
-    def _check(self, name: str) -> None:
-        if name not in self._decoders:
-            super()._check(name)

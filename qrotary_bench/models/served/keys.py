@@ -37,8 +37,10 @@ def stored_layers(
 
 def module_paths(matrix: Matrix, layers: Sequence[StoredLayer]) -> list[str]:
     """Name a matrix's module as transformers does, and as the files do."""
-    stored = layers[0].path.rsplit(".", 2)[0] if matrix.is_experts else layers[0].path
-    return list(dict.fromkeys([matrix.module, stored]))
+    stored = (
+        each.path.rsplit(".", 2)[0] if matrix.is_experts else each.path for each in layers[:1]
+    )
+    return list(dict.fromkeys([matrix.module, *stored]))
 
 
 def ignored_modules(

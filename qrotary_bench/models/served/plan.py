@@ -16,6 +16,7 @@ from qrotary_bench.models.empty import non_text_parameters
 from qrotary_bench.models.served.bnb import Bitsandbytes
 from qrotary_bench.models.served.compressed import CompressedTensors
 from qrotary_bench.models.served.container import Container, Matrix, UnservableError
+from qrotary_bench.models.served.gpt_oss import GptOss
 from qrotary_bench.models.served.keys import stored_layers
 from qrotary_bench.models.served.llama_cpp import LlamaCpp
 from qrotary_bench.rotary.fusing import fused_groups
@@ -27,6 +28,7 @@ from qrotary_bench.rotary.schedule import RotationSettings
 
 FLOATS = Container()
 _CONTAINERS = (FLOATS, CompressedTensors(), Bitsandbytes(), LlamaCpp())
+_GPT_OSS = GptOss()
 # Linear layers that servers always build unquantized: routers, and part of a sparse attention.
 _UNQUANTIZED = re.compile(
     r"\.(gate|router(\.layer|\.proj)?|shared_expert_gate|indexer\.(wk|weights_proj))$"
@@ -39,8 +41,7 @@ _NEAREST = {
 
 def container_of(backend: Backend) -> Container | None:
     """Return how a folder stores that format, or None if no server loads it."""
-    known = (each for each in _CONTAINERS if backend.name in each.backends and not backend.opaque)
-    return next(known, None)
+    return next((container for container in _CONTAINERS if container.holds(backend)), None)
 
 
 def nearest_served(backend: Backend) -> str:
@@ -82,7 +83,10 @@ class ServingPlan:
             if model.get_parameter(matrix.name) not in towers
         ]
         self.quantized = {m.name: m for m in self.matrices if container_of(m.backend) is not FLOATS}
-        self.container = container = _common_container([*self.quantized.values()])
+        container = _common_container([*self.quantized.values()])
+        self.container = container = (
+            _GPT_OSS if _GPT_OSS.takes(model, self.quantized) else container
+        )
         for matrix in self.quantized.values():
             if refusal := container.refusal(matrix):
                 raise UnservableError(
@@ -90,8 +94,8 @@ class ServingPlan:
                 )
         container.check(self.matrices)
         experts = [m for m in self.quantized.values() if m.is_experts and container.stores_codes]
-        for matrix in experts[:1]:  # Some families store all their experts in one tensor.
-            stored_layers(model, matrix)
+        if experts and not container.stacks_experts:
+            stored_layers(model, experts[0])  # Raises if the files hold them in one tensor.
         self.fused = fused_groups(base_parameters(model)) if container.fuses else []
         for group in self.fused:
             self._check_fused(group)

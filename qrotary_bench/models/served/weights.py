@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from qrotary_bench.backends.formats.integers import Gptq
 from qrotary_bench.backends.packed import Packed
+from qrotary_bench.backends.requantize import lies_on_grid
 from qrotary_bench.errors import InputError
 from qrotary_bench.kernels.coded import amax
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.models.empty import streamed_model, tensor_dtype
-from qrotary_bench.models.files import load_tree, save_tree
+from qrotary_bench.models.files import SourceChangedError, load_tree, save_tree
+from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.models.rounding import round_stochastically
 from qrotary_bench.models.served.container import InputRounding, Matrix
 from qrotary_bench.models.served.plan import ServingPlan
@@ -23,6 +25,7 @@ from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.layers import is_plain_embedding
 from qrotary_bench.rotary.linear import exported_values, rotary_weights
 from qrotary_bench.rotary.weights.calibration import InputMoments, calibrate
+from qrotary_bench.rotary.weights.grid import Grid
 
 Reader = Callable[[str], Tensor]
 
@@ -32,7 +35,7 @@ _MOVED_TO_CALIBRATE, _MOVED_TO_DROP = 0.025, 0.12
 CALIBRATION_TOKENS, _CALIBRATION_LEN = 4096, 1024
 ROUNDED_TWICE = (
     "Without master weights, the trained weights were quantized already. Quantizing them again "
-    "adds error, and can round a merged adapter away."
+    "adds error."
 )
 
 
@@ -68,12 +71,12 @@ def keep_codes(model: nn.Module, plan: ServingPlan, codes: CodeFolder, can_calib
     If the caller `can_calibrate`, a merged matrix that has rotated is left to that: its active
     period gave it few tokens to calibrate on, and its adapter little time to learn the errors.
 
-    Return whether some matrix has no master weights, and so must be quantized a second time.
+    Return whether some matrix has no master weights, and must be quantized anew all the same.
     """
     rounds_twice, tensor_scales = False, {}
     for weight in rotary_weights(model):
         backend, masterless = weight.backend, weight.store.kind == "none"
-        if weight.name not in plan.quantized or not (backend.calibrates or masterless):
+        if weight.name not in plan.quantized or not (weight.calibrates or masterless):
             continue
         limit = _MOVED_TO_CALIBRATE * (not weight.rotates) if can_calibrate else _MOVED_TO_DROP
         packed, master = weight.last_quantized()
@@ -83,13 +86,15 @@ def keep_codes(model: nn.Module, plan: ServingPlan, codes: CodeFolder, can_calib
             continue
         merged = exported_values(model, weight.name).to(device)
         before = weight.dequantize(packed) if master is None else master.to(merged)
-        if torch.equal(merged, before):
+        is_unchanged = torch.equal(merged, before)
+        if is_unchanged or master is None:
+            if not is_unchanged:  # llama.cpp must find a block's scale from its new weights.
+                grid = Grid(None if backend.peak_code else packed)
+                packed = _requantize(plan.quantized[weight.name], merged, grid)
             codes.save(weight.name, packed)
             if backend.shares_scale:
                 tensor_scales[weight.name] = packed[0][-1].item()
-        elif master is None:
-            rounds_twice = True
-        elif isinstance(backend, Gptq) and merged.dim() == 2 and limit:
+        elif weight.calibrates and isinstance(backend, Gptq) and merged.dim() == 2 and limit:
             (now,), (then,) = weight.layout.split(merged), weight.layout.split(before)
             updated, moved = backend.pack_updated(now, then, packed[0])
             if moved <= limit:
@@ -101,10 +106,47 @@ def keep_codes(model: nn.Module, plan: ServingPlan, codes: CodeFolder, can_calib
     return rounds_twice
 
 
+def keep_own_codes(
+    original: PretrainedWeights,
+    plan: ServingPlan,
+    exact: Reader,
+    codes: CodeFolder,
+    device: torch.device,
+) -> None:
+    """Store the `exact` weights of each matrix that `original` has in its format, under its scales.
+
+    One that has trained too far from those levels is left to be quantized anew.
+    """
+    for name, matrix in plan.quantized.items():
+        with contextlib.suppress(SourceChangedError):  # Then new scales will have to do.
+            if name in codes or not original.has_codes(name, matrix.backend):
+                continue
+            own = original.codes(name, matrix.backend)
+            if exact == original.read and original.is_as_quantized(name):
+                codes.save(name, own)
+                continue
+            values = exact(name).to(device)
+            first = matrix.layout.split(values)[0]
+            if matrix.is_experts or lies_on_grid(matrix.backend, first, own[0]):
+                codes.save(name, _requantize(matrix, values, Grid(own)))
+    original.close()
+
+
+def _requantize(matrix: Matrix, values: Tensor, grid: Grid) -> list[Packed]:
+    backend = matrix.backend
+    return [
+        grid.quantize(
+            backend, part, i, matrix.name, functools.partial(backend.pack_calibrated, part, None)
+        )
+        for i, part in enumerate(matrix.layout.split(values))
+    ]
+
+
 class ServedWeights:
     """A model's Parameters as a server holds them, each made from the exact one when it is read.
 
-    A matrix in one of `codes` is taken from there, and `calibrate` adds to the last of them.
+    A matrix in one of `codes` is taken from there, and `calibrate` adds to the last of them. Any
+    other is rounded to nearest, unless it `is_trained` and that would round its update away.
     """
 
     def __init__(
@@ -115,9 +157,11 @@ class ServedWeights:
         dtype: torch.dtype,
         device: torch.device,
         codes: Sequence[CodeFolder],
+        is_trained: bool = True,
     ) -> None:
         self.plan, self.exact, self.dtype = plan, exact, dtype
         self._model, self._device, self._codes = model, device, codes
+        self._grid = Grid(is_trained=is_trained)
         self._groups = {name: group for group in plan.fused for name in group}
         self._amax = functools.cache(lambda name: amax(exact(name)).item())
 
@@ -132,11 +176,18 @@ class ServedWeights:
             return codes.load(name, self._device)
         matrix = self.plan.quantized[name]
         backend, parts = matrix.backend, matrix.layout.split(self.exact(name))
-        try:
+
+        def pack(part: Tensor) -> Packed:
             if backend.shares_scale and name in self._groups:
-                largest = max(map(self._amax, self._groups[name]))
-                return [backend.pack_fused(part.to(self._device), largest) for part in parts]
-            return [backend.pack_calibrated(part.to(self._device), hessian) for part in parts]
+                return backend.pack_fused(part, max(map(self._amax, self._groups[name])))
+            return backend.pack_calibrated(part, hessian)
+
+        grid = self._grid if hessian is None else Grid(is_trained=False)  # GPTQ carries it over.
+        try:
+            return [
+                grid.quantize(backend, part, index, name, functools.partial(pack, part))
+                for index, part in enumerate(part.to(self._device) for part in parts)
+            ]
         except InputError as error:
             raise type(error)(f"Cannot quantize {name}: {error}") from error
 

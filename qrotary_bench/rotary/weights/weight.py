@@ -1,6 +1,7 @@
 """One Parameter as it moves between active (dense) and frozen (quantized, with master weights)."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,12 +19,14 @@ from qrotary_bench.backends.packed import (
     make_adjacent,
     merge_chunks,
 )
+from qrotary_bench.backends.requantize import lies_on_grid, without_codes
 from qrotary_bench.errors import InputError
 from qrotary_bench.kernels.coded import amax
 from qrotary_bench.machine.devices import wait_for_host_copies
 from qrotary_bench.rotary.weights import masters
 from qrotary_bench.rotary.weights.calibration import InputMoments
 from qrotary_bench.rotary.weights.gradients import hook_fp8_gradient
+from qrotary_bench.rotary.weights.grid import Grid
 from qrotary_bench.rotary.weights.masters import HostMaster, Master, MasterStore
 from qrotary_bench.rotary.weights.ops import key_for
 
@@ -110,7 +113,9 @@ class RotaryWeight:
         # Without master weights: the sums of (quantized change * update), and of update squared.
         self.survival = (0.0, 0.0)
         self.scaling = [backend.new_scaling() for _ in self.shapes]
-        self._collects_hessian = backend.calibrates and is_linear
+        self._is_linear = is_linear
+        self.keeps_codes = False  # Whether it is loaded with a quantized checkpoint's own codes.
+        self.grid: Grid | None = None  # Set if its weights were quantized before they were loaded.
         self.active_fp8 = active_fp8 and is_linear
         self.input_moments: InputMoments | None = None
         self.fused_amax = 0.0  # That of the matrices which share its tensor scale, if any do.
@@ -143,9 +148,34 @@ class RotaryWeight:
         return view
 
     @property
+    def calibrates(self) -> bool:
+        return self.backend.calibrates and not self.keeps_codes
+
+    @property
     def can_requantize(self) -> bool:
         """Whether the exact weights alone give the same quantized tensors again."""
-        return self.backend.lossless or (self.store.kind != "none" and not self.backend.calibrates)
+        return self.backend.lossless or (self.store.kind != "none" and not self.calibrates)
+
+    def first_codes(self, values: Tensor, as_quantized: bool) -> list[Packed]:
+        """Quantize a checkpoint's values. They may be `as_quantized` in another format.
+
+        If not, they may still lie near this one's levels, as a fine-tune of such a checkpoint does.
+        """
+        packed = self.quantize(values, quiet=True)
+        parts = zip(self.layout.split(values), packed, strict=True)
+        if as_quantized:
+            self.grid = Grid(is_trained=False)
+        elif not self.grid and any(lies_on_grid(self.backend, *pair) for pair in parts):
+            self.grid = Grid()
+            return self.quantize(values, quiet=True)
+        return packed
+
+    def take_grid(self, codes: list[Packed]) -> list[Packed]:
+        """Keep the scales of a checkpoint's own codes, and return those codes on the device."""
+        self.grid, device = Grid([*map(without_codes, codes)]), self.parameter.device
+        codes = [tuple(tensor.to(device) for tensor in part) for part in codes]
+        self.backend.resolve_engine(device).check_foreign(codes[0])
+        return codes
 
     def prepare(self, readback: Readback | None = None) -> FrozenState:
         """Do all the work of freezing that can fail, and change nothing until `commit`."""
@@ -160,6 +190,7 @@ class RotaryWeight:
             return FrozenState(self.quantize(values, hessian), self._save_master(values))
         before = self.master.load() if self.master else self.dequantize()
         if not _is_equal(before, values, row):
+            self._mark_trained()
             packed = self.quantize(values, hessian)
             survival = (0.0, 0.0) if self.master else self._survival(before, values, packed)
             return FrozenState(packed, self._save_master(values), survival)
@@ -203,6 +234,7 @@ class RotaryWeight:
         values = values.detach().to(self.parameter.device, self.parameter.dtype)
         # Equal values keep their quantized tensors, which another device may round differently.
         if maybe_edited or not _is_equal(current, values, _first_row(values)):
+            self._mark_trained()
             self.commit(FrozenState(self.quantize(values, quiet=True), self._save_master(values)))
             wait_for_host_copies(values.device)  # The caller may write to its tensor next.
 
@@ -246,9 +278,17 @@ class RotaryWeight:
         parts = self.layout.split(values)
 
         def quantize_part(index: int) -> Packed:
+            if self.grid is None or hessian is not None:
+                return pack(index)
+            # Without master weights a rounding is for good, so each rotation needs new draws.
+            seed = self.name + f"{self.survival}" * any(self.survival)
+            fresh = functools.partial(pack, index)
+            return self.grid.quantize(self.backend, parts[index], index, seed, fresh)
+
+        def pack(index: int) -> Packed:
             if self.fused_amax:
                 return self.backend.pack_fused(parts[index], self.fused_amax)
-            if hessian is None and self._collects_hessian and not quiet:
+            if hessian is None and self.calibrates and self._is_linear and not quiet:
                 return self.backend.pack(parts[index])
             return self.backend.pack_calibrated(parts[index], hessian)
 
@@ -270,8 +310,11 @@ class RotaryWeight:
         """Return the amax windows that are in use, which is none while the weight is active."""
         return [window for scaling in self.scaling if scaling and self.frozen for window in scaling]
 
+    def _mark_trained(self) -> None:
+        self.grid = self.grid and self.grid._replace(is_trained=True)
+
     def _begin_active_period(self) -> None:
-        self.input_moments = InputMoments() if self._collects_hessian else None
+        self.input_moments = InputMoments() if self.calibrates and self._is_linear else None
         if self.active_fp8 and self.parameter.requires_grad:
             hook_fp8_gradient(self.parameter)
 

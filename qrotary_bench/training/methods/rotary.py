@@ -162,9 +162,10 @@ class RotaryMethod(Method):
 
     def notes(self) -> list[str]:
         notes = [backend.caveat(self._device) for backend in self.rotary.backends]
+        notes.append(self.rotary.quantized_twice)
         if self._emulates_active:
             notes.append("The active layers' FP8 is emulated, but their memory savings are real.")
-        if any(w.backend.calibrates and len(w.shapes) > 1 for w in self._weights.values()):
+        if any(w.calibrates and len(w.shapes) > 1 for w in self._weights.values()):
             notes.append("Experts and embeddings are quantized without calibration.")
         for reason, count in collections.Counter(self.rotary.plan.unadapted.values()).items():
             notes.append(f"No LoRA adapter is on {count} of the quantized tensors: {reason}.")

@@ -1,0 +1,114 @@
+"""Quantizing trained weights that were quantized before, without rounding their update away.
+
+Dequantized weights lie on the levels of their format, and a fine-tune moves them by a small part
+of a step. Rounding to nearest would take them straight back. Rounding to either neighbour, by how
+near it is, keeps the update on average. It also doubles the squared error of weights that have
+moved far, so it is used only while few of them lie near the boundary between two levels.
+"""
+
+import math
+import zlib
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qrotary_bench.backends.base import Backend
+from qrotary_bench.backends.packed import Packed, check_weight, scales_of_rows
+from qrotary_bench.kernels.coded import Coded
+
+_PIECE, _SAMPLE = 2**18, 2**16  # Weights that are rounded at a time, and that are looked at first.
+# A sixteenth of a step: bf16 weights take only sixteen places between two levels of FP8.
+_BOUNDARY_WIDTH = 1 / 16
+# Rounding to nearest keeps about this share of a small update, or more, if it is to be used.
+_MIN_KEPT = 0.7
+_ON_LEVEL = 2**-13  # Within this share of a step, so that dequantizing's last bits move no weight.
+_MAX_CLIPPED = 0.005  # If a larger share lies beyond the last level, the scales no longer fit.
+
+
+def lies_on_grid(backend: Backend, weight: Tensor, grid: Packed) -> bool:
+    """Return whether rounding to nearest, under the scales of `grid`, would lose a small update."""
+    return _levels_holding(backend, weight, grid) is not None
+
+
+def round_to_grid(backend: Backend, weight: Tensor, grid: Packed, seed: str) -> Packed | None:
+    """Round stochastically under the scales of `grid`. Return None if the weights have left it.
+
+    Of the codes in `grid`, only the shape and the dtype are used. A weight that lies on a level
+    keeps it, and the draws depend on `seed` and the kind of device alone.
+    """
+    (rows, columns), device = check_weight(weight).shape, weight.device
+    if (levels := _levels_holding(backend, weight, grid)) is None:
+        return None
+    generator = torch.Generator(device).manual_seed(zlib.crc32(seed.encode()))
+    codes = torch.empty(rows, columns, dtype=torch.uint8, device=device)
+    for ids in torch.arange(rows, device=device).split(max(1, _PIECE // columns)):
+        codes[ids] = levels.round(weight[ids], ids, generator, backend.peak_code)
+    if levels.coded.nibbles:
+        flat = F.pad(codes.view(-1), (0, codes.numel() % 2))
+        codes = flat[0::2] << 4 | flat[1::2]
+    return codes.view(grid[0].dtype).view(grid[0].shape), *(s.to(device) for s in grid[1:])
+
+
+def without_codes(packed: Packed) -> Packed:
+    """Return what `round_to_grid` needs of a matrix, on the host."""
+    codes, *scales = packed
+    return torch.zeros((), dtype=codes.dtype).expand(codes.shape), *(s.cpu() for s in scales)
+
+
+def _levels_holding(backend: Backend, weight: Tensor, grid: Packed) -> "_Levels | None":
+    if backend.opaque or not backend.coded or weight.is_meta:
+        return None
+    like = grid[0].new_zeros((), device=weight.device)  # `stored` takes only the device from it.
+    scales = (tensor.to(weight.device) for tensor in grid[1:])
+    levels = _Levels(cast(Coded, backend.stored((like, *scales), (len(weight), weight.shape[1]))))
+    return levels if levels.hold(weight) else None
+
+
+class _Levels:
+    """The values that a matrix's codes stand for, in order."""
+
+    def __init__(self, coded: Coded) -> None:
+        self.coded, table, entries = coded, coded.table, dict(enumerate(coded.table.tolist()))
+        self._negative_zero = [code for code, value in entries.items() if str(value) == "-0.0"]
+        usable = [c for c in entries if math.isfinite(entries[c]) and c not in self._negative_zero]
+        by_value = sorted({entries[code]: code for code in reversed(usable)}.items())
+        self._values = table.new_tensor([value for value, _ in by_value])
+        self._codes = table.new_tensor([code for _, code in by_value], dtype=torch.uint8)
+
+    def hold(self, weight: Tensor) -> bool:
+        """Return whether rounding to nearest would lose much of a small update.
+
+        It keeps only what crosses a boundary. So the share that it keeps is the density of the
+        weights there, over that of evenly spread ones.
+        """
+        stride = max(1, weight.numel() // _SAMPLE)
+        ids = torch.arange(0, len(weight), stride, device=weight.device)
+        offsets = self._locate(weight[ids], ids)[2].sub_(0.5)
+        near = (offsets >= -_BOUNDARY_WIDTH / 2) & (offsets < _BOUNDARY_WIDTH / 2)
+        expected = offsets.numel() * _BOUNDARY_WIDTH * _MIN_KEPT
+        clipped = (offsets.abs() > 1.01).sum() > offsets.numel() * _MAX_CLIPPED
+        # Less three standard deviations, so that a small matrix does not pass by chance.
+        return bool((near.sum() < expected - 3 * expected**0.5) & ~clipped)
+
+    def round(self, rows: Tensor, ids: Tensor, generator: torch.Generator, peak: int) -> Tensor:
+        scaled, below, fractions = self._locate(rows, ids)
+        thresholds = (
+            torch.empty_like(scaled).uniform_(generator=generator).clamp_(_ON_LEVEL, 1 - _ON_LEVEL)
+        )
+        if peak:
+            thresholds.masked_fill_(scaled.abs() > peak - 0.1, 0.5)
+        chosen = below.add_(fractions > thresholds)
+        codes = self._codes[chosen]
+        for code in self._negative_zero:
+            codes.masked_fill_((self._values[chosen] == 0) & scaled.signbit(), code)
+        return codes
+
+    def _locate(self, rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each weight over its scale, the level below, and how far it is to the next."""
+        scaled = rows.detach().float().div(scales_of_rows(self.coded, ids)).contiguous()
+        scaled.nan_to_num_(0.0, 0.0, 0.0)  # A group whose scale is zero.
+        below = torch.bucketize(scaled, self._values[1:-1], right=True)
+        fractions = (scaled - self._values[below]).div_(self._values.diff()[below])
+        return scaled, below, fractions
