@@ -14,7 +14,10 @@ BNB = {
     "nf4": NF4,
     "nf4-double": {**NF4, "bnb_4bit_use_double_quant": True},
     "nf4-in-bf16": {**NF4, "bnb_4bit_quant_storage": torch.bfloat16},
-    "nf4-partly": {**NF4, "llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp", "o_proj"]},
+    "nf4-partly": {
+        **NF4,
+        "llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp.up_proj", "o_proj"],
+    },
     "fp4": {"load_in_4bit": True},
     "llm-int8": {"load_in_8bit": True},
 }
@@ -41,6 +44,8 @@ def write_checkpoint(folder, layout, kind="llama", **sizes):
         return model.save_pretrained(folder)
     if layout == "block-fp8":
         return _rewrite(folder, _block_fp8, quant_method="fp8", weight_block_size=[128, 128])
+    if layout == "tensor-fp8":  # As AutoFP8 wrote it.
+        return _rewrite(folder, _tensor_fp8, quant_method="fp8", ignored_layers=["lm_head"])
     return _write_compressed(folder, layout)
 
 
@@ -64,6 +69,11 @@ def _block_fp8(key, weight):
 
     quantizer = SimpleNamespace(quantization_config=FineGrainedFP8Config())
     return Fp8Quantize(quantizer).convert({key: [weight]})
+
+
+def _tensor_fp8(key, weight):
+    scale = weight.float().abs().max() / 448
+    return {key: (weight / scale).to(torch.float8_e4m3fn), f"{key}_scale": scale}
 
 
 def _write_compressed(folder, layout):

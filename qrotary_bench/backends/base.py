@@ -57,6 +57,17 @@ class Backend:
         """Quantize one part of a matrix that a server fuses, and whose amax is `largest`."""
         return self.pack(weight)
 
+    def grid_for(self, weight: Tensor, nearest: Packed) -> Packed:
+        """Return the tensors under whose scales to round a weight that lies near its levels.
+
+        `nearest` is the weight as `pack` quantized it.
+        """
+        return nearest
+
+    def pack_beside(self, weight: Tensor, earlier: Packed) -> Packed | None:
+        """Quantize with the tensor scale of `earlier`, if it `shares_scale` and that still fits."""
+        return None
+
     def stored(self, packed: Packed, shape: Shape) -> Coded | Tensor:
         """Describe the quantized tensors in the form that the engines read."""
         raise NotImplementedError

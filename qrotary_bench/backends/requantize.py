@@ -3,7 +3,7 @@
 Dequantized weights lie on the levels of their format, and a fine-tune moves them by a small part
 of a step. Rounding to nearest would take them straight back. Rounding to either neighbour, by how
 near it is, keeps the update on average. It also doubles the squared error of weights that have
-moved far, so it is used only while few of them lie near the boundary between two levels.
+moved far, so it is used only while they still cluster.
 """
 
 import math
@@ -19,17 +19,18 @@ from qrotary_bench.backends.packed import Packed, check_weight, scales_of_rows
 from qrotary_bench.kernels.coded import Coded
 
 _PIECE, _SAMPLE = 2**18, 2**16  # Weights that are rounded at a time, and that are looked at first.
-# A sixteenth of a step: bf16 weights take only sixteen places between two levels of FP8.
-_BOUNDARY_WIDTH = 1 / 16
-# Rounding to nearest keeps about this share of a small update, or more, if it is to be used.
-_MIN_KEPT = 0.7
+_PLACES = 16  # The bins of a step. bf16 weights take only so many between two levels of FP8.
+# Of the bins' counts, as a standard deviation over the mean. SmolLM2's and GPT-2's own weights have
+# under 0.1 in every format. At this limit, rounding to nearest keeps about 70% of a small update.
+_MAX_UNEVENNESS = 0.2
 _ON_LEVEL = 2**-13  # Within this share of a step, so that dequantizing's last bits move no weight.
 _MAX_CLIPPED = 0.005  # If a larger share lies beyond the last level, the scales no longer fit.
 
 
-def lies_on_grid(backend: Backend, weight: Tensor, grid: Packed) -> bool:
+def clusters(backend: Backend, weight: Tensor, grid: Packed) -> bool:
     """Return whether rounding to nearest, under the scales of `grid`, would lose a small update."""
-    return _levels_holding(backend, weight, grid) is not None
+    levels = _levels_of(backend, weight, grid)
+    return bool(levels and levels.hold(weight, max_clipped=1.0))
 
 
 def round_to_grid(backend: Backend, weight: Tensor, grid: Packed, seed: str) -> Packed | None:
@@ -39,7 +40,8 @@ def round_to_grid(backend: Backend, weight: Tensor, grid: Packed, seed: str) -> 
     keeps it, and the draws depend on `seed` and the kind of device alone.
     """
     (rows, columns), device = check_weight(weight).shape, weight.device
-    if (levels := _levels_holding(backend, weight, grid)) is None:
+    levels = _levels_of(backend, weight, grid)
+    if not (levels and levels.hold(weight, _MAX_CLIPPED)):
         return None
     generator = torch.Generator(device).manual_seed(zlib.crc32(seed.encode()))
     codes = torch.empty(rows, columns, dtype=torch.uint8, device=device)
@@ -57,13 +59,12 @@ def without_codes(packed: Packed) -> Packed:
     return torch.zeros((), dtype=codes.dtype).expand(codes.shape), *(s.cpu() for s in scales)
 
 
-def _levels_holding(backend: Backend, weight: Tensor, grid: Packed) -> "_Levels | None":
+def _levels_of(backend: Backend, weight: Tensor, grid: Packed) -> "_Levels | None":
     if backend.opaque or not backend.coded or weight.is_meta:
         return None
     like = grid[0].new_zeros((), device=weight.device)  # `stored` takes only the device from it.
     scales = (tensor.to(weight.device) for tensor in grid[1:])
-    levels = _Levels(cast(Coded, backend.stored((like, *scales), (len(weight), weight.shape[1]))))
-    return levels if levels.hold(weight) else None
+    return _Levels(cast(Coded, backend.stored((like, *scales), (len(weight), weight.shape[1]))))
 
 
 class _Levels:
@@ -77,20 +78,26 @@ class _Levels:
         self._values = table.new_tensor([value for value, _ in by_value])
         self._codes = table.new_tensor([code for _, code in by_value], dtype=torch.uint8)
 
-    def hold(self, weight: Tensor) -> bool:
-        """Return whether rounding to nearest would lose much of a small update.
+    def hold(self, weight: Tensor, max_clipped: float) -> bool:
+        """Return whether the weights cluster, with at most that share beyond the last level.
 
-        It keeps only what crosses a boundary. So the share that it keeps is the density of the
-        weights there, over that of evenly spread ones.
+        Rounding to nearest keeps only what crosses a boundary, which is the whole update on
+        average if they are spread evenly. Those of this format cluster on the levels, and those of
+        another at a few other places.
         """
         stride = max(1, weight.numel() // _SAMPLE)
         ids = torch.arange(0, len(weight), stride, device=weight.device)
-        offsets = self._locate(weight[ids], ids)[2].sub_(0.5)
-        near = (offsets >= -_BOUNDARY_WIDTH / 2) & (offsets < _BOUNDARY_WIDTH / 2)
-        expected = offsets.numel() * _BOUNDARY_WIDTH * _MIN_KEPT
-        clipped = (offsets.abs() > 1.01).sum() > offsets.numel() * _MAX_CLIPPED
-        # Less three standard deviations, so that a small matrix does not pass by chance.
-        return bool((near.sum() < expected - 3 * expected**0.5) & ~clipped)
+        _, below, fractions = self._locate(weight[ids], ids)
+        # Pruning puts weights on zero, and a scale puts its group's largest on the last level.
+        is_inner = self._values[:-1] * self._values[1:] > 0
+        is_inner[0] = is_inner[-1] = False
+        is_clipped = (fractions - 0.5).abs_() > 1.01
+        places = fractions.clamp_(0, 1).mul_(_PLACES).add_(0.5).long().remainder_(_PLACES)
+        counts = torch.bincount(places[is_inner[below]], minlength=_PLACES).float()
+        mean, variance = counts.mean(), counts.var()
+        # By chance alone, the variance would be the mean.
+        is_uneven = variance > torch.maximum(mean + (_MAX_UNEVENNESS * mean) ** 2, 4 * mean)
+        return bool(is_uneven & (is_clipped.float().mean() <= max_clipped))
 
     def round(self, rows: Tensor, ids: Tensor, generator: torch.Generator, peak: int) -> Tensor:
         scaled, below, fractions = self._locate(rows, ids)

@@ -132,6 +132,7 @@ class _Wandb:
         # monitor of the machine may also ask a cloud's metadata address.
         private = wandb.Settings(
             console="off",
+            host="unnamed",
             disable_code=True,
             disable_git=True,
             x_disable_meta=True,

@@ -227,6 +227,9 @@ def _check_supported(trainer: Any, rotation: Rotation) -> None:
         "precompute_ref_log_probs=True in its config, so that the model is its own reference.": (
             _holds_dense_reference(trainer)
         ),
+        "sync_ref_model would average weights that are frozen and quantized. Turn it off.": (
+            getattr(args, "sync_ref_model", False)
+        ),
     }
     for message, applies in problems.items():
         if applies:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from qrotary_bench.errors import InputError, one_line
-from qrotary_bench.models.quantized.files import find_scheme
+from qrotary_bench.models.quantized.files import SCHEME_KEYS, find_scheme
 from qrotary_bench.models.quantized.scheme import Scheme
 from qrotary_bench.text_files import read_text
 
@@ -91,7 +91,8 @@ def read_config(path: Path, trust_remote_code: bool = False) -> Any:
     # Remote code and TRL's tokenizer are looked for there, and the file's own value may be stale.
     config.name_or_path = str(file.parent)
     for part in (config, config.get_text_config()):  # The model is built and saved unquantized.
-        vars(part).pop("quantization_config", None)
+        for key in SCHEME_KEYS:
+            vars(part).pop(key, None)
     masked = any("MaskedLM" in name for name in config.architectures or ())
     if masked or getattr(config, "is_encoder_decoder", False):
         raise InputError(
@@ -266,10 +267,9 @@ def config_json(
         current = json.loads(config.to_json_string())
         stored = StoredConfig(_as_json(for_transformers_4(current)), fields_of(config))
     fields = _apply_changes(stored.fields, stored.loaded, config)
-    for part in (
-        () if hasattr(config, "quantization_config") else (fields, fields.get("text_config"))
-    ):
-        (part or {}).pop("quantization_config", None)
+    for key in (key for key in SCHEME_KEYS if not hasattr(config, key)):
+        for part in (fields, fields.get("text_config") or {}):
+            part.pop(key, None)
     if architecture:
         fields["architectures"] = [architecture]
     if not fields.keys() & _DTYPE_KEYS:  # Every release reads this spelling.

@@ -29,6 +29,10 @@ _PARALLEL_WRAPPERS = {
 }
 
 
+# As in PEFT, a tensor of experts also goes by the names of the layers that it was fused from.
+_EXPERT_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
+
+
 def match_globs(option: str, globs: Sequence[str], names: Iterable[str]) -> set[str]:
     """Return the dotted names that a glob matches whole. Raise for a glob that matches none."""
     names, matched = list(names), set()
@@ -52,11 +56,7 @@ def match_adapter_targets(targets: Sequence[str], names: Sequence[str]) -> set[s
     chosen = set() if targets else set(names)
     for target in targets:
         glob = "*" if target == "all-linear" else f"*.{target}"
-        matches = {
-            name
-            for name in names
-            if any(fnmatch.fnmatchcase(f".{path}", glob) for path in (name, *parent_names(name)))
-        }
+        matches = {name for name in names if fnmatch.filter(_target_names(name), glob)}
         if not matches:
             layers = dict.fromkeys(n.removesuffix(".weight").rpartition(".")[2] for n in names)
             raise InputError(
@@ -65,6 +65,13 @@ def match_adapter_targets(targets: Sequence[str], names: Sequence[str]) -> set[s
             )
         chosen |= matches
     return chosen
+
+
+def _target_names(name: str) -> list[str]:
+    """Return what a target may call a matrix, each after a dot."""
+    parent, _, last = name.rpartition(".")
+    unfused = (f"{parent}.{each}" for each in _EXPERT_PROJECTIONS.get(last, ()))
+    return [f".{path}" for path in (name, *parent_names(name), *unfused)]
 
 
 def find_blocks(model: nn.Module, globs: Sequence[str] = ()) -> NamedModules:

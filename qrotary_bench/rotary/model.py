@@ -133,6 +133,7 @@ class RotaryModel:
             self._share_scales(self.weights.values(), source)
             if source is not None:
                 self._load_weights(source)
+                self.quantized_twice = self.quantized_twice or self._found_grid_note()
             if batches:
                 modules = [block.module for block in self.plan.blocks if block.module]
                 calibrate(self.model, modules, batches, self._temporarily_active)
@@ -204,7 +205,8 @@ class RotaryModel:
 
     def first_calibrating(self) -> Backend | None:
         """Return the backend of the first matrix that needs calibration data, if any does."""
-        return next((w.backend for w in self.weights.values() if w.calibrates), None)
+        in_blocks = (w for w in self.weights.values() if w.layout != VOCABULARY_LAYOUT)
+        return next((weight.backend for weight in in_blocks if weight.calibrates), None)
 
     def schedule_settings(self) -> dict[str, Any]:
         """Return the settings that a saved state, or another rank, must have in common with us."""
@@ -304,6 +306,18 @@ class RotaryModel:
         self._scale_groups = fusing.scale_groups(self.weights.values())
         lossy = [w.name for w in self.weights.values() if w.backend.coded and not w.keeps_codes]
         self.quantized_twice = second_quantization_note(source, lossy)
+
+    def _found_grid_note(self) -> str | None:
+        found = [w.name for w in self.weights.values() if w.grid and not w.keeps_codes]
+        return (
+            (
+                f"{len(found):,} matrices, such as {found[0]}, seem to have been quantized before. "
+                "They are rounded stochastically, which keeps any fine-tune in them, but with new "
+                "scales, which can add error. If you have the quantized folder, start from that."
+            )
+            if found
+            else None
+        )
 
     def _load_weights(self, source: WeightSource) -> None:
         bytes_read, quantized = 0, source if isinstance(source, QuantizedSource) else None

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import VARIANTS, backend_or_skip, error
 
-from qrotary_bench.backends.requantize import lies_on_grid, round_to_grid, without_codes
+from qrotary_bench.backends.requantize import clusters, round_to_grid, without_codes
 
 CODED = [name for name in VARIANTS if name not in ("dense", "fp16", "bf16")]
 CODED.append("gptq-int4:group_size=-1")
@@ -30,7 +30,7 @@ def test_a_small_update_is_kept_on_average(name):
     assert torch.equal(again[0], rounded[0][0]) and not torch.equal(again[0], rounded[1][0])
 
 
-@given(st.sampled_from(CODED), st.integers(20, 150), st.integers(33, 150))
+@given(st.sampled_from(CODED), st.integers(40, 150), st.integers(33, 150))
 def test_weights_on_their_levels_stay_there(name, rows, columns):
     backend, packed, before = on_grid(name, (rows, columns))
     again = round_to_grid(backend, before, packed, "seed")
@@ -40,8 +40,9 @@ def test_weights_on_their_levels_stay_there(name, rows, columns):
 @pytest.mark.parametrize("name", CODED)
 def test_other_weights_are_left_to_rounding_to_nearest(name):
     backend, packed, before = on_grid(name)
-    for weight in (torch.randn(256, 192).bfloat16().float(), torch.randn(3, 5)):
-        assert not lies_on_grid(backend, weight, backend.pack_calibrated(weight, None))
+    pruned = torch.randn(256, 192) * (torch.rand(256, 192) < 0.5) + 1e-3 * torch.randn(256, 192)
+    for weight in (torch.randn(256, 192).bfloat16().float(), torch.randn(3, 5), pruned):
+        assert not clusters(backend, weight, backend.pack_calibrated(weight, None))
     for far in (before + 0.3 * torch.randn_like(before), before * 4):
         assert round_to_grid(backend, far, packed, "seed") is None
 

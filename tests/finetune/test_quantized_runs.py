@@ -90,6 +90,14 @@ def test_compare_takes_its_format_and_serves_every_row_on_its_scales(
         assert (own["initial_loss"] - served) / gain == pytest.approx(1, abs=0.2)
 
 
+@pytest.mark.parametrize(("layout", "is_twice"), [("nf4-double", False), ("W4A16", True)])
+def test_qlora_says_if_it_quantizes_a_second_time(start, tmp_path, layout, is_twice):
+    pytest.importorskip("peft")
+    write_checkpoint(tmp_path, layout, vocab_size=257)
+    notes = start("qlora", True, model=tmp_path).training.method.notes()
+    assert any("second time" in note for note in notes) == is_twice
+
+
 @pytest.mark.parametrize("layout", ["nf4-partly", "FP8_DYNAMIC+W4A16", "gpt-oss"])
 def test_the_planners_find_its_format_without_its_weights(cli, layout):
     write_checkpoint(Path("quantized"), layout)

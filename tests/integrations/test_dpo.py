@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 from support import hf_model
-from transformers import AutoModelForCausalLM
 
 import qrotary_bench as qr
 from qrotary_bench.memory import AllocationLog
@@ -30,14 +29,17 @@ def _base(tmp_path, monkeypatch):
     datasets.Dataset.from_list(pairs).save_to_disk("pairs")  # So that TRL's cache persists.
 
 
-def dpo_trainer(model, **arguments):
+def dpo_trainer(model, reference=None, **arguments):
     arguments = {"precompute_ref_log_probs": True, "max_steps": 1, "save_steps": 0, **arguments}
     arguments.update(use_cpu=True, bf16=False, logging_steps=1, disable_tqdm=True)
     arguments[CHECKPOINTING] = True
     arguments.update(per_device_train_batch_size=2, learning_rate=1e-3)
     arguments["save_strategy"] = "steps" if arguments["save_steps"] else "no"
     data, config = datasets.load_from_disk("pairs"), trl.DPOConfig("out", **arguments)
-    return trl.DPOTrainer(model, args=config, train_dataset=data, processing_class=byte_tokenizer())
+    data = data if reference is None else data.to_iterable_dataset()
+    return trl.DPOTrainer(
+        model, reference, args=config, train_dataset=data, processing_class=byte_tokenizer()
+    )
 
 
 def trained(backend, options, resume=None, **arguments):
@@ -76,6 +78,17 @@ def test_a_dense_reference_of_the_same_checkpoint_is_refused():
     trainer = dpo_trainer(model, precompute_ref_log_probs=False)
     with pytest.raises(qr.InputError, match="precompute_ref_log_probs=True"):
         qr.attach_trainer(trainer, rotation)
-    hf_model(vocab_size=257).save_pretrained("other")
-    trainer.ref_model = AutoModelForCausalLM.from_pretrained("other")
+    trainer.args.sync_ref_model, trainer.ref_model = True, hf_model(vocab_size=257)
+    with pytest.raises(qr.InputError, match="sync_ref_model"):
+        qr.attach_trainer(trainer, rotation)
+
+
+def test_a_streamed_dataset_takes_a_second_quantized_model():
+    (model, rotation), (reference, _) = (
+        qr.load_rotary("base", "bnb-nf4", **LORA) for _ in range(2)
+    )
+    trainer = dpo_trainer(model, reference, precompute_ref_log_probs=False, max_steps=2)
     qr.attach_trainer(trainer, rotation)
+    trainer.train()
+    first, second = (entry["rewards/margins"] for entry in trainer.state.log_history[:2])
+    assert first == pytest.approx(0, abs=1e-5) and second > 1e-3

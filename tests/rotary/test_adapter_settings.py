@@ -77,6 +77,13 @@ def test_experts_follow_alpha_and_targets_and_take_no_dropout():
     assert error(rotation.unwrap()(tokens()).logits, logits) < 1e-5
 
 
+@pytest.mark.parametrize("targets", [["gate_proj", "up_proj", "down_proj"], ["w1", "w2", "w3"]])
+def test_experts_go_by_the_names_that_they_had_before_they_were_fused(targets):
+    model = hf_model("qwen2_moe")
+    qr.rotate(model, "dense", **ALONE, adapter_targets=targets)
+    assert set(model.model.layers[0].mlp.experts.adapters()) == {"gate_up_proj", "down_proj"}
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

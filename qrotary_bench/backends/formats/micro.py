@@ -56,10 +56,13 @@ class MicroBackend(Backend):
         return self.pack_fused(weight, 0.0)
 
     def pack_fused(self, weight: torch.Tensor, largest: float) -> Packed:
-        weight, micro = check_weight(weight), self.micro
-        (rows, columns), overall = weight.shape, None
-        if micro.has_tensor_scale:
-            overall = tensor_scale(micro, amax(weight).clamp_(min=largest))
+        weight, overall = check_weight(weight), None
+        if self.micro.has_tensor_scale:
+            overall = tensor_scale(self.micro, amax(weight).clamp_(min=largest))
+        return self._pack_under(weight, overall)
+
+    def _pack_under(self, weight: torch.Tensor, overall: torch.Tensor | None) -> Packed:
+        (rows, columns), micro = weight.shape, self.micro
         codes = weight.new_empty(rows, columns, dtype=torch.uint8)
         scales = codes.new_empty(rows, -(-columns // micro.block_size))
         height = max(-(-rows // _SLICES), _MIN_SLICE // columns)
@@ -102,6 +105,11 @@ class MxBackend(MicroBackend):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice(f"{self.name} scale_rule", self.scale_rule, ("floor", "rceil"))
+
+    def grid_for(self, weight: torch.Tensor, nearest: Packed) -> Packed:
+        # A block's largest weight that has slipped under a power of two would halve the scale, and
+        # be clipped by up to a quarter.
+        return self.pack(weight * 1.125) if self.scale_rule == "floor" else nearest
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -150,3 +158,9 @@ class NvFp4(MicroBackend):
     @functools.cached_property
     def micro(self) -> MicroFormat:
         return MicroFormat(4, "nearest")
+
+    def pack_beside(self, weight: torch.Tensor, earlier: Packed) -> Packed | None:
+        weight, overall = check_weight(weight), earlier[-1].to(weight.device)
+        # Up to half a step beyond the last level, clipping is no worse than rounding.
+        fits = tensor_scale(self.micro, amax(weight)) <= overall * (7 / 6)
+        return self._pack_under(weight, overall) if fits else None

@@ -19,11 +19,14 @@ class Bitsandbytes(Scheme):
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         super().__init__(fields)
-        self._fields, threshold = fields, float(fields.get("llm_int8_threshold", BnbInt8.threshold))
+        self._declared, threshold = (
+            fields,
+            float(fields.get("llm_int8_threshold", BnbInt8.threshold)),
+        )
         self._int8 = ["bnb-int8" + f":threshold={threshold:g}" * (threshold != BnbInt8.threshold)]
 
     def expected_formats(self, path: str, is_experts: bool) -> Sequence[str] | None:
-        fields = self._fields
+        fields = self._declared
         if is_experts or is_skipped(path, fields.get("llm_int8_skip_modules")):
             return None
         if fields.get("load_in_8bit"):

@@ -1,5 +1,7 @@
 """Reading the layouts of compressed-tensors, and block FP8, which is one of them renamed."""
 
+import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -64,6 +66,10 @@ class CompressedTensors(Scheme):
                 shape = packed[0], packed[1] * 2
             else:
                 shape = files.shapes[f"{path}.weight"]
+            if re.search("F(LOAT)?(16|32)", files.dtypes.get(f"{path}.weight", "").upper()):
+                raise ValueError(f"{path} has scales, but its weights were saved uncompressed")
+            if not _scales_fit(group.weights, shape, files.shapes[f"{path}.weight_scale"]):
+                raise ValueError(f"the shape of {path}.weight_scale does not fit its scheme")
             yield Layer.linear(files, path, shape, _formats(group), group)
 
     def dequantize(self, layer: Layer, tensors: Tensors) -> Tensor:
@@ -109,33 +115,81 @@ class CompressedTensors(Scheme):
 
 
 class BlockFp8(CompressedTensors):
-    """DeepSeek's and Qwen's FP8. Its `weight_scale_inv` multiplies, despite its name."""
+    """`quant_method: fp8`, with a scale per block, as DeepSeek's and Qwen's, or per row or tensor.
+
+    Its `weight_scale_inv` multiplies, despite its name.
+    """
 
     name = "FP8"
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
-        block = fields.get("weight_block_size", [FP8_BLOCK, FP8_BLOCK])
         if fields.get("fmt", "e4m3") != "e4m3":
             raise UnsupportedSchemeError(f"FP8 in {fields['fmt']}")
-        fp8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
-        weights = {**fp8, "strategy": "block", "block_structure": block} if block else fp8
-        inputs = {**fp8, "dynamic": fields.get("activation_scheme") != "static"}
-        group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
-        super().__init__({"config_groups": {"all": group}, "format": "float-quantized"})
+        self._has_blocks, fp8 = (
+            bool(fields.get("weight_block_size")),
+            {"num_bits": 8, "type": "float"},
+        )
+        block = {"block_structure": fields.get("weight_block_size") or [FP8_BLOCK, FP8_BLOCK]}
+        inputs = {
+            **fp8,
+            "strategy": "tensor",
+            "dynamic": fields.get("activation_scheme") != "static",
+        }
+        groups = {
+            strategy: {
+                "targets": ["Linear"],
+                "weights": {**fp8, "strategy": strategy, **more},
+                "input_activations": inputs,
+            }
+            for strategy, more in (("tensor", {}), ("channel", {}), ("block", block))
+        }
+        super().__init__({"config_groups": groups})
         self._skipped = fields.get("modules_to_not_convert") or fields.get("ignored_layers")
 
     def expected_formats(self, path: str, is_experts: bool) -> Sequence[str] | None:
-        return None if is_skipped(path, self._skipped) else _formats(self._groups[0])
+        group = self._groups[-1 if self._has_blocks else 0]
+        return None if is_skipped(path, self._skipped) else _formats(group)
 
     def layers(self, files: WeightFiles) -> Iterator[Layer]:
-        (group,), names = self._groups, ("weight_scale_inv", "weight_scale")
-        for name, path in [(each, path) for each in names for path in paths_with(files, each)]:
-            key = f"{path}.weight"
-            if "E4M3" not in files.dtypes[key].upper() or files.dtypes[f"{path}.{name}"] == "U8":
-                raise ValueError(f"{path} is not in E4M3 with floating-point scales")
-            layer = Layer.linear(files, path, files.shapes[key], _formats(group), group)
-            keys = {"weight_scale" if n == name else n: key for n, key in layer.keys.items()}
-            yield layer._replace(keys=keys)
+        for scale in files.shapes:
+            key = scale.removesuffix("_inv").removesuffix("_scale")
+            if key == scale or len(shape := files.shapes.get(key, ())) < 2:
+                continue
+            if "E4M3" not in files.dtypes[key].upper() or files.dtypes[scale] == "U8":
+                raise ValueError(f"{key} is not in E4M3 with floating-point scales")
+            fitting = [
+                g for g in self._groups if _scales_fit(g.weights, shape, files.shapes[scale])
+            ]
+            if not fitting:
+                raise ValueError(
+                    f"{scale} has the shape {files.shapes[scale]}, which fits no block"
+                )
+            group = fitting[-1 if self._has_blocks else 0]
+            if len(shape) == 2:
+                layer = Layer.linear(files, key.rpartition(".")[0], shape, _formats(group), group)
+            else:  # A stack of experts, whose layout may be (in, out) or (out, in).
+                layer = Layer(key, shape, {"weight": key}, [], group)
+            others = {name: each for name, each in layer.keys.items() if each != scale}
+            yield layer._replace(keys={**others, "weight_scale": scale})
+
+    def dequantize(self, layer: Layer, tensors: Tensors) -> Tensor:
+        if len(layer.shape) == 2:
+            return super().dequantize(layer, tensors)
+        values = torch.empty(layer.shape, dtype=torch.float32)
+        for expert, codes, scales in zip(
+            values, tensors["weight"], tensors["weight_scale"], strict=True
+        ):
+            expert.copy_(super().dequantize(layer, {"weight": codes, "weight_scale": scales}))
+        return values
+
+
+def _scales_fit(weights: Any, shape: Sequence[int], scales: Sequence[int]) -> bool:
+    """Return whether a matrix, or a stack of them, has as many scales as its scheme needs."""
+    *stack, rows, columns = shape
+    if weights.strategy == "tensor":
+        return math.prod(scales) == math.prod(stack)
+    height, width = weights.block_structure or (1, weights.group_size or -1)
+    return list(scales) == [*stack, -(-rows // height), -(-columns // width) if width > 0 else 1]
 
 
 def _refuse_unknown(fields: Mapping[str, Any]) -> None:
@@ -148,7 +202,6 @@ def _refuse_unknown(fields: Mapping[str, Any]) -> None:
             (g.get("weights") or {}).get("actorder") in ("group", "dynamic", True) for g in groups
         ),
         f"the format {min(layouts, default='')}": layouts,
-        "uncompressed weights": fields.get("quantization_status") not in (None, "compressed"),
     }
     for cause, applies in causes.items():
         if applies:

@@ -23,6 +23,10 @@ from qrotary_bench.models.quantized.scheme import Layer, Scheme, Tensors, Unsupp
 
 T = TypeVar("T")
 
+SCHEME_KEYS = (
+    "quantization_config",
+    "compression_config",
+)  # The second is compressed-tensors' old one.
 _SCHEMES: dict[str, type[Scheme]] = {
     "bitsandbytes": Bitsandbytes,
     "compressed-tensors": CompressedTensors,
@@ -36,7 +40,7 @@ _CACHE_SCALE = re.compile(r".*\.[qkv]_(scale|zero_point)")  # For a quantized ke
 def find_scheme(file: Path, fields: Mapping[str, Any]) -> Scheme | None:
     """Return the scheme that the `fields` of a config.json declare. Refuse one we cannot read."""
     parts = [part for part in (fields, fields.get("text_config")) if isinstance(part, Mapping)]
-    declared = next(filter(None, (part.get("quantization_config") for part in parts)), None)
+    declared = next(filter(None, (part.get(key) for part in parts for key in SCHEME_KEYS)), None)
     if declared is None and (file.parent / "hf_quant_config.json").exists():
         declared = {"quant_method": "modelopt"}
     if declared is None:

@@ -30,7 +30,7 @@ class Bitsandbytes(Container):
     name = "bitsandbytes"
     backends = ("bnb-nf4", "bnb-fp4", "bnb-int8")
     servers = ("transformers",)
-    stores_codes = fuses = True
+    stores_codes = True
 
     def refusal(self, matrix: Matrix) -> str | None:
         backend = matrix.backend

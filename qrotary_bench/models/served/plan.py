@@ -96,7 +96,8 @@ class ServingPlan:
         experts = [m for m in self.quantized.values() if m.is_experts and container.stores_codes]
         if experts and not container.stacks_experts:
             stored_layers(model, experts[0])  # Raises if the files hold them in one tensor.
-        self.fused = fused_groups(base_parameters(model)) if container.fuses else []
+        groups = fused_groups(base_parameters(model))
+        self.fused = groups if container.fuses else []
         for group in self.fused:
             self._check_fused(group)
         self.transformers_fault = container.transformers_fault(self.matrices)
@@ -105,6 +106,9 @@ class ServingPlan:
             notes.append(
                 "The embedding, the head, and any routers or towers are served unquantized."
             )
+        unfusable = (len({n in self.quantized for n in group}) > 1 for group in groups)
+        if container.stores_codes and any(unfusable):
+            notes.append("Only transformers loads it: others fuse layers that differ in format.")
         if self.transformers_fault:
             notes.append(f"Serve it with vLLM, and not transformers: {self.transformers_fault}.")
         self.notes = [note for note in dict.fromkeys(notes) if note]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qrotary_bench.backends.formats.integers import Gptq
 from qrotary_bench.backends.packed import Packed
-from qrotary_bench.backends.requantize import lies_on_grid
+from qrotary_bench.backends.requantize import round_to_grid
 from qrotary_bench.errors import InputError
 from qrotary_bench.kernels.coded import amax
 from qrotary_bench.machine.host import release_freed_memory
@@ -115,7 +115,8 @@ def keep_own_codes(
 ) -> None:
     """Store the `exact` weights of each matrix that `original` has in its format, under its scales.
 
-    One that has trained too far from those levels is left to be quantized anew.
+    One that has trained far from those levels gets new ones. It is left out if those need
+    calibration, or a tensor scale that the matrices fused with it must share.
     """
     for name, matrix in plan.quantized.items():
         with contextlib.suppress(SourceChangedError):  # Then new scales will have to do.
@@ -127,8 +128,13 @@ def keep_own_codes(
                 continue
             values = exact(name).to(device)
             first = matrix.layout.split(values)[0]
-            if matrix.is_experts or lies_on_grid(matrix.backend, first, own[0]):
-                codes.save(name, _requantize(matrix, values, Grid(own)))
+            calibrates = matrix.backend.calibrates and not matrix.is_experts
+            if calibrates and not round_to_grid(matrix.backend, first, own[0], name):
+                continue
+            packed = _requantize(matrix, values, Grid(own))
+            is_fused = matrix.backend.shares_scale and not matrix.is_experts
+            if not is_fused or packed[0][-1].item() == own[0][-1].item():
+                codes.save(name, packed)
     original.close()
 
 

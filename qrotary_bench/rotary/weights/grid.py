@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import Packed
-from qrotary_bench.backends.requantize import round_to_grid
+from qrotary_bench.backends.requantize import clusters, round_to_grid
 
 
 @runtime_checkable
@@ -52,5 +52,7 @@ class Grid(NamedTuple):
         seed = f"{seed}:{index}"
         if self.own and (kept := round_to_grid(backend, part, self.own[index], seed)):
             return kept
-        nearest = pack()
-        return (self.is_trained and round_to_grid(backend, part, nearest, seed)) or nearest
+        nearest = (self.own and backend.pack_beside(part, self.own[index])) or pack()
+        if not (self.is_trained and clusters(backend, part, nearest)):
+            return nearest
+        return round_to_grid(backend, part, backend.grid_for(part, nearest), seed) or nearest

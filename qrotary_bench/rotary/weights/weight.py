@@ -19,7 +19,7 @@ from qrotary_bench.backends.packed import (
     make_adjacent,
     merge_chunks,
 )
-from qrotary_bench.backends.requantize import lies_on_grid, without_codes
+from qrotary_bench.backends.requantize import clusters, without_codes
 from qrotary_bench.errors import InputError
 from qrotary_bench.kernels.coded import amax
 from qrotary_bench.machine.devices import wait_for_host_copies
@@ -165,7 +165,7 @@ class RotaryWeight:
         parts = zip(self.layout.split(values), packed, strict=True)
         if as_quantized:
             self.grid = Grid(is_trained=False)
-        elif not self.grid and any(lies_on_grid(self.backend, *pair) for pair in parts):
+        elif not self.grid and any(clusters(self.backend, *pair) for pair in parts):
             self.grid = Grid()
             return self.quantize(values, quiet=True)
         return packed

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qrotary_bench.backends.registry import build_backend
 from qrotary_bench.errors import UnavailableError
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.rotary.active_fp8 import has_fp8_gemm
@@ -17,6 +18,7 @@ from qrotary_bench.rotary.linear import plain_layout
 from qrotary_bench.rotary.lora import init_down, peft_factors
 from qrotary_bench.rotary.plan import marked_heads
 from qrotary_bench.rotary.schedule import ADAPTER_LR, ADAPTER_OPTIONS, ADAPTER_SCALE
+from qrotary_bench.rotary.weights.grid import QuantizedSource, second_quantization_note
 from qrotary_bench.training.methods.base import Baseline
 from qrotary_bench.training.tasks.base import Weights
 
@@ -166,6 +168,13 @@ class Lora(Baseline):
     def frozen_tensors(self) -> tuple[list[Tensor], int]:
         tensors = [t for layer in self._bases.values() for t in self._storage(layer.weight)]
         return tensors, self._num_frozen
+
+    def notes(self) -> list[str]:
+        source, backend = self._weights, build_backend(self.served_as)
+        if not (isinstance(source, QuantizedSource) and backend.coded):
+            return []
+        anew = [name for name in self._bases if not source.has_codes(name, backend)]
+        return [note] if (note := second_quantization_note(source, anew)) else []
 
     def _convert_base(self, path: str) -> None:
         # Autocast would save a bf16 copy beside each fp32 weight, and compute the same.

@@ -238,15 +238,23 @@ def test_a_resumed_rotation_equals_an_unbroken_one(checkpoint, layout, master):
     assert master != "none" or rotation.update_survival == pytest.approx(1, abs=0.15)
 
 
-def test_the_exact_export_is_a_plain_model_that_can_be_quantized_again(checkpoint, tmp_path):
-    start = snapshot(qr.load_rotary(checkpoint("nf4"), "dense", device="cpu")[0])
-    model = tuned(checkpoint("nf4"))[0]
+@pytest.mark.parametrize("layout", ["nf4", "MXFP4A16", "W4A16"])
+def test_the_exact_export_is_a_plain_model_that_can_be_quantized_again(
+    checkpoint, layout, tmp_path
+):
+    start = snapshot(qr.load_rotary(checkpoint(layout), "dense", device="cpu")[0])
+    model = tuned(checkpoint(layout), lr=3e-4)[0]
     qr.save_rotary(model, tmp_path / "a")
     model.save_pretrained(tmp_path / "b")
     for folder in (tmp_path / "a", tmp_path / "b"):
         assert "quantization_config" not in json.loads((folder / "config.json").read_text())
         assert not changed(snapshot(model), stock(folder))
-    again = qr.load_rotary(tmp_path / "a", "bnb-nf4", device="cpu", adapter_rank=1, active_blocks=0)
+    with pytest.warns(UserWarning) as warned:
+        backend = rotary_weights(model)[0].backend
+        again = qr.load_rotary(
+            tmp_path / "a", backend, device="cpu", adapter_rank=1, active_blocks=0
+        )
+    assert any("quantized before" in str(warning.message) for warning in warned)
     assert kept_share(start, model.state_dict(), frozen_values(again[0])) == pytest.approx(
         1, abs=0.2
     )
@@ -297,3 +305,60 @@ def test_a_missing_tensor_is_named_and_never_taken_for_one(checkpoint, layout, t
     for backend in (None, "dense"):
         with pytest.raises(qr.InputError, match=r"layers\.1\.mlp\.up_proj"):
             qr.load_rotary(folder, backend, device="cpu")
+
+
+def edit_config(folder, edit):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(edit(config.pop("quantization_config")) | config)
+    )
+
+
+def test_fp8_with_a_scale_per_tensor_is_not_taken_for_blocks(checkpoint):
+    model = qr.load_rotary(checkpoint("tensor-fp8"), device="cpu", adapter_rank=1, active_blocks=0)[
+        0
+    ]
+    stored = stored_tensors(checkpoint("tensor-fp8"))
+    assert backend_name(model) == "fp8-rowwise"
+    for name, values in frozen_values(model).items():
+        assert torch.equal(values, stored[name].float() * stored[f"{name}_scale"])
+
+
+def test_stacked_fp8_experts_are_dequantized(checkpoint, tmp_path):
+    folder = checkpoint("block-fp8", "mixtral", **MIXTURE)
+    tensors, experts = stored_tensors(folder), "model.layers.0.block_sparse_moe.experts"
+    for end in ("", "_scale_inv"):
+        apart = [tensors.pop(f"{experts}.{index}.w2.weight{end}") for index in range(3)]
+        tensors[f"model.layers.0.mlp.experts.down_proj{end}"] = torch.stack(apart)
+    save_file(
+        {key: values.clone() for key, values in tensors.items()}, tmp_path / "model.safetensors"
+    )
+    shutil.copy(folder / "config.json", tmp_path)
+    stacked, apart = (qr.load_rotary(each, device="cpu")[0] for each in (tmp_path, folder))
+    assert not changed(snapshot(apart), stacked)
+
+
+def test_older_configs_of_compressed_tensors_load_and_scales_must_fit(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("W4A16"), tmp_path / "base")
+    expected = snapshot(qr.load_rotary(folder, device="cpu")[0])
+    edit_config(
+        folder, lambda old: {"compression_config": {**old, "quantization_status": "frozen"}}
+    )
+    qr.save_rotary(qr.load_rotary(folder, device="cpu")[0], tmp_path / "out")
+    assert not changed(expected, stock(tmp_path / "out"))
+    file = folder / "config.json"
+    file.write_text(file.read_text().replace('"group_size": 128', '"group_size": 64'))
+    with pytest.raises(qr.InputError, match="weight_scale"):
+        qr.load_rotary(folder, device="cpu")
+
+
+def test_a_matrix_that_leaves_its_grid_takes_no_sibling_with_it(checkpoint, tmp_path):
+    options = {"adapter_rank": 8, "active_blocks": 0, "adapter_targets": "q_proj"}
+    model = tuned(checkpoint("NVFP4A16"), lr=1.5e-2, steps=6, **options)[0]
+    qr.save_rotary(model, tmp_path, quantized=True)
+    before, after = stored_tensors(checkpoint("NVFP4A16")), stored_tensors(tmp_path)
+    q, k = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "qk")
+    assert not torch.equal(before[f"{q}_scale"].float(), after[f"{q}_scale"].float())
+    assert torch.equal(before[f"{k}_packed"], after[f"{k}_packed"])
+    assert after[f"{q}_global_scale"] == after[f"{k}_global_scale"]
+    assert error(loaded_weights(tmp_path)[q], exported_values(model, q)) < 0.11

@@ -87,10 +87,14 @@ def test_a_large_merge_without_data_is_rounded_to_nearest_with_a_warning(tmp_pat
     assert torch.equal(loaded_weights(tmp_path)[NAME], expected.bfloat16())
 
 
-def test_merging_without_master_weights_is_warned_of(tmp_path):
-    model = with_adapters(0.005, backend="mxfp4", master="none", active_blocks=1)
-    with pytest.warns(UserWarning, match="master weights"):
-        qr.save_rotary(model, tmp_path, quantized=True)
+@pytest.mark.parametrize("backend", ["mxfp4", "nvfp4", "gguf-q4_0"])
+def test_without_master_weights_a_merged_adapter_is_kept_on_average(tmp_path, backend):
+    model = with_adapters(0.002, backend=backend, master="none", active_blocks=1)
+    qr.save_rotary(model, tmp_path, quantized=True)
+    served, frozen = loaded_weights(tmp_path), [w for w in rotary_weights(model) if w.frozen]
+    update = torch.cat([(exported_values(model, w.name) - w.exact()).flatten() for w in frozen])
+    kept = torch.cat([(served[w.name] - w.exact()).flatten() for w in frozen])
+    assert kept @ update / (update @ update) == pytest.approx(1, abs=0.15)
 
 
 def test_arguments_that_would_do_nothing_are_refused(tmp_path):
