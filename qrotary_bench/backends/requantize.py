@@ -8,7 +8,8 @@ moved far, so it is used only while they still cluster.
 
 import math
 import zlib
-from typing import cast
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,26 @@ _PLACES = 16  # The bins of a step. bf16 weights take only so many between two l
 _MAX_UNEVENNESS = 0.2
 _ON_LEVEL = 2**-13  # Within this share of a step, so that dequantizing's last bits move no weight.
 _MAX_CLIPPED = 0.005  # If a larger share lies beyond the last level, the scales no longer fit.
+
+
+class Grid(NamedTuple):
+    """How to quantize a matrix that was quantized before, and keep its update."""
+
+    # The checkpoint's tensors for each part, `without_codes`. None if its format is another.
+    own: list[Packed] | None = None
+    is_trained: bool = True  # If not, there is no update to keep.
+
+    def quantize(
+        self, backend: Backend, part: Tensor, index: int, seed: str, pack: Callable[[], Packed]
+    ) -> Packed:
+        """Keep the checkpoint's scales while they fit. After that, take those that `pack` finds."""
+        seed = f"{seed}:{index}"
+        if self.own and (kept := round_to_grid(backend, part, self.own[index], seed)):
+            return kept
+        nearest = (self.own and backend.pack_beside(part, self.own[index])) or pack()
+        if not (self.is_trained and clusters(backend, part, nearest)):
+            return nearest
+        return round_to_grid(backend, part, backend.grid_for(part, nearest), seed) or nearest
 
 
 def clusters(backend: Backend, weight: Tensor, grid: Packed) -> bool:

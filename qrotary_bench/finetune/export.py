@@ -51,7 +51,7 @@ from qrotary_bench.reports.records import TrainRecord
 from qrotary_bench.reports.sharing import bare_name
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.schedule import RotationSettings
-from qrotary_bench.rotary.weights.grid import second_quantization_note
+from qrotary_bench.rotary.weights.loading import second_quantization_note
 from qrotary_bench.training.loop import evaluate
 from qrotary_bench.training.loss import NextTokenLoss
 from qrotary_bench.training.settings import DataSettings, RunSettings

@@ -26,9 +26,9 @@ from qrotary_bench.rotary.lora import Adapters, adapted_layers
 from qrotary_bench.rotary.plan import make_plan, model_names
 from qrotary_bench.rotary.schedule import ADAPTER_SCALE, RotationSettings, make_schedule
 from qrotary_bench.rotary.weights.calibration import as_batches, calibrate
-from qrotary_bench.rotary.weights.grid import QuantizedSource, second_quantization_note
-from qrotary_bench.rotary.weights.masters import CheckpointMaster, MasterStore, WeightSource
-from qrotary_bench.rotary.weights.weight import FrozenState, RotaryWeight, read_back
+from qrotary_bench.rotary.weights.loading import QuantizedSource, load_weight, loading_note
+from qrotary_bench.rotary.weights.masters import MasterStore, WeightSource
+from qrotary_bench.rotary.weights.weight import RotaryWeight, read_back
 
 T = TypeVar("T")
 SaveContext = Callable[[Any, Path], contextlib.AbstractContextManager[None]]
@@ -133,7 +133,7 @@ class RotaryModel:
             self._share_scales(self.weights.values(), source)
             if source is not None:
                 self._load_weights(source)
-                self.quantized_twice = self.quantized_twice or self._found_grid_note()
+                self.quantized_twice = loading_note(self.weights.values(), source)
             if batches:
                 modules = [block.module for block in self.plan.blocks if block.module]
                 calibrate(self.model, modules, batches, self._temporarily_active)
@@ -304,23 +304,9 @@ class RotaryModel:
             is_whole = weight.layout != VOCABULARY_LAYOUT
             weight.keeps_codes = is_whole and source.has_codes(weight.name, weight.backend)
         self._scale_groups = fusing.scale_groups(self.weights.values())
-        lossy = [w.name for w in self.weights.values() if w.backend.coded and not w.keeps_codes]
-        self.quantized_twice = second_quantization_note(source, lossy)
-
-    def _found_grid_note(self) -> str | None:
-        found = [w.name for w in self.weights.values() if w.grid and not w.keeps_codes]
-        return (
-            (
-                f"{len(found):,} matrices, such as {found[0]}, seem to have been quantized before. "
-                "They are rounded stochastically, which keeps any fine-tune in them, but with new "
-                "scales, which can add error. If you have the quantized folder, start from that."
-            )
-            if found
-            else None
-        )
 
     def _load_weights(self, source: WeightSource) -> None:
-        bytes_read, quantized = 0, source if isinstance(source, QuantizedSource) else None
+        bytes_read = 0
         for name, parameter in self.model.named_parameters():
             weight = self.weights.get(parameter)
             if weight and not weight.is_local:
@@ -329,32 +315,11 @@ class RotaryModel:
             if weight is None:
                 parameter.data = source.read(name).to(parameter.device, parameter.dtype)
                 continue
-            weight.commit(self._first_state(weight, source, quantized))
+            load_weight(weight, source, self.settings.copies_masters)
             bytes_read += parameter.nbytes
             if bytes_read > _RELEASE_AFTER_BYTES:
                 bytes_read = 0
                 release_freed_memory()
-
-    def _first_state(
-        self, weight: RotaryWeight, source: WeightSource, quantized: QuantizedSource | None
-    ) -> FrozenState:
-        name, like = weight.name, weight.parameter
-        read = functools.cache(lambda: source.read(name).to(like.device, like.dtype))
-        as_quantized, packed = bool(quantized and quantized.is_as_quantized(name)), None
-        if quantized and weight.keeps_codes:
-            packed = weight.take_grid(quantized.codes(name, weight.backend))
-        if not (packed and as_quantized):
-            values = read()
-            packed = (
-                weight.first_codes(values, as_quantized)
-                if quantized
-                else weight.quantize(values, quiet=True)
-            )
-        if weight.backend.lossless:
-            return FrozenState(packed, None)
-        if self.store.kind_for(like.device) == "host" and self.settings.copies_masters:
-            return FrozenState(packed, self.store.save(read()))
-        return FrozenState(packed, CheckpointMaster(source, name))
 
     @contextlib.contextmanager
     def _temporarily_active(self, block: nn.Module) -> Iterator[None]:

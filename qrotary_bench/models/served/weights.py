@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qrotary_bench.backends.formats.integers import Gptq
 from qrotary_bench.backends.packed import Packed
-from qrotary_bench.backends.requantize import round_to_grid
+from qrotary_bench.backends.requantize import Grid, round_to_grid
 from qrotary_bench.errors import InputError
 from qrotary_bench.kernels.coded import amax
 from qrotary_bench.machine.host import release_freed_memory
@@ -25,7 +25,6 @@ from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.layers import is_plain_embedding
 from qrotary_bench.rotary.linear import exported_values, rotary_weights
 from qrotary_bench.rotary.weights.calibration import InputMoments, calibrate
-from qrotary_bench.rotary.weights.grid import Grid
 
 Reader = Callable[[str], Tensor]
 

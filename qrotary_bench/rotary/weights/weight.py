@@ -19,14 +19,13 @@ from qrotary_bench.backends.packed import (
     make_adjacent,
     merge_chunks,
 )
-from qrotary_bench.backends.requantize import clusters, without_codes
+from qrotary_bench.backends.requantize import Grid
 from qrotary_bench.errors import InputError
 from qrotary_bench.kernels.coded import amax
 from qrotary_bench.machine.devices import wait_for_host_copies
 from qrotary_bench.rotary.weights import masters
 from qrotary_bench.rotary.weights.calibration import InputMoments
 from qrotary_bench.rotary.weights.gradients import hook_fp8_gradient
-from qrotary_bench.rotary.weights.grid import Grid
 from qrotary_bench.rotary.weights.masters import HostMaster, Master, MasterStore
 from qrotary_bench.rotary.weights.ops import key_for
 
@@ -155,27 +154,6 @@ class RotaryWeight:
     def can_requantize(self) -> bool:
         """Whether the exact weights alone give the same quantized tensors again."""
         return self.backend.lossless or (self.store.kind != "none" and not self.calibrates)
-
-    def first_codes(self, values: Tensor, as_quantized: bool) -> list[Packed]:
-        """Quantize a checkpoint's values. They may be `as_quantized` in another format.
-
-        If not, they may still lie near this one's levels, as a fine-tune of such a checkpoint does.
-        """
-        packed = self.quantize(values, quiet=True)
-        parts = zip(self.layout.split(values), packed, strict=True)
-        if as_quantized:
-            self.grid = Grid(is_trained=False)
-        elif not self.grid and any(clusters(self.backend, *pair) for pair in parts):
-            self.grid = Grid()
-            return self.quantize(values, quiet=True)
-        return packed
-
-    def take_grid(self, codes: list[Packed]) -> list[Packed]:
-        """Keep the scales of a checkpoint's own codes, and return those codes on the device."""
-        self.grid, device = Grid([*map(without_codes, codes)]), self.parameter.device
-        codes = [tuple(tensor.to(device) for tensor in part) for part in codes]
-        self.backend.resolve_engine(device).check_foreign(codes[0])
-        return codes
 
     def prepare(self, readback: Readback | None = None) -> FrozenState:
         """Do all the work of freezing that can fail, and change nothing until `commit`."""

@@ -18,7 +18,7 @@ from qrotary_bench.rotary.linear import plain_layout
 from qrotary_bench.rotary.lora import init_down, peft_factors
 from qrotary_bench.rotary.plan import marked_heads
 from qrotary_bench.rotary.schedule import ADAPTER_LR, ADAPTER_OPTIONS, ADAPTER_SCALE
-from qrotary_bench.rotary.weights.grid import QuantizedSource, second_quantization_note
+from qrotary_bench.rotary.weights.loading import QuantizedSource, second_quantization_note
 from qrotary_bench.training.methods.base import Baseline
 from qrotary_bench.training.tasks.base import Weights
 

@@ -16,7 +16,7 @@ import qrotary_bench as qr
 from qrotary_bench.rotary.linear import exported_values, rotary_weights
 
 pytestmark = [
-    pytest.mark.filterwarnings("error:.*(calibration|second time)"),
+    pytest.mark.filterwarnings("error:.*(calibration|second time|quantized before)"),
     pytest.mark.filterwarnings("ignore:The checkpoint"),
 ]
 # Each layout, with the backend that keeps its codes.
