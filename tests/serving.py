@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, Mxfp4Config
+from transformers import AutoModelForCausalLM
 
 import qrotary_bench as qr
 
@@ -16,8 +17,9 @@ IDS = torch.arange(3, 35)[None]
 def stock(folder):
     """Load a folder with no argument of ours, and with every tensor accounted for."""
     # Even on a CPU, transformers would otherwise fetch kernels for gpt-oss from the Hub.
-    is_gpt_oss = '"quant_method": "mxfp4"' in (Path(folder) / "config.json").read_text()
-    options = {"quantization_config": Mxfp4Config(dequantize=True)} if is_gpt_oss else {}
+    options = {}
+    if '"quant_method": "mxfp4"' in (Path(folder) / "config.json").read_text():
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     model, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(found.values()), found
     return model

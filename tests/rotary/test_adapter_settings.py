@@ -4,12 +4,14 @@ import copy
 
 import pytest
 import torch
+import transformers
 from support import Net, error, hf_model, rotating, tokens, train
 from torch import nn
 
 import qrotary_bench as qr
 
 ALONE = {"adapter_rank": 4, "active_blocks": 0}
+fused_experts = pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 5")
 
 
 def adapted_paths(model):
@@ -63,6 +65,7 @@ def test_dropout_touches_only_the_adapter_and_only_in_training(blocks):
     assert error(exact, 2 * x @ (layer.adapter.up @ layer.adapter.down).t()) < 1e-4
 
 
+@fused_experts
 def test_experts_follow_alpha_and_targets_and_take_no_dropout():
     options = {"adapter_alpha": 20, "adapter_targets": "down_proj", "adapter_dropout": 0.5}
     with pytest.warns(UserWarning, match="dropout"):
@@ -78,6 +81,7 @@ def test_experts_follow_alpha_and_targets_and_take_no_dropout():
 
 
 @pytest.mark.parametrize("targets", [["gate_proj", "up_proj", "down_proj"], ["w1", "w2", "w3"]])
+@fused_experts
 def test_experts_go_by_the_names_that_they_had_before_they_were_fused(targets):
     model = hf_model("qwen2_moe")
     qr.rotate(model, "dense", **ALONE, adapter_targets=targets)
