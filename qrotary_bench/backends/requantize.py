@@ -19,7 +19,8 @@ from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.packed import Packed, check_weight, scales_of_rows
 from qrotary_bench.kernels.coded import Coded
 
-_PIECE, _SAMPLE = 2**18, 2**16  # Weights that are rounded at a time, and that are looked at first.
+_PIECE, _SAMPLE = 2**18, 2**14  # Weights that are rounded at a time, and that are looked at first.
+_MIN_SAMPLE_ROWS = 64
 _PLACES = 16  # The bins of a step. bf16 weights take only so many between two levels of FP8.
 # Of the bins' counts, as a standard deviation over the mean. SmolLM2's and GPT-2's own weights have
 # under 0.1 in every format. At this limit, rounding to nearest keeps about 70% of a small update.
@@ -106,9 +107,11 @@ class _Levels:
         average if they are spread evenly. Those of this format cluster on the levels, and those of
         another at a few other places.
         """
-        stride = max(1, weight.numel() // _SAMPLE)
-        ids = torch.arange(0, len(weight), stride, device=weight.device)
-        _, below, fractions = self._locate(weight[ids], ids)
+        rows, columns = weight.shape
+        stride = -(-rows // max(_MIN_SAMPLE_ROWS, _SAMPLE // columns))
+        ids = torch.arange(0, rows, stride, device=weight.device)
+        sample = self._scaled(weight[ids], ids)[:, :: -(-len(ids) * columns // _SAMPLE)]
+        below, fractions = self._locate(sample.contiguous())
         # Pruning puts weights on zero, and a scale puts its group's largest on the last level.
         is_inner = self._values[:-1] * self._values[1:] > 0
         is_inner[0] = is_inner[-1] = False
@@ -121,7 +124,7 @@ class _Levels:
         return bool(is_uneven & (is_clipped.float().mean() <= max_clipped))
 
     def round(self, rows: Tensor, ids: Tensor, generator: torch.Generator, peak: int) -> Tensor:
-        scaled, below, fractions = self._locate(rows, ids)
+        below, fractions = self._locate(scaled := self._scaled(rows, ids))
         thresholds = (
             torch.empty_like(scaled).uniform_(generator=generator).clamp_(_ON_LEVEL, 1 - _ON_LEVEL)
         )
@@ -133,10 +136,12 @@ class _Levels:
             codes.masked_fill_((self._values[chosen] == 0) & scaled.signbit(), code)
         return codes
 
-    def _locate(self, rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return each weight over its scale, the level below, and how far it is to the next."""
+    def _scaled(self, rows: Tensor, ids: Tensor) -> Tensor:
         scaled = rows.detach().float().div(scales_of_rows(self.coded, ids)).contiguous()
-        scaled.nan_to_num_(0.0, 0.0, 0.0)  # A group whose scale is zero.
+        return scaled.nan_to_num_(0.0, 0.0, 0.0)  # A group's scale may be zero.
+
+    def _locate(self, scaled: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the level below each scaled weight, and how far it is on the way to the next."""
         below = torch.bucketize(scaled, self._values[1:-1], right=True)
         fractions = (scaled - self._values[below]).div_(self._values.diff()[below])
-        return scaled, below, fractions
+        return below, fractions
