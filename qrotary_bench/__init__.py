@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from qrotary_bench.rotary.compiling import compile_blocks
     from qrotary_bench.rotary.linear import RotaryLinear
     from qrotary_bench.rotary.rotation import Rotation, rotate
+    from qrotary_bench.training.checkpointing import checkpoint_blocks
     from qrotary_bench.training.loss import next_token_loss
     from qrotary_bench.training.tasks.custom import Task
 
@@ -35,6 +36,7 @@ __all__ = [
     "Task",
     "UnavailableError",
     "attach_trainer",
+    "checkpoint_blocks",
     "compare",
     "compile_blocks",
     "estimate",
@@ -58,6 +60,7 @@ _HOMES = {
     "Task": "training.tasks.custom",
     "UnavailableError": "errors",
     "attach_trainer": "integrations.trainer",
+    "checkpoint_blocks": "training.checkpointing",
     "compare": "bench.compare",
     "compile_blocks": "rotary.compiling",
     "estimate": "planning.estimate",

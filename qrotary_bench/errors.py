@@ -49,9 +49,12 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
+OOM_REMEDY = "Try --checkpointing, a smaller batch, or for long rows --offload-activations."
+
+
 def oom_message(error: BaseException) -> str | None:
     """Return a message with a remedy if `error` is any allocator's out-of-memory error."""
     phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
     if isinstance(error, MemoryError) or any(phrase in str(error).lower() for phrase in phrases):
-        return f"{one_line(error)} Try --checkpointing, or a smaller batch."
+        return f"{one_line(error)} {OOM_REMEDY}"
     return None

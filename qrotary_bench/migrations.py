@@ -30,6 +30,7 @@ _FORMER_DEFAULTS = {"mxfp8": {"scale_rule": "floor"}}
 _BEFORE_OPTIONS: Json = {"compile": False, "adapter_rank": 0, "adapter_lr": None}
 _BEFORE_OPTIONS |= {"clip": 0.0, "warmup_steps": 0, "schedule": "constant"}
 _BEFORE_OPTIONS |= {"adapter_alpha": None, "adapter_dropout": 0.0, "adapter_targets": []}
+_BEFORE_OPTIONS |= {"offload_activations": False}
 # A rotation's state leaves these out of its schedule while they are at their defaults.
 ABSENT_SETTINGS: Json = dict.fromkeys(("adapter_rank", "adapter_alpha", "adapter_targets"))
 _EARLY_ADAPTER_LR = 5e-4

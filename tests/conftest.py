@@ -79,6 +79,13 @@ def start(tmp_path_factory):
     return run_maker(tmp_path_factory.mktemp("run"), "cpu")
 
 
+@pytest.fixture
+def small_tiles(monkeypatch):
+    from long_row_support import shrink_tiles
+
+    shrink_tiles(monkeypatch)
+
+
 class Graphs:
     """Counts the graphs that are compiled, and the calls that run through them."""
 

@@ -1,6 +1,8 @@
 """Measured training runs, made in the test's own process."""
 
+import copy
 import dataclasses
+import types
 
 import torch
 
@@ -9,6 +11,7 @@ from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.bench.job import Job
 from qrotary_bench.bench.run import MeasuredRun
 from qrotary_bench.bench.settings import CompareSettings
+from qrotary_bench.machine.devices import FP32
 from qrotary_bench.memory import worst_case_batches
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.options import build_settings
@@ -16,6 +19,7 @@ from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.training.inputs import prepare, resolve_placement, resolve_rotation
 from qrotary_bench.training.loop import TrainingStep
 from qrotary_bench.training.methods.rotary import RotaryMethod
+from qrotary_bench.training.offloading import Offloader
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.settings import StepSettings
 from qrotary_bench.training.tasks.causal_lm import CausalLm, task_spec
@@ -65,6 +69,11 @@ def transformers_loss(model, run):
     return total / count
 
 
+def task_of(model, limit=24, **options):
+    weights = types.SimpleNamespace(config=copy.deepcopy(model.config), trust_remote_code=False)
+    return CausalLm(weights, limit, FP32, **options)
+
+
 def rotary_step(folder, spec, **options):
     """Return a `TrainingStep` and its largest batches for a model's folder, without data."""
     settings, placement = resolve_placement(StepSettings(**options))
@@ -74,5 +83,7 @@ def rotary_step(folder, spec, **options):
     method = RotaryMethod(RotaryModel(model, backends, rotation), weights, None)
     task = CausalLm(weights, settings.seq_len, placement.precision)
     update = UpdateSettings(optimizer=settings.optimizer, lr=1e-3)
-    step = TrainingStep(method, task, update, settings.checkpointing)
+    offloader = Offloader(folder) if settings.offload_activations else None
+    checkpointing = settings.checkpointing or settings.offload_activations
+    step = TrainingStep(method, task, update, checkpointing, offloader=offloader)
     return step, worst_case_batches(task, settings.batch_size, settings.grad_accum)

@@ -46,7 +46,9 @@ def load_run(backend="bnb-blockwise", base="base", device="cpu", checkpointing=F
     if "gptq" in str(backend):
         options["calibration"] = [rank_batch(100).to(device), rank_batch(101).to(device)]
     model, rotation = qr.load_rotary(base, backend, device=device, **options)
-    if checkpointing:
+    if checkpointing == "offload":
+        qr.checkpoint_blocks(model, offload_activations=True)
+    elif checkpointing:
         model.gradient_checkpointing_enable()
     optimizer = torch.optim.SGD(rotation.parameters(), lr=0.5, momentum=0.9, weight_decay=0.01)
     rotation.attach(optimizer)

@@ -16,6 +16,7 @@ ROTATION = (
 # The arguments in order; those after * by keyword only.
 SIGNATURES = {
     "attach_trainer": "trainer rotation",
+    "checkpoint_blocks": "model * offload_activations master_dir",
     "compare": "",
     "compile_blocks": "model * blocks",
     "estimate": "model",
@@ -33,7 +34,8 @@ SIGNATURES = {
 }
 MEMBERS = {
     "Choice": "backend active_blocks checkpointing embeddings options need_bytes budget_bytes "
-    "command python notes candidates host_bytes disk_bytes baselines sent_bytes_per_step",
+    "command python notes candidates host_bytes disk_bytes baselines sent_bytes_per_step "
+    "offload_activations",
     "InputError": "",
     "Report": "save summary steps layers verdict caveats directory",
     "RotaryLinear": "from_linear freeze activate frozen",
@@ -46,7 +48,7 @@ MODEL = "config model revision trust_remote_code seq_len"
 DATA = "data encoding text_column prompt_column answer_column messages_column loss_on"
 DATA += " no_chat_template"
 STEP = f"{MODEL} {ROTATION} engine batch_size grad_accum optimizer checkpointing device"
-STEP += " compute_dtype"
+STEP += " compute_dtype offload_activations"
 RUN = f"{STEP} {DATA} steps time_budget lr seeds seed eval_data eval_sequences master_dir"
 RUN += " timeout out compile no_compile dry_run json quiet exact_match general_data"
 FLAGS = {

@@ -77,6 +77,11 @@ class Backend:
         """The quantizer of activations and gradients, or None for a weight-only format."""
         return None
 
+    @property
+    def computes_by_token(self) -> bool:
+        """Whether a token's result is independent of the others, so that a batch can be tiled."""
+        return self.quantizer is None or self.quantizer.is_per_token
+
     def new_scaling(self) -> DelayedScaling | None:
         """Create one layer's amax history, if this format uses delayed scaling."""
         return None

@@ -149,6 +149,10 @@ class Fp8Quantizer:
     granularity: Literal["tensor", "row", "block"]
     grad_dtype: torch.dtype = E5M2
 
+    @property
+    def is_per_token(self) -> bool:
+        return self.granularity != "tensor"
+
     def scale(self, x: Tensor, dtype: torch.dtype, window: AmaxWindow | None = None) -> Tensor:
         """Return the factors that bring `x` into the range of `dtype`, to broadcast over it."""
         if self.granularity == "tensor":

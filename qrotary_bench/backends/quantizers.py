@@ -23,6 +23,10 @@ class MicroQuantizer:
 
     micro: MicroFormat
 
+    @property
+    def is_per_token(self) -> bool:
+        return not self.micro.has_tensor_scale
+
     def fake_quantize(self, x: Tensor) -> Tensor:
         """Quantize `x` and dequantize it to fp32. A block that is not finite becomes NaN."""
         return fake_quantize(self.micro, x.detach(), global_scale(self.micro, x))
@@ -48,6 +52,10 @@ class Int8Quantizer:
 
     outliers: int
 
+    @property
+    def is_per_token(self) -> bool:
+        return not self.outliers  # They are the largest channels over all tokens.
+
     def num_outliers(self, channels: int) -> int:
         """Return how many of so many channels stay in floating point."""
         return min(self.outliers, channels // 8)
@@ -70,6 +78,10 @@ class LlmInt8Quantizer:
     """Quantizes activations to int8 as bitsandbytes does, except columns that reach `threshold`."""
 
     threshold: float
+
+    @property
+    def is_per_token(self) -> bool:
+        return not self.threshold  # One token that reaches it takes a column out for all.
 
     def quantize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Quantize `x` to (codes, each token's absmax, the outlier columns)."""

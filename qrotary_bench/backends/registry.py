@@ -71,6 +71,10 @@ class Plugin(Backend):
         label = getattr(self.inner, "engine", "emulated")
         return {label: _PluginEngine(label)}
 
+    @property
+    def computes_by_token(self) -> bool:
+        return not (hasattr(self.inner, "linear") or hasattr(self.inner, "input_grad"))
+
     def pack(self, weight: Tensor) -> Packed:
         return self._check_packed(self.inner.pack(check_weight(weight)))
 

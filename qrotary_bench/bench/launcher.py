@@ -20,7 +20,7 @@ import torch
 from qrotary_bench.bench import job as protocol
 from qrotary_bench.bench.job import Job, JobKind, Supervisor
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.errors import InputError
+from qrotary_bench.errors import OOM_REMEDY, InputError
 from qrotary_bench.machine.devices import Placement
 from qrotary_bench.training.inputs import resolve_placement
 
@@ -171,8 +171,7 @@ def _reap(process: Process) -> None:
 def _explain_exit(code: int, out_of_memory: bool, log: str) -> dict[str, Any]:
     last = log.strip().rpartition("\n")[2][:300]
     if code == -9 and out_of_memory:
-        detail = "The system killed it for lack of memory. Try --checkpointing, or a smaller batch."
-        return {"status": "oom", "detail": detail}
+        return {"status": "oom", "detail": f"The system killed it for lack of memory. {OOM_REMEDY}"}
     if "No module named" in last:
         detail = f"{last}. Install qrotary-bench and its pinned dependencies in that interpreter."
         return {"status": "unavailable", "detail": detail}

@@ -242,7 +242,7 @@ class MeasuredRun:
         memory = measure_memory(step, self.largest_batches, steps, progress, compiled, smallest)
         self.result["memory"] = memory.pop("components")
         self.metrics.update(memory)
-        self.result["notes"] += step.loss.notes()
+        self.result["notes"] += step.notes()
         if self.training.compiled:
             self.result["notes"].append(compiled_memory_note(step.device))
 

@@ -73,6 +73,11 @@ def estimate(as_json: bool, **options: Any) -> int:
         where = "at the worst point of the rotation" + ", on the fullest rank" * sharded
         common.show_line(f"Memory in {name} {where}. The components are those at the peak.")
         common.show_table(["Backend", *_ESTIMATE_COLUMNS], cells, text_columns=1)
+        if offloaded := max((row["offloaded_bytes"] for row in rows), default=0):
+            common.show_line(
+                f"Offloaded activations take up to {format_size(offloaded)}, which is counted in "
+                "the host peak, or for a CPU on disk."
+            )
         if sharded:
             _show_sharding(rows)
         if "fits" in table:

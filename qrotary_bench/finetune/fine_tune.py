@@ -266,7 +266,7 @@ class FineTune:
         original = self._origin.stored_config.dtype
         result["original_dtype"] = next((n for n in DTYPES if DTYPES[n] == original), None)
         result.update(engine=self.method.engine, emulated=self.method.is_emulated)
-        notes = self.method.notes() + self.run.step.loss.notes()
+        notes = self.method.notes() + self.run.step.notes()
         notes += history.notes(self.method.rotating_blocks()) + self._source.notes()
         if any_failed:
             failure = failure or "Compiling failed on another rank, which continued uncompiled."

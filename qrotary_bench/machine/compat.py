@@ -18,6 +18,7 @@ HAS_FUSED_CPU_ADAMW = _VERSION >= (2, 4)
 HAS_CPU_INT_MM = _VERSION >= (2, 6)
 HAS_STORAGE_WEAKREFS = _VERSION >= (2, 2)
 HAS_SCALED_MM = _VERSION >= (2, 5)
+HAS_SAVED_TENSOR_HOOKS = _VERSION >= (2, 8)  # Whether `saved_tensor_hooks` can see them.
 HAS_GET_KERNEL = _VERSION >= (2, 9)
 HAS_TRITON_KERNELS = _VERSION >= (2, 11)
 HAS_VARLEN_ATTENTION = _VERSION >= (2, 11)
@@ -72,7 +73,20 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def saved_tensor_hooks() -> Any:
     """Return the innermost pair of autograd's saved-tensor hooks, or None."""
+    if not HAS_SAVED_TENSOR_HOOKS:
+        return None
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+@contextlib.contextmanager
+def without_autocast_cache() -> Iterator[None]:
+    """Make autocast cast a weight at each use, and keep none of the casts."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 def onednn_op(name: str) -> Any | None:

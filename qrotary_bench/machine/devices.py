@@ -204,7 +204,15 @@ def _arch_supports(arch: str, capability: tuple[int, int]) -> bool:
     return capability >= built and (capability[0] == built[0] or (kind, suffix) == ("compute", ""))
 
 
-_COPY_STREAMS: dict[int, "torch.cuda.Stream"] = {}  # For copies to the host, by GPU index.
+_COPY_STREAMS: dict[int, "torch.cuda.Stream"] = {}  # By GPU index.
+
+
+def copy_stream(device: torch.device) -> "torch.cuda.Stream":
+    """Return the GPU's side stream for copies to and from the host."""
+    index = torch.cuda.current_stream(device).device_index
+    if index not in _COPY_STREAMS:
+        _COPY_STREAMS[index] = torch.cuda.Stream(device)
+    return _COPY_STREAMS[index]
 
 
 def start_copy_to_host(values: Tensor, pinned: Tensor) -> "torch.cuda.Event":
@@ -212,15 +220,12 @@ def start_copy_to_host(values: Tensor, pinned: Tensor) -> "torch.cuda.Event":
 
     Return the event that marks the end of the copy. Until then `values` must not be written.
     """
-    main = torch.cuda.current_stream(values.device)
-    if main.device_index not in _COPY_STREAMS:
-        _COPY_STREAMS[main.device_index] = torch.cuda.Stream(values.device)
-    copy_stream = _COPY_STREAMS[main.device_index]
-    copy_stream.wait_stream(main)
-    with torch.cuda.stream(copy_stream):
+    side = copy_stream(values.device)
+    side.wait_stream(torch.cuda.current_stream(values.device))
+    with torch.cuda.stream(side):
         pinned.copy_(values, non_blocking=True)
-    values.record_stream(copy_stream)  # Its memory must not be reused before the copy ends.
-    return copy_stream.record_event()
+    values.record_stream(side)  # Its memory must not be reused before the copy ends.
+    return side.record_event()
 
 
 def wait_for_host_copies(device: torch.device) -> None:

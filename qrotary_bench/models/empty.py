@@ -117,6 +117,7 @@ def streamed_model(
     device: torch.device,
     trained: Collection[str] = (),
     by_layer: Collection[str] = (),
+    checkpoint: Callable[..., Any] = checkpoint,
 ) -> Any:
     """Make an empty model `read` each block's weights when it runs, and again in backward.
 

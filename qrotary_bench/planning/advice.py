@@ -2,22 +2,24 @@
 
 import bisect
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import pandas as pd
 
 from qrotary_bench.planning.budgets import Candidate, Fitter, Footprint, describe, format_excess
 from qrotary_bench.planning.gpus import GPUS, SPEED_BOUND_NOTE, find_gpu
+from qrotary_bench.planning.longest import longest_fitting
 from qrotary_bench.planning.settings import PickSettings
 from qrotary_bench.planning.sharded import make_planner
 from qrotary_bench.planning.target import UNFUSED_ATTENTION_NOTE, Target
 from qrotary_bench.units import format_size
 
-_MIN_SEQ_LEN = 32
 _SAME_SIZE_RATIO = 1.02  # GPUs that are sold as one size differ a little in usable memory.
 _BUDGET_FLAGS = {"host": "--host-memory", "disk": "--disk"}
 
 Fits = Callable[[PickSettings], bool]
+Load = Callable[[PickSettings], float]  # What the settings need over what is available.
 
 
 def resource_notes(fitter: Fitter, candidate: Candidate) -> list[str]:
@@ -26,7 +28,12 @@ def resource_notes(fitter: Fitter, candidate: Candidate) -> list[str]:
     budgets, target = fitter.budgets, fitter.target
     name = target.gpu.name if target.gpu else str(target.device)
     master_bytes = row["all_ranks_master_bytes" if target.world_size > 1 else "master_bytes"]
-    masters = f", with {format_size(master_bytes)} of master weights" * (master_bytes > need.disk)
+    offloaded = row["offloaded_bytes"] * target.world_size
+    on_disk = need.disk - offloaded * target.on_cpu
+    held = [f"{format_size(master_bytes)} of master weights"] * (master_bytes > on_disk)
+    held += [f"{format_size(offloaded)} of activations"] * bool(offloaded and not target.on_cpu)
+    masters = f", with {' and '.join(held)}" * bool(held)
+    files = "master weights" + " and activations" * bool(offloaded and target.on_cpu)
     host_budget = budgets.host or budgets.device if target.on_cpu else budgets.host
     host = _format_usage(need.host, host_budget, "--host-memory")
     disk = _format_usage(need.disk, budgets.disk, "--disk") if need.disk else "nothing"
@@ -34,7 +41,7 @@ def resource_notes(fitter: Fitter, candidate: Candidate) -> list[str]:
     lines = [
         f"Device: {format_size(need.device)} of {format_size(fitter.device_budget)} on the {name}.",
         f"Host: {host}{masters}.{' On a CPU, this includes the device memory.' * target.on_cpu}",
-        f"Disk: {disk} for master weights. That leaves out the model's own files, train's exported "
+        f"Disk: {disk} for {files}. That leaves out the model's own files, train's exported "
         f"model ({format_size(export)}) and its checkpoints"
         f"{', each as large as the export' * settings.mode.rotates}.",
     ]
@@ -75,15 +82,18 @@ def explain_shortfall(fitter: Fitter, nearest: Candidate, baselines: pd.DataFram
         parts.append(_device_remedy(fitter, nearest))
     if flags := [_BUDGET_FLAGS[name] for name in excess if name in _BUDGET_FLAGS]:
         parts.append(f"It{' also' * ('device' in excess)} needs a larger {' and '.join(flags)}.")
-    if fitter.target.has_unfused_attention(fitter.planner.request.model.config):
+    if "device" not in excess and settings.offload_activations:
+        smaller = suggest_smaller_batches(settings, functools.partial(_load, fitter, nearest))
+        parts += [f"It would fit as it is with {', or with '.join(smaller)}."] * bool(smaller)
+    if fitter.target.keeps_all_scores(fitter.planner.request.model.config, settings.seq_len):
         parts.append(UNFUSED_ATTENTION_NOTE)
     if fitting := list(baselines["baseline"][baselines["fits"].eq(True)]):
         parts.append(f"Of the baselines, {' and '.join(fitting)} would fit these budgets.")
     return " ".join(parts)
 
 
-def suggest_smaller_batches(settings: PickSettings, fits: Fits) -> list[str]:
-    """Return flags for the largest batch size and the longest sequence that fit, or else for both.
+def suggest_smaller_batches(settings: PickSettings, load: Load) -> list[str]:
+    """Return flags for the largest batch size and the longest sequence that fit, and for both.
 
     The batch size comes first, because with gradient accumulation it trains just the same.
     """
@@ -93,14 +103,18 @@ def suggest_smaller_batches(settings: PickSettings, fits: Fits) -> list[str]:
         for n in range(batch // 2, 0, -1)
         if batch % n == 0
     ]
-    lengths = [2**power for power in range((length - 1).bit_length()) if 2**power >= _MIN_SEQ_LEN]
+
+    def fits(each: PickSettings) -> bool:
+        return load(each) <= 1
 
     def shorten(base: PickSettings) -> PickSettings | None:
-        return _largest_fit([dataclasses.replace(base, seq_len=n) for n in reversed(lengths)], fits)
+        longest = longest_fitting(lambda n: load(dataclasses.replace(base, seq_len=n)), length)
+        return dataclasses.replace(base, seq_len=longest) if longest else None
 
     fitting = [each for each in (_largest_fit(splits, fits), shorten(settings)) if each]
-    if splits and not fitting and (both := shorten(splits[-1])):
-        fitting = [both]
+    # A row can be longest in a batch of its own.
+    if splits and not fits(splits[-1]) and (both := shorten(splits[-1])):
+        fitting.append(both)
     return [_changed_flags(each, settings) for each in fitting]
 
 
@@ -117,12 +131,28 @@ def _changed_flags(changed: PickSettings, settings: PickSettings) -> str:
     return " ".join(parts)
 
 
-def _device_remedy(fitter: Fitter, nearest: Candidate) -> str:
-    def fits(settings: PickSettings) -> bool:
-        return "device" not in fitter.fit(nearest._replace(settings=settings)).excess
+def _load(fitter: Fitter, nearest: Candidate, settings: PickSettings) -> float:
+    """Return the largest share of a budget. Where the host is short, not offloading may be best."""
+    fit = fitter.fit(nearest._replace(settings=settings))
+    load, may_change = (
+        fitter.budgets.load(fit.need),
+        not fitter.planner.settings.offload_activations,
+    )
+    if settings.offload_activations and may_change and fit.excess.keys() - {"device"}:
+        kept = dataclasses.replace(settings, offload_activations=False)
+        return min(load, _load(fitter, nearest, kept))
+    return load
 
-    weights_fit = fitter.lower_bound(nearest) <= fitter.device_budget
-    remedies = suggest_smaller_batches(nearest.settings, fits) if weights_fit else []
+
+def _device_remedy(fitter: Fitter, nearest: Candidate) -> str:
+    def device_load(settings: PickSettings) -> float:
+        return fitter.fit(nearest._replace(settings=settings)).need.device / fitter.device_budget
+
+    remedies = []
+    if fitter.lower_bound(nearest) <= fitter.device_budget:
+        remedies = suggest_smaller_batches(
+            nearest.settings, functools.partial(_load, fitter, nearest)
+        ) or suggest_smaller_batches(nearest.settings, device_load)
     lead = "" if remedies else "No smaller batch size or sequence length would fit. "
     gpu, on_cpu = fitter.target.gpu, fitter.target.on_cpu
     if gpu and fitter.fit(nearest).need.device <= gpu.memory_bytes:

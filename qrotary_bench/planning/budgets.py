@@ -88,6 +88,11 @@ class Budgets(NamedTuple):
         pairs = zip(_RESOURCES, need, self, strict=True)
         return {name: n - limit for name, n, limit in pairs if limit is not None and n > limit}
 
+    def load(self, need: Footprint) -> float:
+        """Return the largest share that `need` takes of a budget."""
+        pairs = zip(need, self, strict=True)
+        return max((n / max(1, limit) for n, limit in pairs if limit is not None), default=0)
+
 
 def format_excess(excess: Mapping[str, int]) -> str:
     """Return text such as `3 GiB more on disk`. The device goes unnamed if it is the only one."""
@@ -176,30 +181,31 @@ class Fitter:
 
 
 def baseline_table(fitter: Fitter, chosen: PickSettings) -> pd.DataFrame:
-    """Fit each baseline at the `chosen` LoRA rank, with checkpointing only if needed or given."""
-    given = fitter.planner.settings
-    settings = dataclasses.replace(chosen, checkpointing=bool(given.checkpointing))
-    rows = [_baseline_row(fitter, spec, settings) for spec in fitter.planner.baselines]
+    """Fit each baseline at the `chosen` LoRA rank. It checkpoints and offloads only if it must."""
+    given: Any = fitter.planner.settings
+    levels = checkpointing_levels(given, fitter.planner.empty_model)
+    variants = [dataclasses.replace(chosen, **level) for level in levels]
+    rows = [_baseline_row(fitter, spec, *variants) for spec in fitter.planner.baselines]
     return pd.DataFrame(rows, columns=[*_COLUMNS, "reason"])
 
 
-def _baseline_row(fitter: Fitter, spec: RunSpec, settings: PickSettings) -> dict[str, Any]:
+def _baseline_row(
+    fitter: Fitter, spec: RunSpec, settings: PickSettings, *leaner: PickSettings
+) -> dict[str, Any]:
     planner, checkpointing = fitter.planner, bool(settings.checkpointing)
-    can_retry = planner.settings.checkpointing is None and not checkpointing
-    can_retry = can_retry and planner.empty_model.supports_gradient_checkpointing
-    retry = dataclasses.replace(settings, checkpointing=True)
     weights = sum(parameter.numel() for parameter in planner.empty_model.parameters())
     lower_bound = fitter.device_bytes(round(weights * _MIN_BYTES_PER_WEIGHT[spec.given.names[0]]))
-    if can_retry and fitter.budgets.excess(Footprint(lower_bound, 0, 0)):  # This saves a trace.
-        return _baseline_row(fitter, spec, retry)
+    if leaner and fitter.budgets.excess(Footprint(lower_bound, 0, 0)):  # This saves a trace.
+        return _baseline_row(fitter, spec, *leaner)
     row = planner.predict_baseline(spec, settings)
     if row["status"] != "ok":
         return {"baseline": str(spec), "fits": None, "reason": f"Not predicted: {row['detail']}"}
     need = Footprint.of(row, planner.target)
     excess = fitter.budgets.excess(need)
-    if excess and can_retry:
-        return _baseline_row(fitter, spec, retry)
+    if excess and leaner:
+        return _baseline_row(fitter, spec, *leaner)
     how = " with gradient checkpointing" * checkpointing
+    how += " and offloaded activations" * bool(settings.offload_activations)
     reason = f"Does not fit: it needs {format_excess(excess)}{how}." if excess else f"Fits{how}."
     notes = [note for note in (DENSE_EXPERTS_NOTE, UNSHARDED_NOTE) if note in row["detail"]]
     reason = " ".join([reason, *baseline_caveats(settings), *notes])
@@ -210,8 +216,7 @@ def _baseline_row(fitter: Fitter, spec: RunSpec, settings: PickSettings) -> dict
 def search_space(spec: RunSpec, given: PickSettings, empty_model: Any) -> list[PickSettings]:
     """List every combination of the settings that neither `given` nor the spec's overrides fix."""
     given, space, errors = with_overrides(spec, given), [], []
-    switches = [False, True] if empty_model.supports_gradient_checkpointing else [False]
-    switches = switches if given.checkpointing is None else [given.checkpointing]
+    switches = checkpointing_levels(given, empty_model)
     for embeddings in [given.embeddings] if given.embeddings else ["dense", "packed"]:
         base = dataclasses.replace(given, embeddings=embeddings)
         try:
@@ -219,11 +224,22 @@ def search_space(spec: RunSpec, given: PickSettings, empty_model: Any) -> list[P
         except InputError as error:  # A map may name the embeddings, or have no glob for them.
             errors.append(error)
             continue
-        for variant, on in itertools.product(_vary_active_blocks(base, empty_model), switches):
-            space.append(dataclasses.replace(variant, checkpointing=on))
+        for variant, level in itertools.product(_vary_active_blocks(base, empty_model), switches):
+            space.append(dataclasses.replace(variant, **level))
     if not space:
         raise errors[0]
     return space
+
+
+def checkpointing_levels(given: PickSettings, empty_model: Any) -> list[dict[str, Any]]:
+    """Return the values that `given` allows for checkpointing and offloading, the leanest last."""
+    names = "checkpointing", "offload_activations"
+    pairs = (False, False), (True, False), (True, True)
+    levels = [dict(zip(names, pair, strict=True)) for pair in pairs]
+    levels = [each for each in levels if all(getattr(given, n) in (None, each[n]) for n in names)]
+    if not levels:
+        raise InputError("offload_activations needs checkpointing. Turn both on, or neither.")
+    return levels if empty_model.supports_gradient_checkpointing else levels[:1]
 
 
 def leanest(space: list[PickSettings]) -> list[PickSettings]:
@@ -239,6 +255,7 @@ def describe(settings: PickSettings) -> str:
     if rank := settings.adapter_rank:
         parts.append(f"rank-{rank} LoRA{'' if settings.mode.rotates else ' alone'}")
     parts += ["gradient checkpointing"] * bool(settings.checkpointing)
+    parts += ["offloaded activations"] * bool(settings.offload_activations)
     return ", ".join([*parts, f"--embeddings {settings.embeddings}"])
 
 

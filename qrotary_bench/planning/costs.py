@@ -214,6 +214,10 @@ def rough_footprint(spec: RunSpec, inputs: PreparedInputs[Any]) -> RoughFootprin
     store = "none" if spec.is_baseline else MasterStore(settings.master).kind_for(device)
     pinning = 2 if device.type == "cuda" else 1  # Pinned memory is rounded up to a power of two.
     host = _PROCESS_BYTES[device.type] + (store == "host") * 4 * weights * pinning
-    return RoughFootprint(
-        tensors, host + tensors * (device.type == "cpu"), (store == "disk") * 4 * weights
-    )
+    disk, offloaded = (store == "disk") * 4 * weights, 0
+    if settings.offload_activations:  # No block's input is wider than the widest norm.
+        width = max((shape[0] for shape in shapes if len(shape) == 1), default=0)
+        offloaded = 4 * width * len(schedule.sizes) * settings.batch_size * settings.seq_len
+    if device.type == "cpu":
+        return RoughFootprint(tensors, host + tensors, disk + offloaded)
+    return RoughFootprint(tensors, host + offloaded, disk)

@@ -27,6 +27,7 @@ _MEMORY_COLUMNS = [
     "peak_device_bytes",
     "peak_rss_bytes",
     "master_bytes",
+    "offloaded_bytes",
     "disk_bytes",
     *(f"{component}_bytes" for component in COMPONENTS),
 ]

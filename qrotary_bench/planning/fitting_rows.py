@@ -1,10 +1,9 @@
 """Making a batch of untruncated rows fit in memory, for `train` and `compare`."""
 
-import bisect
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +19,8 @@ from qrotary_bench.options import format_flags
 from qrotary_bench.planning.budgets import Footprint
 from qrotary_bench.planning.costs import rough_footprint
 from qrotary_bench.planning.estimate import planner_for_runs
+from qrotary_bench.planning.longest import longest_fitting
+from qrotary_bench.planning.planner import Prediction
 from qrotary_bench.planning.target import process_cuda_bytes
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.settings import RunSettings
@@ -27,8 +28,7 @@ from qrotary_bench.units import format_size
 
 S = TypeVar("S", bound=RunSettings)
 
-_ADJUSTED = ("checkpointing", "batch_size", "grad_accum")
-_MIN_SEQ_LEN, _LENGTH_RATIO = 16, 1.05  # The least --seq-len to suggest, and the spacing of others.
+_ADJUSTED = ("checkpointing", "offload_activations", "batch_size", "grad_accum")
 _ROUGH_MARGIN = 1.5
 
 
@@ -40,52 +40,113 @@ def fit_to_memory(
     ranks: Ranks | None = None,
     shard: bool = False,
 ) -> PreparedInputs[S]:
-    """Turn on checkpointing, then split the batch, until it fits. Each step keeps its rows.
+    """Checkpoint, then split the batch, then offload, until it fits. Each step keeps its rows.
 
-    A given `--seq-len` turns this off. A spec that cannot be made to fit is ignored, unless none
-    can. `ranks` is given for a run in this process, which may depart from an `earlier` run's
-    settings. Runs that are compared with earlier ones may not.
+    A given `--seq-len` turns this off, but offloading is still refused if it has no room. A spec
+    that cannot be made to fit is ignored, unless none can. `ranks` is given for a run in this
+    process, which may depart from an `earlier` run's settings. Runs that are compared with earlier
+    ones may not.
     """
-    if "longest" not in inputs.shared["data"]:
-        return inputs
-    if earlier:
+    adjusts = "longest" in inputs.shared["data"]
+    if adjusts and earlier:
         inputs = _with_settings(inputs, _match_earlier(inputs.settings, earlier["settings"]))
-    if not specs or (earlier and ranks is None):
+    adjusts = adjusts and not (earlier and ranks is None)
+    given = inputs.settings
+    offloads = given.offload_activations and given.is_language_model
+    if not specs or not (adjusts or offloads):
         return inputs
-    free = free_bytes(inputs.placement.device, query_driver=ranks is not None)
-    if ranks:
-        free = -int(ranks.all_reduce_max(-free)[0])
-    if max(_upper_bound(inputs, spec) for spec in specs) <= free:
+    room = _Room(inputs, specs, scratch, ranks, shard)
+    if offloads and not adjusts and (lack := room.offloading_lack(given)):
+        raise InputError(f"{lack} {room.offloading_remedy}, or lower --batch-size or --seq-len.")
+    has_plenty = not offloads and max(_upper_bound(inputs, spec) for spec in specs) <= room.free
+    if not adjusts or has_plenty or max(room.loads(given)) <= 1:
         return inputs
-    planner = planner_for_runs(inputs.settings, specs, ranks.world_size if ranks and shard else 1)
-
-    @functools.cache
-    def needs(settings: S) -> list[int]:
-        rows = [planner.predict(spec, settings) for spec in planner.specs]
-        rows += [planner.predict_baseline(spec, settings) for spec in planner.baselines]
-        sizes = [Footprint.of(row, planner.target).device for row in rows if row["status"] == "ok"]
-        return sizes or [0]  # A backend that cannot run reports that itself.
-
-    def num_fitting(settings: S) -> int:
-        count = sum(need <= free for need in needs(settings))
-        return -int(ranks.all_reduce_max(-count)[0]) if ranks else count
-
-    variants = _variants(inputs.settings, inputs.source.empty_model.supports_gradient_checkpointing)
-    given, leanest = variants[0], variants[-1]
-    if num_fitting(given) == len(needs(given)):
-        return inputs
-    if not (most := num_fitting(leanest)):
-        lack = f"needs {format_size(min(needs(leanest)))}, and {format_size(free)} is free"
-        raise InputError(_too_long_message(inputs, leanest, lack, num_fitting, scratch))
-    chosen = next(variant for variant in variants if num_fitting(variant) >= most)
+    variants = _variants(given, inputs.source.empty_model.supports_gradient_checkpointing)
+    leanest = [variants[-1], *[v for v in variants if not v.offload_activations][-1:]]
+    if not (most := max(map(room.num_fitting, leanest))):
+        raise InputError(_too_long_message(inputs, leanest, room, scratch))
+    chosen = next(variant for variant in variants if room.num_fitting(variant) >= most)
     if chosen is given:
         return inputs
-    note = (
+    lack = room.offloading_lack(given) or (
         f"A batch of the longest rows ({chosen.seq_len:,} tokens) needs "
-        f"{format_size(max(needs(given)))}, and {format_size(free)} is free. So this runs with "
-        f"{_changed_flags(chosen, given)}, which is slower but trains the same."
+        f"{format_size(max(room.needs(given)))}, and {format_size(room.free)} is free."
     )
+    flags = _changed_flags(chosen, given)
+    note = f"{lack} So this runs with {flags}, which is slower but trains the same."
     return dataclasses.replace(_with_settings(inputs, chosen), notes=(note,))
+
+
+class _Room:
+    """Sets what each spec needs against what is free. All ranks get the same answers."""
+
+    def __init__(
+        self,
+        inputs: PreparedInputs[Any],
+        specs: Sequence[RunSpec],
+        scratch: Path,
+        ranks: Ranks | None,
+        shard: bool,
+    ) -> None:
+        device, self._ranks = inputs.placement.device, ranks
+        self._on_cpu, self._scratch = device.type == "cpu", scratch
+        self.free = self._least(free_bytes(device, query_driver=ranks is not None))
+        away = shutil.disk_usage(scratch).free if self._on_cpu else available_host_bytes()
+        self._free_away = max(1, self._least(away // local_world_size()))
+        world_size = ranks.world_size if ranks and shard else 1
+        self._planner = functools.cache(
+            lambda: planner_for_runs(inputs.settings, specs, world_size)
+        )
+        self._rows = functools.cache(self._predict)
+
+    def needs(self, settings: RunSettings) -> list[int]:
+        target = self._planner().target
+        return [Footprint.of(row, target).device for row in self._rows(settings)] or [0]
+
+    def loads(self, settings: RunSettings) -> list[float]:
+        """Return the largest share that each spec takes: of the device, or of where it offloads."""
+        pairs = zip(self.needs(settings), self._needs_away(settings), strict=True)
+        loads = [max(need / max(1, self.free), away / self._free_away) for need, away in pairs]
+        return self._ranks.all_reduce_max(*loads) if self._ranks else loads
+
+    def num_fitting(self, settings: RunSettings) -> int:
+        return sum(load <= 1 for load in self.loads(settings))
+
+    def offloading_lack(self, settings: RunSettings) -> str | None:
+        """Return a sentence on what is missing, if no spec has room to offload its activations."""
+        need, free = min(self._needs_away(settings)), format_size(self._free_away)
+        if need <= self._free_away:
+            return None
+        where = f"on the disk of {self._scratch.parent}" if self._on_cpu else "of host memory"
+        each = " for each rank" * (local_world_size() > 1)
+        return (
+            f"The offloaded activations, with any master weights, need {format_size(need)} "
+            f"{where}, and {free} is free{each}."
+        )
+
+    @property
+    def offloading_remedy(self) -> str:
+        if self._on_cpu:
+            return "Give a --master-dir on a larger disk"
+        return "Free some, or move the master weights with --master disk"
+
+    def _needs_away(self, settings: RunSettings) -> list[int]:
+        """Return the bytes on the disk, or for a GPU in host memory, if the settings offload."""
+
+        def away(row: Prediction) -> int:
+            in_memory = row["offloaded_bytes"] + row["master_bytes"] - row["disk_bytes"]
+            return row["disk_bytes"] if self._on_cpu else in_memory
+
+        return [away(row) * settings.offload_activations for row in self._rows(settings)] or [0]
+
+    def _predict(self, settings: RunSettings) -> list[Prediction]:
+        planner = self._planner()
+        rows = [planner.predict(spec, settings) for spec in planner.specs]
+        rows += [planner.predict_baseline(spec, settings) for spec in planner.baselines]
+        return [row for row in rows if row["status"] == "ok"]  # Any other reports that itself.
+
+    def _least(self, nbytes: int) -> int:
+        return -int(self._ranks.all_reduce_max(-nbytes)[0]) if self._ranks else nbytes
 
 
 def free_bytes(device: torch.device, query_driver: bool) -> int:
@@ -114,8 +175,9 @@ def _variants(settings: S, can_checkpoint: bool) -> list[S]:
     lean = dataclasses.replace(settings, checkpointing=can_checkpoint)
     batch, rows = settings.batch_size, settings.batch_size * settings.grad_accum
     sizes = [n for n in range(batch, 0, -1) if batch % n == 0]
-    splits = (dataclasses.replace(lean, batch_size=n, grad_accum=rows // n) for n in sizes)
-    return [*dict.fromkeys([settings, *splits])]
+    splits = [dataclasses.replace(lean, batch_size=n, grad_accum=rows // n) for n in sizes]
+    offloading = dataclasses.replace(splits[-1], offload_activations=can_checkpoint)
+    return [*dict.fromkeys([settings, *splits, offloading])]
 
 
 def _match_earlier(settings: S, earlier: Mapping[str, Any]) -> S:
@@ -133,31 +195,39 @@ def _with_settings(inputs: PreparedInputs[S], settings: S) -> PreparedInputs[S]:
 
 def _changed_flags(changed: S, given: S) -> str:
     values = {n: getattr(changed, n) for n in _ADJUSTED if getattr(changed, n) != getattr(given, n)}
+    if changed.offload_activations:  # That implies it.
+        values.pop("checkpointing", None)
     return " ".join(format_flags(values))
 
 
 def _too_long_message(
-    inputs: PreparedInputs[S], leanest: S, lack: str, num_fitting: Callable[[S], int], scratch: Path
+    inputs: PreparedInputs[S], leanest: Sequence[S], room: _Room, scratch: Path
 ) -> str:
     """Say that the longest row cannot fit, which `--seq-len` would, and what that would cost."""
-    longest = leanest.seq_len
-    count = math.ceil(math.log(max(1, longest / _MIN_SEQ_LEN), _LENGTH_RATIO))
-    lengths = [int(longest / _LENGTH_RATIO**power) for power in range(1, count + 1)]
+    longest, need = leanest[0].seq_len, min(room.needs(leanest[0]))
 
-    def fits(length: int) -> bool:
-        return bool(num_fitting(dataclasses.replace(leanest, seq_len=length)))
+    def load(settings: S, length: int) -> float:
+        return min(room.loads(dataclasses.replace(settings, seq_len=length)))
 
-    lead = f"The longest row has {longest:,} tokens. Even in a batch of its own it {lack}."
-    if not lengths or not fits(lengths[-1]):
+    lead = f"The longest row has {longest:,} tokens. "
+    if need > room.free:
+        lead += f"Even in a batch of its own it needs {format_size(need)}, and "
+        lead += f"{format_size(room.free)} is free."
+    else:
+        lead += f"{room.offloading_lack(leanest[0])} {room.offloading_remedy}."
+    # Where there is little room to offload to, a longer row may fit without it.
+    tried = leanest if room.offloading_lack(leanest[0]) else leanest[:1]
+    found = {s: longest_fitting(functools.partial(load, s), longest) or 0 for s in tried}
+    settings, length = max(found.items(), key=lambda item: item[1])
+    if not length:
         return (
             f"{lead} No shorter length would fit either. Free some memory, or let `qrotary-bench "
             f"pick` find settings that fit. --seq-len {longest} starts the run without this check."
         )
-    length = lengths[bisect.bisect_left(lengths, True, hi=len(lengths) - 1, key=fits)]
     rows = [n for s in SPLITS if (scratch / s).exists() for n in row_lengths(scratch / s).tolist()]
     over = [n - length for n in rows if n > length]
     cost = f"which would cut {sum(over):,} tokens off {len(over):,} of the {len(rows):,} rows"
     if inputs.shared["data"]["columns"] in ([], ["text"]) or inputs.settings.text_column:
         cost = "which would split the text into shorter sequences, and cut nothing"
-    remedy = f"--seq-len {length} {_changed_flags(leanest, inputs.settings)}".strip()
+    remedy = f"--seq-len {length} {_changed_flags(settings, inputs.settings)}".strip()
     return f"{lead} It would fit with {remedy}, {cost}."

@@ -42,8 +42,8 @@ _CHECKPOINTING_TIME = 4 / 3  # One more forward through the half of the model th
 _NF4, _DEFAULT = RunSpec.parse("bnb-nf4"), RunSpec.parse(DEFAULT_BACKEND)
 _PROBE_FACTOR = 2  # Output errors within this factor may rank otherwise on a real model.
 _SMALLER = 0.9  # A format is worth comparing if its weights take under this share of the bytes.
-_SEARCHED = ("active_blocks", "checkpointing", "embeddings")
-_COLUMNS = ["backend", "chosen", *_SEARCHED, "need_bytes", "reason", "adapter_rank"]
+_SETTINGS = ("active_blocks", "checkpointing", "embeddings", "adapter_rank", "offload_activations")
+_COLUMNS = ["backend", "chosen", *_SETTINGS[:3], "need_bytes", "reason", *_SETTINGS[3:]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,8 @@ class Choice:
     """The backend and the settings that `pick_backend` chose.
 
     Apply them with `qr.load_rotary(name, choice.backend, **choice.options)`, or with `qr.rotate`
-    unless you gave `ranks`. If `checkpointing` is true, turn it on yourself, as `python` shows.
+    unless you gave `ranks`. If `checkpointing` is true, call `qr.checkpoint_blocks` with
+    `offload_activations`, as `python` shows.
     """
 
     backend: str
@@ -62,7 +63,8 @@ class Choice:
     need_bytes: int
     budget_bytes: int
     host_bytes: int = 0
-    disk_bytes: int = 0  # For the master weights.
+    disk_bytes: int = 0  # For the master weights, and on a CPU any offloaded activations.
+    offload_activations: bool = False
     sent_bytes_per_step: int = 0  # By each rank.
     command: str = dataclasses.field(repr=False)
     train_command: str = dataclasses.field(repr=False, default="")
@@ -226,10 +228,11 @@ class Search:
         return can_rotate and not explicit and not candidate.settings.mode.rotates
 
     def _last_resorts(self, candidate: Candidate) -> tuple[bool, ...]:
-        """Flag, worst first, an emulated format, one less accurate than NF4, and LoRA alone."""
+        """Flag an emulated format, one less accurate than NF4, LoRA alone, and offloading."""
         nf4, score = self._scores.get(_NF4), self._scores[candidate.spec]
         inaccurate = self._prefer == "loss" and nf4 is not None and score.loss > nf4.loss
-        return candidate.spec in self._emulated, inaccurate, self._is_fallback(candidate)
+        offloads = bool(candidate.settings.offload_activations)
+        return candidate.spec in self._emulated, inaccurate, self._is_fallback(candidate), offloads
 
     def _sort_key(self, candidate: Candidate) -> tuple[float, ...]:
         score, settings = self._scores[candidate.spec], candidate.settings
@@ -243,7 +246,8 @@ class Search:
     def _fits(self, candidate: Candidate) -> bool:
         spec, settings = candidate
         same_mode = [s for s in self._spaces[spec] if s.mode.rotates == settings.mode.rotates]
-        return self._fitter.fits(candidate, Candidate(spec, leanest(same_mode)[0]))
+        alike = [s for s in same_mode if s.offload_activations == settings.offload_activations]
+        return self._fitter.fits(candidate, Candidate(spec, leanest(alike)[0]))
 
     def _leanest(self, spec: RunSpec) -> Candidate:
         return self._fitter.nearest(Candidate(spec, s) for s in leanest(self._spaces[spec]))
@@ -282,7 +286,7 @@ class Search:
                 fitting = (c for c in self._order if c.spec == spec and self._fits(c))
                 candidate = next((c for c in fitting if not self._fitter.is_tight(c)), candidate)
                 reason = self._explain_runner_up(candidate, winner)
-        row |= {name: getattr(candidate.settings, name) for name in (*_SEARCHED, "adapter_rank")}
+        row |= {name: getattr(candidate.settings, name) for name in _SETTINGS}
         need = self._fitter.fit(candidate).need.device
         return {**row, "chosen": candidate is winner, "need_bytes": need, "reason": reason}
 
@@ -334,6 +338,7 @@ def _make_choice(
         backend=winner.spec.backend.shortest,
         active_blocks=settings.active_blocks,
         checkpointing=bool(settings.checkpointing),
+        offload_activations=bool(settings.offload_activations),
         embeddings=str(settings.embeddings),
         options=recipes.options,
         need_bytes=need.device,

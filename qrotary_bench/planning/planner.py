@@ -16,7 +16,7 @@ from qrotary_bench.models.choice import ModelChoice
 from qrotary_bench.models.empty import build_empty_model
 from qrotary_bench.models.quantized.default import own_backend
 from qrotary_bench.options import build_settings, flag_name, shared_fields
-from qrotary_bench.planning.costs import Inventory, MemoryCosts, take_inventory
+from qrotary_bench.planning.costs import Inventory, take_inventory
 from qrotary_bench.planning.gpus import MatmulCounts, MatrixGroup, speed_bound, weights_per_token
 from qrotary_bench.planning.settings import PREDICTED_BASELINES, EstimateSettings
 from qrotary_bench.planning.target import (
@@ -45,6 +45,7 @@ from qrotary_bench.training.inputs import resolve_adapter_rank, with_overrides
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.settings import TEXT_LEN, StepSettings
 from qrotary_bench.training.spec import baseline_class
+from qrotary_bench.training.tiling import tile_tokens
 
 S = TypeVar("S", bound=EstimateSettings, covariant=True)
 Prediction = dict[str, Any]  # A row of `estimate`'s table, by column.
@@ -159,14 +160,19 @@ class Planner:
             quantized = self.quantized_bytes(parts)
         except Exception as error:  # It is unavailable, or a plug-in's code failed.
             return _failure(spec.label, error)
-        assignments = []
+        assignments, tokens = [], settings.batch_size * settings.seq_len
+        tile = tile_tokens(self.empty_model, target.device.type, settings.offload_activations)
+        untiled = not settings.checkpointing or tokens <= tile  # Then the formats share a trace.
         for backend, part in backends:
             merges = settings.embeddings != "dense" and backend.merges_chunks_on(target.device)
-            assignments.append((tuple(part.quantized), BackendTraits(backend.calibrates, merges)))
+            traits = BackendTraits(backend.calibrates, merges, backend.computes_by_token or untiled)
+            assignments.append((tuple(part.quantized), traits))
         # Where the master weights are kept changes no allocation on the device.
         master = "none" if settings.master == "none" else "auto"
         costs = [target.costs(member) for member in parts]
-        peak = self._peak(dataclasses.replace(settings, master=master), tuple(assignments), costs)
+        traces = self._traces(dataclasses.replace(settings, master=master), tuple(assignments))
+        peak = max((trace.peak(costs) for trace in traces), key=lambda peak: sum(peak.values()))
+        offloaded = max(trace.offloaded_bytes for trace in traces)
         store = MasterStore(settings.master).kind_for(target.device)
         store = store if settings.copies_masters else "none"
         by_rank = self._split_by_rank(parts, settings)
@@ -178,9 +184,7 @@ class Planner:
             "engine": "+".join(sorted({target.engine(member).name for member in parts})),
             "detail": " ".join(target.notes(parts, settings, self._config)),
             "frozen_bytes_per_param": per_weight,
-            **self._memory_columns(peak, inventory, max_quantized, masters * (store == "host")),
-            "master_bytes": masters,
-            "disk_bytes": masters * (store == "disk"),
+            **self._memory_columns(peak, inventory, max_quantized, masters, store, offloaded),
             "tokens_per_s_bound": self.speed_bound(spec, settings),
         }
 
@@ -206,9 +210,7 @@ class Planner:
             "engine": "vendor",
             "detail": " ".join(notes + [DENSE_EXPERTS_NOTE] * bool(experts and baseline.lora)),
             "frozen_bytes_per_param": per_weight,
-            **self._memory_columns(peak, inventory, quantized, 0),
-            "master_bytes": 0,
-            "disk_bytes": 0,
+            **self._memory_columns(peak, inventory, quantized, 0, "none", trace.offloaded_bytes),
             "tokens_per_s_bound": bound,
         }
 
@@ -229,10 +231,9 @@ class Planner:
         runtime = self._runtime_bytes.result() if self._runtime_bytes else CUDA_HOST_BYTES
         return process_rss_bytes(runtime, tensor_bytes)
 
-    def _peak(
-        self, settings: StepSettings, assignments: Assignments, costs: Sequence[MemoryCosts]
-    ) -> dict[str, int]:
-        return self._trace(settings, assignments).peak(costs)
+    def _traces(self, settings: StepSettings, assignments: Assignments) -> list[Trace]:
+        """Return a trace for each rank that may need the most memory."""
+        return [self._trace(settings, assignments)]
 
     def _split_by_rank(self, parts: Inventories, settings: StepSettings) -> list[Inventories]:
         return [parts]
@@ -244,18 +245,28 @@ class Planner:
         return 0 if store == "none" else 4 * sum(part.num_quantized_weights for part in lossy)
 
     def _memory_columns(
-        self, peak: dict[str, int], inventory: Inventory, quantized: int, host_masters: int
+        self,
+        peak: dict[str, int],
+        inventory: Inventory,
+        quantized: int,
+        masters: int,
+        store: str,
+        offloaded: int,
     ) -> Prediction:
+        host_masters, on_disk = masters * (store == "host"), masters * (store == "disk")
         if self.target.on_cpu:
             peak["other"] = peak.get("other", 0) + host_masters
             on_host = max(sum(peak.values()), quantized + inventory.evaluation_bytes + host_masters)
         else:
             peak["other"] = peak.get("other", 0) + CUDA_WORKSPACE_BYTES
-            on_host = host_masters + inventory.loading_bytes
+            on_host = host_masters + offloaded + inventory.loading_bytes
         return {
             "status": "ok",
             "peak_device_bytes": sum(peak.values()),
             "peak_rss_bytes": self.rss_bytes(on_host),
+            "master_bytes": masters,
+            "offloaded_bytes": offloaded,
+            "disk_bytes": on_disk + offloaded * self.target.on_cpu,
             **{f"{component}_bytes": peak.get(component, 0) for component in COMPONENTS},
         }
 

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from transformers import PreTrainedModel
-
 from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.options import format_flags, shared_fields
 from qrotary_bench.planning.budgets import Candidate, Fitter
@@ -14,7 +12,6 @@ from qrotary_bench.reports.records import REFERENCE
 from qrotary_bench.rotary.schedule import ADAPTER_LR, RotationSettings
 from qrotary_bench.training.inputs import default_lr, resolve_rotation
 from qrotary_bench.training.settings import StepSettings
-from qrotary_bench.training.tasks.causal_lm import checkpointing_method_name
 
 # Only the commands have `adamw-fp8`.
 _OPTIMIZERS = {"adamw": "torch.optim.AdamW", "adamw-8bit": "bitsandbytes.optim.AdamW8bit"}
@@ -71,7 +68,8 @@ def _python(spec: RunSpec, settings: PickSettings, keywords: dict[str, Any], fit
         arguments.append(f"adapter_lr={ADAPTER_LR:g}")
     lines.append(f"model, rotation = qr.load_rotary({', '.join(arguments)})")
     if settings.checkpointing:
-        lines.append(f"model.{checkpointing_method_name(PreTrainedModel)}()")
+        offload = ", offload_activations=True" * bool(settings.offload_activations)
+        lines.append(f"qr.checkpoint_blocks(model{offload})")
     lr = default_lr(resolve_rotation(settings, planner.empty_model)[1])
     if settings.optimizer in _OPTIMIZERS:
         lines.append(f"optimizer = {optimizer}(rotation.parameters(), lr={lr:g}, weight_decay=0.0)")

@@ -39,12 +39,12 @@ class EstimateSettings(StepSettings):
         1, "Plan for train --shard on this many devices of one machine.", maximum=2**12
     )
     host_memory: str | None = option(None, "A budget for host memory (RAM), such as 32GB.")
-    disk: str | None = option(None, "A budget for the master weights on disk, such as 100GB.")
+    disk: str | None = option(None, "A budget for scratch files on disk, such as 100GB.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PickSettings(EstimateSettings):
-    """The options of `pick`. It searches over the first three, unless they are given."""
+    """The options of `pick`. It searches over the first four, unless they are given."""
 
     active_blocks: int | None = option(
         None, "How many blocks train at once. Default: searched.", minimum=0
@@ -56,6 +56,9 @@ class PickSettings(EstimateSettings):
         choices=EMBEDDINGS,
     )
     checkpointing: bool | None = option(None, "Use gradient checkpointing. Default: searched.")  # type: ignore[assignment]
+    offload_activations: bool | None = option(  # type: ignore[assignment]
+        None, "Offload the checkpointed activations. Default: where nothing else would fit."
+    )
     baselines: tuple[RunSpec, ...] = option(
         tuple(read_baselines(PREDICTED_BASELINES)),
         "Baselines to predict too, or none.",

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.machine.distributed import Ranks
-from qrotary_bench.planning.costs import Inventory, MemoryCosts
 from qrotary_bench.planning.planner import Inventories, Planner, Prediction, Request
 from qrotary_bench.planning.settings import EstimateSettings
 from qrotary_bench.planning.trace import (
@@ -20,6 +19,7 @@ from qrotary_bench.planning.trace import (
     StubFactory,
     StubMasterStore,
     StubWeightSource,
+    Trace,
     record_gathered,
     stub_rotation,
 )
@@ -171,13 +171,14 @@ class _ShardedPlanner(Planner):
 
     def _totals(self, row: Prediction, parts: Inventories, settings: StepSettings) -> Prediction:
         """Sum over the ranks, some of which keep fewer master weights than `row` says."""
-        size, store = self._world_size, "disk" if row["disk_bytes"] else "host"
+        offloaded = row["offloaded_bytes"] * self.target.on_cpu
+        size, store = self._world_size, "disk" if row["disk_bytes"] > offloaded else "host"
         by_rank = self._split_by_rank(parts, settings) if row["master_bytes"] else []
         masters = sum(self._master_bytes(owned, store) for owned in by_rank)
         overcount = size * row["master_bytes"] - masters
         return {
             "all_ranks_host_bytes": size * row["peak_rss_bytes"] - overcount * (store == "host"),
-            "all_ranks_disk_bytes": masters * (store == "disk"),
+            "all_ranks_disk_bytes": masters * (store == "disk") + size * offloaded,
             "all_ranks_master_bytes": masters,
         }
 
@@ -190,21 +191,16 @@ class _ShardedPlanner(Planner):
             "detail": f"{row['detail']} {_UNTESTED_NOTE}",
         }
 
-    def _memory_columns(
-        self, peak: dict[str, int], inventory: Inventory, quantized: int, host_masters: int
-    ) -> Prediction:
-        columns = super()._memory_columns(peak, inventory, quantized, host_masters)
+    def _memory_columns(self, peak: dict[str, int], *sizes: Any) -> Prediction:
+        columns = super()._memory_columns(peak, *sizes)
         return {**columns, "gathered_bytes": peak.get("gathered", 0)}
 
-    def _peak(
-        self, settings: StepSettings, assignments: Assignments, costs: Sequence[MemoryCosts]
-    ) -> dict[str, int]:
+    def _traces(self, settings: StepSettings, assignments: Assignments) -> list[Trace]:
         size, active_sets = self._world_size, collections.defaultdict(list)
         for active, rank in heavy_places(*self._plan_and_schedule(settings), size):
             active_sets[rank].append(active)
         ranks = [_TracedRank(assignments, r, size, tuple(sets)) for r, sets in active_sets.items()]
-        peaks = [self._trace(settings, rank).peak(costs) for rank in ranks]
-        return max(peaks, key=lambda peak: sum(peak.values()))
+        return [self._trace(settings, rank) for rank in ranks]
 
     def _split_by_rank(self, parts: Inventories, settings: StepSettings) -> list[Inventories]:
         plan = self._plan(settings.rotation())

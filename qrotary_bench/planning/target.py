@@ -29,6 +29,7 @@ from qrotary_bench.planning.gpus import Gpu, find_gpu
 from qrotary_bench.planning.settings import EstimateSettings
 from qrotary_bench.training.inputs import expand_specs, resolve_placement
 from qrotary_bench.training.settings import StepSettings
+from qrotary_bench.training.tiling import LONG_ROW_TOKENS
 
 S = TypeVar("S", bound=EstimateSettings)
 
@@ -147,9 +148,12 @@ class Target:
             "The active layers' FP8 is emulated on that GPU.": lacks_fp8,
             _OLD_GPU_NOTE: not self.is_local and self.capability < PYPI_MIN_CAPABILITY,
             _WORKSPACE_NOTE: any(map(self._overstates_workspace, specs)),
-            UNFUSED_ATTENTION_NOTE: self.has_unfused_attention(config),
+            UNFUSED_ATTENTION_NOTE: self.keeps_all_scores(config, settings.seq_len),
         }
         return [note for note, applies in conditions.items() if applies]
+
+    def keeps_all_scores(self, config: Any, seq_len: int) -> bool:
+        return self.has_unfused_attention(config) and seq_len <= LONG_ROW_TOKENS
 
     def has_unfused_attention(self, config: Any) -> bool:
         # Up to torch 2.13, only FlashAttention fuses grouped-query attention.

@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import glob
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -33,7 +34,7 @@ from qrotary_bench.memory import (
 from qrotary_bench.models.empty import build_empty_model
 from qrotary_bench.planning.costs import CostKind, MemoryCosts
 from qrotary_bench.planning.target import Target
-from qrotary_bench.rotary.discovery import find_blocks, match_adapter_targets
+from qrotary_bench.rotary.discovery import find_blocks, mark_blocks, match_adapter_targets
 from qrotary_bench.rotary.layers import expert_tensor_names
 from qrotary_bench.rotary.linear import plain_layout
 from qrotary_bench.rotary.model import RotaryModel
@@ -44,6 +45,7 @@ from qrotary_bench.training.loop import TrainingStep
 from qrotary_bench.training.loss import is_plain_cross_entropy
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.methods.rotary import RotaryMethod
+from qrotary_bench.training.offloading import Offloaded, Offloader, offloaded_bytes
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.settings import StepSettings
 from qrotary_bench.training.tasks.causal_lm import CausalLm
@@ -54,6 +56,7 @@ class BackendTraits(NamedTuple):
 
     calibrates: bool = False
     merges_chunks: bool = False
+    computes_by_token: bool = True
 
 
 # For each backend of a run, the names of the Parameters that it quantizes, and its traits.
@@ -101,7 +104,11 @@ class Trace:
                 weights, settings.seq_len, precision, None, chunked, target.device.type, layout
             )
             update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
-            meter = StepMeter(TrainingStep(method, task, update, settings.checkpointing), log)
+            offloader = (
+                _TracedOffloader(not target.on_cpu) if settings.offload_activations else None
+            )
+            step = TrainingStep(method, task, update, settings.checkpointing, offloader=offloader)
+            meter = StepMeter(step, log)
             log.tag(model.buffers(), "other")
             self._first_step_event = len(log.events)
             batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)
@@ -111,6 +118,7 @@ class Trace:
                 meter.run_steps(warmup_batches, num_steps - 1, lambda: None)
                 meter.run_steps(batches, 1, lambda: None)
             self._events, self.num_frozen_weights = list(log.events), method.frozen_tensors()[1]
+            self.offloaded_bytes = offloader.peak_bytes if offloader else 0
 
     def peak(self, costs: Sequence[MemoryCosts]) -> dict[str, int]:
         """Return the bytes by component at the peak, given the costs of each stub's backend."""
@@ -166,6 +174,7 @@ class _StubBackend(Backend):
     index: int  # It keeps stubs unequal: layers share a cast only if their backends are equal.
     calibrates: bool  # type: ignore[misc]
     merges_chunks: bool
+    computes_by_token: bool = True
 
     def merges_chunks_on(self, device: torch.device) -> bool:
         return self.merges_chunks
@@ -234,6 +243,24 @@ class StubMasterStore(MasterStore):
         return None if self.kind == "none" else _StubMaster(values)
 
 
+class _TracedOffloader(Offloader):
+    """An offloader that keeps no values, and counts what the host or the disk would hold."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        super().__init__()
+        self._on_gpu, self.peak_bytes = on_gpu, 0
+        self._stored: weakref.WeakSet[Offloaded] = weakref.WeakSet()
+
+    def store(self, data: Tensor) -> Offloaded:
+        self._stored.add(stored := Offloaded(data, allocates_ahead=self._on_gpu))
+        sizes = (offloaded_bytes(each.nbytes, self._on_gpu) for each in self._stored)
+        self.peak_bytes = max(self.peak_bytes, sum(sizes))
+        return stored
+
+    def check_room(self, nbytes: int, on_gpu: bool) -> None:
+        pass
+
+
 class TracedFull(Method):
     """The full fine-tuning baseline, on weights that are all zero."""
 
@@ -266,6 +293,7 @@ class TracedLora(Method):
         # PEFT's 4-bit layer asks only CUDA whether autocast is on.
         upcasts = backend is None or not on_gpu or dtype == torch.float32
         blocks = find_blocks(model).items()
+        mark_blocks(model, [glob.escape(name) for name, _ in blocks])  # Their layers are replaced.
         modules = {path: m for prefix, b in blocks for path, m in b.named_modules(prefix=prefix)}
         own = {
             p: ["weight"] if plain_layout(m) else expert_tensor_names(m) for p, m in modules.items()
@@ -289,6 +317,8 @@ class TracedLora(Method):
 
 
 class _LoraLayer(nn.Module):
+    computes_by_token = True
+
     def __init__(
         self,
         linear: Any,
@@ -301,6 +331,7 @@ class _LoraLayer(nn.Module):
         self._dtype, self._backend, self._upcasts, self.bias = dtype, backend, upcasts, linear.bias
         rows, columns = linear.weight.shape[:: 1 if isinstance(linear, nn.Linear) else -1]
         self.shape, self.weight = (rows, columns), linear.weight.detach()  # Some models look at it.
+        self.out_features, self.in_features = self.shape
         matrix = torch.zeros(()).expand(self.shape)
         self.base = backend.pack(matrix) if backend else (torch.zeros(self.shape, dtype=dtype),)
         self.dropout = nn.Dropout(lora.dropout)

@@ -91,7 +91,8 @@ def _describe_setting(records: Sequence[RunRecord]) -> dict[str, str]:
         "Model": f"{name}, with {model.parameters:,} {weights}parameters{renewed}",
         **{title: _describe_data(name, read, settings["seq_len"]) for title, name, read in sources},
         "Training": f"{length} of {batch}, in {settings['compute_dtype']}, "
-        f"{'with' if settings['checkpointing'] else 'without'} activation checkpointing. Each "
+        f"{'with' if settings['checkpointing'] else 'without'} activation checkpointing"
+        f"{' and offloaded activations' * settings['offload_activations']}. Each "
         f"backend trains {_describe_trained(settings)}, and holds the rest frozen and quantized. "
         "dense does the same without quantization."
         + " An option in a configuration's name overrides this."

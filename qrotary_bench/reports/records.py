@@ -48,7 +48,7 @@ _SETTING_TYPES = {
     "grad_accum interval adapter_rank warmup_steps": int,
     "time_budget adapter_lr adapter_alpha adapter_dropout clip": float | None,
     "adapter_targets": list[str],
-    "compile checkpointing": bool,
+    "compile checkpointing offload_activations": bool,
     "lr seeds": list[float],
 }
 

@@ -4,6 +4,7 @@ Pickles and task digests of a compiled model name `_blank`, `_without_cache` and
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,7 +43,8 @@ def compile_blocks(model: nn.Module, *, blocks: Globs = ()) -> None:
             )
     for block in fresh.values():
         block.__class__ = _compiled_class(type(block))  # type: ignore[arg-type]
-        vars(block)["_most_graphs"] = max(_MIN_GRAPHS, _GRAPHS_PER_BLOCK * len(named))
+        for module in (block, *block.children()):  # A tiled MLP has graphs of its own.
+            vars(module)["_most_graphs"] = max(_MIN_GRAPHS, _GRAPHS_PER_BLOCK * len(named))
     for owner in map(model.get_submodule, {".".join(name.split(".")[:-2]) for name in fresh}):
         if hasattr(getattr(owner, "config", None), "use_cache"):
             owner.register_forward_pre_hook(_without_cache, with_kwargs=True)
@@ -66,6 +68,27 @@ def _compiled_class(original: Any) -> Any:
     transformers checkpoints each subclass's `forward`, and only the outermost wrapper acts.
     `block.compile()` has the checkpoint inside, where it stops the compiler.
     """
+    forward = compiled_forward(original)
+    return with_forward(original, forward, _compiled_class, _original_class=original)
+
+
+def with_forward(
+    original: Any, forward: Callable[..., Any], make_class: Callable[[Any], Any], **members: Any
+) -> Any:
+    """Subclass a module's class with another `forward`. Unpickling calls `make_class(original)`."""
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+        maker = () if make_class is _compiled_class else (make_class,)
+        return _blank, (original, *maker), module.__getstate__()
+
+    # It keeps the original name and module, by which transformers finds its layers.
+    members.update(forward=forward, __reduce_ex__=reduce, __module__=original.__module__)
+    return type(original.__name__, (original,), members)
+
+
+@functools.cache
+def compiled_forward(original: Any) -> Callable[..., Any]:
+    """Return the `forward` of a module's class, compiled for the calls that have gradients."""
 
     # Dropout must draw what it draws uncompiled: a reentrant checkpoint's first forward has no
     # gradients, so only its second is compiled.
@@ -92,12 +115,7 @@ def _compiled_class(original: Any) -> Any:
                 f"{remedy}, or do not compile."
             ) from error
 
-    def reduce(block: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (original,), block.__getstate__()
-
-    # It keeps the original name and module, by which transformers finds its layers.
-    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": original.__module__}
-    return type(original.__name__, (original,), {**members, "_original_class": original})
+    return forward
 
 
 def _mark_lengths(*inputs: Any) -> None:
@@ -109,8 +127,8 @@ def _mark_lengths(*inputs: Any) -> None:
                 mark_dynamic(tensor, 1)
 
 
-def _blank(original: Any) -> nn.Module:
-    return object.__new__(_compiled_class(original))
+def _blank(original: Any, make_class: Callable[[Any], Any] = _compiled_class) -> nn.Module:
+    return object.__new__(make_class(original))
 
 
 def _without_cache(owner: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:

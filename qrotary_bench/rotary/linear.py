@@ -245,6 +245,12 @@ class RotaryLinear(RotaryModule):
         )
         return cls(linear, {"weight": weight})
 
+    @property
+    def computes_by_token(self) -> bool:
+        """Whether no scale spans the tokens, as one does in an active FP8 layer's backward."""
+        weight = self._weights["weight"]
+        return weight.backend.computes_by_token and not weight.active_fp8
+
     def freeze(self) -> None:
         """Store the master weights, quantize, and stop training. A failure changes nothing."""
         weight = self._weights["weight"]

@@ -80,13 +80,16 @@ def with_stored_settings(settings: RunSettingsT, stored: Mapping[str, Any] | Non
 
 
 def resolve_rotation(settings: StepSettingsT, model: Any) -> tuple[StepSettingsT, Schedule]:
-    """Resolve the number of active blocks, and refuse a rotation that `model` cannot have."""
+    """Resolve the active blocks and checkpointing, and refuse what `model` cannot have."""
     plan = make_plan(model, settings.rotation())
     sizes = [sum(p.numel() for p in block.parameters) for block in plan.blocks if block.parameters]
     if settings.active_blocks is None and settings.active_params is None:
         settings = dataclasses.replace(settings, active_blocks=max(1, round(len(sizes) / 10)))
+    if settings.offload_activations:
+        settings = dataclasses.replace(settings, checkpointing=True)
     if settings.checkpointing and not model.supports_gradient_checkpointing:
-        raise InputError(f"{type(model).__name__} has no checkpointing. Drop --checkpointing.")
+        flag = "--offload-activations" if settings.offload_activations else "--checkpointing"
+        raise InputError(f"{type(model).__name__} has no checkpointing. Drop {flag}.")
     return settings, make_schedule(sizes, settings.rotation())
 
 

@@ -24,6 +24,7 @@ from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.rotary.weights import gradients
 from qrotary_bench.rotary.weights.calibration import evaluating
 from qrotary_bench.training.methods.base import Method
+from qrotary_bench.training.offloading import Offloader
 from qrotary_bench.training.optimizers import (
     LossScale,
     UpdateSettings,
@@ -59,14 +60,15 @@ class TrainingStep:
         checkpointing: bool = False,
         ranks: Ranks | None = None,
         precision: Precision = FP32,
+        offloader: Offloader | None = None,
     ) -> None:
-        self.method, self.update = method, update
+        self.method, self.update, self.offloader = method, update, offloader
         self.device = next(method.model.parameters()).device
         self.ranks, self._parameters = ranks or Ranks(self.device, alone=True), method.parameters()
         self.loss_scale = LossScale() if precision.scales_loss else None
         self._grad_scale = 1.0  # The loss scale that the current gradients carry.
         if checkpointing:
-            task.enable_checkpointing(method.model)
+            task.enable_checkpointing(method.model, offloader)
         self.loss = task.loss(method.model)
         # This one has the state. `optimizer` is the same object, unless the method wraps it.
         self.inner_optimizer = make_optimizer(
@@ -128,6 +130,10 @@ class TrainingStep:
         if self.loss_scale and not gradients.are_finite(self._parameters):
             gradients.zero_gradients(self._parameters)
         self._clip_and_step()
+
+    def notes(self) -> list[str]:
+        """Return the caveats of the steps that were taken."""
+        return self.loss.notes() + (self.offloader.notes() if self.offloader else [])
 
     def discard_gradients(self) -> None:
         self.method.model.zero_grad()

@@ -339,7 +339,8 @@ class NextTokenLoss:
             )
 
             self._attention_notes = attention_notes(ids.device)
-            rows = RowLayout.of(batch.lengths, batch.limit, ids.device, batch.layout == "joined")
+            lengths, fused = batch.lengths or (ids.shape[1],) * len(ids), batch.layout == "joined"
+            rows = RowLayout.of(lengths, batch.limit, ids.device, fused, full=not batch.lengths)
             call = functools.partial(run_padding_free, self.model, ids, rows)
             positions = rows.pad_index.flatten().index_select(0, positions)
         else:

@@ -7,12 +7,16 @@ other input goes to the original implementation.
 On CUDA the kernel is torch's variable-length FlashAttention. torch has none for a CPU, so there its
 CPU kernel is called for each row inside one operator: the compiler then sees no row's length, and
 backward saves what it would for a padded batch.
+
+Attention that is more than causal, or that no fused kernel takes, runs on padded rows. If those are
+long it takes a tile of queries at a time, so that no whole mask or matrix of scores exists.
 """
 
 import contextvars
 import functools
 import inspect
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,11 +25,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
+from torch.utils.checkpoint import checkpoint
 
 from qrotary_bench.kernels.trial import self_check_failure
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import gpu_unavailable_reason
 from qrotary_bench.rotary.compiling import mark_dynamic
+from qrotary_bench.training.tiling import LONG_ROW_TOKENS
 
 _aten = torch.ops.aten
 # Before torch 2.13, grouped queries need no option.
@@ -33,6 +39,7 @@ _GQA_OPTION = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 )
 _SUFFIX = "-by-rows"
+_MIN_QUERIES = 128
 _ROWS: contextvars.ContextVar["RowLayout | None"] = contextvars.ContextVar("rows", default=None)
 
 
@@ -183,11 +190,18 @@ class RowLayout(NamedTuple):
     unpad_index: Tensor  # The flat padded index of each concatenated position.
     max_len: int  # No row of any batch is longer.
     fused: bool  # Whether the variable-length kernel may be used.
+    full: bool = False  # Whether every row of every batch has `max_len` tokens.
     mask: Tensor | None = None  # The model's mask for the longest row, unless plainly causal.
+    tiles: "_TiledMask | None" = None  # For long rows, it stands in for `mask`.
 
     @classmethod
     def of(
-        cls, lengths: Sequence[int], max_len: int, device: torch.device, fused: bool
+        cls,
+        lengths: Sequence[int],
+        max_len: int,
+        device: torch.device,
+        fused: bool,
+        full: bool = False,
     ) -> "RowLayout":
         sizes = torch.tensor([0, *lengths])
         bounds, steps = sizes.cumsum(0), torch.arange(max(lengths))
@@ -195,18 +209,59 @@ class RowLayout(NamedTuple):
         # Padding repeats its row's first token. The causal mask hides it from the real ones.
         tensors = bounds.int(), bounds[:-1, None] + steps * inside, inside.flatten().nonzero()[:, 0]
         bounds, pad_index, unpad_index = (t.to(device, non_blocking=True) for t in tensors)
-        mark_dynamic(pad_index, 1)
-        mark_dynamic(unpad_index, 0)
+        if not full:
+            mark_dynamic(pad_index, 1)
+            mark_dynamic(unpad_index, 0)
         fused = fused and varlen_unavailable_reason(device) is None
-        return cls(bounds, pad_index, unpad_index, max_len, fused)
+        return cls(bounds, pad_index, unpad_index, max_len, fused, full)
 
     @property
-    def varying_length(self) -> int:
+    def varying_length(self) -> int | None:
         """Return the token count, which `compile_blocks` treats as a dynamic size."""
-        return self.unpad_index.shape[0]
+        return None if self.full else self.unpad_index.shape[0]
 
     def concatenate(self, padded: Tensor) -> Tensor:
         return padded.flatten().index_select(0, self.unpad_index).unsqueeze(0)
+
+    def pad(self, tokens: Tensor) -> Tensor:
+        """Turn (tokens, heads, head size) into (rows, heads, longest row, head size)."""
+        if self.full or len(self.pad_index) == 1:
+            return tokens.unflatten(0, (len(self.pad_index), -1)).transpose(1, 2)
+        return _gather(tokens, self.pad_index).transpose(1, 2)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        tokens, is_dense = padded.flatten(0, 1), self.full or len(self.pad_index) == 1
+        return (tokens if is_dense else _gather(tokens, self.unpad_index))[None]
+
+
+class _TiledMask:
+    """A model's mask for one row, which is built for a tile of queries at a time."""
+
+    def __init__(self, make: Callable[..., Any], arguments: dict[str, Any], max_len: int) -> None:
+        self._make, window = functools.partial(make, **arguments), arguments.get("local_size")
+        self._window = min(window or max_len, max_len)
+        skips = arguments.get("allow_is_causal_skip", True)
+        self.is_causal = skips and (window or math.inf) > arguments["q_length"]
+
+    def whole(self) -> Tensor | None:
+        return self._make()
+
+    def attend(self, attention: Callable[..., Any], *inputs: Tensor) -> Tensor:
+        """Call `attention(query, key, value, mask)` on each tile, with only the keys it can see."""
+        # A tile has about as many scores as the longest row that runs whole.
+        size = max(_MIN_QUERIES, min(LONG_ROW_TOKENS, LONG_ROW_TOKENS**2 // self._window))
+
+        def run(start: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            first, end = max(0, start - self._window + 1), start + query.shape[2]
+            sizes = {"q_length": end - start, "kv_length": end - first}
+            mask = self._make(**sizes, q_offset=start, kv_offset=first, allow_is_causal_skip=False)
+            with compat.without_cudnn_attention():  # Each tile has a shape of its own.
+                return attention(query, key[:, :, first:end], value[:, :, first:end], mask)[0]
+
+        query, key, value = inputs
+        call = functools.partial(checkpoint, use_reentrant=False)
+        tiles = enumerate(query.split(size, dim=2))
+        return torch.cat([call(run, n * size, tile, key, value) for n, tile in tiles], dim=1)
 
 
 def run_padding_free(model: Any, ids: Tensor, rows: RowLayout, **more: Any) -> Any:
@@ -247,8 +302,10 @@ def _make_mask(original: Callable[..., Any], **arguments: Any) -> Any:
         return original(**arguments)
     longest = rows.pad_index.shape[1]
     arguments.update(q_length=longest, kv_length=longest, attention_mask=None)
+    if rows.max_len > LONG_ROW_TOKENS:  # Not `longest`, or a shorter batch could take more memory.
+        return rows._replace(tiles=_TiledMask(original, arguments, rows.max_len))
     mask = original(**arguments)
-    if mask is not None:
+    if mask is not None and not rows.full:
         mark_dynamic(mask, 2, 3)
     return rows._replace(mask=mask)
 
@@ -264,28 +321,42 @@ def _make_attention(sdpa: Callable[..., Any] | None) -> Callable[..., Any]:
             return original(module, query, key, value, attention_mask, **options)
         rows, dtype = attention_mask, compat.autocast_dtype(query.device) or query.dtype
         tokens = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
-        if (
-            sdpa
-            and _is_only_causal(module, rows, options)
-            and _kernel_supports(query, value, dtype)
-        ):
+        causal = sdpa and _is_only_causal(module, rows, options)
+        fused = causal and rows.fused and _kernel_supports(query, value, dtype)
+        if fused and not rows.full:
             query, key, value = (tensor.to(dtype) for tensor in tokens)
             scale = options.get("scaling")
             return attend(query, key, value, rows.bounds, rows.max_len, scale)[None], None
         # Attention alone is padded. Everything else in the block still runs on real tokens only.
-        padded = [_gather(tensor, rows.pad_index).transpose(1, 2) for tensor in tokens]
-        output = original(module, *padded, rows.mask, **options)[0]
-        return _gather(output.flatten(0, 1), rows.unpad_index)[None], None
+        padded = [rows.pad(tensor) for tensor in tokens]
+        # Without grouped queries, torch has a fused kernel for every GPU and dtype.
+        if fused or rows.tiles is None or (causal and query.shape == value.shape):
+            return rows.unpad(original(module, *padded, rows.mask, **options)[0]), None
+        return rows.unpad(_attend_in_tiles(original, module, rows.tiles, padded, options)), None
 
     return attention
 
 
+@torch.compiler.disable
+def _attend_in_tiles(
+    original: Any, module: Any, tiles: _TiledMask, inputs: list[Tensor], options: dict[str, Any]
+) -> Tensor:
+    attention = functools.partial(original, module, **options)
+    if options.get("position_bias") is not None or not _is_causal(module, options):
+        return attention(*inputs, tiles.whole())[0]
+    return tiles.attend(attention, *inputs)
+
+
+def _is_causal(module: Any, options: dict[str, Any]) -> bool:
+    asked = options.get("is_causal")
+    return getattr(module, "is_causal", True) if asked is None else asked
+
+
 def _is_only_causal(module: Any, rows: RowLayout, options: dict[str, Any]) -> bool:
     """Return whether this is causal attention and nothing more, as the fused kernel computes."""
-    asked = options.get("is_causal")
-    causal = getattr(module, "is_causal", True) if asked is None else asked
+    causal = _is_causal(module, options) and (rows.tiles is None or rows.tiles.is_causal)
     extras = rows.mask, options.get("position_bias"), options.get("softcap")
-    return rows.fused and causal and not options.get("dropout") and all(x is None for x in extras)
+    return causal and not options.get("dropout") and all(x is None for x in extras)
 
 
 def _gather(values: Tensor, indices: Tensor) -> Tensor:

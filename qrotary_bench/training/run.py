@@ -6,6 +6,7 @@ optimizer. `train` then feeds that the task's batches through `loop.training_ste
 
 import contextlib
 import dataclasses
+import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.models.empty import streamed_model
 from qrotary_bench.rotary.compiling import compile_blocks, uncompile_blocks
 from qrotary_bench.rotary.sharding.model import rotary_model
+from qrotary_bench.training.checkpointing import offloading_checkpoint
 from qrotary_bench.training.inputs import resolve_adapter_lr, with_overrides
 from qrotary_bench.training.loop import (
     Evaluation,
@@ -35,6 +37,7 @@ from qrotary_bench.training.loop import (
 )
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.methods.rotary import RotaryMethod, ShardedMethod
+from qrotary_bench.training.offloading import Offloader
 from qrotary_bench.training.optimizers import UpdateSettings
 from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.training.spec import TaskSpec, baseline_class
@@ -67,8 +70,9 @@ class TrainingRun:
             self.method: Method = self._load_baseline(spec, placement.precision.dtype)
         else:
             self.method = self._load_rotary(spec, update.lr, ranks if shard else None)
+        offloader = Offloader(settings.master_dir) if settings.offload_activations else None
         self.step = TrainingStep(
-            self.method, task, update, settings.checkpointing, ranks, placement.precision
+            self.method, task, update, settings.checkpointing, ranks, placement.precision, offloader
         )
         self.compile_failure: str | None = None  # A note on why the run fell back to eager mode.
         if settings.compile:
@@ -142,7 +146,11 @@ class TrainingRun:
     def streamed_loss(self, read: WeightReader, trained: Sequence[str] = ()) -> Loss:
         """Return the loss on an unmodified model that reads its weights a block at a time."""
         empty_model = self.task.weights.empty_model(self.device)
-        return self.task.loss(streamed_model(empty_model, read, self.device, trained))
+        if self._settings.checkpointing:
+            self.task.tile_evaluation(empty_model)
+        checkpoint = functools.partial(offloading_checkpoint, self.step.offloader)
+        model = streamed_model(empty_model, read, self.device, trained, checkpoint=checkpoint)
+        return self.task.loss(model)
 
     def _load_rotary(self, spec: RunSpec, lr: float, shard_ranks: Ranks | None) -> Method:
         settings = with_overrides(spec, self._settings)

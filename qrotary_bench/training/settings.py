@@ -69,6 +69,11 @@ class StepSettings(RotationOptions, ModelSettings):
     grad_accum: int = option(1, "Micro-batches per optimizer step.", maximum=2**16)
     optimizer: str = option("adamw", "The optimizer of every run.", choices=OPTIMIZERS)
     checkpointing: bool = option(False, "Use gradient (activation) checkpointing.")
+    offload_activations: bool = option(
+        False,
+        "Keep the checkpointed activations in host memory, or on a CPU on disk. Implies "
+        "--checkpointing.",
+    )
     device: str | None = option(None, "cpu, cuda or cuda:N. Default: cuda if there is one.")
     compute_dtype: str | None = option(
         None,

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import types
 from pathlib import Path
 
 import pandas as pd
@@ -127,13 +129,15 @@ def test_a_time_budget_reads_more_than_it_can_train_on(cli, bare, monkeypatch):
     assert record()["data"]["rows"] == 2000
 
 
-def test_a_batch_that_would_not_fit_is_checkpointed_then_split_then_refused(cli, bare, monkeypatch):
-    hf_model(vocab_size=257, max_position_embeddings=2048, num_hidden_layers=2).save_pretrained(
+def test_a_batch_that_would_not_fit_is_checkpointed_split_offloaded_or_refused(
+    cli, bare, monkeypatch
+):
+    hf_model(vocab_size=257, max_position_embeddings=2048, num_hidden_layers=5).save_pretrained(
         "base"
     )
 
-    def need(**options):
-        settings = StepSettings(model="base", adapter_rank=16, seq_len=LONGEST, **options)
+    def need(seq_len=LONGEST, **options):
+        settings = StepSettings(model="base", adapter_rank=16, seq_len=seq_len, **options)
         return predict_runs(settings, [RunSpec.parse("dense")])["dense"]["peak_rss_bytes"]
 
     def train(free, *flags):
@@ -153,9 +157,21 @@ def test_a_batch_that_would_not_fit_is_checkpointed_then_split_then_refused(cli,
     torch.testing.assert_close(least, roomy, atol=2e-5, rtol=0)
     assert train(2**40, "--out", "least", "--steps", 3)[0] == 0 and setup("least") == [True, 1, 2]
 
-    monkeypatch.setattr(fitting_rows, "_LENGTH_RATIO", 2)
-    monkeypatch.setattr(fitting_rows, "_MIN_SEQ_LEN", 200)
-    status, _, err = train(leanest - 1)
+    assert train(leanest - 1, "--out", "offloaded")[0] == 0
+    assert record("offloaded")["settings"]["offload_activations"]
+    offloaded = load_file("offloaded/model/model.safetensors")
+    torch.testing.assert_close(offloaded, least, atol=2e-5, rtol=0)
+
+    common.update(batch_size=1, grad_accum=2, offload_activations=True)
+    status, _, err = train(need(seq_len=205, **common))
     assert status == 2 and not Path("out/checkpoints").exists()
-    assert "--seq-len 200 --checkpointing --batch-size 1" in err
-    assert re.findall(r"\d[\d,]*", err)[-3:] == ["1,100", "10", "16"]
+    length = int(re.search(r"--seq-len (\d+) --offload-activations --batch-size 1", err)[1])
+    assert 203 <= length <= 205
+    assert re.findall(r"\d[\d,]*", err)[-3:] == [f"{3100 - 10 * length:,}", "10", "16"]
+
+
+def test_offloading_without_room_on_disk_is_refused_before_the_model_loads(cli, bare, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=100_000)
+    monkeypatch.setattr(fitting_rows, "shutil", types.SimpleNamespace(disk_usage=lambda _: usage))
+    status, _, err = cli(*bare, "--seq-len", 400, "--offload-activations")
+    assert status == 2 and "--master-dir" in err and not Path("out/steps.csv").exists()

@@ -81,12 +81,15 @@ def test_a_weight_only_formats_workspace_is_one_dequantized_matrix(model):
     assert nvfp4 == pytest.approx(nf4, rel=0.001)
 
 
-def test_grouped_query_attention_keeps_all_scores_without_flash_attention():
+def test_without_flash_attention_only_short_rows_keep_all_scores_of_grouped_queries():
     config = hf_config(**{**BLOCKS, "num_key_value_heads": 8})
-    options = {"backends": "bnb-nf4", "seq_len": 2048, "batch_size": 1, "checkpointing": True}
+    options = {"backends": "bnb-nf4", "seq_len": 1024, "batch_size": 8, "checkpointing": True}
     old, new = (qr.estimate(config, gpu=gpu, **options).iloc[0] for gpu in ("T4", "L4"))
-    assert old["activations_bytes"] > new["activations_bytes"] + 4 * 32 * 2048**2
+    assert old["activations_bytes"] > new["activations_bytes"] + 8 * 4 * 32 * 1024**2
     assert "unfused" in old["detail"] and "unfused" not in new["detail"]
+    long = qr.estimate(config, gpu="T4", **{**options, "seq_len": 8192, "batch_size": 1}).iloc[0]
+    assert long["peak_device_bytes"] < 1.1 * new["peak_device_bytes"]
+    assert "unfused" not in long["detail"]
 
 
 def test_the_speed_is_a_labelled_bound_from_the_gpus_peak_flops(model):
@@ -140,15 +143,15 @@ def test_on_a_cpu_master_weights_without_room_on_disk_count_in_the_budget():
 @pytest.mark.parametrize(
     ("tokens", "changes"),
     [
-        (5000, ["--batch-size 4 --grad-accum 6", "--seq-len 256"]),
-        (900, ["--seq-len 64"]),
-        (100, ["--batch-size 1 --grad-accum 24 --seq-len 64"]),
+        (5000, ["--batch-size 4 --grad-accum 6", "--seq-len 416"]),
+        (900, ["--seq-len 75", "--batch-size 1 --grad-accum 24 --seq-len 900"]),
+        (100, ["--batch-size 1 --grad-accum 24 --seq-len 100"]),
         (10, []),
     ],
 )
 def test_the_smallest_changes_that_fit_are_suggested(tokens, changes):
     settings = PickSettings(batch_size=12, grad_accum=2, seq_len=1000)
-    suggested = suggest_smaller_batches(settings, lambda s: s.batch_size * s.seq_len <= tokens)
+    suggested = suggest_smaller_batches(settings, lambda s: s.batch_size * s.seq_len / tokens)
     assert suggested == changes
 
 
@@ -167,7 +170,7 @@ def test_each_change_that_is_suggested_fits_and_a_smaller_one_does_not(cli, mode
 
 def test_the_suggested_gpu_is_sized_with_its_own_attention_kernel():
     config = hf_config(**{**BLOCKS, "num_key_value_heads": 8})
-    options = {**FEW, "active_blocks": 1, "batch_size": 1, "seq_len": 8192}
+    options = {**FEW, "active_blocks": 1, "batch_size": 32, "seq_len": 1024}
     with pytest.raises(qr.UnavailableError, match=r"11.6 GiB.*RTX 3060.*unfused"):
         qr.pick_backend(config, **options)
     assert "bf16" in qr.pick_backend(config, **{**options, "gpu": "3060 12GB"}).command

@@ -52,6 +52,8 @@ def test_a_workers_own_memory_is_measured_in_a_process_like_it(monkeypatch):
         ("llama", "bnb-blockwise", {"adapter_rank": 16}),
         ("llama", "bnb-blockwise", {"checkpointing": True, "embeddings": "packed"}),
         ("llama", "bnb-nf4", {"embeddings": "rotate", "active_blocks": 2}),
+        ("llama", "bnb-nf4", {"offload_activations": True, "seq_len": 1100, "adapter_rank": 4}),
+        ("gemma2", "int8", {"offload_activations": True, "seq_len": 1100}),
         ("llama", "gptq-int4", {"grad_accum": 3}),
         ("llama", "example-int8", {"compute_dtype": "bf16", "master": "none"}),
         ("llama", "msamp-fp8", {"active_precision": "fp8", "optimizer": "adamw-fp8"}),

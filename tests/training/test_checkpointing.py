@@ -4,16 +4,12 @@ import copy
 
 import pytest
 import torch
-import transformers
 from model_sweep import tiny_model
 from support import hf_model, tokens
 from torch import nn
 
 import qrotary_bench as qr
-from qrotary_bench.training.tasks.base import checkpoint_block, checkpoint_layers
-from qrotary_bench.training.tasks.causal_lm import checkpointing_method_name
-
-ENABLE = checkpointing_method_name(transformers.PreTrainedModel)
+from qrotary_bench.training.checkpointing import checkpoint_block, checkpoint_layers
 
 
 class Centred(nn.Module):
@@ -45,7 +41,7 @@ def test_a_block_updates_its_buffers_once():
 def test_a_transformers_layer_updates_its_buffers_once():
     plain = hf_model().train()
     plain.model.layers[1].mlp.act_fn = Centred()
-    checkpoint_layers(model := copy.deepcopy(plain), ENABLE)
+    checkpoint_layers(model := copy.deepcopy(plain))
     ours, theirs = (outcome(e, lambda m: qr.next_token_loss(m, tokens())) for e in (model, plain))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
@@ -54,7 +50,7 @@ def test_a_transformers_layer_updates_its_buffers_once():
 def test_a_model_that_adds_to_its_frozen_embedding_in_place(by_the_user):
     plain = tiny_model("git").train()
     model, grads = copy.deepcopy(plain), []
-    getattr(model, ENABLE)() if by_the_user else checkpoint_layers(model, ENABLE)
+    model.gradient_checkpointing_enable() if by_the_user else checkpoint_layers(model)
     for each in (model, plain):
         rotation = qr.rotate(each, "dense")
         torch.manual_seed(0)

@@ -1,14 +1,13 @@
 """Rows of unequal length, against the unmodified model on a padded batch with a mask."""
 
 import copy
-import types
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from model_sweep import tiny_model
-from runs import measured, prepared
+from runs import measured, prepared, task_of
 from support import hf_model, rotating
 
 import qrotary_bench as qr
@@ -26,11 +25,6 @@ def rows_of(*lengths, limit=24):
     rows = np.random.RandomState(sum(lengths)).randint(3, 30, (len(lengths), limit), np.int32)
     rows[:, :2] = ~rows[:, :2]
     return np.where(np.arange(limit) < np.array(lengths)[:, None], rows, PAD)
-
-
-def task_of(model, limit=24, **options):
-    weights = types.SimpleNamespace(config=copy.deepcopy(model.config), trust_remote_code=False)
-    return CausalLm(weights, limit, FP32, **options)
 
 
 def laid_out(model, rows, **options):

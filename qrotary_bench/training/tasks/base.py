@@ -1,24 +1,21 @@
-"""The interface of a task, and the activation checkpointing that tasks share.
+"""The interface of a task.
 
 Methods, the training loop and the memory meters know a task only through these protocols.
 """
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
-from qrotary_bench.rotary.discovery import drop_input_gradients
 from qrotary_bench.rotary.weights.masters import WeightSource
+from qrotary_bench.training.offloading import Offloader
 from qrotary_bench.training.spec import TaskSpec
 
 # Returns the tensor that is cached under a key, or else calls the function to compute it.
 Memo = Callable[[str, Callable[[], Tensor]], Tensor]
-_Buffers = dict[tuple[nn.Module, str], Tensor | None]
 
 
 class Weights(WeightSource, Protocol):
@@ -85,7 +82,10 @@ class Task(Protocol):
 
     def loss(self, model: Any) -> Loss: ...
 
-    def enable_checkpointing(self, model: Any) -> None: ...
+    def enable_checkpointing(self, model: Any, offloader: Offloader | None = None) -> None: ...
+
+    def tile_evaluation(self, model: Any) -> None:
+        """Let a model that is not the one in training evaluate a long batch in as little memory."""
 
     def training_batch(self, seed: int, start: int, size: int) -> TaskBatch:
         """Return `size` examples from position `start` of the seed's endless, fixed stream."""
@@ -129,61 +129,3 @@ class TaskInputs(Protocol):
 
     def spec(self, folder: Path, seed: int) -> TaskSpec:
         """Return the spec with which a run of that seed opens what was written."""
-
-
-def checkpoint_layers(model: Any, method_name: str) -> None:
-    """Checkpoint a transformers model through its own method, which also turns KV caches off."""
-    getattr(model, method_name)({"use_reentrant": False})
-    drop_input_gradients(model)
-    for module in model.modules():
-        if hasattr(module, "_gradient_checkpointing_func") and _buffers_of(module):
-            wrapper = functools.partial(_checkpoint, module, use_reentrant=False)
-            module._gradient_checkpointing_func = wrapper
-
-
-def checkpoint_block(block: nn.Module) -> None:
-    """Checkpoint any module. This wraps the call and not `forward`, which --compile replaces."""
-    vars(block)["_call_impl"] = functools.partial(_call_block, block, block._call_impl)
-
-
-def _call_block(block: nn.Module, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return call(*args, **kwargs)
-    return _checkpoint(block, functools.partial(call, **kwargs), *args, use_reentrant=False)
-
-
-def _checkpoint(module: nn.Module, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Checkpoint so that buffers update once: backward recomputes on copies of the old values.
-
-    Restoring them afterwards would not do: an output may depend on them, as under spectral norm.
-    """
-    before, has_run = _clone(_buffers_of(module)), False
-
-    def run(*inputs: Any, **keywords: Any) -> Any:
-        nonlocal has_run
-        if not has_run:
-            has_run = True
-            return function(*inputs, **keywords)
-        current = _buffers_of(module)
-        _set_buffers(_clone(before))
-        try:
-            return function(*inputs, **keywords)
-        finally:
-            _set_buffers(current)
-
-    return checkpoint(run, *args, **options)
-
-
-def _buffers_of(module: nn.Module) -> _Buffers:
-    return {(each, n): buffer for each in module.modules() for n, buffer in each._buffers.items()}
-
-
-def _clone(buffers: _Buffers) -> _Buffers:
-    """Clone the buffers, keeping tied ones tied."""
-    clones = {id(b): None if b is None else b.detach().clone() for b in buffers.values()}
-    return {key: clones[id(buffer)] for key, buffer in buffers.items()}
-
-
-def _set_buffers(buffers: _Buffers) -> None:
-    for (module, name), buffer in buffers.items():
-        module._buffers[name] = buffer

@@ -44,10 +44,12 @@ from qrotary_bench.models.pretrained_weights import (
 )
 from qrotary_bench.models.served.weights import CALIBRATION_TOKENS
 from qrotary_bench.rotary.discovery import find_blocks
+from qrotary_bench.training.checkpointing import checkpoint_layers
 from qrotary_bench.training.loss import NextTokenLoss
+from qrotary_bench.training.offloading import Offloader
 from qrotary_bench.training.settings import DataSettings, RunSettings
 from qrotary_bench.training.spec import TaskSpec
-from qrotary_bench.training.tasks.base import checkpoint_layers
+from qrotary_bench.training.tiling import LONG_ROW_TOKENS, tile_blocks
 
 _MAX_FLOPS = {"cpu": 1e13, "cuda": 1e15}  # More than any run's forward passes reach.
 _LEGACY_TOKENS_PER_SECOND = {"cpu": 5_000, "cuda": 200_000}
@@ -193,8 +195,13 @@ class CausalLm:
         self._chunked = loss.chunked  # Finding it out takes two forwards.
         return loss
 
-    def enable_checkpointing(self, model: Any) -> None:
-        checkpoint_layers(model, checkpointing_method_name(model))
+    def enable_checkpointing(self, model: Any, offloader: Offloader | None = None) -> None:
+        checkpoint_layers(model, offloader)
+        device_type = self._sized_for or next(model.parameters()).device.type
+        tile_blocks(model, device_type, small=offloader is not None)
+
+    def tile_evaluation(self, model: Any) -> None:
+        tile_blocks(model, next(model.parameters()).device.type, small=True, with_gradients=False)
 
     def training_batch(self, seed: int, start: int, size: int) -> Batch:
         return self._with_layout(self.split("train").shuffled_batch(seed, start, size))
@@ -207,7 +214,7 @@ class CausalLm:
         """Return full rows with loss on every token, laid out as ragged if the data is."""
         rows = self._random_rows(size, self._seq_len)
         if self._data and not self.split("train").has_short_rows():
-            return Batch.from_rows(rows)
+            return self._with_layout(Batch.from_rows(rows))
         if self._layout != "masked":
             ragged = Batch.from_rows(rows)._replace(lengths=(self._seq_len,) * size)
             return self._with_layout(ragged)
@@ -239,7 +246,9 @@ class CausalLm:
         return self._preferred_layout if supported else "masked"
 
     def _with_layout(self, batch: Batch) -> Batch:
-        return batch._replace(layout=self._layout) if batch.lengths else batch
+        """Give our attention the ragged batches, and those whose mask or scores would be large."""
+        is_long = batch.limit > LONG_ROW_TOKENS
+        return batch._replace(layout=self._layout) if batch.lengths or is_long else batch
 
     def _random_rows(self, *shape: int) -> NDArray[np.int32]:
         vocabulary = self.weights.config.get_text_config().vocab_size
@@ -306,12 +315,6 @@ def open_reader(
             "model has most likely never seen. Save its tokenizer into that folder."
         )
     return reader
-
-
-def checkpointing_method_name(model: object) -> str:
-    """Return the name of the method that enables checkpointing, which transformers 5 renamed."""
-    new = "activation_checkpointing_enable"
-    return new if hasattr(model, new) else "gradient_checkpointing_enable"
 
 
 def _open_task(

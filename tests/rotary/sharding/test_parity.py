@@ -7,7 +7,7 @@ from support import VARIANTS
 CASES = [
     {"backend": "bnb-blockwise"},
     {"backend": {"*.down_proj": "bnb-nf4:double_quant=true", "*.0.*": "dense", "*": "fp16"}},
-    {"adapter_rank": 3, "checkpointing": True, "accumulate": 2},
+    {"adapter_rank": 3, "checkpointing": "offload", "accumulate": 2},
     {"adapter_rank": 3, "active_blocks": 0},
     {"active_blocks": 2, "churn": 0.5, "master": "host", "skip": "*.o_proj", "train": "model.norm"},
     {"base": "chunks", "backend": "gptq-int8", "master": "none", "embeddings": "packed"},
@@ -18,7 +18,7 @@ CASES = [
 ]
 
 
-def test_three_ranks_end_with_the_weights_of_one_process():
+def test_three_ranks_end_with_the_weights_of_one_process(small_tiles):
     save_base("gpt2", "gpt2", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     save_base("llama", "chunks", vocab_size=2051)
     save_base("mixtral", "experts", intermediate_size=52)

@@ -29,8 +29,9 @@ from qrotary_bench.machine.environment import is_user_code
 from qrotary_bench.rotary import discovery
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.plan import mark_heads
-from qrotary_bench.training.tasks.base import BatchScores, Memo, checkpoint_block, checkpoint_layers
-from qrotary_bench.training.tasks.causal_lm import checkpointing_method_name
+from qrotary_bench.training.checkpointing import checkpoint_block, checkpoint_layers
+from qrotary_bench.training.offloading import Offloader
+from qrotary_bench.training.tasks.base import BatchScores, Memo
 from qrotary_bench.training.tasks.custom import Task
 from qrotary_bench.training.tasks.custom.pickling import Serialized, serialize
 
@@ -319,14 +320,17 @@ class CustomTask:
     def loss(self, model: Any) -> CustomLoss:
         return CustomLoss(model, self._precision)
 
-    def enable_checkpointing(self, model: Any) -> None:
+    def enable_checkpointing(self, model: Any, offloader: Offloader | None = None) -> None:
         covered: set[nn.Module] = set()
         for module in _transformers_models(model):
             if module.supports_gradient_checkpointing and module not in covered:
-                checkpoint_layers(module, checkpointing_method_name(module))
+                checkpoint_layers(module, offloader)
                 covered.update(module.modules())
         for block in set(find_blocks(model).values()) - covered:
-            checkpoint_block(block)
+            checkpoint_block(block, offloader)
+
+    def tile_evaluation(self, model: Any) -> None:
+        """Tile nothing: a user's loss may read what the blocks' modules hold."""
 
     def training_batch(self, seed: int, start: int, size: int) -> CustomBatch:
         files = self._splits["train"]

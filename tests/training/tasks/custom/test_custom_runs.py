@@ -53,7 +53,7 @@ def test_the_figures_are_those_of_a_plain_loop_for_each_seeds_own_task(tmp_path,
     assert list(report.steps["examples"][:5]) == [16, 9, 12, 16, 16]
 
 
-@pytest.mark.parametrize("options", [{}, {"checkpointing": True, "compute_dtype": "bf16"}])
+@pytest.mark.parametrize("options", [{}, {"offload_activations": True, "compute_dtype": "bf16"}])
 def test_every_method_trains_the_head_and_leaves_what_is_frozen(options, tmp_path, quick_runs):
     rows = {"backends": ["gptq-int8", "int8:adapter_rank=2"], "no_reference": True}
     baselines = ["lora", "qlora", "badam"]
