@@ -50,6 +50,7 @@ OUTCOMES = {
     "library-0": saved_what_it_trained,
     "library-1": lambda s: s["packed"][0].dtype == torch.uint8 and s["layer"].weight.requires_grad,
     "library-2": lambda s: s["choice"].backend == "fp16" and len(s["report"].steps) == 4,
+    "long-rows-0": lambda s: s["model"].model.layers[-1].mlp.up_proj.weight.grad.norm() > 0,
     "custom-task-0": lambda s: s["report"].summary.eval("export_loss < initial_loss").all(),
     "planning-0": lambda s: 0.65 < s["memory"]["frozen_bytes_per_param"].item() <= 0.7,
     "sharding-0": lambda s: s["rotation"].state_dict()["steps"] == 2 and Path("tuned").exists(),

@@ -155,9 +155,9 @@ def _check_changes(
     free = () if settings.schedule != "constant" else _LENGTHS if accepted else longer
     batch, new_batch = (math.prod(each[name] for name in _BATCH) for each in (then, now))
     ignored = ["compile", *free, *_BATCH * (batch == new_batch)]  # Compiling may have failed.
-    ignored += ["offload_activations"]
-    if whole_rows and stored.data.longest:  # These follow from the data and the free memory.
-        ignored += ["seq_len", "checkpointing"]
+    ignored += ["checkpointing", "offload_activations"]
+    if whole_rows and stored.data.longest:  # It follows from the data.
+        ignored += ["seq_len"]
     parts = ["data"] * (data_changed and not accepted)
     parts += pairing_differences(
         stored, dataclasses.replace(current, data=stored.data), True, ignored

@@ -14,6 +14,7 @@ from qrotary_bench.rotary.discovery import drop_input_gradients, find_blocks
 from qrotary_bench.training.offloading import Offloader
 from qrotary_bench.training.tiling import tile_blocks
 
+_FUNCTION = "_gradient_checkpointing_func"
 _Buffers = dict[tuple[nn.Module, str], Tensor | None]
 
 
@@ -43,7 +44,15 @@ def checkpoint_blocks(
         raise InputError("master_dir is for offloaded activations. Add offload_activations=True.")
     offloader = Offloader(master_dir) if offload_activations else None
     checkpoint_layers(model, offloader)
+    functions = {m: vars(m)[_FUNCTION] for m in model.modules() if _FUNCTION in vars(m)}
+    model.register_forward_pre_hook(functools.partial(_restore_functions, functions))
     tile_blocks(model, next(model.parameters()).device.type, small=offload_activations)
+
+
+def _restore_functions(functions: dict[nn.Module, Any], *hook_arguments: Any) -> None:
+    """Put our functions back: a `Trainer` turns checkpointing on again, with transformers' own."""
+    for module, function in functions.items():
+        setattr(module, _FUNCTION, function)
 
 
 def checkpoint_layers(model: Any, offloader: Offloader | None = None) -> None:
@@ -55,9 +64,9 @@ def checkpoint_layers(model: Any, offloader: Offloader | None = None) -> None:
     enable({"use_reentrant": False})
     drop_input_gradients(model)
     for module in model.modules():
-        if hasattr(module, "_gradient_checkpointing_func") and (offloader or _buffers_of(module)):
+        if hasattr(module, _FUNCTION) and (offloader or _buffers_of(module)):
             wrapper = functools.partial(_checkpoint, module, offloader, use_reentrant=False)
-            module._gradient_checkpointing_func = wrapper
+            setattr(module, _FUNCTION, wrapper)
     if offloader:
         offloader.num_blocks += len(find_blocks(model))
 

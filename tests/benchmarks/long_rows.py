@@ -23,6 +23,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -193,6 +194,15 @@ def classes(*kinds):
         print(f"{result} ({len(names)}): {' '.join(names)}")
 
 
+class Fp32Accumulation(TorchDispatchMode):
+    """Runs bf16 matmuls through fp32, which rounds as a GPU does. A CPU may take 50 times as long."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
+            return function(*(a.float() for a in args), **kwargs or {}).to(args[0].dtype)
+        return function(*args, **kwargs or {})
+
+
 def with_bf16_stream(model):
     block = next(iter(find_blocks(model).values()))
     block.register_forward_pre_hook(lambda _, args: (args[0].bfloat16(), *args[1:]))
@@ -201,7 +211,7 @@ def with_bf16_stream(model):
 def stream(data, steps=20):
     """Compare with fp32, on the same batches: gradients at the start, and the loss at the end."""
     options = {"data": data, "steps": steps, "eval_sequences": 16, "adapter_rank": 16}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, Fp32Accumulation():
         inputs = prepare(*resolve_placement(build_settings(CompareSettings, options)), Path(folder))
         for seed in range(3):
             exact = None

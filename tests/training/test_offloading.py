@@ -53,6 +53,7 @@ def test_the_gradients_are_exact_and_depth_costs_no_memory(tmp_path):
 @pytest.mark.skipif(not psutil.LINUX, reason="it reads /proc")
 def test_the_files_exist_only_between_forward_and_backward(tmp_path):
     model = offloaded_model(tmp_path)
+    model.gradient_checkpointing_enable()  # As a Trainer does.
     loss = qr.next_token_loss(model, IDS)
     assert open_sizes(tmp_path) == [INPUT_BYTES] * 5
     loss.backward()
