@@ -200,19 +200,27 @@ def matmul(
     by_row, unpadded = b_inverse.dim() > 0, right.shape[0] == outputs
     is_16_bit = dtype.itemsize == 2
     out_dtype = dtype if is_16_bit else torch.float32
-    if by_row and not (unpadded and _fuses_row_scales(a.device, out_dtype)):
-        one = cached_ones((), a.device)
-        out = matmul(left, one, right, one, torch.float32, fast_accum=fast_accum)
-        out = crop(out, tokens, outputs).mul_(a_inverse.view(-1, 1)).mul_(b_inverse)
-        return (out if bias is None else out.add_(bias)).to(dtype)
-    if by_row:
-        a_inverse, b_inverse = a_inverse.view(-1, 1), b_inverse.view(1, -1)
-    options: dict[str, Any] = {"out_dtype": out_dtype, "use_fast_accum": fast_accum}
-    if is_16_bit and unpadded:  # CUDA adds a bias only to a 16-bit result.
-        return torch._scaled_mm(left, right.t(), a_inverse, b_inverse, bias, **options)
-    out = torch._scaled_mm(left, right.t(), a_inverse, b_inverse, **options)
-    out = crop(out, tokens, outputs).to(dtype)
-    return out if bias is None else out.add_(bias)
+
+    def multiply(left_inverse: Tensor, right_inverse: Tensor) -> Tensor:
+        operands = left, right.t(), left_inverse, right_inverse
+        options: dict[str, Any] = {"out_dtype": out_dtype, "use_fast_accum": fast_accum}
+        if is_16_bit and unpadded:  # CUDA adds a bias only to a 16-bit result.
+            return torch._scaled_mm(*operands, bias, **options)
+        out = crop(torch._scaled_mm(*operands, **options), tokens, outputs).to(dtype)
+        return out if bias is None else out.add_(bias)
+
+    if not by_row:
+        return multiply(a_inverse, b_inverse)
+    if unpadded and _fuses_row_scales(a.device, out_dtype):
+        try:
+            return multiply(a_inverse.view(-1, 1), b_inverse.view(1, -1))
+        except RuntimeError as error:  # cuBLAS has no kernel with row scales for some shapes.
+            if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+                raise
+    one = cached_ones((), a.device)
+    out = matmul(left, one, right, one, torch.float32, fast_accum=fast_accum)
+    out = crop(out, tokens, outputs).mul_(a_inverse.view(-1, 1)).mul_(b_inverse)
+    return (out if bias is None else out.add_(bias)).to(dtype)
 
 
 @functools.cache

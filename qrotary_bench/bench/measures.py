@@ -80,7 +80,7 @@ def original_losses(job: Job, progress: Callable[[], None]) -> list[float]:
     placement = Placement.from_name(str(job.settings.device), "fp32")
     placement.make_current()
     task, device = job.task.open(placement.precision), placement.device
-    model = streamed_model(task.weights.empty_model(device), task.weights.read, device)
+    model = streamed_model(task.reference_model(device), task.weights.read, device)
     scores = evaluate(task.loss(model), task.held_out("heldout", 1)[:_NUM_SEQUENCES], progress)
     return [total / terms for total, terms in zip(scores.sums, scores.num_loss_terms, strict=True)]
 

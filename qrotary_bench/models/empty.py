@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.checkpoint import checkpoint
 
 from qrotary_bench.errors import InputError, one_line
+from qrotary_bench.machine import compat
 from qrotary_bench.rotary.discovery import find_blocks
 
 
@@ -129,10 +130,18 @@ def streamed_model(
     names = {parameter: name for name, parameter in model.named_parameters()}
     resident = {parameter: name for parameter, name in names.items() if name not in by_layer}
 
-    def run(block: nn.Module, streamed: dict[str, str], *args: Any, **kwargs: Any) -> Any:
+    loaded: list[nn.Parameter] = []
+
+    def run(block: nn.Module, streamed: list[nn.Parameter], *args: Any, **kwargs: Any) -> Any:
         def call(*inputs: Any) -> Any:
-            values = {local: read(name).to(device) for local, name in streamed.items()}
-            return torch.func.functional_call(block, values, inputs, kwargs)
+            unload(loaded)
+            load(streamed)
+            # In backward the weights stay until the next block's turn, as its tiles run again.
+            loaded[:] = streamed if compat.in_backward() else []
+            try:
+                return block(*inputs, **kwargs)
+            finally:
+                unload([] if loaded else streamed)
 
         if torch.is_grad_enabled():
             return checkpoint(call, *args, use_reentrant=False)
@@ -154,12 +163,11 @@ def streamed_model(
             module.register_forward_hook(functools.partial(unload, own))
     apart = {*trained, *by_layer}
     for block in find_blocks(model).values():
-        streamed = {local: p for local, p in block.named_parameters() if names[p] not in apart}
-        for parameter in streamed.values():
+        streamed = [parameter for parameter in block.parameters() if names[parameter] not in apart]
+        for parameter in streamed:
             resident.pop(parameter, None)
-        sources = {local: names[parameter] for local, parameter in streamed.items()}
         # The copy shares the block's layers, and keeps its original forward.
-        block.forward = functools.partial(run, copy.copy(block), sources)
+        block.forward = functools.partial(run, copy.copy(block), streamed)
     for parameter, name in resident.items():
         parameter.data = read(name).to(device)
         parameter.requires_grad_(name in trained)

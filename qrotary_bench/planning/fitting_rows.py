@@ -49,7 +49,10 @@ def fit_to_memory(
     """
     adjusts = "longest" in inputs.shared["data"]
     if adjusts and earlier:
-        inputs = _with_settings(inputs, _match_earlier(inputs.settings, earlier["settings"]))
+        kept = {n: earlier["settings"][n] for n in _ADJUSTED}
+        if ranks:  # Offloading is decided again, since the device may be another.
+            del kept["offload_activations"]
+        inputs = _with_settings(inputs, _match_earlier(inputs.settings, kept))
     adjusts = adjusts and not (earlier and ranks is None)
     given = inputs.settings
     offloads = given.offload_activations and given.is_language_model
@@ -113,8 +116,10 @@ class _Room:
         return sum(load <= 1 for load in self.loads(settings))
 
     def offloading_lack(self, settings: RunSettings) -> str | None:
-        """Return a sentence on what is missing, if no spec has room to offload its activations."""
-        need, free = min(self._needs_away(settings)), format_size(self._free_away)
+        """Return a sentence on what is missing, if no spec that fits the device can offload."""
+        pairs = list(zip(self.needs(settings), self._needs_away(settings), strict=True))
+        fitting = [away for need, away in pairs if need <= self.free]
+        need, free = min(fitting or [away for _, away in pairs]), format_size(self._free_away)
         if need <= self._free_away:
             return None
         where = f"on the disk of {self._scratch.parent}" if self._on_cpu else "of host memory"
@@ -183,7 +188,7 @@ def _variants(settings: S, can_checkpoint: bool) -> list[S]:
 def _match_earlier(settings: S, earlier: Mapping[str, Any]) -> S:
     """Return the variant of `settings` that an earlier run used, or else `settings` itself."""
     variants = _variants(settings, True)
-    matches = (v for v in variants if all(getattr(v, n) == earlier[n] for n in _ADJUSTED))
+    matches = (v for v in variants if all(getattr(v, n) == earlier[n] for n in earlier))
     return next(matches, settings)
 
 
@@ -210,13 +215,14 @@ def _too_long_message(
         return min(room.loads(dataclasses.replace(settings, seq_len=length)))
 
     lead = f"The longest row has {longest:,} tokens. "
-    if need > room.free:
+    lack = room.offloading_lack(leanest[0])
+    if need > room.free or not lack:
         lead += f"Even in a batch of its own it needs {format_size(need)}, and "
         lead += f"{format_size(room.free)} is free."
     else:
-        lead += f"{room.offloading_lack(leanest[0])} {room.offloading_remedy}."
+        lead += f"{lack} {room.offloading_remedy}."
     # Where there is little room to offload to, a longer row may fit without it.
-    tried = leanest if room.offloading_lack(leanest[0]) else leanest[:1]
+    tried = leanest if lack else leanest[:1]
     found = {s: longest_fitting(functools.partial(load, s), longest) or 0 for s in tried}
     settings, length = max(found.items(), key=lambda item: item[1])
     if not length:

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,6 +43,8 @@ def checkpoint_blocks(
         )
     if master_dir and not offload_activations:
         raise InputError("master_dir is for offloaded activations. Add offload_activations=True.")
+    if master_dir:
+        Path(master_dir).expanduser().mkdir(parents=True, exist_ok=True)
     offloader = Offloader(master_dir) if offload_activations else None
     checkpoint_layers(model, offloader)
     functions = {m: vars(m)[_FUNCTION] for m in model.modules() if _FUNCTION in vars(m)}

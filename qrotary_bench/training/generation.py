@@ -183,7 +183,9 @@ def _max_sequences(config: Any, settings: RunSettings) -> float:
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     if not (isinstance(heads, int) and isinstance(kv_heads, int)):
         return 0  # One at a time: a model without attention may not mask padding.
-    saved = 1 if settings.checkpointing else _SAVED_STATES
+    saved: float = 1 if settings.checkpointing else _SAVED_STATES
+    if settings.offload_activations:  # Only one block's states were on the device.
+        saved = min(saved, _SAVED_STATES / getattr(config, "num_hidden_layers", 1))
     return settings.batch_size * saved * heads / (2 * kv_heads)
 
 
@@ -223,7 +225,7 @@ class CheckRunner:
 
         @functools.cache
         def model() -> Any:
-            return streamed_model(task.weights.empty_model(device), read, device).eval()
+            return streamed_model(task.reference_model(device), read, device).eval()
 
         def general_loss() -> Tensor:
             text = task.held_out(_GENERAL_SPLIT, self.settings.batch_size)

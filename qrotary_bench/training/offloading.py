@@ -153,8 +153,25 @@ class _SavedInput:
         dense = x.detach().permute(self._order).contiguous()
         self._shape, self._dtype, self._below = dense.shape, x.dtype, below and weakref.ref(below)
         self.stored = store(dense.view(-1).view(torch.uint8))
+        self._source: tuple[Tensor, int] | None = x.detach(), x._version
+        self._was_changed = False
+
+    def evict(self) -> None:
+        self._release_source()
+        self.stored.evict()
+
+    def _release_source(self) -> None:
+        """Look for a change in place, which autograd does not do under saved-tensor hooks."""
+        if self._source:
+            self._was_changed, self._source = self._source[0]._version != self._source[1], None
 
     def load(self) -> Tensor:
+        self._release_source()
+        if self._was_changed:
+            raise RuntimeError(
+                "A checkpointed block's input was changed in place, so backward cannot run the "
+                "block again. Change a copy instead, as in `x = x + block(x)`."
+            )
         dense = self.stored.fetch().view(self._dtype).view(self._shape)
         if below := self._below and self._below():
             below.stored.prefetch()
@@ -178,8 +195,7 @@ class Offloader:
     @contextlib.contextmanager
     def saving(self, x: Tensor) -> Iterator[None]:
         """Enclose a block's `checkpoint`, which saves only its arguments, and offload `x`."""
-        outer, version = compat.saved_tensor_hooks(), x._version
-        pack, unpack = outer or (Tensor.detach, Tensor.detach)
+        pack, unpack = compat.saved_tensor_hooks() or (Tensor.detach, Tensor.detach)
         identity = id(x)  # autograd keeps the hooks, so they must not hold the tensor.
 
         def pack_input(tensor: Tensor) -> Any:
@@ -190,11 +206,6 @@ class Offloader:
 
         with torch.autograd.graph.saved_tensors_hooks(pack_input, unpack_input):
             yield
-        if x._version != version:  # autograd does not check this under saved-tensor hooks.
-            raise RuntimeError(
-                "A checkpointed block changed its input in place, so backward cannot run it again. "
-                "Make it change a copy."
-            )
 
     def store(self, data: Tensor) -> Offloaded:
         return _InPinnedMemory(data) if data.is_cuda else _OnDisk(data, self.folder)
@@ -218,7 +229,7 @@ class Offloader:
             self.check_room(need - self._checked_bytes * x.is_cuda, x.is_cuda)
             self._checked_bytes = need
         if below := self._latest and self._latest():
-            below.stored.evict()
+            below.evict()
         saved = _SavedInput(x, self.store, below or None)
         self._latest = weakref.ref(saved)
         return saved

@@ -145,9 +145,7 @@ class TrainingRun:
 
     def streamed_loss(self, read: WeightReader, trained: Sequence[str] = ()) -> Loss:
         """Return the loss on an unmodified model that reads its weights a block at a time."""
-        empty_model = self.task.weights.empty_model(self.device)
-        if self._settings.checkpointing:
-            self.task.tile_evaluation(empty_model)
+        empty_model = self.task.reference_model(self.device)
         checkpoint = functools.partial(offloading_checkpoint, self.step.offloader)
         model = streamed_model(empty_model, read, self.device, trained, checkpoint=checkpoint)
         return self.task.loss(model)
@@ -257,7 +255,7 @@ def _is_finite(
     task: Task, device: torch.device, batches: Sequence[TaskBatch], backward: bool
 ) -> bool:
     """Return whether the original model has a finite loss and, with `backward`, gradients."""
-    empty_model = task.weights.empty_model(device)
+    empty_model = task.reference_model(device)
     # Norms and biases lie at every depth, and their gradients take next to no memory.
     small = [n for n, p in empty_model.named_parameters() if p.dim() < 2 and p.requires_grad]
     model = streamed_model(empty_model, task.weights.read, device, small if backward else ())

@@ -2,7 +2,7 @@
 
 Each tile is checkpointed, so only one tile's intermediate values exist at once. Inside a block's
 own checkpoint that costs no extra forward: the block's second forward stops at its last saved
-tensor, which is the MLP's input.
+tensor, which is the MLP's input. Only a norm after the MLP, as in Gemma 2, makes it go on.
 """
 
 import copy
@@ -39,9 +39,7 @@ def tile_tokens(model: nn.Module, device_type: str, small: bool) -> int:
     return _SMALL_TILE_TOKENS[kind] if small else max(_SMALL_TILE_TOKENS[kind], fitting)
 
 
-def tile_blocks(
-    model: nn.Module, device_type: str, small: bool, with_gradients: bool = True
-) -> None:
+def tile_blocks(model: nn.Module, device_type: str, small: bool) -> None:
     """Tile each child of a block that treats every token by itself. Experts are left whole."""
     blocks = find_blocks(model).values() if compat.HAS_SAVED_TENSOR_HOOKS else ()
     size = tile_tokens(model, device_type, small)
@@ -55,7 +53,6 @@ def tile_blocks(
             child.__class__ = _tiled_class(_untiled_class(child))
             vars(child).update(
                 _tile_tokens=size if layers else size * _NORM_FACTOR,
-                _tiles_gradients=with_gradients,
                 _is_mlp=bool(layers),
             )
 
@@ -71,7 +68,7 @@ def _tiled_class(original: Any) -> Any:
         x: Any = args[0] if len(args) == 1 and not kwargs else None
         long = isinstance(x, Tensor) and x.dim() == 3
         long = long and x.shape[0] * x.shape[1] > module._tile_tokens
-        if not long or (torch.is_grad_enabled() and not module._tiles_gradients):
+        if not long:
             return original.forward(module, *args, **kwargs)
         if not compat.is_compiling():
             return _run_tiles(functools.partial(original.forward, module), x, module._tile_tokens)

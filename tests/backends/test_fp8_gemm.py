@@ -84,3 +84,13 @@ def test_torchs_own_gemm_passes_and_the_self_check_disturbs_nothing(dtype):
         assert fp8._fuses_row_scales(torch.device("cpu"), dtype)
     assert torch.equal(torch.get_rng_state(), state)
     assert_multiplies(dtype)
+
+
+def test_a_shape_that_cublas_refuses_gets_its_row_scales_afterwards(monkeypatch):
+    def gemm(a, b, a_scale, b_scale, *rest, **options):
+        if b_scale.numel() > 1:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling ...")
+        return fake_gemm(None, [])(a, b, a_scale, b_scale, *rest, **options)
+
+    monkeypatch.setattr(torch, "_scaled_mm", gemm)
+    assert_multiplies(BF16)

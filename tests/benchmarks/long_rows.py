@@ -195,7 +195,7 @@ def classes(*kinds):
 
 
 class Fp32Accumulation(TorchDispatchMode):
-    """Runs bf16 matmuls through fp32, which rounds as a GPU does. A CPU may take 50 times as long."""
+    """Runs bf16 matmuls through fp32, which rounds as a GPU does and is fast on any CPU."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.overloadpacket.__name__ in ("mm", "addmm", "bmm"):

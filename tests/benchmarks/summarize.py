@@ -54,6 +54,12 @@ def summarize(source, folder):
             "## The same with calls back to back, as in a training step",
             wide(ratios, "ratio").to_markdown(index=False, floatfmt=".2f"),
         ]
+    if "gpu_seconds" in both:
+        alone = both.assign(ratio=both["gpu_seconds"] / both["dense_gpu_seconds"])
+        parts += [
+            "## The GPU's time alone, with every call queued beforehand",
+            wide(alone, "ratio").to_markdown(index=False, floatfmt=".2f"),
+        ]
     moves = table[table["tokens"].isna()].assign(ms=lambda t: t["seconds"] * 1000)
     moves["case"] = moves["operation"] + " " + moves["shape"]
     notes = table.dropna(subset="caveat").assign(

@@ -156,6 +156,10 @@ def time_matmul(benchmark, layer, dense, tokens, operation, queued, info):
         medians = map(statistics.median, zip(*pairs, strict=True))
         names = ("dense_queued_seconds", "queued_seconds")
         benchmark.extra_info.update(zip(names, medians, strict=True))
+    if DEVICE.type == "cuda":
+        pairs = [[on_the_gpu_alone(call) for call in (theirs, ours)] for _ in range(3)]
+        medians = map(statistics.median, zip(*pairs, strict=True))
+        benchmark.extra_info.update(zip(("dense_gpu_seconds", "gpu_seconds"), medians, strict=True))
     exact = theirs().float()
     assert (ours().float() - exact).norm() < 0.2 * exact.norm()
 
@@ -169,6 +173,18 @@ def back_to_back(call):
             call()
 
     return timed(DEVICE, calls)[1] / count
+
+
+def on_the_gpu_alone(call, count=10):
+    """Return the seconds per call without the host's share: the GPU waits until all are queued."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(10**8)  # Clock cycles, so about 50 ms.
+    start.record()
+    for _ in range(count):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / count
 
 
 @pytest.fixture

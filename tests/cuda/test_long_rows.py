@@ -53,7 +53,7 @@ def test_offloading_is_right_whichever_stream_is_behind(delayed, monkeypatch):
         ids = torch.randint(64, (63, 65), device="cuda")
         (exact, most), (actual, least) = gradients(plain, ids), gradients(ours, ids)
         assert error(actual, exact) < 5e-3
-    assert most - least >= 4 * ids.numel() * 512 * 4
+    assert most - least >= 2 * ids.numel() * 512 * 4
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,8 @@ def test_a_batch_that_would_not_fit_is_checkpointed_split_offloaded_or_refused(
     assert record("offloaded")["settings"]["offload_activations"]
     offloaded = load_file("offloaded/model/model.safetensors")
     torch.testing.assert_close(offloaded, least, atol=2e-5, rtol=0)
+    assert train(2**40, "--out", "offloaded", "--steps", 3)[0] == 0
+    assert not record("offloaded")["settings"]["offload_activations"]
 
     common.update(batch_size=1, grad_accum=2, offload_activations=True)
     status, _, err = train(need(seq_len=205, **common))

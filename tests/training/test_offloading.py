@@ -15,12 +15,16 @@ from runs import measured
 from support import Net, error, hf_model, loss_of, tokens
 
 import qrotary_bench as qr
+from qrotary_bench.machine.devices import FP32
 from qrotary_bench.memory import AllocationLog
+from qrotary_bench.models.empty import streamed_model
+from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.training import offloading
 from qrotary_bench.training.checkpointing import checkpoint_block
 from qrotary_bench.training.offloading import Offloader
+from qrotary_bench.training.tasks.causal_lm import CausalLm
 
-IDS = tokens(0, (4, 32))
+IDS, CPU = tokens(0, (4, 32)), torch.device("cpu")
 INPUT_BYTES = IDS.numel() * 32 * 4
 
 
@@ -42,7 +46,7 @@ def test_the_gradients_are_exact_and_depth_costs_no_memory(tmp_path):
         torch.manual_seed(0)
         qr.rotate(model := hf_model(num_hidden_layers=blocks).train(), "bf16", order="ascending")
         qr.checkpoint_blocks(model, offload_activations=offload)
-        with AllocationLog(torch.device("cpu")) as log:
+        with AllocationLog(CPU) as log:
             return gradients(model, IDS), sum(log.peak().values())
 
     (exact, kept), (ours, deep), (_, shallow) = run(12, False), run(12, True), run(3, True)
@@ -52,7 +56,7 @@ def test_the_gradients_are_exact_and_depth_costs_no_memory(tmp_path):
 
 @pytest.mark.skipif(not psutil.LINUX, reason="it reads /proc")
 def test_the_files_exist_only_between_forward_and_backward(tmp_path):
-    model = offloaded_model(tmp_path)
+    model = offloaded_model(tmp_path / "new")
     model.gradient_checkpointing_enable()  # As a Trainer does.
     loss = qr.next_token_loss(model, IDS)
     assert open_sizes(tmp_path) == [INPUT_BYTES] * 5
@@ -94,6 +98,35 @@ def test_any_module_can_be_offloaded(tmp_path):
     assert offloader.notes()
     (loss_of(model) + loss_of(plain)).backward()
     assert torch.equal(model.embed.weight.grad, plain.embed.weight.grad) and not offloader.notes()
+
+
+def test_an_input_that_is_changed_in_place_is_an_error(tmp_path):
+    model, offloader = Net(), Offloader(tmp_path)
+    x = model.embed(IDS)
+    for block in model.blocks:
+        checkpoint_block(block, offloader)
+        x = x.clone()
+        x += block(x)
+    with pytest.raises(RuntimeError, match="in place"):
+        x.sum().backward()
+
+
+def test_the_reference_models_backward_is_right_and_as_lean(tmp_path, small_tiles):
+    original = hf_model(intermediate_size=512).train()
+    original.save_pretrained(tmp_path)
+    task, name = (
+        CausalLm(PretrainedWeights(tmp_path), 32, FP32),
+        "model.layers.0.mlp.up_proj.weight",
+    )
+    peaks = []
+    for build in (task.weights.empty_model, task.reference_model):
+        model = streamed_model(build(CPU), task.weights.read, CPU, [name]).train()
+        with AllocationLog(CPU) as log:
+            ours = gradients(model, IDS)
+        peaks.append(sum(log.peak().values()))
+    gradients(original, IDS)
+    assert error(ours, original.get_parameter(name).grad.flatten()) < 1e-5
+    assert peaks[1] < 0.6 * peaks[0]
 
 
 def test_a_disk_without_room_is_refused_before_a_block_runs(tmp_path, monkeypatch):

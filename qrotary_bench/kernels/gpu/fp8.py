@@ -131,7 +131,8 @@ def cast_fp8(
         RULE=rule,
         MAX_VALUE=torch.finfo(fp8).max,
         MANTISSA=_MANTISSA_BITS[fp8],
-        HARDWARE=has_fp8_cast(x.device),
+        # In a narrower row some lanes hold only padding, and ptxas crashes on converting that.
+        HARDWARE=has_fp8_cast(x.device) and columns >= 16,
         DTYPE=DTYPES[dtype],
         COLUMNS=columns,
         WIDTH=codes.shape[1],

@@ -84,8 +84,8 @@ class Task(Protocol):
 
     def enable_checkpointing(self, model: Any, offloader: Offloader | None = None) -> None: ...
 
-    def tile_evaluation(self, model: Any) -> None:
-        """Let a model that is not the one in training evaluate a long batch in as little memory."""
+    def reference_model(self, device: torch.device) -> Any:
+        """Return an empty model to evaluate, whose long batches fit where the trained one's do."""
 
     def training_batch(self, seed: int, start: int, size: int) -> TaskBatch:
         """Return `size` examples from position `start` of the seed's endless, fixed stream."""

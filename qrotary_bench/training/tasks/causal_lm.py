@@ -200,8 +200,9 @@ class CausalLm:
         device_type = self._sized_for or next(model.parameters()).device.type
         tile_blocks(model, device_type, small=offloader is not None)
 
-    def tile_evaluation(self, model: Any) -> None:
-        tile_blocks(model, next(model.parameters()).device.type, small=True, with_gradients=False)
+    def reference_model(self, device: torch.device) -> Any:
+        tile_blocks(model := self.weights.empty_model(device), device.type, small=True)
+        return model
 
     def training_batch(self, seed: int, start: int, size: int) -> Batch:
         return self._with_layout(self.split("train").shuffled_batch(seed, start, size))

@@ -58,14 +58,11 @@ def launch_all():
     ):
         x = empty(rows, columns, dtype=source)
         codes, extras = int8.cast_int8(x, dtype, empty(columns), count)
-        sums, parts = (
-            empty(*codes.shape, dtype=torch.int32),
-            int8.Extras.from_buffers(extras, codes, count),
-        )
+        parts = int8.Extras.from_buffers(extras, codes, count)
         post_scale, bias = (
             (empty(columns), empty(columns, dtype=dtype)) if count != 64 else (None, None)
         )
-        int8.rescale(sums, parts, codes, post_scale, bias, (rows, columns), dtype)
+        int8.matmul(codes, parts, codes, post_scale, bias, (rows, columns), dtype)
     window = fp8.DelayedScaling(empty(16), empty(), empty(dtype=torch.int32), 16)
     for rows, columns, source, arguments in (
         (8192, 4096, FP32, (BF16, E4M3, "log2", False)),
@@ -75,6 +72,7 @@ def launch_all():
         (2**17, 28672, FP16, (FP16, E4M3, "power", True, empty(28672))),
         (8192, 128, BF16, (BF16, E4M3, "power", True)),
         (37, 133, FP32, (FP32, E5M2, "log2", False)),
+        (5, 7, BF16, (BF16, E4M3, "exact", False)),
     ):
         fp8.cast_fp8(empty(rows, columns, dtype=source), *arguments)
     fp8.cast_transposed(empty(8192, 2048), BF16)

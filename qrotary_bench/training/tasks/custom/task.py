@@ -329,8 +329,8 @@ class CustomTask:
         for block in set(find_blocks(model).values()) - covered:
             checkpoint_block(block, offloader)
 
-    def tile_evaluation(self, model: Any) -> None:
-        """Tile nothing: a user's loss may read what the blocks' modules hold."""
+    def reference_model(self, device: torch.device) -> Any:
+        return self.weights.empty_model(device)  # Untiled: a loss may read what its modules hold.
 
     def training_batch(self, seed: int, start: int, size: int) -> CustomBatch:
         files = self._splits["train"]
