@@ -102,7 +102,9 @@ def test_it_has_the_weights_and_the_logits_of_stock_transformers(checkpoint, lay
     stock_logits = stock(folder)(IDS).logits
     if any(weight.backend.quantizer for weight in rotary_weights(model)):
         # Two roundings of the inputs to 8 bits lie about this far apart.
-        assert error(logits, stock_logits) < (0.03 if "8A8" in layout or "int8" in layout else 0.12)
+        limit = 0.03 if "8A8" in layout or "int8" in layout else 0.12
+        has_7_bits = "7 bits" in (qr.get_backend("int8").caveat(torch.device("cpu")) or "")
+        assert error(logits, stock_logits) < limit * (2 if has_7_bits and layout == "W8A8" else 1)
         logits = qr.load_rotary(folder, "dense", device="cpu")[0].eval()(IDS).logits
     elif layout not in ("MXFP4", "NVFP4"):  # Whose inputs transformers rounds to 4 bits.
         assert error(logits, stock_logits) < (

@@ -57,6 +57,7 @@ class Regression:
         self.weights, self._model = self, nn.Sequential(*(Block(8) for _ in range(blocks)))
         self.names = [name for name, _ in self._model.named_parameters()]
         self.empty_model = self.dense_model = lambda device: copy.deepcopy(self._model)
+        self.reference_model = self.empty_model
         self.close = self.prefetch = lambda *name: None
 
     def read(self, name):
