@@ -69,9 +69,6 @@ class Counter(DryRunLog):
         )
         self.bytes += sum(stored)
 
-    def launch(self, grid, args, constants, options):
-        self.add([] if "STAGES" in constants else args)  # The int8 GEMM is a matmul.
-
     def execute(self, func, args, kwargs):
         result, name = super().execute(func, args, kwargs), func.__name__
         if "empty" in name:
@@ -165,7 +162,7 @@ def counted(work, backend):
     """Return (ops, allocations, bytes) on the paths that a GPU takes."""
     counter = Counter()
     with (
-        mock.patch.object(Kernel, "launch", counter.launch),
+        mock.patch.object(Kernel, "launch", lambda kernel, grid, args, *rest: counter.add(args)),
         mock.patch.object(head_loss, "kernel_unavailable_reason", lambda device: None),
         mock.patch.object(
             Backend, "merges_chunks_on", lambda backend, device: backend.can_merge_chunks

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from qrotary_bench.backends.formats.micro import MicroBackend
 
 _RULES: dict[ScaleRule, str] = {msamp_scale: "log2", te_scale: "exact", te_block_scale: "power"}
-# The int8 GEMM keeps the weights of all outlier channels in shared memory.
+# The rescaling kernel keeps the weights of all outlier channels in shared memory.
 _MAX_OUTLIERS = 64
 _ROW_SCALES = (
     "Row scales are fused into the GEMM when the width is a multiple of 16: in bf16, and in fp16 "
@@ -184,7 +184,7 @@ class TritonFp8Blocks(TritonEngine["Fp8Backend"]):
 
 
 class TritonInt8(TritonEngine["Int8"]):
-    """Runs int8 on our own GEMM. On Hopper, `torch._int_mm` is hardly faster than bf16."""
+    """Runs int8 on `torch._int_mm`."""
 
     makes_casts = True
 
@@ -247,11 +247,14 @@ class TritonInt8(TritonEngine["Int8"]):
         after: Tensor | None,
         bias: Tensor | None,
     ) -> Tensor:
-        from qrotary_bench.kernels.gpu.int8 import Extras, matmul
+        from qrotary_bench.kernels.gpu.int8 import Extras, rescale
 
-        extras = Extras.from_buffers(x.scales, x.codes, count)
+        sums, extras = (
+            torch._int_mm(x.codes, codes.t()),
+            Extras.from_buffers(x.scales, x.codes, count),
+        )
         bias, shape = None if bias is None else kernel_input(bias), (x.tokens, outputs)
-        out = matmul(x.codes, extras, codes, after, bias, shape, kernel_dtype(x.dtype))
+        out = rescale(sums, extras, codes, after, bias, shape, kernel_dtype(x.dtype))
         return as_dtype(out, x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Triton kernels for int8: quantizing the input, and a GEMM that rescales its own sums.
+"""Triton kernels on either side of an int8 GEMM: quantizing its input, and rescaling its sums.
 
 Each token has its own scale. The `count` largest channels are outliers, and stay in floating point.
 """
@@ -16,7 +16,6 @@ from qrotary_bench.kernels.gpu.launch import (
     WIDEST_BLOCK,
     Kernel,
     abs_bits,
-    as_float,
     block_and_warps,
     cdiv,
     indices,
@@ -29,9 +28,6 @@ from qrotary_bench.kernels.gpu.launch import (
     store,
     tile_rows,
 )
-
-_TILE = (128, 128, 128, 8)  # Rows, columns, the depth of a step, and warps.
-_STAGES, _GROUP = 3, 8
 
 
 class Extras(NamedTuple):
@@ -172,8 +168,8 @@ def _cast(
         tl.store(outliers + row * COUNT + slot, exact, used)
 
 
-def matmul(
-    x_codes: Tensor,
+def rescale(
+    sums: Tensor,
     extras: Extras,
     codes: Tensor,
     post_scale: Tensor | None,
@@ -181,43 +177,40 @@ def matmul(
     shape: tuple[int, int],
     dtype: torch.dtype,
 ) -> Tensor:
-    """Return `(x_codes @ codes.T * scales + outliers @ codes[:, channels].T) * post_scale + bias`.
-
-    The result is cropped to `shape`. Both operands must have one width, a multiple of 16.
-    """
-    out, count = x_codes.new_empty(shape, dtype=dtype), len(extras.channels)
-    height, block, step, warps = _TILE
+    """Return `(sums * scales + outliers @ codes[:, channels].T) * post_scale + bias`, cropped."""
+    out, count = sums.new_empty(shape, dtype=dtype), len(extras.channels)
+    # The outliers' weights lie a cache line apart, so a program gathers them once for many tiles.
+    height, steps, block = (64, 8, 64) if dtype == torch.bfloat16 else (32, 16, 64)
     if launch.LARGE_TILES:
-        height, block, step = (min(next_power_of_2(max(32, n)), 256) for n in (*shape, 256))
-    _matmul(
-        (cdiv(shape[0], height) * cdiv(shape[1], block),),
-        x_codes,
+        height, steps, block = 256, 1, 256
+    _rescale(
+        (cdiv(shape[0], height * steps), cdiv(shape[1], block)),
+        sums,
         extras.scales,
-        extras.outliers if count else extras.scales,
-        extras.channels if count else extras.scales.view(torch.int32),
+        extras.outliers if count else None,
+        extras.channels if count else None,
         codes,
         post_scale,
         bias,
         out,
         shape[0],
         COLUMNS=shape[1],
+        WIDTH=sums.shape[1],
         DEPTH=codes.shape[1],
         COUNT=count,
-        SLOTS=32 if dtype == torch.bfloat16 and count > 16 else 16,
-        PRECISE=dtype != torch.bfloat16,
+        SLOTS=max(16, next_power_of_2(count)),
+        # tf32 holds the codes exactly, and the outliers to more bits than bf16 keeps.
+        PRECISION="tf32" if dtype == torch.bfloat16 else "tf32x3",
         ROWS=height,
+        STEPS=steps,
         BLOCK=block,
-        STEP=step,
-        STAGES=_STAGES,
-        GROUP=_GROUP,
-        warps=warps,
     )
     return out
 
 
 @Kernel
-def _matmul(
-    x_codes: tl.tensor,
+def _rescale(
+    sums: tl.tensor,
     scales: tl.tensor,
     outliers: tl.tensor,
     channels: tl.tensor,
@@ -227,50 +220,32 @@ def _matmul(
     out: tl.tensor,
     rows: tl.tensor,
     COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     COUNT: tl.constexpr,
     SLOTS: tl.constexpr,
-    PRECISE: tl.constexpr,
+    PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
+    STEPS: tl.constexpr,
     BLOCK: tl.constexpr,
-    STEP: tl.constexpr,
-    STAGES: tl.constexpr,
-    GROUP: tl.constexpr,
     INDEX64: tl.constexpr,
 ) -> None:
-    # Neighbouring programs take `GROUP` tiles of rows, so that both operands stay in the cache.
-    per_group: tl.constexpr = GROUP * ((COLUMNS + BLOCK - 1) // BLOCK)
-    top, place = tl.program_id(0) // per_group * GROUP, tl.program_id(0) % per_group
-    height = tl.minimum(tl.cdiv(rows, ROWS) - top, GROUP)
-    row = indices(top + place % height, ROWS, INDEX64)[:, None]
-    column, depth = indices(place // height, BLOCK, INDEX64)[None, :], tl.arange(0, STEP)
-
-    # Past an edge it reads the last row again, which spares the loop its masks.
-    left = x_codes + tl.minimum(row, rows - 1) * DEPTH
-    right = codes + tl.minimum(column, COLUMNS - 1) * DEPTH
-    sums = tl.zeros((ROWS, BLOCK), tl.int32)
-    for first in tl.range(0, DEPTH, STEP, num_stages=STAGES):
-        across, down = first + depth[None, :], first + depth[:, None]
-        if DEPTH % STEP == 0:
-            a, b = tl.load(left + across), tl.load(right + down)
-        else:
-            a = tl.load(left + across, across < DEPTH, other=0)
-            b = tl.load(right + down, down < DEPTH, other=0)
-        sums = tl.dot(a, b, sums, out_dtype=tl.int32)
-
-    values = sums.to(tl.float32) * load(scales + row, row < rows)
-    for first in tl.range(0, COUNT, SLOTS, num_stages=1):
-        slot = first + tl.arange(0, SLOTS)
+    column, slot = indices(tl.program_id(1), BLOCK, INDEX64)[None, :], tl.arange(0, SLOTS)
+    if COUNT > 0:
         channel = tl.load(channels + slot, slot < COUNT, other=0)[:, None]
-        weights = tl.load(right + channel).to(tl.float32)
-        exact = load(outliers + row * COUNT + slot[None, :], (row < rows) & (slot < COUNT)[None, :])
-        # tf32 holds the codes exactly, and 11 bits of an outlier. A second product has the rest.
-        if PRECISE:
-            high = as_float(exact.to(tl.int32, bitcast=True) & -(1 << 13))
-            values, exact = tl.dot(high, weights, values, input_precision="tf32"), exact - high
-        values = tl.dot(exact, weights, values, input_precision="tf32")
-    if post_scale is not None:
-        values *= load(post_scale + column, column < COLUMNS)
-    if bias is not None:
-        values += load(bias + column, column < COLUMNS)
-    store(out + row * COLUMNS + column, values, (row < rows) & (column < COLUMNS))
+        weights = tl.load(codes + column * DEPTH + channel, column < COLUMNS, other=0)
+        weights = weights.to(tl.float32)
+    for step in tl.range(STEPS, num_stages=1):
+        row = indices(tl.program_id(0) * STEPS + step, ROWS, INDEX64)[:, None]
+        inside = (row < rows) & (column < COLUMNS)
+        values = tl.load(sums + row * WIDTH + column, inside, other=0).to(tl.float32)
+        values *= load(scales + row, row < rows)
+        if COUNT > 0:
+            used = (row < rows) & (slot < COUNT)[None, :]
+            exact = load(outliers + row * COUNT + slot[None, :], used)
+            values += tl.dot(exact, weights, input_precision=PRECISION)
+        if post_scale is not None:
+            values *= load(post_scale + column, column < COLUMNS)
+        if bias is not None:
+            values += load(bias + column, column < COLUMNS)
+        store(out + row * COLUMNS + column, values, inside)

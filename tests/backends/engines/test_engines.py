@@ -133,7 +133,6 @@ def test_auto_skips_every_engine_whose_gemm_fails(name, gemm, module, monkeypatc
     monkeypatch.setattr(engines, "ENGINES", [e for e in engines.ENGINES if e.name != "fused"])
     monkeypatch.setattr(module, "gpu_unavailable_reason", lambda device, capability: None)
     monkeypatch.setattr(torch, f"_{gemm.replace('-', '_')}", lambda *args, **options: refuse())
-    monkeypatch.setattr("qrotary_bench.kernels.gpu.int8.matmul", lambda *args: refuse())
     backend = build_backend(name)
     layer, original = frozen_layer(backend)
     assert error(layer(torch.eye(40)), original(torch.eye(40))) < 0.1

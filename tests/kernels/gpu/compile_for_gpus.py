@@ -58,11 +58,14 @@ def launch_all():
     ):
         x = empty(rows, columns, dtype=source)
         codes, extras = int8.cast_int8(x, dtype, empty(columns), count)
-        parts = int8.Extras.from_buffers(extras, codes, count)
+        sums, parts = (
+            empty(*codes.shape, dtype=torch.int32),
+            int8.Extras.from_buffers(extras, codes, count),
+        )
         post_scale, bias = (
             (empty(columns), empty(columns, dtype=dtype)) if count != 64 else (None, None)
         )
-        int8.matmul(codes, parts, codes, post_scale, bias, (rows, columns), dtype)
+        int8.rescale(sums, parts, codes, post_scale, bias, (rows, columns), dtype)
     window = fp8.DelayedScaling(empty(16), empty(), empty(dtype=torch.int32), 16)
     for rows, columns, source, arguments in (
         (8192, 4096, FP32, (BF16, E4M3, "log2", False)),

@@ -19,6 +19,7 @@ from qrotary_bench.kernels.gpu import int8, launch, low_rank
 from qrotary_bench.kernels.gpu import micro as micro_cast
 from qrotary_bench.kernels.gpu.cross_entropy import cross_entropy_
 from qrotary_bench.kernels.gpu.decode import decode, transposed
+from qrotary_bench.kernels.gpu.int8 import rescale
 from qrotary_bench.kernels.micro import GemmOperand, Recast, weight_operand
 from qrotary_bench.machine.devices import default_device
 
@@ -262,18 +263,18 @@ def test_the_int8_cast_gives_the_same_codes_and_outliers(
 @pytest.mark.usefixtures("_offsets")
 @pytest.mark.parametrize(
     ("rows", "columns", "count", "dtype"),
-    [(1, 1, 0, FP32), (1130, 131, 5, BF16), (37, 133, 64, FP32)],
+    [(1, 1, 0, FP32), (530, 67, 5, BF16), (37, 133, 64, FP32)],
 )
-def test_the_int8_gemm_matches_float64(rows, columns, count, dtype):
+def test_rescaling_matches_float64(rows, columns, count, dtype):
     codes, extras = int8.empty_int8(gaussian(rows, 520), count)
     parts = int8.Extras.from_buffers(extras.normal_(), codes, count)
     parts.channels.copy_(torch.randperm(520)[:count])
     weight = torch.randint(-127, 128, (columns + 3, 528), dtype=torch.int8, device=DEVICE)
-    sums = codes.random_(-9, 9).double() @ weight.double().t()
+    sums = torch.randint(-999, 999, (len(codes), columns + 3), dtype=torch.int32, device=DEVICE)
     post_scale, bias = torch.rand(2, columns, device=DEVICE).unbind()
-    out = int8.matmul(codes, parts, weight, post_scale, bias * 99, (rows, columns), dtype)
+    out = rescale(sums, parts, weight, post_scale, bias * 99, (rows, columns), dtype)
     outliers = parts.outliers[: rows * count].view(rows, count).double()
-    exact = sums[:rows, :columns] * parts.scales[:rows, None]
+    exact = sums[:rows, :columns].double() * parts.scales[:rows, None]
     exact += outliers @ weight[:columns, parts.channels.long()].double().t()
     assert error(out, exact * post_scale + bias * 99) < (3e-3 if dtype == BF16 else 2e-6)
 
