@@ -332,7 +332,9 @@ def _make_choice(
             "raise --grad-accum."
         )
     if not fitter.target.on_cpu:
-        notes.append("These are estimates, by a method that was checked on only one GPU, an H200.")
+        notes.append(
+            "These are estimates, by a method that was checked only on an H100 and an H200."
+        )
         notes += filter(None, [prediction["detail"].removeprefix(CUDA_NOTE).strip()])
     return Choice(
         backend=winner.spec.backend.shortest,

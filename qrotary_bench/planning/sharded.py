@@ -37,7 +37,7 @@ from qrotary_bench.training.methods.rotary import ShardedMethod
 from qrotary_bench.training.settings import StepSettings
 
 UNSHARDED_NOTE = "It is predicted on one device, and may need less under FSDP."
-_UNTESTED_NOTE = "Sharding has never run on a GPU, and NCCL's own memory is a guess."
+_UNTESTED_NOTE = "Sharding has never run on several GPUs, and NCCL's own memory is a guess."
 _NCCL_BYTES = 2**30  # For a communicator's buffers. A guess: nothing has run over NCCL.
 _KEPT_BETWEEN_STEPS = ("packed_weights", "dense_weights", "active_weights", "optimizer_state")
 

@@ -34,7 +34,7 @@ from qrotary_bench.training.tiling import LONG_ROW_TOKENS
 S = TypeVar("S", bound=EstimateSettings)
 
 _DEFAULT_CAPABILITY = (9, 0)  # An absent GPU with no name counts as Hopper, which we have measured.
-CUDA_NOTE = "The peak leaves out the CUDA context. Estimates were checked on only one GPU, an H200."
+CUDA_NOTE = "The peak leaves out the CUDA context. Estimates were checked on an H100 and an H200."
 _WORKSPACE_NOTE = "Its workspace is estimated from plain torch, which takes more than GPU kernels."
 _OLD_GPU_NOTE = "That GPU needs torch's build for CUDA 12.6: PyPI's has no kernels for it."
 UNFUSED_ATTENTION_NOTE = (
