@@ -44,6 +44,7 @@ _MAX_REAL_INTS = 2**22
 class Allocation:
     nbytes: int
     component: str
+    is_replicated: bool = False  # For the planner: sharding leaves it whole, unlike its component.
 
 
 class Event(NamedTuple):
@@ -177,14 +178,14 @@ class StepMeter:
         try:
             for _ in range(num_steps):
                 self.step.take_for_profiling(batches)
-                self._tag_weights()
+                self.tag_weights()
                 progress()
         finally:
             loss.mark = original_mark
 
     def _enter_phase(self, phase: str) -> None:
         if phase == "forward":
-            self._tag_weights()
+            self.tag_weights()
         elif phase == "update":
             parameters = self.step.method.model.parameters()
             self.log.tag((t for p in parameters for t in gradient_tensors(p)), "gradients")
@@ -197,7 +198,7 @@ class StepMeter:
             self.optimizer_bytes_per_param = storage_bytes(tensors, self.step.device) / weights
         self.log.component = _COMPONENT_BY_PHASE[phase]
 
-    def _tag_weights(self) -> None:
+    def tag_weights(self) -> None:
         parameters = list(self.step.method.model.parameters())
         self.log.tag((p for p in parameters if not p.requires_grad), "dense_weights")
         self.log.tag(self.step.method.frozen_tensors()[0], "packed_weights")

@@ -22,7 +22,7 @@ from qrotary_bench.errors import InputError
 
 Json = dict[str, Any]
 
-RECORD_VERSION, CHECKPOINT_VERSION, ROTATION_STATE_VERSION = 2, 1, 2
+RECORD_VERSION, CHECKPOINT_VERSION, ROTATION_STATE_VERSION = 2, 2, 3
 # Records and checkpoints have this entry if their specs mean the formats' current defaults.
 CURRENT_DEFAULTS = {"format_defaults": 2}
 _FORMER_DEFAULTS = {"mxfp8": {"scale_rule": "floor"}}
@@ -108,7 +108,8 @@ def upgrade_progress(stored: Json) -> Json:
 def upgrade_rotation_state(state: Json) -> Json:
     """Upgrade a `Rotation.state_dict()`. It omits these keys if it can, to remain version 1."""
     schedule = {**ABSENT_SETTINGS, **state["schedule"]}
-    return {"expert_adapters": False, **state, "schedule": schedule}
+    shard_size = (state.get("shard") or (0, 1))[1]  # All the ranks shared one copy.
+    return {"expert_adapters": False, "shard_size": shard_size, **state, "schedule": schedule}
 
 
 def upgrade_card(card: bytes) -> bytes:

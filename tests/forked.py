@@ -26,6 +26,7 @@ HEAVY = [
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
+    "qrotary_bench.rotary.sharding.model",
     "torch._dynamo",
     "bitsandbytes",
     "numba",
@@ -77,14 +78,19 @@ def outcome(process, log="log"):
     return process.exitcode, Path(log).read_text()
 
 
-def ranks(*calls_by_rank):
+def ranks(*calls_by_rank, machines=1):
     """Run a rank for each list of calls, as torchrun would on loopback. Return their outcomes."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    shared.update(WORLD_SIZE=str(len(calls_by_rank)), LOCAL_WORLD_SIZE=str(len(calls_by_rank)))
+    local = len(calls_by_rank) // machines
+    shared.update(WORLD_SIZE=str(len(calls_by_rank)), LOCAL_WORLD_SIZE=str(local))
     shared["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     processes = [
-        started(*calls, log=f"log{i}", environment={**shared, "RANK": str(i), "LOCAL_RANK": str(i)})
+        started(
+            *calls,
+            log=f"log{i}",
+            environment={**shared, "RANK": str(i), "LOCAL_RANK": str(i % local)},
+        )
         for i, calls in enumerate(calls_by_rank)
     ]
     return [outcome(process, f"log{i}") for i, process in enumerate(processes)]

@@ -5,6 +5,7 @@ import json
 import statistics
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,10 @@ _WHOLE = {
     "barrier": (0, 0),
     "broadcast_": (0, 1),
     "reduce_": (0, 1),
+    "scatter_": (0, None),  # None: the argument is one rank's part, and the whole goes once.
+    "all_gather_into_tensor": (0, None),
+    "wait_tensor": (0, 0),
+    "_wrap_tensor_autograd": (0, 0),
     "allreduce_": (0, 2),
     "allgather_": (0, 1),
     "_allgather_base_": (0, 1),
@@ -42,14 +47,31 @@ class Collectives(TorchDispatchMode):
         super().__init__()
         self.sent, self.calls = 0.0, []
 
+    def sizes(self, collective):
+        return [nbytes for name, nbytes in self.calls if name == collective]
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if "c10d" in func.namespace:
             name, count = func.__name__.partition(".")[0], dist.get_world_size()
             place, times = _WHOLE[name]
+            times = count if times is None else times
             nbytes = sum(tensor.nbytes for tensor in leaves(args[place]))
             self.sent += times * nbytes * (count - 1) / count
             self.calls.append((name, nbytes))
         return func(*args, **(kwargs or {}))
+
+
+def following_resizes(log):
+    """Log the resizing of a storage, by which FSDP2 frees and refills a block. No operator does."""
+    original = torch.UntypedStorage.resize_
+
+    def resize(storage, nbytes):
+        original(storage, nbytes)
+        if storage._cdata in log._live:
+            log._release(storage._cdata)
+        log._add(storage)
+
+    return mock.patch.object(torch.UntypedStorage, "resize_", resize)
 
 
 def measured(count, function, *arguments):
@@ -79,19 +101,37 @@ def whole_pass(backend, **options):
         task, method = inputs.task.open(placement.precision), RunSpec.parse(backend)
         update = UpdateSettings(optimizer=settings.optimizer, lr=1e-4)
         run = TrainingRun(
-            task, method, settings, placement, update, 0, init_distributed(placement.device), True
+            task,
+            method,
+            settings,
+            placement,
+            update,
+            0,
+            init_distributed(placement.device),
+            dist.get_world_size(),
         )
         batches = worst_case_batches(task, settings.batch_size, 1) * settings.grad_accum
         steps, log = 2 * len(list(inputs.schedule.positions())), AllocationLog(placement.device)
         log.add_existing()
-        with log, Collectives() as collectives:
+        driver, rotations = run.method.driver, []
+
+        def advance(driver):
+            before = collectives.sent
+            driver.advance()
+            rotations.append(collectives.sent - before)
+
+        driver.end_active_period = advance
+        with log, following_resizes(log), Collectives() as collectives:
             for _ in range(steps):
                 run.step.take(batches)
         run.method.freeze_all()
+        packed = [w.codes.flat for w in run.method.rotary.weights.values() if w.codes]
+        packed += run.method.frozen_tensors()[0]
         return {
             "peak": sum(log.peak().values()),
-            "sent": collectives.sent / steps,
-            "packed": storage_bytes(run.method.frozen_tensors()[0], placement.device),
+            "sent": (collectives.sent - sum(rotations)) / steps,
+            "sent in a rotation": statistics.fmean(rotations or [0]),
+            "packed": storage_bytes(packed, placement.device),
             "masters": run.method.master_bytes(),
         }
 

@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from support import hf_model, tokens
 
 import qrotary_bench as qr
+from qrotary_bench.rotary.rotation import driver_of
 
-SEQUENCES = 6
+SEQUENCES = 12
 
 
 def save_base(kind="llama", folder="base", **fields):
@@ -26,17 +27,17 @@ def save_base(kind="llama", folder="base", **fields):
     return folder
 
 
-def on_ranks(count, *calls):
-    for status, log in ranks(*[calls] * count):
-        assert status == 0, log
+def on_ranks(count, *calls, machines=1):
+    statuses, logs = zip(*ranks(*[calls] * count, machines=machines), strict=True)
+    assert not any(statuses), "\n".join(logs)
 
 
 def rank_and_world_size():
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def rank_batch(step):
-    rank, count = rank_and_world_size()
+def rank_batch(step, everyone=False):
+    rank, count = (0, 1) if everyone else rank_and_world_size()
     return tokens(step, (SEQUENCES, 12)).chunk(count)[rank]
 
 
@@ -55,7 +56,7 @@ def load_run(backend="bnb-blockwise", base="base", device="cpu", checkpointing=F
     return model, rotation, optimizer
 
 
-def take_steps(model, rotation, optimizer, numbers, accumulate=1, autocast=None):
+def take_steps(model, rotation, optimizer, numbers, accumulate=1, autocast=None, norm=2):
     for step in numbers:
         for micro_step in range(accumulate):
             ids = rank_batch(step * accumulate + micro_step).to(model.device)
@@ -63,19 +64,20 @@ def take_steps(model, rotation, optimizer, numbers, accumulate=1, autocast=None)
                 loss = qr.next_token_loss(model, ids)
             (loss / accumulate).backward()
         qr.reduce_gradients(rotation, tokens=ids.numel())
-        torch.nn.utils.clip_grad_norm_(rotation.parameters(), 0.1)
+        torch.nn.utils.clip_grad_norm_(rotation.parameters(), 0.1 if norm == 2 else 0.01, norm)
         optimizer.step()
         optimizer.zero_grad()
 
 
-def fine_tune(out, options):
+def fine_tune(out, options, shard_size=None):
     """Train across three rotations, into the fourth active period, and save to `out`."""
     options = dict(options)
-    loop = {key: options.pop(key) for key in ("accumulate", "autocast") if key in options}
+    loop = {key: options.pop(key) for key in ("accumulate", "autocast", "norm") if key in options}
     compiled = options.pop("compiled", False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model, rotation, optimizer = load_run(**options)
+    assert shard_size in (None, driver_of(rotation).rotary.shard_size)
     if compiled:
         qr.compile_blocks(model)
     take_steps(model, rotation, optimizer, range(3 * options.get("interval", 2) + 1), **loop)
@@ -93,6 +95,11 @@ def distance(out, other, base="base"):
     )
     assert moved > 0.01
     return (apart / moved).item()
+
+
+def mean_error(out, other):
+    ours, theirs = (load_file(Path(folder, "model.safetensors")) for folder in (out, other))
+    return torch.cat([(ours[key] - theirs[key]).flatten() for key in theirs]).abs().mean().item()
 
 
 def init_group(backend="gloo"):

@@ -4,6 +4,7 @@ Whatever is not yet complete lives under `.partial`. The learning rate and the p
 are functions of the step, so a checkpoint needs only the history for both.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -30,7 +31,7 @@ from qrotary_bench.files import (
     lock_directory,
 )
 from qrotary_bench.machine.devices import get_rng_states, set_rng_states
-from qrotary_bench.machine.distributed import Ranks, destroy_distributed
+from qrotary_bench.machine.distributed import Ranks, local
 from qrotary_bench.machine.host import remove_stale_scratch, scratch_folder
 from qrotary_bench.migrations import CHECKPOINT_VERSION, Json, upgrade_manifest, upgrade_progress
 from qrotary_bench.models.export import persistent_buffers, split_into_shards
@@ -44,8 +45,10 @@ from qrotary_bench.models.files import (
 from qrotary_bench.reports.records import TrainIdentity
 from qrotary_bench.reports.results_folder import next_archive
 from qrotary_bench.reports.stored import DamagedError, read_stored
+from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.rotation import RotationDriver
-from qrotary_bench.rotary.state import reshard_state
+from qrotary_bench.rotary.sharding.moments import join, regroup
+from qrotary_bench.rotary.state import joined_codes, reshard_state
 from qrotary_bench.training.loop import History, TrainingStep
 from qrotary_bench.training.optimizers import LossScale
 
@@ -154,7 +157,7 @@ class _FileRendezvous:
         self._path.mkdir(exist_ok=True)
         self._send(f"step-{rank}", step)
         if self._ranks.device.type != "cuda":  # That wakes the others. NCCL would wait for them.
-            destroy_distributed()
+            self._ranks.hang_up()
         try:
             (self._path / "leader").mkdir()
         except FileExistsError:
@@ -333,30 +336,46 @@ def write_snapshot(
     state = {"rotation": driver.state(), "generators": get_rng_states(step.device)}
     if step.loss_scale:
         state["loss_scale"] = dataclasses.asdict(step.loss_scale)
-    save_tree({**state, "buffers": persistent_buffers(rotary.model)}, _rank_file(folder, rank))
     if rank == 0:
         (folder / "progress.json").write_text(json.dumps(dataclasses.asdict(history)))
-    elif not rotary.shard:
-        return
-    part = f"-rank-{rank}" if rotary.shard else ""
-    trained = {
-        **rotary.trainable_parameters(),
-        **{n: rotary.model.get_parameter(n) for n in inherited},
-    }
-    trained = {name: p for name, p in trained.items() if rotary.writer_rank(p) == rank}
+    if rank < rotary.shard_size:  # The other ranks hold copies of what these do.
+        part = f"-rank-{rank}" if rotary.shard else ""
+        _write_weights(folder, part, step, rotary, inherited, state["rotation"]["weights"])
+    save_tree({**state, "buffers": persistent_buffers(rotary.model)}, _rank_file(folder, rank))
+
+
+def _write_weights(
+    folder: Path,
+    part: str,
+    step: TrainingStep,
+    rotary: RotaryModel,
+    inherited: list[str],
+    entries: Json,
+) -> None:
+    """Write this rank's rows of the weights and of the optimizer's state.
+
+    A sharded matrix that exists only quantized has no rows, so its bytes go into `entries`.
+    """
+    trained = rotary.trainable_parameters() | {n: rotary.model.get_parameter(n) for n in inherited}
     for name, parameter in trained.items():  # A diverged checkpoint must not evict a good one.
-        if parameter.requires_grad and not parameter.isfinite().all():
+        if parameter.requires_grad and not local(parameter).isfinite().all():
             raise NonFiniteError(f"{name} is not finite. Lower --lr, or add --clip 1.")
-    sizes = {name: 4 * parameter.numel() for name, parameter in trained.items()}
+    sizes = {name: 4 * local(parameter).numel() for name, parameter in trained.items()}
     for number, shard in enumerate(split_into_shards(sizes, _SHARD_BYTES), 1):
         tensors = {}
         for name in shard:
             # It has not trained then, and resuming needs the original model anyway.
             with contextlib.suppress(SourceChangedError):
-                tensors[name] = rotary.exact(trained[name])
+                if (values := rotary.own_values(trained[name])) is None:
+                    entries.setdefault(name, {}).update(rotary.weights[trained[name]].saved_codes())
+                else:
+                    tensors[name] = values
         save_tensors(tensors, folder / f"masters{part}-{number:05d}.safetensors", {"format": "pt"})
-    moments = step.inner_optimizer.state
-    by_name = {name: moments[p] for name, p in trained.items() if p in moments}
+    moments = step.inner_optimizer.state  # A rank with no rows may have none, and keeps its place.
+    stateful = {
+        n: p for n, p in trained.items() if p in moments or (rotary.shard and p.requires_grad)
+    }
+    by_name = {n: {k: local(v) for k, v in moments.get(p, {}).items()} for n, p in stateful.items()}
     save_tree(by_name, folder / f"optimizer{part}.safetensors")
 
 
@@ -368,38 +387,53 @@ def read_snapshot(
     Return the history, and the names of weights that an earlier release trained and this does not.
     """
     rotary, trained, device = driver.rotary, driver.rotary.trainable_parameters(), step.device
-    inherited = []  # Legacy: only the live model shows which weights do not train.
-    for path in sorted(folder.glob("masters-*.safetensors")):
-        with safe_open(path, framework="pt") as file:
-            for name in list(file.keys()):
-                inherited += [name] * (name not in trained)
-                if rotary.has_values(parameter := rotary.model.get_parameter(name)):
-                    rotary.assign(parameter, file.get_tensor(name).clone())
     rank, writers = step.ranks.rank, len(list(folder.glob("rank-*.safetensors")))
     saved = [mmap_tree(_rank_file(folder, writer)) for writer in range(writers)]
-    rotation = reshard_state(
-        [each["rotation"] for each in saved], rotary, rank, step.ranks.world_size
-    )
-    state = clone_tree({**saved[rank % writers], "rotation": rotation})
+    rotations = [each["rotation"] for each in saved]
+    rotation = reshard_state(rotations, rotary, rank, step.ranks.world_size)
+    paths = collections.defaultdict(list)
+    for path in _by_rank(folder, "masters-*"):
+        with safe_open(path, framework="pt") as file:
+            for name in list(file.keys()):
+                paths[name].append(path)
+    # Legacy: only the live model shows which weights do not train.
+    inherited = [name for name in paths if name not in trained]
+    for name in (*trained, *inherited):
+        parameter, parts = rotary.model.get_parameter(name), rotation["weights"].get(name, {})
+        if name in paths:
+            rows = [_read_tensor(path, name) for path in paths[name]]
+            if sum(map(torch.numel, rows)) == parameter.numel():  # Or it has not trained.
+                rotary.assign(parameter, join(rows, parameter.shape))
+        elif codes := joined_codes(parts.get("parts", ())):
+            codes = [tuple(tensor.to(device) for tensor in part) for part in codes]
+            rotary.assign(parameter, rotary.weights[parameter].dequantize(codes))
+    state = clone_tree({**saved[rank % writers], "rotation": None})
     for name, values in state["buffers"].items():
         rotary.model.get_buffer(name).copy_(values)
-    driver.load(state["rotation"])
+    driver.load(rotation)
     if step.loss_scale:
         step.loss_scale = LossScale(**state["loss_scale"])
     # Not through load_state_dict, which would upcast 8-bit moments to the weights' dtype.
-    for path in folder.glob("optimizer*.safetensors"):
-        for name, stored in mmap_tree(path).items():
-            if name in trained and rotary.has_optimizer_state(trained[name]):
-                step.inner_optimizer.state[trained[name]] = {
-                    key: value.to(device, copy=True) if torch.is_tensor(value) else value
-                    for key, value in stored.items()
-                }
+    moments = [mmap_tree(path) for path in _by_rank(folder, "optimizer*")]
+    for name, parameter in trained.items():
+        if any(pieces := [each[name] for each in moments if name in each]):
+            step.inner_optimizer.state[parameter] = regroup(pieces, parameter, rotary)
     if driver.steps >= rotary.settings.interval:  # The run ended as it failed to rotate.
         driver.advance()
     if rank < writers:  # A new rank keeps its own seed, or two would draw the same dropout.
         set_rng_states(state["generators"], device)
     progress = upgrade_progress(json.loads((folder / "progress.json").read_bytes()))
     return History(**progress), inherited
+
+
+def _by_rank(folder: Path, pattern: str) -> list[Path]:
+    paths = folder.glob(f"{pattern}.safetensors")
+    return sorted(paths, key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
+
+
+def _read_tensor(path: Path, name: str) -> torch.Tensor:
+    with safe_open(path, framework="pt") as file:
+        return file.get_tensor(name)
 
 
 def _rank_file(folder: Path, rank: int) -> Path:

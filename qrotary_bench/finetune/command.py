@@ -40,7 +40,7 @@ from qrotary_bench.models.files import SourceChangedError
 from qrotary_bench.models.quantized.default import named_own_backend
 from qrotary_bench.options import flag_name
 from qrotary_bench.planning.estimate import dry_run_table, predict_runs
-from qrotary_bench.planning.fitting_rows import fit_to_memory
+from qrotary_bench.planning.fitting_rows import fit_to_memory, fits
 from qrotary_bench.progress import ProgressListener, SilentListener
 from qrotary_bench.reports.records import CHECK_FIGURES, RESULTS, Check, TrainRecord
 from qrotary_bench.training.checks import CheckPlan, plan_checks, score_checks
@@ -56,7 +56,15 @@ from qrotary_bench.training.inputs import (
 from qrotary_bench.training.tasks.causal_lm import task_spec
 
 # Settings that are not recorded, but decide when the ranks wait for each other.
-_SYNCHRONIZED = ("resume", "save_every", "shard", "eval_every", "keep", "export_dtype")
+_SYNCHRONIZED = (
+    "resume",
+    "save_every",
+    "shard",
+    "shard_size",
+    "eval_every",
+    "keep",
+    "export_dtype",
+)
 
 
 class _Checker:
@@ -165,7 +173,11 @@ def run_training(
             inputs = prepare(settings, placement, scratch, epochs, ranks.world_size, earlier, specs)
             inputs = _resolve(inputs, ranks)
             to_train = [] if stored.finished(inputs, scratch) else [settings.backend]
-            inputs = fit_to_memory(inputs, to_train, scratch, earlier, ranks, settings.shard)
+            size = _shard_size(inputs, to_train, scratch, ranks)
+            inputs = dataclasses.replace(
+                inputs, settings=dataclasses.replace(inputs.settings, shard_size=size)
+            )
+            inputs = fit_to_memory(inputs, to_train, scratch, earlier, ranks, size or 1)
             checker = _Checker(inputs, scratch, listener)
             record = _run(inputs, stored, scratch, listener, checker)
             if record and ranks.rank == 0:
@@ -173,6 +185,16 @@ def run_training(
                 release_freed_memory()
                 record = checker.complete(record, folder)
     return (folder.model, record) if record and folder.ranks.rank == 0 else None
+
+
+def _shard_size(
+    inputs: PreparedInputs[TrainSettings], specs: list[RunSpec], scratch: Path, ranks: Ranks
+) -> int | None:
+    """Return how many ranks share a copy of the model: those of a machine, if the run fits one."""
+    if not inputs.settings.shard or inputs.settings.shard_size:
+        return inputs.settings.shard_size
+    size = ranks.machine_size()
+    return size if size and fits(inputs, specs, scratch, ranks, size) else ranks.world_size
 
 
 def list_run(settings: TrainSettings, listener: ProgressListener) -> pd.DataFrame:
@@ -194,7 +216,7 @@ def list_run(settings: TrainSettings, listener: ProgressListener) -> pd.DataFram
     build_backend_map(
         settings.backend.backend, settings.engine
     )  # Refuses `all`, which only compare takes.
-    (row,) = predict_runs(settings, specs, ranks).values()
+    (row,) = predict_runs(settings, specs, min(ranks, settings.shard_size or ranks)).values()
     (seed,), (lr,) = settings.seeds, inputs.learning_rates(settings.backend)
     return dry_run_table([{**row, "seed": seed, "lr": lr, "steps": settings.steps}])
 

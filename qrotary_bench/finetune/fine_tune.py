@@ -24,7 +24,12 @@ from qrotary_bench.finetune.settings import TrainSettings
 from qrotary_bench.finetune.trackers import TrackedRun, Trackers
 from qrotary_bench.machine import environment
 from qrotary_bench.machine.devices import DTYPES, get_rng_states, set_rng_states
-from qrotary_bench.machine.distributed import LostRankError, Ranks, destroy_distributed
+from qrotary_bench.machine.distributed import (
+    LostRankError,
+    Ranks,
+    destroy_distributed,
+    detect_lost_rank,
+)
 from qrotary_bench.machine.host import peak_rss_bytes
 from qrotary_bench.migrations import CURRENT_DEFAULTS, RECORD_VERSION, upgrade_train_record
 from qrotary_bench.models.export import Origin
@@ -40,7 +45,7 @@ from qrotary_bench.progress import ProgressListener
 from qrotary_bench.reports.records import TrainRecord
 from qrotary_bench.rotary.model import check_ranks_start_equal
 from qrotary_bench.rotary.rotation import RotationDriver
-from qrotary_bench.rotary.sharding.serving import at_first_rank
+from qrotary_bench.rotary.sharding import at_first_rank
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.loop import History, TrainingStep, format_step
 from qrotary_bench.training.methods.rotary import RotaryMethod
@@ -167,7 +172,7 @@ class FineTune:
             update,
             seed,
             ranks,
-            settings.shard,
+            settings.shard_size,
             inputs.auto_compiled,
         )
         self.method = cast(RotaryMethod, self.run.method)
@@ -213,7 +218,12 @@ class FineTune:
             if not first:
                 self.history.initial_loss = loss = self._original_loss()
                 trackers.log(0, {"eval/export_loss": loss})
-            with self._start.training(), _DeferredStop() as stop, self._rescue.saving():
+            with (
+                self._start.training(),
+                _DeferredStop() as stop,
+                self._rescue.saving(),
+                detect_lost_rank(),
+            ):
                 self._steps(trackers, stop)
         finally:
             trackers.close(finished=self.history.done >= 1)
@@ -236,14 +246,19 @@ class FineTune:
         model, tokenizer = self.method.model, self._source.tokenizer()
         codes = CodeFolder(folder.partial / results.CODES)
 
-        def export() -> None:
+        def export() -> list[str]:
             results.export(model, self._origin, tokenizer, stops, partial, dtype)
             if not self._serve_as:
                 plan, exact = ServingPlan(model, self._matrices), self.method.exported_weight
                 keep_codes(model, plan, codes, can_calibrate=True)
                 keep_own_codes(self._weights, plan, exact, codes, self.run.device)
+            if self.settings.mode.rotates:
+                return []
+            return results.export_adapter(
+                model, self._source, self._weights, folder.partial / "adapter"
+            )
 
-        at_first_rank(model, export)
+        adapter_notes = at_first_rank(model, export)
         destroy_distributed()
         if self.ranks.rank:
             return None
@@ -272,10 +287,7 @@ class FineTune:
             failure = failure or "Compiling failed on another rank, which continued uncompiled."
             result["compile_failure"] = failure
             notes.append(failure)
-        if not self.settings.mode.rotates:
-            notes += results.export_adapter(
-                self.method.model, self._source, self._weights, folder.partial / "adapter"
-            )
+        notes += adapter_notes or []
         result.update(
             self._shared, metrics=metrics, notes=notes, versions=environment.library_versions()
         )

@@ -61,7 +61,13 @@ class TrainSettings(RunSettings):
         recorded=False,
     )
     shard: bool = option(
-        False, "Under torchrun, give each rank only a share of the matrices.", recorded=False
+        False, "Under torchrun, give each rank only a share of the model.", recorded=False
+    )
+    shard_size: int | None = option(
+        None,
+        "With --shard, how many ranks share one copy of the model. Default: those of a machine if "
+        "the run fits one, and otherwise all.",
+        recorded=False,
     )
     timeout: float = option(
         3600.0, "Under torchrun, seconds to wait for another rank.", recorded=False
@@ -74,6 +80,8 @@ class TrainSettings(RunSettings):
                 raise InputError(f"train makes one run. Give --{name} one value, or use compare.")
         if "none" in self.report_to and len(set(self.report_to)) > 1:
             raise InputError("--report-to names a tracker and none. Drop one of them.")
+        if self.shard_size and not self.shard:
+            raise InputError("--shard-size is for a sharded run. Add --shard.")
         if self.accept_changed_data and not self.resume:
             raise InputError("--accept-changed-data is for a resumed run. Add --resume.")
 

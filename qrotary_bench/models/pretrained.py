@@ -45,12 +45,16 @@ from qrotary_bench.models.served.weights import (
 )
 from qrotary_bench.rotary.linear import exported_values, rotary_weights
 from qrotary_bench.rotary.lora import adapted_layers, base_parameters
-from qrotary_bench.rotary.model import ADAPTER_FILES, check_ranks_start_equal, hook_save_pretrained
+from qrotary_bench.rotary.model import (
+    ADAPTER_FILES,
+    check_ranks_start_equal,
+    hook_save_pretrained,
+    rotary_model,
+)
 from qrotary_bench.rotary.plan import select_parameters
 from qrotary_bench.rotary.rotation import Rotation, RotationDriver
 from qrotary_bench.rotary.schedule import RotationSettings
-from qrotary_bench.rotary.sharding.model import rotary_model
-from qrotary_bench.rotary.sharding.serving import at_first_rank
+from qrotary_bench.rotary.sharding import at_first_rank
 from qrotary_bench.rotary.weights.calibration import as_batches
 
 
@@ -64,6 +68,7 @@ def load_rotary(
     revision: str | None = None,
     calibration: Iterable[Any] | None = None,
     shard: bool = False,
+    shard_size: int | None = None,
     **options: Any,
 ) -> tuple[Any, Rotation]:
     """Load a causal language model from the Hub or a folder, quantizing it block by block.
@@ -76,13 +81,17 @@ def load_rotary(
     `backend` defaults to `bnb-blockwise`. For a checkpoint that is quantized already, it defaults
     to that checkpoint's format, whose codes are then kept as they are.
 
-    With `shard`, each rank of torch.distributed's default group keeps a share of the matrices, and
-    all must call the model together. Under torchrun the group is started if need be.
+    With `shard`, each rank of torch.distributed's default group keeps a share of the model under
+    FSDP2, and all must call it together. Under torchrun the group is started if need be.
+    `shard_size` ranks share each copy: by default those of a machine, if the weights take at most
+    half of its memory, and otherwise all.
     """
     for option in options:
         check_choice("option", option, [f.name for f in dataclasses.fields(RotationSettings)])
     settings = RotationSettings(**options)
     backends = None if backend is None else as_backend_map(backend)
+    if shard_size is not None and not shard:
+        raise InputError("shard_size is for a sharded model. Add shard=True, or drop it.")
     if shard and str(device) == "cuda" and torch.cuda.is_available():
         device = None  # Or every rank would take the first GPU.
     check_gpu_supported(device := torch.device(device or local_device()))
@@ -103,7 +112,7 @@ def load_rotary(
     ranks = init_distributed(model.device) if shard else Ranks(model.device, alone=True)
     if shard and ranks.world_size == 1:
         warnings.warn("shard=True does nothing in one process. Use torchrun.", stacklevel=2)
-    rotary = rotary_model(model, backends, settings, ranks)
+    rotary = rotary_model(model, backends, settings, ranks, shard_size)
     driver = RotationDriver(rotary, calibration, weights)
     for note in filter(None, (*choice.notes(), rotary.quantized_twice)):
         warnings.warn(note, stacklevel=2)

@@ -19,7 +19,7 @@ from qrotary_bench.backends.spec import RunSpec
 from qrotary_bench.memory import AllocationLog, storage_bytes
 from qrotary_bench.rotary.plan import make_plan, model_names
 from qrotary_bench.rotary.schedule import RotationSettings
-from qrotary_bench.rotary.weights.masters import MasterStore, pinned_bytes
+from qrotary_bench.rotary.weights.masters import MasterStore
 from qrotary_bench.training.inputs import PreparedInputs
 from qrotary_bench.training.spec import baseline_class
 
@@ -122,7 +122,7 @@ def _lagrange(size: int, nodes: Sequence[int]) -> list[tuple[int, float]]:
 
 class _QuantizedParameter(NamedTuple):
     shapes: list[Shape]  # One for each matrix that it is split into, such as an expert.
-    pinned_master_bytes: int
+    shape: torch.Size
     in_block: bool
 
 
@@ -149,9 +149,9 @@ class Inventory:
     def block_matrices(self) -> list[list[Shape]]:
         return [p.shapes for p in self.quantized.values() if p.in_block]
 
-    @property
-    def pinned_master_bytes(self) -> int:
-        return sum(p.pinned_master_bytes for p in self.quantized.values())
+    def master_sizes(self, ranks: int) -> list[int]:
+        """Return the bytes of each Parameter's master weights on the first of that many ranks."""
+        return [4 * -(-p.shape[0] // ranks) * p.shape[1:].numel() for p in self.quantized.values()]
 
     @property
     def num_quantized_weights(self) -> int:
@@ -171,7 +171,7 @@ def take_inventory(model: nn.Module, settings: RotationSettings) -> Inventory:
     quantized = {
         plan.quantized[parameter]: _QuantizedParameter(
             [(part.shape[0], part.shape[1]) for part in layout.split(parameter.data)],
-            pinned_bytes(parameter.nbytes),
+            parameter.shape,
             parameter in in_blocks,
         )
         for parameter, layout in layouts.items()

@@ -38,7 +38,7 @@ def fit_to_memory(
     scratch: Path,
     earlier: Mapping[str, Any] | None = None,
     ranks: Ranks | None = None,
-    shard: bool = False,
+    shard_size: int = 1,
 ) -> PreparedInputs[S]:
     """Checkpoint, then split the batch, then offload, until it fits. Each step keeps its rows.
 
@@ -58,7 +58,7 @@ def fit_to_memory(
     offloads = given.offload_activations and given.is_language_model
     if not specs or not (adjusts or offloads):
         return inputs
-    room = _Room(inputs, specs, scratch, ranks, shard)
+    room = _Room(inputs, specs, scratch, ranks, shard_size)
     if offloads and not adjusts and (lack := room.offloading_lack(given)):
         raise InputError(f"{lack} {room.offloading_remedy}, or lower --batch-size or --seq-len.")
     has_plenty = not offloads and max(_upper_bound(inputs, spec) for spec in specs) <= room.free
@@ -80,6 +80,17 @@ def fit_to_memory(
     return dataclasses.replace(_with_settings(inputs, chosen), notes=(note,))
 
 
+def fits(
+    inputs: PreparedInputs[S],
+    specs: Sequence[RunSpec],
+    scratch: Path,
+    ranks: Ranks,
+    shard_size: int,
+) -> bool:
+    """Return whether the runs fit as they are, if that many ranks share each copy of the model."""
+    return max(_Room(inputs, specs, scratch, ranks, shard_size).loads(inputs.settings)) <= 1
+
+
 class _Room:
     """Sets what each spec needs against what is free. All ranks get the same answers."""
 
@@ -89,16 +100,15 @@ class _Room:
         specs: Sequence[RunSpec],
         scratch: Path,
         ranks: Ranks | None,
-        shard: bool,
+        shard_size: int,
     ) -> None:
         device, self._ranks = inputs.placement.device, ranks
         self._on_cpu, self._scratch = device.type == "cpu", scratch
         self.free = self._least(free_bytes(device, query_driver=ranks is not None))
         away = shutil.disk_usage(scratch).free if self._on_cpu else available_host_bytes()
         self._free_away = max(1, self._least(away // local_world_size()))
-        world_size = ranks.world_size if ranks and shard else 1
         self._planner = functools.cache(
-            lambda: planner_for_runs(inputs.settings, specs, world_size)
+            lambda: planner_for_runs(inputs.settings, specs, shard_size)
         )
         self._rows = functools.cache(self._predict)
 

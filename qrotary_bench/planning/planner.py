@@ -40,7 +40,7 @@ from qrotary_bench.planning.trace import (
 )
 from qrotary_bench.reports.columns import COMPONENTS
 from qrotary_bench.rotary.schedule import RotationOptions, RotationSettings, make_schedule
-from qrotary_bench.rotary.weights.masters import MasterStore
+from qrotary_bench.rotary.weights.masters import MasterStore, pinned_bytes
 from qrotary_bench.training.inputs import resolve_adapter_rank, with_overrides
 from qrotary_bench.training.methods.base import Method
 from qrotary_bench.training.settings import TEXT_LEN, StepSettings
@@ -170,21 +170,18 @@ class Planner:
         # Where the master weights are kept changes no allocation on the device.
         master = "none" if settings.master == "none" else "auto"
         costs = [target.costs(member) for member in parts]
-        traces = self._traces(dataclasses.replace(settings, master=master), tuple(assignments))
-        peak = max((trace.peak(costs) for trace in traces), key=lambda peak: sum(peak.values()))
-        offloaded = max(trace.offloaded_bytes for trace in traces)
+        trace = self._trace(dataclasses.replace(settings, master=master), tuple(assignments))
+        peak, offloaded = trace.peak(costs), trace.offloaded_bytes
         store = MasterStore(settings.master).kind_for(target.device)
         store = store if settings.copies_masters else "none"
-        by_rank = self._split_by_rank(parts, settings)
-        masters = max(self._master_bytes(owned, store) for owned in by_rank)
-        max_quantized = max(map(self.quantized_bytes, by_rank))
+        masters, share = self._master_bytes(parts, store), quantized // target.world_size
         per_weight = quantized / inventory.num_quantized_weights if quantized else None
         return {
             "backend": spec.label,
             "engine": "+".join(sorted({target.engine(member).name for member in parts})),
             "detail": " ".join(target.notes(parts, settings, self._config)),
             "frozen_bytes_per_param": per_weight,
-            **self._memory_columns(peak, inventory, max_quantized, masters, store, offloaded),
+            **self._memory_columns(peak, inventory, share, masters, store, offloaded),
             "tokens_per_s_bound": self.speed_bound(spec, settings),
         }
 
@@ -231,18 +228,11 @@ class Planner:
         runtime = self._runtime_bytes.result() if self._runtime_bytes else CUDA_HOST_BYTES
         return process_rss_bytes(runtime, tensor_bytes)
 
-    def _traces(self, settings: StepSettings, assignments: Assignments) -> list[Trace]:
-        """Return a trace for each rank that may need the most memory."""
-        return [self._trace(settings, assignments)]
-
-    def _split_by_rank(self, parts: Inventories, settings: StepSettings) -> list[Inventories]:
-        return [parts]
-
     def _master_bytes(self, parts: Inventories, store: str) -> int:
         lossy = [part for spec, part in parts.items() if not self.target.is_lossless(spec)]
-        if store == "host" and not self.target.on_cpu:
-            return sum(part.pinned_master_bytes for part in lossy)
-        return 0 if store == "none" else 4 * sum(part.num_quantized_weights for part in lossy)
+        sizes = [nbytes for part in lossy for nbytes in part.master_sizes(self.target.world_size)]
+        pinned = store == "host" and not self.target.on_cpu
+        return 0 if store == "none" else sum(map(pinned_bytes, sizes) if pinned else sizes)
 
     def _memory_columns(
         self,
@@ -278,7 +268,10 @@ class Planner:
     def _method_factory(self, settings: StepSettings, subject: Any) -> MethodFactory:
         if isinstance(subject, _PredictedBaseline):
             return functools.partial(subject.build_method, self.target)
-        return functools.partial(build_rotary_method, settings, subject)
+        return self._rotary_factory(settings, subject)
+
+    def _rotary_factory(self, settings: StepSettings, assignments: Assignments) -> MethodFactory:
+        return functools.partial(build_rotary_method, settings, assignments)
 
 
 def baseline_caveats(settings: StepSettings) -> list[str]:

@@ -11,7 +11,7 @@ import glob
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -38,9 +38,7 @@ from qrotary_bench.rotary.discovery import find_blocks, mark_blocks, match_adapt
 from qrotary_bench.rotary.layers import expert_tensor_names
 from qrotary_bench.rotary.linear import plain_layout
 from qrotary_bench.rotary.model import RotaryModel
-from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.weights.masters import Master, MasterStore
-from qrotary_bench.rotary.weights.weight import RotaryWeight
 from qrotary_bench.training.loop import TrainingStep
 from qrotary_bench.training.loss import is_plain_cross_entropy
 from qrotary_bench.training.methods.base import Method
@@ -66,6 +64,7 @@ StubFactory = Callable[[int, BackendTraits], Backend]
 MethodFactory = Callable[[nn.Module, StubFactory], Method]
 # A call to a stub: (the backend's index, kind, rows, columns, tokens).
 _Call = tuple[int, CostKind, int, int, int]
+_SHARDED = ("packed_weights", "active_weights", "gradients", "optimizer_state")
 
 
 class Trace:
@@ -110,6 +109,7 @@ class Trace:
             step = TrainingStep(method, task, update, settings.checkpointing, offloader=offloader)
             meter = StepMeter(step, log)
             log.tag(model.buffers(), "other")
+            meter.tag_weights()
             self._first_step_event = len(log.events)
             batches = worst_case_batches(task, settings.batch_size, settings.grad_accum)
             # A first step only creates the optimizer's state. But E4M3 gradients need a backward.
@@ -119,6 +119,7 @@ class Trace:
                 meter.run_steps(batches, 1, lambda: None)
             self._events, self.num_frozen_weights = list(log.events), method.frozen_tensors()[1]
             self.offloaded_bytes = offloader.peak_bytes if offloader else 0
+            self._shard_size: int = getattr(method, "shard_size", 1)
 
     def peak(self, costs: Sequence[MemoryCosts]) -> dict[str, int]:
         """Return the bytes by component at the peak, given the costs of each stub's backend."""
@@ -126,41 +127,29 @@ class Trace:
             allocation: sum(costs[call[0]].nbytes(*call[1:]) for call in calls)
             for allocation, calls in self._calls.items()
         }
-        return peak_by_component(
-            self._events, lambda item: item.nbytes + sizes.get(item, 0), self._first_step_event
-        )
+
+        def size(item: Allocation) -> int:
+            is_sharded = item.component in _SHARDED and not item.is_replicated
+            return (item.nbytes + sizes.get(item, 0)) // (self._shard_size if is_sharded else 1)
+
+        return peak_by_component(self._events, size, self._first_step_event)
 
 
 def build_rotary_method(
-    settings: StepSettings, assignments: Assignments, model: nn.Module, make_stub: StubFactory
+    settings: StepSettings,
+    assignments: Assignments,
+    model: nn.Module,
+    make_stub: StubFactory,
+    method: Callable[..., Method] = RotaryMethod,
 ) -> Method:
-    backends, rotation = stub_rotation(settings, assignments, make_stub)
-    rotary = RotaryModel(model, backends, rotation, StubMasterStore(settings.master))
-    return RotaryMethod(rotary, StubWeightSource(model), None)
-
-
-def stub_rotation(
-    settings: StepSettings, assignments: Assignments, make_stub: StubFactory
-) -> tuple[BackendMap, RotationSettings]:
-    """Return a backend map of stubs, and a rotation whose active periods have at most two steps."""
+    """Build the method on stubs, with active periods of at most two steps."""
     backends = {}
     for index, (names, traits) in enumerate(assignments):
         globs = [glob.escape(name) for name in names] or ["*"]
         backends.update(dict.fromkeys(globs, make_stub(index, traits)))
     rotation = dataclasses.replace(settings.rotation(), interval=min(settings.interval or 2, 2))
-    return BackendMap(backends), rotation
-
-
-def record_gathered(buffer: Tensor, weights: Sequence[tuple[RotaryWeight, bool]]) -> None:
-    """Charge a buffer of gathered weights for the quantized tensors of those that are frozen."""
-    stubs = [cast(_StubBackend, weight.backend) for weight, _ in weights]
-    allocation = stubs[0].log.allocation(buffer)
-    allocation.component = "gathered"
-    stubs[0].calls[allocation] = [
-        (stub.index, "stored", *shape, 0)
-        for stub, (weight, frozen) in zip(stubs, weights, strict=True)
-        for shape in weight.shapes * frozen
-    ]
+    rotary = RotaryModel(model, BackendMap(backends), rotation, StubMasterStore(settings.master))
+    return method(rotary, StubWeightSource(model), None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

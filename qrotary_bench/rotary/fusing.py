@@ -6,7 +6,7 @@ and one tensor scale. Given several, they take the first format or the largest s
 
 import collections
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import nn
 
@@ -51,24 +51,15 @@ def scale_groups(weights: Iterable[RotaryWeight]) -> Groups:
     return [[sharing[name] for name in group] for group in fused_groups(sharing)]
 
 
-def local_amaxes(groups: Groups, source: WeightSource | None = None) -> dict[str, float]:
-    """Return the amax of each member that this rank holds, or that it will load from `source`."""
-    return {
-        w.name: amax(source.read(w.name).to(w.parameter.dtype) if source else w.exact()).item()
-        for group in groups
-        for w in group
-        if w.is_local
-    }
-
-
-def share_scales(groups: Groups, amaxes: Mapping[str, float]) -> None:
+def share_scales(groups: Groups, source: WeightSource | None = None) -> None:
+    """Give each group the largest amax of its members, as they are or as `source` has them."""
     for group in groups:  # A matrix that is not finite is refused when it is quantized.
-        largest = max(filter(math.isfinite, (amaxes[w.name] for w in group)), default=0.0)
+        values = (source.read(w.name).to(w.parameter.dtype) if source else w.exact() for w in group)
+        largest = max(filter(math.isfinite, (amax(each).item() for each in values)), default=0.0)
         for weight in group:
             weight.share_scale(largest)
 
 
 def after_loading(model: nn.Module, incompatible: object) -> None:
     """Share the scales anew after `load_state_dict`, which assigns one matrix at a time."""
-    groups = scale_groups(rotary_weights(model))
-    share_scales(groups, local_amaxes(groups))
+    share_scales(scale_groups(rotary_weights(model)))

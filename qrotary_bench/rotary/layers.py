@@ -46,7 +46,7 @@ class RotaryEmbedding(RotaryModule):
 
 def _look_up_in_chunks(weight: RotaryWeight, ids: Tensor) -> Tensor:
     """Look up rows under a plug-in, which can only dequantize a whole chunk."""
-    rows, first = weight.parameter.new_zeros(len(ids), weight.shape[1]), 0
+    rows, first = ids.new_zeros(len(ids), weight.shape[1], dtype=weight.parameter.dtype), 0
     for packed, shape in zip(weight.packed, weight.shapes, strict=True):
         inside = ((ids >= first) & (ids < first + shape[0])).unsqueeze(1)
         if ids.is_cuda or inside.any():

@@ -78,12 +78,10 @@ class RotaryModule(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self._weights.items():
-            if not weight.is_local:
-                del destination[prefix + name]
-            elif weight.frozen and _is_for_trl_hash():
+            if weight.frozen and _is_for_trl_hash():
                 destination[prefix + name] = _fingerprint(weight)
             elif weight.frozen and not weight.parameter.is_meta:
-                destination[prefix + name] = weight.exact()
+                destination[prefix + name] = weight.saved()
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -93,8 +91,8 @@ class RotaryModule(nn.Module):
         state, withheld = dict(state), {}
         for name, weight in self._weights.items():
             values = state.get(prefix + name)
-            if (isinstance(values, Tensor) and values.shape == weight.shape) or not weight.is_local:
-                weight.assign(state.pop(prefix + name, None))
+            if isinstance(values, Tensor) and values.shape == weight.shape:
+                weight.assign(state.pop(prefix + name))
                 withheld[name], self._parameters[name] = weight.parameter, None
         try:
             metadata = {**metadata, "assign_to_params_buffers": False}
@@ -136,11 +134,9 @@ def rotary_weights(model: nn.Module) -> list[RotaryWeight]:
 
 
 def full_shape(model: nn.Module, name: str) -> torch.Size:
-    """Return the shape of a Parameter or a buffer, even if another rank has the values."""
+    """Return the shape of a Parameter or a buffer."""
     path, _, attribute = name.rpartition(".")
-    module = model.get_submodule(path)
-    weight = module._weights.get(attribute) if isinstance(module, RotaryModule) else None
-    return (weight or getattr(module, attribute)).shape
+    return getattr(model.get_submodule(path), attribute).shape
 
 
 def original_module(module: nn.Module) -> nn.Module:

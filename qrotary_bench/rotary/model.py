@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,7 +24,7 @@ from qrotary_bench.rotary import discovery, fusing
 from qrotary_bench.rotary.layers import VOCABULARY_LAYOUT
 from qrotary_bench.rotary.linear import RotaryLinear, RotaryModule
 from qrotary_bench.rotary.lora import Adapters, adapted_layers
-from qrotary_bench.rotary.plan import make_plan, model_names
+from qrotary_bench.rotary.plan import Plan, make_plan, model_names
 from qrotary_bench.rotary.schedule import ADAPTER_SCALE, RotationSettings, make_schedule
 from qrotary_bench.rotary.weights.calibration import as_batches, calibrate
 from qrotary_bench.rotary.weights.loading import QuantizedSource, load_weight, loading_note
@@ -44,6 +45,7 @@ class RotaryModel:
     """Freezes and activates a model's blocks. It validates first: only `install` changes it."""
 
     shard: list[int] | None = None  # [rank, world size], if the model is sharded.
+    shard_size = 1  # How many ranks share one copy of the model.
 
     def __init__(
         self,
@@ -56,7 +58,7 @@ class RotaryModel:
         for device in {parameter.device for parameter in model.parameters()}:
             check_gpu_supported(device)
         self.model, self.settings = model, settings
-        self.plan = make_plan(model, settings)
+        self.plan = self._make_plan()
         self._names = model_names(model, self.plan)
         self.backends = backends.restricted_to(backends.assign_globs(self._names).values())
         self.blocks = [block for block in self.plan.blocks if block.parameters]
@@ -82,17 +84,15 @@ class RotaryModel:
         discovery.check_not_replaced(self.model, self._trainable)
         return dict(self._trainable)
 
-    def has_values(self, parameter: nn.Parameter) -> bool:
-        """Return whether this rank holds the Parameter's exact values."""
-        return parameter not in self.weights or self.weights[parameter].is_local
+    def own_values(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        """Return what this rank holds of the exact values, without help from another rank."""
+        return self.exact(parameter)
 
-    def has_optimizer_state(self, parameter: nn.Parameter) -> bool:
-        """Return whether this rank's optimizer holds the Parameter's real state."""
-        return True
-
-    def writer_rank(self, parameter: nn.Parameter) -> int:
-        """Return the rank that writes the Parameter into a checkpoint."""
-        return 0
+    def own_part(
+        self, parameter: nn.Parameter, values: torch.Tensor, wrap: bool = False
+    ) -> torch.Tensor:
+        """Return this rank's part of `values`. With `wrap`, as a copy in the Parameter's form."""
+        return values.to(parameter.device, copy=True) if wrap else values
 
     def sync_after_load(self) -> None:
         """Catch up with weights that have changed outside a rotation. Every rank must call it."""
@@ -121,7 +121,7 @@ class RotaryModel:
         """
         stores_masters = source is None or self.settings.mode.needs_masters
         if stores_masters:
-            self._run_on_all_ranks(self._check_disk_space)
+            self.run_on_all(self._check_disk_space)
         if isinstance(source, QuantizedSource):
             self._find_own_codes(source)
         batches = self._calibration_batches(calibration)
@@ -160,18 +160,15 @@ class RotaryModel:
         for weight in leaving:  # Freeing the gradients makes room for quantizing.
             weight.parameter.grad = None
         self._share_scales(leaving)
-        readbacks = read_back([weight.parameter.detach() for weight in leaving])
-        pairs = zip(leaving, readbacks, strict=True)
-        states = self._run_on_all_ranks(
-            lambda: [weight.prepare(readback) for weight, readback in pairs]
-        )
+        readbacks = [] if self.shard else read_back([weight.values() for weight in leaving])
+        states = [w.prepare(readback) for w, readback in itertools.zip_longest(leaving, readbacks)]
         for weight, state in zip(leaving, states, strict=True):
             weight.commit(state)
         for parameter in self._original_requires_grad:
             if parameter not in wanted:
                 parameter.requires_grad_(False).grad = None
         self._heap.trim_if_needed()
-        self._run_on_all_ranks(lambda: self._activate(wanted))
+        self._activate(wanted)
 
     def remove_expert_adapters(self) -> None:
         """Remove the experts' LoRA adapters, to resume a run that had none there."""
@@ -227,26 +224,22 @@ class RotaryModel:
         always = [*self.plan.always_trained, *self.adapters.parameters()]
         return {*always, *(p for i in active for p in self.blocks[i].parameters)}
 
-    def _activate(self, parameters: Iterable[nn.Parameter]) -> None:
+    def _activate(self, parameters: set[nn.Parameter]) -> None:
+        for parameter, weight in self.weights.items():  # In the same order on every rank.
+            if parameter in parameters:
+                weight.activate()
         for parameter in parameters:
-            if parameter in self.weights:
-                self.weights[parameter].activate()
             parameter.requires_grad_(True)
 
-    def _run_on_all_ranks(self, work: Callable[[], T]) -> T:
+    def run_on_all(self, work: Callable[[], T]) -> T:
         """Call `work`. Under sharding, an error on one rank is raised on all of them."""
         return work()
-
-    def _from_all_ranks(self, own: dict[str, T]) -> dict[str, T]:
-        return own
 
     def _share_scales(
         self, changed: Iterable[RotaryWeight], source: WeightSource | None = None
     ) -> None:
         among = set(changed)
-        if groups := [group for group in self._scale_groups if among.intersection(group)]:
-            own = self._run_on_all_ranks(lambda: fusing.local_amaxes(groups, source))
-            fusing.share_scales(groups, self._from_all_ranks(own))
+        fusing.share_scales([g for g in self._scale_groups if among.intersection(g)], source)
 
     def _check_disk_space(self) -> None:
         lossy = [p for p, weight in self.weights.items() if not weight.backend.lossless]
@@ -256,6 +249,9 @@ class RotaryModel:
     def _master_bytes(self, lossy: Sequence[nn.Parameter]) -> int:
         # One block more, because its new master weights are written before its old ones go.
         return sum(p.nbytes for p in lossy) + 4 * max(self.schedule.sizes)
+
+    def _make_plan(self) -> Plan:
+        return make_plan(self.model, self.settings)
 
     def _new_weight(self, name: str, parameter: nn.Parameter, *args: Any, **options: Any) -> Any:
         return RotaryWeight(name, parameter, *args, **options)
@@ -288,7 +284,7 @@ class RotaryModel:
         owners = {".".join(b.name.split(".")[:-2]) for b in self.plan.blocks if b.module}
         for owner in map(self.model.get_submodule, owners | {""}):
             self._undo.callback(owner.register_forward_pre_hook(discovery.before_forward).remove)
-        if self._scale_groups and not self.shard:  # A sharded model has a hook of its own.
+        if self._scale_groups:
             hook = self.model.register_load_state_dict_post_hook(fusing.after_loading)
             self._undo.callback(hook.remove)
         for module in self.model.modules():
@@ -309,17 +305,17 @@ class RotaryModel:
         bytes_read = 0
         for name, parameter in self.model.named_parameters():
             weight = self.weights.get(parameter)
-            if weight and not weight.is_local:
-                weight.commit(weight.prepare())
-                continue
             if weight is None:
-                parameter.data = source.read(name).to(parameter.device, parameter.dtype)
+                self._load_dense(parameter, source.read(name).to(parameter.device, parameter.dtype))
                 continue
             load_weight(weight, source, self.settings.copies_masters)
             bytes_read += parameter.nbytes
             if bytes_read > _RELEASE_AFTER_BYTES:
                 bytes_read = 0
                 release_freed_memory()
+
+    def _load_dense(self, parameter: nn.Parameter, values: torch.Tensor) -> None:
+        parameter.data = values
 
     @contextlib.contextmanager
     def _temporarily_active(self, block: nn.Module) -> Iterator[None]:
@@ -328,7 +324,7 @@ class RotaryModel:
             weight.activate()
         yield
         for weight in weights:
-            weight.commit(self._run_on_all_ranks(weight.prepare))
+            weight.commit(weight.prepare())
         release_freed_memory()
 
     def _calibration_batches(self, calibration: Iterable[Any] | None) -> list[Any]:
@@ -343,6 +339,21 @@ class RotaryModel:
                 stacklevel=4,
             )
         return batches
+
+
+def rotary_model(
+    model: nn.Module,
+    backends: BackendMap,
+    settings: RotationSettings,
+    over: Ranks | None,
+    shard_size: int | None = None,
+) -> RotaryModel:
+    """Build a `RotaryModel`, sharded `over` those ranks if there are several."""
+    if over is None or over.world_size == 1:
+        return RotaryModel(model, backends, settings)
+    from qrotary_bench.rotary.sharding.model import ShardedModel  # It needs a recent torch.
+
+    return ShardedModel(model, backends, settings, over, shard_size)
 
 
 def check_ranks_start_equal(rotary: RotaryModel, ranks: Ranks) -> None:

@@ -230,7 +230,9 @@ def _install_hook() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for guard in list(_GUARDS.values()):
+    for model, guard in list(_GUARDS.items()):
+        if sharded := vars(model).get("_sharded"):
+            sharded.before_step(optimizer)
         if optimizer not in guard.allowed:
             guard.check(optimizer)
 

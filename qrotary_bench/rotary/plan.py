@@ -65,7 +65,6 @@ class Plan:
     blocks: list[Block]  # Lowest first. A block with nothing to train is never active.
     mounts: list[Mount]
     quantized: dict[nn.Parameter, str]  # The matrices to quantize, with their names.
-    sizes: dict[nn.Parameter, int]  # Their `numel()`, which sharding may change on a rank.
     always_trained: list[nn.Parameter]  # These train at every step, as a task head does.
     dense: list[DenseTensor]
     unadapted: dict[str, str]  # Under LoRA, why each of these quantized matrices has no adapter.
@@ -117,7 +116,6 @@ def make_plan(model: nn.Module, settings: RotationSettings) -> Plan:
         blocks=blocks,
         mounts=mounts,
         quantized=quantized,
-        sizes={parameter: parameter.numel() for parameter in quantized},
         unadapted=unadapted,
         always_trained=[p for p in names if p in always and p.requires_grad],
         dense=[

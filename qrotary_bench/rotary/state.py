@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from qrotary_bench.backends.base import Backend
 from qrotary_bench.backends.fp8 import AmaxWindow
+from qrotary_bench.backends.packed import Packed
 from qrotary_bench.backends.registry import default_options, plain_options, with_saved_options
 from qrotary_bench.errors import InputError
+from qrotary_bench.machine.distributed import local
 from qrotary_bench.migrations import (
     ABSENT_SETTINGS,
     ROTATION_STATE_VERSION,
@@ -18,9 +21,11 @@ from qrotary_bench.migrations import (
 )
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.schedule import Position, RotationSettings
+from qrotary_bench.rotary.sharding.codes import unflatten
 from qrotary_bench.rotary.weights.weight import RotaryWeight
 
-_OWNER_KEYS = ("packed", "survival", "values")  # Under sharding, only a matrix's owner has these.
+# Under sharding, it takes several ranks' states to make these whole.
+_SHARED_KEYS = ("packed", "share", "layout", "survival", "values")
 
 
 def save_state(rotary: RotaryModel, position: Position, steps: int) -> dict[str, Any]:
@@ -31,10 +36,10 @@ def save_state(rotary: RotaryModel, position: Position, steps: int) -> dict[str,
         if (quantization := _quantization_settings(weight.backend, rotary.settings)) != first:
             weights[weight.name]["packing"] = quantization
     schedule = rotary.schedule_settings()
-    # Version 2 adds these keys. A state without them stays one that earlier releases can read.
+    # Version 2 adds these keys, and 3 even shards. Without them, earlier releases can read a state.
     is_newer = rotary.adapters.experts or schedule.keys() & {"adapter_alpha", "adapter_targets"}
     return {
-        "format_version": ROTATION_STATE_VERSION if is_newer else 1,
+        "format_version": ROTATION_STATE_VERSION if rotary.shard else 2 if is_newer else 1,
         **({"expert_adapters": True} if rotary.adapters.experts else {}),
         "schedule": schedule,
         "packing": first,
@@ -44,7 +49,7 @@ def save_state(rotary: RotaryModel, position: Position, steps: int) -> dict[str,
         "visits": position.visits,
         "steps": steps,
         "weights": {name: state for name, state in weights.items() if state},
-        **({"shard": rotary.shard} if rotary.shard else {}),
+        **({"shard": rotary.shard, "shard_size": rotary.shard_size} if rotary.shard else {}),
     }
 
 
@@ -88,7 +93,7 @@ def load_state(rotary: RotaryModel, state: dict[str, Any]) -> tuple[Position, in
             warnings.filterwarnings("ignore", ".*no calibration data")
         rotary.set_active(position.active)
     for weight, entry in compatible.items():
-        _load_weight(weight, entry)
+        _load_weight(weight, {**entry, **_whole_entry(rotary, state, entry)})
     rotary.sync_after_load()
     return position, state["steps"]
 
@@ -98,23 +103,44 @@ def reshard_state(
 ) -> dict[str, Any]:
     """Build this rank's state from those of any number of ranks. Either side may be sharded.
 
-    It keeps no tensor that this rank does not need. A new rank takes an old one's scale histories.
+    A matrix's `parts` are joined as it is loaded. A new rank takes an old one's scale histories.
     """
-    base = states[rank % len(states)]
-    if len(states) == world_size and base.get("shard") == rotary.shard:
-        return dict(base)
+    base = upgrade_rotation_state(dict(states[rank % len(states)]))
+    is_same = len(states) == world_size and base.get("shard") == rotary.shard
     weights = {}
-    for weight in rotary.weights.values():
-        saved = [state["weights"].get(weight.name, {}) for state in states]
-        entry = saved[rank % len(states)]
-        merged = {k: v for k, v in entry.items() if k not in (*_OWNER_KEYS, "hessian")}
-        if weight.is_local:
-            owned = next((each for each in (entry, *saved) if "packed" in each), entry)
-            merged.update({key: owned[key] for key in _OWNER_KEYS if key in owned})
-            if hessians := [each["hessian"] for each in saved if "hessian" in each]:
-                merged["hessian"] = sum(hessians)
-        weights[weight.name] = merged
-    return {**base, "weights": weights, "shard": rotary.shard}
+    for name in (weight.name for weight in rotary.weights.values()):
+        saved = [state["weights"].get(name, {}) for state in states]
+        own = saved[rank % len(states)]
+        entry = {**own, "parts": saved[: base["shard_size"]] if base.get("shard") else [own]}
+        if not is_same:  # Sharded ranks sum their Hessians when they quantize, so one takes all.
+            hessians = [each["hessian"] for each in saved if "hessian" in each]
+            entry["hessian"] = sum(hessians) if hessians and not (rotary.shard and rank) else None
+        weights[name] = entry
+    return {
+        **base,
+        "weights": weights,
+        "shard": rotary.shard,
+        "format_version": ROTATION_STATE_VERSION,
+    }
+
+
+def joined_codes(parts: Sequence[Mapping[str, Any]]) -> list[Packed] | None:
+    """Return a matrix's quantized tensors from its entries on the ranks, if they were saved."""
+    if shares := [part["share"] for part in parts if "share" in part]:
+        return unflatten(torch.cat(shares), parts[0]["layout"])
+    return next((part["packed"] for part in parts if "packed" in part), None)
+
+
+def _whole_entry(rotary: Any, state: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+    parts = entry.get("parts", [entry])
+    if rotary.shard and "parts" not in entry:
+        own = {key: entry[key] for key in _SHARED_KEYS if key in entry}
+        own = tree_map_only(torch.Tensor, torch.Tensor.cpu, own)
+        parts = rotary.ranks.all_gather_object(own)[: state["shard_size"]]
+    rows = [part["values"] for part in parts if "values" in part]
+    survival = next((part["survival"] for part in parts if "survival" in part), (0.0, 0.0))
+    values = torch.cat(rows) if rows else None
+    return {"packed": joined_codes(parts), "survival": survival, "values": values}
 
 
 def _for_this_rank(state: dict[str, Any], rotary: RotaryModel) -> dict[str, Any]:
@@ -124,6 +150,8 @@ def _for_this_rank(state: dict[str, Any], rotary: RotaryModel) -> dict[str, Any]
             f"This is the state of rank {saved[0]} of {saved[1]} of a sharded rotation, and only "
             "that rank can load it. To resume on other ranks, load what qr.save_rotary wrote."
         )
+    if saved and state["format_version"] < 3:
+        rotary.has_whole_moments = True  # type: ignore[attr-defined]
     return reshard_state([state], rotary, *rotary.shard) if rotary.shard and not saved else state
 
 
@@ -166,13 +194,12 @@ def _save_weight(weight: RotaryWeight) -> dict[str, Any]:
     if windows := _windows(weight):
         state["windows"] = [[tensor.clone() for tensor in window.tensors()] for window in windows]
     if not weight.can_requantize:
-        state["packed"] = [list(part) for part in weight.packed]
-        state["survival"] = list(weight.survival)
+        state.update(weight.saved_codes(), survival=list(weight.survival))
     if weight.input_moments and weight.input_moments.hessian is not None:
         state["hessian"] = weight.input_moments.hessian.clone()
     if not weight.frozen and not weight.can_requantize and weight.master is None:
         # Loaded into a layer that is frozen at the time, these values would survive only quantized.
-        state["values"] = weight.parameter.detach().clone()
+        state["values"] = local(weight.parameter).detach().clone()
     return state
 
 
@@ -181,14 +208,17 @@ def _load_weight(weight: RotaryWeight, state: dict[str, Any]) -> None:
     # Legacy: an older state has more windows than the live weight, for an active FP8 layer.
     for window, tensors in zip(_windows(weight), state.get("windows", ()), strict=False):
         window.load(tensors)
-    if "packed" in state:
-        weight.set_packed([tuple(tensor.to(device) for tensor in part) for part in state["packed"]])
+    if state["packed"] is not None:
+        weight.set_packed(
+            [tuple(t.to(device, copy=True) for t in part) for part in state["packed"]]
+        )
         weight.survival = (state["survival"][0], state["survival"][1])
     if weight.input_moments:
-        weight.input_moments.hessian = state["hessian"].clone() if "hessian" in state else None
-    if "values" in state:
-        with torch.no_grad():
-            weight.parameter.copy_(state["values"])
+        weight.input_moments.hessian = tree_map_only(
+            torch.Tensor, torch.clone, state.get("hessian")
+        )
+    if state["values"] is not None:
+        weight.assign(state["values"])
 
 
 def _windows(weight: RotaryWeight) -> list[AmaxWindow]:

@@ -19,6 +19,7 @@ from qrotary_bench.kernels.trial import self_check_failure, triton_unavailable_r
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import FP32, Precision
 from qrotary_bench.rotary.linear import RotaryLinear
+from qrotary_bench.rotary.sharding import gathered
 from qrotary_bench.rotary.weights.calibration import evaluating
 from qrotary_bench.training.tasks.base import BatchScores, Memo
 
@@ -266,7 +267,10 @@ class NextTokenLoss:
     def total(self, batch: Batch) -> Tensor:
         """Return the loss summed over the batch's targets, ready for backward."""
         self.mark("forward")
-        total = self._chunked_total(batch) if self.chunked else self._model_total(batch)
+        with self.autocast():
+            dtype = compat.autocast_dtype(self._device)
+        compute = self._chunked_total if self.chunked else self._model_total
+        total = gathered(self.model, functools.partial(compute, batch), dtype)
         if batch.lengths and total.requires_grad:  # Checkpointing runs attention again there.
             total.register_hook(lambda _: compat.without_cudnn_attention_in_backward())
         return total

@@ -12,6 +12,7 @@ from qrotary_bench.backends.fp8 import E4M3
 from qrotary_bench.errors import NonFiniteError, UnavailableError
 from qrotary_bench.machine import compat
 from qrotary_bench.machine.devices import import_unavailable_reason
+from qrotary_bench.machine.distributed import local
 from qrotary_bench.options import shared_fields
 from qrotary_bench.rotary.weights.gradients import Fp8Gradient, ScaledTensor
 
@@ -129,8 +130,8 @@ class AdamWFp8(torch.optim.Optimizer):
             for parameter in group["params"]:
                 # BAdam puts its own copies in the groups, and they lack the attribute.
                 fp8_grad = getattr(parameter, "fp8_grad", None)
-                grad = fp8_grad.take(parameter.grad) if fp8_grad else parameter.grad
-                if grad is not None:
+                grad = fp8_grad.take(local(parameter.grad)) if fp8_grad else local(parameter.grad)
+                if grad is not None and grad.numel():
                     self._update(parameter, grad.float(), group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -152,8 +153,8 @@ class AdamWFp8(torch.optim.Optimizer):
         for key, values, dtype in (("exp_avg", first, E4M3), ("exp_avg_sq", second, torch.float16)):
             state[key], state[f"{key}_inverse"] = ScaledTensor.of(values, dtype)
         denominator = second.div_(1 - beta2**step).sqrt_().add_(group["eps"])
-        parameter.mul_(1 - group["lr"] * group["weight_decay"])
-        parameter.addcdiv_(first, denominator, value=-group["lr"] / (1 - beta1**step))
+        values = local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
+        values.addcdiv_(first, denominator, value=-group["lr"] / (1 - beta1**step))
 
 
 def _load_moment(state: dict[str, Any], key: str, like: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from qrotary_bench.machine.distributed import Ranks
 from qrotary_bench.machine.host import release_freed_memory
 from qrotary_bench.models.empty import streamed_model
 from qrotary_bench.rotary.compiling import compile_blocks, uncompile_blocks
-from qrotary_bench.rotary.sharding.model import rotary_model
+from qrotary_bench.rotary.model import rotary_model
 from qrotary_bench.training.checkpointing import offloading_checkpoint
 from qrotary_bench.training.inputs import resolve_adapter_lr, with_overrides
 from qrotary_bench.training.loop import (
@@ -57,11 +57,14 @@ class TrainingRun:
         update: UpdateSettings,
         seed: int,
         ranks: Ranks | None = None,
-        shard: bool = False,
+        shard_size: int | None = None,
         auto_compiled: bool = False,
         uses_legacy_lora: bool = False,
     ) -> None:
-        """Load the model and build its optimizer. `PreparedInputs` explains the last two flags."""
+        """Load the model and build its optimizer. `PreparedInputs` explains the last two flags.
+
+        With a `shard_size`, that many of the `ranks` share each copy of the model.
+        """
         self.task, self.device, self._settings, self._seed = task, placement.device, settings, seed
         self.adapter_lr: float | None = None  # Set only for rotation with LoRA.
         self._uses_legacy_lora = uses_legacy_lora
@@ -69,7 +72,9 @@ class TrainingRun:
         if spec.is_baseline:
             self.method: Method = self._load_baseline(spec, placement.precision.dtype)
         else:
-            self.method = self._load_rotary(spec, update.lr, ranks if shard else None)
+            self.method = self._load_rotary(
+                spec, update.lr, ranks if shard_size else None, shard_size
+            )
         offloader = Offloader(settings.master_dir) if settings.offload_activations else None
         self.step = TrainingStep(
             self.method, task, update, settings.checkpointing, ranks, placement.precision, offloader
@@ -150,7 +155,9 @@ class TrainingRun:
         model = streamed_model(empty_model, read, self.device, trained, checkpoint=checkpoint)
         return self.task.loss(model)
 
-    def _load_rotary(self, spec: RunSpec, lr: float, shard_ranks: Ranks | None) -> Method:
+    def _load_rotary(
+        self, spec: RunSpec, lr: float, shard_ranks: Ranks | None, shard_size: int | None
+    ) -> Method:
         settings = with_overrides(spec, self._settings)
         weights, calibration = self.task.weights, None
         self.adapter_lr = resolve_adapter_lr(settings, lr, self._uses_legacy_lora)
@@ -160,7 +167,7 @@ class TrainingRun:
         if backends.first_calibrating():
             calibration = self.task.calibration(self._seed, settings.batch_size, rank, world_size)
         empty_model, rotation = weights.empty_model(self.device), settings.rotation(seed=self._seed)
-        rotary = rotary_model(empty_model, backends, rotation, shard_ranks)
+        rotary = rotary_model(empty_model, backends, rotation, shard_ranks, shard_size)
         if self._uses_legacy_lora:  # Legacy: experts had no LoRA adapters.
             rotary.remove_expert_adapters()
         return (ShardedMethod if rotary.shard else RotaryMethod)(rotary, weights, calibration)

@@ -33,7 +33,8 @@ def trained(folder, shard, checkpointing):
         qr.reduce_gradients(rotation)
         optimizer.step()
         optimizer.zero_grad()
-    return model.state_dict()
+    state = model.state_dict()
+    return {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in state.items()}
 
 
 def outcome(kind, folder, checkpointing):
@@ -47,7 +48,8 @@ def outcome(kind, folder, checkpointing):
         own = trained(folder, True, checkpointing)
     except qr.InputError:
         return "refused"
-    torch.testing.assert_close(own, {name: whole[name] for name in own}, atol=1e-6, rtol=0)
+    own = {name: values.view(whole[name].shape) for name, values in own.items()}  # For scalars.
+    torch.testing.assert_close(own, whole, atol=1e-6, rtol=0)
     return "the same"
 
 

@@ -63,7 +63,9 @@ def assert_went_on(out, stored, steps):
     assert len(losses) == steps
     assert losses[: len(before["steps"])] == pytest.approx([s["loss"] for s in before["steps"]])
     metrics = json.loads(Path(out, "run.json").read_text())["metrics"]
-    assert metrics["export_loss"] < metrics["initial_loss"] == before["initial_loss"]
+    slack = 1e-3 * (out == "sharded-fp8")  # It has no master weights, so that is measured again.
+    assert metrics["initial_loss"] == pytest.approx(before["initial_loss"], abs=slack)
+    assert metrics["export_loss"] < metrics["initial_loss"]
 
 
 def test_a_finished_run_with_adapters_and_a_map_is_exported_again_and_made_longer(cli):
@@ -88,6 +90,7 @@ def test_a_finished_run_with_adapters_and_a_map_is_exported_again_and_made_longe
         ("adapters", 6, "--steps 8"),
         ("fp8", 4, "--steps 8"),
         ("sharded", 4, "--steps 8 --batch-size 4"),
+        ("sharded-fp8", 4, "--steps 8 --batch-size 4"),
     ],
 )
 def test_one_process_opens_a_checkpoint_whole_and_goes_on(cli, reopened, name, step, options):
@@ -134,8 +137,14 @@ def test_a_run_goes_on_in_its_own_dtype_where_the_default_is_now_fp16(cli, monke
         assert ("loss_scale" in pd.read_csv(f"{out}/steps.csv")) == (dtype == "fp16")
 
 
-def test_two_ranks_go_on_from_their_sharded_checkpoint():
-    run = (command_line, "train", "--config", "sharded.toml", "--resume", "--shard")
-    for status, log in ranks([run], [run]):
+@pytest.mark.parametrize(
+    ("name", "count", "loss"), [("sharded-fp8", 2, 4.0603), ("sharded", 4, None)]
+)
+def test_ranks_go_on_from_a_sharded_checkpoint(name, count, loss):
+    """With as many ranks as then, dropout draws the same, and the run ends as it did."""
+    run = (command_line, "train", "--config", f"{name}.toml", "--resume", "--shard")
+    for status, log in ranks(*[[(*run, "--batch-size", 4 // count)]] * count):
         assert status == 0, log
-    assert_went_on("sharded", RELEASED / "sharded/checkpoints/step-000004", 6)
+    assert_went_on(name, RELEASED / name / "checkpoints/step-000004", 6)
+    ended = json.loads(Path(name, "run.json").read_text())["metrics"]["export_loss"]
+    assert loss is None or ended == pytest.approx(loss, abs=5e-4)

@@ -25,7 +25,7 @@ from qrotary_bench.models.files import load_tree
 
 BACKWARD = "torch:Tensor.backward"
 # Where a rank may die, and in how many calls it gets there at least once before the run ends.
-IN_STEPS = {BACKWARD: 3, "qrotary_bench.machine.distributed:Ranks.start_broadcasts": 50}
+IN_STEPS = {BACKWARD: 3, "qrotary_bench.rotary.sharding.engine:Engine._put_block": 40}
 IN_SAVES = {
     "qrotary_bench.finetune:checkpoints.save_tensors": 2,
     "qrotary_bench.finetune:checkpoints.save_tree": 4,
@@ -41,8 +41,8 @@ def steady(command):
     return [*command, "--interval", 2, "--clip", 0.5, "--weight-decay", 0.1, "--resume"]
 
 
-def sharded(count, *words):
-    for status, log in ranks(*[[(command_line, *words, "--shard")]] * count):
+def sharded(count, *words, machines=1):
+    for status, log in ranks(*[[(command_line, *words, "--shard")]] * count, machines=machines):
         assert status == 0, log
 
 
@@ -94,11 +94,38 @@ def test_any_ranks_match_one_process_and_resume_each_others_runs(cli, steady, op
     card = Path("three/model/README.md").read_text()
     assert "--nproc-per-node 3" in card and "--shard" in card
     parts = sorted(Path("three/checkpoints/step-000003").glob("masters-*"))
-    names = [name for part in parts for name in load_file(part)]
+    parts = list(map(load_file, parts))
+    joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    whole = load_file("one/checkpoints/step-000003/masters-00001.safetensors")
     assert len(parts) == 3
-    assert sorted(names) == sorted(
-        load_file("one/checkpoints/step-000003/masters-00001.safetensors")
+    assert len(joined) >= 16  # A frozen matrix under `dense` is saved as its bytes instead.
+    torch.testing.assert_close(
+        joined, {name: whole[name] for name in joined}, atol=10 * slack, rtol=0
     )
+
+
+def test_two_machines_hold_a_copy_each_and_write_one(cli, steady):
+    """Without master weights, the frozen matrices exist only as shares of their codes."""
+    steady += [
+        "--steps",
+        9,
+        "--save-every",
+        3,
+        "--keep",
+        9,
+        "--master",
+        "none",
+        "--backend",
+        "fp16",
+    ]
+    assert cli(*steady, "--batch-size", 4, "--out", "one")[0] == 0
+    sharded(4, *steady, "--batch-size", 1, "--out", "four", machines=2)
+    shutil.copytree(saved := Path("four/checkpoints/step-000003"), "alone/checkpoints/step-000003")
+    assert cli(*steady, "--batch-size", 4, "--out", "alone")[0] == 0
+    assert [len(list(saved.glob(f"{n}-*"))) for n in ("rank", "masters", "optimizer")] == [4, 2, 2]
+    for out in ("four", "alone"):
+        ours, theirs = (pd.read_csv(f"{each}/steps.csv")["loss"] for each in (out, "one"))
+        assert list(ours) == pytest.approx(list(theirs), rel=1e-5)
 
 
 def test_killed_at_five_moments_it_ends_as_an_unbroken_run(command):

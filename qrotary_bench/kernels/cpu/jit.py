@@ -45,7 +45,8 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _as_numpy(tensor: torch.Tensor) -> Any:
-    return (tensor.detach() if tensor.requires_grad else tensor).numpy()
+    """Share the values. After `Tensor.numpy()`, FSDP2 could never free their storage."""
+    return np.from_dlpack(tensor.detach() if tensor.requires_grad else tensor)
 
 
 def _use_torch_thread_count() -> None:

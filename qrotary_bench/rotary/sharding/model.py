@@ -1,35 +1,40 @@
-"""A `RotaryModel` of which this rank owns a shard. Every rank must make the same calls."""
+"""A `RotaryModel` whose Parameters are DTensors. Every rank must make the same calls.
 
+`weight.py` freezes and activates a sharded matrix, `units.py` hands the shards to FSDP2, and
+`engine.py` runs the blocks in those units.
+"""
+
+import collections
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.errors import InputError
-from qrotary_bench.machine.distributed import Ranks, local_world_size
+from qrotary_bench.machine.distributed import LostRankError, Ranks, is_sharded, local
 from qrotary_bench.rotary.model import RotaryModel, check_equal_settings
+from qrotary_bench.rotary.plan import Plan
 from qrotary_bench.rotary.schedule import RotationSettings
-from qrotary_bench.rotary.sharding import guards
-from qrotary_bench.rotary.sharding.blocks import sharded_blocks
-from qrotary_bench.rotary.sharding.bundle import Bundle, Entry, TensorSpec
-from qrotary_bench.rotary.sharding.gathering import Gatherer
-from qrotary_bench.rotary.sharding.in_flight import InFlight
-from qrotary_bench.rotary.sharding.owners import Ownership, share_out
-from qrotary_bench.rotary.sharding.reducing import Reducer, add_moments
-from qrotary_bench.rotary.sharding.remote import RemoteWeight
-from qrotary_bench.rotary.sharding.serving import Server
-from qrotary_bench.rotary.weights.masters import MasterStore, WeightSource
-from qrotary_bench.rotary.weights.weight import RotaryWeight
+from qrotary_bench.rotary.sharding.engine import Engine
+from qrotary_bench.rotary.sharding.layout import check_shardable, default_shard_size, streamed
+from qrotary_bench.rotary.sharding.mesh import Mesh, with_rows
+from qrotary_bench.rotary.sharding.moments import regroup, step_on_rows
+from qrotary_bench.rotary.sharding.weight import ShardedWeight
+from qrotary_bench.rotary.weights.masters import WeightSource
 
 T = TypeVar("T")
 
 
 class ShardedModel(RotaryModel):
-    """Loads from a `WeightSource`. Unquantized tensors and LoRA adapters are on every rank."""
+    """Loads from a `WeightSource`. An unquantized Parameter that never trains stays whole."""
+
+    has_whole_moments = False
 
     def __init__(
         self,
@@ -37,24 +42,15 @@ class ShardedModel(RotaryModel):
         backends: BackendMap,
         settings: RotationSettings,
         ranks: Ranks,
-        store: MasterStore | None = None,
+        size: int | None = None,
     ) -> None:
-        guards.check_shardable(model)
-        self.ranks, self.owners = ranks, dict[RotaryWeight, int]()
-        self.server, self._specs = Server(ranks, self.owners), dict[RotaryWeight, Any]()
-        super().__init__(model, backends, settings, store)
+        check_shardable(model, ranks.world_size, size)
+        self.ranks, self._size, self._is_asking = ranks, size, False
         self.shard = [ranks.rank, ranks.world_size]
-        mirrored = self._ownership.mirrored
-        # The matrices that are gathered with their blocks, each with its owner.
-        self.spread = {w: rank for w, rank in self.owners.items() if w.parameter not in mirrored}
-        self.reducer = Reducer(ranks, self.spread, self._on_every_rank)
+        super().__init__(model, backends, settings)
+        for adapter in self.adapters.by_parameter.values():
+            self._distribute(adapter, set(adapter.parameters()))
         check_equal_settings(self, ranks)
-
-    def writer_rank(self, parameter: nn.Parameter) -> int:
-        return self._ownership.owners.get(parameter, 0)
-
-    def has_optimizer_state(self, parameter: nn.Parameter) -> bool:
-        return self.has_values(parameter) or parameter in self._ownership.mirrored
 
     def install(
         self,
@@ -63,115 +59,147 @@ class ShardedModel(RotaryModel):
         source: WeightSource | None = None,
     ) -> None:
         super().install(active, calibration, source)
-        guards.guard_methods(self.model)
-        self.model.register_load_state_dict_post_hook(self._after_loading)
-        self.server.attach(self.model)
+        model: Any = self.model
+        self.engine.track(model, self.weights)
+        vars(model)["_sharded"] = self
+        model.register_load_state_dict_pre_hook(self._before_loading)
+        for module in model.modules():
+            module._apply = functools.partial(_refuse_conversion, module)
+            if hasattr(module, "save_pretrained"):
+                module.save_pretrained = functools.partial(_refuse_whole, "save_pretrained")
+        if hasattr(model, "generate"):  # A rank that has finished must go on serving its shard.
+            model.generate = functools.partial(type(model).generate, model, synced_gpus=True)
 
-    def trainable_parameters(self) -> dict[str, nn.Parameter]:
-        self._gatherer.put_back()
-        return super().trainable_parameters()
-
-    def set_active(self, active: Sequence[int]) -> None:
-        self._gatherer.reset()
-        wanted = self._active_parameters(active)
-        moving = [weight for p, weight in self.weights.items() if weight.frozen == (p in wanted)]
-        add_moments([weight for weight in moving if not weight.frozen], self.owners, self.ranks)
-        super().set_active(active)
-        self._announce(moving)
-        self._gatherer.watch(self._on_every_rank(wanted))
-
-    def sync_after_load(self) -> None:
-        super().sync_after_load()
-        self._announce(list(self.owners))
+    def remove_expert_adapters(self) -> None:
+        super().remove_expert_adapters()
+        self.engine.track(self.model, self.weights)
 
     def restore(self) -> None:
-        guards.refuse_whole("unwrap()")
+        _refuse_whole("unwrap()")
 
-    def buffer_for(self, bundle: Bundle) -> Tensor:
-        device = bundle.entries[0].weight.parameter.device
-        return torch.empty(bundle.nbytes, dtype=torch.uint8, device=device)
+    def exact(self, parameter: nn.Parameter) -> Tensor:
+        is_dense = is_sharded(parameter) and parameter not in self.weights
+        return self.mesh.whole(parameter) if is_dense else super().exact(parameter)
 
-    def exchange(self, weights: Sequence[RotaryWeight]) -> dict[str, Any]:
-        """All-gather each frozen weight's tensor specs and `survival`, by its name."""
-        own = {
-            weight.name: (
-                [list(map(TensorSpec.of, part)) for part in weight.packed],
-                weight.survival,
-            )
-            for weight in weights
-            if weight.is_local
-        }
-        return self._from_all_ranks(own)
+    def own_values(self, parameter: nn.Parameter) -> Tensor | None:
+        weight: Any = self.weights.get(parameter)
+        return weight.rows() if weight else self.own_part(parameter, parameter.detach())
 
-    def _on_every_rank(self, among: Iterable[nn.Parameter] | None = None) -> list[nn.Parameter]:
-        """Return the replicated Parameters of `among`, by default of all that train."""
-        among = self._trainable.values() if among is None else among
-        return [p for p in among if self.weights.get(p) not in self.spread]
+    def own_part(self, parameter: nn.Parameter, values: Tensor, wrap: bool = False) -> Tensor:
+        rows = local(values) if is_sharded(values) else self.mesh.rows(values)
+        return with_rows(parameter, rows.to(parameter.device, copy=True)) if wrap else rows
 
-    def _run_on_all_ranks(self, work: Callable[[], T]) -> T:
-        return self.ranks.run_on_all(work)
+    def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
+        if is_sharded(parameter) and parameter not in self.weights:
+            values = self.own_part(parameter, values, wrap=True)
+        super().assign(parameter, values)
 
-    def _after_loading(self, model: nn.Module, incompatible: Any) -> None:
-        self.sync_after_load()
-
-    def _from_all_ranks(self, own: dict[str, T]) -> dict[str, T]:
-        return {k: v for each in self.ranks.all_gather_object(own) for k, v in each.items()}
-
-    def _announce(self, weights: Sequence[RotaryWeight]) -> None:
-        """Sync weights that their owners have changed. A plug-in's tensors may change in size."""
-        self._gatherer.reset()
-        told = self.exchange([weight for weight in weights if weight.frozen])
-        for weight in weights:
-            if weight.frozen:
-                self._specs[weight], weight.survival = told[weight.name]
-            if weight not in self.spread:
-                self._mirror(weight)
-
-    def _mirror(self, weight: RotaryWeight) -> None:
-        owner = self.owners[weight]
-        if not weight.frozen:
-            self.ranks.start_broadcasts({owner: weight.parameter.detach()})()
+    def before_step(self, optimizer: Any) -> None:
+        step_on_rows(optimizer)
+        if not self.has_whole_moments:
             return
-        bundle = Bundle([Entry(weight, owner, True, self._specs[weight])])
-        buffer = self.buffer_for(bundle)
-        bundle.start_filling(buffer, self.ranks)()
-        weight.set_packed(*bundle.views(buffer))
+        # Legacy: one rank had all of a matrix's state. Only the live optimizer shows that.
+        held = {p for group in optimizer.param_groups for p in group["params"]}
+        for parameter in filter(held.__contains__, self._trainable.values()):
+            own = optimizer.state.get(parameter, {})
+            shapes = [v.shape for v in own.values() if torch.is_tensor(v) and not is_sharded(v)]
+            own = tree_map_only(Tensor, Tensor.cpu, own) if parameter.shape in shapes else None
+            if whole := next(filter(None, self.ranks.all_gather_object(own)), None):
+                optimizer.state[parameter] = regroup([whole], parameter, self)
+            self.has_whole_moments = False
 
-    def _build_wrappers(self) -> Any:
-        self._ownership: Ownership = share_out(self.plan, self.ranks.world_size)
-        return super()._build_wrappers()
+    def at_first_rank(self, work: Callable[[], T]) -> T | None:
+        """Run `work` on rank 0, while the others join in gathering each matrix that it reads.
 
-    def _new_weight(self, name: str, parameter: nn.Parameter, *args: Any, **options: Any) -> Any:
-        if self.writer_rank(parameter) == self.ranks.rank:
-            weight = RotaryWeight(name, parameter, *args, **options)
-        else:
-            options.update(mirrored=parameter in self._ownership.mirrored, server=self.server)
-            weight = RemoteWeight(name, parameter, *args, **options)
-        self.owners[weight] = self.writer_rank(parameter)
-        return weight
+        So evaluating and exporting are the code of one process, and no rank holds the whole model.
+        """
+        serve = functools.partial(self._asking, work) if self.ranks.rank == 0 else self._answering
+        return self.engine.call(self.ranks.run_on_all, serve)
+
+    def _answering(self) -> None:
+        weights = {weight.name: weight for weight in self.weights.values()}
+        while request := self.ranks.all_gather_object(None)[0]:
+            with contextlib.suppress(InputError):  # Rank 0 reports it.
+                getattr(weights[request[0]], request[1])()
+
+    def ask_others(self, name: str, method: str) -> None:
+        if self._is_asking:
+            self.ranks.all_gather_object((name, method))
+
+    def run_on_all(self, work: Callable[[], T]) -> T:
+        return work() if self._is_asking else self.ranks.run_on_all(work)
+
+    def _asking(self, work: Callable[[], T]) -> T:
+        self._is_asking = True
+        try:
+            return work()
+        finally:
+            self._is_asking = False
+            with contextlib.suppress(LostRankError):
+                self.ranks.all_gather_object(None)
+
+    def _make_plan(self) -> Plan:
+        """Plan on the plain model, and then shard whatever is quantized or will train."""
+        plan = super()._make_plan()
+        self.shard_size = self._size or default_shard_size(plan, self.settings, self.ranks)
+        self.mesh, self._streamed = Mesh(self.ranks, self.shard_size), streamed(plan)
+        self.engine = Engine(self.mesh)
+        rotating = (p for b in plan.blocks * self.settings.mode.rotates for p in b.parameters)
+        new = self._distribute(self.model, {*plan.quantized, *plan.always_trained, *rotating})
+        return dataclasses.replace(
+            plan,
+            blocks=[
+                b._replace(parameters=[new.get(p, p) for p in b.parameters]) for b in plan.blocks
+            ],
+            quantized={new[parameter]: name for parameter, name in plan.quantized.items()},
+            always_trained=[new[parameter] for parameter in plan.always_trained],
+        )
+
+    def _distribute(self, model: nn.Module, parameters: set[Any]) -> dict[Any, nn.Parameter]:
+        new = {p: nn.Parameter(self.mesh.shard(p.detach()), p.requires_grad) for p in parameters}
+        self.engine.scalars.update(new[p] for p in parameters if not p.dim())
+        for module in model.modules():
+            module._parameters.update(
+                {n: new[p] for n, p in module._parameters.items() if p in new}
+            )
+        return new
+
+    def _new_weight(self, name: str, *args: Any, **options: Any) -> Any:
+        return ShardedWeight(name, *args, model=self, streams=name in self._streamed, **options)
 
     def _master_bytes(self, lossy: Sequence[nn.Parameter]) -> int:
-        # The ranks of one machine share its disk.
-        together = min(self.ranks.world_size, local_world_size())
-        return super()._master_bytes(lossy) * together // self.ranks.world_size
+        together = min(self.ranks.local_size, self.shard_size)  # They share a machine's disk.
+        return super()._master_bytes(lossy) * together // self.shard_size
 
     def _mount(self) -> None:
         super()._mount()
-        blocks = sharded_blocks(self.plan, self.spread, self._specs)
-        self._gatherer = Gatherer(blocks, InFlight(self.ranks, self.buffer_for), self.reducer)
+        self.engine.track(self.model, self.weights)
+        self.engine.wrap(self.model, self.plan.blocks)
 
-    def _load_weights(self, source: WeightSource) -> None:
-        self._run_on_all_ranks(functools.partial(super()._load_weights, source))
-        self._announce(list(self.owners))
+    def _load_dense(self, parameter: Any, values: Tensor) -> None:
+        if is_sharded(parameter):
+            parameter._local_tensor = self.mesh.rows(values).clone()
+        else:
+            parameter.data = values
 
-    @contextlib.contextmanager
-    def _temporarily_active(self, block: nn.Module) -> Iterator[None]:
-        weights = [self.weights[p] for p in block.parameters() if p in self.weights]
-        with super()._temporarily_active(block):
-            self._announce(weights)
-            yield
-            add_moments(weights, self.owners, self.ranks)
-        self._announce(weights)
+    def _before_loading(self, model: nn.Module, state: Any, prefix: str, *_: Any) -> None:
+        """Make DTensors of whole tensors. Legacy: only one rank may have saved a matrix."""
+        named = model.named_parameters(prefix.removesuffix("."), remove_duplicate=False)
+        sharded = {name: parameter for name, parameter in named if is_sharded(parameter)}
+        holders = collections.Counter(
+            k for keys in self.ranks.all_gather_object([*state]) for k in keys
+        )
+        for name, parameter in ((n, p) for n, p in sharded.items() if holders[n]):
+            if holders[name] < self.ranks.world_size:
+                found = self.ranks.all_gather_object(state[name].cpu() if name in state else None)
+                state[name] = next(values for values in found if values is not None)
+            if torch.atleast_1d(state[name]).shape == parameter.shape:
+                state[name] = with_rows(parameter, self.own_part(parameter, state[name]))
+                if local(state[name]).shape != local(parameter).shape:
+                    raise InputError(
+                        f"{name} was saved on another rank, or with another shard_size. To change "
+                        "the ranks, load what qr.save_rotary wrote."
+                    )
 
     def _calibration_batches(self, calibration: Iterable[Any] | None) -> list[Any]:
         batches = super()._calibration_batches(calibration)
@@ -180,10 +208,15 @@ class ShardedModel(RotaryModel):
         return batches
 
 
-def rotary_model(
-    model: nn.Module, backends: BackendMap, settings: RotationSettings, over: Ranks | None
-) -> RotaryModel:
-    """Build a `RotaryModel`, sharded `over` those ranks if there are several."""
-    if over is None or over.world_size == 1:
-        return RotaryModel(model, backends, settings)
-    return ShardedModel(model, backends, settings, over)
+def _refuse_whole(what: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise InputError(
+        f"{what} needs the whole model, and each rank has only its shard. Call "
+        "qr.save_rotary(model, folder) on every rank."
+    )
+
+
+def _refuse_conversion(module: nn.Module, convert: Any, recurse: bool = True) -> nn.Module:
+    probes = [local(parameter).new_empty(0) for parameter in module.parameters()]
+    if any((new := convert(old)).dtype != old.dtype or new.device != old.device for old in probes):
+        raise InputError("A sharded model cannot be moved or cast. Give load_rotary the device.")
+    return module

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from qrotary_bench.backends import fp8
 from qrotary_bench.backends.fp8 import E4M3, compute_scale, msamp_scale
 from qrotary_bench.kernels.coded import amax, byte_table
-from qrotary_bench.machine.distributed import Ranks
+from qrotary_bench.machine.distributed import Ranks, is_sharded, local, sum_over_shards
 
 T = TypeVar("T", bound=Tensor)
 
@@ -68,8 +68,8 @@ def hook_fp8_gradient(parameter: Tensor) -> None:
 
 def _move_to_fp8(parameter: Tensor) -> None:
     quantized = getattr(parameter, "fp8_grad", None)
-    if quantized and parameter.grad is not None:
-        quantized.add(parameter.grad)
+    if quantized and parameter.grad is not None and local(parameter).numel():
+        quantized.add(local(parameter.grad))
         parameter.grad = None
 
 
@@ -78,12 +78,12 @@ def has_gradient(parameter: nn.Parameter) -> bool:
 
 
 def get_gradient(parameter: nn.Parameter) -> Tensor:
-    """Return the dense gradient, or zeros. If you change it, pass it to `set_gradient`."""
-    quantized = _fp8_part(parameter)
+    """Return this rank's dense gradient, or zeros. If you change it, call `set_gradient`."""
+    quantized, dense = _fp8_part(parameter), local(parameter.grad)
     if quantized is None or quantized.total is None:
-        return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        return torch.zeros_like(local(parameter)) if dense is None else dense
     values = quantized.total.dequantize()
-    return values if parameter.grad is None else values.add_(parameter.grad)
+    return values if dense is None else values.add_(dense)
 
 
 def set_gradient(parameter: nn.Parameter, values: Tensor) -> None:
@@ -107,7 +107,10 @@ def clip_gradients(parameters: Iterable[nn.Parameter], limit: float, scale: floa
     dequantized at a time.
     """
     with_grads = list(filter(has_gradient, parameters))
-    norm = torch.stack(gradient_norms(with_grads) or [torch.zeros(())]).norm() / scale
+    norm = torch.stack(gradient_norms(with_grads) or [torch.zeros(())]).norm()
+    if with_grads and is_sharded(with_grads[0]):
+        norm = sum_over_shards(norm.double().square(), with_grads[0]).sqrt().to(norm.dtype)
+    norm = norm / scale
     if limit:
         scale_gradients(with_grads, (limit / (norm + 1e-6)).clamp(max=1.0))
     return norm
@@ -115,8 +118,11 @@ def clip_gradients(parameters: Iterable[nn.Parameter], limit: float, scale: floa
 
 def are_finite(parameters: Iterable[nn.Parameter]) -> bool:
     """Return whether all gradients are finite. Synchronizes once."""
-    largest = gradient_norms(list(filter(has_gradient, parameters)), math.inf)
-    return not largest or bool(torch.stack(largest).isfinite().all())
+    if not (with_grads := list(filter(has_gradient, parameters))):
+        return True
+    largest = gradient_norms([p for p in with_grads if local(p).numel()], math.inf)
+    stacked = torch.stack(largest) if largest else local(with_grads[0]).new_zeros(1)
+    return not sum_over_shards(stacked.isfinite().logical_not().sum(), with_grads[0])
 
 
 def zero_gradients(parameters: Iterable[nn.Parameter]) -> None:
@@ -129,7 +135,7 @@ def scale_gradients(parameters: Iterable[nn.Parameter], factor: Tensor | float) 
     tensors = []
     for parameter in parameters:
         if parameter.grad is not None:
-            tensors.append(parameter.grad)
+            tensors.append(local(parameter.grad))
         if (quantized := _fp8_part(parameter)) and quantized.total:
             tensors.append(quantized.total.inverse)
     for group in _by_dtype(tensors):
@@ -158,10 +164,7 @@ def gradient_tensors(parameter: nn.Parameter) -> list[Tensor]:
 
 
 def gradient_norms(with_grads: Sequence[nn.Parameter], order: float = 2) -> list[Tensor]:
-    """Return each gradient's norm, dequantizing FP8 ones one at a time.
-
-    The order is that of `with_grads`: sharded ranks quantize different ones, and must clip alike.
-    """
+    """Return each gradient's norm, dequantizing FP8 ones one at a time."""
     result = {
         p: torch.linalg.vector_norm(get_gradient(p), order) for p in with_grads if _fp8_part(p)
     }

@@ -43,7 +43,7 @@ def load_weight(weight: RotaryWeight, source: WeightSource, copies_master: bool)
     if weight.backend.lossless:
         master = None
     elif weight.store.kind_for(like.device) == "host" and copies_master:
-        master = weight.store.save(read())
+        master = weight.save_master(read())
     else:
         master = CheckpointMaster(source, name)
     weight.commit(FrozenState(packed, master))

@@ -138,9 +138,9 @@ class MasterStore:
 
     def save(self, values: Tensor) -> Master | None:
         kind = self.kind_for(values.device)
-        if kind == "disk":
+        if kind == "disk" and values.numel():  # A rank may have no row of a small matrix.
             return DiskMaster(values, self._open_folder())
-        return HostMaster(values) if kind == "host" else None
+        return None if kind == "none" else HostMaster(values)
 
     def check_disk_space(self, nbytes: int, device: torch.device) -> None:
         if self.kind_for(device) != "disk":

@@ -88,8 +88,6 @@ class RotaryWeight:
     The quantized tensors are not buffers, because `.half()` would round their scales.
     """
 
-    is_local = True  # False if another rank owns it.
-
     def __init__(
         self,
         name: str,
@@ -105,7 +103,8 @@ class RotaryWeight:
         self.name, self.parameter, self.layout = name, parameter, layout
         self.backend, self.store, self.backend_key = backend, store, key_for(backend)
         self.shape, self.trainable = parameter.shape, parameter.requires_grad
-        self.shapes: list[Shape] = [(len(p), p.shape[1]) for p in layout.split(parameter.data)]
+        parts = layout.split(torch.empty(self.shape, device="meta"))
+        self.shapes: list[Shape] = [(len(part), part.shape[1]) for part in parts]
         self.frozen, self.rotates = False, rotates
         self.set_packed([])
         self.master: Master | None = None
@@ -133,6 +132,22 @@ class RotaryWeight:
                 self.coarse = self._coarse_view(parts)
         self.packed = parts
 
+    def stored(self) -> list[Packed]:
+        """Return the quantized tensors at any time. Under sharding, this gathers them."""
+        return self.packed
+
+    def values(self) -> Tensor:
+        """Return the whole matrix, while it is active."""
+        return self.parameter.detach()
+
+    def saved(self) -> Tensor:
+        """Return a frozen matrix's entry in the model's `state_dict()`."""
+        return self.exact()
+
+    def saved_codes(self) -> dict[str, Any]:
+        """Return the quantized tensors as entries of the rotation's `state_dict()`."""
+        return {"packed": [list(part) for part in self.packed]}
+
     @property
     def _has_chunks(self) -> bool:
         return self.layout.chunk_rows is not None and not self.backend.opaque
@@ -157,47 +172,58 @@ class RotaryWeight:
 
     def prepare(self, readback: Readback | None = None) -> FrozenState:
         """Do all the work of freezing that can fail, and change nothing until `commit`."""
-        values = self.parameter.detach()
+        values = self.values()
         with known_amax(readback.amax if readback else None):
             row = readback.first_row if readback else _first_row(values)
             return self._frozen_state(values, row)
 
     def _frozen_state(self, values: Tensor, row: Tensor) -> FrozenState:
-        hessian = self.input_moments.hessian if self.input_moments else None
-        if not self.packed and self.master is None:
-            return FrozenState(self.quantize(values, hessian), self._save_master(values))
-        before = self.master.load() if self.master else self.dequantize()
-        if not _is_equal(before, values, row):
+        hessian, stored = self._hessian(), self.stored()
+        if not stored and self.master is None:
+            return FrozenState(self.quantize(values, hessian), self.save_master(values))
+        before = None if self.master else self.dequantize(stored)
+        if not self._is_unchanged(values, row, before):
             self._mark_trained()
             packed = self.quantize(values, hessian)
-            survival = (0.0, 0.0) if self.master else self._survival(before, values, packed)
-            return FrozenState(packed, self._save_master(values), survival)
+            survival = (0.0, 0.0) if before is None else self._survival(before, values, packed)
+            return FrozenState(packed, self.save_master(values), survival)
         # Unchanged, so no write. Requantizing dequantized values would drift, or undo calibration.
-        if self.packed and (hessian is None or self.master is None):
-            return FrozenState(self.packed, self.master)
+        if stored and (hessian is None or self.master is None):
+            return FrozenState(stored, self.master)
         return FrozenState(self.quantize(values, hessian), self.master)
+
+    def _is_unchanged(self, values: Tensor, row: Tensor, before: Any) -> bool:
+        return _is_equal(self.master.load() if self.master else before, values, row)
+
+    def _hessian(self) -> Tensor | None:
+        return self.input_moments.hessian if self.input_moments else None
 
     def commit(self, state: FrozenState) -> None:
         self.set_packed(state.packed)
         self.master, self.frozen = state.master, True
         self.survival = (self.survival[0] + state.survival[0], self.survival[1] + state.survival[1])
         self.input_moments = self._last_read = None
-        masters.set_placeholder(self.parameter, self.shape, self.name)
+        self._drop_values()
 
     def activate(self) -> None:
         if not self.frozen:
             return
-        parameter = self.parameter
-        if self.master is None:
-            values = self.dequantize()
-        else:
-            values = self.master.copy_to(parameter.device, parameter.dtype)
-        masters.replace_placeholder(parameter, values)
-        parameter.requires_grad_(self.trainable)
+        self._load_values()
+        self.parameter.requires_grad_(self.trainable)
         self.frozen, self._last_read = False, None
         if self.can_requantize:
             self.set_packed([])
         self._begin_active_period()
+
+    def _load_values(self) -> None:
+        if self.master is None:
+            values = self.dequantize()
+        else:
+            values = self.master.copy_to(self.parameter.device, self.parameter.dtype)
+        masters.replace_placeholder(self.parameter, values)
+
+    def _drop_values(self) -> None:
+        masters.set_placeholder(self.parameter, self.shape, self.name)
 
     def assign(self, values: Tensor) -> None:
         """Replace the values, whether the weight is active or frozen."""
@@ -213,7 +239,7 @@ class RotaryWeight:
         # Equal values keep their quantized tensors, which another device may round differently.
         if maybe_edited or not _is_equal(current, values, _first_row(values)):
             self._mark_trained()
-            self.commit(FrozenState(self.quantize(values, quiet=True), self._save_master(values)))
+            self.commit(FrozenState(self.quantize(values, quiet=True), self.save_master(values)))
             wait_for_host_copies(values.device)  # The caller may write to its tensor next.
 
     def switch_to(self, backend: Backend) -> None:
@@ -228,14 +254,14 @@ class RotaryWeight:
             self._quantize_again()
 
     def _quantize_again(self) -> None:
-        if self.frozen and self.is_local:
+        if self.frozen:
             values = self.exact().to(self.parameter.device)
             self.commit(FrozenState(self.quantize(values, quiet=True), self.master))
 
     def exact(self) -> Tensor:
         """Return the exact weights. Tied modules get one tensor, so that saving sees the tie."""
         if not self.frozen:
-            return self.parameter.detach()
+            return self.values()
         values = self._last_read() if self._last_read else None
         if values is None or values.dtype != self.parameter.dtype:
             values = self.master.load() if self.master else self.dequantize().cpu()
@@ -247,7 +273,7 @@ class RotaryWeight:
 
     def last_quantized(self) -> tuple[list[Packed], Tensor | None]:
         """Return the tensors from its last freezing, if kept, and the values they came from."""
-        return self.packed, self.master.load() if self.master else None
+        return self.stored(), self.master.load() if self.master else None
 
     def quantize(
         self, values: Tensor, hessian: Tensor | None = None, quiet: bool = False
@@ -278,8 +304,8 @@ class RotaryWeight:
             raise type(error)(f"Cannot quantize {self.name}: {error}") from error
 
     def dequantize(self, packed: list[Packed] | None = None) -> Tensor:
-        values = self.parameter.new_empty(self.shape)
-        parts = zip(self.layout.split(values), packed or self.packed, self.shapes, strict=True)
+        values = torch.empty(self.shape, dtype=self.parameter.dtype, device=self.parameter.device)
+        parts = zip(self.layout.split(values), packed or self.stored(), self.shapes, strict=True)
         for part, tensors, shape in parts:
             part.copy_(self.backend.unpack(tensors, shape, values.dtype))
         return values
@@ -296,7 +322,7 @@ class RotaryWeight:
         if self.active_fp8 and self.parameter.requires_grad:
             hook_fp8_gradient(self.parameter)
 
-    def _save_master(self, values: Tensor) -> Master | None:
+    def save_master(self, values: Tensor) -> Master | None:
         return None if self.backend.lossless else self.store.save(values)
 
     def _survival(self, before: Tensor, after: Tensor, packed: list[Packed]) -> tuple[float, float]:
@@ -311,7 +337,7 @@ class RotaryWeight:
         vars(self).update(state, backend_key=key_for(state["backend"]))
         self.set_packed(self.packed)
         if self.frozen:
-            masters.set_placeholder(self.parameter, self.shape, self.name)
+            self._drop_values()
 
 
 def _is_equal(stored: Tensor, values: Tensor, row: Tensor) -> bool:

@@ -18,9 +18,6 @@ from qrotary_bench.rotary.linear import exported_values
 from qrotary_bench.rotary.lora import NO_EXPERT_DROPOUT
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.rotation import RotationDriver
-from qrotary_bench.rotary.schedule import Group
-from qrotary_bench.rotary.sharding.model import ShardedModel
-from qrotary_bench.rotary.sharding.owners import heavy_places
 from qrotary_bench.rotary.weights.masters import WeightSource
 from qrotary_bench.training.methods.base import Method
 
@@ -75,7 +72,7 @@ class RotaryMethod(Method):
         interval = self.rotary.settings.interval
         # From the second step of an active period, the optimizer's state adds to the activations.
         num_steps = min(interval, 2)
-        groups = self._worst_case_groups(steps // interval)
+        groups = self.rotary.schedule.heaviest_sets(steps // interval)
         if (
             num_steps == 1 and self.merges_adapters
         ):  # The adapters' state outlives a period of one step.
@@ -83,9 +80,6 @@ class RotaryMethod(Method):
         for active in groups:
             self.driver.jump(active, steps_left=num_steps)
             yield num_steps
-
-    def _worst_case_groups(self, at_least: int) -> list[Group]:
-        return self.rotary.schedule.heaviest_sets(at_least)
 
     def activate_fixed_blocks(self) -> None:
         # Near the top, so that it is quick, with a frozen block for backward to go through.
@@ -187,9 +181,8 @@ class RotaryMethod(Method):
 
     def _unquantized_share(self) -> float:
         parameters = {p for block in self.rotary.blocks for p in block.parameters}
-        quantized_sizes = self.rotary.plan.sizes
-        unquantized = sum(p.numel() for p in parameters if p not in quantized_sizes)
-        return unquantized / (unquantized + sum(quantized_sizes.get(p, 0) for p in parameters))
+        unquantized = sum(p.numel() for p in parameters if p not in self.rotary.weights)
+        return unquantized / sum(p.numel() for p in parameters)
 
     def details(self) -> dict[str, Any]:
         dense = [tensor._asdict() for tensor in self.rotary.plan.dense]
@@ -199,16 +192,12 @@ class RotaryMethod(Method):
 
 
 class ShardedMethod(RotaryMethod):
-    rotary: ShardedModel
+    rotary: Any  # A `ShardedModel`.
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.rotary.reducer.sum_on_demand()
+        self.rotary.engine.discard()
+        self.rotary.engine.on_demand = True
 
     def reduce_gradients(self, parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
-        self.rotary.reducer.finish()
-
-    def _worst_case_groups(self, at_least: int) -> list[Group]:
-        rotary = self.rotary
-        places = heavy_places(rotary.plan, rotary.schedule, rotary.ranks.world_size, at_least)
-        return [active for active, _ in places]
+        self.rotary.engine.finish()

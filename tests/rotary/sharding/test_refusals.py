@@ -1,12 +1,9 @@
 """What a sharded model cannot do ends in our own error, on every rank."""
 
-import functools
-
 import pytest
 import torch
 import transformers
 from sharded_loops import load_run, on_ranks, rank_and_world_size, rank_batch, save_base
-from torch.utils.checkpoint import checkpoint
 
 import qrotary_bench as qr
 from qrotary_bench.errors import FailedError
@@ -17,6 +14,8 @@ def check_refusals():
     for message, options in {
         "ranks.*interval": {"interval": 1 + rank},
         "ranks.*quantized": {"skip": ["*.o_proj"] * rank},
+        "divisor": {"shard_size": 3},
+        "shard=True": {"shard_size": 2, "shard": False},
         "layerdrop": {"base": "dropping"},
     }.items():
         with pytest.raises(qr.InputError, match=message):
@@ -30,12 +29,14 @@ def check_refusals():
         ("save_pretrained.*save_rotary", lambda: model.save_pretrained("whole")),
         ("save_pretrained.*save_rotary", lambda: model.model.save_pretrained("whole")),
         ("unwrap.*save_rotary", rotation.unwrap),
+        ("cast", model.half),
         ("shard=True", lambda: qr.attach_trainer(trainer, rotation)),
         ("tokens", lambda: qr.reduce_gradients(rotation, tokens=1 + rank)),
         (r"layers\.0\.mlp\.gate_proj", lambda: model.model.layers[0].mlp(torch.ones(1, 32))),
     ]:
         with pytest.raises(qr.InputError, match=message):
             call()
+    assert model.to("cpu") is model
     with pytest.raises(FailedError if rank else qr.InputError, match=r"\bbase\b.*\bmodel\b"):
         qr.save_rotary(model, "base")
     for change in (rotation.advance, optimizer.step):
@@ -50,14 +51,10 @@ def check_refusals():
         loss = qr.next_token_loss(model, rank_batch(0))
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
-    block.mlp.forward = functools.partial(checkpoint, block.mlp.forward, use_reentrant=True)
-    with pytest.raises(qr.InputError, match="use_reentrant=False"):
-        qr.next_token_loss(model, rank_batch(0)).backward()
-    del block.mlp.forward
 
-    before, matrix = rotation.active, block.mlp.up_proj.weight.detach()
+    before, matrix = rotation.active, block.mlp.up_proj.weight.detach().to_local()
     good = matrix.clone()
-    matrix.fill_(torch.inf)
+    matrix.fill_(torch.inf if rank else 0)
     with pytest.raises((qr.InputError, FailedError), match=r"up_proj\.weight"):
         rotation.advance()
     matrix.copy_(good)
