@@ -54,7 +54,7 @@ RUN += " timeout out compile no_compile dry_run json quiet exact_match general_d
 FLAGS = {
     "backends": "json",
     "compare": f"{RUN} backends no_reference baselines timing_runs devices python "
-    "tolerance no_turns forgetting task",
+    "tolerance no_turns forgetting task slurm",
     "data": f"{MODEL} {DATA} json",
     "estimate": f"{STEP} backends baselines gpu host_memory disk ranks json",
     "export": f"{DATA} config revision trust_remote_code seq_len out backend skip export_dtype "

@@ -83,6 +83,7 @@ class Comparison:
     listener: ProgressListener
     checks: CheckPlan | None = None
     interval_given: bool = False
+    job: str | None = None  # The Slurm job that this process is, which makes only some of the runs.
 
     def __post_init__(self) -> None:
         self._settings = settings = self.inputs.settings
@@ -99,23 +100,34 @@ class Comparison:
 
         Return whether every run finished, apart from those that diverged at a losing learning rate.
         """
-        settings, specs = self._settings, list(self.specs)
         self._archive_changed_task()
         self._archive_edited_maps()
         self._archive_unchecked_runs()
         self._archive_stale_runs()
-        first = scheduling.plan_sweep(specs, self.inputs)
+        self._make_runs(scheduling.plan_sweep(list(self.specs), self.inputs))
+        return all(
+            r.ok or (r.status == "diverged" and r.lr != best_learning_rate(records))
+            for records in self._runs.values()
+            for r in records
+        )
+
+    def run_part(self, runs: Sequence[PlannedRun]) -> list[RunRecord]:
+        """Train and time these runs alone, as a Slurm job does. Return their records."""
+        self._progress.add_work(*map(self._work, runs))
+        self._train_all(runs)
+        self._time_all()
+        return [record for records in self._runs.values() for record in records]
+
+    def _make_runs(self, first: Sequence[PlannedRun]) -> None:
         self._add_expected_work(first)
         self._train_all(first)
         best = {spec: best_learning_rate(records) for spec, records in self._runs.items()}
-        seeds = settings.seeds[1:]
-        self._train_all([PlannedRun(spec, seed, best[spec]) for seed in seeds for spec in specs])
+        self._train_all(self._later_seeds(best))
         self._time_all()
-        return all(
-            r.ok or (r.status == "diverged" and r.lr != best[spec])
-            for spec, records in self._runs.items()
-            for r in records
-        )
+
+    def _later_seeds(self, lrs: Mapping[RunSpec, float]) -> list[PlannedRun]:
+        seeds = self._settings.seeds[1:]
+        return [PlannedRun(spec, seed, lr) for seed in seeds for spec, lr in lrs.items()]
 
     def _archive_changed_task(self) -> None:
         runs = self.folder.changed_task_records
@@ -158,11 +170,13 @@ class Comparison:
             self.listener.log(f"{reason}, so it runs again. Old runs are in {archive}.")
 
     def _add_expected_work(self, first: Sequence[PlannedRun]) -> None:
-        missing = [run for run in first if not self._stored_record(run)]
-        work = [1 + _NOISE_FLOOR_WORK * self._has_noise_floor(run) for run in missing]
+        work = [self._work(run) for run in first if not self._stored_record(run)]
         done = {(r.label, r.seed) for r in self.folder.records if r.ok}
         later = [(spec.label, seed) for spec in self.specs for seed in self._settings.seeds[1:]]
         self._progress.add_work(*work, *(1.0 for run in later if run not in done))
+
+    def _work(self, run: PlannedRun) -> float:
+        return 1 + _NOISE_FLOOR_WORK * self._has_noise_floor(run)
 
     def _train_all(self, planned: Sequence[PlannedRun]) -> None:
         settings, log = self._settings, self.listener.log
@@ -239,6 +253,8 @@ class Comparison:
         result["notes"] = [*dict.fromkeys([*result.get("notes", ()), *self.specs[spec]])]
         result.update(code=self._code[spec], own_interpreter=spec.label in self._pythons)
         result.update({"turns": group.name} if group else {}, interval_given=self.interval_given)
+        if job := result.pop("job", self.job):  # A resumed run names the job that timed it.
+            result["job"] = job
         if not self._can_time:
             result.update(shared_device=True)
             result.get("metrics", {}).pop("tokens_per_s", None)
@@ -256,6 +272,8 @@ class Comparison:
         labels = {spec.label for spec in self.specs} | {each.label for each in records}
         if record.label == REFERENCE or REFERENCE not in labels:
             return record.label == REFERENCE  # Any other run may come to need them.
+        if self.job and len(self._settings.seeds) > 1:
+            return True  # The other seeds run elsewhere, and sequences count only if all have them.
         same = [r for r in records if r.ok and (r.label, r.lr) == (record.label, record.lr)]
         if same:  # Sequences count only if every seed has them.
             return all(each.heldout.extra_tokens for each in same)
@@ -323,8 +341,7 @@ class Comparison:
             python = self._pythons.get(spec.label)
             if python and (refusal := self._same_model.refusal(job, python)):
                 return refusal
-            training = 1 + _NOISE_FLOOR_WORK * job.also_noise_floor
-            work = _TIME_STEP_WORK if kind is JobKind.TIME_STEP else training
+            work = _TIME_STEP_WORK if kind is JobKind.TIME_STEP else self._work(run)
             with self._progress.track(spec.label, work) as progress:
                 save = functools.partial(self._save_phases, run, group)
                 supervisor = RunSupervisor(progress, save, self._is_undecided, group, index)

@@ -35,7 +35,7 @@ class Job:
     task: TaskSpec
     seed: int
     lr: float
-    scratch: str  # The folder that all the jobs of a comparison share.
+    scratch: str  # The folder that all of one launcher's workers share, and no other process.
     kind: JobKind = JobKind.TRAIN
     checks: Sequence[Any] = ()  # The fields of `CheckPlan.work`, for exact match or forgetting.
     quantize_afterwards: Sequence[str] = ()  # Specs in which to evaluate its weights too.
@@ -55,7 +55,9 @@ class Job:
 
     def to_json(self) -> str:
         # A worker reads `self.task` and `self.spec`, so the options that they came from stay here.
-        settings = dataclasses.replace(self.settings, task=None, backends=(), baselines=())
+        settings = dataclasses.replace(
+            self.settings, task=None, backends=(), baselines=(), slurm=()
+        )
         spec = str(self.spec), self.spec.is_baseline, self.spec.label
         return json.dumps({**vars(self), "settings": dataclasses.asdict(settings), "spec": spec})
 

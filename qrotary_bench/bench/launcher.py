@@ -28,6 +28,7 @@ T = TypeVar("T")
 Process = subprocess.Popen[bytes]
 
 _LOG_CHARACTERS = 8000
+_SIGNAL_SECONDS = 3
 _SECRETS = re.compile(r"hf_[A-Za-z0-9]{16,}|(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+")
 # Releases of torch sum in different orders, and NVIDIA's containers run fp32 matmuls in TF32.
 _LOSS_TOLERANCE = {"cpu": 1e-4, "cuda": 2e-3}
@@ -43,7 +44,7 @@ class Launcher:
     def __init__(self, log: Callable[[str], None] = lambda message: None) -> None:
         self._running: dict[Process, Supervisor] = {}
         self._log = log
-        self._lock, self._stopped = threading.Lock(), False
+        self._lock, self._stopped = threading.Lock(), threading.Event()
 
     def run(self, job: Job, python: str | None, supervisor: Supervisor) -> dict[str, Any]:
         """Return the worker's result, or a status that says why there is none."""
@@ -55,25 +56,27 @@ class Launcher:
                 detail = f"Cannot start {python}: {error.strerror}. Check --python."
                 return {"status": "unavailable", "detail": detail}
             try:
-                result = _exchange_messages(process, job, supervisor, lambda: self._stopped)
+                result = _exchange_messages(process, job, supervisor, self._stopped.is_set)
             finally:
                 with self._lock:
                     del self._running[process]
                 _reap(process)
             text = _read_tail(log)
-        if result is None and self._stopped:
+        # A scheduler signals all of a job's processes at once, so our own signal may be on its way.
+        grace = _SIGNAL_SECONDS if process.returncode == -signal.SIGTERM else 0
+        if result is None and self._stopped.wait(grace):
             raise StoppedLauncherError
         result = result or _explain_exit(process.returncode, _num_oom_kills() > kills, text)
         if result["status"] != "ok":
-            result.update(log=_redact_secrets(text), detail=_redact_secrets(result["detail"]))
+            result.update(log=redact_secrets(text), detail=redact_secrets(result["detail"]))
         if "traceback" in result:
-            result["traceback"] = _redact_secrets(result["traceback"])
+            result["traceback"] = redact_secrets(result["traceback"])
         return result
 
     def stop(self, spare_trained: bool = False) -> None:
         """Kill the workers. With `spare_trained`, those that have trained may first evaluate."""
         with self._lock:
-            self._stopped = True
+            self._stopped.set()
             spared = [p for p, each in self._running.items() if spare_trained and each.is_at_stake]
             for process in self._running.keys() - spared:
                 _kill(process)
@@ -87,7 +90,7 @@ class Launcher:
         self, job: Job, python: str | None, log: IO[bytes], supervisor: Supervisor
     ) -> Process:
         with self._lock:
-            if self._stopped:
+            if self._stopped.is_set():
                 raise StoppedLauncherError
             process = start_worker(python, job.scratch, _worker_environment(python), log)
             self._running[process] = supervisor
@@ -198,7 +201,7 @@ def _read_tail(log: IO[bytes]) -> str:
     return log.read().decode(errors="replace")
 
 
-def _redact_secrets(text: str) -> str:
+def redact_secrets(text: str) -> str:
     """Mask access tokens and passwords in `text`, because records get shared."""
     for name, value in os.environ.items():
         if len(value) >= 8 and re.search("TOKEN$|SECRET|PASSWORD|_KEY$", name):

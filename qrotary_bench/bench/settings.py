@@ -3,6 +3,7 @@
 import dataclasses
 
 from qrotary_bench.backends.spec import RunSpec, read_backends
+from qrotary_bench.bench.slurm.options import read_pairs
 from qrotary_bench.options import option
 from qrotary_bench.reports.records import TOLERANCE
 from qrotary_bench.training.settings import DataSettings, RunSettings
@@ -57,6 +58,14 @@ class CompareSettings(RunSettings):
     )
     python: tuple[str, ...] = option(
         (), "BACKEND=PATH runs that backend in another Python interpreter.", recorded=False
+    )
+    slurm: tuple[str, ...] = option(
+        (),
+        "Run as Slurm jobs, with these KEY=VALUE parameters of submitit or options of sbatch, as "
+        "in partition=gpu,gpus_per_node=1,mem_gb=64,timeout_min=60.",
+        recorded=False,
+        read=read_pairs,
+        bare=True,
     )
 
     @property

@@ -6,10 +6,11 @@ from typing import Any
 
 from qrotary_bench.bench.job import Phase, Supervisor
 from qrotary_bench.bench.scheduling import Interleaver
-from qrotary_bench.reports.records import INTERRUPTED, RunRecord
+from qrotary_bench.reports.records import RunRecord
 
 # The keys of a record that its worker did not give, or that a resumed worker gives anew.
-_NOT_RESUMED = ("status", "detail", "settings", "model", "data")
+_NOT_RESUMED = ("status", "detail", "settings", "model", "data", "lost_job", "log")
+_OF_THE_TIMES = ("onednn", "job")
 
 
 @dataclasses.dataclass
@@ -50,15 +51,16 @@ class RunSupervisor(Supervisor):
 
 def result_to_resume(record: RunRecord | None, own_interpreter: bool) -> dict[str, Any] | None:
     """Return what a worker continues from, if `record` is an interrupted run's."""
-    if record is None or (record.status, record.own_interpreter) != (INTERRUPTED, own_interpreter):
+    if not (record and record.is_resumable and record.own_interpreter == own_interpreter):
         return None
-    dropped = _NOT_RESUMED + ("onednn",) * (not has_trained(record))  # It belongs to the times.
-    return {key: value for key, value in record.to_json().items() if key not in dropped}
+    dropped = _NOT_RESUMED + _OF_THE_TIMES * (not has_trained(record))
+    stored = {**record.to_json(), "job": record.job}
+    return {key: value for key, value in stored.items() if key not in dropped}
 
 
 def has_trained(record: RunRecord | None) -> bool:
     """Return whether `record` is that of a run which was interrupted after its training."""
-    return bool(record and record.status == INTERRUPTED and Phase.TRAINING in record.phases)
+    return bool(record and record.is_resumable and Phase.TRAINING in record.phases)
 
 
 def describe_kept(records: Sequence[RunRecord]) -> str:
@@ -69,7 +71,7 @@ def describe_kept(records: Sequence[RunRecord]) -> str:
             *filter(has_trained, records)
         ],
         "Measured before training, but to be trained from step 1": [
-            r for r in records if r.status == INTERRUPTED and not has_trained(r)
+            r for r in records if r.is_resumable and not has_trained(r)
         ],
     }
     sentences = [f"{title}: {_names(runs, records)}." for title, runs in kept.items() if runs]

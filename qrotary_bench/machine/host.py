@@ -22,6 +22,7 @@ from qrotary_bench.units import format_size
 
 # Named for the host, because on a shared disk one machine may not see another's locks.
 _LOCK_NAME = f"in-use-{slugify(socket.gethostname())}.lock"
+_SLURM_VARIABLES = ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
 
 
 def release_freed_memory() -> None:
@@ -88,13 +89,22 @@ class RssMeter:
 
 
 def available_host_bytes() -> int:
-    """Return the available host memory, within any cgroup limit, which psutil does not read."""
+    """Return the available host memory, within any limit of a container or a Slurm job."""
     available = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError, KeyError):  # No limit reads as "max".
         group = Path("/sys/fs/cgroup")
         used = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))["anon"]
         available = min(available, int((group / "memory.max").read_text()) - int(used))
+    if granted := _slurm_job_bytes():  # A job's cgroup is not the one at the root.
+        available = min(available, max(0, granted - psutil.Process().memory_info().rss))
     return available
+
+
+def _slurm_job_bytes() -> int:
+    """Return the memory that Slurm granted this job on this machine, or 0 if there is no limit."""
+    values = (os.environ.get(f"SLURM_{n}", "") for n in _SLURM_VARIABLES)
+    per_node, per_cpu, cpus = (int(value) if value.isdecimal() else 0 for value in values)
+    return 2**20 * (per_node or per_cpu * cpus)
 
 
 @functools.cache

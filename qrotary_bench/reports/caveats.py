@@ -43,6 +43,11 @@ def list_warnings(rows: Sequence[SummaryRow]) -> list[str]:
                 "losses under --time-budget are compared. Repeat the comparison in another --out"
                 f"{', with --no-compile' * (row.compile_failed or good[0].compile_failed)}."
             )
+        elif row.jobs != good[0].jobs:
+            notes.append(
+                f"{good[0].label} and {row.label} shared only some Slurm jobs. Compare their times "
+                "by the speed ratio, which uses those alone, and not by their own speeds."
+            )
     if outdated := [row.label for row in good if any(run.outdated for run in row.best_runs)]:
         notes.append(f"The code of {', '.join(outdated)} has changed since it ran.")
     if len(record.heldout.tokens) == 1:
@@ -91,7 +96,7 @@ def interval_notes(rows: Sequence[SummaryRow]) -> list[str]:
         others = [r for r in good if r is not row and r.hardware == row.hardware and r.speeds]
         if row.drift is None:
             notes.append("Speeds have no interval: raise --timing-runs to measure the drift.")
-        elif others and all(map(row.interleaved_with, others)):
+        elif others and all(r.jobs == row.jobs and row.interleaved_with(r) for r in others):
             notes.append(
                 "The runs' steps were interleaved, so the 95% speed intervals are for comparing "
                 f"them with each other. The machine's speed varied by {row.drift.deviation:.0%}."

@@ -308,7 +308,7 @@ def _draw_pareto(figure: Any, looks: Looks) -> None:
     by_memory, by_speed = figure.subplots(1, 2, sharey=True)
     one_machine = len({row.hardware for row in looks}) == 1
     timed = [row for row in looks if one_machine and row.speeds and not row.first.emulated]
-    timed = [row for row in timed if not row.timing_mismatch(timed[0])]
+    timed = [r for r in timed if r.jobs == timed[0].jobs and not r.timing_mismatch(timed[0])]
     # A row with no real time is on the front only by its memory and its loss.
     speeds = [float(np.exp(np.log(row.speeds).mean())) if row in timed else 0.0 for row in looks]
     points = [

@@ -338,12 +338,14 @@ class RunRecord(Record):
     served: Served = field(default_factory=Served)
     twin: NoiseFloorRun | None = None
     turns: str | None = None  # Runs with the same value had interleaved timing.
+    job: str | None = None  # The Slurm job that timed it. Times are compared only within one.
+    lost_job: bool = False  # Its Slurm job ended before it did, and `status` says how.
     timed_steps: Count = 0  # The speed is that of the first so many steps.
     shared_device: bool = False
     own_interpreter: bool = False
     interval_given: bool | None = None  # If not, it was chosen for this short run. None if unknown.
     onednn: bool = False  # All its fp32 matmuls had oneDNN in place of MKL.
-    # Only while it is `INTERRUPTED`: its finished phases, and what will go into `layers`.
+    # Only while it `is_resumable`: its finished phases, and what will go into `layers`.
     phases: list[str] = field(default_factory=list)
     matrix_errors: dict[str, dict[str, float | None]] = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)  # Digests of our code and any plug-ins'.
@@ -358,6 +360,11 @@ class RunRecord(Record):
     @property
     def ok(self) -> bool:
         return self.status == "ok"
+
+    @property
+    def is_resumable(self) -> bool:
+        """Whether it was stopped from outside, with some phases kept and others left to do."""
+        return self.status == INTERRUPTED or (self.lost_job and bool(self.phases))
 
     @property
     def key(self) -> tuple[str, int, float]:

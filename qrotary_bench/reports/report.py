@@ -200,13 +200,16 @@ def _row_changes(old: SummaryRow, new: SummaryRow | None) -> list[tuple[str, Any
             gap = gap._replace(by_seed=0.0, from_noise_floor=True)
         result = _judge(gap.value, _LOSS_TOLERANCE, gap.interval(new.comparisons).covers(0))
     figures.append(("export_loss", old.export_loss, new.export_loss, result))
-    if old.speeds and new.speeds and not old.timing_mismatch(new):
+    apart = old.ran_apart_from(new)
+    if old.speeds and new.speeds and (apart or not old.timing_mismatch(new)):
         drift = max(filter(None, (old.drift, new.drift)), default=None)
         ratio = speed(new.speeds, drift, old.speeds)
         result = _judge(1 - ratio.value, _SPEED_TOLERANCE, ratio.covers(1))
         if old.hardware != new.hardware or drift is None:
             cause = "drift not measured" if old.hardware == new.hardware else "other hardware"
             result = f"not compared: {cause}"
+        if apart:
+            result = "not compared: other Slurm jobs"
         before, after = (speed(row.speeds, None).value for row in (old, new))
         figures.append((f"{columns.speed_unit(new.first)}_per_s", before, after, result))
     return figures

@@ -23,20 +23,24 @@ from qrotary_bench.reports.records import (
 from qrotary_bench.text_files import read_text
 
 _TOLERANCE_FILE = "tolerance.json"
+Key = tuple[str, int, float]
 
 
 class ResultsFolder:
     """The folder of a running comparison, which the caller has locked.
 
     `shared` is that of `PreparedInputs`. A folder whose records have other settings is refused.
+    A Slurm job works under its command's lock, and writes only the files `reserved` for it.
     """
 
-    def __init__(self, path: Path, shared: Mapping[str, Any]) -> None:
+    def __init__(
+        self, path: Path, shared: Mapping[str, Any], reserved: Mapping[Key, Path] | None = None
+    ) -> None:
         if (path / "checkpoints").exists() or (path / "run.json").exists():
             raise InputError(f"{path} holds a run of train. Give another --out.")
         check_no_user_files(path, (*REPORT_FILES, _TOLERANCE_FILE))
         self.path, self.records, current = path, read_records(path), identity_of(shared)
-        self._paths: dict[tuple[str, int, float], Path] = {}
+        self._paths = dict(reserved or {})
         # The caller archives these, so their settings need not match.
         self.changed_task_records = [r for r in self.records if has_changed_task(r, current)]
         kept = [record for record in self.records if record not in self.changed_task_records]

@@ -54,8 +54,12 @@ class SummaryRow:
 
     @property
     def failure(self) -> RunRecord | None:
-        """Any failed run. It fails the row, since a mean over the lucky seeds would flatter it."""
-        return next((record for record in self.best_runs if not record.ok), None)
+        """Any failed run. It fails the row, since a mean over the lucky seeds would flatter it.
+
+        So does a sweep that lost a Slurm job, since the best learning rate is then unknown.
+        """
+        lost = [r for r in self.records if r.lost_job and r.seed == self.records[0].seed]
+        return next((record for record in (*self.best_runs, *lost) if not record.ok), None)
 
     @property
     def status(self) -> str:
@@ -69,19 +73,37 @@ class SummaryRow:
     def compile_failed(self) -> bool:
         return any(record.compile_failure for record in self.records)
 
+    @property
+    def jobs(self) -> set[str | None]:
+        """The Slurm jobs that its finished runs were timed in. None stands for any other run."""
+        return {record.job for record in self.records if record.ok}
+
+    def ran_apart_from(self, other: "SummaryRow") -> bool:
+        """Return whether the rows share no Slurm job. Under a time budget, each seed must."""
+        if self.first.settings["time_budget"]:
+            theirs = {run.seed: run.job for run in other.best_runs}
+            if any(run.job != theirs.get(run.seed, run.job) for run in self.best_runs):
+                return True
+        return bool(self.jobs and other.jobs) and self.jobs.isdisjoint(other.jobs)
+
     def timing_mismatch(self, other: "SummaryRow") -> str | None:
         """Return why two rows' times cannot be compared even on one machine, or None."""
         if self.compile_failed != other.compile_failed:
             return "only one ran compiled"
         if self.first.onednn != other.first.onednn:
             return "only one multiplied with oneDNN"
+        if self.ran_apart_from(other):
+            return "the runs were in different Slurm jobs"
         same_padding = self.first.is_padded == other.first.is_padded
         return None if same_padding else "only one padded its batches"
 
     @property
     def speeds(self) -> list[float]:
         """Every finished run's speed, since a step is the same work at any learning rate."""
-        values = (record.metrics.get("tokens_per_s") for record in self.records if record.ok)
+        return self._speeds_in(self.jobs)
+
+    def _speeds_in(self, jobs: set[str | None]) -> list[float]:
+        values = (r.metrics.get("tokens_per_s") for r in self.records if r.ok and r.job in jobs)
         return [] if self.failure else [value for value in values if value]
 
     @property
@@ -215,12 +237,14 @@ class SummaryRow:
             return Interval(1.0, 1.0, 1.0)
         if pairs := self.interleaved_with(other):
             return intervals.speed_ratio(pairs)
-        return intervals.speed(self.speeds, self.drift, other.speeds)
+        ours, theirs = self._speeds_in(other.jobs), other._speeds_in(self.jobs)
+        return intervals.speed(ours, self.drift, theirs) if ours and theirs else None
 
     def speed_among(self, rows: Sequence["SummaryRow"]) -> Interval | None:
         """Return tokens per second. Among interleaved rows, the interval omits shared drift."""
         others = [row for row in rows if row is not self and row.speeds]
-        if not self.speeds or not others or not all(map(self.interleaved_with, others)):
+        together = all(row.jobs == self.jobs and self.interleaved_with(row) for row in others)
+        if not self.speeds or not others or not together:
             return intervals.speed(self.speeds, self.drift) if self.speeds else None
         value, ratios = intervals.speed(self.speeds, None).value, map(self.speed_over, others)
         margins = [math.log(ratio.high / ratio.value) for ratio in ratios if ratio and ratio.high]

@@ -74,7 +74,8 @@ def redact(record: RecordT) -> RecordT:
         settings["backend"], changes["backend"] = map(_spec, (settings["backend"], record.backend))
     if isinstance(record, RunRecord):
         # The other statuses come with our own words, unless the user's code raised.
-        may_quote = record.status == "crashed" or (record.is_custom_task and record.status != "oom")
+        may_quote = record.status in ("crashed", "failed")
+        may_quote |= record.is_custom_task and record.status != "oom"
         changes.update(label=_spec(record.label), spec=_spec(record.spec), log="", traceback="")
         changes["detail"] = redact_message(record.detail, may_quote)
     return replace(record, settings=settings, data=data, checks=checks, **changes)

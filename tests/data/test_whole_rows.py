@@ -25,7 +25,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizer, PreTrainedTokenizerFast
 
 import qrotary_bench as qr
-from qrotary_bench.bench.compare import _prepare_comparison
+from qrotary_bench.bench.preparation import prepare_comparison
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.data import reading, tokenizing
 from qrotary_bench.data.corpus import PAD
@@ -279,7 +279,7 @@ def test_a_comparison_has_the_same_tokens_and_folder_on_the_next_day(
     for day in (1, 2):
         dates = types.SimpleNamespace(today=lambda day=day: datetime.date(2020, 1, day))
         monkeypatch.setattr(reading, "datetime", types.SimpleNamespace(date=dates))
-        with _prepare_comparison(settings, SilentListener(), None) as (inputs, specs, scratch, _):
+        with prepare_comparison(settings, SilentListener(), None) as (inputs, specs, scratch, _):
             folder = Path(out or default_folder(inputs.shared))
             seen.append((folder, inputs.shared["data"], (scratch / "general").read_bytes()))
         (folder / "runs").mkdir(parents=True, exist_ok=True)

@@ -78,7 +78,7 @@ def test_the_length_follows_the_data(cli, bare, monkeypatch, command, data, cont
         seen.append((inputs.settings.seq_len, inputs.shared["data"]["cut"]))
         raise qr.InputError("That is all.")
 
-    for module in ("finetune.command", "bench.compare"):
+    for module in ("finetune.command", "bench.preparation"):
         monkeypatch.setattr(f"qrotary_bench.{module}.fit_to_memory", stop)
     cli(*command.split(), "--model", "base", "--data", data, "--device", "cpu", "--dry-run")
     assert seen == [(length, cut)]

@@ -104,7 +104,7 @@ def in_this_process(launcher, job, python, supervisor):
 
 
 def test_a_regression_is_compared_from_the_options_to_the_report(tmp_path, monkeypatch):
-    monkeypatch.setattr("qrotary_bench.bench.compare.CausalLmInputs", RegressionInputs)
+    monkeypatch.setattr("qrotary_bench.bench.preparation.CausalLmInputs", RegressionInputs)
     monkeypatch.setattr("qrotary_bench.bench.launcher.Launcher.run", in_this_process)
     options = {"device": "cpu", "batch_size": 64, "steps": 30, "lr": 1e-2, "timing_runs": 1}
     options.update(seq_len=2, adapter_rank=0)

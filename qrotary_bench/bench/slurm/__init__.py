@@ -1,0 +1,1 @@
+"""`compare --slurm`: the runs of a comparison as Slurm jobs, through submitit."""
