@@ -20,7 +20,7 @@ class ForkedController:
     """
 
     def __init__(self, folder, *calls):
-        forked.started().join()  # The server's address is known from here on.
+        forked.started(log=os.devnull).join()  # The server's address is known from here on.
         address = forkserver._forkserver._forkserver_address
         self._process = forked.started(*calls, (_run, folder, address), log=os.devnull)
         self.pid = self._process.pid

@@ -132,6 +132,7 @@ def refuse_while_jobs_run(out: Path) -> None:
                 f"The jobs of another command still write to {out}. Repeat this one once they "
                 f"have ended, or end them with: {stop} {' '.join(ids)}"
             )
+        file.unlink(missing_ok=True)  # Or a machine without squeue could never tell.
 
 
 def run_jobs(

@@ -156,6 +156,8 @@ def test_jobs_that_could_not_be_cancelled_keep_the_folder_until_they_end(slurm):
         jobs.refuse_while_jobs_run(Path("out"))
     slurm(squeue="echo 'Invalid job id specified' >&2; exit 1")
     jobs.refuse_while_jobs_run(Path("out"))
+    slurm(squeue="exit 1")  # It need not ask again.
+    jobs.refuse_while_jobs_run(Path("out"))
 
 
 def test_local_jobs_return_fail_and_are_not_requeued_by_the_warning_signal():
