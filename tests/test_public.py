@@ -23,7 +23,7 @@ SIGNATURES = {
     "get_backend": "name engine",
     "load_report": "directory * tolerance",
     "load_rotary": "name_or_path backend * device dtype trust_remote_code calibration revision "
-    "shard",
+    "shard shard_size",
     "mix_backends": "model",
     "next_token_loss": "model input_ids labels",
     "pick_backend": "model memory",
@@ -64,7 +64,7 @@ FLAGS = {
     "pick": f"{STEP} backends baselines gpu host_memory disk ranks memory prefer report serve json",
     "report": "out against tolerance",
     "train": f"{RUN} backend epochs warmup_steps schedule clip weight_decay eval_every save_every "
-    "keep resume export_dtype accept_changed_data samples shard report_to",
+    "keep resume export_dtype accept_changed_data samples shard shard_size report_to",
 }
 
 

@@ -70,7 +70,7 @@ def estimate(as_json: bool, **options: Any) -> int:
             for row in rows
         ]
         sharded = "gathered_bytes" in table
-        where = "at the worst point of the rotation" + ", on the fullest rank" * sharded
+        where = "at the worst point of the rotation" + ", on each rank" * sharded
         common.show_line(f"Memory in {name} {where}. The components are those at the peak.")
         common.show_table(["Backend", *_ESTIMATE_COLUMNS], cells, text_columns=1)
         if offloaded := max((row["offloaded_bytes"] for row in rows), default=0):

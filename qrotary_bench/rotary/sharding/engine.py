@@ -168,7 +168,7 @@ class Engine:
         found = {s: whole for unit in units for s, whole in zip(unit.shards, unit, strict=True)}
         for shard, whole in found.items():
             if whole.requires_grad and not whole._backward_hooks:
-                weak = map(weakref.ref, (self, shard, whole))
+                weak = weakref.ref(self), weakref.ref(shard), weakref.ref(whole)
                 whole.register_hook(functools.partial(_on_gradient, *weak))
         return found
 
