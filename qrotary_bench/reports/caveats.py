@@ -64,7 +64,28 @@ def list_warnings(rows: Sequence[SummaryRow]) -> list[str]:
         tried = sorted({run.lr for run in row.records})
         if len(tried) > 2 and row.first.lr in (tried[0], tried[-1]):
             notes.append(f"The best learning rate for {row.label} is at the edge of the sweep.")
-    return notes
+    return notes + _sweep_warnings(good)
+
+
+def _sweep_warnings(rows: Sequence[SummaryRow]) -> list[str]:
+    """Name the rows whose learning rate may not be the best one."""
+    partial, apart = dict[str, None](), dict[str, None]()
+    for row in (row for row in rows if row.sweep):
+        seed, settings = row.sweep[0].seed, row.first.settings
+        # A baseline may sweep other learning rates than --lr's.
+        planned = min(2, len(settings["lr"])) if row.first.baseline else len(settings["lr"])
+        tried = {run.lr for run in row.records if run.seed == seed}
+        if seed == settings["seeds"][0] and len(tried) < planned:
+            partial[row.label] = None
+        if settings["time_budget"] and len({run.job for run in row.sweep}) > 1:
+            apart[row.label] = None
+    return [
+        f"The sweep of {', '.join(partial)} is unfinished, or split over kinds of hardware, so "
+        "the learning rate in its row may not be the best."
+    ] * bool(partial) + [
+        f"The sweep of {', '.join(apart)} ran in several Slurm jobs, so under --time-budget a "
+        "faster machine may have chosen the learning rate."
+    ] * bool(apart)
 
 
 def interval_notes(rows: Sequence[SummaryRow]) -> list[str]:

@@ -199,8 +199,10 @@ def _row_changes(old: SummaryRow, new: SummaryRow | None) -> list[tuple[str, Any
         if gap.by_seed is None:  # With no measure of training noise, the sequences' still counts.
             gap = gap._replace(by_seed=0.0, from_noise_floor=True)
         result = _judge(gap.value, _LOSS_TOLERANCE, gap.interval(new.comparisons).covers(0))
-    figures.append(("export_loss", old.export_loss, new.export_loss, result))
     apart = old.ran_apart_from(new)
+    if gap and apart and new.first.settings["time_budget"]:  # Each machine's speed set its steps.
+        result = "not compared: other Slurm jobs"
+    figures.append(("export_loss", old.export_loss, new.export_loss, result))
     if old.speeds and new.speeds and (apart or not old.timing_mismatch(new)):
         drift = max(filter(None, (old.drift, new.drift)), default=None)
         ratio = speed(new.speeds, drift, old.speeds)

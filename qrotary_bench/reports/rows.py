@@ -74,6 +74,12 @@ class SummaryRow:
         return any(record.compile_failure for record in self.records)
 
     @property
+    def sweep(self) -> list[RunRecord]:
+        """Its finished runs of a learning rate sweep, which is made on the first seed."""
+        swept = (r for r in self.records if r.ok and r.metrics.get("validation_loss") is not None)
+        return [record for record in swept if record.seed == self.records[0].seed]
+
+    @property
     def jobs(self) -> set[str | None]:
         """The Slurm jobs that its finished runs were timed in. None stands for any other run."""
         return {record.job for record in self.records if record.ok}
@@ -237,7 +243,13 @@ class SummaryRow:
             return Interval(1.0, 1.0, 1.0)
         if pairs := self.interleaved_with(other):
             return intervals.speed_ratio(pairs)
-        ours, theirs = self._speeds_in(other.jobs), other._speeds_in(self.jobs)
+        ours, theirs = list[float](), list[float]()
+        # Each job's level is divided out, or a fast one would favour the row with more runs in it.
+        for job in sorted(self.jobs & other.jobs, key=str):
+            if (mine := self._speeds_in({job})) and (others := other._speeds_in({job})):
+                level = statistics.geometric_mean(others) if job else 1.0
+                ours += [speed / level for speed in mine]
+                theirs += [speed / level for speed in others]
         return intervals.speed(ours, self.drift, theirs) if ours and theirs else None
 
     def speed_among(self, rows: Sequence["SummaryRow"]) -> Interval | None:

@@ -49,3 +49,29 @@ def test_a_sweep_that_lost_a_job_has_that_status(results):
     lost = {"label": "int8", "lr": 0.5, "status": "timeout"}
     assert row(results("worker", {"label": "int8"}, lost))["status"] == "ok"
     assert row(results("job", {"label": "int8"}, {**lost, "lost_job": True}))["status"] == "timeout"
+
+
+def test_a_fast_job_does_not_favour_the_row_with_more_runs_in_it(results):
+    rows = runs("dense", ("a", 8000), ("b", 1000)) + runs("int8", ("a", 8000), ("b", 1000))
+    rows.append({"label": "int8", "seed": 0, "lr": 0.5, "job": "a", "speed": 8000})
+    assert row(results("out", *rows))["speed_ratio"] == pytest.approx(1)
+
+
+def test_under_a_time_budget_another_jobs_loss_is_no_regression(results):
+    settings = {**results.template["settings"], "steps": None, "time_budget": 5.0}
+    old = qr.load_report(results("old", *runs("dense", ("a", 1000), settings=settings)))
+    new = qr.load_report(results("new", *runs("dense", ("b", 100), settings=settings, loss=2.5)))
+    loss = compare_reports(new, old).set_index("figure").loc["export_loss", "result"]
+    assert loss == "not compared: other Slurm jobs"
+
+
+@pytest.mark.parametrize(
+    ("jobs", "budget", "warning"),
+    [("a", None, "unfinished"), ("ab", 5.0, "several"), ("ab", None, None), ("aa", 5.0, None)],
+)
+def test_a_doubtful_sweep_has_a_warning(results, jobs, budget, warning):
+    settings = {**results.template["settings"], "lr": [0.1, 0.2], "time_budget": budget}
+    common = {"label": "dense", "settings": settings, "more": {"validation_loss": 2.0}}
+    rows = [{**common, "lr": lr, "job": job} for lr, job in zip((0.1, 0.2), jobs, strict=False)]
+    found = [c for c in qr.load_report(results("out", *rows)).caveats if "The sweep" in c]
+    assert [warning in each for each in found] == [True] * bool(warning)
