@@ -20,15 +20,16 @@
 trap 'warned=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 # When Slurm ends the job, it signals the ranks itself. This script must outlast their saving.
 trap 'ending=1' TERM
-# Or torchrun kills its ranks 30 seconds after the signal.
+# Or torchrun kills its ranks 30 seconds after the signal. That of torch 2.11 does so anyway.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600
 
 host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+# Without the `--`, torchrun takes train's --master for a short form of its own options.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 \
     torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}" \
     --rdzv-endpoint "${RENDEZVOUS_HOST:-$host}:$((20000 + SLURM_JOB_ID % 10000))" \
-    -m qrotary_bench train --shard --resume "$@" &
+    -m -- qrotary_bench train --shard --resume "$@" &
 step=$!
 # A signal interrupts `wait`, so wait again until the step has really ended.
 while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done

@@ -18,7 +18,7 @@ from qrotary_bench.bench.scheduling import (
 )
 from qrotary_bench.bench.settings import CompareSettings
 from qrotary_bench.bench.slurm.comparison import SlurmComparison, plan_in_job
-from qrotary_bench.bench.slurm.jobs import refuse_while_jobs_run
+from qrotary_bench.bench.slurm.controller import refuse_while_jobs_run
 from qrotary_bench.bench.slurm.options import JobOptions
 from qrotary_bench.bench.supervisor import describe_kept
 from qrotary_bench.errors import InputError

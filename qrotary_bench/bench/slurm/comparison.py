@@ -22,8 +22,10 @@ from qrotary_bench.bench.launcher import redact_secrets
 from qrotary_bench.bench.preparation import Prepared, prepare_comparison
 from qrotary_bench.bench.scheduling import PlannedRun
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.bench.slurm.jobs import Outcome, check_available, refuse_while_jobs_run, run_jobs
+from qrotary_bench.bench.slurm.controller import refuse_while_jobs_run
+from qrotary_bench.bench.slurm.jobs import run_jobs
 from qrotary_bench.bench.slurm.options import JobOptions
+from qrotary_bench.bench.slurm.submission import Outcome, check_available
 from qrotary_bench.errors import FailedError, InputError, one_line
 from qrotary_bench.files import lock_directory
 from qrotary_bench.models.choice import ModelChoice
@@ -40,6 +42,7 @@ from qrotary_bench.reports.results_folder import Key, ResultsFolder, validate_to
 from qrotary_bench.training.tasks.custom.inputs import TaskFunction
 
 _PATH_OPTIONS = ("model", "data", "eval_data", "general_data")
+_COMPETED = "Its speed may be too low: under cluster=local, jobs compete for one machine."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,7 +183,9 @@ class SlurmComparison(Comparison):
                 # Under a time budget, the machine's speed would also choose the learning rate.
                 index = 0 if self._settings.time_budget else run.lr_index
                 groups.setdefault((run.seed, index), []).append(run)
-        common = self.request, self.inputs.shared, self.specs
+        competes = self.request.options.is_local and max(len(groups), len(self._settings.seeds)) > 1
+        specs = {spec: notes + [_COMPETED] * competes for spec, notes in self.specs.items()}
+        common = self.request, self.inputs.shared, specs
         out, before = self.folder.path.absolute(), list(self.folder.records)
         parts = [_Part(*common, runs, out, paths) for runs in groups.values()]
 

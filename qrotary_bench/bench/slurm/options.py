@@ -14,6 +14,10 @@ _EXAMPLE = "partition=gpu,gpus_per_node=1,timeout_min=60"
 _SBATCH_NAMES = {"name": "job_name", "timeout_min": "time", "mem_gb": "mem"}
 _SBATCH_NAMES |= {"tasks_per_node": "ntasks_per_node"}
 _ONE_PROCESS = ("nodes", "ntasks", "ntasks_per_node")
+_FREE_TEXT = ("setup", "comment", "export", "extra")
+_SWITCHES = "exclusive|contiguous|hold|overcommit|oversubscribe|requeue|no[-_]requeue"
+# Another option inside a value. sbatch does not check every value, so it could be lost unnoticed.
+_SWALLOWED = re.compile(rf"[\s,;](--\w\S*|(?<!,){_KEY}\s*=\S*|(?:{_SWITCHES})(?![^\s,]))")
 _REFUSED = {
     "array": "the runs make the array. To limit it, give array_parallelism",
     "output error stderr_to_stdout open_mode": "the command reads the jobs' logs",
@@ -37,8 +41,19 @@ def read_pairs(given: Any) -> list[str]:
     else:
         parts = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         texts = [str(part) for part in parts if part is not True]
-        pairs = [pair for text in texts for pair in re.split(rf",\s*(?={_KEY}=)", text)]
+        pairs = [pair for text in texts for pair in _split(text)]
     return [pair for pair in pairs if pair.strip()] or ["cluster=slurm"]
+
+
+def _split(text: str) -> list[str]:
+    pairs: list[str] = []
+    for part in re.split(rf",(?=\s*{_KEY}\s*=)", text):
+        takes_variables = pairs and re.match(r"\s*(slurm_)?(export|setup)\s*=", pairs[-1])
+        if takes_variables and part.partition("=")[0].isupper():  # As in export=ALL,HF_HOME=/x.
+            pairs[-1] += f",{part}"
+        else:
+            pairs.append(part)
+    return pairs
 
 
 def _as_text(key: object, value: object) -> str:
@@ -58,12 +73,17 @@ class JobOptions:
     def parse(cls, pairs: Sequence[str]) -> "JobOptions":
         values: dict[str, str] = {}
         for pair in pairs:
-            if not (match := re.fullmatch(rf"({_KEY})\s*=\s*(\S.*)", pair)):
+            if not (match := re.fullmatch(rf"({_KEY})\s*=\s*(\S.*)", pair.strip())):
                 raise InputError(
                     f"Write --slurm as KEY=VALUE,... such as {_EXAMPLE}, not {pair!r}. An option "
                     "of sbatch that has no value takes true, as in exclusive=true."
                 )
             key = match[1].replace("-", "_").removeprefix("slurm_")
+            if key not in _FREE_TEXT and (other := _SWALLOWED.search(match[2])):
+                raise InputError(
+                    f"--slurm would take {other[1]!r} as part of {key}. Put a comma before each "
+                    "KEY=VALUE, with no dashes, as in account=lab,exclusive=true."
+                )
             name, value = _SBATCH_NAMES.get(key, key), _sbatch_value(key, match[2])
             if values.setdefault(name, value) != value:
                 raise InputError(f"--slurm sets {name} to {values[name]} and {value}. Keep one.")
@@ -75,6 +95,8 @@ class JobOptions:
             for name, value in values.items()
             if value.lower() != "false"
         }
+        if "no_requeue" in values.keys() - sbatch.keys():
+            sbatch["requeue"] = True
         _refuse_reserved(sbatch)
         options = cls(
             is_local=cluster == "local",

@@ -53,6 +53,7 @@ def test_a_sweep_survives_a_cancelled_job_and_has_the_losses_of_a_local_one(cli,
     records = read_records(tmp_path / "jobs")
     assert [r.status for r in records] == ["ok", "ok", "cancelled", "cancelled"] and len(jobs) == 3
     assert [r.phases for r in records[2:]] == [["quantization", "training"], ["quantization"]]
+    assert "jobs compete" in records[0].notes[-1]
     kept = {path: path.read_bytes() for path in record_paths(tmp_path / "jobs")[:2]}
 
     assert run("jobs", "--slurm", "cluster=local") == (0, ["ok", "ok"]) and len(jobs) == 6
@@ -79,7 +80,10 @@ def test_the_library_sends_a_function_and_a_failed_job_becomes_a_row(jobs, tmp_p
     ]
 
 
-def test_bad_input_that_a_job_finds_ends_the_command_and_leaves_nothing(cli, jobs, tmp_path):
+def test_bad_input_that_a_job_finds_ends_the_command_and_leaves_nothing(
+    cli, jobs, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
     status, _, err = cli(*SWEEP, "--out", "out", "--slurm", "cluster=local,gpus_per_node=1")
     assert status == 2 and "cuda" in err and len(jobs) == 1  # It must not train on the CPU.
     assert not (tmp_path / "out").exists()

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from qrotary_bench.bench.settings import CompareSettings
-from qrotary_bench.bench.slurm import jobs
+from qrotary_bench.bench.slurm import controller, jobs, submission
 from qrotary_bench.bench.slurm.options import JobOptions
 from qrotary_bench.errors import InputError
 from qrotary_bench.options import build_settings
@@ -83,11 +84,61 @@ def test_every_spelling_gives_the_same_options(given):
         *("gpu", "partition=", "partition=a\nrm x", "mem_gb=lots", "timeout_min=0", "nodes=2"),
         *("time=5,timeout_min=6", "array=0-3", "requeue=true", "output=x", "cluster=lsf"),
         *("cluster=local,partition=a", "cluster=local,time=1:00:00", "array_parallelism=-1"),
+        *("account=lab gpus_per_node=1", "account=lab,exclusive", "account=lab,--mem=4G"),
+        *("name=x;mem_gb=4", "no_requeue=false"),
     ],
 )
 def test_what_cannot_apply_is_refused(given):
     with pytest.raises(InputError):
         options(given)
+
+
+def test_a_value_keeps_its_own_commas_and_spaces():
+    given = options("account=lab , mem_gb = 4,export=ALL,A=1,setup=export B=1,C=2,comment=a b=c")
+    assert given.sbatch == {
+        "account": "lab",
+        "mem": "4096M",
+        "export": "ALL,A=1",
+        "comment": "a b=c",
+    }
+    assert given.setup == ["export B=1,C=2"]
+
+
+@pytest.mark.parametrize(("setup", "status"), [("true;", 0), ("false # Why", 1)])
+def test_a_job_goes_on_only_if_its_setup_succeeds(slurm, setup, status):
+    run(print, [0], {"setup": setup})
+    script = Path("script").read_text().partition("# command")[0] + "exit 0"
+    assert subprocess.run(["bash", "-c", script]).returncode == status
+
+
+def test_jobs_are_not_sent_to_a_cluster_that_squeue_does_not_show(slurm, monkeypatch):
+    monkeypatch.setenv("SBATCH_CLUSTERS", "far")
+    with pytest.raises(InputError, match="SBATCH_CLUSTERS"):
+        submission.check_available(options(True))
+
+
+def test_a_job_leaves_the_users_import_path_and_gpus_to_its_workers(monkeypatch):
+    def job(*_):
+        return os.environ["PYTHONPATH"], os.environ["CUDA_VISIBLE_DEVICES"]
+
+    monkeypatch.setenv("PYTHONPATH", "/plugins")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    assert run(job, [0], "cluster=local,gpus_per_node=1")[0].value == ("/plugins", "3")
+    with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES"):
+        run(job, [0], "cluster=local,gpus_per_node=3")
+
+
+def test_the_sbatch_example_passes_every_argument_to_train(slurm):
+    from torch.distributed.run import parse_args
+
+    slurm(srun='printf "%s\\n" "$@" > words', scontrol="echo node")
+    given = ["--master", "disk", "--out", "a b"]
+    job = {**os.environ, "SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2"}
+    script = Path(__file__).parents[3] / "examples/train.sbatch"
+    subprocess.run(["bash", script, *given], env=job, check=True)
+    parsed = parse_args(Path("words").read_text().partition("torchrun\n")[2].splitlines())
+    assert (parsed.module, parsed.training_script) == (True, "qrotary_bench")
+    assert parsed.training_script_args == ["train", "--shard", "--resume", *given]
 
 
 def test_asking_for_gpus_and_for_nothing():
@@ -99,6 +150,7 @@ def test_asking_for_gpus_and_for_nothing():
 
 def test_the_script_has_the_options_and_the_environment_does_not_override_them(slurm, monkeypatch):
     variables = {"SBATCH_PARTITION": "other", "SBATCH_ACCOUNT": "lab", "SLURM_CONF": "file"}
+    variables["SBATCH_SIGNAL"] = "B:USR1@60"  # It would kill the job.
     for name, value in {**variables, "SLURM_ARRAY_JOB_ID": "3"}.items():
         monkeypatch.setenv(name, value)
     before = dict(os.environ)
@@ -153,11 +205,11 @@ def test_jobs_that_could_not_be_cancelled_keep_the_folder_until_they_end(slurm):
     with pytest.raises(KeyboardInterrupt):
         run(print, [0, 1], True, Interrupts("Submitted"))
     with pytest.raises(InputError, match=r"scancel 7_1$"):
-        jobs.refuse_while_jobs_run(Path("out"))
+        controller.refuse_while_jobs_run(Path("out"))
     slurm(squeue="echo 'Invalid job id specified' >&2; exit 1")
-    jobs.refuse_while_jobs_run(Path("out"))
+    controller.refuse_while_jobs_run(Path("out"))
     slurm(squeue="exit 1")  # It need not ask again.
-    jobs.refuse_while_jobs_run(Path("out"))
+    controller.refuse_while_jobs_run(Path("out"))
 
 
 def test_local_jobs_return_fail_and_are_not_requeued_by_the_warning_signal():
@@ -187,9 +239,9 @@ def test_an_interrupt_ends_a_local_job_and_its_claim_on_the_folder():
         def log(self, message):
             if message == self.at:
                 with pytest.raises(InputError):
-                    jobs.refuse_while_jobs_run(Path("out"))
+                    controller.refuse_while_jobs_run(Path("out"))
             super().log(message)
 
     with pytest.raises(KeyboardInterrupt):
         run(job, [0], "cluster=local", Checks("Running"))
-    assert jobs._began(int(Path("pid").read_text())) is None and not [*Path("out").iterdir()]
+    assert controller._began(int(Path("pid").read_text())) is None and not [*Path("out").iterdir()]
