@@ -315,6 +315,8 @@ def _announce(
     if rank := settings.adapter_rank:
         how = f"at {settings.adapter_lr:.3g}" if settings.mode.has_two_lrs else "alone"
         parts.append(f"with LoRA adapters of rank {rank} {how}")
+    if (size := settings.shard_size or 1) > 1 and folder.ranks.world_size > 1:
+        parts.append(f"with {size} of the {folder.ranks.world_size} ranks to a copy of the model")
     listener.log(
         f"Training for {length} at a learning rate of {settings.lr[0]:.3g}, {', '.join(parts)}, "
         f"into {folder.path}."

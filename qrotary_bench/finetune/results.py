@@ -247,7 +247,7 @@ def _command(record: TrainRecord) -> str:
         value = values.get(field.name)
         if (tuple(value) if isinstance(value, list) else value) != field.default:
             chosen[field.name] = value
-    torchrun = f"torchrun --nproc-per-node {values['ranks']} -m qrotary_bench"
+    torchrun = f"torchrun --nproc-per-node {values['ranks']} -m -- qrotary_bench"
     program = torchrun if values["ranks"] > 1 else "qrotary-bench"
     return " \\\n  ".join([f"{program} train", *format_flags(chosen)])
 

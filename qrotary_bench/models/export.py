@@ -11,6 +11,7 @@ import tempfile
 import warnings
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +34,6 @@ from qrotary_bench.models.empty import build_empty_model, tensor_dtype
 from qrotary_bench.models.files import save_tensors
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.models.rounding import round_stochastically
-from qrotary_bench.rotary.linear import full_shape
 from qrotary_bench.rotary.lora import base_parameters
 
 SHARD_BYTES = 512 * 2**20
@@ -310,7 +310,7 @@ def _shard_builders(
         }
 
     tensors = {**base_parameters(model), **buffers}
-    sizes = {name: full_shape(model, name).numel() * dtype.itemsize for name in tensors}
+    sizes = {name: attrgetter(name)(model).numel() * dtype.itemsize for name in tensors}
     sizes.update({name: sizes[name] // dtype.itemsize for name in codes})
     if source is None:
         return [

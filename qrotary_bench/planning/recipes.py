@@ -45,7 +45,8 @@ def write_recipes(winner: Candidate, rivals: Sequence[RunSpec], fitter: Fitter) 
     train = format_flags({**values, "backend": backend})
     if target.world_size > 1:
         compare, options["shard"], values["shard"] = None, True, True
-        launcher = f"torchrun --nproc-per-node {target.world_size} -m qrotary_bench"
+        # Without the `--`, torchrun takes --master for one of its own options.
+        launcher = f"torchrun --nproc-per-node {target.world_size} -m -- qrotary_bench"
         train.append("--shard")
     accepted = (*options, "device", "trust_remote_code", "revision")
     keywords = {k: v for k, v in values.items() if k in accepted}

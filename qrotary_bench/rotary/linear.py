@@ -133,12 +133,6 @@ def rotary_weights(model: nn.Module) -> list[RotaryWeight]:
     return list(dict.fromkeys(weight for layer in layers for weight in layer._weights.values()))
 
 
-def full_shape(model: nn.Module, name: str) -> torch.Size:
-    """Return the shape of a Parameter or a buffer."""
-    path, _, attribute = name.rpartition(".")
-    return getattr(model.get_submodule(path), attribute).shape
-
-
 def original_module(module: nn.Module) -> nn.Module:
     """Return the module that a rotary one replaced. Any other is returned as it is."""
     return module._original if isinstance(module, RotaryModule) else module

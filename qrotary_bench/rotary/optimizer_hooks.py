@@ -229,12 +229,14 @@ def _install_hook() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    changed = None
     for model, guard in list(_GUARDS.items()):
-        if sharded := vars(model).get("_sharded"):
-            sharded.before_step(optimizer)
         if optimizer not in guard.allowed:
             guard.check(optimizer)
+        if sharded := vars(model).get("_sharded"):
+            changed = sharded.before_step(optimizer, *(changed or (args, kwargs))) or changed
+    return changed
 
 
 def _under_trainer() -> bool:

@@ -151,7 +151,7 @@ def _for_this_rank(state: dict[str, Any], rotary: RotaryModel) -> dict[str, Any]
             "that rank can load it. To resume on other ranks, load what qr.save_rotary wrote."
         )
     if saved and state["format_version"] < 3:
-        rotary.has_whole_moments = True  # type: ignore[attr-defined]
+        vars(rotary)["with_whole_moments"] = set(rotary.trainable_parameters().values())
     return reshard_state([state], rotary, *rotary.shard) if rotary.shard and not saved else state
 
 

@@ -45,6 +45,7 @@ def rows(model):
             "highest peak MiB": each["peak"].max() / 2**20,
             "estimated MiB": guess.peak_device_bytes / 2**20,
             "sent MiB": each["sent"].mean() / 2**20,
+            "sent in a rotation, MiB": each["sent in a rotation"].mean() / 2**20,
             "estimated sent MiB": guess.sent_bytes_per_step / 2**20,
             "FSDP2 MiB": fsdp2 / 2**20,
             "of FSDP2": each["sent"].mean() / fsdp2,

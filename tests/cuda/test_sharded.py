@@ -47,7 +47,7 @@ def test_two_ranks_end_with_the_weights_of_one_process(group, device):
 
 @pytest.mark.parametrize("backend", ["int8", "fp8-rowwise", "msamp-fp8", "bnb-nf4", "nvfp4"])
 def test_nccl_takes_every_tensor_that_we_give_it(backend, tmp_path, monkeypatch):
-    """The group has one rank, which still goes through NCCL's checks and its stream."""
+    """The group has one rank, so FSDP2 only copies. Our own collectives go through NCCL."""
     case = {"backend": backend, "device": "cuda:0", "autocast": torch.bfloat16}
     case["embeddings"] = "packed"
     fine_tune("whole", case)

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from shard_meters import fsdp2_step, measured, whole_passes
 from support import hf_config
+from torch.distributed.run import get_args_parser
 
 import qrotary_bench as qr
 from qrotary_bench.units import format_size
@@ -51,6 +52,7 @@ def test_pick_gives_a_sharded_command_and_counts_every_ranks_host(cli):
     (row,) = json.loads(out)
     command = shlex.split(row["command"])
     assert status == 0 and command[:3] == ["torchrun", "--nproc-per-node", "4"]
+    assert get_args_parser().parse_args([*command[1:], "--master", "disk"]).training_script_args
     assert "--shard" in command and "shard=True" in row["python"]
     assert row["sent_bytes_per_step"] > 0 and "FSDP" in row["baselines"][0]["reason"]
     options = {

@@ -13,7 +13,7 @@ from qrotary_bench.models.served.keys import ignored_modules, module_paths, stor
 from qrotary_bench.models.served.weights import ServedWeights
 from qrotary_bench.rotary.discovery import find_blocks
 from qrotary_bench.rotary.layers import expert_tensor_names
-from qrotary_bench.rotary.linear import full_shape, linear_layout, original_module
+from qrotary_bench.rotary.linear import linear_layout, original_module
 from qrotary_bench.rotary.lora import base_parameters
 
 
@@ -46,7 +46,7 @@ class ServedFolder:
 
     def estimated_bytes(self) -> int:
         """Return about how large the weights will be, without tensors that the model lacks."""
-        sizes = {n: full_shape(self._model, n).numel() for n in base_parameters(self._model)}
+        sizes = {n: p.numel() for n, p in base_parameters(self._model).items()}
         codes = sum(sizes.pop(name) for name in self._layers)
         is_4_bit = all("4" in self._plan.quantized[name].backend.name for name in self._layers)
         return codes * (9 if is_4_bit else 17) // 16 + sum(sizes.values()) * self.dtype.itemsize

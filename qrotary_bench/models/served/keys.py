@@ -1,6 +1,7 @@
 """What a model's files call its layers, which is also what inference servers call them."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from qrotary_bench.models.empty import non_text_parameters
 from qrotary_bench.models.pretrained_weights import PretrainedWeights
 from qrotary_bench.models.served.container import Matrix, StoredLayer, UnservableError
 from qrotary_bench.rotary.discovery import parent_names
-from qrotary_bench.rotary.linear import full_shape, original_module
+from qrotary_bench.rotary.linear import original_module
 from qrotary_bench.rotary.lora import base_parameters
 
 _STAND_IN_WIDTH = 3
@@ -56,7 +57,7 @@ def ignored_modules(
         return [f"{part}." for part in parent_names(key) if part not in ours][:1]
 
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        path, dims = name.rpartition(".")[0], len(full_shape(model, name))
+        path, dims = name.rpartition(".")[0], attrgetter(name)(model).dim()
         is_table = isinstance(original_module(model.get_submodule(path)), nn.Embedding)
         if dims < 2 or is_table or name in names or parameter not in base:
             continue

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qrotary_bench.errors import InputError
 from qrotary_bench.machine import compat
@@ -32,6 +32,7 @@ class Engine:
         self.scalars: set[Tensor] = set()  # Their DTensors have one row.
         self._blocks: dict[tuple[Any, ...], list[Any]] = {}  # The units, by streamed weights.
         self._root: Any = None
+        self.num_updates = 0  # Most optimizers change a DTensor without raising its version.
         self._running: object = None  # Stands for the forward or backward in progress.
         self._used: set[Any] | None = None  # What has had a gradient since `finish`.
 
@@ -76,6 +77,8 @@ class Engine:
             self.discard()
             raise
         self._put_back()
+        for tensor in _tracked(results):
+            tensor.register_hook(lambda _: self._begin_backward())
         return results.pop()
 
     def finish(self) -> None:
@@ -102,7 +105,7 @@ class Engine:
             self._blocks, self._root, self._used = {own: [] for own in self._blocks}, None, None
 
     def _prepare(self, autocast: torch.dtype | None) -> None:
-        key = autocast, [None if p.requires_grad else p._version for p in self._holders]
+        key = autocast, [parameter.requires_grad for parameter in self._holders]
         inference = torch.is_inference_mode_enabled()  # Buffers made in that mode cannot train.
         if self._root is None or self._root.key != key or self._root.inference > inference:
             self.discard()
@@ -110,7 +113,8 @@ class Engine:
                 self._build(autocast)
             self._root.key, self._root.inference = key, inference
         for unit in self._root.resident:
-            if unit.shards[0].requires_grad and self._used is None:  # Not between micro-batches.
+            may_change = unit.shards[0].requires_grad or not self.on_demand
+            if may_change and self._used is None:  # Not between micro-batches.
                 unit.reshard()
             unit.unshard()
         self._put_resident()
@@ -174,7 +178,7 @@ class Engine:
 
     def _call_block(self, own: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def work(*args: Any, **kwargs: Any) -> Any:
-            wholes, versions = self._wholes(units := self._blocks[own]), _versions(own)
+            wholes, versions = self._wholes(units := self._blocks[own]), self._versions(own)
             values = [  # The views stay valid: FSDP2 frees and refills their storage.
                 unflatten(wholes[w.codes.flat], w.codes.layout) if w.frozen else wholes[w.parameter]
                 for w in own
@@ -185,6 +189,9 @@ class Engine:
             output = call(*args, **kwargs)
             if not compat.in_backward():
                 self._put_block(own)
+            if any(tensor._is_view() for tensor in _tracked(output)):
+                # Changing a view in place would drop its hooks, and FSDP2's.
+                output = tree_map_only(Tensor, lambda t: t.clone() if t.grad_fn else t, output)
             for tensor in _tracked(output):
                 tensor.register_hook(functools.partial(self._reach, own, units, values, versions))
             return output
@@ -197,7 +204,7 @@ class Engine:
 
     def _reach(self, own: Any, units: Any, values: Any, versions: Any, grad: Tensor) -> None:
         """Refill a block's layers as backward reaches it, for checkpointing's second forward."""
-        if units is not self._blocks[own] or versions != _versions(own):
+        if units is not self._blocks[own] or versions != self._versions(own):
             raise InputError(
                 "The weights or the autocast dtype changed between this loss and its backward. "
                 "Step the optimizer, rotate or change the dtype after the last backward."
@@ -205,6 +212,9 @@ class Engine:
         self._begin_backward()
         self._put_block(own, values)
         _stand_in_for_gradients(value for value in values if isinstance(value, Tensor))
+
+    def _versions(self, own: Sequence[Any]) -> list[int]:
+        return [self.num_updates, *(weight.parameter._version for weight in own)]
 
     def _begin_backward(self) -> None:
         if self._running or self._root is None:
@@ -238,10 +248,6 @@ def _wrap(module: nn.Module, wrapper: Callable[..., Any], *arguments: Any) -> No
 
 def _tracked(*trees: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor) and leaf.grad_fn]
-
-
-def _versions(weights: Sequence[Any]) -> list[int]:
-    return [weight.parameter._version for weight in weights]
 
 
 def _stand_in_for_gradients(wholes: Iterable[Tensor]) -> None:

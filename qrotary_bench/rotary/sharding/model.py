@@ -4,7 +4,6 @@
 `engine.py` runs the blocks in those units.
 """
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -13,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.errors import InputError
@@ -24,7 +23,8 @@ from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.sharding.engine import Engine
 from qrotary_bench.rotary.sharding.layout import check_shardable, default_shard_size, streamed
 from qrotary_bench.rotary.sharding.mesh import Mesh, with_rows
-from qrotary_bench.rotary.sharding.moments import regroup, step_on_rows
+from qrotary_bench.rotary.sharding.moments import regroup
+from qrotary_bench.rotary.sharding.stepping import needs_whole, step_on_rows, step_on_wholes
 from qrotary_bench.rotary.sharding.weight import ShardedWeight
 from qrotary_bench.rotary.weights.masters import WeightSource
 
@@ -34,7 +34,7 @@ T = TypeVar("T")
 class ShardedModel(RotaryModel):
     """Loads from a `WeightSource`. An unquantized Parameter that never trains stays whole."""
 
-    has_whole_moments = False
+    with_whole_moments: frozenset[nn.Parameter] = frozenset()
 
     def __init__(
         self,
@@ -90,23 +90,39 @@ class ShardedModel(RotaryModel):
         return with_rows(parameter, rows.to(parameter.device, copy=True)) if wrap else rows
 
     def assign(self, parameter: nn.Parameter, values: Tensor) -> None:
+        self.engine.discard()
         if is_sharded(parameter) and parameter not in self.weights:
             values = self.own_part(parameter, values, wrap=True)
         super().assign(parameter, values)
 
-    def before_step(self, optimizer: Any) -> None:
-        step_on_rows(optimizer)
-        if not self.has_whole_moments:
-            return
-        # Legacy: one rank had all of a matrix's state. Only the live optimizer shows that.
-        held = {p for group in optimizer.param_groups for p in group["params"]}
-        for parameter in filter(held.__contains__, self._trainable.values()):
-            own = optimizer.state.get(parameter, {})
-            shapes = [v.shape for v in own.values() if torch.is_tensor(v) and not is_sharded(v)]
-            own = tree_map_only(Tensor, Tensor.cpu, own) if parameter.shape in shapes else None
-            if whole := next(filter(None, self.ranks.all_gather_object(own)), None):
+    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        """Prepare any optimizer's step. Return new arguments for it, as a pre-hook may."""
+        held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if not (own := [p for p in self._trainable.values() if p in held]):
+            return None
+        self.engine.num_updates += 1
+        self._check_rows(
+            moments := tree_leaves(list(optimizer.state.values())), "The optimizer's state"
+        )
+        legacy = () if any(map(is_sharded, moments)) else self.with_whole_moments
+        for parameter in filter(legacy.__contains__, own):
+            # Legacy: one rank had all of a matrix's state. Only the live optimizer shows that.
+            state = tree_map_only(Tensor, Tensor.cpu, optimizer.state.get(parameter, {}))
+            states = self.ranks.all_gather_object(state)
+            whole = max(
+                states, key=lambda s: sum(v.numel() for v in s.values() if torch.is_tensor(v))
+            )
+            if whole and needs_whole(optimizer):
+                optimizer.state[parameter] = tree_map_only(
+                    Tensor, lambda t: t.to(self.ranks.device), whole
+                )
+            elif whole:
                 optimizer.state[parameter] = regroup([whole], parameter, self)
-            self.has_whole_moments = False
+        self.with_whole_moments -= held
+        step_on_rows(optimizer)
+        return (
+            step_on_wholes(optimizer, self.mesh, args, kwargs) if needs_whole(optimizer) else None
+        )
 
     def at_first_rank(self, work: Callable[[], T]) -> T | None:
         """Run `work` on rank 0, while the others join in gathering each matrix that it reads.
@@ -184,22 +200,26 @@ class ShardedModel(RotaryModel):
 
     def _before_loading(self, model: nn.Module, state: Any, prefix: str, *_: Any) -> None:
         """Make DTensors of whole tensors. Legacy: only one rank may have saved a matrix."""
-        named = model.named_parameters(prefix.removesuffix("."), remove_duplicate=False)
-        sharded = {name: parameter for name, parameter in named if is_sharded(parameter)}
-        holders = collections.Counter(
-            k for keys in self.ranks.all_gather_object([*state]) for k in keys
-        )
-        for name, parameter in ((n, p) for n, p in sharded.items() if holders[n]):
-            if holders[name] < self.ranks.world_size:
+        self.engine.discard()
+        self.run_on_all(lambda: self._check_rows(state.values(), "This state_dict"))
+        saved = self.ranks.all_gather_object(set(state))
+        for name, parameter in model.named_parameters(prefix[:-1], remove_duplicate=False):
+            if not is_sharded(parameter) or not any(name in names for names in saved):
+                continue
+            if not all(name in names for names in saved):
                 found = self.ranks.all_gather_object(state[name].cpu() if name in state else None)
                 state[name] = next(values for values in found if values is not None)
             if torch.atleast_1d(state[name]).shape == parameter.shape:
                 state[name] = with_rows(parameter, self.own_part(parameter, state[name]))
-                if local(state[name]).shape != local(parameter).shape:
-                    raise InputError(
-                        f"{name} was saved on another rank, or with another shard_size. To change "
-                        "the ranks, load what qr.save_rotary wrote."
-                    )
+
+    def _check_rows(self, values: Iterable[Any], what: str) -> None:
+        own = self.ranks.rank % self.shard_size, self.shard_size
+        for mesh in {id(v.device_mesh): v.device_mesh for v in values if is_sharded(v)}.values():
+            if (mesh.get_coordinate()[-1], mesh.shape[-1]) != own:
+                raise InputError(
+                    f"{what} was saved on another rank, or with another shard_size. Save it on "
+                    "every rank. To change the ranks, load what qr.save_rotary wrote."
+                )
 
     def _calibration_batches(self, calibration: Iterable[Any] | None) -> list[Any]:
         batches = super()._calibration_batches(calibration)

@@ -1,15 +1,14 @@
-"""Optimizer state for sharded Parameters: bitsandbytes on local rows, and sharing state out anew.
+"""Sharing an optimizer's state out among another number of ranks.
 
 torch's optimizers keep DTensors. Those that quantize their moments do so for a rank's rows alone,
-so on another number of ranks the moments are dequantized, divided and quantized again.
+so these are dequantized, divided and quantized again.
 """
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qrotary_bench.machine.distributed import is_sharded, local
 from qrotary_bench.rotary.model import RotaryModel
@@ -17,23 +16,6 @@ from qrotary_bench.rotary.weights.gradients import ScaledTensor
 
 _BLOCK = 256  # Of bitsandbytes' 8-bit optimizers.
 State = Mapping[str, Any]
-
-
-def step_on_rows(optimizer: Any) -> None:
-    """Make one of bitsandbytes' optimizers, whose kernels take no DTensor, update local rows."""
-    for name in ("init_state", "update_step") if hasattr(optimizer, "get_state_buffer") else ():
-        method = getattr(type(optimizer), name)
-        setattr(optimizer, name, functools.partial(_on_rows, optimizer, method))
-
-
-def _on_rows(optimizer: Any, method: Any, group: Any, parameter: Any, *indices: int) -> None:
-    rows = nn.Parameter(local(parameter))
-    rows.grad, optimizer.state[rows] = local(parameter.grad), optimizer.state[parameter]
-    try:
-        if rows.numel() or method.__name__ == "init_state":
-            method(optimizer, group, rows, *indices)
-    finally:
-        del optimizer.state[rows]
 
 
 def regroup(pieces: Sequence[State], parameter: Any, rotary: RotaryModel) -> Any:

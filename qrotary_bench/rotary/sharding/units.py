@@ -76,6 +76,8 @@ def make_unit(
 
 
 def make_root(resident: Sequence[nn.Module], streamed: Sequence[nn.Module], mesh: Mesh) -> Any:
+    if mesh.ranks.device.type == "cuda":  # What the last root's streams cached, ours cannot reuse.
+        torch.cuda.empty_cache()
     root: Any = Unit([], mesh)
     root.resident, root.streamed = nn.ModuleList(resident), nn.ModuleList(streamed)
     fully_shard(root, mesh=mesh.devices)(lambda: None)  # Its first call sets the others up.

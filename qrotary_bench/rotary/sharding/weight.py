@@ -74,7 +74,8 @@ class ShardedWeight(RotaryWeight):
         if not self.frozen:
             return local(self.parameter)
         if isinstance(self.master, ShardedMaster):
-            return self.master.own.load().to(self.parameter.dtype)
+            # Calibration cannot be redone, so `assign` must be able to detect an edit.
+            return self.master.own.load().to(self.parameter.dtype, copy=not self.can_requantize)
         return None if self.codes and not self.master else self._mesh.rows(super().exact()).clone()
 
     def saved(self) -> Tensor:
@@ -92,13 +93,17 @@ class ShardedWeight(RotaryWeight):
         self._model.ask_others(self.name, "last_quantized")
         return super().last_quantized()
 
-    def assign(self, values: Tensor) -> None:
-        """Take whole values, or a DTensor."""
-        is_whole = not is_sharded(values)
-        if self.frozen:
-            super().assign(values if is_whole else self._mesh.whole(values))
-        else:
-            local(self.parameter).copy_(self._mesh.rows(values) if is_whole else local(values))
+    def assign(self, values: Tensor, maybe_edited: bool = False) -> None:
+        """Take whole values, or a DTensor, whose rows may be the master weights themselves."""
+        if not self.frozen:
+            local(self.parameter).copy_(self._model.own_part(self.parameter, values))
+            return
+        if is_sharded(values):
+            own = self.master.own.load() if isinstance(self.master, ShardedMaster) else None
+            is_alias = own is not None and 0 != own.data_ptr() == local(values).data_ptr()
+            maybe_edited = bool(self._mesh.ranks.all_reduce_max(is_alias)[0])
+            values = self._mesh.whole(values)
+        super().assign(values, maybe_edited)
 
     def values(self) -> Tensor:
         return self._mesh.whole(self.parameter)

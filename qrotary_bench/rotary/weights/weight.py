@@ -225,7 +225,7 @@ class RotaryWeight:
     def _drop_values(self) -> None:
         masters.set_placeholder(self.parameter, self.shape, self.name)
 
-    def assign(self, values: Tensor) -> None:
+    def assign(self, values: Tensor, maybe_edited: bool = False) -> None:
         """Replace the values, whether the weight is active or frozen."""
         if not self.frozen:
             with torch.no_grad():
@@ -234,7 +234,7 @@ class RotaryWeight:
         # The caller may have edited, in place, the very tensor that `exact` gave.
         self._last_read = None
         current = self.exact()
-        maybe_edited = current.data_ptr() == values.data_ptr()
+        maybe_edited |= current.data_ptr() == values.data_ptr()
         values = values.detach().to(self.parameter.device, self.parameter.dtype)
         # Equal values keep their quantized tensors, which another device may round differently.
         if maybe_edited or not _is_equal(current, values, _first_row(values)):

@@ -1,6 +1,7 @@
 """What is gathered when, and what a rank holds meanwhile. The checks run inside the ranks."""
 
 import copy
+import functools
 import gc
 import weakref
 from pathlib import Path
@@ -125,16 +126,47 @@ def what_no_rank_reaches_has_no_gradient():
     torch.testing.assert_close(gradients(model), gradients(plain), atol=0, rtol=0)
 
 
-def bitsandbytes_updates_the_rows():
+def optimizers_that_take_no_dtensor_step_as_in_one_process():
     import bitsandbytes
+    import transformers
 
-    ends = []
+    for make in (
+        functools.partial(bitsandbytes.optim.AdamW8bit, eps=1e-3),
+        torch.optim.Adafactor,
+        functools.partial(transformers.Adafactor, relative_step=False),
+        torch.optim.Rprop,
+    ):
+        ends = []
+        for shard in (True, False):
+            model, rotation, _ = load_run("fp16", shard=shard, adapter_rank=1)  # A rank has no row.
+            rotation.attach(optimizer := make(rotation.parameters(), lr=1e-3))
+            take_steps(model, rotation, optimizer, range(2))
+            ends.append(whole(model.state_dict()))
+        torch.testing.assert_close(*ends, atol=1e-6, rtol=0)
+
+
+class ThroughNumpy:
+    def pack(self, weight):
+        return (weight.half(),)
+
+    def unpack(self, packed, shape, dtype):
+        return torch.tensor(packed[0].numpy(), dtype=dtype)
+
+
+def edits_in_place_reach_the_next_forward():
+    found = []
     for shard in (True, False):
-        model, rotation, _ = load_run("fp16", shard=shard, adapter_rank=1)  # One rank has no row.
-        rotation.attach(optimizer := bitsandbytes.optim.AdamW8bit(rotation.parameters(), eps=1e-3))
-        take_steps(model, rotation, optimizer, range(3), norm=2)
-        ends.append(whole(model.state_dict()))
-    torch.testing.assert_close(*ends, atol=1e-6, rtol=0)
+        model, rotation, _ = load_run(ThroughNumpy(), shard=shard, master="host")
+        block = model.model.layers[1 if "0" in rotation.active[0] else 0]
+        model(rank_batch(0))
+        state = model.state_dict()
+        for name in (name for name in state if "up_proj" in name):
+            state[name].mul_(3)
+        model.load_state_dict(state)
+        model(rank_batch(0))
+        block.input_layernorm.weight.data.mul_(5)
+        found.append(model(rank_batch(0)).logits)
+    assert torch.equal(*found)
 
 
 def the_states_of_bbff008_go_on_as_they_did():
@@ -194,8 +226,14 @@ def each_rank_resumes_from_its_own_states(options):
         *(whole(run[0].state_dict()) for run in (first, second)), atol=0, rtol=0
     )
     torch.distributed.barrier()
+    others = torch.load(f"states{1 - rank_and_world_size()[0]}.pt")
     with pytest.raises(qr.InputError, match=rf"rank {1 - rank_and_world_size()[0]}\b.*\b2\b"):
-        second[1].load_state_dict(torch.load(f"states{1 - rank_and_world_size()[0]}.pt")[1])
+        second[1].load_state_dict(others[1])
+    with pytest.raises(qr.InputError, match="another rank"):
+        second[0].load_state_dict(others[0])
+    second[2].load_state_dict(others[2])
+    with pytest.raises(qr.InputError, match="another rank"):
+        second[2].step()
 
 
 def a_batch_that_fails_can_be_skipped():
@@ -242,7 +280,8 @@ def test_what_is_gathered_and_what_each_rank_holds():
         (a_rank_holds_half_and_lets_go_of_it_at_the_rotation,),
         (any_norm_and_any_order_of_calls_give_what_one_process_gives,),
         (what_no_rank_reaches_has_no_gradient,),
-        (bitsandbytes_updates_the_rows,),
+        (optimizers_that_take_no_dtensor_step_as_in_one_process,),
+        (edits_in_place_reach_the_next_forward,),
         (the_states_of_bbff008_go_on_as_they_did,),
     )
 

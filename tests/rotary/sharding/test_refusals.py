@@ -39,7 +39,8 @@ def check_refusals():
     assert model.to("cpu") is model
     with pytest.raises(FailedError if rank else qr.InputError, match=r"\bbase\b.*\bmodel\b"):
         qr.save_rotary(model, "base")
-    for change in (rotation.advance, optimizer.step):
+    fused = torch.optim.AdamW(rotation.parameters(), fused=True)
+    for change in (rotation.advance, optimizer.step, fused.step):
         first, second = (qr.next_token_loss(model, rank_batch(step)) for step in range(2))
         first.backward()
         change()
