@@ -19,6 +19,7 @@ import qrotary_bench as qr
 from qrotary_bench.bench import worker
 from qrotary_bench.cli.main import main
 from qrotary_bench.finetune.checkpoints import Checkpoints
+from qrotary_bench.planning import target
 
 HEAVY = [
     "qrotary_bench.finetune.command",
@@ -197,5 +198,6 @@ def _run(calls, folder, log, environment):
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
+    target._measure_runtime_bytes = lambda: 600 * 2**20  # As in `conftest.py`.
     for function, *arguments in calls:
         function(*arguments)

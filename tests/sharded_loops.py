@@ -70,17 +70,18 @@ def take_steps(model, rotation, optimizer, numbers, accumulate=1, autocast=None,
 
 
 def fine_tune(out, options, shard_size=None):
-    """Train across three rotations, into the fourth active period, and save to `out`."""
+    """Train across three rotations, or for `steps` steps, and save to `out`."""
     options = dict(options)
     loop = {key: options.pop(key) for key in ("accumulate", "autocast", "norm") if key in options}
     compiled = options.pop("compiled", False)
+    steps = options.pop("steps", 3 * options.get("interval", 2) + 1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model, rotation, optimizer = load_run(**options)
     assert shard_size in (None, driver_of(rotation).rotary.shard_size)
     if compiled:
         qr.compile_blocks(model)
-    take_steps(model, rotation, optimizer, range(3 * options.get("interval", 2) + 1), **loop)
+    take_steps(model, rotation, optimizer, range(steps), **loop)
     if options.get("shard", True) or rank_and_world_size()[0] == 0:
         qr.save_rotary(model, out, dtype=model.dtype)
 

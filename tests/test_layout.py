@@ -32,7 +32,7 @@ def test_no_layer_uses_a_private_member_of_another():
             elif isinstance(node, ast.ImportFrom) and node.module.startswith("qrotary_bench"):
                 assert not [name.name for name in node.names if name.name.startswith("_")], path
     # Members of torch, Transformer Engine and named tuples, whose names we have too.
-    foreign = {"_parameters", "_modules", "_schema", "_data", "_replace"}
+    foreign = {"_parameters", "_modules", "_schema", "_data", "_replace", "_spec"}
     private = {name for name in used if re.match("_[^_]", name) and defined[name]} - foreign
     assert "_driver" in private
     assert {

@@ -88,7 +88,9 @@ def fits(
     shard_size: int,
 ) -> bool:
     """Return whether the runs fit as they are, if that many ranks share each copy of the model."""
-    return max(_Room(inputs, specs, scratch, ranks, shard_size).loads(inputs.settings)) <= 1
+    room = _Room(inputs, specs, scratch, ranks, shard_size)
+    has_plenty = all(_upper_bound(inputs, spec) <= room.free for spec in specs)
+    return has_plenty or max(room.loads(inputs.settings)) <= 1
 
 
 class _Room:

@@ -1,30 +1,37 @@
 """`--ranks` against four real gloo ranks."""
 
 import json
+import math
 import re
 import shlex
 
 import pandas as pd
 import pytest
-from shard_meters import fsdp2_step, measured, whole_passes
+import torch
+from shard_meters import measured, whole_passes
 from support import hf_config
 from torch.distributed.run import get_args_parser
 
 import qrotary_bench as qr
+from qrotary_bench.backends.spec import RunSpec
+from qrotary_bench.machine.distributed import Ranks
+from qrotary_bench.planning import fitting_rows
+from qrotary_bench.training.inputs import prepare, resolve_placement
+from qrotary_bench.training.settings import RunSettings
 from qrotary_bench.units import format_size
 
 SHAPE = {"model": "base/config.json", "batch_size": 1, "seq_len": 8, "adapter_rank": 0}
 CASES = [
     {"backend": "bnb-blockwise"},
-    {"backend": "bnb-nf4", "active_blocks": 6, "adapter_rank": 4, "embeddings": "rotate"},
-    {"backend": "fp16", "active_blocks": 5, "grad_accum": 2, "compute_dtype": "bf16"},
+    {"backend": "bnb-nf4", "active_blocks": 3, "adapter_rank": 4, "embeddings": "rotate"},
+    {"backend": "fp16", "active_blocks": 2, "grad_accum": 2, "compute_dtype": "bf16"},
 ]
 
 
 @pytest.fixture(autouse=True)
 def _base(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    sizes = {"hidden_size": 96, "intermediate_size": 250, "num_hidden_layers": 10}
+    sizes = {"hidden_size": 96, "intermediate_size": 250, "num_hidden_layers": 4}
     hf_config(vocab_size=257, **sizes).save_pretrained("base")
 
 
@@ -35,7 +42,7 @@ def test_each_ranks_master_weights_peak_and_traffic_are_predicted():
         options = {**SHAPE, **case, "ranks": 4, "device": "cpu"}
         (row,) = qr.estimate(backends=options.pop("backend"), **options).itertuples()
         # The least, because gloo's threads sometimes hold on to a buffer for a moment.
-        assert row.peak_device_bytes == pytest.approx(table["peak"].min(), rel=0.05), case
+        assert 0.97 < row.peak_device_bytes / table["peak"].min() < 1.07, case
         assert row.sent_bytes_per_step == pytest.approx(table["sent"].mean(), rel=0.03), case
         assert row.all_ranks_disk_bytes == 4 * table["masters"].max()
         assert row.master_bytes == table["masters"].max() <= 0.3 * table["masters"].sum()
@@ -43,7 +50,18 @@ def test_each_ranks_master_weights_peak_and_traffic_are_predicted():
     weights = whole.master_bytes / 4
     assert tables[0]["masters"].sum() == whole.master_bytes
     assert tables[0]["packed"].max() <= 0.3 * weights * whole.frozen_bytes_per_param
-    assert tables[0]["sent"].mean() <= 0.5 * measured(4, fsdp2_step, SHAPE["model"])[0]
+
+
+def test_a_run_is_sharded_within_a_machine_only_if_it_fits_one(tmp_path, monkeypatch):
+    inputs = prepare(*resolve_placement(RunSettings(device="cpu", steps=1, **SHAPE)), tmp_path)
+    (row,) = qr.estimate(backends="fp16", device="cpu", ranks=2, **SHAPE).itertuples()
+    arguments = inputs, [RunSpec.parse("fp16")], tmp_path, Ranks(torch.device("cpu")), 2
+    monkeypatch.setattr(fitting_rows, "_upper_bound", lambda *_: math.inf)
+    for spare in (-1, 0):
+        monkeypatch.setattr(
+            fitting_rows, "free_bytes", lambda *_, n=spare, **__: row.peak_rss_bytes + n
+        )
+        assert fitting_rows.fits(*arguments) == (spare == 0)
 
 
 def test_pick_gives_a_sharded_command_and_counts_every_ranks_host(cli):

@@ -193,8 +193,8 @@ def test_a_state_of_other_settings_or_a_later_format_is_refused():
     state = qr.rotate(Net(), "fp16", interval=5).state_dict()
     with pytest.raises(qr.InputError, match="interval=5"):
         qr.rotate(Net(), "fp16", interval=6).load_state_dict(state)
-    with pytest.raises(qr.InputError, match=r"version 3"):
-        qr.rotate(Net(), "fp16", interval=5).load_state_dict({**state, "format_version": 3})
+    with pytest.raises(qr.InputError, match=r"version 4"):
+        qr.rotate(Net(), "fp16", interval=5).load_state_dict({**state, "format_version": 4})
     with pytest.raises(qr.InputError, match="format_version"):
         qr.rotate(Net(), "fp16", interval=5).load_state_dict(Net().state_dict())
 
