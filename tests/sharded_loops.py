@@ -80,6 +80,7 @@ def fine_tune(out, options, shard_size=None):
         model, rotation, optimizer = load_run(**options)
     assert shard_size in (None, driver_of(rotation).rotary.shard_size)
     if compiled:
+        torch.compiler.set_stance(force_backend=compiled)
         qr.compile_blocks(model)
     take_steps(model, rotation, optimizer, range(steps), **loop)
     if options.get("shard", True) or rank_and_world_size()[0] == 0:

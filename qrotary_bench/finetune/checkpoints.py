@@ -47,7 +47,7 @@ from qrotary_bench.reports.results_folder import next_archive
 from qrotary_bench.reports.stored import DamagedError, read_stored
 from qrotary_bench.rotary.model import RotaryModel
 from qrotary_bench.rotary.rotation import RotationDriver
-from qrotary_bench.rotary.sharding.moments import join, regroup
+from qrotary_bench.rotary.sharding.optimizers import join, regroup
 from qrotary_bench.rotary.state import joined_codes, reshard_state
 from qrotary_bench.training.loop import History, TrainingStep
 from qrotary_bench.training.optimizers import LossScale

@@ -88,9 +88,12 @@ def fits(
     shard_size: int,
 ) -> bool:
     """Return whether the runs fit as they are, if that many ranks share each copy of the model."""
-    room = _Room(inputs, specs, scratch, ranks, shard_size)
+    room, settings = _Room(inputs, specs, scratch, ranks, shard_size), inputs.settings
+    rough = [rough_footprint(spec, inputs) for spec in specs]
+    away = [each.disk if inputs.placement.device.type == "cpu" else each.host for each in rough]
     has_plenty = all(_upper_bound(inputs, spec) <= room.free for spec in specs)
-    return has_plenty or max(room.loads(inputs.settings)) <= 1
+    has_plenty &= max(away, default=0) <= shard_size * room.free_away
+    return has_plenty or max(room.loads(settings, with_masters=True)) <= 1
 
 
 class _Room:
@@ -108,7 +111,7 @@ class _Room:
         self._on_cpu, self._scratch = device.type == "cpu", scratch
         self.free = self._least(free_bytes(device, query_driver=ranks is not None))
         away = shutil.disk_usage(scratch).free if self._on_cpu else available_host_bytes()
-        self._free_away = max(1, self._least(away // local_world_size()))
+        self.free_away = max(1, self._least(away // local_world_size()))
         self._planner = functools.cache(
             lambda: planner_for_runs(inputs.settings, specs, shard_size)
         )
@@ -118,10 +121,10 @@ class _Room:
         target = self._planner().target
         return [Footprint.of(row, target).device for row in self._rows(settings)] or [0]
 
-    def loads(self, settings: RunSettings) -> list[float]:
+    def loads(self, settings: RunSettings, with_masters: bool = False) -> list[float]:
         """Return the largest share that each spec takes: of the device, or of where it offloads."""
-        pairs = zip(self.needs(settings), self._needs_away(settings), strict=True)
-        loads = [max(need / max(1, self.free), away / self._free_away) for need, away in pairs]
+        pairs = zip(self.needs(settings), self._needs_away(settings, with_masters), strict=True)
+        loads = [max(need / max(1, self.free), away / self.free_away) for need, away in pairs]
         return self._ranks.all_reduce_max(*loads) if self._ranks else loads
 
     def num_fitting(self, settings: RunSettings) -> int:
@@ -131,8 +134,8 @@ class _Room:
         """Return a sentence on what is missing, if no spec that fits the device can offload."""
         pairs = list(zip(self.needs(settings), self._needs_away(settings), strict=True))
         fitting = [away for need, away in pairs if need <= self.free]
-        need, free = min(fitting or [away for _, away in pairs]), format_size(self._free_away)
-        if need <= self._free_away:
+        need, free = min(fitting or [away for _, away in pairs]), format_size(self.free_away)
+        if need <= self.free_away:
             return None
         where = f"on the disk of {self._scratch.parent}" if self._on_cpu else "of host memory"
         each = " for each rank" * (local_world_size() > 1)
@@ -147,14 +150,15 @@ class _Room:
             return "Give a --master-dir on a larger disk"
         return "Free some, or move the master weights with --master disk"
 
-    def _needs_away(self, settings: RunSettings) -> list[int]:
+    def _needs_away(self, settings: RunSettings, always: bool = False) -> list[int]:
         """Return the bytes on the disk, or for a GPU in host memory, if the settings offload."""
 
         def away(row: Prediction) -> int:
             in_memory = row["offloaded_bytes"] + row["master_bytes"] - row["disk_bytes"]
             return row["disk_bytes"] if self._on_cpu else in_memory
 
-        return [away(row) * settings.offload_activations for row in self._rows(settings)] or [0]
+        counts = always or settings.offload_activations
+        return [away(row) * counts for row in self._rows(settings)] or [0]
 
     def _predict(self, settings: RunSettings) -> list[Prediction]:
         planner = self._planner()

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shlex
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -62,6 +63,8 @@ def test_a_run_is_sharded_within_a_machine_only_if_it_fits_one(tmp_path, monkeyp
             fitting_rows, "free_bytes", lambda *_, n=spare, **__: row.peak_rss_bytes + n
         )
         assert fitting_rows.fits(*arguments) == (spare == 0)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=row.master_bytes - 1))
+    assert not fitting_rows.fits(*arguments)
 
 
 def test_pick_gives_a_sharded_command_and_counts_every_ranks_host(cli):

@@ -36,17 +36,9 @@ class Engine:
         self._running: object = None  # Stands for the forward or backward in progress.
         self._used: set[Any] | None = None  # What has had a gradient since `finish`.
 
-    def track(self, model: nn.Module, weights: Mapping[Any, Any]) -> None:
-        """Note which modules hold each DTensor. Call it again when Parameters come or go."""
-        self.discard()
-        self._weights, self._holders = weights, dict[Any, list[tuple[nn.Module, str]]]()
-        for module in model.modules():
-            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-                if is_sharded(parameter):
-                    self._holders.setdefault(parameter, []).append((module, name))
-
-    def wrap(self, model: nn.Module, blocks: Sequence[Block]) -> None:
+    def wrap(self, model: nn.Module, weights: Mapping[Any, Any], blocks: Sequence[Block]) -> None:
         """Route through the engine each call of a block, and of whatever else holds a DTensor."""
+        self._model, self._weights, self._holders = model, weights, _holders(model)
         callers = {model, *(module for each in self._holders.values() for module, _ in each)}
         streamed = {p: weight for p, weight in self._weights.items() if weight.streams}
         for name, module in ((block.name, block.module) for block in blocks if block.module):
@@ -105,13 +97,16 @@ class Engine:
             self._blocks, self._root, self._used = {own: [] for own in self._blocks}, None, None
 
     def _prepare(self, autocast: torch.dtype | None) -> None:
-        key = autocast, [parameter.requires_grad for parameter in self._holders]
+        def key() -> Any:
+            return autocast, [parameter.requires_grad for parameter in self._holders]
+
         inference = torch.is_inference_mode_enabled()  # Buffers made in that mode cannot train.
-        if self._root is None or self._root.key != key or self._root.inference > inference:
+        if self._root is None or self._root.key != key() or self._root.inference > inference:
             self.discard()
+            self._holders = _holders(self._model)  # Adapters may have come or gone.
             with torch.inference_mode(False):
                 self._build(autocast)
-            self._root.key, self._root.inference = key, inference
+            self._root.key, self._root.inference = key(), inference
         for unit in self._root.resident:
             may_change = unit.shards[0].requires_grad or not self.on_demand
             if may_change and self._used is None:  # Not between micro-batches.
@@ -244,6 +239,14 @@ class Engine:
 def _wrap(module: nn.Module, wrapper: Callable[..., Any], *arguments: Any) -> None:
     """Wrap the module's call. Hooks could not clean up after Ctrl-C."""
     vars(module)["_call_impl"] = functools.partial(wrapper, *arguments, module._call_impl)
+
+
+def _holders(model: nn.Module) -> dict[Any, list[tuple[nn.Module, str]]]:
+    found = collections.defaultdict(list)
+    for module in model.modules():
+        for name in (name for name, value in module._parameters.items() if is_sharded(value)):
+            found[module._parameters[name]].append((module, name))
+    return dict(found)
 
 
 def _tracked(*trees: Any) -> list[Tensor]:

@@ -12,7 +12,6 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qrotary_bench.backends.mapping import BackendMap
 from qrotary_bench.errors import InputError
@@ -23,8 +22,7 @@ from qrotary_bench.rotary.schedule import RotationSettings
 from qrotary_bench.rotary.sharding.engine import Engine
 from qrotary_bench.rotary.sharding.layout import check_shardable, default_shard_size, streamed
 from qrotary_bench.rotary.sharding.mesh import Mesh, with_rows
-from qrotary_bench.rotary.sharding.moments import regroup
-from qrotary_bench.rotary.sharding.stepping import needs_whole, step_on_rows, step_on_wholes
+from qrotary_bench.rotary.sharding.optimizers import prepare_step
 from qrotary_bench.rotary.sharding.weight import ShardedWeight
 from qrotary_bench.rotary.weights.masters import WeightSource
 
@@ -35,6 +33,7 @@ class ShardedModel(RotaryModel):
     """Loads from a `WeightSource`. An unquantized Parameter that never trains stays whole."""
 
     with_whole_moments: frozenset[nn.Parameter] = frozenset()
+    before_step = prepare_step
 
     def __init__(
         self,
@@ -60,7 +59,7 @@ class ShardedModel(RotaryModel):
     ) -> None:
         super().install(active, calibration, source)
         model: Any = self.model
-        self.engine.track(model, self.weights)
+        self.engine.discard()  # Calibration ran without the adapters.
         vars(model)["_sharded"] = self
         model.register_load_state_dict_pre_hook(self._before_loading)
         for module in model.modules():
@@ -69,10 +68,6 @@ class ShardedModel(RotaryModel):
                 module.save_pretrained = functools.partial(_refuse_whole, "save_pretrained")
         if hasattr(model, "generate"):  # A rank that has finished must go on serving its shard.
             model.generate = functools.partial(type(model).generate, model, synced_gpus=True)
-
-    def remove_expert_adapters(self) -> None:
-        super().remove_expert_adapters()
-        self.engine.track(self.model, self.weights)
 
     def restore(self) -> None:
         _refuse_whole("unwrap()")
@@ -94,35 +89,6 @@ class ShardedModel(RotaryModel):
         if is_sharded(parameter) and parameter not in self.weights:
             values = self.own_part(parameter, values, wrap=True)
         super().assign(parameter, values)
-
-    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        """Prepare any optimizer's step. Return new arguments for it, as a pre-hook may."""
-        held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        if not (own := [p for p in self._trainable.values() if p in held]):
-            return None
-        self.engine.num_updates += 1
-        self._check_rows(
-            moments := tree_leaves(list(optimizer.state.values())), "The optimizer's state"
-        )
-        legacy = () if any(map(is_sharded, moments)) else self.with_whole_moments
-        for parameter in filter(legacy.__contains__, own):
-            # Legacy: one rank had all of a matrix's state. Only the live optimizer shows that.
-            state = tree_map_only(Tensor, Tensor.cpu, optimizer.state.get(parameter, {}))
-            states = self.ranks.all_gather_object(state)
-            whole = max(
-                states, key=lambda s: sum(v.numel() for v in s.values() if torch.is_tensor(v))
-            )
-            if whole and needs_whole(optimizer):
-                optimizer.state[parameter] = tree_map_only(
-                    Tensor, lambda t: t.to(self.ranks.device), whole
-                )
-            elif whole:
-                optimizer.state[parameter] = regroup([whole], parameter, self)
-        self.with_whole_moments -= held
-        step_on_rows(optimizer)
-        return (
-            step_on_wholes(optimizer, self.mesh, args, kwargs) if needs_whole(optimizer) else None
-        )
 
     def at_first_rank(self, work: Callable[[], T]) -> T | None:
         """Run `work` on rank 0, while the others join in gathering each matrix that it reads.
@@ -162,22 +128,15 @@ class ShardedModel(RotaryModel):
         self.engine = Engine(self.mesh)
         rotating = (p for b in plan.blocks * self.settings.mode.rotates for p in b.parameters)
         new = self._distribute(self.model, {*plan.quantized, *plan.always_trained, *rotating})
-        return dataclasses.replace(
-            plan,
-            blocks=[
-                b._replace(parameters=[new.get(p, p) for p in b.parameters]) for b in plan.blocks
-            ],
-            quantized={new[parameter]: name for parameter, name in plan.quantized.items()},
-            always_trained=[new[parameter] for parameter in plan.always_trained],
-        )
+        for listed in (plan.always_trained, *(block.parameters for block in plan.blocks)):
+            listed[:] = [new.get(parameter, parameter) for parameter in listed]
+        return dataclasses.replace(plan, quantized={new[p]: n for p, n in plan.quantized.items()})
 
     def _distribute(self, model: nn.Module, parameters: set[Any]) -> dict[Any, nn.Parameter]:
         new = {p: nn.Parameter(self.mesh.shard(p.detach()), p.requires_grad) for p in parameters}
         self.engine.scalars.update(new[p] for p in parameters if not p.dim())
         for module in model.modules():
-            module._parameters.update(
-                {n: new[p] for n, p in module._parameters.items() if p in new}
-            )
+            module._parameters.update({n: new.get(p, p) for n, p in module._parameters.items()})
         return new
 
     def _new_weight(self, name: str, *args: Any, **options: Any) -> Any:
@@ -189,8 +148,7 @@ class ShardedModel(RotaryModel):
 
     def _mount(self) -> None:
         super()._mount()
-        self.engine.track(self.model, self.weights)
-        self.engine.wrap(self.model, self.plan.blocks)
+        self.engine.wrap(self.model, self.weights, self.plan.blocks)
 
     def _load_dense(self, parameter: Any, values: Tensor) -> None:
         if is_sharded(parameter):
@@ -201,7 +159,7 @@ class ShardedModel(RotaryModel):
     def _before_loading(self, model: nn.Module, state: Any, prefix: str, *_: Any) -> None:
         """Make DTensors of whole tensors. Legacy: only one rank may have saved a matrix."""
         self.engine.discard()
-        self.run_on_all(lambda: self._check_rows(state.values(), "This state_dict"))
+        self.run_on_all(lambda: self.check_rows(state.values(), "This state_dict"))
         saved = self.ranks.all_gather_object(set(state))
         for name, parameter in model.named_parameters(prefix[:-1], remove_duplicate=False):
             if not is_sharded(parameter) or not any(name in names for names in saved):
@@ -212,7 +170,7 @@ class ShardedModel(RotaryModel):
             if torch.atleast_1d(state[name]).shape == parameter.shape:
                 state[name] = with_rows(parameter, self.own_part(parameter, state[name]))
 
-    def _check_rows(self, values: Iterable[Any], what: str) -> None:
+    def check_rows(self, values: Iterable[Any], what: str) -> None:
         own = self.ranks.rank % self.shard_size, self.shard_size
         for mesh in {id(v.device_mesh): v.device_mesh for v in values if is_sharded(v)}.values():
             if (mesh.get_coordinate()[-1], mesh.shape[-1]) != own:

@@ -15,7 +15,6 @@ from qrotary_bench.machine.distributed import is_sharded, local
 from qrotary_bench.rotary.sharding.codes import FlatLayout, flatten, unflatten
 from qrotary_bench.rotary.sharding.mesh import Mesh, with_rows
 from qrotary_bench.rotary.weights.masters import CheckpointMaster, Master, set_placeholder
-from qrotary_bench.rotary.weights.ops import key_for
 from qrotary_bench.rotary.weights.weight import FrozenState, Readback, RotaryWeight
 
 if TYPE_CHECKING:
@@ -44,6 +43,8 @@ class ShardedWeight(RotaryWeight):
     If it `streams`, it is gathered only while its block runs. Otherwise every rank keeps all of its
     quantized tensors: the embedding and the head are in use throughout a step.
     """
+
+    parameter: Any
 
     def __init__(self, *args: Any, model: "ShardedModel", streams: bool, **options: Any) -> None:
         self._model, self._mesh, self.streams = model, model.mesh, streams
@@ -143,16 +144,13 @@ class ShardedWeight(RotaryWeight):
     def _load_values(self) -> None:
         self._model.engine.discard()
         kept, like = self._kept_rows(), local(self.parameter)
-        self._set_rows(self._model.run_on_all(lambda: like.new_empty(like.shape).copy_(kept)))
+        rows = self._model.run_on_all(lambda: like.new_empty(like.shape).copy_(kept))
+        self.parameter._local_tensor = rows  # In place: optimizers and the user hold the Parameter.
 
     def _drop_values(self) -> None:
         self.parameter.requires_grad_(False).grad = None
         like = local(self.parameter)
-        self._set_rows(like.new_full((), torch.nan).expand(like.shape))
-
-    def _set_rows(self, rows: Tensor) -> None:
-        """Change the values in the Parameter itself, which optimizers and the user hold."""
-        self.parameter._local_tensor = rows  # type: ignore[attr-defined]
+        self.parameter._local_tensor = like.new_full((), torch.nan).expand(like.shape)
 
     def _scatter(self, parts: Any) -> Any:
         """Share out rank 0's tensors. Another rank's may differ, if a plug-in rounds at random."""
@@ -163,7 +161,3 @@ class ShardedWeight(RotaryWeight):
             size, layout = self._mesh.ranks.all_gather_object((len(flat), layout))[0]
             flat = flat.new_empty(size)
         return Codes(nn.Parameter(self._mesh.scatter(flat), False), layout)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, backend_key=key_for(state["backend"]))
-        super().set_packed(self.packed)

@@ -335,7 +335,7 @@ class RotaryWeight:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, backend_key=key_for(state["backend"]))
-        self.set_packed(self.packed)
+        RotaryWeight.set_packed(self, self.packed)  # Only for its views.
         if self.frozen:
             self._drop_values()
 

@@ -48,6 +48,7 @@ def test_under_every_format_two_ranks_end_as_if_each_had_the_whole_model():
     save_base(num_hidden_layers=2)
     cases = [{"backend": name} for name in VARIANTS if "gptq" not in name]
     cases += [{"active_precision": "fp8"}, {"autocast": torch.bfloat16, "checkpointing": True}]
+    cases.append({"backend": "int8", "compiled": "eager"})
     calls = [
         (
             fine_tune,

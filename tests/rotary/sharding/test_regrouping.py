@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from qrotary_bench.rotary.sharding.moments import regroup
+from qrotary_bench.rotary.sharding.optimizers import regroup
 from qrotary_bench.training.optimizers import make_optimizer
 
 SHAPE = (131, 100)  # Among 3 ranks a share has 8-bit moments, and among 4 it has fp32 ones.
