@@ -58,11 +58,11 @@ def test_a_run_is_sharded_within_a_machine_only_if_it_fits_one(tmp_path, monkeyp
     (row,) = qr.estimate(backends="fp16", device="cpu", ranks=2, **SHAPE).itertuples()
     arguments = inputs, [RunSpec.parse("fp16")], tmp_path, Ranks(torch.device("cpu")), 2
     monkeypatch.setattr(fitting_rows, "_upper_bound", lambda *_: math.inf)
-    for spare in (-1, 0):
+    for spare in (-(2**24), 2**24):
         monkeypatch.setattr(
             fitting_rows, "free_bytes", lambda *_, n=spare, **__: row.peak_rss_bytes + n
         )
-        assert fitting_rows.fits(*arguments) == (spare == 0)
+        assert fitting_rows.fits(*arguments) == (spare > 0)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=row.master_bytes - 1))
     assert not fitting_rows.fits(*arguments)
 
