@@ -9,7 +9,6 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from qrotary_bench.backends import formats
@@ -30,6 +29,7 @@ from qrotary_bench.backends.spec import (
 )
 from qrotary_bench.errors import InputError, UnavailableError, check_choice, one_line
 from qrotary_bench.machine.devices import default_device
+from qrotary_bench.machine.distributed import for_numpy
 
 # Plug-ins register under this name, so it stays whatever the package's layout.
 ENTRY_POINT_GROUP = "qrotary_bench.backends"
@@ -85,18 +85,18 @@ class Plugin(Backend):
         return self._check_packed(self.inner.pack_calibrated(check_weight(weight), hessian))
 
     def unpack(self, packed: Packed, shape: Shape, dtype: torch.dtype) -> Tensor:
-        return self.inner.unpack(_aliased(packed), torch.Size(shape), dtype)
+        return self.inner.unpack(tuple(map(for_numpy, packed)), torch.Size(shape), dtype)
 
     def linear(
         self, x: Any, packed: Packed, shape: Shape, bias: Tensor | None, scaling: Any = None
     ) -> Tensor:
         if hasattr(self.inner, "linear"):
-            return self.inner.linear(x, _aliased(packed), torch.Size(shape), bias)
+            return self.inner.linear(x, tuple(map(for_numpy, packed)), torch.Size(shape), bias)
         return torch.nn.functional.linear(x, self.unpack(packed, shape, x.dtype), bias)
 
     def input_grad(self, grad: Tensor, packed: Packed, shape: Shape, scaling: Any = None) -> Tensor:
         if hasattr(self.inner, "input_grad"):
-            return self.inner.input_grad(grad, _aliased(packed), torch.Size(shape))
+            return self.inner.input_grad(grad, tuple(map(for_numpy, packed)), torch.Size(shape))
         return grad @ self.unpack(packed, shape, grad.dtype)
 
     def _check_packed(self, packed: Any) -> Packed:
@@ -106,16 +106,6 @@ class Plugin(Backend):
                 f"be counted and moved. It returned {type(packed).__name__}."
             )
         return tuple(packed)
-
-
-def _aliased(packed: Packed) -> Packed:
-    """Give a plug-in storages of its own: FSDP2 cannot free one that `numpy()` has seen."""
-    if packed[0].is_cuda or not (dist.is_available() and dist.is_initialized()):
-        return packed
-    return tuple(
-        t.new_empty(0).set_(t.untyped_storage()[:], t.storage_offset(), t.shape, t.stride())
-        for t in packed
-    )
 
 
 def _load_plugin(entry: EntryPoint, options: dict[str, Any]) -> Plugin:

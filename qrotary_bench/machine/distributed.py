@@ -134,6 +134,14 @@ def local(tensor: Any) -> Any:
     return tensor._local_tensor.detach() if is_sharded(tensor) else tensor
 
 
+def for_numpy(tensor: Tensor) -> Tensor:
+    """Return the tensor on a storage of its own: FSDP2 cannot free one that `numpy()` has seen."""
+    if tensor.is_cuda or not (dist.is_available() and dist.is_initialized()):
+        return tensor
+    place = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return tensor.new_empty(0).set_(tensor.untyped_storage()[:], *place)
+
+
 def sum_over_shards(values: Tensor, like: Any) -> Tensor:
     """Sum `values` in place over the ranks that `like` is sharded over, if it is."""
     if is_sharded(like):

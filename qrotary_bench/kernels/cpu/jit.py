@@ -13,6 +13,8 @@ from llvmlite import ir
 from numba import njit
 from numba.core import cgutils, registry
 
+from qrotary_bench.machine.distributed import for_numpy
+
 # Numba's fallback thread pool aborts the process when two Python threads enter it at once.
 _LAUNCH_LOCK = threading.Lock()
 _LOCAL = threading.local()  # Numba keeps its thread count per Python thread.
@@ -45,8 +47,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _as_numpy(tensor: torch.Tensor) -> Any:
-    """Share the values. After `Tensor.numpy()`, FSDP2 could never free their storage."""
-    return np.from_dlpack(tensor.detach() if tensor.requires_grad else tensor)
+    return for_numpy(tensor.detach() if tensor.requires_grad else tensor).numpy()
 
 
 def _use_torch_thread_count() -> None:
