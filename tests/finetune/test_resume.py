@@ -167,7 +167,7 @@ def test_damage_changed_settings_and_a_finished_run(cli, command):
     back_to(3)
     manifest = json.loads((oldest / "checkpoint.json").read_text())
     (oldest / "checkpoint.json").write_text(json.dumps({**manifest, "format_version": 3}))
-    assert "version 2" in cli(*command)[2]
+    assert "version 3" in cli(*command)[2]
     (oldest / "checkpoint.json").unlink()
     status, _, err = cli(*command)
     assert status == 2 and "out/checkpoints " in err and oldest.exists()
